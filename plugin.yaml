@@ -1,0 +1,46 @@
+name: napari-affseg
+display_name: AffSeg
+categories: [Segmentation, Annotation]
+contributions:
+  commands:
+    - id: napari-affseg.panel
+      title: Train and segment
+      python_name: affseg.gui.panel:Panel
+    - id: napari-affseg.read
+      title: Open zarr images and labels
+      python_name: affseg.gui.reader:get_reader
+    - id: napari-affseg.write_labels
+      title: Save labels as OME-Zarr or TIFF
+      python_name: affseg.gui.writer:write_labels
+    - id: napari-affseg.write_image
+      title: Save an image as OME-Zarr or TIFF
+      python_name: affseg.gui.writer:write_image
+    - id: napari-affseg.epithelium
+      title: Simulated epithelium
+      python_name: affseg.gui.samples:epithelium
+    - id: napari-affseg.nuclei
+      title: Simulated nuclei
+      python_name: affseg.gui.samples:nuclei
+  widgets:
+    - command: napari-affseg.panel
+      display_name: Train and segment
+  readers:
+    - command: napari-affseg.read
+      filename_patterns: ["*.zarr", "*.zarr/*"]
+      accepts_directories: true
+  writers:
+    - command: napari-affseg.write_labels
+      display_name: OME-Zarr or OME-TIFF labels
+      layer_types: [labels]
+      filename_extensions: [.zarr, .tif, .tiff]
+    - command: napari-affseg.write_image
+      display_name: OME-Zarr or OME-TIFF image
+      layer_types: [image]
+      filename_extensions: [.zarr, .tif, .tiff]
+  sample_data:
+    - command: napari-affseg.epithelium
+      key: epithelium
+      display_name: Epithelium (2D, simulated)
+    - command: napari-affseg.nuclei
+      key: nuclei
+      display_name: Nuclei (3D, simulated)

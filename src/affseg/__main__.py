@@ -1,0 +1,5 @@
+import sys
+
+from affseg.cli.main import main
+
+sys.exit(main())

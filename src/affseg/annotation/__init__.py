@@ -1,0 +1,1 @@
+"""What the user has labelled: objects, known background, and the rest."""

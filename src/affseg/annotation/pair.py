@@ -1,0 +1,88 @@
+"""A raw image with all that is known about its objects."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from affseg.annotation.placement import place
+from affseg.errors import InputError
+from affseg.geometry import Box, Shape
+from affseg.ops.codes import BACKGROUND, HIDDEN, UNFINISHED, UNPAINTED, IdCoder
+from affseg.store.image import Image, Labels
+from affseg.store.zarr_read import stored_boxes
+
+
+class Pair:
+    """Raw and labels, read together in the raw's voxels.
+
+    Without `sparse`, 0 is background, and only voxels inside the `mask`, if there is one, count. With it, painted
+    objects count everywhere, and 0 is background only inside the mask.
+    """
+
+    def __init__(self, raw: Image, labels: Labels, mask: Labels | None = None, *, sparse: bool = False) -> None:
+        self.raw, self.labels, self.mask, self.sparse = raw, labels, mask, sparse
+        self._labels_box = place(labels, raw)
+        self._mask_box = place(mask, raw) if mask else raw.box
+        #: The part of the raw that the labels cover.
+        self.region = self._labels_box & raw.box
+        self.coder = IdCoder(labels.name)
+        #: The id of the object that is being painted right now.
+        self.unfinished: int | None = None
+
+    def read_codes(self, box: Box, sample: int) -> np.ndarray:
+        """What is known of each voxel of `box`, which may stick out of the image (see `ops.codes`)."""
+        codes = np.full(box.shape, HIDDEN, np.int32)
+        part = box & self.region
+        if not part.size:
+            return codes
+        found = self.coder.encode(self.labels.read(part.within(self._labels_box), sample))
+        if self.sparse:
+            found[(found == BACKGROUND) & ~self._read_mask(part, sample)] = UNPAINTED
+        elif self.mask:
+            found[~self._read_mask(part, sample)] = HIDDEN
+        if self.unfinished:
+            found[found == self.coder.code_of(self.unfinished)] = UNFINISHED
+        codes[part.within(box)] = found
+        return codes
+
+    def labelled_cells(self, grid: Shape) -> list[tuple[int, Box]]:
+        """The samples, and cells of `grid`, in which there may be something to learn. Absent chunks are not read."""
+        layers = [
+            (self.labels, self._labels_box),
+            *([(self.mask, self._mask_box)] if self.sparse and self.mask else []),
+        ]
+        cells = set()
+        for layer, position in layers:
+            for samples, box in _occupied(layer):
+                inside = box.shift(position.start) & self.region
+                cells |= {(sample, cell) for sample in samples for cell in inside.cells(grid)}
+        return sorted(cells)
+
+    def _read_mask(self, box: Box, sample: int) -> np.ndarray:
+        inside, part = np.zeros(box.shape, bool), box & self._mask_box
+        if self.mask and part.size:
+            inside[part.within(box)] = self.mask.read(part.within(self._mask_box), sample) > 0
+        return inside
+
+
+def check_alike(pairs: Sequence[Pair]) -> None:
+    """Refuse images that one network cannot learn from together."""
+    first = pairs[0].raw
+    for raw in (pair.raw for pair in pairs[1:]):
+        if (len(raw.shape), raw.channels) != (len(first.shape), first.channels):
+            raise InputError(
+                f"{raw.name} is {raw.describe()}, but {first.name} is {first.describe()}. All images of a project "
+                "need the same dimensions and number of channels: choose the channels, or set the axes."
+            )
+
+
+def _occupied(labels: Labels) -> list[tuple[range, Box]]:
+    boxes = stored_boxes(labels.stored.array)
+    if boxes is None:
+        return [(range(labels.samples), labels.box)]
+    found = []
+    for box in boxes:
+        start, stop = (dict(zip(labels.axes, corner, strict=True)) for corner in (box.start, box.stop))
+        space = Box(tuple(start[axis] for axis in labels.space), tuple(stop[axis] for axis in labels.space))
+        found.append((range(start.get("s", 0), min(stop.get("s", 1), labels.samples)), space))
+    return found

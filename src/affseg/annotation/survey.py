@@ -1,0 +1,149 @@
+"""A summary of the labels, block by block: where they are, and what they say about the objects."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from zlib import crc32
+
+import numpy as np
+from bioimage_cpp.distance import distance_transform
+
+from affseg.annotation.pair import Pair
+from affseg.errors import InputError
+from affseg.geometry import Box, Shape
+from affseg.ops.codes import BACKGROUND
+from affseg.progress import Watcher
+from affseg.settings.defaults import DataFacts
+
+#: The side, in pixels, of the squares within a plane by which labels are located.
+SPOT = 16
+#: Of larger labels, a seeded choice of this many blocks is used.
+MOST_BLOCKS = 1024
+
+#: The number of a pair, a sample, and a cell of the block grid.
+BlockKey = tuple[int, int, Box]
+
+
+def block_grid(ndim: int) -> Shape:
+    return (512, 512) if ndim == 2 else (8, 256, 256)
+
+
+@dataclass(frozen=True)
+class BlockSummary:
+    ids: np.ndarray  #: the codes of the objects in the block
+    sizes: np.ndarray  #: their voxels
+    spots: np.ndarray  #: (n, axes): the first voxel of each spot with anything known in it
+    objects: np.ndarray  #: (n,): how many objects lie in each spot, each counted by the share of it that does
+    voxels: np.ndarray  #: (n,): the voxels of objects in each spot
+    background: np.ndarray  #: (n,): the voxels of known background in each spot
+    runs: np.ndarray  #: per axis, how often a line of voxels enters or leaves an object, halved
+    gaps: np.ndarray  #: on one plane: known voxels, then those of background at each distance from an object
+    checksum: int
+
+    @classmethod
+    def of(cls, codes: np.ndarray, start: Shape) -> BlockSummary:
+        is_object = codes > 0
+        inside = codes[is_object]
+        ids, sizes = np.unique(inside, return_counts=True)
+        share = np.zeros(codes.shape, np.float32)
+        share[is_object] = (1 / sizes)[np.searchsorted(ids, inside)]
+        objects, voxels, background = (_per_spot(a) for a in (share, is_object, codes == BACKGROUND))
+        used = voxels + background > 0
+        spots = np.argwhere(used) * (1, SPOT, SPOT)[-codes.ndim :] + start
+        runs = np.array([_runs(codes, is_object, axis) for axis in range(codes.ndim)])
+        checksum = crc32(np.ascontiguousarray(codes).data)
+        return cls(ids, sizes, spots, objects[used], voxels[used], background[used], runs, _gaps(codes), checksum)
+
+
+class Survey:
+    """The summaries of every block of some pairs in which anything is labelled."""
+
+    def __init__(self, pairs: Sequence[Pair], watcher: Watcher) -> None:
+        self.pairs = pairs
+        self.grid = block_grid(len(pairs[0].raw.shape))
+        self.blocks: dict[BlockKey, BlockSummary] = {}
+        keys = [(n, sample, cell) for n, pair in enumerate(pairs) for sample, cell in pair.labelled_cells(self.grid)]
+        if len(keys) > MOST_BLOCKS:
+            keys = [keys[i] for i in np.random.default_rng(0).permutation(len(keys))]
+        voxels = 0
+        for done, key in enumerate(keys, 1):
+            voxels += self.read(key)
+            watcher.progress("Reading labels", done, len(keys))
+            if voxels >= MOST_BLOCKS * key[2].size and done < len(keys):
+                watcher.notice(f"The labels are very large, so a random {done / len(keys):.1%} of them is used.")
+                break
+
+    def read(self, key: BlockKey) -> int:
+        """Summarise a block, anew if it was edited. Returns its voxels, or 0 if it has no objects."""
+        number, sample, cell = key
+        box = cell & self.pairs[number].raw.box
+        summary = BlockSummary.of(self.pairs[number].read_codes(box, sample), box.start)
+        self.blocks.pop(key, None)
+        if len(summary.spots):
+            self.blocks[key] = summary
+        return box.size if len(summary.ids) else 0
+
+    @property
+    def checksum(self) -> int:
+        """Changes when any label does."""
+        return crc32(repr(sorted((key, block.checksum) for key, block in self.blocks.items())).encode())
+
+    def object_sizes(self) -> np.ndarray:
+        """The voxels of each object."""
+        images = {image: n for n, image in enumerate({key[:2] for key in self.blocks})}
+        ids = [(images[key[:2]] << 32) + block.ids.astype(np.int64) for key, block in self.blocks.items()]
+        sizes = np.concatenate([[], *(block.sizes for block in self.blocks.values())])
+        return np.bincount(np.unique(np.concatenate([[], *ids]), return_inverse=True)[1], sizes)
+
+    def require_objects(self) -> None:
+        if not any(len(block.ids) for block in self.blocks.values()):
+            pair = self.pairs[0]
+            where = " inside the mask" if pair.mask and not pair.sparse else ""
+            raise InputError(
+                f"The labels {pair.labels.name} are empty: there is no object{where}. "
+                "Paint a few objects, each with an id of its own, or choose other labels."
+            )
+
+    def facts(self) -> DataFacts:
+        self.require_objects()
+        sizes, raw = self.object_sizes(), self.pairs[0].raw
+        shape = tuple(map(max, zip(*(pair.region.shape for pair in self.pairs), strict=True)))
+        chords = sizes.sum() / np.maximum(sum(block.runs for block in self.blocks.values()), 1)
+        # The mean chord of a disc is pi / 4 of its diameter.
+        object_size = np.minimum(chords * 4 / np.pi, shape)
+        known, *by_distance = np.sum([block.gaps for block in self.blocks.values()], axis=0)
+        far_background = sum(by_distance[max(2, round(min(object_size[-2:].mean() / 8, 8))) + 1 :])
+        return DataFacts(
+            shape=shape,
+            voxel_size=raw.voxel_size,
+            calibrated=len(set(raw.voxel_size)) > 1 or raw.unit is not None,
+            object_size=tuple(map(float, object_size)),
+            small_object=int(np.percentile(sizes, 10)),
+            objects=len(sizes),
+            # Membranes and narrow gaps lie close to an object; a true background does not.
+            objects_fill=bool(far_background < 0.08 * known),
+            single_planes=len(shape) == 3 and bool(chords[0] < 1.2),
+        )
+
+
+def _per_spot(values: np.ndarray) -> np.ndarray:
+    for axis in (-1, -2):
+        values = np.add.reduceat(values, np.arange(0, values.shape[axis], SPOT), axis=axis, dtype=np.float32)
+    return values
+
+
+def _runs(codes: np.ndarray, is_object: np.ndarray, axis: int) -> float:
+    """Estimated from the pairs of neighbours inside the block, so that its faces do not shorten objects."""
+    codes, is_object = np.moveaxis(codes, axis, 0), np.moveaxis(is_object, axis, 0)
+    differs = codes[1:] != codes[:-1]
+    ends = np.count_nonzero(differs & is_object[1:]) + np.count_nonzero(differs & is_object[:-1])
+    chances = np.count_nonzero(is_object[1:]) + np.count_nonzero(is_object[:-1])
+    return np.count_nonzero(is_object) * ends / chances if chances else 0.0
+
+
+def _gaps(codes: np.ndarray, farthest: int = 9) -> np.ndarray:
+    plane = codes if codes.ndim == 2 else codes[np.argmax((codes >= 0).sum((1, 2)) + (codes > 0).any((1, 2)))]
+    distance = distance_transform(plane <= 0) if (plane > 0).any() else np.full(plane.shape, farthest)
+    counts = np.bincount(np.minimum(distance[plane == BACKGROUND], farthest).astype(int), minlength=farthest + 1)
+    return np.array([np.count_nonzero(plane >= 0), *counts])

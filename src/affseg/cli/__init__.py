@@ -1,0 +1,1 @@
+"""The `affseg` command: arguments in, progress and results out."""

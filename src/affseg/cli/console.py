@@ -1,0 +1,67 @@
+"""Showing the events of a job in a terminal."""
+
+import sys
+from types import TracebackType
+from typing import Any, Self
+
+from tqdm import tqdm
+
+from affseg.geometry import format_shape
+from affseg.progress import Event, Notice, Progress
+from affseg.training.events import Finished, Started, Stepped, Validated
+from affseg.workbench.wording import describe_network, describe_scores
+
+
+class Console:
+    """A report that keeps one progress bar on standard error, with lines of text above it."""
+
+    def __init__(self) -> None:
+        self._bar: Any = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: type | None, error: BaseException | None, traceback: TracebackType | None) -> None:
+        self._close()
+
+    def __call__(self, event: Event) -> None:
+        match event:
+            case Progress(task, done, total):
+                self._show(task, done, total, "{l_bar}{bar}| {elapsed}<{remaining}")
+            case Stepped(point, rate, used, _):
+                figures = f"step {point.step}, loss {point.loss:.3f}, {rate:.1f} steps/s"
+                gauge = "{desc}: {elapsed}" if used is None else "{l_bar}{bar}| {elapsed}<{remaining}"
+                self._show("Training", min(used or 0, 1), 1, gauge + "{postfix}", figures)
+            case Notice(text):
+                self._say(text)
+            case Started(settings, device, parameters, step):
+                self._say(f"{f'Going on from step {step}' if step else 'Training'} on {device}.")
+                self._say(
+                    f"{describe_network(settings, parameters)}; patches of {format_shape(settings.training.patch)}."
+                )
+            case Validated(point, scores, _):
+                self._say(
+                    f"Step {point.step}: {describe_scores(scores)} (ap50 {scores.ap50:.3f}, voi {scores.voi:.3f})."
+                )
+            case Finished(reason, step, model_step, _):
+                self._close()
+                self._say(f"{reason} After {step} steps, the best model is that of step {model_step}.")
+
+    def _show(self, task: str, done: float, total: float, layout: str, figures: str = "") -> None:
+        if self._bar is None or self._bar.desc != task:
+            self._close()
+            # In a log file, a bar that is redrawn ten times a second would bury everything else.
+            pace = 0.1 if sys.stderr.isatty() else 30
+            self._bar = tqdm(
+                desc=task, total=total, bar_format=layout, leave=False, mininterval=pace, delay=pace, miniters=0
+            )
+        self._bar.set_postfix_str(figures, refresh=False)
+        self._bar.update(done - self._bar.n)
+
+    def _say(self, text: str) -> None:
+        (tqdm.write if sys.stderr.isatty() else print)(text, file=sys.stderr)
+
+    def _close(self) -> None:
+        if self._bar is not None:
+            self._bar.close()
+            self._bar = None

@@ -1,0 +1,22 @@
+"""The entry point: runs a command, and turns its failures into a paragraph and an exit status."""
+
+import sys
+from collections.abc import Sequence
+
+from affseg.cli.parser import build_parser
+from affseg.errors import InputError, UserError, explain
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    options = build_parser().parse_args(arguments)
+    try:
+        from affseg.cli import commands
+
+        getattr(commands, options.command)(options)
+    except (UserError, OSError) as error:
+        print(f"affseg: {explain(error)}", file=sys.stderr)
+        return 2 if isinstance(error, InputError | OSError) else 1
+    except KeyboardInterrupt:
+        print("affseg: Interrupted.", file=sys.stderr)
+        return 130
+    return 0

@@ -1,0 +1,98 @@
+"""The commands and their arguments. Nothing heavy is imported here, so that `--help` is quick."""
+
+import argparse
+import re
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+SAMPLES = ("epithelium", "nuclei")
+
+
+def build_parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="affseg", description="Learn from a few labelled objects, and segment the rest.", allow_abbrev=False
+    )
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+
+    def command(name: str, text: str, *shared: Callable[[Any], None]) -> argparse.ArgumentParser:
+        sub = commands.add_parser(name, help=text, description=text.capitalize() + ".", allow_abbrev=False)
+        for add in shared:
+            add(sub)
+        return sub
+
+    gui = command("gui", "open napari with the panel", _reading, _running)
+    gui.add_argument("project", nargs="?", type=Path, metavar="PROJECT", help="a project folder, new or existing")
+    gui.add_argument("--raw", metavar="PATH", help="an image to open")
+    gui.add_argument("--labels", metavar="PATH", help="labels to open")
+    gui.add_argument("--sample", choices=SAMPLES, help="open a simulated sample")
+
+    inspect = command("inspect", "say how an image is read", _reading, _json)
+    inspect.add_argument("path", metavar="PATH")
+    inspect.add_argument("--labels", metavar="PATH", help="also describe these labels, and the settings they lead to")
+
+    train = command("train", "train a network, or go on training one", _reading, _running)
+    train.add_argument("project", type=Path, metavar="PROJECT", help="the folder for the model, curves and snapshots")
+    for flag, text in {
+        "--raw": "an image; repeat with --labels for more",
+        "--labels": "its objects, each with an id of its own",
+        "--mask": "only voxels inside it count; with --sparse, where 0 in the labels is background",
+        "--val-raw": "an image to score on; without one, part of the labels is held back",
+        "--val-labels": "its objects",
+        "--val-mask": "only voxels inside it are scored",
+    }.items():
+        train.add_argument(flag, action="append", default=[], metavar="PATH", help=text)
+    train.add_argument("--sparse", action="store_true", help="only some objects are labelled")
+    budget = train.add_mutually_exclusive_group()
+    budget.add_argument("--seconds", type=float, metavar="N", help="train this long (default: until it levels off)")
+    budget.add_argument("--steps", type=int, metavar="N", help="train this many more steps")
+    train.add_argument("--settings", type=Path, metavar="FILE", help="a TOML file of settings")
+    train.add_argument("--seed", type=int, metavar="N", help="fixes every random draw (default: 0)")
+
+    for name, text in (("predict", "write affinities and the other outputs"), ("segment", "write object labels")):
+        applying = command(name, text, _reading, _running)
+        applying.add_argument("model", type=Path, metavar="MODEL", help="a project folder or a model file")
+        applying.add_argument("path", metavar="PATH", help="the image")
+        applying.add_argument("out", type=Path, metavar="OUT", help="OME-Zarr, or TIFF by its suffix")
+        applying.add_argument("--overwrite", action="store_true", help="replace OUT if it exists")
+
+    evaluate = command("evaluate", "score a segmentation against the truth", _json)
+    evaluate.add_argument("segmentation", metavar="SEGMENTATION")
+    evaluate.add_argument("truth", metavar="TRUTH")
+    return parser
+
+
+def _reading(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("reading raw data")
+    group.add_argument("--axes", help="one letter per axis, such as czyx; s or t for separate pictures")
+    group.add_argument("--voxel-size", type=_list_of(float), metavar="Z,Y,X", help="instead of the file's")
+    group.add_argument("--channels", type=_list_of(int), metavar="N,N", help="the channels to use, counted from 0")
+
+
+def _running(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("running the network")
+    group.add_argument(
+        "--set", action="append", default=[], type=_assignment, metavar="KEY=VALUE", help="change one setting"
+    )
+    group.add_argument("--device", help="cpu, mps, cuda or cuda:N (default: the fastest)")
+
+
+def _json(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--json", action="store_true", help="print JSON")
+
+
+def _list_of(kind: type) -> Callable[[str], list[Any]]:
+    def parse(text: str) -> list[Any]:
+        try:
+            return [kind(part) for part in re.split(r"[,x\s]+", text.strip())]
+        except ValueError:
+            raise argparse.ArgumentTypeError(f"'{text}' is not a list of numbers with commas between them") from None
+
+    return parse
+
+
+def _assignment(text: str) -> tuple[str, str]:
+    key, equals, value = text.partition("=")
+    if not equals:
+        raise argparse.ArgumentTypeError(f"'{text}' is not of the form KEY=VALUE, as in training.batch=8")
+    return key, value

@@ -1,0 +1,32 @@
+"""The errors that are shown to users: each names the cause and the next step."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class UserError(Exception):
+    """A failure whose message is fit to show as it is, without a traceback."""
+
+
+class InputError(UserError, ValueError):
+    """Data, a setting or an argument cannot be used."""
+
+
+class TrainingError(UserError):
+    """Training could not go on, although the input was accepted."""
+
+
+def did_you_mean(word: str, options: Iterable[str]) -> str:
+    """A sentence, with a leading space, that offers the closest option; empty when none is close."""
+    close = difflib.get_close_matches(word, list(options), n=1)
+    return f" Did you mean '{close[0]}'?" if close else ""
+
+
+def explain(error: BaseException) -> str:
+    """What to tell the user about any failure."""
+    if isinstance(error, UserError):
+        return str(error)
+    if isinstance(error, OSError):
+        place = f" ({error.filename})" if error.filename else ""
+        return f"{error.strerror or error}{place}. Check that the disk is there, has room and may be written to."
+    return f"Something unexpected went wrong ({type(error).__name__}: {error}). Please report it."

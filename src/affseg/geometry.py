@@ -1,0 +1,142 @@
+"""Boxes in integer voxels, and frames that place voxels in the world. Axes are (z,) y, x."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+
+Shape = tuple[int, ...]
+
+NANOMETERS = {"angstrom": 0.1, "nanometer": 1.0, "micrometer": 1e3, "millimeter": 1e6, "centimeter": 1e7, "meter": 1e9}
+UNIT_SYMBOLS = dict(zip(NANOMETERS, ("Å", "nm", "µm", "mm", "cm", "m"), strict=True))
+
+
+def format_shape(values: Iterable[float]) -> str:
+    return " x ".join(f"{value:.10g}" for value in values)
+
+
+def round_up(value: float, multiple: int) -> int:
+    return math.ceil(value / multiple) * multiple
+
+
+@dataclass(frozen=True, order=True)
+class Box:
+    """The voxels from `start` up to, and without, `stop`."""
+
+    start: Shape
+    stop: Shape
+
+    @classmethod
+    def of_shape(cls, shape: Sequence[int]) -> Box:
+        return cls((0,) * len(shape), tuple(int(n) for n in shape))
+
+    @classmethod
+    def at(cls, start: Iterable[int], shape: Iterable[int]) -> Box:
+        corner = tuple(int(a) for a in start)
+        return cls(corner, tuple(a + int(n) for a, n in zip(corner, shape, strict=True)))
+
+    @classmethod
+    def around(cls, centre: Iterable[float], shape: Sequence[int]) -> Box:
+        return cls.at((int(c) - n // 2 for c, n in zip(centre, shape, strict=True)), shape)
+
+    @classmethod
+    def of_slices(cls, slices: Sequence[slice], shape: Sequence[int]) -> Box:
+        bounds = [part.indices(n) for part, n in zip(slices, shape, strict=True)]
+        return cls(tuple(b[0] for b in bounds), tuple(b[1] for b in bounds))
+
+    @property
+    def shape(self) -> Shape:
+        return tuple(max(b - a, 0) for a, b in zip(self.start, self.stop, strict=True))
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def centre(self) -> Shape:
+        return tuple(a + n // 2 for a, n in zip(self.start, self.shape, strict=True))
+
+    @property
+    def slices(self) -> tuple[slice, ...]:
+        return tuple(map(slice, self.start, self.stop))
+
+    def within(self, outer: Box) -> tuple[slice, ...]:
+        """The slices that cut this box from an array that holds `outer`."""
+        return tuple(slice(a - o, b - o) for a, b, o in zip(self.start, self.stop, outer.start, strict=True))
+
+    def __and__(self, other: Box) -> Box:
+        start = tuple(map(max, self.start, other.start))
+        return Box(start, tuple(map(max, start, map(min, self.stop, other.stop))))
+
+    def __or__(self, other: Box) -> Box:
+        """The smallest box that holds both."""
+        return Box(tuple(map(min, self.start, other.start)), tuple(map(max, self.stop, other.stop)))
+
+    def shift(self, by: Iterable[int]) -> Box:
+        return Box.at((a + d for a, d in zip(self.start, by, strict=True)), self.shape)
+
+    def grow(self, margin: Sequence[int]) -> Box:
+        return Box(
+            tuple(a - m for a, m in zip(self.start, margin, strict=True)),
+            tuple(b + m for b, m in zip(self.stop, margin, strict=True)),
+        )
+
+    def snap(self, grid: Sequence[int]) -> Box:
+        """Grown until every face lies on a multiple of `grid`."""
+        return Box(
+            tuple(a // g * g for a, g in zip(self.start, grid, strict=True)),
+            tuple(round_up(b, g) for b, g in zip(self.stop, grid, strict=True)),
+        )
+
+    def moved_into(self, outer: Box) -> Box:
+        """Moved as little as puts it inside `outer`, and centred on it along axes where it does not fit."""
+        start = (
+            min(max(a, low), high - n) if n <= high - low else low + (high - low - n) // 2
+            for a, n, low, high in zip(self.start, self.shape, outer.start, outer.stop, strict=True)
+        )
+        return Box.at(start, self.shape)
+
+    def cells(self, grid: Sequence[int]) -> Iterator[Box]:
+        """The whole cells that meet this box, in raster order, of a grid that starts at the origin."""
+        if self.size:
+            outer = self.snap(grid)
+            for corner in itertools.product(*map(range, outer.start, outer.stop, grid)):
+                yield Box.at(corner, grid)
+
+    def tiles(self, grid: Sequence[int]) -> list[Box]:
+        """This box, cut along the grid of `cells`."""
+        return [cell & self for cell in self.cells(grid)]
+
+    def split(self, largest: Sequence[int]) -> list[Box]:
+        """This box, cut into as few parts of at most `largest` as can be, all of about one size."""
+        even = [math.ceil(n / math.ceil(n / most)) for n, most in zip(self.shape, largest, strict=True)]
+        return [part.shift(self.start) for part in Box.of_shape(self.shape).tiles(even)]
+
+
+@dataclass(frozen=True)
+class Frame:
+    """Where voxels lie in the world: voxel `p` is at `offset + p * voxel_size`, in `unit`."""
+
+    voxel_size: tuple[float, ...]
+    offset: tuple[float, ...]
+    unit: str | None = None
+
+    @classmethod
+    def plain(cls, ndim: int) -> Frame:
+        return cls((1.0,) * ndim, (0.0,) * ndim)
+
+    @property
+    def calibrated(self) -> bool:
+        return self != Frame.plain(len(self.voxel_size))
+
+    def in_unit(self, unit: str | None) -> Frame:
+        """Converted where both units are known; otherwise the numbers are taken to be in `unit` already."""
+        factor = NANOMETERS[self.unit] / NANOMETERS[unit] if self.unit and unit else 1.0
+        return Frame(tuple(v * factor for v in self.voxel_size), tuple(o * factor for o in self.offset), unit)
+
+    def starting_at(self, voxel: Sequence[int]) -> Frame:
+        """The frame of a crop whose first voxel is `voxel`."""
+        offset = tuple(o + p * v for o, p, v in zip(self.offset, voxel, self.voxel_size, strict=True))
+        return Frame(self.voxel_size, offset, self.unit)

@@ -1,0 +1,1 @@
+"""The napari panel, reader, writer and samples."""

@@ -1,0 +1,1 @@
+"""Predicting and segmenting a box or a whole image with a frozen model."""

@@ -1,0 +1,105 @@
+"""Predicting any box of an image, tile by tile, with the same result as in one piece."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+
+from affseg.geometry import Box, Shape, format_shape
+from affseg.inference.normalise import NormalisedImage
+from affseg.network.devices import is_out_of_memory, memory_format
+from affseg.network.model import Model
+from affseg.ops.descriptors import descriptor_names
+from affseg.progress import UNWATCHED, Watcher
+from affseg.settings import layout
+from affseg.settings.schema import Settings
+
+
+@dataclass(frozen=True)
+class Prediction:
+    """`values` is float32 (channels, *box.shape), in 0-1: an affinity per offset, the foreground, any descriptors."""
+
+    box: Box
+    offsets: tuple[Shape, ...]
+    values: np.ndarray
+    valid: np.ndarray  #: (*box.shape), false where the raw is NaN
+
+    @property
+    def affinities(self) -> np.ndarray:
+        return self.values[: len(self.offsets)]
+
+    @property
+    def foreground(self) -> np.ndarray:
+        return self.values[len(self.offsets)]
+
+
+class Predictor:
+    """One model applied to one image."""
+
+    def __init__(self, model: Model, raw: NormalisedImage, watcher: Watcher = UNWATCHED) -> None:
+        self.model, self.raw, self._watcher = model, raw, watcher
+        network, ndim = model.settings.network, len(raw.image.shape)
+        self.offsets = offsets_in(model.settings, ndim)
+        self._halo = (0, *layout.halo(network))[-ndim:]
+        self._stride = (1, *layout.stride(network))[-ndim:]
+        #: The largest piece that goes through the network at once, without its halo.
+        self.tile: Shape = (768, 768) if ndim == 2 else (32, 320, 320) if model.settings.ndim == 3 else (1, 768, 768)
+
+    def predict(self, box: Box, sample: int, *, descriptors: bool = False) -> Prediction:
+        channels = len(channel_names(self.model.settings, descriptors=descriptors))
+        values, valid = np.empty((channels, *box.shape), np.float32), np.empty(box.shape, bool)
+        tiles = box.split(self.tile)
+        while tiles:
+            self._watcher.check()
+            tile = tiles.pop()
+            try:
+                values[:, *tile.within(box)], valid[tile.within(box)] = self._run(tile, sample, channels)
+            except (RuntimeError, MemoryError) as error:
+                if not is_out_of_memory(error) or max(tile.shape) <= 16:
+                    raise
+                longest = int(np.argmax(tile.shape))
+                self.tile = tuple(-(-n // 2) if axis == longest else n for axis, n in enumerate(tile.shape))
+                self._watcher.notice(f"The device ran out of memory, so tiles are now {format_shape(self.tile)}.")
+                tiles = [part for whole in (*tiles, tile) for part in whole.split(self.tile)]
+        return Prediction(box, self.offsets, values, valid)
+
+    def context(self, box: Box) -> Box:
+        """The input that the output in `box` depends on. It passes the image's far faces by less than a stride."""
+        return box.grow(self._halo).snap(self._stride) & self.raw.image.box.snap(self._stride)
+
+    def network_input(self, context: Box, sample: int) -> tuple[torch.Tensor, np.ndarray]:
+        """(1, channels, *space), or (planes, channels, y, x) for a 2D network on a volume; and the valid voxels."""
+        data, valid = self.raw.read(context & self.raw.image.box, sample)
+        padding = [(0, want - have) for want, have in zip(context.shape, valid.shape, strict=True)]
+        raw = torch.from_numpy(np.pad(data, [(0, 0), *padding], mode="symmetric")).to(self.model.device)
+        ndim = self.model.settings.ndim
+        batch = raw[None] if valid.ndim == ndim else raw.transpose(0, 1)
+        return batch.contiguous(memory_format=memory_format(self.model.device, ndim)), valid
+
+    @torch.inference_mode()
+    def _run(self, tile: Box, sample: int, channels: int) -> tuple[np.ndarray, np.ndarray]:
+        context = self.context(tile)
+        raw, valid = self.network_input(context, sample)
+        logits, descriptors = self.model.network(raw)
+        if channels > logits.shape[1]:
+            logits = torch.cat([logits, at_full_size(descriptors, self.model.settings)], dim=1)
+        logits = logits[0] if valid.ndim == self.model.settings.ndim else logits.transpose(0, 1)
+        inner = tile.within(context)
+        return logits[:, *inner].sigmoid().cpu().numpy() * valid[inner], valid[inner]
+
+
+def offsets_in(settings: Settings, ndim: int) -> tuple[Shape, ...]:
+    """The model's offsets in an image with `ndim` axes, which is one more than it has if it works plane by plane."""
+    return tuple((0, *offset)[-ndim:] for offset in settings.offsets)
+
+
+def channel_names(settings: Settings, *, descriptors: bool) -> list[str]:
+    names = [*(f"affinity {offset}" for offset in settings.offsets), "foreground"]
+    is_trained = settings.targets.descriptor_weight > 0
+    return names + [f"shape: {name}" for name in descriptor_names(settings.ndim) if descriptors and is_trained]
+
+
+def at_full_size(descriptors: torch.Tensor, settings: Settings) -> torch.Tensor:
+    for axis, factor in enumerate(settings.network.stem, 2):
+        descriptors = descriptors.repeat_interleave(factor, dim=axis)
+    return descriptors

@@ -1,0 +1,151 @@
+"""Predicting and segmenting a whole image, or a large box of it, one block after another."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from affseg.geometry import Box, Shape
+from affseg.inference.normalise import NormalisedImage
+from affseg.inference.predict import Prediction, Predictor, channel_names
+from affseg.inference.segment import edges_of, fragments_of, object_table
+from affseg.network.model import Model
+from affseg.ops.fragments import renumber
+from affseg.ops.graph import Edges, FragmentGraph
+from affseg.progress import Watcher
+from affseg.settings.choices import apply
+from affseg.settings.schema import Settings
+from affseg.store.image import Image, Labels, Source, standard_axes, standard_index, standard_shape, stored_like
+from affseg.store.zarr_write import create_image
+
+#: The most voxels per axis that are in memory at once, by the number of axes.
+BLOCK = {2: (2048, 2048), 3: (32, 512, 512)}
+
+
+@dataclass(frozen=True)
+class Segmentation:
+    """Fragments, the graph that scores their contacts, and the table that `settings` make of it."""
+
+    fragments: Labels
+    graph: FragmentGraph
+    settings: Settings
+    table: np.ndarray
+
+    @property
+    def count(self) -> int:
+        return int(self.table.max())
+
+    @property
+    def objects(self) -> Labels:
+        """The object ids, looked up as they are read."""
+        stored = self.fragments.stored
+        return Labels(replace(stored, array=_LookedUp(stored.array, self.table), name="the segmentation"), Source())
+
+    def with_threshold(self, threshold: float) -> Segmentation:
+        settings = apply(self.settings, {"segment.threshold": threshold})
+        return replace(self, settings=settings, table=object_table(self.graph, settings))
+
+
+def predictor_for(model: Model, image: Image, watcher: Watcher) -> Predictor:
+    image = model.fitted_to(image)
+    trained = model.info.voxel_size[-2:]
+    if (
+        image.unit
+        and model.info.unit
+        and not np.allclose(image.frame.in_unit(model.info.unit).voxel_size[-2:], trained, 0.2)
+    ):
+        watcher.notice(f"The pixels of {image.name} differ in size from those the model learned on. Check the result.")
+    return Predictor(model, NormalisedImage(image, model.settings.data.percentiles), watcher)
+
+
+def predict_image(predictor: Predictor, path: Path | None, watcher: Watcher) -> Image:
+    """Every output of the network as float32, in a new OME-Zarr at `path`, or in memory."""
+    outputs, write = _output_image(predictor, path, np.float32)
+    for sample, block in _blocks(predictor.raw.image, "Predicting", watcher):
+        write(block, sample, predictor.predict(block, sample, descriptors=True).values)
+    return outputs
+
+
+def segment_image(
+    predictor: Predictor, folder: Path | None, watcher: Watcher, *, keep_outputs: bool = False
+) -> tuple[Segmentation, Image | None]:
+    """Segment every sample, keeping the fragments in `folder`, or in memory; and for display, 8-bit outputs too."""
+    image, settings = predictor.raw.image, predictor.model.settings
+    array = _allocate(image, folder and folder / "fragments", 0, np.uint64)
+    outputs, write = _output_image(predictor, folder and folder / "outputs", np.uint8) if keep_outputs else (None, None)
+    # Fragments are made with a margin, so that long edges can repel right up to the block's faces.
+    margin: Shape = tuple(max(1, *map(abs, along)) for along in zip(*predictor.offsets, strict=True))
+    sizes, edges, count = [np.zeros(1, np.int64)], [], 0
+    for sample, block in _blocks(image, "Segmenting", watcher):
+        context = block.grow(margin) & image.box
+        prediction = predictor.predict(context, sample, descriptors=keep_outputs)
+        inner = block.within(context)
+        own = renumber(fragments_of(prediction, settings)[inner])
+        sizes.append(np.bincount(own.ravel().view(np.int64))[1:])
+        array[standard_index(image, block, sample)] = np.where(own > 0, own + np.uint64(count), 0)
+        count += len(sizes[-1])
+        # Blocks still to come read as 0, and score their contacts with this one when their turn comes.
+        edges.append(_new_edges(array[standard_index(image, context, sample)], prediction, count - len(sizes[-1])))
+        if write:
+            write(block, sample, (prediction.values[:, *inner] * 255).round())
+    graph = FragmentGraph(np.concatenate(sizes), Edges.join(edges))
+    fragments = Labels(stored_like(array, image, "the fragments"), Source())
+    return Segmentation(fragments, graph, settings, object_table(graph, settings)), outputs
+
+
+def _new_edges(fragments: np.ndarray, prediction: Prediction, earlier: int) -> Edges:
+    """The edges that have an end in the newest block, whose fragments are those above `earlier`."""
+    is_own = fragments > earlier
+    others = np.unique(np.append(fragments[~is_own], np.uint64(0)))
+    # The graph library's memory grows with the largest id, so ids are made small for it.
+    small = fragments - np.uint64(earlier) + np.uint64(len(others) - 1)
+    small[~is_own] = np.searchsorted(others, fragments[~is_own])
+    names = np.concatenate([others, np.arange(earlier, max(earlier, int(fragments.max())), dtype=np.uint64) + 1])
+    edges = edges_of(small, prediction).renamed(names)
+    new = edges.pairs.max(1, initial=0) > earlier
+    return Edges(edges.pairs[new], edges.affinity[new], edges.support[new])
+
+
+def _blocks(image: Image, task: str, watcher: Watcher) -> Iterator[tuple[int, Box]]:
+    blocks = image.box.tiles(BLOCK[len(image.shape)])
+    total = image.samples * len(blocks)
+    for done in range(total):
+        watcher.progress(task, done, total)
+        yield done // len(blocks), blocks[done % len(blocks)]
+    watcher.progress(task, total, total)
+
+
+def _allocate(like: Image, path: Path | None, channels: int, dtype: DTypeLike, **attributes: Any) -> Any:
+    shape = standard_shape(like, channels)
+    if path is None:
+        return np.zeros(shape, dtype)
+    return create_image(path, standard_axes(like, channels=channels > 0), shape, dtype, like.frame, **attributes)
+
+
+def _output_image(
+    predictor: Predictor, path: Path | None, dtype: DTypeLike
+) -> tuple[Image, Callable[[Box, int, np.ndarray], None]]:
+    image, names = predictor.raw.image, channel_names(predictor.model.settings, descriptors=True)
+    attributes = {"offsets": [list(offset) for offset in predictor.offsets], "channel_names": names}
+    array = _allocate(image, path, len(names), dtype, **attributes)
+
+    def write(block: Box, sample: int, values: np.ndarray) -> None:
+        array[standard_index(image, block, sample)] = values.astype(dtype, copy=False)
+
+    return Image(stored_like(array, image, "the prediction", **attributes), Source()), write
+
+
+class _LookedUp:
+    """An array-like of `table[fragments]`."""
+
+    def __init__(self, fragments: Any, table: np.ndarray) -> None:
+        self._fragments, self._table = fragments, table
+        self.shape, self.ndim, self.size, self.dtype = fragments.shape, fragments.ndim, fragments.size, table.dtype
+
+    def __getitem__(self, index: Any) -> np.ndarray:
+        return self._table[self._fragments[index]]

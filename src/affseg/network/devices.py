@@ -1,0 +1,68 @@
+"""Choosing the device, and what each kind of device does best."""
+
+import re
+import shutil
+from typing import TypeVar
+
+import torch
+from torch import nn
+
+from affseg.errors import InputError
+
+Network = TypeVar("Network", bound=nn.Module)
+
+
+def available_devices() -> list[str]:
+    """The names of the devices that are here, the fastest first."""
+    cuda = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
+    return [*cuda, *(["mps"] if torch.backends.mps.is_available() else []), "cpu"]
+
+
+def choose_device(name: str | None) -> torch.device:
+    """The device of that name, or the fastest if there is no name."""
+    here = available_devices()
+    wanted = re.sub(r"^cuda$", "cuda:0", (name or "auto").strip().lower())
+    if wanted != "auto" and wanted not in here:
+        raise InputError(f"There is no device '{name}' here. Choose from: {', '.join(here)}. {driver_advice()}".strip())
+    return torch.device(here[0] if wanted == "auto" else wanted)
+
+
+def driver_advice() -> str:
+    """How to put an NVIDIA card to use that torch cannot see; empty if there is no such card."""
+    if torch.cuda.is_available() or not shutil.which("nvidia-smi") or torch.version.cuda:
+        return ""
+    return (
+        "This computer has an NVIDIA card, but the installed torch is for the CPU only. To use the card, run "
+        "'pip uninstall torch', then the CUDA command from https://pytorch.org/get-started/locally/"
+    )
+
+
+def describe_device(device: torch.device) -> str:
+    if device.type == "cuda":
+        return f"{torch.cuda.get_device_name(device)} ({device})"
+    return "Apple GPU (mps)" if device.type == "mps" else f"CPU ({torch.get_num_threads()} threads)"
+
+
+def fast_dtype(device: torch.device) -> torch.dtype | None:
+    """The 16-bit type that the device computes in natively, if it has one."""
+    if device.type == "cuda":
+        return torch.bfloat16 if torch.cuda.get_device_capability(device)[0] >= 8 else torch.float16
+    # Without these instructions a CPU emulates bfloat16, many times slower than float32.
+    has_instructions = getattr(torch.cpu, "_is_avx512_bf16_supported", bool)
+    return torch.bfloat16 if device.type == "cpu" and has_instructions() else None
+
+
+def memory_format(device: torch.device, ndim: int) -> torch.memory_format:
+    if device.type == "mps":
+        return torch.contiguous_format
+    return torch.channels_last if ndim == 2 else torch.channels_last_3d
+
+
+def on_device(network: Network, device: torch.device, ndim: int) -> Network:
+    return network.to(device, memory_format=memory_format(device, ndim))  # type: ignore[call-overload]
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    # Only CUDA has an error type of its own for this.
+    phrases = ("out of memory", "can't allocate memory", "not enough memory")
+    return isinstance(error, torch.OutOfMemoryError | MemoryError) or any(p in str(error) for p in phrases)

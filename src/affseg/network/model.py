@@ -1,0 +1,125 @@
+"""A model: frozen weights with all that is needed to use them, and the safetensors file that holds it."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import safetensors
+import safetensors.torch
+import torch
+from torch import Tensor
+
+from affseg.errors import InputError
+from affseg.network import unet
+from affseg.network.devices import on_device
+from affseg.settings import layout
+from affseg.settings.choices import Choices, apply
+from affseg.settings.schema import SETTINGS_VERSION, Settings
+from affseg.store.atomic import write_bytes
+from affseg.store.image import Image
+from affseg.store.project import Project, Record, is_project
+
+MODEL_VERSION = 1
+_METADATA_KEY = "affseg"
+
+
+class ModelInfo(Record):
+    format_version: int = MODEL_VERSION
+    settings_version: int = SETTINGS_VERSION
+    settings: Settings
+    channels: int
+    #: The channels that were picked from the training image, if it had more.
+    picked_channels: tuple[int, ...] | None = None
+    voxel_size: tuple[float, ...]
+    unit: str | None = None
+    step: int = 0
+
+
+class Model:
+    """A trained network. Its weights never change, so any thread may use it."""
+
+    def __init__(self, info: ModelInfo, weights: Mapping[str, Tensor], device: torch.device) -> None:
+        self.info, self.settings, self.device = info, info.settings, device
+        network = unet.build(info.settings, info.channels)
+        network.load_state_dict(weights, assign=True)
+        self.network = on_device(network, device, info.settings.ndim).eval().requires_grad_(False)
+
+    def __repr__(self) -> str:
+        return f"<Model: {self.settings.ndim}D, {self.info.channels} channel(s), trained for {self.info.step} steps>"
+
+    def adjusted(self, choices: Choices, device: torch.device | None = None) -> Model:
+        """The same weights with other watershed settings, or on another device."""
+        if refused := [key for key in choices if not key.startswith("segment.") and key != "data.objects_fill"]:
+            raise InputError(
+                f"The setting {refused[0]} has an effect only on training. "
+                "A trained model takes data.objects_fill and the settings that start with 'segment.'"
+            )
+        info = self.info.model_copy(update={"settings": apply(self.settings, choices)})
+        return Model(info, self.network.state_dict(), device or self.device)
+
+    def fitted_to(self, image: Image) -> Image:
+        """`image` with the channels that the model was trained on. Refuses one that the model cannot read."""
+        picked = self.info.picked_channels
+        if picked and not image.source.channels and image.channels > max(picked):
+            image = Image(image.stored, image.source.model_copy(update={"channels": picked}))
+        if len(image.shape) != self.settings.ndim and not self.settings.data.by_plane:
+            remedy = "If its planes are separate pictures, set the axes to syx; otherwise" * (len(image.shape) == 3)
+            raise InputError(
+                f"The model is for {self.settings.ndim}D images, but {image.name} is {image.describe()}. "
+                f"{remedy or 'If an axis was misread, set the axes; otherwise'} train a model on data like this."
+            )
+        if image.channels != self.info.channels:
+            raise InputError(
+                f"The model takes {self.info.channels} channel(s), but {image.name} has {image.channels}. "
+                "Choose the channels that it was trained on, or train a model on data like this."
+            )
+        return image
+
+    def save(self, path: Path) -> None:
+        write_tensors(path, self.network.state_dict(), self.info.model_dump(mode="json"))
+
+
+def load_model(path: Path, device: torch.device) -> Model:
+    """The best model of a project folder, or the one in a model file."""
+    if is_project(path):
+        path = Project(path).model_path
+        if not path.exists():
+            raise InputError(f"The project {path.parent} has no model yet. Train it first.")
+    if not path.is_file():
+        raise InputError(f"{path} is not a model. Choose a project folder or a .safetensors file.")
+    weights, metadata = read_tensors(path)
+    try:
+        return Model(parse_info(metadata), weights, device)
+    except (ValueError, RuntimeError) as error:
+        raise unusable(path, error) from error
+
+
+def parse_info(metadata: Any) -> ModelInfo:
+    if metadata.get("format_version", 0) > MODEL_VERSION or metadata.get("settings_version", 0) > SETTINGS_VERSION:
+        raise ValueError("it was made by a newer napari-affseg, so upgrade to open it")
+    info = ModelInfo.model_validate(metadata)
+    layout.check_network(info.settings, info.settings.ndim)
+    return info
+
+
+def write_tensors(path: Path, tensors: Mapping[str, Tensor], metadata: Any) -> None:
+    plain = {name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}
+    write_bytes(path, safetensors.torch.save(plain, {_METADATA_KEY: json.dumps(metadata)}))
+
+
+def read_tensors(path: Path) -> tuple[dict[str, Tensor], Any]:
+    try:
+        with safetensors.safe_open(path, "pt") as file:
+            # Copies, because Windows cannot replace a file that is still mapped.
+            tensors = {name: file.get_tensor(name).clone() for name in list(file.keys())}
+            return tensors, json.loads((file.metadata() or {})[_METADATA_KEY])
+    except (safetensors.SafetensorError, KeyError, ValueError) as error:
+        raise unusable(path, error) from error
+
+
+def unusable(path: Path, error: Exception) -> InputError:
+    reason = str(error).splitlines()[0]
+    return InputError(f"{path} is damaged, or is not a model that this version can use ({reason}). Choose another.")

@@ -1,0 +1,74 @@
+"""How long work tells of its progress, and how it is told to stop."""
+
+import threading
+from collections.abc import Callable
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Event:
+    """Something that happened in a job. Events are immutable, so they can cross threads."""
+
+
+@dataclass(frozen=True)
+class Progress(Event):
+    task: str
+    done: int
+    total: int
+
+
+@dataclass(frozen=True)
+class Notice(Event):
+    """A sentence for the user about something that did not stop the work."""
+
+    text: str
+
+
+Report = Callable[[Event], None]
+
+
+def ignore(event: Event) -> None:
+    """The report of a caller that does not listen."""
+
+
+class Cancelled(Exception):
+    """Raised inside work whose token was cancelled."""
+
+
+class CancelToken:
+    def __init__(self) -> None:
+        self._flag = threading.Event()
+
+    def cancel(self) -> None:
+        self._flag.set()
+
+    @property
+    def cancelled(self) -> bool:
+        # A worker that outlived the main thread would keep the process from ending.
+        return self._flag.is_set() or not threading.main_thread().is_alive()
+
+
+@dataclass(frozen=True)
+class Watcher:
+    """Whoever waits for a piece of work: hears its events, and may cancel it."""
+
+    report: Report = ignore
+    token: CancelToken | None = None
+
+    def check(self) -> None:
+        if self.token and self.token.cancelled:
+            raise Cancelled
+
+    def progress(self, task: str, done: int, total: int) -> None:
+        self.check()
+        self.report(Progress(task, done, total))
+
+    def notice(self, text: str) -> None:
+        self.report(Notice(text))
+
+    def quiet(self) -> "Watcher":
+        """For a part of the work that can be cancelled, but whose progress is of no interest."""
+        return Watcher(token=self.token)
+
+
+UNWATCHED = Watcher()

@@ -1,0 +1,1 @@
+"""Every setting, declared once, and the defaults that follow from the data."""

@@ -1,0 +1,125 @@
+"""Choosing the settings that the user left alone, from the size of objects and voxels."""
+
+import math
+from dataclasses import dataclass
+
+from affseg.errors import InputError
+from affseg.geometry import Shape, round_up
+from affseg.settings import layout
+from affseg.settings.choices import FIELDS, Choices, apply, format_value, has_trait, value_of
+from affseg.settings.schema import Settings
+
+
+@dataclass(frozen=True)
+class DataFacts:
+    """What the labels say about the data. Tuples have one entry for each spatial axis of the images."""
+
+    shape: Shape  #: of the largest labelled region
+    voxel_size: tuple[float, ...]
+    calibrated: bool
+    object_size: tuple[float, ...]  #: the typical diameter, in voxels
+    small_object: int  #: the voxels of an object at the tenth percentile
+    objects: int
+    objects_fill: bool
+    single_planes: bool  #: whether hardly any object goes on from one plane to the next
+
+    @property
+    def plane_spacing(self) -> float:
+        """How many pixels apart the planes lie. Without a voxel size, objects are taken to be round."""
+        if len(self.shape) == 2:
+            return 1.0
+        return self.voxel_size[0] / self.voxel_size[-1] if self.calibrated else self.diameter / self.object_size[0]
+
+    @property
+    def diameter(self) -> float:
+        """The typical diameter within a plane, in pixels."""
+        return math.sqrt(self.object_size[-1] * self.object_size[-2])
+
+
+def choose_settings(facts: DataFacts, choices: Choices, *, accelerated: bool = False) -> Settings:
+    """The settings of a new training run: the user's `choices`, and defaults that suit them and the data."""
+    is_volume = len(facts.shape) == 3
+    by_plane = is_volume and choices.get("data.by_plane", facts.single_planes)
+    ndim = 3 if is_volume and not by_plane else 2
+    spacing = (facts.plane_spacing, 1.0, 1.0)[-ndim:]
+    thick = ndim == 3 and choices.get("data.thick_planes", spacing[0] > 3)
+    derived = {
+        "data.objects_fill": facts.objects_fill,
+        "data.thick_planes": thick,
+        "data.percentiles": (1.0, 99.0) if facts.objects_fill else (1.0, 99.8),
+        **_network(facts, spacing, choices),
+        "targets.long_offsets": _long_offsets(facts, spacing),
+        "targets.grow_boundary": int(facts.diameter >= 8),
+        "targets.descriptor_sigma": float(f"{min(max(facts.diameter / 3, 2), 12) * facts.voxel_size[-1]:.2g}"),
+        "augment.slips": thick,
+        "augment.missing": thick,
+        "training.batch": (4 if ndim == 2 else 2) * (4 if accelerated else 1),
+        "segment.min_size": facts.small_object // 4,
+    }
+    settings = apply(Settings(), derived | choices | {"data.by_plane": by_plane})
+    layout.check_network(settings, ndim)
+    if "training.patch" not in choices:
+        settings = apply(settings, {"training.patch": _patch(facts, spacing, settings)})
+    layout.check_patch(settings)
+    return settings
+
+
+def continue_settings(trained: Settings, facts: DataFacts, choices: Choices) -> Settings:
+    """The settings for going on with a network that was trained with `trained`."""
+    settings = apply(trained, {"data.objects_fill": facts.objects_fill} | choices)
+    for key in FIELDS:
+        if has_trait(key, "fixed") and value_of(settings, key) != value_of(trained, key):
+            raise InputError(
+                f"This project's network was trained with {key} = {format_value(value_of(trained, key))}, "
+                "which cannot change afterwards. Put it back, or start over in a new project."
+            )
+    layout.check_patch(settings)
+    return settings
+
+
+def _network(facts: DataFacts, spacing: tuple[float, ...], choices: Choices) -> Choices:
+    """Pool and convolve across planes only once pixels have grown about as large as the planes are thick."""
+    step = 1 if facts.diameter < 10 else 2 if facts.diameter < 120 else 4
+    depth = 3 if facts.diameter / step < 32 else 4
+    for key, levels_more in (("network.kernels", 0), ("network.pooling", 1)):
+        depth = len(choices[key]) + levels_more if key in choices else depth
+    depth = choices.get("network.depth", depth)
+    stem = tuple(step if size < 1.5 else 1 for size in spacing)
+    sizes = [size * factor for size, factor in zip(spacing, stem, strict=True)]
+    planes_left = facts.shape[-len(spacing)] / stem[0]
+    pooling, kernels = [], []
+    for _ in range(depth):
+        kernels.append(tuple(3 if size <= 2 * sizes[-1] else 1 for size in sizes))
+        factors = [2 if size <= 1.5 * sizes[-1] else 1 for size in sizes]
+        if len(sizes) == 3 and planes_left < 4:
+            factors[0] = 1
+        pooling.append(tuple(factors))
+        sizes, planes_left = [size * f for size, f in zip(sizes, factors, strict=True)], planes_left / factors[0]
+    # However thick the planes, the deepest level looks across them, or no affinity across them could be learned.
+    kernels[-1] = (3,) * len(spacing)
+    return {"network.depth": depth, "network.stem": stem, "network.pooling": pooling[:-1], "network.kernels": kernels}
+
+
+def _long_offsets(facts: DataFacts, spacing: tuple[float, ...]) -> list[Shape]:
+    far = min(max(facts.diameter / 3, 4), 16)
+    offsets = []
+    for distance in (math.sqrt(far), far):
+        for axis, size in enumerate(spacing):
+            voxels = max(round(distance / size), 2 if distance == far else 0)
+            if voxels > 1 and voxels < facts.shape[axis - len(spacing)]:
+                offsets.append(tuple(-voxels * (a == axis) for a in range(len(spacing))))
+    return list(dict.fromkeys(offsets))
+
+
+def _patch(facts: DataFacts, spacing: tuple[float, ...], settings: Settings) -> Shape:
+    side = 48 * settings.network.stem[-1]
+    if len(spacing) == 2:
+        wanted: tuple[float, ...] = (side, side)
+    elif spacing[0] > 3:
+        wanted = (8, side, side)
+    else:
+        side = side * 2 // 3 if spacing[0] >= 1.5 else side // 2
+        wanted = (side / max(spacing[0], 1), side, side)
+    limits = zip(wanted, facts.shape[-len(wanted) :], layout.stride(settings.network), strict=True)
+    fitted = (round_up(min(size, region), multiple) for size, region, multiple in limits)
+    return tuple(map(max, fitted, layout.smallest_patch(settings)))

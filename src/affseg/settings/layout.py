@@ -1,0 +1,91 @@
+"""What follows from the network's settings by arithmetic alone, and the check that settings fit together."""
+
+import math
+
+from affseg.errors import InputError
+from affseg.geometry import Shape, format_shape, round_up
+from affseg.settings.schema import NetworkSettings, Settings
+
+_MOST_MAPS = 2048
+
+
+def widths(network: NetworkSettings) -> list[int]:
+    return [round(network.width * network.growth**level) for level in range(network.depth)]
+
+
+def stride(network: NetworkSettings) -> Shape:
+    """The total pooling per axis. Inputs are multiples of it, and start on multiples of it."""
+    return tuple(math.prod(along) for along in zip(network.stem, *network.pooling, strict=True))
+
+
+def stem_kernel(network: NetworkSettings) -> Shape:
+    """The first kernel: the voxels that it pools, and the finest level's reach on either side."""
+    return tuple(step + size - 1 for step, size in zip(network.stem, network.kernels[0], strict=True))
+
+
+def halo(network: NetworkSettings) -> Shape:
+    """Per axis, how far from an output voxel the input can matter."""
+    reaches = []
+    for axis, step in enumerate(network.stem):
+        reach = network.kernels[0][axis] // 2
+        for level, kernel in enumerate(network.kernels):
+            is_bottom = level == network.depth - 1
+            reach += (2 if is_bottom else 4) * (kernel[axis] // 2) * step
+            step *= 1 if is_bottom else network.pooling[level][axis]
+        reaches.append(reach + step - 1)
+    return tuple(reaches)
+
+
+def field_of_view(network: NetworkSettings) -> Shape:
+    return tuple(2 * reach + 1 for reach in halo(network))
+
+
+def check_network(settings: Settings, ndim: int) -> None:
+    """Refuse a network or offsets that cannot be built for `ndim` spatial axes."""
+    network = settings.network
+    per_axis = {
+        "network.stem": [network.stem],
+        "network.pooling": network.pooling,
+        "network.kernels": network.kernels,
+        "targets.long_offsets": settings.targets.long_offsets,
+    }
+    for key, entries in per_axis.items():
+        if any(len(entry) != ndim for entry in entries):
+            raise InputError(f"The network is {ndim}D, so each entry of {key} needs {ndim} numbers, one per axis.")
+    if (len(network.pooling), len(network.kernels)) != (network.depth - 1, network.depth):
+        raise InputError(
+            f"A network.depth of {network.depth} needs {network.depth - 1} entries in network.pooling and "
+            f"{network.depth} in network.kernels, not {len(network.pooling)} and {len(network.kernels)}."
+        )
+    if any(size % 2 == 0 for kernel in network.kernels for size in kernel):
+        raise InputError("The sizes in network.kernels must be odd, such as 1, 3 or 5.")
+    if widths(network)[-1] > _MOST_MAPS:
+        raise InputError(
+            f"The deepest level would have {widths(network)[-1]} feature maps, and the limit is {_MOST_MAPS}. "
+            "Lower network.width, network.growth or network.depth."
+        )
+    if not all(map(any, settings.offsets)) or len(set(settings.offsets)) < len(settings.offsets):
+        raise InputError("targets.long_offsets must differ from zero, from each other and from the nearest neighbours.")
+    if settings.data.percentiles[0] >= settings.data.percentiles[1]:
+        raise InputError("The first of data.percentiles must be below the second, as in: 1, 99.8")
+
+
+def check_patch(settings: Settings) -> None:
+    """Refuse a patch size that the network cannot take, and name one that it can."""
+    patch, multiple = settings.training.patch, stride(settings.network)
+    if len(patch) != settings.ndim:
+        raise InputError(f"The network is {settings.ndim}D, so training.patch needs {settings.ndim} numbers.")
+    least = smallest_patch(settings)
+    possible = tuple(max(round_up(n, m), low) for n, m, low in zip(patch, multiple, least, strict=True))
+    if patch != possible:
+        raise InputError(
+            f"A patch size of {format_shape(patch)} is impossible: it must be a multiple of the network's pooling "
+            f"({format_shape(multiple)}) and at least {format_shape(least)}, to hold the longest offset. "
+            f"Set training.patch to {format_shape(possible)}."
+        )
+
+
+def smallest_patch(settings: Settings) -> Shape:
+    longest = [max(map(abs, along)) for along in zip(*settings.offsets, strict=True)]
+    # Batch norm needs more than one value at the deepest level.
+    return tuple(max(round_up(far + 1, m), 2 * m) for far, m in zip(longest, stride(settings.network), strict=True))

@@ -1,0 +1,225 @@
+"""The declaration of every setting. Forms, `--set`, settings files and the reference page all come from here."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, ConfigDict, Field
+
+from affseg.geometry import Shape
+
+#: Raised whenever a stored setting changes its meaning.
+SETTINGS_VERSION = 1
+
+Factors = tuple[Annotated[int, Field(ge=1, le=9)], ...]
+
+
+def _setting(default: Any, title: str, text: str, *, derived: bool = False, fixed: bool = False, **limits: Any) -> Any:
+    """A `derived` default follows from the data. A `fixed` setting cannot change once a network has been trained."""
+    return Field(
+        default, title=title, description=text, json_schema_extra={"derived": derived, "fixed": fixed}, **limits
+    )
+
+
+def _strength(default: float, most: float, text: str) -> Any:
+    return _setting(default, "strength", text, ge=0, le=most)
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+
+
+class DataSettings(Section):
+    objects_fill: bool = _setting(
+        False,
+        "Objects fill the image",
+        "On for tissue in which every pixel belongs to a cell: membranes are shared out among the objects. "
+        "Off for objects on a background.",
+        derived=True,
+    )
+    thick_planes: bool = _setting(
+        False,
+        "Thick planes",
+        "Planes lie more than three pixels apart, so boundaries are grown and fragments are made within each plane.",
+        derived=True,
+    )
+    by_plane: bool = _setting(
+        False,
+        "Learn plane by plane",
+        "For a volume that is labelled on single planes: train a 2D network, and link its planes into 3D objects.",
+        derived=True,
+        fixed=True,
+    )
+    whole_objects: bool = _setting(
+        False,
+        "Objects are complete in 3D",
+        "Every object in sparse labels is painted on all its planes, so that its top and bottom can be learned too.",
+    )
+    percentiles: tuple[Annotated[float, Field(ge=0, le=100)], Annotated[float, Field(ge=0, le=100)]] = _setting(
+        (1.0, 99.8),
+        "Normalisation",
+        "The percentiles of each image and channel that the network sees as 0 and 1.",
+        derived=True,
+        fixed=True,
+    )
+
+
+class NetworkSettings(Section):
+    width: int = _setting(16, "Width", "Feature maps at the finest level.", fixed=True, ge=2, le=256)
+    growth: float = _setting(2.0, "Growth", "Each level has this many times more maps.", fixed=True, ge=1, le=6)
+    depth: int = _setting(3, "Depth", "Levels. More levels see further.", derived=True, fixed=True, ge=1, le=6)
+    stem: Factors = _setting(
+        (2, 2),
+        "First pooling",
+        "Pooling per axis before the finest level. 1 keeps all detail, and is several times slower than 2.",
+        derived=True,
+        fixed=True,
+    )
+    pooling: tuple[Factors, ...] = _setting(
+        ((2, 2), (2, 2)), "Pooling", "Pooling per axis between each level and the next.", derived=True, fixed=True
+    )
+    kernels: tuple[Factors, ...] = _setting(
+        ((3, 3),) * 3, "Kernels", "The odd kernel size per axis, for each level.", derived=True, fixed=True
+    )
+
+
+class TargetSettings(Section):
+    long_offsets: tuple[tuple[Annotated[int, Field(ge=-255, le=255)], ...], ...] = _setting(
+        ((-3, 0), (0, -3), (-9, 0), (0, -9)),
+        "Long offsets",
+        "Offsets in voxels for the long affinities. The nearest neighbour along each axis is always learned.",
+        derived=True,
+        fixed=True,
+    )
+    grow_boundary: int = _setting(
+        1, "Grow boundaries", "Voxels taken off each object's outline for training.", derived=True, ge=0, le=8
+    )
+    balance: bool = _setting(False, "Balance classes", "Give rare boundaries as much weight as common insides.")
+    loss: Literal["bce", "mse"] = _setting("bce", "Loss", "Binary cross-entropy, or mean squared error.")
+    short_weight: float = _setting(1.0, "Short affinities", "Loss weight of the nearest neighbours.", gt=0, le=100)
+    long_weight: float = _setting(1.0, "Long affinities", "Loss weight of the long offsets.", gt=0, le=100)
+    foreground_weight: float = _setting(0.5, "Foreground", "Loss weight of object against background.", gt=0, le=100)
+    descriptor_weight: float = _setting(
+        1.0, "Shape descriptors", "Loss weight of the local shape descriptors. 0 leaves them out.", ge=0, le=100
+    )
+    descriptor_sigma: float = _setting(
+        8.0, "Descriptor sigma", "The radius that a descriptor sums up, in the image's unit.", derived=True, gt=0
+    )
+
+
+class AugmentSettings(Section):
+    mirror: bool = _setting(True, "Mirror", "Flip each axis.")
+    mirror_strength: float = _strength(0.5, 1, "The chance that an axis is flipped.")
+    transpose: bool = _setting(True, "Transpose", "Shuffle the axes that have the same voxel size.")
+    transpose_strength: float = _strength(1.0, 1, "The chance that the axes are shuffled.")
+    rotation: bool = _setting(True, "Rotation", "Rotate in plane.")
+    rotation_strength: float = _strength(45.0, 180, "The largest angle, in degrees.")
+    zoom: bool = _setting(True, "Zoom", "Enlarge or shrink in plane.")
+    zoom_strength: float = _strength(0.25, 2, "The largest change: 0.25 is a factor of 1.25 either way.")
+    elastic: bool = _setting(True, "Elastic", "Bend the picture smoothly.")
+    elastic_strength: float = _strength(2.0, 16, "The largest displacement, in pixels.")
+    scale: bool = _setting(True, "Contrast", "Multiply the intensities.")
+    scale_strength: float = _strength(0.3, 4, "The largest change: 0.3 is a factor of 1.3 either way.")
+    shift: bool = _setting(True, "Brightness", "Add to the intensities.")
+    shift_strength: float = _strength(0.1, 1, "The largest shift, as a share of the normalised range.")
+    gamma: bool = _setting(True, "Gamma", "Brighten or darken the middle tones.")
+    gamma_strength: float = _strength(0.25, 2, "The largest change: 0.25 is an exponent of 1.25 or its inverse.")
+    noise: bool = _setting(True, "Noise", "Add Gaussian noise to some patches.")
+    noise_strength: float = _strength(0.05, 1, "The largest standard deviation, as a share of the normalised range.")
+    blur: bool = _setting(True, "Blur", "Blur some patches in plane.")
+    blur_strength: float = _strength(1.0, 4, "The largest sigma, in pixels.")
+    slips: bool = _setting(False, "Slipped planes", "Shift single planes, as badly aligned sections are.", derived=True)
+    slips_strength: float = _strength(4.0, 32, "The largest shift, in pixels.")
+    missing: bool = _setting(False, "Missing planes", "Blank single planes, as lost sections are.", derived=True)
+    missing_strength: float = _strength(0.01, 0.5, "The chance that a plane is blanked.")
+
+
+class TrainingSettings(Section):
+    patch: tuple[Annotated[int, Field(ge=1, le=2048)], ...] = _setting(
+        (96, 96), "Patch size", "Voxels per axis in one training example.", derived=True
+    )
+    batch: int = _setting(4, "Batch size", "Patches that pass through the network at once.", derived=True, ge=1, le=256)
+    accumulate: int = _setting(1, "Accumulate", "Batches whose gradients add up to one step.", ge=1, le=256)
+    min_labelled: float = _setting(
+        0.05, "Least labelled share", "A patch with less of it labelled than this is drawn again.", ge=0, le=1
+    )
+    optimiser: Literal["adamw", "adam", "radam", "sgd"] = _setting("adamw", "Optimiser", "How weights are updated.")
+    learning_rate: float = _setting(5e-3, "Learning rate", "The size of an update.", gt=0, le=1e6)
+    weight_decay: float = _setting(0.01, "Weight decay", "How strongly weights are pulled to zero.", ge=0, le=1)
+    schedule: Literal["constant", "cosine", "exponential"] = _setting(
+        "constant", "Schedule", "How the learning rate falls, to a hundredth, over the budget or the decay steps."
+    )
+    decay_steps: int = _setting(
+        10_000, "Decay steps", "The length of the schedule when training has no budget.", ge=1, le=10**9
+    )
+    averaging: float = _setting(
+        0.1, "Weight averaging", "The model averages the weights of this last share of the steps.", ge=0, le=1
+    )
+    mixed_precision: bool = _setting(
+        True, "Mixed precision", "Train with 16-bit numbers on devices that are faster with them."
+    )
+    keep_checkpoints: int = _setting(3, "Checkpoints kept", "Older checkpoints are deleted.", ge=1, le=1000)
+    seed: int = _setting(0, "Seed", "Fixes the first weights and every random draw.", ge=0, le=2**31 - 1)
+
+
+class ValidationSettings(Section):
+    share: float = _setting(
+        0.15, "Held-back share", "The share of the labels kept for scoring, without validation data.", ge=0, le=0.5
+    )
+    interval: int = _setting(
+        0, "Steps between scores", "0 chooses them so that scoring takes a small part of the time.", ge=0, le=10**9
+    )
+    patience: int = _setting(
+        8, "Patience", "Without a budget, stop after this many scores in a row that are no better.", ge=1, le=10**6
+    )
+    min_change: float = _setting(0.005, "Least change", "A smaller change of the score does not count.", ge=0, le=10)
+
+
+class SnapshotSettings(Section):
+    interval: float = _setting(10.0, "Seconds between snapshots", "0 takes them only on demand.", ge=0, le=86_400)
+    keep: int = _setting(12, "Snapshots kept", "Beyond this, earlier snapshots are thinned out.", ge=1, le=1000)
+
+
+class SegmentSettings(Section):
+    threshold: float = _setting(
+        0.5,
+        "Merge or split",
+        "Fragments join when their mean affinity is above this. Lower merges more, higher splits more.",
+        derived=True,
+        ge=0,
+        le=1,
+    )
+    foreground: float = _setting(
+        0.5, "Foreground threshold", "Voxels less likely than this are background.", derived=True, ge=0, le=1
+    )
+    bias: float = _setting(
+        0.3, "Fragment bias", "Extra repulsion in the mutex watershed. More gives finer fragments.", ge=-1, le=0.9
+    )
+    min_size: int = _setting(
+        8,
+        "Smallest object",
+        "Objects with fewer voxels are removed, or join a neighbour.",
+        derived=True,
+        ge=0,
+        le=10**9,
+    )
+
+
+class Settings(Section):
+    data: DataSettings = Field(DataSettings(), title="Data")
+    network: NetworkSettings = Field(NetworkSettings(), title="Network")
+    targets: TargetSettings = Field(TargetSettings(), title="Targets")
+    augment: AugmentSettings = Field(AugmentSettings(), title="Augmentation")
+    training: TrainingSettings = Field(TrainingSettings(), title="Optimiser")
+    validation: ValidationSettings = Field(ValidationSettings(), title="Validation")
+    snapshots: SnapshotSettings = Field(SnapshotSettings(), title="Snapshots")
+    segment: SegmentSettings = Field(SegmentSettings(), title="Watershed")
+
+    @property
+    def ndim(self) -> int:
+        """The spatial axes of the network, which are 2 for a volume that is learned plane by plane."""
+        return len(self.network.stem)
+
+    @property
+    def offsets(self) -> tuple[Shape, ...]:
+        """One offset for each affinity channel: the nearest neighbours first, in axis order."""
+        nearest = (tuple(-(a == axis) for a in range(self.ndim)) for axis in range(self.ndim))
+        return (*nearest, *self.targets.long_offsets)

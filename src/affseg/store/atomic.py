@@ -1,0 +1,51 @@
+"""Writes that a reader, or a crash, sees whole or not at all."""
+
+import contextlib
+import os
+import shutil
+import uuid
+from collections.abc import Iterator
+from pathlib import Path
+
+
+@contextlib.contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """Yield a scratch path at which to build a file or folder; it becomes `path` only if the block succeeds."""
+    with scratch_beside(path) as scratch:
+        yield scratch
+        if path.is_dir() or (scratch.is_dir() and path.exists()):
+            # No system swaps a folder in one step, so the old one is deleted only once the new one is in place.
+            old = path.rename(_unused_beside(path))
+            scratch.rename(path)
+            remove(old)
+        else:
+            scratch.replace(path)
+
+
+@contextlib.contextmanager
+def scratch_beside(path: Path) -> Iterator[Path]:
+    """Yield an unused path on the same disk as `path`, and afterwards delete whatever was made there."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    scratch = _unused_beside(path)
+    try:
+        yield scratch
+    finally:
+        remove(scratch)
+
+
+def write_bytes(path: Path, content: bytes) -> None:
+    with replacing(path) as scratch, scratch.open("wb") as file:
+        file.write(content)
+        file.flush()
+        os.fsync(file.fileno())
+
+
+def _unused_beside(path: Path) -> Path:
+    return path.with_name(f".{uuid.uuid4().hex[:8]}.partial")
+
+
+def remove(path: Path) -> None:
+    if path.is_dir():
+        shutil.rmtree(path, ignore_errors=True)
+    else:
+        path.unlink(missing_ok=True)

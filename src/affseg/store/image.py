@@ -1,0 +1,203 @@
+"""Lazy images and labels: samples x channels x space, whatever order the array behind them has."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+from pydantic import BaseModel, ConfigDict
+
+from affseg.errors import InputError
+from affseg.geometry import UNIT_SYMBOLS, Box, Frame, Shape, format_shape
+from affseg.store.axes import guess_axes, parse_axes
+
+
+class Source(BaseModel):
+    """How to open an image: its path, and whatever the user said that overrides the file."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    path: str | None = None
+    axes: str | None = None
+    voxel_size: tuple[float, ...] | None = None
+    offset: tuple[float, ...] | None = None
+    unit: str | None = None
+    channels: tuple[int, ...] | None = None
+
+
+@dataclass(frozen=True)
+class StoredArray:
+    """An array-like with what its file says about it. `voxel_size` and `offset` cover its spatial axes, in order."""
+
+    array: Any
+    name: str
+    axes: str | None = None
+    voxel_size: Sequence[float] | None = None
+    offset: Sequence[float] | None = None
+    unit: str | None = None
+    attributes: Mapping[str, Any] = field(default_factory=dict)
+    coarser_levels: Sequence[Any] = ()
+
+
+class Raster:
+    """What images and labels share. `shape`, `voxel_size` and `offset` are spatial, in (z,) y, x order."""
+
+    _is_labels = False
+
+    def __init__(self, stored: StoredArray, source: Source) -> None:
+        self.stored, self.source, self.name = stored, source, stored.name
+        self.dtype = np.dtype(stored.array.dtype).newbyteorder("=")
+        shape = tuple(int(n) for n in stored.array.shape)
+        if self.dtype.kind not in "buif" or 0 in shape:
+            raise InputError(f"{self.name} is empty, or holds {self.dtype} and not plain numbers. Choose an image.")
+        self.axes_are_guessed = not (source.axes or stored.axes) and len(shape) > 2
+        if source.axes:
+            self.axes = parse_axes(source.axes, shape, self.name)
+        else:
+            stated = stored.voxel_size or stored.offset or source.voxel_size
+            spatial = None if stated is None else len(stated)
+            self.axes = stored.axes or guess_axes(shape, self.name, labels=self._is_labels, spatial=spatial)
+        sizes = dict(zip(self.axes, shape, strict=True))
+        #: The letters of the spatial axes. A single plane is a 2D picture.
+        self.space = "zyx" if sizes.get("z", 1) > 1 else "yx"
+        self.shape: Shape = tuple(sizes[axis] for axis in self.space)
+        self.samples = sizes.get("s", 1)
+        self._stored_channels = sizes.get("c", 1)
+        self.frame = Frame(
+            self._per_axis("voxel size", source.voxel_size, stored.voxel_size, 1.0),
+            self._per_axis("offset", source.offset, stored.offset, 0.0),
+            source.unit or stored.unit,
+        )
+        if not all(math.isfinite(size) and size > 0 for size in self.voxel_size):
+            raise InputError(f"The voxel size of {self.name} is {format_shape(self.voxel_size)}. Give one above 0.")
+
+    @property
+    def voxel_size(self) -> tuple[float, ...]:
+        return self.frame.voxel_size
+
+    @property
+    def offset(self) -> tuple[float, ...]:
+        """The world position of the first voxel."""
+        return self.frame.offset
+
+    @property
+    def unit(self) -> str | None:
+        return self.frame.unit
+
+    @property
+    def channels(self) -> int:
+        return len(self.source.channels) if self.source.channels else self._stored_channels
+
+    @property
+    def box(self) -> Box:
+        return Box.of_shape(self.shape)
+
+    def describe(self) -> str:
+        parts = [
+            f"{self.samples} pictures of " * (self.samples > 1) + f"{format_shape(self.shape)} ({len(self.shape)}D)"
+        ]
+        if not self._is_labels:
+            parts.append(f"{self.channels} channel{'s' * (self.channels > 1)}")
+        if self.frame.calibrated:
+            size = format_shape(float(f"{v:.4g}") for v in self.voxel_size)
+            parts.append(f"voxel size {size} {UNIT_SYMBOLS.get(self.unit or '', '')}".strip())
+        return ", ".join(parts)
+
+    def __repr__(self) -> str:
+        return f"<{type(self).__name__} {self.name}: {self.describe()}>"
+
+    def _per_axis(
+        self, what: str, given: Sequence[float] | None, stated: Sequence[float] | None, default: float
+    ) -> tuple[float, ...]:
+        if given is not None:
+            if len(given) not in (len(self.space), len(self.space) + ("z" in self.axes and "z" not in self.space)):
+                raise InputError(
+                    f"{self.name} is {len(self.space)}D, so its {what} needs {len(self.space)} numbers "
+                    f"({', '.join(self.space)}), not {len(given)}."
+                )
+            return tuple(float(value) for value in given[-len(self.space) :])
+        # The file's numbers follow the file's own idea of its axes, which the user may have corrected.
+        places = [i for i, axis in enumerate(self.stored.axes or self.axes) if axis in "zyx"]
+        by_place = dict(zip(reversed(places), reversed(stated or ()), strict=False))
+        return tuple(float(by_place.get(self.axes.index(axis), default)) for axis in self.space)
+
+    def _read(self, box: Box | Sequence[slice] | None, sample: int) -> np.ndarray:
+        if box is None:
+            box = self.box
+        elif not isinstance(box, Box):
+            if len(box) != len(self.shape) or not all(isinstance(s, slice) and s.step in (None, 1) for s in box):
+                raise InputError(f"A box of {self.name} is {len(self.shape)} slices without steps, not {box!r}.")
+            box = Box.of_slices(box, self.shape)
+        if not 0 <= sample < self.samples:
+            raise InputError(f"{self.name} has samples 0 to {self.samples - 1}, and no sample {sample}.")
+        cuts = {"s": sample, "z": 0, "c": slice(None)} | dict(zip(self.space, box.slices, strict=True))
+        try:
+            data = np.asarray(self.stored.array[tuple(cuts[axis] for axis in self.axes)], dtype=self.dtype)
+        except MemoryError:
+            raise
+        except Exception as error:  # Each codec has errors of its own.
+            raise InputError(
+                f"Part of {self.name} cannot be read ({error}). It may be damaged or incomplete: copy it again."
+            ) from error
+        left = [axis for axis in self.axes if isinstance(cuts[axis], slice)]
+        if "c" not in left:
+            data, left = data[None], ["c", *left]
+        data = data.transpose([left.index(axis) for axis in "c" + self.space])
+        return data[list(self.source.channels)] if self.source.channels else data
+
+
+class Image(Raster):
+    """Intensities, or the outputs of a network."""
+
+    def __init__(self, stored: StoredArray, source: Source) -> None:
+        super().__init__(stored, source)
+        for channel in source.channels or ():
+            if not 0 <= channel < self._stored_channels:
+                raise InputError(
+                    f"{self.name} has no channel {channel}: its channels are 0 to {self._stored_channels - 1}."
+                )
+
+    def read(self, box: Box | Sequence[slice] | None = None, sample: int = 0) -> np.ndarray:
+        """The stored values, (channels, *space), in `box`: one slice for each spatial axis."""
+        return self._read(box, sample)
+
+
+class Labels(Raster):
+    """Object ids, with 0 where there is no object; or a mask."""
+
+    _is_labels = True
+
+    def __init__(self, stored: StoredArray, source: Source) -> None:
+        super().__init__(stored, source)
+        if self.channels > 1:
+            raise InputError(
+                f"{self.name} has {self.channels} channels, like an RGB colour picture. "
+                "Labels have one, with a whole number for each object: choose that image instead."
+            )
+
+    def read(self, box: Box | Sequence[slice] | None = None, sample: int = 0) -> np.ndarray:
+        """The stored ids, (*space), in `box`: one slice for each spatial axis."""
+        return self._read(box, sample)[0]
+
+
+def standard_axes(like: Raster, *, channels: bool = False) -> str:
+    """The axes of an array that we make to go with `like`."""
+    return "s" * (like.samples > 1) + "c" * channels + like.space
+
+
+def standard_shape(like: Raster, channels: int = 0) -> Shape:
+    return (like.samples,) * (like.samples > 1) + (channels,) * (channels > 0) + like.shape
+
+
+def standard_index(like: Raster, box: Box, sample: int) -> tuple[Any, ...]:
+    """The index of a box, with all its channels, in an array of the standard axes."""
+    return (*(sample,) * (like.samples > 1), ..., *box.slices)
+
+
+def stored_like(array: Any, like: Raster, name: str, **attributes: Any) -> StoredArray:
+    """An array of the standard axes, placed in the world as `like` is."""
+    axes = standard_axes(like, channels=array.ndim > len(standard_shape(like)))
+    return StoredArray(array, name, axes, like.voxel_size, like.offset, like.unit, attributes)

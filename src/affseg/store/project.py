@@ -1,0 +1,135 @@
+"""The project folder: where its parts lie, and `project.json`, which says what it is trained on and how."""
+
+from __future__ import annotations
+
+import datetime
+import json
+import os
+from pathlib import Path
+from typing import Any
+
+from pydantic import BaseModel, ConfigDict, ValidationError
+
+from affseg.errors import InputError
+from affseg.geometry import Shape
+from affseg.store.atomic import remove, write_bytes
+from affseg.store.image import Source
+
+FORMAT_VERSION = 1
+_MANIFEST = "project.json"
+
+
+class Record(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+
+class Reference(Record):
+    """An image of the project. `relative` leads to it from the folder, so that both may move together."""
+
+    source: Source
+    relative: str | None = None
+
+
+class PairRecord(Record):
+    raw: Reference
+    labels: Reference
+    mask: Reference | None = None
+    sparse: bool = False
+    #: The labels and mask were painted in this project, and exist nowhere else.
+    painted: bool = False
+
+
+class HeldBackRecord(Record):
+    """Which cells of a grid are kept for validation. A cell is (pair, sample, *position on the grid)."""
+
+    cell: Shape
+    held: tuple[Shape, ...] = ()
+    trained: tuple[Shape, ...] = ()
+
+
+class Manifest(Record):
+    format_version: int = FORMAT_VERSION
+    training: tuple[PairRecord, ...] = ()
+    validation: tuple[PairRecord, ...] = ()
+    choices: dict[str, Any] = {}
+    held_back: HeldBackRecord | None = None
+
+
+class Project:
+    """A project folder. Nothing is written to it before the first `update`."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder.expanduser().resolve()
+        self.model_path = self.folder / "best.safetensors"
+        self.checkpoints = self.folder / "checkpoints"
+        self.curves_path = self.folder / "curves.csv"
+        self.snapshots = self.folder / "snapshots"
+        self.tensorboard = self.folder / "tensorboard"
+        self.copies = self.folder / "data"
+        self.annotations = self.folder / "annotations"
+        self.results = self.folder / "results"
+        self.manifest = self._load() if self.exists else Manifest()
+        if not self.exists and self.folder.exists() and (self.folder.is_file() or any(self.folder.glob("[!.]*"))):
+            raise InputError(f"{folder} is not a project, and is not empty. Choose a new or empty folder.")
+
+    @property
+    def exists(self) -> bool:
+        return is_project(self.folder)
+
+    def update(self, **changes: Any) -> None:
+        manifest = self.manifest.model_copy(update=changes)
+        write_bytes(self.folder / _MANIFEST, manifest.model_dump_json(indent=1, exclude_none=True).encode())
+        self.manifest = manifest
+
+    def refer_to(self, source: Source) -> Reference:
+        if source.path is None:
+            return Reference(source=source)
+        try:
+            relative = Path(os.path.relpath(source.path, self.folder)).as_posix()
+        except ValueError:  # On Windows no relative path leads to another drive.
+            return Reference(source=source)
+        is_inside = Path(source.path).is_relative_to(self.folder)
+        return Reference(source=source.model_copy(update={"path": None}) if is_inside else source, relative=relative)
+
+    def locate(self, reference: Reference) -> Path | None:
+        """Where the image is now, or None if it is not to be found."""
+        places = [Path(reference.source.path)] if reference.source.path else []
+        places += [(self.folder / reference.relative).resolve()] if reference.relative else []
+        return next((place for place in places if place.exists()), None)
+
+    def delete_unused_copies(self) -> None:
+        pairs = (*self.manifest.training, *self.manifest.validation)
+        used = {self.locate(image) for pair in pairs for image in (pair.raw, pair.labels, pair.mask) if image}
+        for copy in set(self.copies.glob("*.zarr")) - used:
+            remove(copy)
+
+    def log(self, text: str) -> None:
+        if self.exists:
+            with (self.folder / "log.txt").open("a", encoding="utf-8") as file:
+                file.write(f"{datetime.datetime.now():%Y-%m-%d %H:%M:%S}  {text}\n")
+
+    def _load(self) -> Manifest:
+        path = self.folder / _MANIFEST
+        try:
+            content = json.loads(path.read_bytes())
+            is_newer = content["format_version"] > FORMAT_VERSION
+            manifest = None if is_newer else Manifest.model_validate(content)
+        except (ValueError, KeyError, TypeError, ValidationError) as error:
+            reason = str(error).splitlines()[0]
+            raise InputError(f"{path} is damaged ({reason}). Restore it from a backup.") from error
+        if manifest is None:
+            raise InputError(f"{self.folder} was made by a newer napari-affseg. Upgrade to open it.")
+        return manifest
+
+
+def is_project(folder: Path) -> bool:
+    return (folder / _MANIFEST).is_file()
+
+
+def unused_path(folder: Path, stem: str, suffix: str = "") -> Path:
+    """`stem` in `folder`, numbered if need be."""
+    path, number = folder / f"{stem}{suffix}", 1
+    while path.exists():
+        number += 1
+        path = folder / f"{stem}-{number}{suffix}"
+    return path

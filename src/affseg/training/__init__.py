@@ -1,0 +1,1 @@
+"""Patches, the step-wise trainer, validation and snapshots."""

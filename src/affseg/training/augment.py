@@ -1,0 +1,103 @@
+"""Random changes to a batch. A numpy generator draws their parameters; the work is done on the batch's device."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from affseg.geometry import Shape
+from affseg.ops import intensity, warp
+from affseg.settings.schema import Settings
+
+#: Some patches are left on the pixel grid, because interpolation blurs them and real images are not blurred.
+_WARP_CHANCE = 0.6
+_NOISE_CHANCE = 0.3
+_BLUR_CHANCE = 0.2
+_SLIP_CHANCE = 0.05
+_ELASTIC_SPACING = 24
+
+
+class Augmenter:
+    """Turns crops of `self.crop` into patches of the settings' patch size."""
+
+    def __init__(self, settings: Settings, voxel_size: Sequence[float], *, planes_are_special: bool) -> None:
+        """`planes_are_special` keeps z from being swapped with another axis even where voxels are cubes."""
+        self._options, self._patch = settings.augment, settings.training.patch
+        ndim = len(self._patch)
+        self._pixel = np.array(voxel_size[-2:]) / voxel_size[-1]
+        self._swappable = [
+            axis
+            for axis, (size, length) in enumerate(zip(voxel_size[-ndim:], self._patch, strict=True))
+            if math.isclose(size, voxel_size[-1], rel_tol=0.1)
+            and length == self._patch[-1]
+            and not (planes_are_special and axis < ndim - 2)
+        ]
+        self.crop = self._crop_shape()
+
+    def __call__(self, raw: Tensor, codes: Tensor, rng: np.random.Generator) -> tuple[Tensor, Tensor]:
+        """`raw` is (batch, channels, *crop) and `codes` (batch, *crop)."""
+        raw, codes = warp.resample(raw, codes, self._positions(len(raw), rng, raw.device))
+        return self._change_intensities(raw, rng), codes
+
+    def _strength(self, name: str) -> float:
+        is_on = getattr(self._options, name) and (len(self._patch) == 3 or name not in ("slips", "missing"))
+        return getattr(self._options, f"{name}_strength") if is_on else 0.0
+
+    def _crop_shape(self) -> Shape:
+        half = np.array(self._patch[-2:]) / 2
+        reach = np.hypot(*(half * self._pixel)) / self._pixel if self._strength("rotation") else half
+        reach = reach * (1 + self._strength("zoom")) + self._strength("elastic") + self._strength("slips")
+        # Equal margins on both sides keep an unwarped patch exactly on the pixel grid.
+        return (*self._patch[:-2], *(n + 2 * math.ceil(m) for n, m in zip(self._patch[-2:], reach - half, strict=True)))
+
+    def _positions(self, batch: int, rng: np.random.Generator, device: torch.device) -> Tensor:
+        warped = rng.random(batch) < _WARP_CHANCE
+        positions = warp.affine_positions(_tensor([self._matrix(rng, w) for w in warped], device), self._patch)
+        if (bend := self._strength("elastic")) and warped.any():
+            points = [n // _ELASTIC_SPACING + 2 for n in self._patch[-2:]]
+            control = rng.uniform(-bend, bend, (batch, 2, *points)) * warped[:, None, None, None]
+            positions[:, -2:] += warp.elastic_field(_tensor(control, device), self._patch)
+        if slip := self._strength("slips"):
+            slipped = rng.random((batch, 1, self._patch[0], 1, 1)) < _SLIP_CHANCE
+            shifts = rng.uniform(-slip, slip, (batch, 2, self._patch[0], 1, 1)).round()
+            positions[:, -2:] += _tensor(shifts * slipped, device)
+        return positions
+
+    def _matrix(self, rng: np.random.Generator, warped: bool) -> np.ndarray:
+        ndim = len(self._patch)
+        order = np.arange(ndim)
+        if rng.random() < self._strength("transpose"):
+            order[self._swappable] = rng.permutation(self._swappable)
+        matrix = np.eye(ndim)[order] * np.where(rng.random(ndim) < self._strength("mirror"), -1, 1)
+        if warped:
+            angle = math.radians(self._strength("rotation")) * rng.uniform(-1, 1)
+            turn = np.array([[math.cos(angle), -math.sin(angle)], [math.sin(angle), math.cos(angle)]])
+            zoom = (1 + self._strength("zoom")) ** rng.uniform(-1, 1)
+            matrix[-2:] = zoom * (turn * self._pixel / self._pixel[:, None]) @ matrix[-2:]
+        return matrix
+
+    def _change_intensities(self, raw: Tensor, rng: np.random.Generator) -> Tensor:
+        batch, channels, *space = raw.shape
+        device, per_channel = raw.device, (batch, channels, *(1,) * len(space))
+        if (most := self._strength("blur")) and (chosen := rng.random(batch) < _BLUR_CHANCE).any():
+            raw = intensity.blur(raw, _tensor(rng.uniform(0, most, batch) * chosen, device), math.ceil(2 * most))
+        if most := self._strength("gamma"):
+            raw = intensity.gamma(raw, _tensor((1 + most) ** rng.uniform(-1, 1, per_channel), device))
+        if most := self._strength("scale"):
+            raw = raw * _tensor((1 + most) ** rng.uniform(-1, 1, per_channel), device)
+        if most := self._strength("shift"):
+            raw = raw + _tensor(rng.uniform(-most, most, per_channel), device)
+        if (most := self._strength("noise")) and (chosen := rng.random(per_channel) < _NOISE_CHANCE).any():
+            # The meta device, on which tests look for mix-ups, has no generator of its own.
+            generator = torch.Generator("cpu" if raw.is_meta else device).manual_seed(int(rng.integers(2**62)))
+            noise = torch.randn(raw.shape, generator=generator, device=device)
+            raw = raw + noise * _tensor(rng.uniform(0, most, per_channel) * chosen, device)
+        if chance := self._strength("missing"):
+            raw = raw * _tensor(rng.random((batch, 1, space[0], 1, 1)) >= chance, device)
+        return raw
+
+
+def _tensor(values: np.ndarray | list[np.ndarray], device: torch.device) -> Tensor:
+    return torch.from_numpy(np.asarray(values, np.float32)).to(device, non_blocking=device.type == "cuda")

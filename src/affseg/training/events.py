@@ -1,0 +1,73 @@
+"""What a training run tells its listeners. Importing this does not load torch."""
+
+import math
+from dataclasses import dataclass
+from pathlib import Path
+
+from affseg.errors import InputError
+from affseg.ops.metrics import Scores
+from affseg.progress import Event
+from affseg.settings.schema import Settings
+from affseg.store.curves import CurvePoint
+from affseg.store.snapshots import Snapshot
+
+
+@dataclass(frozen=True)
+class Budget:
+    """How much longer to train. With neither limit, training ends when it stops improving."""
+
+    seconds: float | None = None
+    steps: int | None = None
+
+    def __post_init__(self) -> None:
+        if self.seconds is not None and self.steps is not None:
+            raise InputError("Give the training time in seconds or in steps, not both.")
+        if not all(0 < limit < math.inf for limit in (self.seconds, self.steps) if limit is not None):
+            raise InputError("The seconds or steps to train for must be a number above 0.")
+
+    def used(self, seconds: float, steps: int) -> float | None:
+        return seconds / self.seconds if self.seconds else steps / self.steps if self.steps else None
+
+
+@dataclass(frozen=True)
+class Started(Event):
+    settings: Settings
+    device: str
+    parameters: int
+    step: int
+
+
+@dataclass(frozen=True)
+class Stepped(Event):
+    point: CurvePoint
+    steps_per_second: float
+    budget_used: float | None
+    seconds_left: float | None
+
+
+@dataclass(frozen=True)
+class Validated(Event):
+    point: CurvePoint
+    scores: Scores
+    objects_fill: bool
+
+
+@dataclass(frozen=True)
+class SnapshotTaken(Event):
+    path: Path
+    snapshot: Snapshot
+
+
+@dataclass(frozen=True)
+class Paused(Event):
+    step: int
+
+
+@dataclass(frozen=True)
+class Finished(Event):
+    """`reason` is a sentence. The saved model has `settings`, and is that of `model_step`."""
+
+    reason: str
+    step: int
+    model_step: int
+    settings: Settings

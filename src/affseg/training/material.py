@@ -1,0 +1,68 @@
+"""What a run learns from and is scored on."""
+
+from collections.abc import Collection, Sequence
+
+from affseg.annotation.pair import Pair, check_alike
+from affseg.annotation.survey import Survey
+from affseg.progress import Watcher
+from affseg.settings.schema import Settings
+from affseg.store.project import HeldBackRecord
+from affseg.training import holdback
+from affseg.training.cache import BlockCache
+from affseg.training.sampler import Sampler, find_spots
+from affseg.training.validation import Validator, given_pieces, held_back_pieces
+
+
+class Surveys:
+    """The labels of the training pairs, and of any validation pairs, read once and found fit to use."""
+
+    def __init__(self, training: Sequence[Pair], validation: Sequence[Pair], watcher: Watcher) -> None:
+        check_alike([*training, *validation])
+        self.training = Survey(training, watcher)
+        self.facts = self.training.facts()
+        self.validation = Survey(validation, watcher) if validation else None
+        if self.validation:
+            self.validation.require_objects()
+
+
+class Material:
+    """The sampler and the validator, which share no labelled voxel."""
+
+    def __init__(
+        self,
+        surveys: Surveys,
+        settings: Settings,
+        held_back: HeldBackRecord | None,
+        chosen: Collection[str],
+        watcher: Watcher,
+    ) -> None:
+        self._survey, self._given, self.facts = surveys.training, surveys.validation, surveys.facts
+        self._settings, self._chosen, self._watcher = settings, chosen, watcher
+        self.cache = BlockCache(self._survey.pairs, settings.data.percentiles)
+        self.held_back = None
+        if not self._given and settings.validation.share:
+            self.held_back = held_back or holdback.plan_cells(self._survey, self.facts)
+        self._decide_held_back()
+        self.sampler = Sampler(self.cache, find_spots(self._survey, self.held_back))
+        self._validator: Validator | None = None
+
+    @property
+    def checksum(self) -> int:
+        """Scores can be compared for as long as this stays the same."""
+        return self._survey.checksum ^ (self._given.checksum << 32 if self._given else bool(self.held_back))
+
+    @property
+    def validator(self) -> Validator:
+        if self._validator is None:
+            if self._given:
+                pieces = given_pieces(self._given, self._settings.data.percentiles, self.facts)
+            else:
+                cells = holdback.held_boxes(self.held_back)
+                pieces = held_back_pieces(self._survey.pairs, self.cache.raws, cells, self.facts)
+            self._validator = Validator(pieces, self.facts, self._chosen, self._watcher)
+        return self._validator
+
+    def _decide_held_back(self) -> None:
+        if self.held_back:
+            self.held_back = holdback.decide_new_cells(self.held_back, self._survey, self._settings.validation.share)
+            self.cache.hold_back(holdback.held_boxes(self.held_back))

@@ -1,0 +1,187 @@
+"""One run of training in a project: steps, and the scores, checkpoints and snapshots that fall due between them."""
+
+import math
+import time
+from dataclasses import replace
+
+import torch
+
+from affseg.annotation.survey import BlockKey
+from affseg.errors import TrainingError
+from affseg.network.model import Model, load_model
+from affseg.progress import Watcher
+from affseg.store.curves import CurvePoint
+from affseg.store.project import Project
+from affseg.store.snapshots import write_snapshot
+from affseg.training.checkpoints import Checkpoint, Standing, write_checkpoint
+from affseg.training.events import Budget, SnapshotTaken, Stepped, Validated
+from affseg.training.material import Material
+from affseg.training.recorder import Recorder
+from affseg.training.snapshot import snapshot_place, take_snapshot
+from affseg.training.trainer import Trainer
+from affseg.training.validation import FEWEST_TO_COMPARE
+
+_REPORT_SECONDS = 0.5
+_CHECKPOINT_SECONDS = 30.0
+_FIRST_SNAPSHOT_SECONDS = 2.0
+_FIRST_VALIDATION_STEP = 60
+
+
+class TrainingRun:
+    """Call `advance` until `end_reason` gives one, then `finish`. One thread makes all the calls."""
+
+    def __init__(
+        self,
+        project: Project,
+        material: Material,
+        trainer: Trainer,
+        checkpoint: Checkpoint | None,
+        budget: Budget,
+        watcher: Watcher,
+    ) -> None:
+        self.project, self.material, self.trainer, self._budget, self._watcher = (
+            project,
+            material,
+            trainer,
+            budget,
+            watcher,
+        )
+        self._standing = Standing(checksum=material.checksum)
+        if checkpoint:
+            trainer.restore(checkpoint.tensors, checkpoint.info.step)
+            if checkpoint.standing.checksum == material.checksum and project.model_path.exists():
+                self._standing = checkpoint.standing
+        self._first_step = self._saved_step = self._validated_step = trainer.steps
+        self._earlier_seconds = checkpoint.seconds if checkpoint else 0.0
+        #: The time spent in `advance`, so that a pause does not count.
+        self._seconds = 0.0
+        self._point = CurvePoint(trainer.steps, self._earlier_seconds, math.nan, 0.0)
+        self._losses: list[torch.Tensor] = []
+        self._recent_losses: list[float] = []
+        self._checkpoint_due, self._snapshot_due = _CHECKPOINT_SECONDS, _FIRST_SNAPSHOT_SECONDS
+        self._recorder = Recorder(project, trainer.steps)
+        #: Snapshots are taken at the labels nearest to this, such as the user's view.
+        self.focus: BlockKey | None = None
+
+    def advance(self) -> None:
+        started = time.perf_counter()
+        self._losses.append(self.trainer.step(self._budget_used))
+        self._seconds += (stepped := time.perf_counter()) - started
+        if self._earlier_seconds + self._seconds - self._point.seconds >= _REPORT_SECONDS:
+            self._report()
+        # The last validation follows at the end anyway.
+        if (self._budget_used or 0) < 0.9 and self.trainer.steps >= self._validation_due():
+            self._validate()
+        if self._seconds >= self._checkpoint_due:
+            self.save()
+        if self.trainer.settings.snapshots.interval and self._seconds >= self._snapshot_due:
+            self.snapshot()
+        self._seconds += time.perf_counter() - stepped
+
+    @property
+    def end_reason(self) -> str | None:
+        if self._budget_used is not None:
+            return "Trained for as long as asked." if self._budget_used >= 1 else None
+        has_levelled_off = self._standing.stale >= self.trainer.settings.validation.patience
+        return "Stopped by itself: it was no longer improving." if has_levelled_off and self._has_advanced else None
+
+    def snapshot(self) -> None:
+        self._report()
+        model, sampler, options = self.trainer.freeze(), self.material.sampler, self.trainer.settings.snapshots
+        snapshot = take_snapshot(sampler, model, snapshot_place(sampler, model, self.focus))
+        path = write_snapshot(
+            self.project.snapshots, snapshot, sampler.cache.pairs[snapshot.pair].raw.frame, options.keep
+        )
+        self._snapshot_due = self._seconds + options.interval
+        self._watcher.report(SnapshotTaken(path, snapshot))
+
+    def save(self) -> None:
+        """Write a checkpoint; and the model too, unless an earlier one is known to be better."""
+        self._report()
+        if not self.trainer.steps:
+            return
+        model = self.trainer.freeze()
+        if self._standing.best is None or not self._can_compare:
+            model.save(self.project.model_path)
+        seconds = self._earlier_seconds + self._seconds
+        write_checkpoint(
+            self.project.checkpoints, Checkpoint(model.info, seconds, self._standing, self.trainer.state())
+        )
+        self._saved_step, self._checkpoint_due = self.trainer.steps, self._seconds + _CHECKPOINT_SECONDS
+
+    def finish(self) -> Model:
+        """Score the last weights, tune the watershed, and return the best model."""
+        self.save()
+        if self._has_advanced:
+            self._validate(thorough=True)
+        return load_model(self.project.model_path, self.trainer.device)
+
+    def close(self) -> None:
+        self._recorder.close()
+        self.trainer.close()
+
+    @property
+    def _has_advanced(self) -> bool:
+        return self._validated_step > self._first_step or self.trainer.steps > self._validated_step
+
+    @property
+    def _budget_used(self) -> float | None:
+        return self._budget.used(self._seconds, self.trainer.steps - self._first_step)
+
+    @property
+    def _can_compare(self) -> bool:
+        return self.material.validator.objects >= FEWEST_TO_COMPARE
+
+    def _validation_due(self) -> int:
+        """Counted in steps and not by the clock, so that the same settings give the same model."""
+        settings, last = self.trainer.settings, self._validated_step
+        if settings.validation.interval:
+            return last + settings.validation.interval
+        if self.trainer.steps < last + _FIRST_VALIDATION_STEP:
+            return last + _FIRST_VALIDATION_STEP
+        options = settings.training
+        # Scoring a voxel takes about as long as learning from it on a CPU, and far longer than that on a GPU.
+        cost = self.material.validator.voxels / (math.prod(options.patch) * options.batch * options.accumulate)
+        cost *= 1 if self.trainer.device.type == "cpu" else 10
+        return last + round(max(_FIRST_VALIDATION_STEP, min(3 * last, max(15 * cost, 150)), 4 * cost))
+
+    def _report(self) -> None:
+        if not self._losses:
+            return
+        loss, steps = float(torch.stack(self._losses).mean()), len(self._losses)
+        self._losses.clear()
+        if not (math.isfinite(loss) and self.trainer.is_finite()):
+            kept = f"The checkpoint of step {self._saved_step} is kept" if self._saved_step else "Nothing was saved"
+            raise TrainingError(
+                f"Training stopped because the loss became NaN or infinite by step {self.trainer.steps}. {kept}. "
+                "Lower the learning rate (training.learning_rate), and train again."
+            )
+        point = CurvePoint(self.trainer.steps, self._earlier_seconds + self._seconds, loss, self.trainer.learning_rate)
+        rate, used = steps / max(point.seconds - self._point.seconds, 1e-6), self._budget_used
+        self._point = point
+        self._recent_losses += [loss] * steps
+        self._recorder.add(point)
+        self._watcher.report(Stepped(point, rate, used, self._seconds * max(1 / used - 1, 0) if used else None))
+
+    def _validate(self, *, thorough: bool = False) -> None:
+        self._report()
+        settings, validator = self.trainer.settings, self.material.validator
+        min_change = settings.validation.min_change
+        # With too few objects to compare scores, it is the loss that tells when training has levelled off.
+        quality = -sum(self._recent_losses) / max(len(self._recent_losses), 1)
+        if validator.objects:
+            model = self.trainer.freeze()
+            outcome = validator.validate(model, thorough=thorough)
+            self.trainer.change(outcome.tuned)
+            point = replace(self._point, ap50=outcome.scores.ap50, voi=outcome.scores.voi)
+            self._recorder.add(point)
+            if self._can_compare:
+                quality = outcome.quality
+                # Scores are noisy, and of two models that score alike the one that has learned longer is better.
+                if self._standing.best is None or quality >= self._standing.best - 2 * min_change:
+                    model.adjusted(outcome.tuned).save(self.project.model_path)
+            self._watcher.report(Validated(point, outcome.scores, settings.data.objects_fill))
+        if self._recent_losses:
+            self._standing = self._standing.after(quality, min_change)
+        self._recent_losses, self._validated_step = [], self.trainer.steps
+        self.save()

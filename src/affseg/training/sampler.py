@@ -1,0 +1,79 @@
+"""Drawing crops where the labels are."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from affseg.annotation.survey import SPOT, BlockKey, Survey
+from affseg.errors import InputError
+from affseg.geometry import Box, Shape
+from affseg.store.project import HeldBackRecord
+from affseg.training.cache import BlockCache
+
+#: The share of patches that are centred on known background, so that empty places are learned too.
+_BACKGROUND_SHARE = 0.1
+_TRIES = 8
+
+
+@dataclass(frozen=True)
+class Spots:
+    """Places to centre a patch on: rows of (pair, sample, *first voxel), with the running sum of their chances."""
+
+    rows: np.ndarray
+    cumulative: np.ndarray
+
+    def draw(self, rng: np.random.Generator) -> list[int]:
+        return self.rows[np.searchsorted(self.cumulative, rng.random() * self.cumulative[-1], "right")].tolist()
+
+
+def find_spots(survey: Survey, held_back: HeldBackRecord | None) -> Spots:
+    rows, objects, background = [], [], []
+    held = set(held_back.held if held_back else ())
+    for (pair, sample, _), block in sorted(survey.blocks.items(), key=lambda item: item[0]):
+        usable = np.ones(len(block.spots), bool)
+        if held_back and held:
+            cells, inverse = np.unique(block.spots // held_back.cell, axis=0, return_inverse=True)
+            usable = np.array([(pair, sample, *cell) not in held for cell in cells.tolist()])[inverse]
+        rows.append(np.column_stack([np.full((usable.sum(), 2), (pair, sample)), block.spots[usable]]))
+        # Halfway between every object and every voxel being as likely, so that small and large ones are both seen.
+        objects.append(np.sqrt(block.objects * block.voxels)[usable])
+        background.append(block.background[usable])
+    on_objects, on_background = (np.concatenate([[], *parts]) for parts in (objects, background))
+    if not on_objects.any():
+        raise InputError("Every labelled object is held back for validation. Label more, or start a new project.")
+    chances = on_objects / on_objects.sum() + _BACKGROUND_SHARE * on_background / max(on_background.sum(), 1)
+    return Spots(np.concatenate(rows), np.cumsum(chances))
+
+
+class Sampler:
+    def __init__(self, cache: BlockCache, spots: Spots) -> None:
+        self.cache, self.spots = cache, spots
+
+    def draw(
+        self, rng: np.random.Generator, patch: Shape, crop: Shape, min_labelled: float
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Raw (channels, *crop) and codes (*crop) around a patch of which `min_labelled` is known, if one is found.
+
+        A 2D patch of a volume is cut from one plane.
+        """
+        best: tuple[float, np.ndarray, np.ndarray] | None = None
+        margin = [(c - p) // 2 for c, p in zip(crop, patch, strict=True)]
+        for _ in range(_TRIES):
+            number, sample, box = self.place(rng, patch)
+            raw, codes = self.cache.read(number, sample, box.grow([0, *margin][-len(box.shape) :]))
+            raw, codes = raw.reshape(-1, *crop), codes.reshape(crop)
+            labelled = float(np.mean(codes[Box.at(margin, patch).slices] >= 0))
+            if best is None or labelled > best[0]:
+                best = labelled, raw, codes
+            if labelled >= min_labelled:
+                break
+        assert best is not None
+        return best[1:]
+
+    def place(self, rng: np.random.Generator, patch: Shape) -> BlockKey:
+        """The pair, sample and box of a patch that has a labelled spot near its middle."""
+        number, sample, *corner = self.spots.draw(rng)
+        shape = (1, *patch)[-len(corner) :]
+        jitter = rng.integers(-(np.array(shape) // 4), np.array(shape) // 4 + 1)
+        centre = np.add(corner, (0, SPOT // 2, SPOT // 2)[-len(corner) :]) + jitter
+        return number, sample, Box.around(centre, shape).moved_into(self.cache.pairs[number].raw.box)

@@ -1,0 +1,151 @@
+"""Scoring a model on labels that it has not learned from, and tuning the watershed on them."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from bioimage_cpp.segmentation import label
+
+from affseg.annotation.pair import Pair
+from affseg.annotation.survey import BlockKey, Survey
+from affseg.geometry import Box
+from affseg.inference.normalise import NormalisedImage
+from affseg.inference.predict import Prediction, Predictor
+from affseg.inference.segment import fragments_of, graph_of, object_table
+from affseg.network.model import Model
+from affseg.ops.codes import HIDDEN, UNFINISHED
+from affseg.ops.graph import FragmentGraph
+from affseg.ops.metrics import Overlaps, Scores, score
+from affseg.progress import Watcher
+from affseg.settings.choices import Choices, apply, value_of
+from affseg.settings.defaults import DataFacts
+from affseg.settings.schema import Settings
+
+#: Of more validation data than this many voxels, a fixed random part is used, so that scoring stays quick.
+MOST_VOXELS = 2_500_000
+#: Fewer objects than this tell a better model or setting from a worse one only by chance.
+FEWEST_TO_COMPARE = 12
+_PIECE = {2: (512, 512), 3: (32, 256, 256)}
+_THRESHOLDS = (0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9)
+
+
+@dataclass(frozen=True)
+class Piece:
+    """A box to segment, with its truth as codes; only voxels that are not hidden are scored."""
+
+    raw: NormalisedImage
+    sample: int
+    box: Box
+    truth: np.ndarray
+
+
+@dataclass(frozen=True)
+class Outcome:
+    scores: Scores
+    #: Higher is better: minus the VOI where objects fill the image, and otherwise the AP.
+    quality: float
+    #: The watershed settings that gave these scores.
+    tuned: Choices
+
+
+def given_pieces(survey: Survey, percentiles: tuple[float, float], facts: DataFacts) -> list[Piece]:
+    """Pieces of data that was given for validation."""
+    raws = [NormalisedImage(pair.raw, percentiles) for pair in survey.pairs]
+    labelled = [key for key, block in survey.blocks.items() if len(block.ids)]
+    shape = (1, 512, 512) if facts.single_planes and survey.facts().single_planes else _PIECE[len(survey.grid)]
+    tiles = [pair.region.split(shape) for pair in survey.pairs]
+    keys = sorted({(n, sample, tile) for n, sample, cell in labelled for tile in tiles[n] if (tile & cell).size})
+    shuffled = (keys[i] for i in np.random.default_rng(0).permutation(len(keys)))
+    return _cut(survey.pairs, raws, shuffled, (0,) * len(shape), facts)
+
+
+def held_back_pieces(
+    pairs: Sequence[Pair], raws: Sequence[NormalisedImage], cells: Iterable[BlockKey], facts: DataFacts
+) -> list[Piece]:
+    """Pieces around held-back cells, with a margin in which the objects that they cut are seen whole."""
+    margin = [min(round(size / 2), 32) for size in facts.object_size]
+    if facts.single_planes:
+        margin[0] = 0
+    return _cut(pairs, raws, cells, margin, facts)
+
+
+class Validator:
+    def __init__(self, pieces: Sequence[Piece], facts: DataFacts, chosen: Collection[str], watcher: Watcher) -> None:
+        """`chosen` holds the keys of the settings that the user chose, which are not tuned."""
+        self.pieces, self._facts, self._chosen, self._watcher = pieces, facts, chosen, watcher
+        self.objects = sum(len(np.unique(piece.truth[piece.truth > 0])) for piece in pieces)
+        self.voxels = sum(piece.box.size for piece in pieces)
+
+    def validate(self, model: Model, *, thorough: bool = False) -> Outcome:
+        """Score `model` with the best table that its fragments allow. If `thorough`, try other fragments too."""
+        quiet = self._watcher.quiet()
+        predictions = [Predictor(model, p.raw, quiet).predict(p.box, p.sample) for p in self.pieces]
+        settings = model.settings
+        best = self._tune_table(predictions, settings)
+        if thorough and not settings.data.objects_fill:
+            for value in self._options("segment.foreground", (0.35, 0.65), settings):
+                other = self._tune_table(predictions, apply(settings, {"segment.foreground": value}))
+                best = other if other.quality > best.quality + settings.validation.min_change else best
+        return best
+
+    def _options(self, key: str, values: Iterable[float], settings: Settings) -> list[float]:
+        may_tune = key not in self._chosen and self.objects >= FEWEST_TO_COMPARE
+        return [value for value in values if may_tune and value != value_of(settings, key)]
+
+    def _tune_table(self, predictions: Sequence[Prediction], settings: Settings) -> Outcome:
+        tables: list[tuple[FragmentGraph, Overlaps]] = []
+        for piece, prediction in zip(self.pieces, predictions, strict=True):
+            self._watcher.check()
+            fragments = fragments_of(prediction, settings)
+            tables.append((graph_of(fragments, prediction), Overlaps.count(piece.truth, fragments)))
+
+        def outcome(key: str, value: float) -> Outcome:
+            tried = apply(settings, {key: value})
+            scores = score([overlaps.merged(object_table(graph, tried)) for graph, overlaps in tables])
+            quality = -scores.voi if tried.data.objects_fill else (scores.ap50 + scores.ap[0.7]) / 2
+            return Outcome(scores, quality, {f"segment.{name}": v for name, v in tried.segment})
+
+        small = self._facts.small_object
+        sweeps = {"segment.threshold": _THRESHOLDS, "segment.min_size": (small // 8, small // 4, small // 2)}
+        for key, values in sweeps.items():
+            tried = sorted([value_of(settings, key), *self._options(key, values, settings)])
+            outcomes = [outcome(key, value) for value in tried]
+            # A value is judged with its neighbours, since a lone peak beside a cliff rarely holds on other data.
+            smoothed = np.convolve(np.pad([o.quality for o in outcomes], 1, "edge"), [1, 3, 1], "valid")
+            best = outcomes[int(np.argmax(smoothed - 1e-6 * np.abs(np.subtract(tried, value_of(settings, key)))))]
+            settings = apply(settings, best.tuned)
+        return best
+
+
+def _cut(
+    pairs: Sequence[Pair],
+    raws: Sequence[NormalisedImage],
+    keys: Iterable[BlockKey],
+    margin: Sequence[int],
+    facts: DataFacts,
+) -> list[Piece]:
+    pieces: list[Piece] = []
+    for number, sample, cell in keys:
+        if sum(piece.box.size for piece in pieces) + cell.size / 2 > MOST_VOXELS and pieces:
+            break
+        pair = pairs[number]
+        box = cell.grow(margin) & pair.raw.box
+        if not (cell & box).size:
+            continue
+        codes = pair.read_codes(box, sample)
+        codes[codes == UNFINISHED] = HIDDEN
+        # A crop can cut an object into parts that nothing within it could join.
+        whole = np.where(codes > 0, label(np.maximum(codes, 0)).astype(np.int32), codes)
+        truth, inner = np.full_like(whole, HIDDEN), (cell & box).within(box)
+        truth[inner] = whole[inner]
+        total, inside = (
+            np.bincount(np.maximum(a, 0).ravel(), minlength=max(whole.max(), 0) + 1) for a in (whole, truth)
+        )
+        is_sliver = inside < np.minimum(total / 2, facts.small_object)
+        truth[(truth > 0) & is_sliver[np.maximum(truth, 0)]] = HIDDEN
+        truth[~raws[number].read(box, sample)[1]] = HIDDEN
+        if (truth > 0).any():
+            pieces.append(Piece(raws[number], sample, box, truth))
+    return pieces

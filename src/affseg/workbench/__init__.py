@@ -1,0 +1,1 @@
+"""The controller that the window and the command line share. It knows no Qt."""

@@ -1,0 +1,23 @@
+"""Sentences that the window and the command line both show."""
+
+from affseg.geometry import format_shape
+from affseg.ops.metrics import Scores
+from affseg.settings import layout
+from affseg.settings.schema import Settings
+from affseg.store.image import Raster
+
+
+def describe_network(settings: Settings, parameters: int) -> str:
+    view = format_shape(layout.field_of_view(settings.network))
+    return f"A {settings.ndim}D U-Net with {parameters:,} parameters and a field of view of {view}"
+
+
+def describe_scores(scores: Scores) -> str:
+    """Such as "41 of 48 found, 3 merged, 2 split, 2 missed"."""
+    lost = scores.missed - scores.merged - scores.split
+    faults = {"merged": scores.merged, "split": scores.split, "missed": lost, "extra": scores.extra}
+    return ", ".join([f"{scores.found} of {scores.objects} found", *(f"{n} {kind}" for kind, n in faults.items() if n)])
+
+
+def describe_reading(image: Raster) -> str:
+    return image.describe() + (f"; the axes ({image.axes}) are a guess" if image.axes_are_guessed else "")
