@@ -28,6 +28,8 @@ class Pair:
         self.coder = IdCoder(labels.name)
         #: The id of the object that is being painted right now.
         self.unfinished: int | None = None
+        #: The ids of objects that were predicted and then accepted, on which no model is scored.
+        self.accepted: frozenset[int] = frozenset(labels.stored.attributes.get("accepted", ()))
 
     def read_codes(self, box: Box, sample: int) -> np.ndarray:
         """What is known of each voxel of `box`, which may stick out of the image (see `ops.codes`)."""
@@ -80,9 +82,11 @@ def _occupied(labels: Labels) -> list[tuple[range, Box]]:
     boxes = stored_boxes(labels.stored.array)
     if boxes is None:
         return [(range(labels.samples), labels.box)]
-    found = []
-    for box in boxes:
-        start, stop = (dict(zip(labels.axes, corner, strict=True)) for corner in (box.start, box.stop))
-        space = Box(tuple(start[axis] for axis in labels.space), tuple(stop[axis] for axis in labels.space))
-        found.append((range(start.get("s", 0), min(stop.get("s", 1), labels.samples)), space))
-    return found
+    return [split_box(labels, box) for box in boxes]
+
+
+def split_box(labels: Labels, box: Box) -> tuple[range, Box]:
+    """The samples and the spatial box that a box over all the axes of the stored array stands for."""
+    start, stop = (dict(zip(labels.axes, corner, strict=True)) for corner in (box.start, box.stop))
+    space = Box(tuple(start[axis] for axis in labels.space), tuple(stop[axis] for axis in labels.space))
+    return range(start.get("s", 0), min(stop.get("s", 1), labels.samples)), space

@@ -32,11 +32,14 @@ from affseg.workbench.wording import describe_reading, describe_scores
 def gui(options: Namespace) -> None:
     if not importlib.util.find_spec("napari"):
         raise InputError("The window needs napari and Qt. Install them with: pip install 'napari-affseg[pyqt5]'")
-    from affseg.gui.launch import launch
+    from affseg.gui.launch import open_window, run_window
 
     raw = as_image(options.raw, _reading(options)) if options.raw else None
     labels = as_labels(options.labels, like=raw) if options.labels else None
-    launch(options.project, raw, labels, options.sample, checked(dict(options.set)), options.device)
+    if options.project:
+        Project(options.project)  # Refused here, before a window opens, if it cannot be a project.
+    open_window(options.project, raw, labels, options.sample, checked(dict(options.set)), options.device)
+    run_window()
 
 
 def inspect(options: Namespace) -> None:

@@ -7,6 +7,7 @@ from typing import Any, Self
 from tqdm import tqdm
 
 from affseg.geometry import format_shape
+from affseg.ops.metrics import Scores
 from affseg.progress import Event, Notice, Progress
 from affseg.training.events import Finished, Started, Stepped, Validated
 from affseg.workbench.wording import describe_network, describe_scores
@@ -39,10 +40,11 @@ class Console:
                 self._say(
                     f"{describe_network(settings, parameters)}; patches of {format_shape(settings.training.patch)}."
                 )
-            case Validated(point, scores, _):
-                self._say(
-                    f"Step {point.step}: {describe_scores(scores)} (ap50 {scores.ap50:.3f}, voi {scores.voi:.3f})."
-                )
+            case Validated(point, None, advice, _):
+                self._say(f"Step {point.step}: {advice}")
+            case Validated(point, Scores() as scores, advice, _):
+                figures = f"ap50 {scores.ap50:.3f}, voi {scores.voi:.3f}"
+                self._say(f"Step {point.step}: {describe_scores(scores)} ({figures}). {advice}")
             case Finished(reason, step, model_step, _):
                 self._close()
                 self._say(f"{reason} After {step} steps, the best model is that of step {model_step}.")

@@ -1,6 +1,7 @@
 """Predicting any box of an image, tile by tile, with the same result as in one piece."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
@@ -62,6 +63,11 @@ class Predictor:
                 self._watcher.notice(f"The device ran out of memory, so tiles are now {format_shape(self.tile)}.")
                 tiles = [part for whole in (*tiles, tile) for part in whole.split(self.tile)]
         return Prediction(box, self.offsets, values, valid)
+
+    def attributes(self, descriptors: bool) -> dict[str, Any]:
+        """What a stored prediction says about its channels."""
+        names = channel_names(self.model.settings, descriptors=descriptors)
+        return {"offsets": [list(offset) for offset in self.offsets], "channel_names": names}
 
     def context(self, box: Box) -> Box:
         """The input that the output in `box` depends on. It passes the image's far faces by less than a stride."""

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -12,43 +11,18 @@ from numpy.typing import DTypeLike
 
 from affseg.geometry import Box, Shape
 from affseg.inference.normalise import NormalisedImage
-from affseg.inference.predict import Prediction, Predictor, channel_names
+from affseg.inference.predict import Prediction, Predictor
+from affseg.inference.result import Segmentation
 from affseg.inference.segment import edges_of, fragments_of, object_table
 from affseg.network.model import Model
 from affseg.ops.fragments import renumber
 from affseg.ops.graph import Edges, FragmentGraph
 from affseg.progress import Watcher
-from affseg.settings.choices import apply
-from affseg.settings.schema import Settings
-from affseg.store.image import Image, Labels, Source, standard_axes, standard_index, standard_shape, stored_like
+from affseg.store.image import Image, Source, StoredArray, standard_axes, standard_index, standard_shape, stored_like
 from affseg.store.zarr_write import create_image
 
 #: The most voxels per axis that are in memory at once, by the number of axes.
 BLOCK = {2: (2048, 2048), 3: (32, 512, 512)}
-
-
-@dataclass(frozen=True)
-class Segmentation:
-    """Fragments, the graph that scores their contacts, and the table that `settings` make of it."""
-
-    fragments: Labels
-    graph: FragmentGraph
-    settings: Settings
-    table: np.ndarray
-
-    @property
-    def count(self) -> int:
-        return int(self.table.max())
-
-    @property
-    def objects(self) -> Labels:
-        """The object ids, looked up as they are read."""
-        stored = self.fragments.stored
-        return Labels(replace(stored, array=_LookedUp(stored.array, self.table), name="the segmentation"), Source())
-
-    def with_threshold(self, threshold: float) -> Segmentation:
-        settings = apply(self.settings, {"segment.threshold": threshold})
-        return replace(self, settings=settings, table=object_table(self.graph, settings))
 
 
 def predictor_for(model: Model, image: Image, watcher: Watcher) -> Predictor:
@@ -68,12 +42,12 @@ def predict_image(predictor: Predictor, path: Path | None, watcher: Watcher) -> 
     outputs, write = _output_image(predictor, path, np.float32)
     for sample, block in _blocks(predictor.raw.image, "Predicting", watcher):
         write(block, sample, predictor.predict(block, sample, descriptors=True).values)
-    return outputs
+    return Image(outputs, Source())
 
 
 def segment_image(
     predictor: Predictor, folder: Path | None, watcher: Watcher, *, keep_outputs: bool = False
-) -> tuple[Segmentation, Image | None]:
+) -> Segmentation:
     """Segment every sample, keeping the fragments in `folder`, or in memory; and for display, 8-bit outputs too."""
     image, settings = predictor.raw.image, predictor.model.settings
     array = _allocate(image, folder and folder / "fragments", 0, np.uint64)
@@ -94,8 +68,8 @@ def segment_image(
         if write:
             write(block, sample, (prediction.values[:, *inner] * 255).round())
     graph = FragmentGraph(np.concatenate(sizes), Edges.join(edges))
-    fragments = Labels(stored_like(array, image, "the fragments"), Source())
-    return Segmentation(fragments, graph, settings, object_table(graph, settings)), outputs
+    fragments, table = stored_like(array, image, "the fragments"), object_table(graph, settings)
+    return Segmentation(image, image.box, None, fragments, graph, settings, table, outputs)
 
 
 def _new_edges(fragments: np.ndarray, prediction: Prediction, earlier: int) -> Edges:
@@ -129,23 +103,11 @@ def _allocate(like: Image, path: Path | None, channels: int, dtype: DTypeLike, *
 
 def _output_image(
     predictor: Predictor, path: Path | None, dtype: DTypeLike
-) -> tuple[Image, Callable[[Box, int, np.ndarray], None]]:
-    image, names = predictor.raw.image, channel_names(predictor.model.settings, descriptors=True)
-    attributes = {"offsets": [list(offset) for offset in predictor.offsets], "channel_names": names}
-    array = _allocate(image, path, len(names), dtype, **attributes)
+) -> tuple[StoredArray, Callable[[Box, int, np.ndarray], None]]:
+    image, attributes = predictor.raw.image, predictor.attributes(descriptors=True)
+    array = _allocate(image, path, len(attributes["channel_names"]), dtype, **attributes)
 
     def write(block: Box, sample: int, values: np.ndarray) -> None:
         array[standard_index(image, block, sample)] = values.astype(dtype, copy=False)
 
-    return Image(stored_like(array, image, "the prediction", **attributes), Source()), write
-
-
-class _LookedUp:
-    """An array-like of `table[fragments]`."""
-
-    def __init__(self, fragments: Any, table: np.ndarray) -> None:
-        self._fragments, self._table = fragments, table
-        self.shape, self.ndim, self.size, self.dtype = fragments.shape, fragments.ndim, fragments.size, table.dtype
-
-    def __getitem__(self, index: Any) -> np.ndarray:
-        return self._table[self._fragments[index]]
+    return stored_like(array, image, "the prediction", **attributes), write

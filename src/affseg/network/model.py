@@ -16,7 +16,7 @@ from affseg.errors import InputError
 from affseg.network import unet
 from affseg.network.devices import on_device
 from affseg.settings import layout
-from affseg.settings.choices import Choices, apply
+from affseg.settings.choices import Choices, apply, watershed_choices
 from affseg.settings.schema import SETTINGS_VERSION, Settings
 from affseg.store.atomic import write_bytes
 from affseg.store.image import Image
@@ -52,7 +52,7 @@ class Model:
 
     def adjusted(self, choices: Choices, device: torch.device | None = None) -> Model:
         """The same weights with other watershed settings, or on another device."""
-        if refused := [key for key in choices if not key.startswith("segment.") and key != "data.objects_fill"]:
+        if refused := sorted(choices.keys() - watershed_choices(choices).keys()):
             raise InputError(
                 f"The setting {refused[0]} has an effect only on training. "
                 "A trained model takes data.objects_fill and the settings that start with 'segment.'"

@@ -54,6 +54,11 @@ def checked(choices: Mapping[str, Any]) -> Choices:
     return {key: value_of(settings, key) for key in flat}
 
 
+def watershed_choices(choices: Choices) -> Choices:
+    """Those of the choices that a trained model can still take."""
+    return {key: value for key, value in choices.items() if key.startswith("segment.") or key == "data.objects_fill"}
+
+
 def read_file(path: Path) -> Choices:
     """The choices in a TOML file."""
     try:

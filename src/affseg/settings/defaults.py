@@ -71,7 +71,7 @@ def continue_settings(trained: Settings, facts: DataFacts, choices: Choices) -> 
         if has_trait(key, "fixed") and value_of(settings, key) != value_of(trained, key):
             raise InputError(
                 f"This project's network was trained with {key} = {format_value(value_of(trained, key))}, "
-                "which cannot change afterwards. Put it back, or start over in a new project."
+                "which cannot change afterwards. Put it back, start training over, or use a new project."
             )
     layout.check_patch(settings)
     return settings

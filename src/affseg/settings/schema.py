@@ -204,14 +204,14 @@ class SegmentSettings(Section):
 
 
 class Settings(Section):
-    data: DataSettings = Field(DataSettings(), title="Data")
-    network: NetworkSettings = Field(NetworkSettings(), title="Network")
-    targets: TargetSettings = Field(TargetSettings(), title="Targets")
-    augment: AugmentSettings = Field(AugmentSettings(), title="Augmentation")
-    training: TrainingSettings = Field(TrainingSettings(), title="Optimiser")
-    validation: ValidationSettings = Field(ValidationSettings(), title="Validation")
-    snapshots: SnapshotSettings = Field(SnapshotSettings(), title="Snapshots")
-    segment: SegmentSettings = Field(SegmentSettings(), title="Watershed")
+    data: DataSettings = Field(default=DataSettings(), title="Data")
+    network: NetworkSettings = Field(default=NetworkSettings(), title="Network")
+    targets: TargetSettings = Field(default=TargetSettings(), title="Targets")
+    augment: AugmentSettings = Field(default=AugmentSettings(), title="Augmentation")
+    training: TrainingSettings = Field(default=TrainingSettings(), title="Optimiser")
+    validation: ValidationSettings = Field(default=ValidationSettings(), title="Validation")
+    snapshots: SnapshotSettings = Field(default=SnapshotSettings(), title="Snapshots")
+    segment: SegmentSettings = Field(default=SegmentSettings(), title="Watershed")
 
     @property
     def ndim(self) -> int:

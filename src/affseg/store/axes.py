@@ -36,10 +36,14 @@ def guess_axes(shape: Shape, name: str, *, labels: bool, spatial: int | None = N
     """The likeliest axes of an array that does not name them. `spatial` is their number, where the file tells."""
     if not 2 <= len(shape) <= 5:
         raise InputError(f"{name} has {len(shape)} axes, and an image has 2 to 5. Choose another array.")
-    if spatial in (2, 3) and 0 <= len(shape) - spatial <= 2:
-        leading = ("", "s" if labels else "c", "sc")[len(shape) - spatial]
-        is_stack = leading == "c" and shape[0] > 2 * _MOST_GUESSED_CHANNELS
-        return ("s" if is_stack else leading) + "zyx"[-spatial:]
+    free = _guess_from_shape(shape, labels)
+    if spatial not in (2, 3) or not 0 <= len(shape) - spatial <= 2 or spatial == 2 + ("z" in free):
+        return free
+    leading = ("", "s" if labels or shape[0] > 2 * _MOST_GUESSED_CHANNELS else "c", "sc")[len(shape) - spatial]
+    return leading + "zyx"[-spatial:]
+
+
+def _guess_from_shape(shape: Shape, labels: bool) -> str:
     if len(shape) == 5:
         return "szyxc" if shape[-1] <= _MOST_GUESSED_CHANNELS < shape[1] else "sczyx"
     few = [n <= (1 if labels else _MOST_GUESSED_CHANNELS) for n in shape]

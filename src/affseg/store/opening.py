@@ -1,6 +1,7 @@
 """Turning whatever the user has, a path or an array, into an image or labels."""
 
 import os
+import re
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +11,7 @@ from affseg.store.image import Image, Labels, Raster, Source, StoredArray
 from affseg.store.zarr_read import open_zarr, path_of
 
 _AS_STORED = Source()
+_LABEL_WORDS = {"label", "seg", "segmentation", "mask", "gt", "truth", "instance", "id", "object", "fragment"}
 
 
 def as_image(data: Any, overrides: Source = _AS_STORED) -> Image:
@@ -52,3 +54,12 @@ def _locate(data: Any, overrides: Source) -> tuple[StoredArray, Source]:
     if not all(hasattr(data, name) for name in ("shape", "dtype", "__getitem__")):
         raise InputError(f"Expected a path or a numpy, dask or zarr array, not {type(data).__name__}.")
     return StoredArray(data, "the array"), overrides
+
+
+def looks_like_labels(image: Image) -> bool:
+    """Whether an array that was opened as an image holds object ids, by its metadata, its name or its type."""
+    if image.channels > 1:
+        return False
+    words = re.split(r"[^a-z]+", "/".join(Path(image.name).parts[-2:]).lower().rpartition(".zarr/")[2])
+    is_named = any(word.removesuffix("s") in _LABEL_WORDS for word in words) and "raw" not in words
+    return "image-label" in image.stored.attributes or is_named or image.dtype in ("bool", "uint32", "uint64")

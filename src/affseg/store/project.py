@@ -5,6 +5,8 @@ from __future__ import annotations
 import datetime
 import json
 import os
+import shutil
+import threading
 from pathlib import Path
 from typing import Any
 
@@ -35,8 +37,6 @@ class PairRecord(Record):
     labels: Reference
     mask: Reference | None = None
     sparse: bool = False
-    #: The labels and mask were painted in this project, and exist nowhere else.
-    painted: bool = False
 
 
 class HeldBackRecord(Record):
@@ -68,6 +68,7 @@ class Project:
         self.copies = self.folder / "data"
         self.annotations = self.folder / "annotations"
         self.results = self.folder / "results"
+        self._updating = threading.Lock()
         self.manifest = self._load() if self.exists else Manifest()
         if not self.exists and self.folder.exists() and (self.folder.is_file() or any(self.folder.glob("[!.]*"))):
             raise InputError(f"{folder} is not a project, and is not empty. Choose a new or empty folder.")
@@ -77,9 +78,10 @@ class Project:
         return is_project(self.folder)
 
     def update(self, **changes: Any) -> None:
-        manifest = self.manifest.model_copy(update=changes)
-        write_bytes(self.folder / _MANIFEST, manifest.model_dump_json(indent=1, exclude_none=True).encode())
-        self.manifest = manifest
+        with self._updating:
+            manifest = self.manifest.model_copy(update=changes)
+            write_bytes(self.folder / _MANIFEST, manifest.model_dump_json(indent=1, exclude_none=True).encode())
+            self.manifest = manifest
 
     def refer_to(self, source: Source) -> Reference:
         if source.path is None:
@@ -96,6 +98,45 @@ class Project:
         places = [Path(reference.source.path)] if reference.source.path else []
         places += [(self.folder / reference.relative).resolve()] if reference.relative else []
         return next((place for place in places if place.exists()), None)
+
+    def painting_of(self, record: PairRecord) -> Path | None:
+        """The folder of the pair's labels and mask, if they were painted in this project."""
+        path = self.locate(record.labels)
+        return path.parent if path and path.is_relative_to(self.annotations) else None
+
+    def set_training_aside(self) -> None:
+        """Move the network and its history into `earlier/`, so that training starts over and nothing is lost."""
+        parts = [
+            p
+            for p in (self.checkpoints, self.model_path, self.curves_path, self.snapshots, self.tensorboard)
+            if p.exists()
+        ]
+        if parts:
+            (aside := unused_path(self.folder / "earlier", "training")).mkdir(parents=True)
+            for part in parts:
+                part.rename(aside / part.name)
+
+    def copy_to(self, folder: Path) -> Project:
+        """A copy of the whole project, which refers to the same files outside it."""
+        copy = Project(folder)
+        if copy.exists or copy.folder.is_relative_to(self.folder):
+            raise InputError(f"{folder} is a project already, or lies within this one. Choose a new or empty folder.")
+
+        def moved(record: PairRecord) -> PairRecord:
+            changes = {}
+            for role in ("raw", "labels", "mask"):
+                if (image := getattr(record, role)) and image.source.path and (path := self.locate(image)):
+                    changes[role] = copy.refer_to(image.source.model_copy(update={"path": str(path)}))
+            return record.model_copy(update=changes)
+
+        if self.exists:
+            # The manifest comes last, so that a copy that was cut short is not taken for a project.
+            shutil.copytree(
+                self.folder, copy.folder, dirs_exist_ok=True, ignore=shutil.ignore_patterns(_MANIFEST, "*.partial")
+            )
+        copy.manifest = self.manifest
+        copy.update(**{part: tuple(map(moved, getattr(self.manifest, part))) for part in ("training", "validation")})
+        return copy
 
     def delete_unused_copies(self) -> None:
         pairs = (*self.manifest.training, *self.manifest.validation)

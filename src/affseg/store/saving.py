@@ -29,7 +29,7 @@ def check_output(path: Path, inputs: Iterable[Raster], *, overwrite: bool) -> No
         return
     if not overwrite:
         raise InputError(f"{path} exists already. Choose another name, or allow it to be replaced (--overwrite).")
-    is_one_image = path.is_file() and tiff.is_tiff(path) or is_zarr(path) and list(find_images(path)) == [path]
+    is_one_image = (path.is_file() and tiff.is_tiff(path)) or (is_zarr(path) and list(find_images(path)) == [path])
     if not (is_one_image or (path.is_dir() and not any(path.iterdir()))):
         raise InputError(f"{path} holds something other than one image, so it is not replaced. Choose another name.")
 

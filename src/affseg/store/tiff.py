@@ -44,7 +44,8 @@ def write_tiff(path: Path, image: Image | Labels, planes: Iterator[np.ndarray], 
     shape = (image.samples, image.channels, *(1, *image.shape)[-3:])
     metadata: dict[str, Any] = {"axes": "TCZYX", "Description": json.dumps(attributes)}
     if image.frame.calibrated:
-        unit, count, position = UNIT_SYMBOLS.get(image.unit or "", "pixel"), int(np.prod(shape[:3])), {}
+        unit, count = UNIT_SYMBOLS.get(image.unit or "", "pixel"), int(np.prod(shape[:3]))
+        position: dict[str, Any] = {}
         for axis, size, offset in zip(image.space.upper(), image.voxel_size, image.offset, strict=True):
             metadata |= {f"PhysicalSize{axis}": size, f"PhysicalSize{axis}Unit": unit}
             position |= {f"Position{axis}": [offset] * count, f"Position{axis}Unit": [unit] * count}

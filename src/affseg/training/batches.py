@@ -54,7 +54,9 @@ class Batches:
         raw, codes, rng = ready.result() if ready else self.crops(number)
         if self._sampler.cache.overflows:
             self._ahead = {number + 1: self._reader.submit(self.crops, number + 1)}
-        patches, labels = self.augmenter(*(torch.from_numpy(a).to(self._device) for a in (raw, codes)), rng)
+        patches, labels = self.augmenter(
+            torch.from_numpy(raw).to(self._device), torch.from_numpy(codes).to(self._device), rng
+        )
         return patches, make_targets(labels, self._settings, self._voxel_size, sparse=self._sparse)
 
     def crops(self, number: int) -> _Crops:

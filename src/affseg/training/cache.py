@@ -10,7 +10,7 @@ from affseg.annotation.pair import Pair
 from affseg.annotation.survey import BlockKey, block_grid
 from affseg.geometry import Box
 from affseg.inference.normalise import NormalisedImage
-from affseg.ops.codes import HIDDEN
+from affseg.ops.codes import HIDDEN, UNFINISHED
 
 MEMORY_BUDGET = 2**30
 
@@ -24,6 +24,7 @@ class BlockCache:
         self._grid = block_grid(len(pairs[0].raw.shape))
         self._held: dict[tuple[int, int], set[Box]] = {}
         self._blocks: OrderedDict[BlockKey, tuple[np.ndarray, np.ndarray, np.ndarray | None]] = OrderedDict()
+        self._unfinished: set[BlockKey] = set()
         self._bytes = 0
         self._lock = threading.RLock()
         #: Whether blocks have had to be dropped, so that reading ahead pays.
@@ -56,7 +57,9 @@ class BlockCache:
     def forget_labels(self, keys: Iterable[BlockKey]) -> None:
         """Have the labels of these blocks read again. Their raw stays."""
         with self._lock:
-            for key in keys:
+            # An object may have been finished by an edit in another block than some of its voxels.
+            unfinished, self._unfinished = self._unfinished, set()
+            for key in (*keys, *unfinished):
                 if key in self._blocks:
                     self._blocks[key] = (*self._blocks[key][:2], None)
 
@@ -76,6 +79,8 @@ class BlockCache:
                 box = Box.at(cell.start, valid.shape)
                 codes = self.pairs[number].read_codes(box, sample)
                 codes[~valid] = HIDDEN
+                if codes.max() == UNFINISHED:
+                    self._unfinished.add(key)
                 for held in self._held.get((number, sample), ()):
                     codes[(held & box).within(box)] = HIDDEN
                 self._blocks[key] = raw, valid, codes

@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass
 from pathlib import Path
 
+from affseg.annotation.survey import BlockKey
 from affseg.errors import InputError
 from affseg.ops.metrics import Scores
 from affseg.progress import Event
@@ -47,9 +48,20 @@ class Stepped(Event):
 
 @dataclass(frozen=True)
 class Validated(Event):
+    """`scores` is None while there is nothing to score on. `settings` holds the tuned watershed."""
+
     point: CurvePoint
-    scores: Scores
-    objects_fill: bool
+    scores: Scores | None
+    advice: str
+    settings: Settings
+
+
+@dataclass(frozen=True)
+class LabelsRead(Event):
+    """Training now learns from the labels as they are, except in the cells that are held back."""
+
+    objects: int
+    held_back: tuple[BlockKey, ...]
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,8 @@
 from collections.abc import Collection, Sequence
 
 from affseg.annotation.pair import Pair, check_alike
-from affseg.annotation.survey import Survey
+from affseg.annotation.survey import BlockKey, Survey
+from affseg.geometry import Box
 from affseg.progress import Watcher
 from affseg.settings.schema import Settings
 from affseg.store.project import HeldBackRecord
@@ -11,6 +12,9 @@ from affseg.training import holdback
 from affseg.training.cache import BlockCache
 from affseg.training.sampler import Sampler, find_spots
 from affseg.training.validation import Validator, given_pieces, held_back_pieces
+
+_FRESH_STEPS = 250
+_MOST_FRESH = 64
 
 
 class Surveys:
@@ -45,6 +49,7 @@ class Material:
         self._decide_held_back()
         self.sampler = Sampler(self.cache, find_spots(self._survey, self.held_back))
         self._validator: Validator | None = None
+        self._fresh: list[tuple[int, BlockKey]] = []
 
     @property
     def checksum(self) -> int:
@@ -52,17 +57,46 @@ class Material:
         return self._survey.checksum ^ (self._given.checksum << 32 if self._given else bool(self.held_back))
 
     @property
+    def held_boxes(self) -> tuple[BlockKey, ...]:
+        return tuple(holdback.held_boxes(self.held_back))
+
+    @property
     def validator(self) -> Validator:
         if self._validator is None:
             if self._given:
                 pieces = given_pieces(self._given, self._settings.data.percentiles, self.facts)
             else:
-                cells = holdback.held_boxes(self.held_back)
-                pieces = held_back_pieces(self._survey.pairs, self.cache.raws, cells, self.facts)
+                pieces = held_back_pieces(self._survey.pairs, self.cache.raws, self.held_boxes, self.facts)
             self._validator = Validator(pieces, self.facts, self._chosen, self._watcher)
         return self._validator
+
+    def absorb(self, edits: Collection[BlockKey], step: int) -> None:
+        """Take in the labels of the boxes that were edited, and draw from them more often for a while."""
+        # The many small boxes of a stroke become one for each block that it crosses.
+        strokes: dict[BlockKey, Box] = {}
+        for number, sample, box in edits:
+            for cell in box.cells(self._survey.grid):
+                strokes[number, sample, cell] = (box & cell) | strokes.get((number, sample, cell), box & cell)
+        for key in strokes:
+            self._survey.read(key)
+        self.cache.forget_labels(strokes)
+        self.facts = self._survey.facts()
+        self._decide_held_back()
+        self.sampler.spots = find_spots(self._survey, self.held_back)
+        self._validator = self._validator if self._given else None
+        self._fresh += [(step, (number, sample, box)) for (number, sample, _), box in strokes.items()]
+        self._update_fresh(step)
+
+    def age(self, step: int) -> None:
+        """Let strokes that have been learned for long enough count as any other."""
+        if self._fresh and self._fresh[0][0] + _FRESH_STEPS < step:
+            self._update_fresh(step)
+
+    def _update_fresh(self, step: int) -> None:
+        self._fresh = [(since, place) for since, place in self._fresh[-_MOST_FRESH:] if since + _FRESH_STEPS >= step]
+        self.sampler.fresh = self.sampler.spots.near(place for _, place in self._fresh)
 
     def _decide_held_back(self) -> None:
         if self.held_back:
             self.held_back = holdback.decide_new_cells(self.held_back, self._survey, self._settings.validation.share)
-            self.cache.hold_back(holdback.held_boxes(self.held_back))
+            self.cache.hold_back(self.held_boxes)

@@ -2,6 +2,7 @@
 
 import math
 import time
+from collections.abc import Collection
 from dataclasses import replace
 
 import torch
@@ -10,16 +11,17 @@ from affseg.annotation.survey import BlockKey
 from affseg.errors import TrainingError
 from affseg.network.model import Model, load_model
 from affseg.progress import Watcher
+from affseg.settings.choices import FIELDS, Choices, watershed_choices
 from affseg.store.curves import CurvePoint
 from affseg.store.project import Project
 from affseg.store.snapshots import write_snapshot
 from affseg.training.checkpoints import Checkpoint, Standing, write_checkpoint
-from affseg.training.events import Budget, SnapshotTaken, Stepped, Validated
+from affseg.training.events import Budget, LabelsRead, SnapshotTaken, Stepped, Validated
 from affseg.training.material import Material
 from affseg.training.recorder import Recorder
 from affseg.training.snapshot import snapshot_place, take_snapshot
 from affseg.training.trainer import Trainer
-from affseg.training.validation import FEWEST_TO_COMPARE
+from affseg.training.verdict import FEWEST_TO_COMPARE, advice
 
 _REPORT_SECONDS = 0.5
 _CHECKPOINT_SECONDS = 30.0
@@ -52,9 +54,13 @@ class TrainingRun:
             if checkpoint.standing.checksum == material.checksum and project.model_path.exists():
                 self._standing = checkpoint.standing
         self._first_step = self._saved_step = self._validated_step = trainer.steps
+        self._edited_step = 0
         self._earlier_seconds = checkpoint.seconds if checkpoint else 0.0
-        #: The time spent in `advance`, so that a pause does not count.
+        #: Wall time since the first step, without pauses.
         self._seconds = 0.0
+        self._clock: float | None = None
+        #: While the user is painting, training never stops by itself.
+        self.is_annotating = False
         self._point = CurvePoint(trainer.steps, self._earlier_seconds, math.nan, 0.0)
         self._losses: list[torch.Tensor] = []
         self._recent_losses: list[float] = []
@@ -64,9 +70,10 @@ class TrainingRun:
         self.focus: BlockKey | None = None
 
     def advance(self) -> None:
-        started = time.perf_counter()
+        self._tick()
+        self.material.age(self.trainer.steps)
         self._losses.append(self.trainer.step(self._budget_used))
-        self._seconds += (stepped := time.perf_counter()) - started
+        self._tick()
         if self._earlier_seconds + self._seconds - self._point.seconds >= _REPORT_SECONDS:
             self._report()
         # The last validation follows at the end anyway.
@@ -76,13 +83,33 @@ class TrainingRun:
             self.save()
         if self.trainer.settings.snapshots.interval and self._seconds >= self._snapshot_due:
             self.snapshot()
-        self._seconds += time.perf_counter() - stepped
+        self._tick()
+
+    def pause(self) -> None:
+        """Save, and stop the clock until the next step."""
+        self.save()
+        self._clock = None
+
+    def absorb(self, edits: Collection[BlockKey], choices: Choices) -> None:
+        """Learn from edited labels from the next step on. Earlier scores no longer say which model is best."""
+        material = self.material
+        material.absorb(edits, self.trainer.steps)
+        if material.held_back != self.project.manifest.held_back:
+            self.project.update(held_back=material.held_back)
+        fills = choices.get("data.objects_fill", material.facts.objects_fill)
+        if fills != self.trainer.settings.data.objects_fill:
+            # The watershed was tuned for the other kind of image.
+            untuned = {"segment.threshold": FIELDS["segment.threshold"].default} | watershed_choices(choices)
+            self.trainer.change({"data.objects_fill": fills} | untuned)
+        self.trainer.shorten_memory()
+        self._standing, self._edited_step = Standing(checksum=material.checksum), self.trainer.steps
+        self._watcher.report(LabelsRead(material.facts.objects, material.held_boxes))
 
     @property
     def end_reason(self) -> str | None:
         if self._budget_used is not None:
             return "Trained for as long as asked." if self._budget_used >= 1 else None
-        has_levelled_off = self._standing.stale >= self.trainer.settings.validation.patience
+        has_levelled_off = self._standing.stale >= self.trainer.settings.validation.patience and not self.is_annotating
         return "Stopped by itself: it was no longer improving." if has_levelled_off and self._has_advanced else None
 
     def snapshot(self) -> None:
@@ -132,6 +159,11 @@ class TrainingRun:
     def _can_compare(self) -> bool:
         return self.material.validator.objects >= FEWEST_TO_COMPARE
 
+    def _tick(self) -> None:
+        now = time.perf_counter()
+        self._seconds += now - (self._clock or now)
+        self._clock = now
+
     def _validation_due(self) -> int:
         """Counted in steps and not by the clock, so that the same settings give the same model."""
         settings, last = self.trainer.settings, self._validated_step
@@ -143,7 +175,9 @@ class TrainingRun:
         # Scoring a voxel takes about as long as learning from it on a CPU, and far longer than that on a GPU.
         cost = self.material.validator.voxels / (math.prod(options.patch) * options.batch * options.accumulate)
         cost *= 1 if self.trainer.device.type == "cpu" else 10
-        return last + round(max(_FIRST_VALIDATION_STEP, min(3 * last, max(15 * cost, 150)), 4 * cost))
+        return last + round(
+            max(_FIRST_VALIDATION_STEP, min(3 * max(last - self._edited_step, 0), max(15 * cost, 150)), 4 * cost)
+        )
 
     def _report(self) -> None:
         if not self._losses:
@@ -169,19 +203,23 @@ class TrainingRun:
         min_change = settings.validation.min_change
         # With too few objects to compare scores, it is the loss that tells when training has levelled off.
         quality = -sum(self._recent_losses) / max(len(self._recent_losses), 1)
+        point, scores = self._point, None
         if validator.objects:
             model = self.trainer.freeze()
             outcome = validator.validate(model, thorough=thorough)
             self.trainer.change(outcome.tuned)
-            point = replace(self._point, ap50=outcome.scores.ap50, voi=outcome.scores.voi)
+            scores = outcome.scores
+            point = replace(point, ap50=scores.ap50, voi=scores.voi)
             self._recorder.add(point)
             if self._can_compare:
                 quality = outcome.quality
                 # Scores are noisy, and of two models that score alike the one that has learned longer is better.
                 if self._standing.best is None or quality >= self._standing.best - 2 * min_change:
                     model.adjusted(outcome.tuned).save(self.project.model_path)
-            self._watcher.report(Validated(point, outcome.scores, settings.data.objects_fill))
         if self._recent_losses:
             self._standing = self._standing.after(quality, min_change)
+        self._watcher.report(
+            Validated(point, scores, advice(scores, self._standing.stale, point.step), self.trainer.settings)
+        )
         self._recent_losses, self._validated_step = [], self.trainer.steps
         self.save()

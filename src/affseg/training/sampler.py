@@ -1,5 +1,6 @@
 """Drawing crops where the labels are."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 import numpy as np
@@ -12,6 +13,8 @@ from affseg.training.cache import BlockCache
 
 #: The share of patches that are centred on known background, so that empty places are learned too.
 _BACKGROUND_SHARE = 0.1
+#: The share of patches that are drawn where the user has just painted.
+_FRESH_SHARE = 0.35
 _TRIES = 8
 
 
@@ -24,6 +27,14 @@ class Spots:
 
     def draw(self, rng: np.random.Generator) -> list[int]:
         return self.rows[np.searchsorted(self.cumulative, rng.random() * self.cumulative[-1], "right")].tolist()
+
+    def near(self, places: Iterable[BlockKey]) -> "Spots | None":
+        """Those that touch any of the `places`, all equally likely."""
+        chosen = np.zeros(len(self.rows), bool)
+        for number, sample, box in places:
+            low = (number, sample, *box.snap((1, SPOT, SPOT)[-len(box.shape) :]).start)
+            chosen |= ((self.rows >= low) & (self.rows < (number + 1, sample + 1, *box.stop))).all(1)
+        return Spots(self.rows[chosen], np.arange(1.0, chosen.sum() + 1)) if chosen.any() else None
 
 
 def find_spots(survey: Survey, held_back: HeldBackRecord | None) -> Spots:
@@ -40,7 +51,7 @@ def find_spots(survey: Survey, held_back: HeldBackRecord | None) -> Spots:
         background.append(block.background[usable])
     on_objects, on_background = (np.concatenate([[], *parts]) for parts in (objects, background))
     if not on_objects.any():
-        raise InputError("Every labelled object is held back for validation. Label more, or start a new project.")
+        raise InputError("No labelled object is left to learn from, outside the held-back areas. Label a few more.")
     chances = on_objects / on_objects.sum() + _BACKGROUND_SHARE * on_background / max(on_background.sum(), 1)
     return Spots(np.concatenate(rows), np.cumsum(chances))
 
@@ -48,6 +59,7 @@ def find_spots(survey: Survey, held_back: HeldBackRecord | None) -> Spots:
 class Sampler:
     def __init__(self, cache: BlockCache, spots: Spots) -> None:
         self.cache, self.spots = cache, spots
+        self.fresh: Spots | None = None
 
     def draw(
         self, rng: np.random.Generator, patch: Shape, crop: Shape, min_labelled: float
@@ -72,7 +84,8 @@ class Sampler:
 
     def place(self, rng: np.random.Generator, patch: Shape) -> BlockKey:
         """The pair, sample and box of a patch that has a labelled spot near its middle."""
-        number, sample, *corner = self.spots.draw(rng)
+        fresh = self.fresh
+        number, sample, *corner = (fresh if fresh and rng.random() < _FRESH_SHARE else self.spots).draw(rng)
         shape = (1, *patch)[-len(corner) :]
         jitter = rng.integers(-(np.array(shape) // 4), np.array(shape) // 4 + 1)
         centre = np.add(corner, (0, SPOT // 2, SPOT // 2)[-len(corner) :]) + jitter

@@ -24,12 +24,13 @@ from affseg.training.sampler import Sampler
 
 _WARM_UP_STEPS = 10
 _FINAL_RATE = 0.01
+_SHORTEST_MEMORY = 200
 
 
 class Trainer:
     def __init__(self, info: ModelInfo, sampler: Sampler, device: torch.device, watcher: Watcher) -> None:
         self.info, self.device, self._sampler, self._watcher = info, device, sampler, watcher
-        self.steps = 0
+        self.steps = self._averaged_from = 0
         self.learning_rate = 0.0
         settings = info.settings
         self.network = on_device(unet.initialised(settings, info.channels), device, settings.ndim)
@@ -59,7 +60,9 @@ class Trainer:
         self._scaler.step(self._optimiser)
         self._scaler.update()
         with self._averaging:
-            torch._foreach_lerp_(self._mean, self._live, 1 / (1 + options.averaging * self.steps))
+            torch._foreach_lerp_(
+                self._mean, self._live, 1 / (1 + options.averaging * (self.steps - self._averaged_from))
+            )
             self.steps += 1
         return loss
 
@@ -75,6 +78,10 @@ class Trainer:
         self.info = self.info.model_copy(update={"settings": apply(self.settings, choices)})
         self._batches.close()
         self._batches = Batches(self._sampler, self.settings, self.device)
+
+    def shorten_memory(self) -> None:
+        """Average as if training had only just begun, so that the model soon shows what new labels teach."""
+        self._averaged_from = max(self.steps - _SHORTEST_MEMORY, 0)
 
     def is_finite(self) -> bool:
         return bool(torch.stack([tensor.sum() for tensor in self._live]).isfinite().all())

@@ -22,11 +22,10 @@ from affseg.progress import Watcher
 from affseg.settings.choices import Choices, apply, value_of
 from affseg.settings.defaults import DataFacts
 from affseg.settings.schema import Settings
+from affseg.training.verdict import FEWEST_TO_COMPARE
 
 #: Of more validation data than this many voxels, a fixed random part is used, so that scoring stays quick.
 MOST_VOXELS = 2_500_000
-#: Fewer objects than this tell a better model or setting from a worse one only by chance.
-FEWEST_TO_COMPARE = 12
 _PIECE = {2: (512, 512), 3: (32, 256, 256)}
 _THRESHOLDS = (0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9)
 
@@ -135,7 +134,7 @@ def _cut(
         if not (cell & box).size:
             continue
         codes = pair.read_codes(box, sample)
-        codes[codes == UNFINISHED] = HIDDEN
+        codes[np.isin(codes, [UNFINISHED, *map(pair.coder.code_of, pair.accepted)])] = HIDDEN
         # A crop can cut an object into parts that nothing within it could join.
         whole = np.where(codes > 0, label(np.maximum(codes, 0)).astype(np.int32), codes)
         truth, inner = np.full_like(whole, HIDDEN), (cell & box).within(box)

@@ -7,11 +7,12 @@ from affseg.inference.whole import predict_image, predictor_for, segment_image
 from affseg.network.devices import choose_device
 from affseg.network.model import Model, load_model
 from affseg.progress import Watcher
-from affseg.settings.choices import Choices
+from affseg.settings.choices import Choices, checked, watershed_choices
 from affseg.store import tiff
 from affseg.store.atomic import replacing, scratch_beside
 from affseg.store.image import Image, Labels
 from affseg.store.opening import as_image, as_labels
+from affseg.store.project import Project, is_project
 from affseg.store.saving import check_output, save
 
 
@@ -19,7 +20,10 @@ def ready_model(model: Model | str | os.PathLike[str], choices: Choices, device:
     """A model, or the one at a path, with the user's watershed settings and on their device."""
     if isinstance(model, Model):
         return model.adjusted(choices, choose_device(device) if device else None)
-    return load_model(Path(model).expanduser(), choose_device(device)).adjusted(choices)
+    path = Path(model).expanduser()
+    if is_project(path):
+        choices = watershed_choices(checked(Project(path).manifest.choices)) | choices
+    return load_model(path, choose_device(device)).adjusted(choices)
 
 
 def predict_to(model: Model, image: Image, out: Path | None, watcher: Watcher, *, overwrite: bool) -> Image:
@@ -43,10 +47,10 @@ def segment_to(
     """The objects, written to `out` and opened from there, or in memory if there is no `out`; and their number."""
     predictor = predictor_for(model, image, watcher)
     if out is None:
-        segmentation, _ = segment_image(predictor, None, watcher)
+        segmentation = segment_image(predictor, None, watcher)
         return segmentation.objects, segmentation.count
     check_output(out, [image], overwrite=overwrite)
     with scratch_beside(out) as scratch:
-        segmentation, _ = segment_image(predictor, scratch, watcher)
+        segmentation = segment_image(predictor, scratch, watcher)
         save(segmentation.objects, out, watcher)
     return as_labels(out), segmentation.count

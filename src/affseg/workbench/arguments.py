@@ -7,7 +7,7 @@ from pydantic import ValidationError
 
 from affseg.annotation.pair import Pair
 from affseg.errors import InputError
-from affseg.store.image import Source
+from affseg.store.image import Image, Source
 from affseg.store.opening import as_image, as_labels
 from affseg.store.project import PairRecord, Project
 from affseg.workbench.data import Data, open_pair
@@ -54,7 +54,7 @@ def _pairs(
     if records and not labels and not masks and len(raws) in (0, len(records)):
         # Raw data given alone has moved, and is read as it was before.
         corrections = options.model_dump(exclude_none=True)
-        moved = [
+        moved: list[Image | None] = [
             as_image(raw, record.raw.source.model_copy(update={**corrections, "path": None}))
             for raw, record in zip(raws, records, strict=False)
         ]
@@ -66,7 +66,8 @@ def _pairs(
             f"There are {len(raws)} raw image(s), {len(labels)} of labels and {len(masks)} mask(s). "
             "Give labels for each raw image, and a mask for each or for none."
         )
-    pairs = []
+    # Labels that were painted in the project exist nowhere else, so new data joins them and does not replace them.
+    pairs = [open_pair(project, record) for record in records if project.painting_of(record)]
     for raw, ids, mask in zip(raws, labels, masks or [None] * len(raws), strict=True):
         image = as_image(raw, options)
         known = None if mask is None else as_labels(mask, like=image)

@@ -14,6 +14,9 @@ class TrainingControl:
         self.stopping = False
         self.wants_snapshot = False
         self.focus: BlockKey | None = None
+        #: Cleared while the preview has the processor, so that the two do not fight over it.
+        self.turn = threading.Event()
+        self.turn.set()
         self._changed = threading.Event()
 
     def pause(self) -> None:

@@ -1,15 +1,19 @@
 """The data of a project: open pairs on one side, references in `project.json` on the other."""
 
+import contextlib
+import hashlib
 from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
+from affseg.annotation.painting import Painting
 from affseg.annotation.pair import Pair
 from affseg.errors import InputError
 from affseg.progress import Watcher
 from affseg.store.image import Image, Labels, Source
 from affseg.store.opening import as_image, as_labels
-from affseg.store.project import PairRecord, Project, Reference, unused_path
-from affseg.store.saving import save
+from affseg.store.project import PairRecord, Project, Reference
+from affseg.store.saving import blocks_of, save
 
 #: An image without a file is copied into the project if it has at most this many bytes, unless told otherwise.
 COPY_LIMIT = 2**30
@@ -28,12 +32,7 @@ class MissingImage(InputError):
         self.reference = reference
         where = reference.source.path or reference.relative
         lost = f"is no longer at {where}" if where else "had no file, and was not copied into the project"
-        super().__init__(f"The project's {role} data {lost}. Say where it is now (--{role}).")
-
-
-def open_data(project: Project) -> Data:
-    manifest = project.manifest
-    return Data(*([open_pair(project, r) for r in records] for records in (manifest.training, manifest.validation)))
+        super().__init__(f"The project's {role} data {lost}. Say where it is now.")
 
 
 def open_pair(project: Project, record: PairRecord, raw: Image | None = None) -> Pair:
@@ -45,8 +44,26 @@ def open_pair(project: Project, record: PairRecord, raw: Image | None = None) ->
         return path, reference.source
 
     raw = raw or as_image(*located(record.raw, "raw"))
+    if folder := project.painting_of(record):
+        return Painting(folder, raw).pair
     mask = as_labels(*located(record.mask, "mask"), like=raw) if record.mask else None
     return Pair(raw, as_labels(*located(record.labels, "labels"), like=raw), mask, sparse=record.sparse)
+
+
+def relocate(project: Project, missing: Reference, path: Path) -> None:
+    """Record that an image of the project is now at `path`, once it is seen to fit its pair."""
+    found = project.refer_to(missing.source.model_copy(update={"path": str(path.resolve())}))
+
+    def mended(record: PairRecord) -> PairRecord:
+        changes = {role: found for role in ("raw", "labels", "mask") if getattr(record, role) == missing}
+        if changes:
+            # Another image of the pair may be missing too, and is asked for next.
+            with contextlib.suppress(MissingImage):
+                open_pair(project, record.model_copy(update=changes))
+        return record.model_copy(update=changes)
+
+    as_image(path)
+    project.update(**{part: tuple(map(mended, getattr(project.manifest, part))) for part in ("training", "validation")})
 
 
 def stored_bytes(image: Image | Labels) -> int:
@@ -62,9 +79,12 @@ def record_data(project: Project, data: Data, watcher: Watcher, copy_limit: floa
         if stored_bytes(image) > copy_limit:
             watcher.notice(f"{image.name} has no file and is not copied, so the project will ask for it when reopened.")
             return Reference(source=image.source)
-        path = unused_path(project.copies, role, ".zarr")
-        save(image, path, watcher)
-        return project.refer_to(Source(path=str(path)))
+        # Named by its content, so that pressing Train again copies only what has changed.
+        whole = type(image)(image.stored, Source(axes=image.axes))
+        path = project.copies / f"{role}-{_digest(whole)}.zarr"
+        if not path.exists():
+            save(whole, path, watcher)
+        return project.refer_to(image.source.model_copy(update={"path": str(path), "axes": None}))
 
     def record(pair: Pair) -> PairRecord:
         mask = refer(pair.mask, "mask") if pair.mask else None
@@ -73,5 +93,19 @@ def record_data(project: Project, data: Data, watcher: Watcher, copy_limit: floa
         )
 
     project.update()
-    project.update(training=tuple(map(record, data.training)), validation=tuple(map(record, data.validation)))
+    earlier, training = project.manifest.training, tuple(map(record, data.training))
+    # Cells are held back by the number of their pair, which now may stand for another image.
+    is_same = all(
+        old.raw.relative == new.raw.relative or old.labels == new.labels
+        for old, new in zip(earlier, training, strict=False)
+    )
+    held_back = project.manifest.held_back if is_same else None
+    project.update(training=training, validation=tuple(map(record, data.validation)), held_back=held_back)
     project.delete_unused_copies()
+
+
+def _digest(image: Image | Labels) -> str:
+    digest = hashlib.sha256(repr((image.describe(), image.frame, image.dtype)).encode())
+    for sample, box in blocks_of(image):
+        digest.update(image.read(box, sample).tobytes())
+    return digest.hexdigest()[:12]

@@ -1,7 +1,10 @@
 """Training a project from start to end. The window runs this in a thread, and the command line directly."""
 
+import time
+from collections.abc import Sequence
 from dataclasses import dataclass
 
+from affseg.annotation.painting import Painting
 from affseg.errors import InputError
 from affseg.network.devices import choose_device, describe_device, driver_advice
 from affseg.network.model import Model, ModelInfo
@@ -11,12 +14,14 @@ from affseg.settings.choices import Choices
 from affseg.settings.defaults import choose_settings, continue_settings
 from affseg.store.project import Project
 from affseg.training.checkpoints import last_checkpoint
-from affseg.training.events import Budget, Finished, Paused, Started
+from affseg.training.events import Budget, Finished, LabelsRead, Paused, Started
 from affseg.training.material import Material, Surveys
 from affseg.training.run import TrainingRun
 from affseg.training.trainer import Trainer
 from affseg.workbench.control import TrainingControl
 from affseg.workbench.data import COPY_LIMIT, Data, record_data
+
+_EDIT_SECONDS = 0.3
 
 
 @dataclass(frozen=True)
@@ -26,12 +31,15 @@ class TrainingRequest:
     budget: Budget
     device: str | None = None
     copy_limit: float = COPY_LIMIT
+    #: Those of the training pairs that may be painted on while training runs.
+    paintings: Sequence[Painting] = ()
 
 
 class TrainingJob:
     def __init__(self, project: Project, request: TrainingRequest, control: TrainingControl, report: Report) -> None:
         self._project, self._request, self._control, self._listener = project, request, control, report
         self._watcher = Watcher(self._report, control.token)
+        self._edits_due = 0.0
         #: Set while steps are being taken. Other threads may only `freeze` it.
         self.trainer: Trainer | None = None
 
@@ -41,6 +49,7 @@ class TrainingJob:
         try:
             self.trainer = run.trainer
             reason = self._train(run)
+            self._absorb_edits(run)
             model = run.finish()
         except (Cancelled, InputError, KeyboardInterrupt):
             run.save()
@@ -56,6 +65,9 @@ class TrainingJob:
         device = choose_device(request.device)
         if advice := driver_advice():
             watcher.notice(advice)
+        for painting in request.paintings:
+            painting.finish_object()
+            painting.take_edits()
         surveys = Surveys(request.data.training, request.data.validation, watcher)
         raw = request.data.training[0].raw
         if checkpoint := last_checkpoint(project.checkpoints, watcher):
@@ -70,15 +82,19 @@ class TrainingJob:
             voxel_size=raw.voxel_size,
             unit=raw.unit,
         )
-        earlier_cells = project.manifest.held_back if checkpoint else None
-        material = Material(surveys, settings, earlier_cells, request.choices, watcher)
+        project.update(choices=request.choices)
         record_data(project, request.data, watcher, request.copy_limit)
-        project.update(choices=request.choices, held_back=material.held_back)
+        material = Material(
+            surveys, settings, project.manifest.held_back if checkpoint else None, request.choices, watcher
+        )
+        project.update(held_back=material.held_back)
         trainer = Trainer(info, material.sampler, device, watcher)
         run = TrainingRun(project, material, trainer, checkpoint, request.budget, watcher)
         self._report(
             Started(settings, describe_device(device), count_parameters(settings, raw.channels), trainer.steps)
         )
+        run.is_annotating = bool(request.paintings)
+        self._report(LabelsRead(material.facts.objects, material.held_boxes))
         return run
 
     def _train(self, run: TrainingRun) -> str:
@@ -88,19 +104,29 @@ class TrainingJob:
             if control.stopping and run.trainer.steps:
                 return "Stopped."
             run.focus = control.focus
+            if time.monotonic() >= self._edits_due:
+                self._absorb_edits(run)
             if control.wants_snapshot:
                 control.wants_snapshot = False
                 run.snapshot()
             if control.paused and not control.stopping:
                 if not is_resting:
-                    run.save()
+                    run.pause()
                     self._report(Paused(run.trainer.steps))
                 is_resting = True
                 control.wait()
             else:
                 is_resting = False
+                control.turn.wait()
                 run.advance()
         return reason
+
+    def _absorb_edits(self, run: TrainingRun) -> None:
+        pairs, started = list(self._request.data.training), time.monotonic()
+        edits = [(pairs.index(p.pair), *edit) for p in self._request.paintings for edit in p.take_edits()]
+        if edits:
+            run.absorb(edits, self._request.choices)
+        self._edits_due = started + _EDIT_SECONDS
 
     def _report(self, event: Event) -> None:
         if isinstance(event, Notice | Started | Finished):
@@ -113,5 +139,5 @@ def _check_continuable(trained: ModelInfo, data: Data) -> None:
     if (raw.channels, len(raw.shape)) != (trained.channels, len(trained.voxel_size)):
         raise InputError(
             f"This project's network was trained on {len(trained.voxel_size)}D images with {trained.channels} "
-            f"channel(s), but {raw.name} is {raw.describe()}. Start a new project for it."
+            f"channel(s), but {raw.name} is {raw.describe()}. Start training over, or use a new project."
         )

@@ -1,0 +1,131 @@
+"""Labels that are painted inside a project: saved as they change, and told to whoever learns from them."""
+
+from __future__ import annotations
+
+import threading
+import time
+from pathlib import Path
+
+import numpy as np
+
+from affseg.annotation.paint_cache import PaintCache
+from affseg.annotation.pair import Pair, split_box
+from affseg.annotation.survey import block_grid
+from affseg.errors import InputError
+from affseg.geometry import Box, format_shape
+from affseg.ops.codes import BACKGROUND
+from affseg.progress import Watcher
+from affseg.store.atomic import replacing
+from affseg.store.image import Image, Labels, Source, StoredArray, standard_axes, standard_index, standard_shape
+from affseg.store.zarr_write import create_group, create_image, open_for_writing
+
+#: An object that has not been touched for this long is taken to be finished.
+_IDLE_SECONDS = 8.0
+
+
+class Painting:
+    """The object ids and the known mask of one raw image, each behind a `PaintCache`."""
+
+    def __init__(self, folder: Path, raw: Image) -> None:
+        self.folder = folder
+        self._stored = open_for_writing(folder / "labels")
+        self.ids = PaintCache(self._stored, self._ids_edited)
+        self.known = PaintCache(open_for_writing(folder / "known"), self._edited)
+        if self.ids.shape != standard_shape(raw):
+            raise InputError(
+                f"The labels in {folder} were painted on an image of shape {format_shape(self.ids.shape)}, "
+                f"but {raw.name} is {raw.describe()}. Choose the image that they were painted on."
+            )
+        labels, mask = (
+            Labels(StoredArray(cache, f"painted on {raw.name}", standard_axes(raw)), Source(path=str(folder / name)))
+            for cache, name in ((self.ids, "labels"), (self.known, "known"))
+        )
+        self.pair = Pair(raw, labels, mask, sparse=True)
+        self._saved_notes: dict = dict(self._stored.attrs)
+        self.pair.accepted = frozenset(self._saved_notes.get("accepted", ()))
+        self._largest_id: int = self._saved_notes.get("largest_id", 0)
+        self._edits: set[tuple[int, Box]] = set()
+        self._unfinished_in: set[tuple[int, Box]] = set()
+        self._last_stroke = 0.0
+        #: Grows with every edit.
+        self.edit_count = 0
+        self._lock, self._flushing = threading.RLock(), threading.Lock()
+
+    def unused_id(self) -> int:
+        return self._largest_id + 1
+
+    def finish_object(self) -> None:
+        """Take the object that was being painted to be whole, so that its outline is learned."""
+        with self._lock:
+            self.pair.unfinished = None
+            self._edits |= self._unfinished_in
+            self._unfinished_in = set()
+
+    def mark_accepted(self, ids: set[int]) -> None:
+        """Note that these objects are the network's own work, so that it is never scored on them."""
+        self.pair.accepted |= ids
+
+    def take_edits(self) -> set[tuple[int, Box]]:
+        """The samples and boxes that have changed since the last call."""
+        with self._lock:
+            if self.pair.unfinished and time.monotonic() - self._last_stroke > _IDLE_SECONDS:
+                self.finish_object()
+            edits, self._edits = self._edits, set()
+        return edits
+
+    def flush(self) -> None:
+        with self._flushing:
+            # The notes go first: an id that is noted but not painted does no harm, while the reverse would.
+            notes: dict = {"largest_id": self._largest_id, "accepted": sorted(self.pair.accepted)}
+            if not notes.items() <= self._saved_notes.items():
+                self._stored.update_attributes(dict(notes))
+                self._saved_notes = notes
+            self.ids.flush()
+            self.known.flush()
+
+    def _edited(self, box: Box, values: np.ndarray) -> set[tuple[int, Box]]:
+        samples, space = split_box(self.pair.labels, box)
+        places = {(sample, space) for sample in samples}
+        with self._lock:
+            self._edits |= places
+            self.edit_count += 1
+        return places
+
+    def _ids_edited(self, box: Box, values: np.ndarray) -> None:
+        if not values.size:
+            return
+        painted = int(values.max())
+        with self._lock:
+            self._largest_id = max(self._largest_id, painted)
+            is_stroke = 0 < painted == values.min() and painted not in self.pair.accepted
+            if is_stroke and painted != self.pair.unfinished:
+                self.finish_object()
+                self.pair.unfinished = painted
+            places = self._edited(box, values)
+            if self.pair.unfinished:
+                self._unfinished_in |= places
+                self._last_stroke = time.monotonic()
+
+
+def create_painting(folder: Path, raw: Image, start: Pair | None, watcher: Watcher) -> Painting:
+    """New, empty labels for `raw`; or a copy of those of `start`, whose files are only read."""
+    axes, shape, chunks = standard_axes(raw), standard_shape(raw), (1, 256, 256)
+    with replacing(folder) as scratch:
+        create_group(scratch)
+        ids = create_image(scratch / "labels", axes, shape, np.uint32, raw.frame, chunks, **{"image-label": {}})
+        known = create_image(scratch / "known", axes, shape, np.uint8, raw.frame, chunks)
+        largest = 0
+        if start:
+            grid = block_grid(len(raw.shape))
+            cells = start.labelled_cells(grid)
+            if not start.sparse:
+                cells = [(sample, cell) for sample in range(raw.samples) for cell in start.region.cells(grid)]
+            for done, (sample, cell) in enumerate(cells, 1):
+                box = cell & raw.box
+                codes, index = start.read_codes(box, sample), standard_index(raw, box, sample)
+                # Where labels are complete, erasing an object leaves background.
+                ids[index], known[index] = np.maximum(codes, 0), codes == BACKGROUND if start.sparse else codes >= 0
+                largest = max(largest, int(codes.max()))
+                watcher.progress("Copying the labels", done, len(cells))
+        ids.update_attributes({"largest_id": largest})
+    return Painting(folder, raw)

@@ -1,0 +1,231 @@
+"""The Annotate step: painting objects and background, and what the labels' checks found."""
+
+import itertools
+from collections.abc import Callable
+
+from qtpy.QtCore import QTimer
+from qtpy.QtWidgets import QWidget
+
+from affseg.annotation.checks import Finding
+from affseg.geometry import Box
+from affseg.gui.box_tool import BoxTool
+from affseg.gui.context import Context
+from affseg.gui.data_section import DataSection
+from affseg.gui.guides import Guides
+from affseg.gui.paint_layers import PaintLayers
+from affseg.gui.widgets import Button, Fold, Section, Text, column, row
+from affseg.progress import Progress
+from affseg.training.events import LabelsRead
+from affseg.workbench.events import Checked, PaintingOpened
+from affseg.workbench.jobs import Ended
+from affseg.workbench.preview import View
+
+_RECHECK_MILLISECONDS = 700
+
+
+class AnnotateSection(Section):
+    def __init__(self, context: Context, data: DataSection, guides: Guides) -> None:
+        super().__init__()
+        self._context, self._data = context, data
+        self._tool = BoxTool(context, guides)
+        self._checked_edits = 0
+        self.start = Button(
+            "Start annotating",
+            "Make a layer to paint on that is saved as you go. Chosen labels are copied in; their file is not changed.",
+            self._start,
+        )
+        self.new_object = Button(
+            "New object", "Paint one more object, in a new colour. Key: N", self._on(PaintLayers.new_object)
+        )
+        self.background = Button(
+            "Background", "Brush where there is no object. Key: G", self._on(PaintLayers.background)
+        )
+        self.accept = Button(
+            "Accept",
+            "Click an outlined object that is right, or drag a box around several, to make them labels. "
+            "Shift-A accepts all in view.",
+            lambda: self._toggle(self.accept, "ids", self._accept),
+        )
+        self.complete_box = Button(
+            "Box is complete",
+            "Drag a box in which you have painted every object. The rest of it becomes background.",
+            lambda: self._toggle(self.complete_box, "known", self._complete),
+        )
+        self.complete_plane = Button(
+            "Plane is complete",
+            "You have painted every object on this plane. The rest of it becomes background.",
+            self._complete_plane,
+        )
+        for button in (self.accept, self.complete_box):
+            button.setCheckable(True)
+        self._tools = column(
+            row(self.new_object, self.background, self.accept), row(self.complete_box, self.complete_plane)
+        )
+        self.counts = Text()
+        self.findings: list[tuple[Finding, Button]] = []
+        self._advice = column()
+        self.checks = Fold("", "Things in the labels that would teach the network something wrong.", self._advice)
+        self.fill("Annotate", self.counts, self.start, self._tools, self.checks)
+        self.checks.hide()
+
+        for key, action in {
+            "N": self.new_object.click,
+            "G": self.background.click,
+            "Shift-A": self._accept_view,
+        }.items():
+            self._bind(key, action)
+        self._tool.released.connect(self._tool_released)
+        context.happened.connect(self._follow)
+        context.changed.connect(self._update)
+        context.choices_changed.connect(self._check)
+        data.data_changed.connect(self._check)
+        self._recheck = QTimer(self, interval=_RECHECK_MILLISECONDS)
+        self._recheck.timeout.connect(self._check_if_edited)
+        self._recheck.start()
+        self._check()
+
+    def _bind(self, key: str, action: Callable[[], object]) -> None:
+        viewer = self._context.viewer
+        viewer.bind_key(key, lambda _: action(), overwrite=True)
+        self._context.on_close(lambda: viewer.bind_key(key, None, overwrite=True))
+
+    def _on(self, action: Callable[[PaintLayers], None]) -> Callable[[], None]:
+        def run() -> None:
+            if layers := self._data.paint_layers:
+                self._tool.release()
+                action(layers)
+
+        return run
+
+    def _start(self) -> None:
+        self._data.settle()
+        if anchor := self._context.anchor:
+            with self._context.reporting():
+                self._context.bench.start_annotating(anchor.image, self._data.pair)
+
+    def _toggle(self, button: Button, layer: str, action: Callable[[View], None]) -> None:
+        if button.isChecked() and (layers := self._data.paint_layers):
+            self._tool.take_up(getattr(layers, layer), action)
+            button.setChecked(True)
+        else:
+            self._tool.release()
+
+    def _tool_released(self) -> None:
+        self.accept.setChecked(False)
+        self.complete_box.setChecked(False)
+
+    def _accept(self, chosen: View) -> None:
+        with self._context.reporting():
+            if (layers := self._data.paint_layers) and not layers.accept(chosen):
+                self._context.message.emit(
+                    "Nothing was accepted: it is painted already, or cut off by the view.", False
+                )
+
+    def _accept_view(self) -> None:
+        if self._context.view and (layers := self._data.paint_layers):
+            self._context.viewer.layers.selection.active = layers.ids
+            self._accept(self._context.view)
+
+    def _complete(self, region: View) -> None:
+        with self._context.reporting():
+            if layers := self._data.paint_layers:
+                self._context.viewer.layers.selection.active = layers.known
+                layers.mark_complete(region)
+        self._tool.release()
+
+    def _complete_plane(self) -> None:
+        if view := self._context.view:
+            spans = [
+                (a, a + 1) if n == 1 else (0, m)
+                for a, n, m in zip(view.box.start, view.box.shape, view.image.shape, strict=True)
+            ]
+            self._complete(View(view.image, view.sample, Box(*zip(*spans, strict=True))))
+
+    def _check(self) -> None:
+        bench = self._context.bench
+        self._checked_edits = sum(painting.edit_count for painting in bench.paintings)
+        if not bench.data.training:
+            self.counts.say("no labels yet" if self._context.anchor else "")
+            self._list(())
+        elif not bench.is_training:
+            bench.check_labels()
+
+    def _check_if_edited(self) -> None:
+        bench = self._context.bench
+        is_busy = bench.is_training or bench.jobs.is_running("check") or bench.is_closed
+        if not is_busy and self._checked_edits != sum(painting.edit_count for painting in bench.paintings):
+            self._check()
+
+    def _follow(self, kind: str, event: object) -> None:
+        match event:
+            case Checked(facts=facts, findings=findings):
+                self.counts.say(f"{_objects(facts.objects)}, about {facts.diameter:.0f} pixels across")
+                self._list(findings)
+            case LabelsRead(objects, held_back):
+                self.counts.say(_objects(objects) + "; yellow boxes are kept for scoring" * bool(held_back))
+                if self._checked_edits != sum(painting.edit_count for painting in self._context.bench.paintings):
+                    self._list(())
+            case Ended(error=str(error)) if kind == "check":
+                self.counts.say(
+                    "paint a few objects, then press Train" if "empty" in error and self._data.paint_layers else error
+                )
+                self._list(())
+            case Progress(task, done, total) if kind == "annotate":
+                self.counts.say(f"{task}: {done / total:.0%}")
+            case PaintingOpened():
+                self.new_object.block(None)
+                self.new_object.click()
+
+    def _list(self, findings: tuple[Finding, ...]) -> None:
+        if findings == tuple(finding for finding, _ in self.findings):
+            return
+        for old in [child for child in self._advice.children() if isinstance(child, QWidget)]:
+            old.hide()
+            old.deleteLater()
+        self.findings = [(finding, self._go_button(finding)) for finding in findings]
+        for finding, button in self.findings:
+            self._advice.layout().addWidget(row(Text(finding.text), button))
+        self.checks.retitle(f"⚠ {len(findings)} thing{'s' * (len(findings) != 1)} to check in the labels")
+        self.checks.setVisible(bool(findings))
+
+    def _go_button(self, finding: Finding) -> Button:
+        places = itertools.cycle(finding.places)
+
+        def go() -> None:
+            number, sample, voxel = next(places)
+            context = self._context
+            raw = context.bench.data.training[number].raw
+            if context.anchor and context.anchor.image is raw:
+                context.anchor.go_to(context.viewer, voxel, sample)
+                self._zoom_in()
+            else:
+                context.message.emit(f"This is at {voxel} in {raw.name}, which is not the chosen raw image.", False)
+
+        button = Button("Show", "Go to the place. Press again for the next one.", go)
+        button.setFixedWidth(52)
+        return button
+
+    def _zoom_in(self) -> None:
+        viewer, anchor = self._context.viewer, self._context.anchor
+        if anchor:
+            viewer.scene.camera.zoom = max(
+                viewer.scene.camera.zoom, min(viewer.canvas.size) / 150 / anchor.layer.scale[-1]
+            )
+
+    def _update(self) -> None:
+        context, is_annotating = self._context, self._data.paint_layers is not None
+        self.start.setVisible(not is_annotating)
+        self._tools.setVisible(is_annotating)
+        self.start.block(
+            self._data.problem
+            or ("Open an image first." if not context.anchor else None)
+            or ("Stop training first." if context.bench.is_training else None)
+            or ("The layer is being made." if context.bench.jobs.is_running("annotate") else None)
+        )
+        self.accept.block(
+            None if context.bench.previewed else "There are no outlines to accept yet. Press Train first."
+        )
+
+
+def _objects(count: int) -> str:
+    return f"{count} object{'s' * (count != 1)}"

@@ -1,0 +1,63 @@
+"""Array-likes that present stored arrays to napari without copying them."""
+
+from typing import Any
+
+import dask.array
+import numpy as np
+
+
+class Rearranged:
+    """`array`, whose axes are `axes`, seen with the axes `wanted`; those that it lacks have length 1."""
+
+    def __init__(self, array: Any, axes: str, wanted: str) -> None:
+        self._array, self._axes, self._wanted = array, axes, wanted
+        self.shape = tuple(array.shape[axes.index(axis)] if axis in axes else 1 for axis in wanted)
+        self.dtype, self.ndim, self.size = array.dtype, len(wanted), array.size
+
+    def __getitem__(self, index: Any) -> np.ndarray:
+        inner, shown, stored = self._translate(index)
+        data = np.asarray(self._array[inner])
+        return _reorder(data, stored, shown) if shown else data
+
+    def __setitem__(self, index: Any, values: Any) -> None:
+        inner, shown, stored = self._translate(index)
+        self._array[inner] = _reorder(np.asarray(values), shown, stored) if shown and np.ndim(values) else values
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        return np.asarray(self[()], dtype)
+
+    def _translate(self, index: Any) -> tuple[tuple[Any, ...], str, str]:
+        """The index into the array; and the axes that slices leave, in our order and in the array's."""
+        parts = index if isinstance(index, tuple) else (index,)
+        by_axis = dict.fromkeys(self._wanted, slice(None)) | dict(zip(self._wanted, parts, strict=False))
+        shown = "".join(axis for axis, part in by_axis.items() if isinstance(part, slice))
+        return tuple(by_axis[axis] for axis in self._axes), shown, "".join(a for a in self._axes if a in shown)
+
+
+def rearranged(array: Any, axes: str, wanted: str) -> Any:
+    if isinstance(array, np.ndarray | dask.array.Array):
+        return _reorder(array, axes, wanted)
+    return array if axes == wanted else Rearranged(array, axes, wanted)
+
+
+def sliceable(array: Any) -> Any:
+    """A numpy or dask array, which can be cut without reading it."""
+    if isinstance(array, np.ndarray | dask.array.Array):
+        return array
+    return dask.array.from_array(array, chunks=getattr(array, "chunks", "auto"), name=False)
+
+
+def as_colours(channels: Any, axis: int, count: int) -> Any:
+    """The first `count` of the `channels` along `axis`, as red, green and blue on a last axis.
+
+    Two channels become magenta and green, which add up to white and are told apart by colour-blind eyes too.
+    """
+    picks = [0, 1, 2] if count >= 3 else [0, count - 1, 0]
+    return np.stack([sliceable(channels)[(slice(None),) * axis + (pick,)] for pick in picks], axis=-1)
+
+
+def _reorder(data: Any, axes: str, wanted: str) -> Any:
+    data = data[tuple(slice(None) if axis in wanted else 0 for axis in axes)]
+    left = [axis for axis in axes if axis in wanted]
+    data = data.transpose([left.index(axis) for axis in wanted if axis in left])
+    return data[tuple(slice(None) if axis in left else None for axis in wanted)]

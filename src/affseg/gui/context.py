@@ -1,0 +1,91 @@
+"""What the sections of the panel share, and the one bridge from the workbench's threads to Qt's."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from qtpy.QtCore import QObject, QTimer, Signal
+
+from affseg.errors import UserError, explain
+from affseg.gui.anchor import Anchor
+from affseg.gui.outputs import OutputLayers
+from affseg.progress import Notice
+from affseg.settings.choices import Choices
+from affseg.workbench.jobs import Ended
+from affseg.workbench.preview import View
+from affseg.workbench.workbench import Workbench
+
+_POLL_MILLISECONDS = 40
+
+
+class Context(QObject):
+    #: The kind of a job, and one of its events.
+    happened = Signal(str, object)
+    #: Something changed that decides which controls can be used, or what they show.
+    changed = Signal()
+    choices_changed = Signal()
+    view_changed = Signal()
+    #: A sentence for the user, and whether it tells of a failure.
+    message = Signal(str, bool)
+
+    def __init__(self, viewer: Any, bench: Workbench, parent: QObject) -> None:
+        super().__init__(parent)
+        self.viewer, self.bench = viewer, bench
+        self.outputs = OutputLayers(viewer)
+        self.anchor: Anchor | None = None
+        self.view: View | None = None
+        self.wants_preview = True
+        self._cleanups: list[Callable[[], object]] = []
+        self._timer = QTimer(self)
+        self._timer.timeout.connect(self._poll)
+        self._timer.start(_POLL_MILLISECONDS)
+
+    @contextlib.contextmanager
+    def reporting(self) -> Iterator[None]:
+        """Around a user's action: a failure becomes a sentence in the panel, which stays usable."""
+        self.message.emit("", False)
+        try:
+            yield
+        except (UserError, OSError) as error:
+            self.message.emit(explain(error), True)
+        self.changed.emit()
+
+    def choose(self, choices: Choices) -> None:
+        with self.reporting():
+            self.bench.choose(choices)
+        self.choices_changed.emit()
+
+    def listen(self, emitter: Any, callback: Callable[..., object]) -> None:
+        """Connect to one of napari's events until the panel closes."""
+        emitter.connect(callback)
+        self.on_close(lambda: emitter.disconnect(callback))
+
+    def on_close(self, cleanup: Callable[[], object]) -> None:
+        self._cleanups.append(cleanup)
+
+    def close(self) -> None:
+        """Safe to call twice, and after Qt has deleted the widgets."""
+        with contextlib.suppress(RuntimeError):
+            self._timer.stop()
+        while self._cleanups:
+            self._cleanups.pop()()
+        self.bench.close()
+
+    def _poll(self) -> None:
+        if self.anchor and self.anchor.layer not in self.viewer.layers:
+            self.anchor = None
+        # Reading the view here catches every way of changing it, and at no more than this pace.
+        view = self.anchor.view(self.viewer) if self.anchor else None
+        self.bench.look_at(view, preview=self.wants_preview and self.bench.has_model)
+        if view != self.view:
+            self.view = view
+            self.view_changed.emit()
+        events = self.bench.poll()
+        for kind, event in events:
+            if isinstance(event, Notice):
+                self.message.emit(event.text, False)
+            elif isinstance(event, Ended) and event.error and kind != "check":
+                self.message.emit(event.error, True)
+            self.happened.emit(kind, event)
+        if events:
+            self.changed.emit()

@@ -1,0 +1,89 @@
+"""Forms made from the declarations of the settings."""
+
+from typing import Any, Literal, get_args, get_origin
+
+from magicgui.widgets import CheckBox, ComboBox, Container, LineEdit, SpinBox
+from qtpy.QtWidgets import QWidget
+
+from affseg.errors import InputError
+from affseg.gui.context import Context
+from affseg.gui.widgets import Button, column, set_tooltip
+from affseg.settings.choices import FIELDS, apply, checked, format_value, value_of
+from affseg.settings.schema import Settings
+from affseg.training.events import Started, Validated
+from affseg.workbench.events import Checked, ModelReady
+
+
+class SettingsForm:
+    """The settings of one section. It shows the values in force; changing one makes it the user's choice."""
+
+    def __init__(self, context: Context, section: str, *, without: tuple[str, ...] = ()) -> None:
+        self._context, self._settings = context, Settings()
+        self.fields = {key: _field(key) for key in FIELDS if key.startswith(f"{section}.") and key not in without}
+        self._container = Container(widgets=list(self.fields.values()))
+        self._container.margins = (12, 0, 0, 0)
+        self._container.native.layout().setSpacing(2)
+        for key, field in self.fields.items():
+            # Text counts once it is complete, not at every key.
+            signal = field.native.editingFinished if isinstance(field, LineEdit) else field.changed
+            signal.connect(lambda *_, key=key: self._edited(key))
+        self.reset = Button("Back to automatic", "Forget what you changed here.", self._reset)
+        self.widget: QWidget = column(self._container.native, self.reset)
+        context.happened.connect(self._follow)
+        context.choices_changed.connect(self._show)
+        self._show()
+
+    def _follow(self, kind: str, event: object) -> None:
+        if isinstance(event, Checked | Started | Validated | ModelReady):
+            self._settings = event.model.settings if isinstance(event, ModelReady) else event.settings
+            self._show()
+
+    def _shown_value(self, key: str) -> Any:
+        value = value_of(apply(self._settings, self._context.bench.choices), key)
+        return format_value(value) if isinstance(self.fields[key], LineEdit) else value
+
+    def _show(self) -> None:
+        choices = self._context.bench.choices
+        for key, field in self.fields.items():
+            is_being_typed = isinstance(field, LineEdit) and field.native.hasFocus() and field.native.isModified()
+            if not is_being_typed and field.value != (value := self._shown_value(key)):
+                with field.changed.blocked():
+                    field.value = value
+            if field.native.font().bold() != (key in choices):
+                field.native.setStyleSheet("font-weight: bold;" if key in choices else "")
+        self.reset.block(None if choices.keys() & self.fields.keys() else "All of these are automatic already.")
+
+    def _edited(self, key: str) -> None:
+        field = self.fields[key]
+        if isinstance(field, LineEdit):
+            field.native.setModified(False)
+        if field.value == self._shown_value(key):
+            return
+        try:
+            self._context.choose(self._context.bench.choices | checked({key: field.value}))
+        except InputError as error:
+            self._context.message.emit(str(error), True)
+            self._show()
+
+    def _reset(self) -> None:
+        self._context.choose({key: v for key, v in self._context.bench.choices.items() if key not in self.fields})
+
+
+def _field(key: str) -> Any:
+    declared = FIELDS[key]
+    kind, title = declared.annotation, declared.title or key
+    field: Any
+    if kind is bool:
+        field = CheckBox(text=title)
+    elif get_origin(kind) is Literal:
+        field = ComboBox(label=title, choices=get_args(kind))
+    elif kind is int:
+        limits = {
+            name: getattr(rule, name) for rule in declared.metadata for name in ("ge", "le") if hasattr(rule, name)
+        }
+        field = SpinBox(label=title, value=declared.default, min=limits["ge"], max=limits["le"])
+        field.native.setKeyboardTracking(False)
+    else:
+        field = LineEdit(label=title)
+    set_tooltip(field.native, f"{declared.description} ({key})")
+    return field

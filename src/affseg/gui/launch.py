@@ -1,0 +1,39 @@
+"""Opening napari with the panel."""
+
+from pathlib import Path
+from typing import Any
+
+import napari
+from napari.layers import Layer
+
+from affseg.gui.layers import layers_of
+from affseg.gui.panel import Panel
+from affseg.gui.samples import sample_layers
+from affseg.settings.choices import Choices
+from affseg.store.image import Image, Labels
+
+
+def open_window(
+    project: Path | None = None,
+    raw: Image | None = None,
+    labels: Labels | None = None,
+    sample: str | None = None,
+    choices: Choices | None = None,
+    device: str | None = None,
+) -> tuple[Any, Panel]:
+    """The viewer and its panel, showing what was given."""
+    viewer = napari.Viewer(title="napari-affseg")
+    panel = viewer.window.add_plugin_dock_widget("napari-affseg", "Train and segment")[1]
+    if project:
+        panel.open_project(project)
+    panel.desk.configure(choices or {}, device)
+    layers = sample_layers(sample) if sample else []
+    for name, raster in (("raw", raw), ("labels", labels)):
+        layers += layers_of(raster, name) if raster else []
+    for data in layers:
+        viewer.add_layer(Layer.create(*data))
+    return viewer, panel
+
+
+def run_window() -> None:
+    napari.run()

@@ -1,0 +1,147 @@
+"""Images and labels as napari layers, and any napari layer as an image or labels."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from affseg.errors import InputError
+from affseg.gui.arrays import as_colours, rearranged, sliceable
+from affseg.store.axes import guess_axes, letters_of, unit_of
+from affseg.store.image import Image, Labels, Raster, Source, StoredArray, standard_axes
+from affseg.store.opening import as_image, as_labels
+
+LayerData = tuple[Any, dict[str, Any], str]
+
+_ORIGIN = "affseg"
+_COLOURS = ("green", "magenta", "cyan", "yellow", "red", "blue")
+
+
+@dataclass(frozen=True, eq=False)
+class _Origin:
+    """The image that one of our layers shows, or shows a channel of, for as long as its data is `shown`."""
+
+    raster: Raster
+    shown: Any
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "_Origin":
+        return self
+
+
+def layers_of(raster: Raster, name: str) -> list[LayerData]:
+    """Lazy layers in their place in the world: one for labels, and one for each channel of an image."""
+    axes, leading = standard_axes(raster), raster.samples > 1
+    stored = [raster.stored.array, *raster.stored.coarser_levels]
+
+    def layer(levels: list[Any], kind: str, title: str, **options: Any) -> LayerData:
+        # napari lets no one paint on multiscale labels, where it would let strokes on a file fail or vanish.
+        multiscale = len(levels) > 1 or (kind == "labels" and not isinstance(levels[0], np.ndarray))
+        keywords = {
+            "name": title,
+            "scale": (1,) * leading + raster.voxel_size,
+            "translate": (0,) * leading + raster.offset,
+            "multiscale": multiscale,
+            "metadata": {_ORIGIN: _Origin(raster, levels[0]), **options.pop("metadata", {})},
+            **({"units": ("pixel",) * leading + (raster.unit,) * len(raster.shape)} if raster.unit else {}),
+        }
+        return levels if multiscale else levels[0], keywords | options, kind
+
+    if isinstance(raster, Labels):
+        levels = [rearranged(sliceable(level), raster.axes, axes) for level in stored]
+        return [layer([a if a.dtype.kind in "iu" else a.astype(np.int64) for a in levels], "labels", name)]
+    levels = [rearranged(sliceable(level), raster.axes, "c" + axes) for level in stored]
+    if offsets := raster.stored.attributes.get("offsets"):
+        titles = raster.stored.attributes.get("channel_names") or range(len(levels[0]))
+        nearest = sum(np.abs(offset).sum() == 1 for offset in offsets) or 1
+        others = [
+            layer(
+                [a[c] for a in levels],
+                "image",
+                f"{name}: {title}",
+                visible=False,
+                metadata={"offsets": offsets[c : c + 1]},
+            )
+            for c, title in enumerate(titles)
+            if c >= nearest
+        ]
+        colours = [as_colours(a, 0, nearest) for a in levels]
+        return [*others, layer(colours, "image", name, rgb=True, metadata={"offsets": offsets[:nearest]})]
+    if len(levels[0]) == 1:
+        return [layer([a[0] for a in levels], "image", name, rgb=False)]
+    return [
+        layer(
+            [a[c] for a in levels], "image", f"{name} [{c}]", rgb=False, blending="additive", colormap=_COLOURS[c % 6]
+        )
+        for c in range(len(levels[0]))
+    ]
+
+
+def image_of(layer: Any, axes: str | None = None, channels: tuple[int, ...] | None = None) -> Image:
+    """The image that a layer shows, where the layer shows it. A channel that we split off stands for them all."""
+    image = as_image(_data_of(layer), Source(axes=axes, channels=channels))
+    return Image(image.stored, _placed(image, layer))
+
+
+def labels_of(layer: Any, like: Raster | None = None) -> Labels:
+    labels = as_labels(_data_of(layer), like=like)
+    return Labels(labels.stored, _placed(labels, layer))
+
+
+def origin_of(layer: Any) -> Raster | None:
+    origin = layer.metadata.get(_ORIGIN)
+    return origin.raster if isinstance(origin, _Origin) and origin.shown is full_size(layer) else None
+
+
+def layer_axes(layer: Any, raster: Raster) -> str:
+    """The letters of the layer's own dimensions."""
+    if origin := origin_of(layer):
+        # The user may have renamed the axes since the layer was made, but not moved them.
+        renamed = dict(zip(origin.axes, raster.axes, strict=True))
+        return "".join(renamed[axis] for axis in standard_axes(origin))
+    return raster.axes[: layer.ndim]
+
+
+def full_size(layer: Any) -> Any:
+    return layer.data[0] if layer.multiscale else layer.data
+
+
+def _data_of(layer: Any) -> Any:
+    if origin := origin_of(layer):
+        return origin
+    array = full_size(layer)
+    if filed := _file_behind(layer, array):
+        return filed
+    axes = letters_of(layer.axis_labels)
+    if getattr(layer, "rgb", False):
+        axes = (axes or guess_axes(array.shape[:-1], layer.name, labels=True)) + "c"
+    return StoredArray(array, f"'{layer.name}'", axes)
+
+
+def _file_behind(layer: Any, array: Any) -> Raster | None:
+    """The file that another reader, or the user, made the layer from, so that it need not be copied."""
+    # Labels that are not read straight from their file may have been painted on since.
+    path = layer.source.path if hasattr(layer, "rgb") else None
+    for candidate in (array, path and Path(path)):
+        try:
+            image = as_image(candidate)
+        except InputError:
+            continue
+        if image.source.path and (image.stored.array.shape, image.dtype) == (array.shape, array.dtype):
+            return image
+    return None
+
+
+def _placed(raster: Raster, layer: Any) -> Source:
+    axes = layer_axes(layer, raster)
+    if not set(raster.space) <= set(axes):
+        raise InputError(f"The axes {raster.axes} do not fit the layer '{layer.name}'. Check them under 'More'.")
+    size, offset = (
+        tuple(float(values[axes.index(a)]) for a in raster.space) for values in (layer.scale, layer.translate)
+    )
+    is_unplaced = set(size) == {1} and not any(offset) and not origin_of(layer)
+    # A layer from a reader that ignores the calibration does not take it away from the file.
+    if raster.source.path and (is_unplaced or (size, offset) == (raster.voxel_size, raster.offset)):
+        return raster.source
+    placement = {"voxel_size": tuple(map(abs, size)), "offset": offset, "unit": unit_of(layer.units[-1]) or raster.unit}
+    return raster.source.model_copy(update=placement)

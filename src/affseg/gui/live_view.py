@@ -1,0 +1,70 @@
+"""Showing the live preview: outlines and affinities over what the user is looking at."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from affseg.gui.arrays import as_colours
+from affseg.gui.context import Context
+from affseg.gui.guides import Guides
+from affseg.gui.widgets import Choice
+from affseg.training.events import LabelsRead
+from affseg.workbench.events import Previewed
+
+if TYPE_CHECKING:
+    from affseg.inference.result import Segmentation
+
+OUTLINES, AFFINITIES = "live outlines", "live affinities"
+_OUTLINE_STYLE = {"contour": 1, "opacity": 1.0}
+_AFFINITY_STYLE = {"rgb": True, "contrast_limits": (0, 255), "opacity": 0.6, "visible": False}
+
+
+class LiveView:
+    def __init__(self, context: Context, guides: Guides) -> None:
+        self._context, self._guides = context, guides
+        self.mode = Choice(
+            "What is drawn over your view, and redrawn as you move and as the network learns.",
+            {"live outlines": (OUTLINES,), "live outlines and affinities": (OUTLINES, AFFINITIES), "no live view": ()},
+        )
+        self.mode.currentIndexChanged.connect(self._mode_changed)
+        context.happened.connect(self._follow)
+
+    def prepare(self) -> None:
+        if (anchor := self._context.anchor) and self.mode.value:
+            self._context.outputs.reserve(AFFINITIES, "image", anchor, **_AFFINITY_STYLE)
+            self._context.outputs.reserve(OUTLINES, "labels", anchor, **_OUTLINE_STYLE)
+            self._guides.draw(reserve=True)
+
+    def forget(self) -> None:
+        self._context.outputs.remove(OUTLINES, AFFINITIES)
+        for kind in ("held back", "preview"):
+            self._guides.set(kind, [])
+
+    def _mode_changed(self) -> None:
+        self._context.wants_preview = bool(self.mode.value)
+        self.prepare()
+        for role in (OUTLINES, AFFINITIES):
+            self._context.outputs.set_visible(role, role in self.mode.value)
+        self._guides.set("preview", [])
+
+    def _follow(self, kind: str, event: object) -> None:
+        context = self._context
+        if isinstance(event, Previewed) and context.wants_preview:
+            self._draw(event.segmentation)
+        elif isinstance(event, LabelsRead) and context.anchor:
+            raws = [pair.raw for pair in context.bench.data.training]
+            own = [(s, box) for n, s, box in event.held_back if raws[n : n + 1] == [context.anchor.image]]
+            self._guides.set("held back", own)
+
+    def _draw(self, shown: Segmentation) -> None:
+        context, anchor, view = self._context, self._context.anchor, self._context.view
+        if not (anchor and shown.outputs and shown.image.stored is anchor.image.stored):
+            return
+        space, transforms = anchor.image.space, anchor.transforms(shown.box.start, shown.sample)
+        colours = anchor.arranged(as_colours(shown.outputs.array, 0, shown.settings.ndim), space + "r")
+        layer = context.outputs.show(AFFINITIES, "image", colours, transforms, **_AFFINITY_STYLE)
+        layer.metadata["offsets"] = shown.outputs.attributes["offsets"][: shown.settings.ndim]
+        objects = anchor.arranged(shown.table[shown.fragments.array], space)
+        context.outputs.show(OUTLINES, "labels", objects, transforms, **_OUTLINE_STYLE).editable = False
+        is_partial = view is not None and shown.box.size < view.box.size
+        self._guides.set("preview", [(shown.sample or 0, shown.box)] if is_partial else [])

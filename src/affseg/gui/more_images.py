@@ -1,0 +1,76 @@
+"""The list of further raw and labels pairs, for training or for validation."""
+
+from collections.abc import Callable
+from typing import Any
+
+from napari.layers import Image as ImageLayer
+from napari.layers import Labels as LabelsLayer
+from qtpy.QtCore import Signal
+from qtpy.QtWidgets import QListWidget, QVBoxLayout, QWidget
+
+from affseg.annotation.pair import Pair
+from affseg.gui.context import Context
+from affseg.gui.layers import image_of, labels_of
+from affseg.gui.widgets import Button, Choice, form, row, set_tooltip
+from affseg.store.image import Source
+from affseg.workbench.data import Data
+
+#: For each use of a pair: whether it is for validation, and whether its labels are sparse.
+_USES = {"training": (False, False), "training, only some labelled": (False, True), "validation": (True, False)}
+
+
+class MoreImages(QWidget):
+    changed = Signal()
+
+    def __init__(self, context: Context, layers: Callable[[type], dict[str, Any]]) -> None:
+        super().__init__()
+        self._context, self._layers = context, layers
+        self._pairs: list[tuple[Pair, bool]] = []
+        self.raw, self.labels = Choice("Another image."), Choice("The labels of that image.")
+        self.use = Choice("With validation data, none of the training labels are held back.", _USES)
+        self.add = Button("Add", "Add this image and its labels to the project.", self._add)
+        self.remove = Button("Remove", "Take the selected image out of the project.", self._remove)
+        self.listing = QListWidget()
+        self.listing.setMaximumHeight(64)
+        set_tooltip(self.listing, "The other images of this project.")
+        self.listing.currentRowChanged.connect(self._update)
+        layout = QVBoxLayout(self)
+        layout.setContentsMargins(0, 0, 0, 0)
+        pickers = form({"Other raw": self.raw, "Its labels": self.labels, "Use for": self.use})
+        for part in (pickers, row(self.add, self.remove), self.listing):
+            layout.addWidget(part)
+
+    @property
+    def data(self) -> Data:
+        return Data(*([pair for pair, validates in self._pairs if validates == wanted] for wanted in (False, True)))
+
+    def list_pairs(self, data: Data) -> None:
+        self._pairs = [*((pair, False) for pair in data.training), *((pair, True) for pair in data.validation)]
+        self.listing.clear()
+        self.listing.addItems([f"{'validation' if v else 'training'}: {pair.raw.name}" for pair, v in self._pairs])
+        self._update()
+
+    def offer_layers(self) -> None:
+        self.raw.offer(self._layers(ImageLayer))
+        self.labels.offer(self._layers(LabelsLayer))
+        self._update()
+
+    def _update(self) -> None:
+        is_missing = self.raw.value is None or self.labels.value is None
+        self.add.block("Open another image and its labels first." if is_missing else None)
+        self.remove.block("Select an image in the list first." if self.listing.currentRow() < 0 else None)
+        self.listing.setVisible(bool(self._pairs))
+
+    def _add(self) -> None:
+        with self._context.reporting():
+            anchor, (validates, sparse) = self._context.anchor, self.use.value
+            main = anchor.image.source if anchor else Source()
+            image = image_of(self.raw.value, main.axes, main.channels)
+            self._pairs.append((Pair(image, labels_of(self.labels.value, image), sparse=sparse), validates))
+            self.list_pairs(self.data)
+            self.changed.emit()
+
+    def _remove(self) -> None:
+        del self._pairs[self.listing.currentRow()]
+        self.list_pairs(self.data)
+        self.changed.emit()

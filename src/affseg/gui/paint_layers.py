@@ -1,0 +1,107 @@
+"""The two layers that the user paints on, and the edits that the panel makes through them."""
+
+from typing import Any
+
+import numpy as np
+from napari.utils.colormaps import DirectLabelColormap
+
+from affseg.annotation.accepting import accepted_ids
+from affseg.annotation.paint_cache import PaintCache
+from affseg.annotation.painting import Painting
+from affseg.errors import InputError
+from affseg.gui.anchor import Anchor
+from affseg.gui.context import Context
+from affseg.store.image import standard_axes
+from affseg.workbench.preview import View
+
+_KNOWN_COLOUR = "#4aa3ff"
+
+
+class PaintLayers:
+    """Edits go through napari's own calls, so that its undo takes them back."""
+
+    def __init__(self, context: Context, painting: Painting, anchor: Anchor) -> None:
+        self._context, self.painting, self._anchor, self.raw = context, painting, anchor, anchor.layer
+        number = context.bench.paintings.index(painting) + 1
+        self._suffix = f" {number}" if number > 1 else ""
+        self._made: dict[str, Any] = {}
+        self.known.selected_label = 1
+        self.ids.selected_label = painting.unused_id()
+
+    @property
+    def known(self) -> Any:
+        colours = DirectLabelColormap(color_dict={0: "transparent", 1: _KNOWN_COLOUR, None: _KNOWN_COLOUR})
+        return self._layer("background", self.painting.known, colormap=colours, opacity=0.25)
+
+    @property
+    def ids(self) -> Any:
+        return self._layer("annotation", self.painting.ids, opacity=0.55)
+
+    def follow(self, anchor: Anchor) -> None:
+        """Stay on the raw layer when it is moved or rescaled."""
+        self._anchor = anchor
+        for layer in self._made.values():
+            for name, value in anchor.transforms().items():
+                setattr(layer, name, value)
+
+    def new_object(self) -> None:
+        self.painting.finish_object()
+        self.ids.selected_label = self.painting.unused_id()
+        self._take_up(self.ids)
+
+    def background(self) -> None:
+        self.painting.finish_object()
+        self.known.selected_label = 1
+        self._take_up(self.known)
+
+    def mark_complete(self, region: View) -> None:
+        """Declare that whatever is unpainted in a box on one slice is background."""
+        self.painting.finish_object()
+        low, high = (
+            self._anchor.to_data(corner, region.sample)
+            for corner in (region.box.start, [n - 1 for n in region.box.stop])
+        )
+        viewer, known = self._context.viewer, self.known
+        if viewer.dims.ndisplay != 2:
+            raise InputError("Regions are marked on one plane at a time. Switch to the 2D view.")
+        across = viewer.dims.displayed[-1] - (viewer.dims.ndim - known.ndim)
+        corners = np.array([low, low, high, high])
+        corners[1, across], corners[3, across] = high[across], low[across]
+        known.n_edit_dimensions = 2
+        known.paint_polygon(corners, 1)
+
+    def accept(self, chosen: View) -> int:
+        """Copy previewed objects into the annotation as one step of undo, and return their number."""
+        shown = self._context.bench.previewed
+        if not shown or shown.sample != chosen.sample or not (shown.box & chosen.box).size:
+            raise InputError("There are no outlines here to accept. Train first, and wait for the live outlines.")
+        self.painting.finish_object()
+        objects = shown.table[shown.fragments.array]
+        ids = accepted_ids(self.painting, objects, shown.box, chosen.sample, chosen.box)
+        voxels = np.nonzero(ids)
+        by_axis = {
+            axis: along + start for axis, along, start in zip(chosen.image.space, voxels, shown.box.start, strict=True)
+        }
+        index = tuple(
+            by_axis.get(axis, np.full_like(voxels[0], chosen.sample * (axis == "s"))) for axis in self._anchor.axes
+        )
+        new = set(np.unique(ids[voxels]).tolist())
+        self.painting.mark_accepted(new)
+        self.ids.data_setitem(index, ids[voxels].tolist())
+        self.ids.selected_label = self.painting.unused_id()
+        return len(new)
+
+    def _take_up(self, layer: Any) -> None:
+        self._context.viewer.layers.selection.active = layer
+        layer.visible = True
+        if layer.mode not in ("paint", "polygon"):
+            layer.mode = "paint"
+
+    def _layer(self, role: str, cache: PaintCache, **first: Any) -> Any:
+        """The layer, made again if the user has deleted it. What was painted is in the project either way."""
+        outputs, anchor = self._context.outputs, self._anchor
+        if self._made.get(role) not in self._context.viewer.layers:
+            data = anchor.arranged(cache, standard_axes(anchor.image))
+            self._made[role] = layer = outputs.show(role + self._suffix, "labels", data, anchor.transforms(), **first)
+            layer.events.selected_label.connect(lambda _: self.painting.finish_object())
+        return self._made[role]

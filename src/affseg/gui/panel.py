@@ -1,0 +1,184 @@
+"""The dock panel: a project's steps, the menu that changes project, and the line in which the user is told things."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import napari
+from qtpy.QtCore import QSize, Qt
+from qtpy.QtWidgets import QApplication, QFileDialog, QFrame, QMenu, QPushButton, QScrollArea, QVBoxLayout, QWidget
+from superqt import QElidingLabel
+
+from affseg.errors import UserError, explain
+from affseg.gui.desk import Desk
+from affseg.gui.widgets import Button, Text, row, set_tooltip
+from affseg.store.project import Project, is_project
+from affseg.store.recent import recent_projects
+from affseg.workbench.data import MissingImage, relocate
+from affseg.workbench.workbench import Workbench
+
+_WIDTH = 340
+
+
+class Panel(QWidget):
+    def __init__(self, napari_viewer: "napari.viewer.Viewer") -> None:
+        super().__init__()
+        # napari hands plugins a proxy, whose layers would compare unequal to the real ones.
+        self._viewer: Any = getattr(napari_viewer, "__wrapped__", napari_viewer)
+        self._missing: tuple[Path, MissingImage] | None = None
+        self.menu = QMenu(self)
+        self.menu.setToolTipsVisible(True)
+        self.menu.aboutToShow.connect(self._fill_menu)
+        button = QPushButton("Project")
+        button.setMenu(self.menu)
+        button.setFixedWidth(80)
+        set_tooltip(button, "A project holds your annotation, settings and model, and is saved as you work.")
+        self.title = QElidingLabel()
+        self.title.setTextFormat(Qt.TextFormat.PlainText)
+        self.message = Text()
+        self.locate = Button("Find it...", "Say where the image is now.", self._ask_for_missing)
+        self._scroll = QScrollArea(widgetResizable=True, frameShape=QFrame.Shape.NoFrame)
+        self._scroll.setMinimumWidth(_WIDTH)
+        layout = QVBoxLayout(self)
+        layout.setContentsMargins(2, 2, 2, 2)
+        layout.setSpacing(4)
+        for part in (row(button, self.title), self.message, self.locate):
+            layout.addWidget(part)
+        layout.addWidget(self._scroll, stretch=1)
+        self.locate.hide()
+        self._current: list[Desk] = []
+        self._show(Workbench())
+
+        # A dock widget gets no close event, so the jobs end when it is deleted or when the last window closes.
+        current = self._current
+
+        def shut_down() -> None:
+            current[-1].context.close()
+
+        application = QApplication.instance()
+        application.lastWindowClosed.connect(shut_down)
+        self.destroyed.connect(lambda: application.lastWindowClosed.disconnect(shut_down))
+        self.destroyed.connect(lambda: shut_down())
+
+    @property
+    def desk(self) -> Desk:
+        return self._current[-1]
+
+    def sizeHint(self) -> QSize:
+        return QSize(_WIDTH + 10, 2000)
+
+    def closeEvent(self, event: Any) -> None:
+        self.desk.context.close()
+        super().closeEvent(event)
+
+    def open_project(self, folder: Path | None) -> None:
+        """Leave the current project, which is saved, for the one in `folder` or for a new one."""
+        self._attempt(lambda: self._open(folder))
+
+    def save_as(self, folder: Path) -> None:
+        def copy() -> None:
+            self.desk.data.settle()
+            self._open(self.desk.bench.save_as(folder))
+
+        self._attempt(copy)
+
+    def find_missing(self, path: Path) -> None:
+        """Open the project that lacked an image, which is now at `path`."""
+
+        def reopen(folder: Path, missing: MissingImage) -> None:
+            relocate(Project(folder), missing.reference, path)
+            self._open(folder)
+
+        if missing := self._missing:
+            self._attempt(lambda: reopen(*missing))
+
+    def _open(self, folder: Path | None) -> None:
+        if folder and folder.resolve() == self.desk.bench.project.folder:
+            return
+        try:
+            bench = Workbench(folder)
+        except MissingImage as error:
+            self._missing = (folder, error) if folder else None
+            self.locate.show()
+            raise
+        old = self._current.pop()
+        old.context.close()
+        old.context.outputs.clear()
+        bench.device = old.bench.device
+        if bench.data.training:
+            old.data.remove_own_layers()
+        self._missing = None
+        self.locate.hide()
+        self._show(bench)
+
+    def _show(self, bench: Workbench) -> None:
+        self._current.append(desk := Desk(self._viewer, bench))
+        desk.context.message.connect(self._say)
+        # Qt deletes a scroll area's widget at once when it is replaced, though one of its slots may be running.
+        if old := self._scroll.takeWidget():
+            old.deleteLater()
+        self._scroll.setWidget(desk)
+        self.title.setText(bench.project.folder.name)
+        set_tooltip(self.title, f"Saved as you work, in {bench.project.folder}")
+
+    def _attempt(self, action: Callable[[], object]) -> None:
+        self._say("", False)
+        try:
+            action()
+        except (UserError, OSError) as error:
+            self._say(explain(error), True)
+
+    def _say(self, text: str, is_error: bool) -> None:
+        self.message.say(text)
+        colour = "#b23a29" if is_error else "#35618f"
+        self.message.setStyleSheet(f"background: {colour}; color: white; padding: 4px; border-radius: 3px;")
+
+    def _fill_menu(self) -> None:
+        self.menu.clear()
+        busy = "Stop training first." if self.desk.bench.is_training else None
+
+        def add(text: str, tooltip: str, action: Callable[[], object], blocked: str | None = None) -> None:
+            item = self.menu.addAction(text.replace("&", "&&"))
+            item.setEnabled(not blocked)
+            set_tooltip(item, blocked or tooltip)
+            item.triggered.connect(lambda: action())
+
+        add("New", "Leave this project, which is saved, and start another.", lambda: self.open_project(None))
+        add("Open...", "Go on with a project.", self._ask_to_open)
+        add("Save as...", "Go on in a copy of this project, in a folder that you choose.", self._ask_to_save_as, busy)
+        self.menu.addSeparator()
+        add(
+            "Load a model...",
+            "Segment with the model of another project: its best.safetensors.",
+            self._ask_for_model,
+            busy,
+        )
+        add("Start training over", "Keep the labels, and set the trained network aside.", self.desk.start_over, busy)
+        self.menu.addSeparator()
+        for folder in recent_projects():
+            add(folder.name, str(folder), lambda folder=folder: self.open_project(folder))  # type: ignore[misc]
+
+    def _ask_to_open(self) -> None:
+        if name := QFileDialog.getExistingDirectory(self, "Open a project"):
+            if is_project(Path(name)):
+                self.open_project(Path(name))
+            else:
+                self._say(f"{name} is not a project. Choose a folder that holds project.json.", True)
+
+    def _ask_to_save_as(self) -> None:
+        if name := QFileDialog.getSaveFileName(self, "Name a folder for the project", "my project")[0]:
+            self.save_as(Path(name))
+
+    def _ask_for_model(self) -> None:
+        if name := QFileDialog.getOpenFileName(self, "Load a model", "", "Models (*.safetensors)")[0]:
+            self._say("", False)
+            self.desk.bench.load_model(Path(name))
+
+    def _ask_for_missing(self) -> None:
+        was = (self._missing and self._missing[1].reference.source.path) or ""
+        if was.lower().endswith((".tif", ".tiff")):
+            name = QFileDialog.getOpenFileName(self, f"Where is {Path(was).name} now?")[0]
+        else:
+            name = QFileDialog.getExistingDirectory(self, f"Where is {Path(was).name or 'the image'} now?")
+        if name:
+            self.find_missing(Path(name))

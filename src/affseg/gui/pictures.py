@@ -1,0 +1,81 @@
+"""Small pictures inside the panel: the curves, and strips of image patches."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+import pyqtgraph
+from qtpy.QtCore import Qt
+from qtpy.QtGui import QImage, QPixmap
+from qtpy.QtWidgets import QLabel, QSizePolicy
+
+from affseg.gui.widgets import set_tooltip
+from affseg.store.curves import CurvePoint
+
+_LOSS, _SCORE, _AXIS = "#f28e2b", "#3fa9f5", "#8a8f98"
+HEIGHT = 92
+
+
+class CurvePlot(pyqtgraph.PlotWidget):
+    """The loss and the score over the steps, on one scale."""
+
+    def __init__(self) -> None:
+        super().__init__(background=None, enableMenu=False)
+        self.setFixedHeight(HEIGHT)
+        self.setMinimumWidth(100)
+        self.setSizePolicy(QSizePolicy.Policy.Ignored, QSizePolicy.Policy.Fixed)
+        self.setStyleSheet("background: transparent; border: none; padding: 0;")
+        self.setMouseEnabled(False, False)
+        self.hideButtons()
+        set_tooltip(
+            self,
+            "Over the training steps. Orange: the loss, which should fall. Blue: on held-back labels, the share of "
+            "objects that are right (AP), or where objects fill the image the error (VOI), which should fall.",
+        )
+        for side in ("left", "bottom"):
+            self.getAxis(side).setPen(_AXIS)
+            self.getAxis(side).setTextPen(_AXIS)
+        self.getAxis("left").setWidth(26)
+        self.getAxis("left").setStyle(maxTextLevel=0)
+        self.getAxis("bottom").setStyle(maxTextLevel=0)
+        self.loss = self.plot(pen=pyqtgraph.mkPen(_LOSS))
+        self.score = self.plot(
+            pen=pyqtgraph.mkPen(_SCORE), symbol="o", symbolSize=4, symbolBrush=_SCORE, symbolPen=None
+        )
+        self._key = pyqtgraph.LabelItem(parent=self.getViewBox(), size="8pt")
+        self._key.anchor((1, 0), (1, 0), offset=(0, -6))
+        self.draw([], objects_fill=False)
+
+    def draw(self, points: Sequence[CurvePoint], *, objects_fill: bool) -> None:
+        thinned = points[:: 1 + len(points) // 400]
+        self.loss.setData([p.step for p in thinned], [p.loss for p in thinned])
+        scored = [p for p in points if not math.isnan(p.voi)]
+        self.score.setData([p.step for p in scored], [p.voi if objects_fill else p.ap50 for p in scored])
+        self.setRange(xRange=(0, max([100, *(p.step for p in points[-1:])])), yRange=(0, 1.5), padding=0.02)
+        self._key.setText(
+            f"<font color={_LOSS}>loss</font> <font color={_SCORE}>{'error' if objects_fill else 'score'}</font>"
+        )
+
+
+class Picture(QLabel):
+    def __init__(self, tooltip: str) -> None:
+        super().__init__()
+        set_tooltip(self, tooltip)
+        self.hide()
+
+    def draw(self, rgb: np.ndarray, width: int) -> None:
+        """Show floats in 0-1, (y, x, 3)."""
+        data = np.ascontiguousarray(np.clip(rgb, 0, 1) * 255, np.uint8)
+        image = QImage(
+            data.tobytes(), data.shape[1], data.shape[0], data.strides[0], QImage.Format.Format_RGB888
+        ).copy()
+        self.setPixmap(QPixmap.fromImage(image).scaledToWidth(width, Qt.TransformationMode.SmoothTransformation))
+        self.setFixedSize(self.pixmap().size())
+        self.show()
+
+
+def outlined(raw: np.ndarray, codes: np.ndarray) -> np.ndarray:
+    """Grey `raw`, (y, x), with the outlines of the objects in orange and a gap around it, as (y, x, 3)."""
+    ids, rgb = np.maximum(codes, 0), np.repeat(raw[..., None], 3, axis=-1)
+    rgb[1:, 1:][(ids[1:, 1:] != ids[:-1, 1:]) | (ids[1:, 1:] != ids[1:, :-1])] = (1, 0.6, 0.1)
+    return np.pad(rgb, [(1, 1), (1, 1), (0, 0)], constant_values=0.3)

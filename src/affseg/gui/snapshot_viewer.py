@@ -1,0 +1,127 @@
+"""Showing snapshots as layers, and stepping back through them."""
+
+import numpy as np
+from qtpy.QtWidgets import QWidget
+
+from affseg.gui.arrays import as_colours
+from affseg.gui.context import Context
+from affseg.gui.pictures import HEIGHT, Picture
+from affseg.gui.widgets import Button, Choice, row
+from affseg.store.snapshots import Snapshot, list_snapshots, read_snapshot
+from affseg.training.events import SnapshotTaken
+
+LAYER = "snapshot"
+_PARTS = {
+    "predicted affinities": "affinities",
+    "target affinities": "target",
+    "raw": "raw",
+    "labels": "labels",
+    "predicted shape": "descriptors",
+    "target shape": "target_descriptors",
+    "loss weights": "weights",
+    "loss gradient": "gradient",
+}
+_STYLE = {"rgb": True, "contrast_limits": (0, 255)}
+
+
+class SnapshotViewer:
+    """The newest snapshot is shown by itself, unless the user has stepped back."""
+
+    def __init__(self, context: Context) -> None:
+        self._context = context
+        self.shown: Snapshot | None = None
+        self._follows_newest = True
+        self.thumbnail = Picture("The latest snapshot of the predicted affinities: dark lines are boundaries.")
+        self.earlier = Button("◀", "Show the snapshot before this one.", lambda: self._step(-1))
+        self.later = Button("▶", "Show the snapshot after this one.", lambda: self._step(1))
+        self.take = Button("Snapshot", "Take a snapshot now, at the labels nearest to your view.", self._take)
+        self.part = Choice("What the snapshot layer shows.", _PARTS)
+        for arrow in (self.earlier, self.later):
+            arrow.setFixedWidth(26)
+        self.controls: QWidget = row(self.take, self.earlier, self.later, self.part)
+        self.part.currentIndexChanged.connect(lambda _: self._draw(reveal=True))
+        self._steps = [_step_of(path.name) for path in list_snapshots(context.bench.project.snapshots)]
+        self._reveal_next = False
+        context.happened.connect(self._follow)
+        context.changed.connect(self._update)
+
+    def prepare(self, *, visible: bool) -> None:
+        if anchor := self._context.anchor:
+            self._context.outputs.reserve(LAYER, "image", anchor, **_STYLE)
+            self._context.outputs.set_visible(LAYER, visible)
+        self._follows_newest = True
+
+    def forget(self) -> None:
+        self.shown, self._steps = None, []
+        self.thumbnail.hide()
+        self._context.outputs.remove(LAYER)
+
+    def _take(self) -> None:
+        self._follows_newest = self._reveal_next = True
+        self._context.bench.control.snapshot()
+
+    def _follow(self, kind: str, event: object) -> None:
+        if isinstance(event, SnapshotTaken):
+            self._steps = [_step_of(path.name) for path in list_snapshots(event.path.parent)]
+            picture = _picture(event.snapshot, "affinities")
+            self.thumbnail.draw((picture if picture.ndim == 3 else picture[len(picture) // 2])[:160, :160], HEIGHT)
+            if self._follows_newest:
+                self.shown = event.snapshot
+                self._draw(reveal=self._reveal_next)
+                self._reveal_next = False
+
+    def _neighbours(self, direction: int) -> list[int]:
+        """The steps of the snapshots on one side of the one shown, the nearest first."""
+        now = self.shown.step if self.shown else np.inf
+        return [step for step in self._steps if (step - now) * direction > 0][::direction]
+
+    def _step(self, direction: int) -> None:
+        with self._context.reporting():
+            step = self._neighbours(direction)[0]
+            self.shown = read_snapshot(self._context.bench.project.snapshots / f"step-{step:08d}.zarr")
+            self._follows_newest = not self._neighbours(1)
+            self._draw(reveal=True)
+
+    def _draw(self, *, reveal: bool) -> None:
+        context, snapshot, anchor = self._context, self.shown, self._context.anchor
+        pairs = context.bench.data.training
+        if not (snapshot and anchor and snapshot.pair < len(pairs) and pairs[snapshot.pair].raw is anchor.image):
+            return
+        part = self.part.value if self.part.value in snapshot.arrays else "affinities"
+        data = anchor.arranged(
+            (np.clip(_picture(snapshot, part), 0, 1) * 255).astype(np.uint8), anchor.image.space + "r"
+        )
+        layer = context.outputs.show(
+            LAYER, "image", data, anchor.transforms(snapshot.box.start, snapshot.sample), **_STYLE
+        )
+        layer.name = f"snapshot, step {snapshot.step}"
+        layer.metadata.update(offsets=snapshot.offsets[: _nearest(snapshot)], step=snapshot.step, part=part)
+        if reveal:
+            layer.visible = True
+            view = context.view
+            if not (view and view.sample == snapshot.sample and (view.box & snapshot.box).size):
+                anchor.go_to(context.viewer, snapshot.box.centre, snapshot.sample)
+
+    def _update(self) -> None:
+        self.take.block(None if self._context.bench.is_training else "Snapshots are taken while training.")
+        self.earlier.block(None if self._neighbours(-1) else "There is no earlier snapshot.")
+        self.later.block(None if self._neighbours(1) else "There is no later snapshot.")
+        self.controls.setVisible(self._context.bench.is_training or bool(self._steps))
+
+
+def _step_of(name: str) -> int:
+    return int(name.removeprefix("step-").removesuffix(".zarr"))
+
+
+def _nearest(snapshot: Snapshot) -> int:
+    return sum(sum(map(abs, offset)) == 1 for offset in snapshot.offsets)
+
+
+def _picture(snapshot: Snapshot, part: str) -> np.ndarray:
+    """One of the snapshot's arrays as (*space, 3), in about 0-1."""
+    values = snapshot.arrays[part]
+    if part == "labels":
+        return np.where(values[0, ..., None] > 0, 0.25 + 0.75 * (values[0, ..., None] * [0.618, 0.414, 0.732] % 1), 0)
+    if part in ("gradient", "weights"):
+        values = np.abs(values) / max(float(np.abs(values).max()), 1e-30)
+    return as_colours(values, 0, len(values) if part == "raw" else 3 if "descriptors" in part else _nearest(snapshot))

@@ -1,0 +1,140 @@
+"""The Train step: starting and stopping, the curves, and the verdict."""
+
+from affseg.gui.context import Context
+from affseg.gui.data_section import DataSection
+from affseg.gui.live_view import LiveView
+from affseg.gui.pictures import CurvePlot
+from affseg.gui.settings_folds import SettingsFolds
+from affseg.gui.snapshot_viewer import SnapshotViewer
+from affseg.gui.widgets import Button, Choice, Section, Text, form, row
+from affseg.progress import Progress
+from affseg.store.curves import read_curves
+from affseg.training.events import Budget, Finished, Paused, Started, Stepped, Validated
+from affseg.workbench.events import EngineReady, ModelReady
+from affseg.workbench.jobs import Ended
+from affseg.workbench.wording import describe_scores
+
+_BUDGETS = {
+    "no limit": Budget(),
+    "30 s": Budget(30),
+    "2 min": Budget(120),
+    "10 min": Budget(600),
+    "1 hour": Budget(3600),
+}
+
+
+class TrainSection(Section):
+    def __init__(self, context: Context, data: DataSection, live: LiveView) -> None:
+        super().__init__()
+        self._context, self._data, self._live = context, data, live
+        self._points = read_curves(context.bench.project.curves_path)
+        self._device_name, self._objects_fill = "", False
+        self.train = Button("Train", "Learn from the labels, going on from where training last stopped.", self._train)
+        self.pause = Button("Pause", "Free the computer for a while. Nothing is lost.", self._pause_or_resume)
+        self.stop = Button("Stop", "Score the model once more, and keep the best.", self._stop)
+        self.budget = Choice(
+            "How long to train. With no limit it stops when it levels off, unless you are annotating.", _BUDGETS
+        )
+        self.device = Choice("Where the network runs.", {"the fastest": None})
+        self.status, self.verdict = Text(), Text()
+        self.plot = CurvePlot()
+        self.snapshots = SnapshotViewer(context)
+        self.settings = SettingsFolds(context, form({"Device": self.device}))
+        self._figures = row(self.plot, self.snapshots.thumbnail)
+        buttons = row(self.train, self.pause, self.stop, self.budget)
+        self.fill(
+            "Train", self.status, buttons, self._figures, self.verdict, self.snapshots.controls, self.settings.widget
+        )
+        self.device.currentIndexChanged.connect(lambda _: setattr(context.bench, "device", self.device.value))
+        context.happened.connect(self._follow)
+        context.changed.connect(self._update)
+        self._draw()
+
+    def forget(self) -> None:
+        """Clear all that told of a training which has been set aside."""
+        self._points = []
+        self._draw()
+        self.verdict.say("")
+        self.status.say("")
+        self.snapshots.forget()
+
+    def _train(self) -> None:
+        self._data.settle()
+        if self.train.isEnabled():
+            with self._context.reporting():
+                # Over the place where the user paints, a snapshot would hide the image.
+                self.snapshots.prepare(visible=not self._data.paint_layers)
+                self._live.prepare()
+                self._context.bench.train(self.budget.value)
+                self.status.say("starting...")
+
+    def _pause_or_resume(self) -> None:
+        control = self._context.bench.control
+        control.resume() if control.paused else control.pause()
+        self._context.changed.emit()
+
+    def _stop(self) -> None:
+        self._context.bench.control.stop()
+        self.status.say("scoring and saving...")
+        self._context.changed.emit()
+
+    def _follow(self, kind: str, event: object) -> None:
+        control = self._context.bench.control
+        match event:
+            case EngineReady(devices):
+                chosen = self._context.bench.device
+                self.device.offer(
+                    {f"the fastest: {next(iter(devices.values()))}": None} | {t: name for name, t in devices.items()}
+                )
+                if chosen in devices:
+                    self.device.value = chosen
+                if not self.status.text():
+                    self.status.say(f"on {devices.get(chosen or '', next(iter(devices.values())))}")
+            case Progress(task, done, total) if kind == "train":
+                self.status.say(f"{task}: {done / total:.0%}")
+            case Started(settings, device, _, step):
+                self._device_name, self._objects_fill = device.partition(" (")[0], settings.data.objects_fill
+                self._points = [point for point in self._points if point.step <= step]
+            case Stepped(point, rate, _, seconds_left):
+                self._points.append(point)
+                self._draw()
+                if not (control.stopping or control.paused):
+                    left = (
+                        ""
+                        if seconds_left is None
+                        else ", {:.0f}:{:02.0f} left".format(*divmod(round(seconds_left), 60))
+                    )
+                    self.status.say(f"step {point.step}, {rate:.0f} a second, {self._device_name}{left}")
+            case Validated(point, scores, advice, settings):
+                self._points.append(point)
+                self._objects_fill = settings.data.objects_fill
+                self._draw()
+                self.verdict.say(f"{describe_scores(scores)}. {advice}" if scores else advice)
+            case ModelReady(model):
+                self._objects_fill = model.settings.data.objects_fill
+                self._draw()
+                if kind == "model":
+                    self.status.say(f"using a model of {model.info.step} steps")
+            case Paused(step):
+                self.status.say(f"paused at step {step}")
+            case Finished(reason, _, model_step, _):
+                self.status.say(f"{reason} Using step {model_step}.")
+            case Ended(error=str()) if kind == "train":
+                self.status.say("not training")
+
+    def _draw(self) -> None:
+        self._figures.setVisible(bool(self._points))
+        self.plot.draw(self._points, objects_fill=self._objects_fill)
+
+    def _update(self) -> None:
+        bench = self._context.bench
+        self.train.block(
+            ("Training is running." if bench.is_training else None)
+            or self._data.problem
+            or ("The layer to paint on is being made." if bench.jobs.is_running("annotate") else None)
+            or (None if bench.data.training else "Choose labels, or press 'Start annotating' and paint a few objects.")
+        )
+        idle = "Training is not running." if not bench.is_training or bench.control.stopping else None
+        self.pause.block(idle)
+        self.stop.block(idle)
+        self.pause.setText("Resume" if bench.control.paused and not idle else "Pause")

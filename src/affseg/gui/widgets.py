@@ -1,0 +1,150 @@
+"""The small parts that the panel is built from."""
+
+from collections.abc import Callable
+from html import escape
+from typing import Any
+
+from qtpy.QtCore import Qt, Signal
+from qtpy.QtWidgets import (
+    QComboBox,
+    QFormLayout,
+    QHBoxLayout,
+    QLabel,
+    QPushButton,
+    QSizePolicy,
+    QToolButton,
+    QVBoxLayout,
+    QWidget,
+)
+
+
+def set_tooltip(widget: QWidget, text: str) -> None:
+    # Qt takes a tooltip for HTML if it looks like it, and wraps it only then.
+    widget.setToolTip(f"<p>{escape(text)}</p>")
+
+
+class Button(QPushButton):
+    """A button that says, while it is disabled, why."""
+
+    def __init__(self, text: str, tooltip: str, action: Callable[[], object]) -> None:
+        super().__init__(text)
+        self._tooltip = tooltip
+        self.clicked.connect(lambda: action())
+        self.block(None)
+
+    def block(self, reason: str | None) -> None:
+        self.setEnabled(not reason)
+        set_tooltip(self, reason or self._tooltip)
+
+
+class Text(QLabel):
+    """Wrapped text that is never read as HTML, and takes no room while it is empty."""
+
+    def __init__(self, text: str = "") -> None:
+        super().__init__()
+        self.setTextFormat(Qt.TextFormat.PlainText)
+        self.setWordWrap(True)
+        self.setTextInteractionFlags(Qt.TextInteractionFlag.TextSelectableByMouse)
+        self.setMinimumWidth(1)
+        self.say(text)
+
+    def say(self, text: str) -> None:
+        self.setText(text)
+        if self.parent() or not text:
+            self.setVisible(bool(text))
+
+
+class Choice(QComboBox):
+    """A drop-down list of titled values, which long titles do not widen."""
+
+    def __init__(self, tooltip: str, options: dict[str, Any] | None = None) -> None:
+        super().__init__()
+        set_tooltip(self, tooltip)
+        self.setSizeAdjustPolicy(QComboBox.SizeAdjustPolicy.AdjustToMinimumContentsLengthWithIcon)
+        self.setMinimumContentsLength(6)
+        self.setSizePolicy(QSizePolicy.Policy.Expanding, QSizePolicy.Policy.Fixed)
+        self._values: list[Any] = []
+        self.offer(options or {})
+
+    @property
+    def value(self) -> Any:
+        return self._values[self.currentIndex()] if 0 <= self.currentIndex() < len(self._values) else None
+
+    @value.setter
+    def value(self, value: Any) -> None:
+        self.setCurrentIndex(self._values.index(value) if value in self._values else 0)
+
+    def offer(self, options: dict[str, Any]) -> None:
+        """Replace the options without a signal. The chosen one stays chosen, if it is still there."""
+        chosen, blocked = self.value, self.blockSignals(True)
+        self._values = list(options.values())
+        self.clear()
+        self.addItems(list(options))
+        self.value = chosen
+        self.blockSignals(blocked)
+
+
+class Fold(QWidget):
+    """A heading that shows or hides what is `body`."""
+
+    opened = Signal()
+
+    def __init__(self, title: str, tooltip: str, body: QWidget) -> None:
+        super().__init__()
+        self.heading, self.body = QToolButton(), body
+        self.heading.setCheckable(True)
+        self.heading.setStyleSheet("QToolButton { background: none; border: none; padding: 0; }")
+        set_tooltip(self.heading, tooltip)
+        self.heading.toggled.connect(self._toggle)
+        self.setLayout(_filled(QVBoxLayout(), self.heading, body))
+        self._title = title
+        self._toggle(False)
+
+    def retitle(self, title: str) -> None:
+        self._title = title
+        self.heading.setText(f"{'▾' if self.heading.isChecked() else '▸'} {title}")
+
+    def _toggle(self, is_open: bool) -> None:
+        self.body.setVisible(is_open)
+        self.retitle(self._title)
+        if is_open:
+            self.opened.emit()
+
+
+class Section(QWidget):
+    """One step of the panel, under a bold title."""
+
+    def fill(self, title: str, beside_title: QWidget | None, *rows: QWidget) -> None:
+        heading = QLabel(title)
+        heading.setStyleSheet("font-weight: bold;")
+        heading.setFixedWidth(heading.fontMetrics().horizontalAdvance("Annotate") + 18)
+        self.setLayout(_filled(QVBoxLayout(), row(heading, beside_title or QWidget()), *rows))
+
+
+def row(*widgets: QWidget) -> QWidget:
+    holder = QWidget()
+    holder.setLayout(_filled(QHBoxLayout(), *widgets))
+    return holder
+
+
+def column(*widgets: QWidget) -> QWidget:
+    holder = QWidget()
+    holder.setLayout(_filled(QVBoxLayout(), *widgets))
+    return holder
+
+
+def form(rows: dict[str, QWidget]) -> QWidget:
+    holder = QWidget()
+    layout = _filled(QFormLayout(holder))
+    layout.setFieldGrowthPolicy(QFormLayout.FieldGrowthPolicy.AllNonFixedFieldsGrow)
+    for title, widget in rows.items():
+        layout.addRow(title, widget)
+    return holder
+
+
+def _filled(layout: Any, *widgets: QWidget) -> Any:
+    layout.setContentsMargins(0, 0, 0, 0)
+    layout.setSpacing(3)
+    for widget in widgets:
+        layout.addWidget(widget)
+    return layout

@@ -1,0 +1,9 @@
+"""Seeded synthetic tissue, for the samples and the tests."""
+
+from affseg.simulation.epithelium import epithelium
+from affseg.simulation.imaging import Specimen
+from affseg.simulation.nuclei import nuclei
+
+SAMPLES = {"epithelium": epithelium, "nuclei": nuclei}
+
+__all__ = ["SAMPLES", "Specimen", "epithelium", "nuclei"]

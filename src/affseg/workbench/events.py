@@ -1,0 +1,66 @@
+"""What the workbench's jobs deliver, beside the events of training."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from affseg.annotation.checks import Finding
+from affseg.annotation.painting import Painting
+from affseg.progress import Event
+from affseg.settings.defaults import DataFacts
+from affseg.settings.schema import Settings
+
+if TYPE_CHECKING:
+    from affseg.inference.result import Segmentation
+    from affseg.network.model import Model
+
+
+@dataclass(frozen=True)
+class EngineReady(Event):
+    """Torch has loaded. `devices` maps the name of each to its description, the fastest first."""
+
+    devices: dict[str, str]
+
+
+@dataclass(frozen=True)
+class Checked(Event):
+    """The labels can be trained on, with these settings."""
+
+    facts: DataFacts
+    settings: Settings
+    parameters: int
+    findings: tuple[Finding, ...]
+
+
+@dataclass(frozen=True)
+class Augmented(Event):
+    """Examples of training patches, each (y, x): the first channel of the raw, and the codes."""
+
+    raw: tuple[np.ndarray, ...]
+    codes: tuple[np.ndarray, ...]
+
+
+@dataclass(frozen=True)
+class PaintingOpened(Event):
+    painting: Painting
+
+
+@dataclass(frozen=True)
+class ModelReady(Event):
+    model: Model
+
+
+@dataclass(frozen=True)
+class Segmented(Event):
+    segmentation: Segmentation
+
+
+@dataclass(frozen=True)
+class Previewed(Event):
+    """`step` is that of the weights that made it."""
+
+    segmentation: Segmentation
+    step: int

@@ -1,0 +1,100 @@
+"""The work of the workbench's shorter jobs. Importing this loads torch, so it is imported in their threads."""
+
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from affseg.annotation.checks import check_labels
+from affseg.inference.view import segment_box
+from affseg.inference.whole import predictor_for, segment_image
+from affseg.network.devices import available_devices, choose_device, describe_device, driver_advice
+from affseg.network.model import Model, load_model
+from affseg.network.unet import count_parameters
+from affseg.progress import Watcher
+from affseg.settings.choices import Choices, apply
+from affseg.settings.defaults import choose_settings, continue_settings
+from affseg.settings.schema import Settings
+from affseg.store.atomic import remove
+from affseg.store.image import Image
+from affseg.store.project import Project, unused_path
+from affseg.training.batches import Batches
+from affseg.training.material import Material, Surveys
+from affseg.workbench.data import Data
+from affseg.workbench.events import Augmented, Checked, EngineReady, ModelReady, Segmented
+from affseg.workbench.preview import View
+
+#: An image with more voxels than this is segmented into the project folder, not in memory.
+_MOST_IN_MEMORY = 2**25
+_EXAMPLES = 6
+
+
+def warm_up(watcher: Watcher) -> None:
+    """Load what the first step would, so that the user does not wait for it after pressing Train."""
+    watcher.report(EngineReady({name: describe_device(torch.device(name)) for name in available_devices()}))
+    if advice := driver_advice():
+        watcher.notice(advice)
+    watcher.check()
+    torch.optim.AdamW([torch.zeros(1, requires_grad=True)]).zero_grad()
+
+
+def load(path: Path, device: str | None, watcher: Watcher) -> None:
+    watcher.report(ModelReady(load_model(path, choose_device(device))))
+
+
+def check(data: Data, trained: Settings | None, choices: Choices, device: str | None, watcher: Watcher) -> None:
+    surveys = Surveys(data.training, data.validation, watcher.quiet())
+    settings = _settings(surveys, trained, choices, device)
+    findings = tuple(check_labels(surveys.training, surveys.facts, settings, watcher))
+    parameters = count_parameters(settings, data.training[0].raw.channels)
+    watcher.report(Checked(surveys.facts, settings, parameters, findings))
+
+
+def augment(data: Data, trained: Settings | None, choices: Choices, seed: int, watcher: Watcher) -> None:
+    """One patch as it is, and then under several random augmentations."""
+    surveys = Surveys(data.training, (), watcher.quiet())
+    settings = apply(_settings(surveys, trained, choices, "cpu"), {"training.batch": 1, "validation.share": 0})
+    batches = Batches(Material(surveys, settings, None, (), watcher).sampler, settings, torch.device("cpu"))
+    crop_raw, crop_codes, rng = batches.crops(seed)
+    copies = (torch.from_numpy(np.repeat(crop, _EXAMPLES - 1, axis=0)) for crop in (crop_raw, crop_codes))
+    raw, codes = batches.augmenter(next(copies), next(copies), rng)
+    middle = [
+        slice((c - p) // 2, (c + p) // 2) for c, p in zip(crop_codes.shape[1:], settings.training.patch, strict=True)
+    ]
+
+    def planes(plain: np.ndarray, changed: torch.Tensor) -> tuple[np.ndarray, ...]:
+        return tuple(p if p.ndim == 2 else p[len(p) // 2] for p in (plain[*middle], *changed.numpy()))
+
+    watcher.report(Augmented(planes(crop_raw[0, 0], raw[:, 0]), planes(crop_codes[0], codes)))
+
+
+def segment_view(model: Model, view: View, watcher: Watcher) -> None:
+    """Of a volume, the planes around the one in view are segmented too, since they tell objects apart."""
+    image, bounded = view.image, view.bounded(2048 if len(view.box.shape) == 2 else 640, planes=32)
+    if bounded != view:
+        watcher.notice("The view is large, so its middle was segmented. 'Whole image' does all of it.")
+    box = bounded.box.grow([4 * (n == 1) for n in bounded.box.shape]) & image.box
+    watcher.report(Segmented(segment_box(predictor_for(model, image, watcher), box, view.sample)))
+
+
+def segment_whole(model: Model, image: Image, project: Project, watcher: Watcher) -> None:
+    predictor, folder = predictor_for(model, image, watcher), None
+    if image.samples * image.box.size > _MOST_IN_MEMORY:
+        project.update()
+        folder = unused_path(project.results, "segmentation")
+    try:
+        watcher.report(Segmented(segment_image(predictor, folder, watcher, keep_outputs=True)))
+    except BaseException:
+        if folder:
+            remove(folder)
+        raise
+    if folder:
+        # The one before may still be on screen; any before that are not.
+        for old in sorted(project.results.iterdir(), key=lambda path: path.stat().st_mtime)[:-2]:
+            remove(old)
+
+
+def _settings(surveys: Surveys, trained: Settings | None, choices: Choices, device: str | None) -> Settings:
+    if trained:
+        return continue_settings(trained, surveys.facts, choices)
+    return choose_settings(surveys.facts, choices, accelerated=choose_device(device).type != "cpu")
