@@ -78,7 +78,7 @@ def continue_settings(trained: Settings, facts: DataFacts, choices: Choices) -> 
 
 
 def _network(facts: DataFacts, spacing: tuple[float, ...], choices: Choices) -> Choices:
-    """Pool and convolve across planes only once pixels have grown about as large as the planes are thick."""
+    """Convolve across planes only once pixels have grown about as large as planes are thick; never pool thick ones."""
     step = 1 if facts.diameter < 10 else 2 if facts.diameter < 120 else 4
     depth = 3 if facts.diameter / step < 32 else 4
     for key, levels_more in (("network.kernels", 0), ("network.pooling", 1)):
@@ -91,7 +91,7 @@ def _network(facts: DataFacts, spacing: tuple[float, ...], choices: Choices) -> 
     for _ in range(depth):
         kernels.append(tuple(3 if size <= 2 * sizes[-1] else 1 for size in sizes))
         factors = [2 if size <= 1.5 * sizes[-1] else 1 for size in sizes]
-        if len(sizes) == 3 and planes_left < 4:
+        if len(sizes) == 3 and (planes_left < 4 or spacing[0] > 3):
             factors[0] = 1
         pooling.append(tuple(factors))
         sizes, planes_left = [size * f for size, f in zip(sizes, factors, strict=True)], planes_left / factors[0]
