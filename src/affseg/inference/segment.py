@@ -15,13 +15,7 @@ def fragments_of(prediction: Prediction, settings: Settings) -> np.ndarray:
         inside = inside & (prediction.foreground > settings.segment.foreground)
     by_plane = settings.data.by_plane or settings.data.thick_planes
     return make_fragments(
-        prediction.affinities,
-        prediction.offsets,
-        inside,
-        bias=settings.segment.bias,
-        smallest=min(max(settings.segment.min_size, 4), 16 if by_plane or inside.ndim == 2 else 64),
-        stride=2,
-        by_plane=by_plane,
+        prediction.affinities, prediction.offsets, inside, seeding=settings.segment.seeds, by_plane=by_plane
     )
 
 

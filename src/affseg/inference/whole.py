@@ -81,8 +81,7 @@ def _new_edges(fragments: np.ndarray, prediction: Prediction, earlier: int) -> E
     small[~is_own] = np.searchsorted(others, fragments[~is_own])
     names = np.concatenate([others, np.arange(earlier, max(earlier, int(fragments.max())), dtype=np.uint64) + 1])
     edges = edges_of(small, prediction).renamed(names)
-    new = edges.pairs.max(1, initial=0) > earlier
-    return Edges(edges.pairs[new], edges.affinity[new], edges.support[new])
+    return edges.where(edges.pairs.max(1, initial=0) > earlier)
 
 
 def _blocks(image: Image, task: str, watcher: Watcher) -> Iterator[tuple[int, Box]]:

@@ -45,6 +45,11 @@ class UNet(nn.Module):
             features = block(up(features) + skips.pop())
         return _channels_to_space(self.boundary_head(features), self.stem_factors), self.descriptor_head(features)
 
+    def hidden_kernels(self) -> list[nn.Parameter]:
+        """The kernels of the convolutions between the stem and the heads."""
+        body = (self.encoder, self.down, self.up, self.decoder)
+        return [weight for layers in body for weight in layers.parameters() if weight.ndim > 1]
+
 
 def build(settings: Settings, channels: int) -> UNet:
     """A network with shapes but no weights yet, made without touching torch's global generator."""

@@ -9,11 +9,19 @@ import numpy as np
 from bioimage_cpp import graph as graphs
 
 from affseg.geometry import Shape
+from affseg.ops.fragments import insideness
+from affseg.ops.metrics import Overlaps
+
+#: Sections of neighbouring planes join when their overlap is above this share of the threshold for affinities.
+_OVERLAP_SHARE = 0.55
 
 
 @dataclass(frozen=True)
 class Edges:
-    """Pairs of touching fragments, (n, 2), with the mean affinity between them and the voxel pairs behind it."""
+    """Pairs of touching fragments, (n, 2), with the mean affinity between them and the voxel pairs behind it.
+
+    The affinity is NaN where none was predicted: between the planes of a volume that a 2D network has read.
+    """
 
     pairs: np.ndarray
     affinity: np.ndarray
@@ -21,13 +29,19 @@ class Edges:
 
     @classmethod
     def join(cls, parts: Sequence[Edges]) -> Edges:
-        """All the edges of `parts`; a pair that occurs more than once gets its weighted mean."""
-        pairs = np.concatenate([np.empty((0, 2), np.int64), *(part.pairs for part in parts)])
+        """All the edges of `parts`, without loops; a pair that occurs more than once gets its weighted mean."""
+        pairs = np.sort(np.concatenate([np.empty((0, 2), np.int64), *(part.pairs for part in parts)]), axis=1)
         affinity = np.concatenate([[], *(part.affinity for part in parts)])
         support = np.concatenate([[], *(part.support for part in parts)])
-        pairs, inverse = np.unique(np.sort(pairs, axis=1), axis=0, return_inverse=True)
-        total = np.bincount(inverse, support, len(pairs))
-        return cls(pairs, np.bincount(inverse, affinity * support, len(pairs)) / total, total)
+        order = np.lexsort(pairs.T[::-1])
+        pairs, is_first = pairs[order], np.ones(len(pairs), bool)
+        is_first[1:] = (pairs[1:] != pairs[:-1]).any(1)
+        total, weighted = (np.bincount(is_first.cumsum() - 1, a[order]) for a in (support, affinity * support))
+        joined = cls(pairs[is_first], weighted / total, total)
+        return joined.where(joined.pairs[:, 0] != joined.pairs[:, 1])
+
+    def where(self, chosen: np.ndarray) -> Edges:
+        return Edges(self.pairs[chosen], self.affinity[chosen], self.support[chosen])
 
     def renamed(self, names: np.ndarray) -> Edges:
         return Edges(names[self.pairs].astype(np.int64), self.affinity, self.support)
@@ -42,14 +56,27 @@ class FragmentGraph:
 
 
 def score_edges(fragments: np.ndarray, affinities: np.ndarray, offsets: Sequence[Shape]) -> Edges:
-    """The mean, for each pair of touching `fragments` (*space), of the `affinities` (offsets, *space) between them."""
+    """The mean, for each pair of touching `fragments` (*space), of the `affinities` (offsets, *space) between them.
+
+    Fragments take in the membranes around them, where all affinities are low. That would count against thin objects,
+    so all but the nearest neighbours in plane count only between voxels that are inside.
+    """
     touching = graphs.region_adjacency_graph(fragments, number_of_threads=1)
     if not touching.number_of_edges:
         return Edges.join([])
-    mean, count = graphs.features.affinity_features(touching, fragments, affinities, offsets, number_of_threads=1).T
-    pairs = touching.uv_ids().astype(np.int64)
-    real = (pairs[:, 0] > 0) & (count > 0)
-    return Edges(pairs[real], mean[real], count[real])
+    cores = fragments * (insideness(affinities, offsets, in_plane=True) > 0.5)
+    total, count = np.zeros((2, touching.number_of_edges))
+    for channel, offset in enumerate(offsets):
+        ends = fragments if np.abs(offset).sum() == np.abs(offset[-2:]).sum() == 1 else cores
+        one = affinities[channel : channel + 1]
+        mean, edges = graphs.features.affinity_features(touching, ends, one, [offset], number_of_threads=1).T
+        total, count = total + np.nan_to_num(mean) * edges, count + edges
+    scored = Edges(touching.uv_ids().astype(np.int64), total / np.maximum(count, 1), count).where(count > 0)
+    if fragments.ndim == 3 and len(fragments) > 1 and not any(offset[0] for offset in offsets):
+        shared = Overlaps.count(fragments[:-1], fragments[1:])
+        pairs = np.column_stack([shared.truth, shared.segment])
+        scored = Edges.join([scored, Edges(pairs, np.full(len(pairs), np.nan), shared.voxels)])
+    return scored.where(scored.pairs[:, 0] > 0)
 
 
 def cluster(graph: FragmentGraph, threshold: float, min_size: int, *, keep_small: bool) -> np.ndarray:
@@ -58,26 +85,46 @@ def cluster(graph: FragmentGraph, threshold: float, min_size: int, *, keep_small
     An object below `min_size` voxels becomes background, or with `keep_small` joins its likeliest large neighbour.
     Objects are numbered from 1 without gaps, in a type that holds them all.
     """
-    edges, count = graph.edges, len(graph.sizes)
-    table = np.arange(count)
-    if len(edges.pairs):
-        linkage = graphs.agglomeration.GaspClusterPolicy(linkage="mean")
-        nodes = graphs.UndirectedGraph.from_edges(count, edges.pairs.astype(np.uint64))
-        table = linkage.optimize(nodes, edges.affinity - threshold, edge_sizes=edges.support).astype(np.int64)
-    small = np.bincount(table, graph.sizes)[table] < min_size
+    count, is_predicted = len(graph.sizes), ~np.isnan(graph.edges.affinity)
+    table = _agglomerate(count, graph.edges.where(is_predicted), threshold)
+    edges = Edges.join([graph.edges.renamed(table)])
+    if not is_predicted.all():
+        edges = _scored_by_overlap(edges, np.bincount(table, graph.sizes), threshold)
+        linked = _agglomerate(int(table.max()) + 1, edges, threshold)
+        table, edges = linked[table], Edges.join([edges.renamed(linked)])
+    is_small = np.bincount(table, graph.sizes) < min_size
     if keep_small:
-        table = _absorb(table, small, edges)
+        table = _hosts(is_small, edges)[table]
     else:
-        table[small] = table[0]
+        table[is_small[table]] = table[0]
     table[table == table[0]] = -1
     return np.unique(table, return_inverse=True)[1].astype(np.uint32 if count < 2**32 else np.uint64)
 
 
-def _absorb(table: np.ndarray, small: np.ndarray, edges: Edges) -> np.ndarray:
+def _agglomerate(count: int, edges: Edges, threshold: float) -> np.ndarray:
+    if not len(edges.pairs):
+        return np.arange(count)
+    linkage = graphs.agglomeration.GaspClusterPolicy(linkage="mean")
+    nodes = graphs.UndirectedGraph.from_edges(count, edges.pairs.astype(np.uint64))
+    return linkage.optimize(nodes, edges.affinity - threshold, edge_sizes=edges.support).astype(np.int64)
+
+
+def _scored_by_overlap(edges: Edges, areas: np.ndarray, threshold: float) -> Edges:
+    """Give sections of neighbouring planes an affinity from the area they share, over the geometric mean of theirs.
+
+    The boundaries within planes stay in the graph, and keep two objects apart that one poor section would join.
+    """
+    overlap = edges.support / np.sqrt(areas[edges.pairs].prod(1))
+    linked = overlap + (1 - _OVERLAP_SHARE) * threshold
+    return Edges(edges.pairs, np.where(np.isnan(edges.affinity), linked, edges.affinity), edges.support)
+
+
+def _hosts(is_small: np.ndarray, edges: Edges) -> np.ndarray:
+    """For each small object, the large neighbour to which it has the highest affinity; for the others, themselves."""
     ends = np.concatenate([edges.pairs, edges.pairs[:, ::-1]])
     strongest_first = ends[np.argsort(-np.tile(edges.affinity, 2), kind="stable")]
-    links = table[strongest_first[small[strongest_first[:, 0]] & ~small[strongest_first[:, 1]]]]
+    links = strongest_first[is_small[strongest_first[:, 0]] & ~is_small[strongest_first[:, 1]]]
     absorbed, first = np.unique(links[:, 0], return_index=True)
-    host = np.arange(table.max() + 1)
-    host[absorbed] = links[first, 1]
-    return host[table]
+    hosts = np.arange(len(is_small))
+    hosts[absorbed] = links[first, 1]
+    return hosts

@@ -54,6 +54,7 @@ def choose_settings(facts: DataFacts, choices: Choices, *, accelerated: bool = F
         "augment.slips": thick,
         "augment.missing": thick,
         "training.batch": (4 if ndim == 2 else 2) * (4 if accelerated else 1),
+        "segment.threshold": untuned_threshold(facts.objects_fill),
         "segment.min_size": facts.small_object // 4,
     }
     settings = apply(Settings(), derived | choices | {"data.by_plane": by_plane})
@@ -75,6 +76,11 @@ def continue_settings(trained: Settings, facts: DataFacts, choices: Choices) -> 
             )
     layout.check_patch(settings)
     return settings
+
+
+def untuned_threshold(objects_fill: bool) -> float:
+    """Objects on a background are mostly convex, so a neck between two fragments is likelier to be a boundary."""
+    return 0.55 if objects_fill else 0.75
 
 
 def _network(facts: DataFacts, spacing: tuple[float, ...], choices: Choices) -> Choices:

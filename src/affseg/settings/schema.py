@@ -93,6 +93,9 @@ class TargetSettings(Section):
         1, "Grow boundaries", "Voxels taken off each object's outline for training.", derived=True, ge=0, le=8
     )
     balance: bool = _setting(False, "Balance classes", "Give rare boundaries as much weight as common insides.")
+    contact_weight: float = _setting(
+        1.0, "Contacts", "How much more an edge between two objects counts than any other.", ge=1, le=100
+    )
     loss: Literal["bce", "mse"] = _setting("bce", "Loss", "Binary cross-entropy, or mean squared error.")
     short_weight: float = _setting(1.0, "Short affinities", "Loss weight of the nearest neighbours.", gt=0, le=100)
     long_weight: float = _setting(1.0, "Long affinities", "Loss weight of the long offsets.", gt=0, le=100)
@@ -141,7 +144,9 @@ class TrainingSettings(Section):
     min_labelled: float = _setting(
         0.05, "Least labelled share", "A patch with less of it labelled than this is drawn again.", ge=0, le=1
     )
-    optimiser: Literal["adamw", "adam", "radam", "sgd"] = _setting("adamw", "Optimiser", "How weights are updated.")
+    optimiser: Literal["muon", "adamw", "adam", "radam", "sgd"] = _setting(
+        "muon", "Optimiser", "How weights are updated. Muon needs about half as many steps as the others."
+    )
     learning_rate: float = _setting(5e-3, "Learning rate", "The size of an update.", gt=0, le=1e6)
     weight_decay: float = _setting(0.01, "Weight decay", "How strongly weights are pulled to zero.", ge=0, le=1)
     schedule: Literal["constant", "cosine", "exponential"] = _setting(
@@ -190,8 +195,11 @@ class SegmentSettings(Section):
     foreground: float = _setting(
         0.5, "Foreground threshold", "Voxels less likely than this are background.", derived=True, ge=0, le=1
     )
-    bias: float = _setting(
-        0.3, "Fragment bias", "Extra repulsion in the mutex watershed. More gives finer fragments.", ge=-1, le=0.9
+    seeds: Literal["distance", "mutex"] = _setting(
+        "distance",
+        "Fragment seeds",
+        "Fragments grow from the points farthest from a boundary, or from the segments of a mutex watershed, "
+        "which is several times slower.",
     )
     min_size: int = _setting(
         8,

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from affseg.network.losses import Targets
-from affseg.ops.affinities import affinities, balance, grow_boundaries, known_edges
+from affseg.ops.affinities import affinities, balance, grow_boundaries, known_edges, neighbours
 from affseg.ops.descriptors import known_descriptors, shape_descriptors
 from affseg.settings.schema import Settings
 from affseg.training.augment import Augmenter
@@ -27,6 +27,10 @@ def make_targets(codes: Tensor, settings: Settings, voxel_size: Sequence[float],
     weights = torch.cat([known, codes[:, None] >= 0], dim=1).view(torch.uint8).float()
     if options.balance:
         weights = balance(target, weights)
+    if options.contact_weight > 1:
+        there = neighbours(codes, settings.offsets)
+        is_contact = (there != codes[:, None]) & (there > 0) & (codes[:, None] > 0)
+        weights[:, :-1] *= 1 + (options.contact_weight - 1) * is_contact
     if not options.descriptor_weight:
         return Targets(target, weights, None, None)
     sigma = [options.descriptor_sigma / size for size in voxel_size[-settings.ndim :]]

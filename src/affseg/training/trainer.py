@@ -20,6 +20,7 @@ from affseg.settings import layout
 from affseg.settings.choices import apply
 from affseg.settings.schema import Settings, TrainingSettings
 from affseg.training.batches import Batches
+from affseg.training.muon import Muon
 from affseg.training.sampler import Sampler
 
 _WARM_UP_STEPS = 10
@@ -102,7 +103,8 @@ class Trainer:
 
         self.network.load_state_dict(part("network"))
         self._averaged.load_state_dict(part("averaged"))
-        parameters, state = list(self.network.parameters()), self._optimiser.state_dict()
+        parameters = [parameter for group in self._optimiser.param_groups for parameter in group["params"]]
+        state = self._optimiser.state_dict()
         for name, tensor in part(self.settings.training.optimiser).items():
             index, _, key = name.partition(".")
             # Fused optimisers pair moments with weights by their place in memory, so the layouts must agree.
@@ -168,6 +170,10 @@ def learning_rate(options: TrainingSettings, step: int, budget_used: float | Non
 
 def _make_optimiser(network: unet.UNet, options: TrainingSettings, device: torch.device) -> torch.optim.Optimizer:
     parameters, decay, fused = network.parameters(), options.weight_decay, device.type in ("cpu", "cuda")
+    if options.optimiser == "muon":
+        kernels = network.hidden_kernels()
+        others = [parameter for parameter in parameters if all(parameter is not kernel for kernel in kernels)]
+        return Muon(kernels, others, decay, fused)
     if options.optimiser == "adamw":
         return torch.optim.AdamW(parameters, betas=(0.9, 0.99), weight_decay=decay, fused=fused)
     # The others add the decay to the gradient, where it acts far more strongly than in AdamW.
