@@ -1,5 +1,6 @@
 """Checks of the labels before training. Each finding says what to do, and where."""
 
+from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -9,7 +10,7 @@ from scipy import ndimage
 
 from affseg.annotation.survey import SPOT, BlockKey, Survey
 from affseg.geometry import Box, Shape
-from affseg.ops.codes import BACKGROUND, HIDDEN
+from affseg.ops.codes import BACKGROUND, HIDDEN, UNFINISHED
 from affseg.progress import Watcher
 from affseg.settings import layout
 from affseg.settings.defaults import DataFacts
@@ -17,6 +18,13 @@ from affseg.settings.schema import Settings
 
 _MOST_BLOCKS = 24
 _SMALLEST_DIAMETER = 4
+_FLAWS = {
+    "unpainted": "{} place(s) look like objects, but are marked as background. Paint them, or say that only some "
+    "objects are labelled.",
+    "reused": "{} id(s) are used for separate objects. Give each object an id of its own.",
+    "specks": "{} speck(s) are labelled as objects. Erase them, unless they are real.",
+    "holes": "{} hole(s) lie inside objects. Fill them, unless they are real.",
+}
 
 #: The number of a pair, a sample and a voxel.
 Place = tuple[int, int, Shape]
@@ -49,6 +57,7 @@ class _Block:
             whole[pieces.take(face, axis)] = False
         if (hidden := self.codes == HIDDEN).any():
             whole[pieces[ndimage.binary_dilation(hidden)]] = False
+        whole[pieces[self.codes == UNFINISHED]] = False
         return pieces, sizes, first, whole
 
     def place(self, flat_index: int) -> Place:
@@ -58,48 +67,49 @@ class _Block:
 
 def check_labels(survey: Survey, facts: DataFacts, settings: Settings, watcher: Watcher) -> list[Finding]:
     """What is wrong with the labels. Of large labels, a fixed random part is looked at."""
+    flaws = _flaws(survey, facts, watcher)
+    return [
+        *_no_background(survey, settings),
+        *_blank_planes(survey, facts),
+        *_one_corner(survey, facts),
+        *_misfit(survey, facts, settings),
+        *(Finding(kind, text.format(len(at)), tuple(at)) for kind, text in _FLAWS.items() if (at := flaws[kind])),
+    ]
+
+
+def _flaws(survey: Survey, facts: DataFacts, watcher: Watcher) -> dict[str, list[Place]]:
+    """The places of each kind of `_FLAWS`."""
     keys = sorted(survey.blocks)
     keys = sorted(keys[i] for i in np.random.default_rng(0).permutation(len(keys))[:_MOST_BLOCKS])
     typical = float(np.median(survey.object_sizes()))
     speck = min(max(3.0, typical / 50), 20.0)
-    flaws: dict[str, list[Place]] = {"specks": [], "holes": [], "unpainted": []}
-    parts: dict[tuple[int, ...], list[tuple[bool, Place]]] = {}
+    flaws: dict[str, list[Place]] = defaultdict(list)
+    pieces_of_id: dict[tuple[int, ...], list[tuple[bool, Place]]] = defaultdict(list)
     for block in _blocks(survey, keys, facts):
         watcher.check()
-        _, sizes, first, whole = block.pieces(np.maximum(block.codes, 0))
-        flaws["specks"] += map(block.place, first[whole & (sizes < speck)])
+        pieces, sizes, first, whole = block.pieces(np.maximum(block.codes, 0))
+        picture = (*block.key[:2], block.box.start[0] if facts.single_planes else 0)
         for piece in np.flatnonzero(sizes[1:] >= speck) + 1:
-            plane = block.box.start[0] if facts.single_planes else 0
-            identity = (*block.key[:2], plane, int(block.codes.flat[first[piece]]))
-            parts.setdefault(identity, []).append((whole[piece], block.place(first[piece])))
+            pieces_of_id[*picture, block.codes.flat[first[piece]]].append((whole[piece], block.place(first[piece])))
+        flaws["specks"] += map(block.place, first[whole & (sizes < speck) & ~_at_the_rim(pieces)])
         flaws["holes"] += _holes(block, typical)
         flaws["unpainted"] += _unpainted(block, survey, facts, typical)
-    reused = [max(found)[1] for found in parts.values() if len(found) > 1 and max(found)[0]]
+    # Pieces may join up out of sight, unless one of them is seen whole.
+    flaws["reused"] = [max(parts)[1] for parts in pieces_of_id.values() if len(parts) > 1 and max(parts)[0]]
     # A few stray blobs are debris; as many as a quarter of the objects are not.
-    unpainted = flaws["unpainted"] if len(flaws["unpainted"]) >= max(3, len(parts) / 4) else []
-    located = {
-        "unpainted": (unpainted, "{} place(s) look like objects, but are marked as background. Paint them, or say "
-                      "that only some objects are labelled."),
-        "reused": (reused, "{} id(s) are used for separate objects. Give each object an id of its own."),
-        "specks": (flaws["specks"], "{} speck(s) are labelled as objects. Erase them, unless they are real."),
-        "holes": (flaws["holes"], "{} hole(s) lie inside objects. Fill them, unless they are real."),
-    }  # fmt: skip
-    findings = [
-        Finding(kind, text.format(len(found)), tuple(found)) for kind, (found, text) in located.items() if found
-    ]
-    return [*_overall(survey, facts, settings), *findings]
+    if len(flaws["unpainted"]) < max(3, len(pieces_of_id) / 4):
+        flaws["unpainted"].clear()
+    return flaws
 
 
 def _blocks(survey: Survey, keys: list[BlockKey], facts: DataFacts) -> Iterator[_Block]:
     for key in keys:
         pair = survey.pairs[key[0]]
         whole = key[2] & pair.region
-        planes = sorted(set(survey.blocks[key].spots[:, 0].tolist()))
-        boxes = (
-            [whole & Box((z, *whole.start[1:]), (z + 1, *whole.stop[1:])) for z in planes]
-            if facts.single_planes
-            else [whole]
-        )
+        boxes, summary = [whole], survey.blocks[key]
+        if facts.single_planes:
+            planes = np.unique(summary.spots[summary.voxels > 0, 0]).tolist()
+            boxes = [Box((z, *whole.start[1:]), (z + 1, *whole.stop[1:])) for z in planes]
         for box in boxes:
             is_volume = len(box.shape) == 3 and not facts.single_planes
             faces = [
@@ -109,6 +119,13 @@ def _blocks(survey: Survey, keys: list[BlockKey], facts: DataFacts) -> Iterator[
                 if is_inner or is_volume
             ]
             yield _Block(key, box, pair.read_codes(box, key[1]), faces)
+
+
+def _at_the_rim(pieces: np.ndarray) -> np.ndarray:
+    """For each piece, whether the edge of a plane cuts it, so that it may be the tip of a real object."""
+    is_cut = np.zeros(pieces.max() + 1, bool)
+    is_cut[pieces[..., [0, -1], :]] = is_cut[pieces[..., [0, -1]]] = True
+    return is_cut
 
 
 def _holes(block: _Block, typical: float) -> Iterator[Place]:
@@ -139,25 +156,53 @@ def _unpainted(block: _Block, survey: Survey, facts: DataFacts, typical: float) 
     yield from map(block.place, first[1:][sizes[1:] > min(typical, float(np.prod(facts.object_size))) / 5])
 
 
-def _overall(survey: Survey, facts: DataFacts, settings: Settings) -> Iterator[Finding]:
-    spots = [(key, block.spots[block.voxels > 0]) for key, block in sorted(survey.blocks.items()) if len(block.ids)]
-    (number, sample, _), first = spots[0]
-    raw = survey.pairs[number].raw
-    somewhere = ((number, sample, tuple(first[0].tolist())),)
+def _no_background(survey: Survey, settings: Settings) -> Iterator[Finding]:
     if any(pair.sparse for pair in survey.pairs) and not any(b.background.any() for b in survey.blocks.values()):
         text = "No background is marked, so objects are taken to fill the image. If they do not, brush some background."
-        yield Finding("no background", text, somewhere)
-    corners = np.concatenate([corners for _, corners in spots])[:, -2:]
-    covered = (np.ptp(corners, axis=0) + SPOT) / raw.shape[-2:]
-    if facts.objects >= 5 and len({key[:2] for key, _ in spots}) == 1 and covered.max() < 0.35:
-        far = np.where(corners.mean(0) < np.divide(raw.shape[-2:], 2), 0.75, 0.25) * raw.shape[-2:]
+        if not settings.data.objects_fill:
+            text = "No background is marked, so the network cannot learn what it looks like. Brush some background."
+        yield Finding("no background", text, (_any_object(survey),))
+
+
+def _blank_planes(survey: Survey, facts: DataFacts) -> Iterator[Finding]:
+    """Labels that were made on a few planes of a volume, but are read as complete."""
+    for number, pair in enumerate(survey.pairs):
+        if not facts.single_planes or pair.sparse or pair.mask:
+            continue
+        labelled = {int(spot[0]) for key, spots in _object_spots(survey) if key[0] == number for spot in spots}
+        if blank := sorted(set(range(pair.region.start[0], pair.region.stop[0])) - labelled):
+            text = (
+                f"{len(blank)} plane(s) have no labels, and would be learned as background. "
+                "Say that only some objects are labelled."
+            )
+            yield Finding("blank planes", text, ((number, 0, (blank[len(blank) // 2], *pair.region.centre[1:])),))
+
+
+def _one_corner(survey: Survey, facts: DataFacts) -> Iterator[Finding]:
+    located, (number, sample, voxel) = _object_spots(survey), _any_object(survey)
+    corners, plane = np.concatenate([spots for _, spots in located])[:, -2:], survey.pairs[number].raw.shape[-2:]
+    covered = (np.ptp(corners, axis=0) + SPOT) / plane
+    if facts.objects >= 5 and len({key[:2] for key, _ in located}) == 1 and covered.max() < 0.35:
+        far = np.where(corners.mean(0) < np.divide(plane, 2), 0.75, 0.25) * plane
         text = "All labels lie in one part of the image. Label a few objects elsewhere too."
-        yield Finding("corner", text, ((number, sample, (*first[0, :-2].tolist(), *far.astype(int).tolist())),))
-    view = layout.field_of_view(settings.network)[-1]
+        yield Finding("corner", text, ((number, sample, (*voxel[:-2], *far.astype(int).tolist())),))
+
+
+def _misfit(survey: Survey, facts: DataFacts, settings: Settings) -> Iterator[Finding]:
+    view, pooling = layout.field_of_view(settings.network)[-1], settings.network.stem[-1]
     if facts.diameter > view:
         text = f"Objects are about {facts.diameter:.0f} pixels across, but the network sees {view}. Give it more depth."
-        yield Finding("too large", text, somewhere)
-    if facts.diameter < _SMALLEST_DIAMETER * settings.network.stem[-1]:
-        remedy = "Set its first pooling to 1" if settings.network.stem[-1] > 1 else "Use an image of higher resolution"
+        yield Finding("too large", text, (_any_object(survey),))
+    if facts.diameter < _SMALLEST_DIAMETER * pooling:
+        remedy = "Set its first pooling to 1" if pooling > 1 else "Use an image of higher resolution"
         text = f"Objects are only about {facts.diameter:.0f} pixels across, which is small for the network. {remedy}."
-        yield Finding("too small", text, somewhere)
+        yield Finding("too small", text, (_any_object(survey),))
+
+
+def _object_spots(survey: Survey) -> list[tuple[BlockKey, np.ndarray]]:
+    return [(key, block.spots[block.voxels > 0]) for key, block in sorted(survey.blocks.items()) if len(block.ids)]
+
+
+def _any_object(survey: Survey) -> Place:
+    (number, sample, _), spots = _object_spots(survey)[0]
+    return number, sample, tuple(spots[0].tolist())

@@ -1,7 +1,7 @@
 """A write-back cache that lets napari paint on a zarr array at the speed of numpy."""
 
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -11,6 +11,8 @@ from affseg.store.zarr_read import stored_boxes
 
 _MEMORY_BUDGET = 2**28
 
+_Change = tuple[Box, np.ndarray]
+
 
 class PaintCache:
     """An array-like over `stored`. Writes stay in memory until `flush`, and any thread may read or flush.
@@ -19,7 +21,7 @@ class PaintCache:
     """
 
     def __init__(self, stored: Any, on_edit: Callable[[Box, np.ndarray], object]) -> None:
-        """`on_edit` is given a box around each change, over all the array's axes, and the new values."""
+        """`on_edit` is given the box around the voxels that an edit changed, over all axes, and their new values."""
         self._stored, self._on_edit = stored, on_edit
         self.shape: Shape = stored.shape
         self.dtype, self.ndim, self.size = stored.dtype, stored.ndim, stored.size
@@ -41,24 +43,11 @@ class PaintCache:
             return self._read(box)[rest]
 
     def __setitem__(self, index: Any, values: Any) -> None:
-        values = np.asarray(values, self.dtype)
         with self._lock:
-            if points := self._as_points(index):
-                if not points[0].size:
-                    return
-                for cell, chosen, local in self._by_chunk(points):
-                    self._writable(cell)[local] = np.broadcast_to(values, points[0].shape)[chosen]
-                box = Box(tuple(int(p.min()) for p in points), tuple(int(p.max()) + 1 for p in points))
-            else:
-                box, rest = self._as_box(index)
-                before = self._read(box)
-                after = before.copy()
-                after[rest] = values
-                values = after[after != before]
-                for cell in box.cells(self._grid):
-                    part = cell & box
-                    self._writable(cell)[part.within(cell)] = after[part.within(box)]
-        self._on_edit(box, values)
+            points = self._as_points(index)
+            change = self._write_points(points, values) if points else self._write_box(*self._as_box(index), values)
+        if change:
+            self._on_edit(*change)
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
         return np.asarray(self[...], dtype)
@@ -79,6 +68,30 @@ class PaintCache:
                 with self._lock:
                     if np.array_equal(content, self._chunks[cell]):
                         self._unsaved.discard(cell)
+
+    def _write_points(self, points: list[np.ndarray], values: Any) -> _Change | None:
+        values = np.broadcast_to(np.asarray(values, self.dtype), points[0].shape)
+        changed = np.zeros(values.shape, bool)
+        for cell, chosen, local in self._by_chunk(points):
+            changed[chosen] = differs = self._chunk(cell)[local] != values[chosen]
+            if differs.any():
+                self._writable(cell)[local] = values[chosen]
+        return (_around(along[changed] for along in points), values[changed]) if changed.any() else None
+
+    def _write_box(self, box: Box, rest: tuple[Any, ...], values: Any) -> _Change | None:
+        """napari writes back the whole box around a brush or a fill, of which most chunks may be as they were."""
+        before = self._read(box)
+        after = before.copy()
+        after[rest] = values
+        changed = after != before
+        if not changed.any():
+            return None
+        for cell in box.cells(self._grid):
+            part = cell & box
+            if changed[part.within(box)].any():
+                self._writable(cell)[part.within(cell)] = after[part.within(box)]
+        others = (tuple(other for other in range(self.ndim) if other != axis) for axis in range(self.ndim))
+        return _around(np.flatnonzero(changed.any(axes)) for axes in others).shift(box.start), after[changed]
 
     def _read(self, box: Box) -> np.ndarray:
         values = np.zeros(box.shape, self.dtype)
@@ -104,39 +117,61 @@ class PaintCache:
         return chunk
 
     def _as_points(self, index: Any) -> list[np.ndarray] | None:
-        """The coordinates, if `index` lists single voxels."""
-        if isinstance(index, np.ndarray) and index.dtype == bool:
-            return list(np.nonzero(index))
-        if not (isinstance(index, tuple) and any(np.ndim(part) for part in index)):
+        """The coordinates, if `index` lists single voxels. They may lie too far apart to read the box around them."""
+        parts = _parts(index)
+        if len(parts) != self.ndim or not any(map(np.ndim, parts)) or not all(map(_is_coordinate, parts)):
             return None
-        return [_wrapped(along, n) for along, n in zip(np.broadcast_arrays(*index), self.shape, strict=True)]
+        return [_wrapped(along, n) for along, n in zip(np.broadcast_arrays(*parts), self.shape, strict=True)]
 
     def _by_chunk(self, points: list[np.ndarray]) -> Iterator[tuple[Box, np.ndarray, tuple[np.ndarray, ...]]]:
         counts = [-(-n // size) for n, size in zip(self.shape, self._grid, strict=True)]
         numbers = np.ravel_multi_index([p // size for p, size in zip(points, self._grid, strict=True)], counts)
         for number in np.unique(numbers):
-            cell, chosen = (
-                Box.at(np.multiply(np.unravel_index(number, counts), self._grid), self._grid),
-                numbers == number,
-            )
+            cell = Box.at(np.multiply(np.unravel_index(number, counts), self._grid), self._grid)
+            chosen = numbers == number
             yield cell, chosen, tuple(p[chosen] - start for p, start in zip(points, cell.start, strict=True))
 
     def _as_box(self, index: Any) -> tuple[Box, tuple[Any, ...]]:
-        """The box that integers and slices span, and the index that is left to apply to it."""
-        parts = list(index) if isinstance(index, tuple) else [index]
-        gap = parts.index(...) if ... in parts else len(parts)
+        """The box that `index` spans, and the index that is left to apply to it."""
+        parts = _parts(index)
+        gap = next((place for place, part in enumerate(parts) if part is ...), len(parts))
         parts[gap : gap + 1] = [slice(None)] * (self.ndim - len(parts) + (gap < len(parts)))
-        start, stop, rest = [], [], []
-        for part, n in zip(parts, self.shape, strict=True):
-            picked = range(n)[part]
-            if isinstance(picked, int):
-                low, high = picked, picked + 1
-            else:
-                low, high = (min(picked[0], picked[-1]), max(picked[0], picked[-1]) + 1) if picked else (0, 0)
-            start.append(low)
-            stop.append(high)
-            rest.append(0 if isinstance(picked, int) else slice(None, None, picked.step))
-        return Box(tuple(start), tuple(stop)), tuple(rest)
+        if len(parts) > self.ndim:
+            raise IndexError(f"Too many indices for an array with {self.ndim} axes")
+        start, stop, rest = zip(*map(_span, parts, self.shape), strict=True)
+        return Box(start, stop), rest
+
+
+def _parts(index: Any) -> list[Any]:
+    """One index for each axis that `index` names. Lists become arrays, and masks become coordinates."""
+    parts: list[Any] = []
+    for part in index if isinstance(index, tuple) else (index,):
+        if isinstance(part, list | np.ndarray):
+            array = np.asarray(part)
+            parts += array.nonzero() if array.dtype == bool else [array.astype(int, copy=False)]
+        else:
+            parts.append(part)
+    return parts
+
+
+def _is_coordinate(part: Any) -> bool:
+    return isinstance(part, int | np.integer | np.ndarray)
+
+
+def _span(part: Any, length: int) -> tuple[int, int, Any]:
+    """The start and stop of what `part` picks along one axis, and the index that picks it from between them."""
+    if isinstance(part, slice):
+        picked = range(length)[part]
+        low, high = sorted((picked[0], picked[-1])) if picked else (0, -1)
+        return low, high + 1, slice(None, None, picked.step)
+    along = _wrapped(np.asarray(part), length)
+    low, high = (int(along.min()), int(along.max())) if along.size else (0, -1)
+    return low, high + 1, along - low
+
+
+def _around(coordinates: Iterable[np.ndarray]) -> Box:
+    start, stop = zip(*((int(along.min()), int(along.max()) + 1) for along in coordinates), strict=True)
+    return Box(start, stop)
 
 
 def _wrapped(coordinates: np.ndarray, length: int) -> np.ndarray:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import threading
 import time
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -92,8 +93,6 @@ class Painting:
         return places
 
     def _ids_edited(self, box: Box, values: np.ndarray) -> None:
-        if not values.size:
-            return
         painted = int(values.max())
         with self._lock:
             self._largest_id = max(self._largest_id, painted)
@@ -114,18 +113,23 @@ def create_painting(folder: Path, raw: Image, start: Pair | None, watcher: Watch
         create_group(scratch)
         ids = create_image(scratch / "labels", axes, shape, np.uint32, raw.frame, chunks, **{"image-label": {}})
         known = create_image(scratch / "known", axes, shape, np.uint8, raw.frame, chunks)
-        largest = 0
         if start:
-            grid = block_grid(len(raw.shape))
-            cells = start.labelled_cells(grid)
-            if not start.sparse:
-                cells = [(sample, cell) for sample in range(raw.samples) for cell in start.region.cells(grid)]
-            for done, (sample, cell) in enumerate(cells, 1):
-                box = cell & raw.box
-                codes, index = start.read_codes(box, sample), standard_index(raw, box, sample)
-                # Where labels are complete, erasing an object leaves background.
-                ids[index], known[index] = np.maximum(codes, 0), codes == BACKGROUND if start.sparse else codes >= 0
-                largest = max(largest, int(codes.max()))
-                watcher.progress("Copying the labels", done, len(cells))
-        ids.update_attributes({"largest_id": largest})
+            _copy_labels(start, ids, known, watcher)
     return Painting(folder, raw)
+
+
+def _copy_labels(start: Pair, ids: Any, known: Any, watcher: Watcher) -> None:
+    """Ids too large for a code are renumbered."""
+    raw, grid, largest = start.raw, block_grid(len(start.raw.shape)), 0
+    if start.sparse:
+        cells = start.labelled_cells(grid)
+    else:
+        cells = [(sample, cell) for sample in range(raw.samples) for cell in start.region.cells(grid)]
+    for done, (sample, cell) in enumerate(cells, 1):
+        box = cell & raw.box
+        codes, index = start.read_codes(box, sample), standard_index(raw, box, sample)
+        # Where labels are complete, erasing an object leaves background.
+        ids[index], known[index] = np.maximum(codes, 0), codes == BACKGROUND if start.sparse else codes >= 0
+        largest = max(largest, int(codes.max()))
+        watcher.progress("Copying the labels", done, len(cells))
+    ids.update_attributes({"largest_id": largest, "accepted": sorted(map(start.coder.code_of, start.accepted))})

@@ -35,25 +35,35 @@ class BlockSummary:
     sizes: np.ndarray  #: their voxels
     spots: np.ndarray  #: (n, axes): the first voxel of each spot with anything known in it
     objects: np.ndarray  #: (n,): how many objects lie in each spot, each counted by the share of it that does
+    drawn: np.ndarray  #: (n,): the same count without accepted predictions, on which no model can be scored
     voxels: np.ndarray  #: (n,): the voxels of objects in each spot
     background: np.ndarray  #: (n,): the voxels of known background in each spot
-    runs: np.ndarray  #: per axis, how often a line of voxels enters or leaves an object, halved
+    steps: np.ndarray  #: (2, axes): the steps from a voxel of an object to a neighbour, and those that leave the object
     gaps: np.ndarray  #: on one plane: known voxels, then those of background at each distance from an object
     checksum: int
 
     @classmethod
-    def of(cls, codes: np.ndarray, start: Shape) -> BlockSummary:
+    def of(cls, codes: np.ndarray, start: Shape, accepted: Sequence[int]) -> BlockSummary:
         is_object = codes > 0
         inside = codes[is_object]
         ids, sizes = np.unique(inside, return_counts=True)
         share = np.zeros(codes.shape, np.float32)
         share[is_object] = (1 / sizes)[np.searchsorted(ids, inside)]
         objects, voxels, background = (_per_spot(a) for a in (share, is_object, codes == BACKGROUND))
+        drawn = _per_spot(share * ~np.isin(codes, accepted)) if np.isin(ids, accepted).any() else objects
         used = voxels + background > 0
-        spots = np.argwhere(used) * (1, SPOT, SPOT)[-codes.ndim :] + start
-        runs = np.array([_runs(codes, is_object, axis) for axis in range(codes.ndim)])
-        checksum = crc32(np.ascontiguousarray(codes).data)
-        return cls(ids, sizes, spots, objects[used], voxels[used], background[used], runs, _gaps(codes), checksum)
+        return cls(
+            ids=ids,
+            sizes=sizes,
+            spots=np.argwhere(used) * (1, SPOT, SPOT)[-codes.ndim :] + start,
+            objects=objects[used],
+            drawn=drawn[used],
+            voxels=voxels[used],
+            background=background[used],
+            steps=np.transpose([_steps(codes, is_object, axis) for axis in range(codes.ndim)]),
+            gaps=_gaps(codes),
+            checksum=crc32(np.ascontiguousarray(codes).data),
+        )
 
 
 class Survey:
@@ -77,8 +87,9 @@ class Survey:
     def read(self, key: BlockKey) -> int:
         """Summarise a block, anew if it was edited. Returns its voxels, or 0 if it has no objects."""
         number, sample, cell = key
-        box = cell & self.pairs[number].raw.box
-        summary = BlockSummary.of(self.pairs[number].read_codes(box, sample), box.start)
+        pair = self.pairs[number]
+        box, accepted = cell & pair.raw.box, list(map(pair.coder.code_of, pair.accepted))
+        summary = BlockSummary.of(pair.read_codes(box, sample), box.start, accepted)
         self.blocks.pop(key, None)
         if len(summary.spots):
             self.blocks[key] = summary
@@ -96,8 +107,12 @@ class Survey:
         sizes = np.concatenate([[], *(block.sizes for block in self.blocks.values())])
         return np.bincount(np.unique(np.concatenate([[], *ids]), return_inverse=True)[1], sizes)
 
+    @property
+    def has_objects(self) -> bool:
+        return any(len(block.ids) for block in self.blocks.values())
+
     def require_objects(self) -> None:
-        if not any(len(block.ids) for block in self.blocks.values()):
+        if not self.has_objects:
             pair = self.pairs[0]
             where = " inside the mask" if pair.mask and not pair.sparse else ""
             raise InputError(
@@ -105,11 +120,26 @@ class Survey:
                 "Paint a few objects, each with an id of its own, or choose other labels."
             )
 
+    def require_numbers(self) -> None:
+        """NaN in the raw is masked, which must leave some object to see."""
+        for number, sample, cell in (key for key, block in self.blocks.items() if len(block.ids)):
+            pair = self.pairs[number]
+            box = cell & pair.raw.box
+            if pair.raw.dtype.kind != "f":
+                return
+            if np.isfinite(pair.raw.read(box, sample)).all(0)[pair.read_codes(box, sample) > 0].any():
+                return
+        raise InputError(
+            f"{self.pairs[0].raw.name} is NaN wherever an object is labelled. "
+            "Leave out any channel that is all NaN, or label objects where the image has values."
+        )
+
     def facts(self) -> DataFacts:
         self.require_objects()
         sizes, raw = self.object_sizes(), self.pairs[0].raw
         shape = tuple(map(max, zip(*(pair.region.shape for pair in self.pairs), strict=True)))
-        chords = sizes.sum() / np.maximum(sum(block.runs for block in self.blocks.values()), 1)
+        steps, leaving = np.sum([block.steps for block in self.blocks.values()], axis=0)
+        chords = np.maximum(steps, 1) / np.maximum(leaving, 1)
         # The mean chord of a disc is pi / 4 of its diameter.
         object_size = np.minimum(chords * 4 / np.pi, shape)
         known, *by_distance = np.sum([block.gaps for block in self.blocks.values()], axis=0)
@@ -119,7 +149,8 @@ class Survey:
             voxel_size=raw.voxel_size,
             calibrated=len(set(raw.voxel_size)) > 1 or raw.unit is not None,
             object_size=tuple(map(float, object_size)),
-            small_object=int(np.percentile(sizes, 10)),
+            # One id that is used for many objects must not pass for one large object.
+            small_object=int(min(np.percentile(sizes, 10), object_size.prod())),
             objects=len(sizes),
             # Membranes and narrow gaps lie close to an object; a true background does not.
             objects_fill=bool(far_background < 0.08 * known),
@@ -133,13 +164,12 @@ def _per_spot(values: np.ndarray) -> np.ndarray:
     return values
 
 
-def _runs(codes: np.ndarray, is_object: np.ndarray, axis: int) -> float:
-    """Estimated from the pairs of neighbours inside the block, so that its faces do not shorten objects."""
+def _steps(codes: np.ndarray, is_object: np.ndarray, axis: int) -> tuple[int, int]:
+    """Only steps within the block are counted, so that its faces do not shorten objects."""
     codes, is_object = np.moveaxis(codes, axis, 0), np.moveaxis(is_object, axis, 0)
     differs = codes[1:] != codes[:-1]
-    ends = np.count_nonzero(differs & is_object[1:]) + np.count_nonzero(differs & is_object[:-1])
-    chances = np.count_nonzero(is_object[1:]) + np.count_nonzero(is_object[:-1])
-    return np.count_nonzero(is_object) * ends / chances if chances else 0.0
+    ends = is_object[1:], is_object[:-1]
+    return sum(int(np.count_nonzero(end)) for end in ends), sum(int(np.count_nonzero(differs & end)) for end in ends)
 
 
 def _gaps(codes: np.ndarray, farthest: int = 9) -> np.ndarray:

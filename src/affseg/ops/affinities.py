@@ -47,19 +47,22 @@ def known_edges(codes: Tensor, offsets: Sequence[Shape], *, sparse: bool, whole_
 
     That is so when both ends are known. With `sparse` labels an edge from a finished object to an unpainted
     voxel is also settled, as a boundary: within a plane always, and across planes if objects are `whole_objects`.
+    Otherwise, planes with an unknown one between them were labelled separately, and their ids are not compared.
     """
     here, there = codes[:, None], neighbours(codes, offsets)
     known = (here >= 0) & (there >= 0)
+    planes = [offset[0] if len(offset) == 3 and not whole_objects else 0 for offset in offsets]
+    if far := [channel for channel, step in enumerate(planes) if abs(step) > 1]:
+        gaps = (codes < 0).cumsum(1, dtype=torch.int16)
+        gaps_there = neighbours(gaps, [(planes[channel], 0, 0) for channel in far])
+        for channel, count in zip(far, gaps_there.unbind(1), strict=True):
+            known[:, channel] &= count == gaps
     if not sparse:
         return known
     leaves_object = ((here > 0) & (there == UNPAINTED)) | ((there > 0) & (here == UNPAINTED))
-    for channel, offset in enumerate(offsets):
-        planes = offset[0] if len(offset) == 3 else 0
-        if whole_objects or not planes:
+    for channel, step in enumerate(planes):
+        if not step:
             known[:, channel] |= leaves_object[:, channel]
-        elif between := [(z, 0, 0) for z in range(min(planes, 0) + 1, max(planes, 0))]:
-            # With a gap between them the planes were painted separately, and their ids say nothing of each other.
-            known[:, channel] &= (neighbours(codes, between) != UNPAINTED).all(1)
     return known & ((here == UNFINISHED) == (there == UNFINISHED))
 
 

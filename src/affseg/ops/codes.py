@@ -27,11 +27,13 @@ class IdCoder:
         self._lock = threading.Lock()
 
     def encode(self, labels: np.ndarray) -> np.ndarray:
-        """The codes of `labels`. Negative ids and the three largest uint64 values become `HIDDEN`."""
+        """The codes of `labels`. NaN, negative ids and the three largest uint64 values become `HIDDEN`."""
         if labels.dtype.kind == "f":
             labels = self._whole_numbers(labels)
-        codes = labels.astype(np.int32)
-        if labels.dtype.kind == "i":
+            codes = labels.clip(-1, _FIRST_STAND_IN).astype(np.int32)
+        else:
+            codes = labels.astype(np.int32)
+        if labels.dtype.kind in "if":
             codes[labels < 0] = HIDDEN
         if labels.dtype.itemsize >= 4 and (large := labels >= _FIRST_STAND_IN).any():
             ids, inverse = np.unique(labels[large], return_inverse=True)
@@ -47,11 +49,11 @@ class IdCoder:
             return self._stand_ins.setdefault(label, _FIRST_STAND_IN + len(self._stand_ins))
 
     def _whole_numbers(self, labels: np.ndarray) -> np.ndarray:
-        labels = np.where(np.isfinite(labels), labels, -1)
+        labels = np.where(np.isfinite(labels), labels, -1).astype(np.float64)
         if (fractional := labels != np.floor(labels)).any():
             raise InputError(
                 f"The labels {self._name} hold values such as {labels[fractional][0]:g}, but object ids are whole "
                 "numbers. This may be a probability map, or labels that were resized with interpolation. "
                 "Choose an image with one integer for each object."
             )
-        return labels.astype(np.int64)
+        return labels

@@ -26,7 +26,7 @@ class Overlaps:
         keys = (truth.ravel().astype(np.int64) << 32) | segments.ravel().astype(np.int64)
         if voxels is None:
             # Labels come in long runs, and sorting only the runs is many times faster.
-            starts = np.flatnonzero(np.concatenate([[True], keys[1:] != keys[:-1]]))
+            starts = np.flatnonzero(np.diff(keys, prepend=~keys[:1]))
             keys, voxels = keys[starts], np.diff(starts, append=len(keys))
         keys, inverse = np.unique(keys, return_inverse=True)
         return cls(keys >> 32, keys & (2**32 - 1), np.bincount(inverse, voxels))

@@ -20,6 +20,10 @@ class Standing(Record):
     benchmark: float | None = None
     stale: int = 0
 
+    def is_as_good(self, quality: float, min_change: float) -> bool:
+        """Scores are noisy, and of two models that score alike the one that has learned longer is better."""
+        return self.best is None or quality >= self.best - 2 * min_change
+
     def after(self, quality: float, min_change: float) -> "Standing":
         is_gain = self.benchmark is None or quality > self.benchmark + min_change
         return Standing(
@@ -63,7 +67,10 @@ def last_checkpoint(folder: Path, watcher: Watcher) -> Checkpoint | None:
             skipped.replace(skipped.with_suffix(".damaged"))
         return checkpoint
     if damaged:
-        raise next(iter(damaged.values()))
+        raise InputError(
+            f"No checkpoint in {folder} can be used: they are damaged, or were made by a newer napari-affseg. "
+            "Restore them from a backup, upgrade, or delete that folder to train from the start."
+        ) from next(iter(damaged.values()))
     return None
 
 

@@ -1,7 +1,9 @@
 """Holding back cells of a grid for validation. A cell that has been decided stays so as painting goes on."""
 
+import math
 from collections import Counter
 from collections.abc import Iterator
+from typing import Literal
 from zlib import crc32
 
 import numpy as np
@@ -22,24 +24,28 @@ def plan_cells(survey: Survey, facts: DataFacts) -> HeldBackRecord:
         cell: Shape = (side, side)
         if len(facts.shape) == 3:
             cell = (1 if facts.single_planes else max(4, round(side / 2 / facts.plane_spacing)), *cell)
-        if len(_objects_per_cell(survey, cell)) >= _FEWEST_CELLS or side / 2 < max(2 * facts.diameter, 2 * SPOT):
+        if len(_count_per_cell(survey, cell, "objects")) >= _FEWEST_CELLS or side / 2 < max(
+            2 * facts.diameter, 2 * SPOT
+        ):
             break
     return HeldBackRecord(cell=cell)
 
 
 def decide_new_cells(record: HeldBackRecord, survey: Survey, share: float) -> HeldBackRecord:
-    """Give each newly labelled cell to validation or to training, keeping close to `share` of the objects."""
-    objects = _objects_per_cell(survey, record.cell)
-    new = sorted(objects.keys() - {*record.held, *record.trained}, key=_lot)
-    wanted = share * objects.total() if len(survey.object_sizes()) >= FEWEST_OBJECTS else 0
-    held, trained = list(record.held), list(record.trained)
-    have = sum(objects[cell] for cell in held)
-    for cell in new:
+    """Give each cell with new objects to validation or to training, keeping close to `share` of the objects.
+
+    A `share` of 0 gives all cells to training for good, so that a later run cannot be scored on what this one learns.
+    """
+    objects, drawn = (_count_per_cell(survey, record.cell, what) for what in ("objects", "drawn"))
+    held, trained = (list(record.held), list(record.trained)) if share else ([], [*record.trained, *record.held])
+    wanted = share * drawn.total() if _has_enough_drawn(survey) else 0
+    have = sum(drawn[cell] for cell in held)
+    for cell in sorted(objects.keys() - {*held, *trained}, key=_lot):
         # While painting, half the new cells are always learned, so that corrections are not ignored several in a row.
-        may_be_held = not record.trained or _lot(cell) % 2
-        if may_be_held and have < wanted and 0 < objects[cell] <= 1.5 * wanted - have:
+        may_be_held = (not record.trained or _lot(cell) % 2) and drawn[cell] == objects[cell]
+        if may_be_held and have < wanted and drawn[cell] <= 1.5 * wanted - have:
             held.append(cell)
-            have += objects[cell]
+            have += drawn[cell]
         else:
             trained.append(cell)
     return HeldBackRecord(cell=record.cell, held=tuple(held), trained=tuple(trained))
@@ -56,11 +62,20 @@ def _lot(cell: Shape) -> int:
     return int(np.random.default_rng(crc32(repr(cell).encode())).integers(2**31))
 
 
-def _objects_per_cell(survey: Survey, cell: Shape) -> Counter[Shape]:
-    """In thousandths of an object. Objects that span several blocks count in each."""
+def _has_enough_drawn(survey: Survey) -> bool:
+    drawn, objects = (sum(getattr(b, what).sum() for b in survey.blocks.values()) for what in ("drawn", "objects"))
+    return round(len(survey.object_sizes()) * drawn / max(objects, 1)) >= FEWEST_OBJECTS
+
+
+def _count_per_cell(survey: Survey, cell: Shape, what: Literal["objects", "drawn"]) -> Counter[Shape]:
+    """In thousandths of an object, for the cells that have any. Objects that span several blocks count in each."""
     counts: Counter[Shape] = Counter()
     for (pair, sample, _), block in survey.blocks.items():
-        positions, inverse = np.unique(block.spots // cell, axis=0, return_inverse=True)
-        for position, count in zip(positions.tolist(), np.bincount(inverse, block.objects), strict=True):
-            counts[(pair, sample, *position)] += round(1000 * count)
+        # Flat numbers, because np.unique is slow on rows and this runs after every stroke.
+        positions = block.spots // cell
+        low = positions.min(0)
+        extent = positions.max(0) - low + 1
+        sums = np.bincount(np.ravel_multi_index((positions - low).T, extent), getattr(block, what), extent.prod())
+        for position, count in zip((np.argwhere(sums.reshape(extent)) + low).tolist(), sums[sums > 0], strict=True):
+            counts[pair, sample, *position] += math.ceil(1000 * count)
     return counts

@@ -1,10 +1,12 @@
 """What a run learns from and is scored on."""
 
 from collections.abc import Collection, Sequence
+from zlib import crc32
 
 from affseg.annotation.pair import Pair, check_alike
 from affseg.annotation.survey import BlockKey, Survey
-from affseg.geometry import Box
+from affseg.errors import InputError
+from affseg.geometry import Box, Shape
 from affseg.progress import Watcher
 from affseg.settings.schema import Settings
 from affseg.store.project import HeldBackRecord
@@ -24,9 +26,11 @@ class Surveys:
         check_alike([*training, *validation])
         self.training = Survey(training, watcher)
         self.facts = self.training.facts()
+        self.training.require_numbers()
         self.validation = Survey(validation, watcher) if validation else None
         if self.validation:
             self.validation.require_objects()
+            self.validation.require_numbers()
 
 
 class Material:
@@ -43,18 +47,27 @@ class Material:
         self._survey, self._given, self.facts = surveys.training, surveys.validation, surveys.facts
         self._settings, self._chosen, self._watcher = settings, chosen, watcher
         self.cache = BlockCache(self._survey.pairs, settings.data.percentiles)
-        self.held_back = None
-        if not self._given and settings.validation.share:
-            self.held_back = held_back or holdback.plan_cells(self._survey, self.facts)
+        self._share = 0.0 if self._given else settings.validation.share
+        self.held_back = held_back or holdback.plan_cells(self._survey, self.facts)
         self._decide_held_back()
         self.sampler = Sampler(self.cache, find_spots(self._survey, self.held_back))
         self._validator: Validator | None = None
         self._fresh: list[tuple[int, BlockKey]] = []
+        #: Whether edits have left no object to learn from.
+        self.is_empty = False
 
     @property
     def checksum(self) -> int:
         """Scores can be compared for as long as this stays the same."""
-        return self._survey.checksum ^ (self._given.checksum << 32 if self._given else bool(self.held_back))
+        return crc32(repr((self._survey.checksum, self._given and self._given.checksum, self.held_back.held)).encode())
+
+    @property
+    def objects(self) -> int:
+        return self.facts.objects if self._survey.has_objects else 0
+
+    @property
+    def wants_scores(self) -> bool:
+        return bool(self._given or self._share)
 
     @property
     def held_boxes(self) -> tuple[BlockKey, ...]:
@@ -72,20 +85,21 @@ class Material:
 
     def absorb(self, edits: Collection[BlockKey], step: int) -> None:
         """Take in the labels of the boxes that were edited, and draw from them more often for a while."""
-        # The many small boxes of a stroke become one for each block that it crosses.
-        strokes: dict[BlockKey, Box] = {}
-        for number, sample, box in edits:
-            for cell in box.cells(self._survey.grid):
-                strokes[number, sample, cell] = (box & cell) | strokes.get((number, sample, cell), box & cell)
+        strokes = _one_per_block(edits, self._survey.grid)
         for key in strokes:
             self._survey.read(key)
         self.cache.forget_labels(strokes)
-        self.facts = self._survey.facts()
-        self._decide_held_back()
-        self.sampler.spots = find_spots(self._survey, self.held_back)
         self._validator = self._validator if self._given else None
-        self._fresh += [(step, (number, sample, box)) for (number, sample, _), box in strokes.items()]
-        self._update_fresh(step)
+        try:
+            self.facts = self._survey.facts()
+            self._decide_held_back()
+            self.sampler.spots = find_spots(self._survey, self.held_back)
+        except InputError:
+            self.is_empty = True
+        else:
+            self.is_empty = False
+            self._fresh += [(step, (number, sample, box)) for (number, sample, _), box in strokes.items()]
+            self._update_fresh(step)
 
     def age(self, step: int) -> None:
         """Let strokes that have been learned for long enough count as any other."""
@@ -97,6 +111,14 @@ class Material:
         self.sampler.fresh = self.sampler.spots.near(place for _, place in self._fresh)
 
     def _decide_held_back(self) -> None:
-        if self.held_back:
-            self.held_back = holdback.decide_new_cells(self.held_back, self._survey, self._settings.validation.share)
-            self.cache.hold_back(self.held_boxes)
+        self.held_back = holdback.decide_new_cells(self.held_back, self._survey, self._share)
+        self.cache.hold_back(self.held_boxes)
+
+
+def _one_per_block(edits: Collection[BlockKey], grid: Shape) -> dict[BlockKey, Box]:
+    """The many small boxes of a stroke, as one for each block that it crosses."""
+    strokes: dict[BlockKey, Box] = {}
+    for number, sample, box in edits:
+        for cell in box.cells(grid):
+            strokes[number, sample, cell] = (box & cell) | strokes.get((number, sample, cell), box & cell)
+    return strokes

@@ -1,5 +1,6 @@
 """One run of training in a project: steps, and the scores, checkpoints and snapshots that fall due between them."""
 
+import contextlib
 import math
 import time
 from collections.abc import Collection
@@ -8,7 +9,7 @@ from dataclasses import replace
 import torch
 
 from affseg.annotation.survey import BlockKey
-from affseg.errors import TrainingError
+from affseg.errors import InputError, TrainingError
 from affseg.network.model import Model, load_model
 from affseg.progress import Watcher
 from affseg.settings.choices import FIELDS, Choices, watershed_choices
@@ -21,12 +22,29 @@ from affseg.training.material import Material
 from affseg.training.recorder import Recorder
 from affseg.training.snapshot import snapshot_place, take_snapshot
 from affseg.training.trainer import Trainer
-from affseg.training.verdict import FEWEST_TO_COMPARE, advice
+from affseg.training.validation import Outcome
+from affseg.training.verdict import FEWEST_TO_COMPARE, NOT_SCORED, advice
 
 _REPORT_SECONDS = 0.5
 _CHECKPOINT_SECONDS = 30.0
 _FIRST_SNAPSHOT_SECONDS = 2.0
 _FIRST_VALIDATION_STEP = 60
+
+
+class _Stopwatch:
+    """Wall time from the first step on, without pauses."""
+
+    def __init__(self) -> None:
+        self.seconds = 0.0
+        self._last_tick: float | None = None
+
+    def tick(self) -> None:
+        now = time.perf_counter()
+        self.seconds += now - (self._last_tick or now)
+        self._last_tick = now
+
+    def pause(self) -> None:
+        self._last_tick = None
 
 
 class TrainingRun:
@@ -41,24 +59,17 @@ class TrainingRun:
         budget: Budget,
         watcher: Watcher,
     ) -> None:
-        self.project, self.material, self.trainer, self._budget, self._watcher = (
-            project,
-            material,
-            trainer,
-            budget,
-            watcher,
-        )
+        self.project, self.material, self.trainer = project, material, trainer
+        self._budget, self._watcher = budget, watcher
         self._standing = Standing(checksum=material.checksum)
         if checkpoint:
             trainer.restore(checkpoint.tensors, checkpoint.info.step)
-            if checkpoint.standing.checksum == material.checksum and project.model_path.exists():
-                self._standing = checkpoint.standing
+            self._take_up_standing(checkpoint)
         self._first_step = self._saved_step = self._validated_step = trainer.steps
         self._edited_step = 0
         self._earlier_seconds = checkpoint.seconds if checkpoint else 0.0
-        #: Wall time since the first step, without pauses.
-        self._seconds = 0.0
-        self._clock: float | None = None
+        self._clock = _Stopwatch()
+        self._has_diverged = False
         #: While the user is painting, training never stops by itself.
         self.is_annotating = False
         self._point = CurvePoint(trainer.steps, self._earlier_seconds, math.nan, 0.0)
@@ -70,47 +81,49 @@ class TrainingRun:
         self.focus: BlockKey | None = None
 
     def advance(self) -> None:
-        self._tick()
+        self._clock.tick()
         self.material.age(self.trainer.steps)
         self._losses.append(self.trainer.step(self._budget_used))
-        self._tick()
-        if self._earlier_seconds + self._seconds - self._point.seconds >= _REPORT_SECONDS:
+        self._clock.tick()
+        if self._total_seconds - self._point.seconds >= _REPORT_SECONDS:
             self._report()
         # The last validation follows at the end anyway.
         if (self._budget_used or 0) < 0.9 and self.trainer.steps >= self._validation_due():
             self._validate()
-        if self._seconds >= self._checkpoint_due:
+        if self._clock.seconds >= self._checkpoint_due:
             self.save()
-        if self.trainer.settings.snapshots.interval and self._seconds >= self._snapshot_due:
+        if self.trainer.settings.snapshots.interval and self._clock.seconds >= self._snapshot_due:
             self.snapshot()
-        self._tick()
+        self._clock.tick()
 
     def pause(self) -> None:
         """Save, and stop the clock until the next step."""
         self.save()
-        self._clock = None
+        self._clock.pause()
 
     def absorb(self, edits: Collection[BlockKey], choices: Choices) -> None:
         """Learn from edited labels from the next step on. Earlier scores no longer say which model is best."""
-        material = self.material
+        material, was_empty = self.material, self.material.is_empty
         material.absorb(edits, self.trainer.steps)
         if material.held_back != self.project.manifest.held_back:
             self.project.update(held_back=material.held_back)
         fills = choices.get("data.objects_fill", material.facts.objects_fill)
-        if fills != self.trainer.settings.data.objects_fill:
+        if not material.is_empty and fills != self.trainer.settings.data.objects_fill:
             # The watershed was tuned for the other kind of image.
             untuned = {"segment.threshold": FIELDS["segment.threshold"].default} | watershed_choices(choices)
             self.trainer.change({"data.objects_fill": fills} | untuned)
         self.trainer.shorten_memory()
         self._standing, self._edited_step = Standing(checksum=material.checksum), self.trainer.steps
-        self._watcher.report(LabelsRead(material.facts.objects, material.held_boxes))
+        self._watcher.report(LabelsRead(material.objects, material.held_boxes))
+        if material.is_empty and not was_empty:
+            self._watcher.notice("No object is left to learn from. Training goes on as soon as you paint one.")
 
     @property
     def end_reason(self) -> str | None:
         if self._budget_used is not None:
             return "Trained for as long as asked." if self._budget_used >= 1 else None
         has_levelled_off = self._standing.stale >= self.trainer.settings.validation.patience and not self.is_annotating
-        return "Stopped by itself: it was no longer improving." if has_levelled_off and self._has_advanced else None
+        return "Stopped by itself: it was no longer improving." if has_levelled_off else None
 
     def snapshot(self) -> None:
         self._report()
@@ -119,27 +132,25 @@ class TrainingRun:
         path = write_snapshot(
             self.project.snapshots, snapshot, sampler.cache.pairs[snapshot.pair].raw.frame, options.keep
         )
-        self._snapshot_due = self._seconds + options.interval
+        self._snapshot_due = self._clock.seconds + options.interval
         self._watcher.report(SnapshotTaken(path, snapshot))
 
     def save(self) -> None:
         """Write a checkpoint; and the model too, unless an earlier one is known to be better."""
         self._report()
-        if not self.trainer.steps:
+        if not self.trainer.steps or self._has_diverged:
             return
         model = self.trainer.freeze()
+        checkpoint = Checkpoint(model.info, self._total_seconds, self._standing, self.trainer.state())
+        write_checkpoint(self.project.checkpoints, checkpoint)
+        self._saved_step, self._checkpoint_due = self.trainer.steps, self._clock.seconds + _CHECKPOINT_SECONDS
         if self._standing.best is None or not self._can_compare:
             model.save(self.project.model_path)
-        seconds = self._earlier_seconds + self._seconds
-        write_checkpoint(
-            self.project.checkpoints, Checkpoint(model.info, seconds, self._standing, self.trainer.state())
-        )
-        self._saved_step, self._checkpoint_due = self.trainer.steps, self._seconds + _CHECKPOINT_SECONDS
 
     def finish(self) -> Model:
         """Score the last weights, tune the watershed, and return the best model."""
         self.save()
-        if self._has_advanced:
+        if self.trainer.steps > self._first_step:
             self._validate(thorough=True)
         return load_model(self.project.model_path, self.trainer.device)
 
@@ -147,22 +158,28 @@ class TrainingRun:
         self._recorder.close()
         self.trainer.close()
 
+    def _take_up_standing(self, checkpoint: Checkpoint) -> None:
+        """Earlier scores hold if they were made on these labels and in the same way, and their model is still there."""
+        then, now, standing = checkpoint.info.settings, self.trainer.settings, checkpoint.standing
+        if (standing.checksum, then.data, then.segment) != (self.material.checksum, now.data, now.segment):
+            return
+        with contextlib.suppress(InputError):
+            load_model(self.project.model_path, torch.device("cpu"))
+            # Whoever trains on after it has levelled off wants more than one step.
+            stale = standing.stale if standing.stale < now.validation.patience else 0
+            self._standing = standing.model_copy(update={"stale": stale})
+
     @property
-    def _has_advanced(self) -> bool:
-        return self._validated_step > self._first_step or self.trainer.steps > self._validated_step
+    def _total_seconds(self) -> float:
+        return self._earlier_seconds + self._clock.seconds
 
     @property
     def _budget_used(self) -> float | None:
-        return self._budget.used(self._seconds, self.trainer.steps - self._first_step)
+        return self._budget.used(self._clock.seconds, self.trainer.steps - self._first_step)
 
     @property
     def _can_compare(self) -> bool:
         return self.material.validator.objects >= FEWEST_TO_COMPARE
-
-    def _tick(self) -> None:
-        now = time.perf_counter()
-        self._seconds += now - (self._clock or now)
-        self._clock = now
 
     def _validation_due(self) -> int:
         """Counted in steps and not by the clock, so that the same settings give the same model."""
@@ -185,41 +202,41 @@ class TrainingRun:
         loss, steps = float(torch.stack(self._losses).mean()), len(self._losses)
         self._losses.clear()
         if not (math.isfinite(loss) and self.trainer.is_finite()):
+            self._has_diverged = True
             kept = f"The checkpoint of step {self._saved_step} is kept" if self._saved_step else "Nothing was saved"
             raise TrainingError(
                 f"Training stopped because the loss became NaN or infinite by step {self.trainer.steps}. {kept}. "
                 "Lower the learning rate (training.learning_rate), and train again."
             )
-        point = CurvePoint(self.trainer.steps, self._earlier_seconds + self._seconds, loss, self.trainer.learning_rate)
+        point = CurvePoint(self.trainer.steps, self._total_seconds, loss, self.trainer.learning_rate)
         rate, used = steps / max(point.seconds - self._point.seconds, 1e-6), self._budget_used
         self._point = point
         self._recent_losses += [loss] * steps
         self._recorder.add(point)
-        self._watcher.report(Stepped(point, rate, used, self._seconds * max(1 / used - 1, 0) if used else None))
+        self._watcher.report(Stepped(point, rate, used, self._clock.seconds * max(1 / used - 1, 0) if used else None))
 
     def _validate(self, *, thorough: bool = False) -> None:
         self._report()
-        settings, validator = self.trainer.settings, self.material.validator
-        min_change = settings.validation.min_change
         # With too few objects to compare scores, it is the loss that tells when training has levelled off.
         quality = -sum(self._recent_losses) / max(len(self._recent_losses), 1)
         point, scores = self._point, None
-        if validator.objects:
-            model = self.trainer.freeze()
-            outcome = validator.validate(model, thorough=thorough)
-            self.trainer.change(outcome.tuned)
-            scores = outcome.scores
+        if self.material.validator.objects:
+            outcome = self._score(thorough)
+            quality, scores = outcome.quality if self._can_compare else quality, outcome.scores
             point = replace(point, ap50=scores.ap50, voi=scores.voi)
             self._recorder.add(point)
-            if self._can_compare:
-                quality = outcome.quality
-                # Scores are noisy, and of two models that score alike the one that has learned longer is better.
-                if self._standing.best is None or quality >= self._standing.best - 2 * min_change:
-                    model.adjusted(outcome.tuned).save(self.project.model_path)
         if self._recent_losses:
-            self._standing = self._standing.after(quality, min_change)
-        self._watcher.report(
-            Validated(point, scores, advice(scores, self._standing.stale, point.step), self.trainer.settings)
-        )
+            self._standing = self._standing.after(quality, self.trainer.settings.validation.min_change)
+        verdict = advice(scores, self._standing.stale, point.step) if self.material.wants_scores else NOT_SCORED
+        self._watcher.report(Validated(point, scores, verdict, self.trainer.settings))
         self._recent_losses, self._validated_step = [], self.trainer.steps
         self.save()
+
+    def _score(self, thorough: bool) -> Outcome:
+        """Score the weights as they are, take up the tuned watershed, and keep the model if it is the best."""
+        model = self.trainer.freeze()
+        outcome = self.material.validator.validate(model, thorough=thorough)
+        self.trainer.change(outcome.tuned)
+        if self._can_compare and self._standing.is_as_good(outcome.quality, model.settings.validation.min_change):
+            model.adjusted(outcome.tuned).save(self.project.model_path)
+        return outcome

@@ -7,6 +7,8 @@ FEWEST_TO_COMPARE = 12
 _FEWEST_TO_JUDGE = 5
 _LEVEL_AFTER = 3
 
+NOT_SCORED = "No score: nothing is held back, because the held-back share is 0."
+
 
 def advice(scores: Scores | None, stale: int, step: int) -> str:
     """`stale` counts the validations since the last that was an improvement."""

@@ -1,0 +1,90 @@
+"""The parts of training, put together as a job does, on small simulated data."""
+
+import numpy as np
+import torch
+
+from affseg.annotation.pair import Pair
+from affseg.network.model import ModelInfo
+from affseg.progress import UNWATCHED
+from affseg.settings.choices import checked
+from affseg.settings.defaults import choose_settings
+from affseg.store.image import Source
+from affseg.store.opening import as_image, as_labels
+from affseg.store.project import Project
+from affseg.training.checkpoints import last_checkpoint
+from affseg.training.events import Budget
+from affseg.training.material import Material, Surveys
+from affseg.training.trainer import Trainer
+from affseg.workbench.control import TrainingControl
+from affseg.workbench.data import Data
+from affseg.workbench.training_job import TrainingJob, TrainingRequest
+
+from helpers import TINY, cells
+
+#: Quick, and the same on every processor.
+QUICK = TINY | {"training.mixed_precision": False}
+
+
+def image_of(raw, axes=None):
+    return as_image(raw, Source(axes=axes or "zyx"[-raw.ndim :]))
+
+
+def pair_of(raw, labels, mask=None, *, sparse=False, axes=None):
+    image = image_of(raw, axes)
+    mask = None if mask is None else as_labels(mask, like=image)
+    return Pair(image, as_labels(labels, like=image), mask, sparse=sparse)
+
+
+def dense(specimen=None):
+    specimen = specimen or cells()
+    return pair_of(specimen.raw, specimen.labels)
+
+
+def discs(shape=(256, 256), spacing=32, radius=9):
+    """Raw and labels of a lattice of bright discs, numbered from 1 in reading order."""
+    y, x = np.indices(shape)
+    inside = np.hypot(y % spacing - spacing // 2, x % spacing - spacing // 2) <= radius
+    labels = (inside * (y // spacing * (shape[1] // spacing) + x // spacing + 1)).astype(np.uint32)
+    return (inside + np.random.default_rng(0).normal(0, 0.1, shape)).astype(np.float32), labels
+
+
+def material_of(pair, choices=None):
+    surveys = Surveys([pair], (), UNWATCHED)
+    settings = choose_settings(surveys.facts, checked(QUICK | (choices or {})))
+    return Material(surveys, settings, None, (), UNWATCHED), settings
+
+
+def trainer_of(pair, choices=None, device="cpu", watcher=UNWATCHED):
+    material, settings = material_of(pair, choices)
+    info = ModelInfo(settings=settings, channels=pair.raw.channels, voxel_size=pair.raw.voxel_size)
+    return Trainer(info, material.sampler, torch.device(device), watcher)
+
+
+class Session:
+    """A training job in this thread. `react` hears each event, and may paint or give commands to `control`."""
+
+    def __init__(self, folder, pair=None, choices=None, *, steps=None, seconds=None, validation=(), **request):
+        self.project, self.control, self.events = Project(folder), TrainingControl(), []
+        data, choices = Data([pair or dense()], validation), checked(QUICK | (choices or {}))
+        request = TrainingRequest(data, choices, Budget(seconds, steps), "cpu", **request)
+        self.job = TrainingJob(self.project, request, self.control, self._hear)
+
+    def run(self, react=lambda event: None):
+        self._react = react
+        self.model = self.job.run()
+        return self
+
+    def told(self, kind):
+        return [event for event in self.events if isinstance(event, kind)]
+
+    @property
+    def checkpoint(self):
+        return last_checkpoint(self.project.checkpoints, UNWATCHED)
+
+    def _hear(self, event):
+        self.events.append(event)
+        self._react(event)
+
+
+def same_tensors(first, second):
+    return first.keys() == second.keys() and all(torch.equal(first[name], second[name]) for name in first)

@@ -1,0 +1,107 @@
+import threading
+
+import numpy as np
+import pytest
+import torch
+from training.rig import dense, discs, material_of, pair_of
+
+from affseg.ops.codes import BACKGROUND, HIDDEN, UNFINISHED, UNPAINTED
+from affseg.settings.choices import FIELDS
+from affseg.training import cache
+from affseg.training.augment import Augmenter
+from affseg.training.batches import Batches, make_targets
+
+from helpers import nuclei
+
+CPU = torch.device("cpu")
+SWITCHES = [key for key in FIELDS if f"{key}_strength" in FIELDS]
+GEOMETRIC = ["augment.mirror", "augment.transpose", "augment.rotation", "augment.zoom", "augment.elastic"]
+
+
+def only(*switches):
+    return {key: key in switches for key in SWITCHES}
+
+
+def batches_of(pair, choices=None):
+    material, settings = material_of(pair, choices)
+    return Batches(material.sampler, settings, CPU)
+
+
+def test_without_augmentation_a_patch_is_its_crop():
+    batches = batches_of(dense(), only())
+    np.testing.assert_allclose(batches.get(0)[0], batches.crops(0)[0], atol=1e-4)
+
+
+@pytest.mark.parametrize("ndim", [2, 3])
+def test_raw_and_labels_move_together_and_stay_within_the_crop(ndim):
+    settings = material_of(dense(nuclei() if ndim == 3 else None), only(*GEOMETRIC, "augment.slips"))[1]
+    augmenter = Augmenter(settings, (1.0,) * ndim, planes_are_special=True)
+    position = np.indices(augmenter.crop)
+    flat = np.ravel_multi_index(position, augmenter.crop).astype(np.int32)
+    raw, codes = augmenter(
+        torch.tensor(np.stack([position] * 16)).float(), torch.tensor(np.stack([flat] * 16)), np.random.default_rng(0)
+    )
+    np.testing.assert_allclose(raw, np.stack(np.unravel_index(codes.numpy(), augmenter.crop), axis=1), atol=0.501)
+    # Reading beyond the crop would smear its edge over the patch.
+    on_edge = (raw[:, -2:] == 0) | (raw[:, -2:] == augmenter.crop[-1] - 1)
+    assert on_edge.float().mean() < 1e-3
+    if ndim == 3:
+        assert raw[:, 0].std((-2, -1)).max() < 1e-3
+
+
+def test_intensity_changes_leave_the_targets_alone():
+    plain, changed = (batches_of(dense(), only(*on)).get(0) for on in ((), set(SWITCHES) - set(GEOMETRIC)))
+    assert not torch.allclose(plain[0], changed[0], atol=0.01)
+    assert torch.equal(plain[1].boundaries, changed[1].boundaries)
+
+
+def test_a_batch_depends_on_its_number_and_not_on_what_came_before():
+    first, second = batches_of(dense()), batches_of(dense())
+    assert not torch.equal(first.get(0)[0], first.get(1)[0])
+    assert torch.equal(first.get(2)[0], second.get(2)[0])
+
+
+def test_reading_ahead_gives_the_same_batches_and_leaves_no_thread(monkeypatch):
+    pair = pair_of(*discs((128, 1024)))
+    expected = [batches_of(pair).get(number)[0] for number in range(4)]
+    monkeypatch.setattr(cache, "MEMORY_BUDGET", 1)
+    before, batches = set(threading.enumerate()), batches_of(pair)
+    assert all(torch.equal(batches.get(number)[0], raw) for number, raw in enumerate(expected))
+    (reader,) = set(threading.enumerate()) - before
+    batches.close()
+    assert not reader.is_alive()
+
+
+def test_unpainted_objects_are_never_learned_as_background():
+    _, labels = discs()
+    painted = labels % 3 == 1
+    mask = (labels == 0) & (np.indices(labels.shape)[0] < 100)
+    # The raw tells the truth: it is 0 on background, 1 on painted objects and -1 on the others.
+    raw = np.sign(labels) * np.where(painted, 1.0, -1.0)
+    choices = only("augment.mirror", "augment.transpose") | {"data.percentiles": (0, 100)}
+    batches = batches_of(pair_of(raw, labels * painted, mask, sparse=True), choices)
+    seen, targets = zip(*map(batches.get, range(10)), strict=True)
+    unpainted = torch.cat(seen)[:, 0] < 0.25
+    weights = torch.cat([target.boundary_weights for target in targets])
+    inside = unpainted & unpainted.roll(1, 1) & unpainted.roll(1, 2)
+    assert inside.any()
+    assert weights[:, -1][~unpainted].any()
+    assert not weights[:, -1][unpainted].any()
+    assert not weights[:, :2].sum(1)[inside].any()
+
+
+def test_foreground_counts_on_known_voxels_only():
+    settings = material_of(dense(), {"targets.balance": False})[1]
+    codes = torch.tensor([1, UNFINISHED, BACKGROUND, UNPAINTED, HIDDEN, 1, 1, 1], dtype=torch.int32).expand(1, 8, 8)
+    targets = make_targets(codes, settings, (1, 1), sparse=True)
+    assert targets.boundaries[0, -1, 4, :3].tolist() == [1, 1, 0]
+    assert targets.boundary_weights[0, -1, 4, :5].tolist() == [1, 1, 1, 0, 0]
+
+
+def test_an_object_that_is_painted_on_some_planes_is_not_eroded_from_above():
+    settings = material_of(dense(nuclei()), {"data.thick_planes": False, "targets.grow_boundary": 1})[1]
+    codes = torch.full((1, 4, 8, 8), UNPAINTED, dtype=torch.int32)
+    codes[:, 1:3] = 1
+    targets = make_targets(codes, settings, (1, 1, 1), sparse=True)
+    assert targets.boundaries[0, 0, :, 4, 4].tolist() == [0, 0, 1, 0]
+    assert (targets.boundary_weights[0, 0, :, 4, 4] > 0).tolist() == [False, False, True, False]

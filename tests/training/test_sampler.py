@@ -1,0 +1,50 @@
+import numpy as np
+import pytest
+from training.rig import discs, material_of, pair_of
+
+from affseg.geometry import Box
+from affseg.ops.codes import HIDDEN
+from affseg.training import cache
+from affseg.training.cache import BlockCache
+
+ALL = {"validation.share": 0}
+
+
+def test_every_patch_holds_labels_however_few_there_are():
+    raw, labels = discs((640, 640))
+    sampler = material_of(pair_of(raw, labels * np.isin(labels, [1, 210, 400]), sparse=True))[0].sampler
+    rng = np.random.default_rng(0)
+    drawn = [sampler.draw(rng, (48, 48), (64, 64), 0.05)[1][8:-8, 8:-8].max() for _ in range(50)]
+    assert set(drawn) == {1, 210, 400}
+
+
+def test_near_empty_patches_are_drawn_less_often():
+    raw, labels = discs()
+    labels[(labels != 10) & (labels != 55)] = 0
+    labels[:96, :96] = 10
+    sampler = material_of(pair_of(raw, labels, sparse=True), ALL)[0].sampler
+    rng = np.random.default_rng(0)
+    usual, strict = (sum(55 in sampler.draw(rng, (48, 48), (48, 48), n)[1] for _ in range(500)) for n in (0, 0.6))
+    assert strict < 0.6 * usual
+
+
+def test_a_2d_patch_of_a_volume_comes_from_a_labelled_plane():
+    raw, labels = discs()
+    planes = np.stack([labels * 0, labels, labels * 0])
+    sampler = material_of(pair_of(np.stack([raw] * 3), planes, sparse=True), ALL)[0].sampler
+    rng = np.random.default_rng(0)
+    assert all(sampler.draw(rng, (48, 48), (48, 48), 0)[1].max() > 0 for _ in range(30))
+
+
+@pytest.mark.parametrize("budget", [cache.MEMORY_BUDGET, 1])
+def test_crops_cross_blocks_mirror_the_raw_and_hide_padding_and_nan(monkeypatch, budget):
+    monkeypatch.setattr(cache, "MEMORY_BUDGET", budget)
+    raw, labels = discs((64, 640))
+    raw[10:20, 500:520] = np.nan
+    blocks = BlockCache([pair_of(raw, labels)], (0, 100))
+    crop, codes = blocks.read(0, 0, Box((-8, 480), (40, 650)))
+    scaled = np.nan_to_num((raw - np.nanmin(raw)) / (np.nanmax(raw) - np.nanmin(raw)))
+    hidden = np.where(np.isnan(raw), HIDDEN, labels.astype(int))
+    np.testing.assert_allclose(crop[0], np.pad(scaled, [(8, 0), (0, 10)], "symmetric")[:48, 480:], atol=1e-5)
+    np.testing.assert_array_equal(codes, np.pad(hidden, [(8, 0), (0, 10)], constant_values=HIDDEN)[:48, 480:])
+    assert blocks.overflows == (budget == 1)

@@ -1,0 +1,171 @@
+import numpy as np
+import pytest
+import zarr
+from napari.layers import Labels
+from training.rig import Session, discs, image_of, material_of, pair_of
+
+from affseg.annotation.painting import create_painting
+from affseg.geometry import Box
+from affseg.ops.codes import UNFINISHED, UNPAINTED
+from affseg.progress import UNWATCHED, Notice
+from affseg.store.project import Project
+from affseg.training import material, run
+from affseg.training.events import Finished, LabelsRead, Paused, Stepped, Validated
+from affseg.workbench import training_job
+
+RAW, LABELS = discs((384, 640))
+#: The middle of an object in the second block.
+FAR = (336, 592)
+
+
+@pytest.fixture
+def painting(tmp_path, monkeypatch):
+    monkeypatch.setattr(run, "_REPORT_SECONDS", 0)
+    monkeypatch.setattr(training_job, "_EDIT_SECONDS", 0)
+    (project := Project(tmp_path)).update()
+    return create_painting(project.annotations / "image.zarr", image_of(RAW), None, UNWATCHED)
+
+
+@pytest.fixture
+def drawn(monkeypatch):
+    """The codes in each crop that the trainer is given."""
+    crops, draw = [], material.Sampler.draw
+
+    def record(*arguments):
+        raw, codes = draw(*arguments)
+        crops.append(set(np.unique(codes).tolist()))
+        return raw, codes
+
+    monkeypatch.setattr(material.Sampler, "draw", record)
+    return crops
+
+
+def session_on(painting, choices=None, **options):
+    return Session(painting.folder.parents[1], painting.pair, choices, paintings=[painting], **options)
+
+
+def paint(painting, *ids):
+    for label in ids:
+        painting.ids[label == LABELS] = label
+    painting.finish_object()
+
+
+def script(**actions):
+    """Calls `step3` after the third step, and so on."""
+    return lambda event: isinstance(event, Stepped) and actions.get(f"step{event.point.step}", bool)()
+
+
+def test_a_stroke_and_its_undo_reach_the_trainer_and_the_disk(painting, drawn):
+    paint(painting, 1)
+    layer, saved = Labels(painting.ids), zarr.open_array(painting.folder / "labels" / "0", mode="r")
+    on_disk = []
+
+    def after(gesture):
+        gesture()
+        painting.flush()
+        on_disk.append(saved[FAR])
+
+    actions = script(
+        step2=lambda: after(lambda: layer.paint(FAR, 7)),
+        step4=painting.finish_object,
+        step6=lambda: after(layer.undo),
+        step8=lambda: after(layer.redo),
+    )
+    session = session_on(painting, {"training.batch": 8, "training.min_labelled": 0}, steps=10).run(actions)
+    seen = [set().union(*drawn[start : start + 16]) & {7, UNFINISHED} for start in range(0, 80, 16)]
+    assert seen == [set(), {UNFINISHED}, {7}, set(), {UNFINISHED}]
+    assert on_disk == [7, 0, 7]
+    assert [event.objects for event in session.told(LabelsRead)] == [1, 2, 2, 1, 2]
+
+
+def test_fresh_strokes_are_drawn_more_often_for_a_while():
+    learned, _ = material_of(pair_of(RAW, LABELS, sparse=True), {"validation.share": 0})
+    stroke = Box.around(FAR, (8, 8))
+
+    def share_on_stroke():
+        rng = np.random.default_rng(0)
+        return np.mean([LABELS[FAR] in learned.sampler.draw(rng, (48, 48), (48, 48), 0)[1] for _ in range(300)])
+
+    usual = share_on_stroke()
+    learned.absorb([(0, 0, stroke)], step=100)
+    learned.age(101)
+    assert share_on_stroke() > max(0.15, 5 * usual)
+    learned.age(10_000)
+    assert share_on_stroke() == usual
+
+
+def test_with_the_last_object_undone_training_waits_for_the_next(painting, drawn):
+    paint(painting, 1)
+    session = session_on(painting, {"training.batch": 1}, steps=4)
+
+    def react(event):
+        script(step2=lambda: painting.ids.__setitem__(..., 0))(event)
+        if isinstance(event, Notice):
+            assert (session.job.trainer.steps, session.told(LabelsRead)[-1].objects) == (2, 0)
+            paint(painting, 50)
+
+    session.run(react)
+    assert "as soon as you paint" in session.told(Notice)[0].text
+    assert [max(codes) for codes in drawn] == [1, 1, 50, 50]
+    assert not session.told(Paused)
+
+
+def test_stopping_with_no_object_left_still_gives_a_model(painting):
+    paint(painting, 1)
+    session = session_on(painting)
+
+    def react(event):
+        script(step2=lambda: painting.ids.__setitem__(..., 0))(event)
+        if isinstance(event, Notice):
+            session.control.stop()
+
+    assert session.run(react).model.info.step == 2
+
+
+def test_painting_while_paused_is_learned_on_resuming(painting, drawn):
+    paint(painting, 1)
+    session = session_on(painting, {"training.batch": 8}, steps=3)
+
+    def react(event):
+        script(step1=session.control.pause)(event)
+        if isinstance(event, Paused):
+            paint(painting, 150)
+        elif isinstance(event, LabelsRead):
+            session.control.resume()
+
+    session.run(react)
+    assert set().union(*drawn[:8]) >= {1, UNPAINTED}
+    assert 150 in set().union(*drawn[8:])
+
+
+def test_it_never_stops_by_itself_while_annotating_and_an_edit_resets_the_standing(painting):
+    paint(painting, 1, 2)
+    choices = {"validation.interval": 1, "validation.patience": 1, "validation.min_change": 10}
+    session = session_on(painting, choices)
+    stale = []
+
+    def react(event):
+        script(step4=lambda: paint(painting, 3), step6=session.control.stop)(event)
+        if isinstance(event, Stepped) and event.point.step > 1:
+            stale.append(session.checkpoint.standing.stale)
+
+    session.run(react)
+    assert (stale, session.told(Finished)[0].reason) == ([0, 1, 2, 3, 0], "Stopped.")
+
+
+def test_a_score_appears_as_painting_goes_on_and_its_cells_outlast_the_run(painting):
+    paint(painting, 1, 2, 3)
+    session = session_on(painting, {"validation.interval": 1}, steps=3)
+    session.run(script(step1=lambda: paint(painting, *range(5, 240, 4))))
+    before, after = session.told(LabelsRead)
+    assert (before.held_back, session.told(Validated)[0].scores) == ((), None)
+    assert session.told(Validated)[-1].scores.objects > 0
+    assert session_on(painting, steps=1).run().told(LabelsRead)[0].held_back == after.held_back
+
+
+def test_marking_background_tells_the_model_that_objects_do_not_fill_the_image(painting):
+    paint(painting, 1, 2)
+    session = session_on(painting, {"validation.interval": 1}, steps=3)
+    session.run(script(step1=lambda: painting.known.__setitem__(np.s_[:32, :64], 1)))
+    assert session.told(Validated)[0].settings.data.objects_fill
+    assert not session.model.settings.data.objects_fill
