@@ -21,7 +21,7 @@ from affseg.store.image import Image, Labels
 from affseg.store.opening import as_image, as_labels
 from affseg.store.project import Project
 from affseg.training.events import Budget
-from affseg.workbench.arguments import gather_data, reading_options
+from affseg.workbench.arguments import gather_data, gather_targets, reading_options
 from affseg.workbench.control import TrainingControl
 
 if TYPE_CHECKING:
@@ -81,8 +81,9 @@ def train(
         (_listed(val_raw), _listed(val_labels), _listed(val_mask)),
         sparse=sparse,
         options=reading_options(axes, voxel_size, channels),
+        watcher=_LOGGING,
     )
-    return TrainingJob(folder, TrainingRequest(data, choices, budget, device), TrainingControl(), _log).run()
+    return TrainingJob(folder, TrainingRequest(data, choices, budget, device), TrainingControl(), _LOGGING.report).run()
 
 
 def predict(
@@ -90,23 +91,27 @@ def predict(
     image: Any,
     out: PathLike | None = None,
     *,
+    box: Sequence[slice] | None = None,
+    mask: Any = None,
     overwrite: bool = False,
     settings: SettingsLike = None,
     device: str | None = None,
     axes: str | None = None,
     voxel_size: Sequence[float] | None = None,
     channels: Sequence[int] | None = None,
-) -> Image:
-    """The affinities, the foreground and the shape descriptors, as float32 channels in 0-1.
+) -> Any:
+    """An image of the affinities, the foreground and the shape descriptors, as float32 channels in 0-1.
 
-    They are written to `out`, as OME-Zarr or by its suffix as TIFF; without `out` they are kept in memory.
+    It is written to `out`, as OME-Zarr or by its suffix as TIFF; without `out` it is kept in memory. It covers `box`,
+    one slice for each spatial axis, and is 0 outside `mask`. A glob gives a list, and `out` is then a folder.
     """
     from affseg.workbench.applying import predict_to, ready_model
 
-    raw = open_image(image, axes=axes, voxel_size=voxel_size, channels=channels)
-    return predict_to(
-        ready_model(model, _choices(settings), device), raw, _path(out), Watcher(_log), overwrite=overwrite
-    )
+    options = reading_options(axes, voxel_size, channels)
+    targets = gather_targets(image, out, box=box, mask=mask, overwrite=overwrite, options=options, watcher=_LOGGING)
+    ready = ready_model(model, targets, _choices(settings), device)
+    results = [predict_to(ready, target, _LOGGING) for target in targets]
+    return results if targets[0].name else results[0]
 
 
 def segment(
@@ -114,32 +119,32 @@ def segment(
     image: Any,
     out: PathLike | None = None,
     *,
+    box: Sequence[slice] | None = None,
+    mask: Any = None,
     overwrite: bool = False,
     settings: SettingsLike = None,
     device: str | None = None,
     axes: str | None = None,
     voxel_size: Sequence[float] | None = None,
     channels: Sequence[int] | None = None,
-) -> Labels:
-    """The objects, numbered from 1 across all samples. `out` is as for `predict`."""
+) -> Any:
+    """The objects as labels, numbered from 1 across all samples. The other arguments are as for `predict`."""
     from affseg.workbench.applying import ready_model, segment_to
 
-    raw = open_image(image, axes=axes, voxel_size=voxel_size, channels=channels)
-    ready = ready_model(model, _choices(settings), device)
-    return segment_to(ready, raw, _path(out), Watcher(_log), overwrite=overwrite)[0]
+    options = reading_options(axes, voxel_size, channels)
+    targets = gather_targets(image, out, box=box, mask=mask, overwrite=overwrite, options=options, watcher=_LOGGING)
+    ready = ready_model(model, targets, _choices(settings), device)
+    results = [segment_to(ready, target, _LOGGING)[0] for target in targets]
+    return results if targets[0].name else results[0]
 
 
 def evaluate(segmentation: Any, truth: Any) -> Scores:
     """Score a segmentation against the truth, over the part of it that the truth covers."""
-    return compare(segmentation, truth, Watcher(_log))
+    return compare(segmentation, truth, _LOGGING)
 
 
 def _listed(images: Any) -> list[Any]:
     return [] if images is None else list(images) if isinstance(images, list | tuple) else [images]
-
-
-def _path(path: PathLike | None) -> Path | None:
-    return None if path is None else Path(path).expanduser()
 
 
 def _choices(settings: SettingsLike) -> Choices:
@@ -149,3 +154,6 @@ def _choices(settings: SettingsLike) -> Choices:
 def _log(event: Event) -> None:
     if isinstance(event, Notice):
         logging.getLogger("affseg").warning(event.text)
+
+
+_LOGGING = Watcher(_log)

@@ -26,6 +26,8 @@ def explain(error: BaseException) -> str:
     """What to tell the user about any failure."""
     if isinstance(error, UserError):
         return str(error)
+    if isinstance(error, MemoryError):
+        return "There is not enough memory. Close other programs, or work on a smaller part of the image."
     if isinstance(error, OSError):
         place = f" ({error.filename})" if error.filename else ""
         return f"{error.strerror or error}{place}. Check that the disk is there, has room and may be written to."

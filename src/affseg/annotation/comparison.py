@@ -1,11 +1,13 @@
-"""Scoring a whole segmentation against the truth, block by block."""
+"""Scoring whole segmentations against the truth, block by block."""
 
 import itertools
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
-from affseg.annotation.placement import place
+from affseg.annotation.matching import match_images
+from affseg.annotation.placement import Placed
 from affseg.errors import InputError
 from affseg.ops.codes import IdCoder
 from affseg.ops.metrics import Overlaps, Scores, score
@@ -15,22 +17,27 @@ from affseg.store.saving import blocks_of
 
 
 def compare(found: Any, expected: Any, watcher: Watcher) -> Scores:
-    """The scores over the part of a segmentation that the truth covers. Both are paths, arrays or labels."""
+    """The scores over the part of a segmentation that the truth covers. Both are paths, globs, arrays or labels."""
+    matches = match_images(found, expected, None, watcher)
+    scores = score([table for match in matches for table in _overlaps(match.image, match.labels, watcher)])
+    if not scores.objects:
+        raise InputError("The truth is empty, so there is nothing to compare with. Choose other labels.")
+    return scores
+
+
+def _overlaps(found: Any, expected: Any, watcher: Watcher) -> Iterator[Overlaps]:
+    """One table for each sample."""
+    segmentation, truth = as_labels(found), as_labels(expected)
     # Whichever of the two names its axes speaks for the other.
-    segmentation = as_labels(found, like=as_labels(expected))
-    truth = as_labels(expected, like=segmentation)
-    covered = place(truth, segmentation)
-    blocks = [(sample, box & covered) for sample, box in blocks_of(segmentation) if (box & covered).size]
+    if segmentation.axes_are_guessed:
+        segmentation = as_labels(segmentation, like=truth)
+    placed = Placed(as_labels(truth, like=segmentation), segmentation)
+    blocks = [(sample, box & placed.box) for sample, box in blocks_of(segmentation) if (box & placed.box).size]
     true_ids, segment_ids = IdCoder(truth.name), IdCoder(segmentation.name)
-    tables = []
     for sample, numbered in itertools.groupby(enumerate(blocks, 1), key=lambda entry: entry[1][0]):
         parts = []
         for done, (_, box) in numbered:
             segments = np.maximum(segment_ids.encode(segmentation.read(box, sample)), 0)
-            parts.append(Overlaps.count(true_ids.encode(truth.read(box.within(covered), sample)), segments))
+            parts.append(Overlaps.count(true_ids.encode(placed.read(box, sample)), segments))
             watcher.progress("Comparing", done, len(blocks))
-        tables.append(Overlaps.join(parts))
-    scores = score(tables)
-    if not scores.objects:
-        raise InputError(f"The truth {truth.name} is empty, so there is nothing to compare with. Choose other labels.")
-    return scores
+        yield Overlaps.join(parts)

@@ -4,12 +4,11 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from affseg.annotation.placement import place
+from affseg.annotation.placement import Placed
 from affseg.errors import InputError
 from affseg.geometry import Box, Shape
 from affseg.ops.codes import BACKGROUND, HIDDEN, UNFINISHED, UNPAINTED, IdCoder
 from affseg.store.image import Image, Labels
-from affseg.store.zarr_read import stored_boxes
 
 
 class Pair:
@@ -21,10 +20,10 @@ class Pair:
 
     def __init__(self, raw: Image, labels: Labels, mask: Labels | None = None, *, sparse: bool = False) -> None:
         self.raw, self.labels, self.mask, self.sparse = raw, labels, mask, sparse
-        self._labels_box = place(labels, raw)
-        self._mask_box = place(mask, raw) if mask else raw.box
+        self._labels = Placed(labels, raw)
+        self._mask = Placed(mask, raw) if mask else None
         #: The part of the raw that the labels cover.
-        self.region = self._labels_box & raw.box
+        self.region = self._labels.box & raw.box
         self.coder = IdCoder(labels.name)
         #: The id of the object that is being painted right now.
         self.unfinished: int | None = None
@@ -37,7 +36,7 @@ class Pair:
         part = box & self.region
         if not part.size:
             return codes
-        found = self.coder.encode(self.labels.read(part.within(self._labels_box), sample))
+        found = self.coder.encode(self._labels.read(part, sample))
         if self.sparse:
             found[(found == BACKGROUND) & ~self._read_mask(part, sample)] = UNPAINTED
         elif self.mask:
@@ -49,22 +48,14 @@ class Pair:
 
     def labelled_cells(self, grid: Shape) -> list[tuple[int, Box]]:
         """The samples, and cells of `grid`, in which there may be something to learn. Absent chunks are not read."""
-        layers = [
-            (self.labels, self._labels_box),
-            *([(self.mask, self._mask_box)] if self.sparse and self.mask else []),
-        ]
         cells = set()
-        for layer, position in layers:
-            for samples, box in _occupied(layer):
-                inside = box.shift(position.start) & self.region
-                cells |= {(sample, cell) for sample in samples for cell in inside.cells(grid)}
+        for layer in (self._labels, *([self._mask] if self.sparse and self._mask else [])):
+            for samples, box in layer.occupied():
+                cells |= {(sample, cell) for sample in samples for cell in (box & self.region).cells(grid)}
         return sorted(cells)
 
     def _read_mask(self, box: Box, sample: int) -> np.ndarray:
-        inside, part = np.zeros(box.shape, bool), box & self._mask_box
-        if self.mask and part.size:
-            inside[part.within(box)] = self.mask.read(part.within(self._mask_box), sample) > 0
-        return inside
+        return self._mask.covers(box, sample) if self._mask else np.zeros(box.shape, bool)
 
 
 def check_alike(pairs: Sequence[Pair]) -> None:
@@ -78,15 +69,6 @@ def check_alike(pairs: Sequence[Pair]) -> None:
             )
 
 
-def _occupied(labels: Labels) -> list[tuple[range, Box]]:
-    boxes = stored_boxes(labels.stored.array)
-    if boxes is None:
-        return [(range(labels.samples), labels.box)]
-    return [split_box(labels, box) for box in boxes]
-
-
 def split_box(labels: Labels, box: Box) -> tuple[range, Box]:
     """The samples and the spatial box that a box over all the axes of the stored array stands for."""
-    start, stop = (dict(zip(labels.axes, corner, strict=True)) for corner in (box.start, box.stop))
-    space = Box(tuple(start[axis] for axis in labels.space), tuple(stop[axis] for axis in labels.space))
-    return range(start.get("s", 0), min(stop.get("s", 1), labels.samples)), space
+    return labels.split_box(box)

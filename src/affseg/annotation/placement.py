@@ -3,37 +3,140 @@
 import numpy as np
 
 from affseg.errors import InputError
-from affseg.geometry import Box, format_shape
-from affseg.store.image import Raster, Source
+from affseg.geometry import Box, Frame, format_shape
+from affseg.store.image import Labels, Raster, Source
+from affseg.store.paths import pair_by_name
+from affseg.store.zarr_read import stored_boxes
+
+#: Voxel sizes that differ by less than this share were rounded differently, and are the same.
+_ROUNDING = 0.01
 
 
-def place(labels: Raster, image: Raster) -> Box:
-    """The box that `labels` cover, in the voxels of `image`. It may stick out."""
-    mismatch = InputError(
+class Placed:
+    """Labels, or a mask, read in the voxels of an image. Each voxel takes the label that lies at its centre."""
+
+    def __init__(self, labels: Labels, image: Raster) -> None:
+        self.labels, self._image = labels, image
+        _check_file_names(labels, image)
+        self._shape = _shape_among(labels, image)
+        #: The corner of the labels' first voxel, and the size of their voxels, in voxels of the image.
+        self._corner, self._ratio = self._measure()
+        #: What the labels cover of the image's voxels. It may stick out.
+        self.box = self._to_image(Box.of_shape(self._shape))
+        self._check_overlap()
+
+    def read(self, box: Box, sample: int) -> np.ndarray:
+        """The stored ids in a box of the image that lies within `self.box`."""
+        picks = [
+            np.clip((np.arange(start, stop) + 0.5 - corner) // ratio, 0, n - 1).astype(int)
+            for start, stop, corner, ratio, n in zip(
+                box.start, box.stop, self._corner, self._ratio, self._shape, strict=True
+            )
+        ]
+        own = Box(tuple(int(pick[0]) for pick in picks), tuple(int(pick[-1]) + 1 for pick in picks))
+        ids = self.labels.read(own.slices[-len(self.labels.shape) :], sample).reshape(own.shape)
+        return ids if (self._ratio == 1).all() else ids[np.ix_(*(pick - pick[0] for pick in picks))]
+
+    def covers(self, box: Box, sample: int) -> np.ndarray:
+        """Where, in any box of the image, the labels are above 0."""
+        inside, part = np.zeros(box.shape, bool), box & self.box
+        if part.size:
+            inside[part.within(box)] = self.read(part, sample) > 0
+        return inside
+
+    def occupied(self) -> list[tuple[range, Box]]:
+        """Samples, and boxes of the image, outside which the labels are 0. Nothing is read but names of chunks."""
+        boxes = stored_boxes(self.labels.stored.array)
+        if boxes is None:
+            return [(range(self.labels.samples), self.box)]
+        parts, lacking = (self.labels.split_box(box) for box in boxes), len(self._shape) - len(self.labels.shape)
+        return [
+            (samples, self._to_image(Box((0,) * lacking + box.start, (1,) * lacking + box.stop)) & self.box)
+            for samples, box in parts
+        ]
+
+    def _to_image(self, box: Box) -> Box:
+        start, stop = (np.ceil(self._corner + self._ratio * corner - 0.5 - 1e-6) for corner in (box.start, box.stop))
+        return Box.at(start, stop - start)
+
+    def _measure(self) -> tuple[np.ndarray, np.ndarray]:
+        labels, image, ndim = self.labels, self._image, len(self._shape)
+        # A correction of the image's voxel size alone must not move the labels, so the files' own figures are compared.
+        if not labels.source.voxel_size:
+            image = Raster(image.stored, Source(axes=image.axes))
+        frame, own = image.frame, labels.frame_along(image.space)
+        converted, has_offset = own.in_unit(frame.unit), _states(labels, "offset")
+        ratio = np.divide(converted.voxel_size, frame.voxel_size)
+        ratio[abs(ratio - 1) < _ROUNDING] = 1
+        if self._shape == image.shape:
+            if not own.calibrated or (not frame.calibrated and not _states(image, "offset")):
+                return np.zeros(ndim), np.ones(ndim)
+            ratio = self._ratio_at_equal_shape(ratio, own, frame)
+            if not has_offset:
+                return np.zeros(ndim), ratio
+        is_resampled = bool((ratio != 1).any())
+        if is_resampled and not (_states(labels, "voxel_size") and _states(image, "voxel_size")):
+            raise _mismatch(labels, image)
+        corner = np.subtract(converted.offset, frame.offset) / frame.voxel_size if has_offset else np.zeros(ndim)
+        if labels.stored.offset_is_centre:
+            # Equal offsets on unequal grids come from writers that leave the half voxel out.
+            corner = np.where(abs(corner) < 1e-6, 0, corner - (ratio - 1) / 2)
+        corner = np.where(ratio == 1, corner.round(), corner)
+        excess, slack = corner + ratio * self._shape - image.shape, np.where(ratio == 1, 0.5, np.maximum(ratio, 1))
+        if (not corner.any() and (excess >= slack).any()) or (not has_offset and (-excess >= slack).any()):
+            raise _mismatch(labels, image)
+        return corner, ratio
+
+    def _ratio_at_equal_shape(self, ratio: np.ndarray, own: Frame, frame: Frame) -> np.ndarray:
+        """All ones, if the voxel sizes agree wherever both are known."""
+        is_unknown = np.equal(own.voxel_size, 1) | np.equal(frame.voxel_size, 1)
+        # Where one file names no unit, nanometres stand beside micrometres.
+        factors = (1,) if own.unit and frame.unit else (1, 1e3, 1e-3)
+        if any((is_unknown | (abs(ratio / factor - 1) < _ROUNDING)).all() for factor in factors):
+            return np.ones(len(ratio))
+        raise InputError(
+            f"{self.labels.name} and {self._image.name} have the same shape, but voxel sizes of "
+            f"{format_shape(own.in_unit(frame.unit).voxel_size)} and {format_shape(frame.voxel_size)}. "
+            "One of them is wrong: correct it in its file."
+        )
+
+    def _check_overlap(self) -> None:
+        if not (self.box & self._image.box).size:
+            raise InputError(
+                f"{self.labels.name} lies outside {self._image.name}: it starts at voxel "
+                f"{', '.join(map(str, self.box.start))} of {format_shape(self._image.shape)}, so they do not overlap. "
+                "Correct the offset, or choose other labels."
+            )
+
+
+def _shape_among(labels: Labels, image: Raster) -> tuple[int, ...]:
+    """The labels' shape along the image's axes: one plane of a volume has a z of 1."""
+    is_one_plane = (labels.space, image.space) == ("yx", "zyx") and "z" in labels.axes and _states(labels, "offset")
+    if labels.samples != image.samples or not (labels.space == image.space or is_one_plane):
+        raise _mismatch(labels, image)
+    return (1,) * is_one_plane + labels.shape
+
+
+def _states(raster: Raster, what: str) -> bool:
+    return getattr(raster.source, what) is not None or getattr(raster.stored, what) is not None
+
+
+def _check_file_names(labels: Labels, image: Raster) -> None:
+    """Two folders of pictures pair in order, unless their names show that this would be wrong."""
+    ours, theirs = image.stored.files, labels.stored.files
+    pairing = pair_by_name(ours, theirs)
+    if pairing.pairs and list(pairing.pairs.items()) != list(zip(ours, theirs, strict=False)):
+        fault = pairing.describe_unpaired() or "Their names sort differently."
+    elif not (fault := pairing.describe_unpaired() if ours and theirs and len(ours) != len(theirs) else ""):
+        return
+    raise InputError(
+        f"The pictures in {image.name} and {labels.name} do not pair up. {fault} Complete the folders, or if the "
+        'pictures are independent, give patterns such as "raw/*.tif", which leave out those without a partner.'
+    )
+
+
+def _mismatch(labels: Labels, image: Raster) -> InputError:
+    return InputError(
         f"The shapes do not match: {image.name} is {image.describe()}, but {labels.name} is {labels.describe()}. "
         "Choose labels of the same shape, or with an offset that places them; if an axis was misread, set the axes."
     )
-    if (len(labels.shape), labels.samples) != (len(image.shape), image.samples):
-        raise mismatch
-    if labels.shape == image.shape and (labels.frame == image.frame or not labels.frame.calibrated):
-        return image.box
-    # A correction of the image's voxel size alone must not move the labels, so the files' own figures are compared.
-    frame = image.frame if labels.source.voxel_size else Raster(image.stored, Source(axes=image.axes)).frame
-    if labels.shape == image.shape and not frame.calibrated and np.allclose(labels.offset, 0):
-        return image.box
-    own = labels.frame.in_unit(frame.unit)
-    if not np.allclose(own.voxel_size, frame.voxel_size, rtol=1e-3, atol=0):
-        raise InputError(
-            f"The voxel size of {labels.name} is {format_shape(own.voxel_size)}, but that of {image.name} is "
-            f"{format_shape(frame.voxel_size)}. Resample the labels to the image, or correct the voxel size."
-        )
-    box = Box.at(np.round(np.subtract(own.offset, frame.offset) / frame.voxel_size), labels.shape)
-    states_offset = labels.stored.offset is not None or any(labels.offset)
-    if box != image.box and (not states_offset or (not any(box.start) and box & image.box != box)):
-        raise mismatch
-    if not (box & image.box).size:
-        raise InputError(
-            f"{labels.name} lies outside {image.name}: its offset is {format_shape(own.offset)}, and the image's "
-            f"{format_shape(frame.offset)}, so they do not overlap. Correct the offset, or choose other labels."
-        )
-    return box

@@ -49,6 +49,11 @@ class Console:
                 self._close()
                 self._say(f"{reason} After {step} steps, the best model is that of step {model_step}.")
 
+    def result(self, text: str) -> None:
+        """A line for standard output, which a script may read."""
+        self._close()
+        print(text, flush=True)
+
     def _show(self, task: str, done: float, total: float, layout: str, figures: str = "") -> None:
         if self._bar is None or self._bar.desc != task:
             self._close()

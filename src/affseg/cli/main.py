@@ -1,5 +1,6 @@
 """The entry point: runs a command, and turns its failures into a paragraph and an exit status."""
 
+import io
 import sys
 from collections.abc import Sequence
 
@@ -9,12 +10,15 @@ from affseg.errors import InputError, UserError, explain
 
 def main(arguments: Sequence[str] | None = None) -> int:
     options = build_parser().parse_args(arguments)
+    # A console that cannot show a µ or a file's name gets an escape for it, and not an error.
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         from affseg.cli import commands
 
         getattr(commands, options.command)(options)
-    except (UserError, OSError) as error:
-        print(f"affseg: {explain(error)}", file=sys.stderr)
+    except (UserError, OSError, MemoryError) as error:
+        print("affseg:", *explain(error).splitlines(), file=sys.stderr)
         return 2 if isinstance(error, InputError | OSError) else 1
     except KeyboardInterrupt:
         print("affseg: Interrupted.", file=sys.stderr)

@@ -4,19 +4,28 @@ import argparse
 import re
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 SAMPLES = ("epithelium", "nuclei")
 
 
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        """One paragraph, as for any other bad input, and not the whole usage."""
+        hint = (
+            " A pattern with a * goes in quotes." if message.startswith("unrecognized") and "--" not in message else ""
+        )
+        self.exit(2, f"affseg: {message}.{hint} See '{self.prog} --help'.\n")
+
+
 def build_parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(
+    parser = _Parser(
         prog="affseg", description="Learn from a few labelled objects, and segment the rest.", allow_abbrev=False
     )
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
 
     def command(name: str, text: str, *shared: Callable[[Any], None]) -> argparse.ArgumentParser:
-        sub = commands.add_parser(name, help=text, description=text.capitalize() + ".", allow_abbrev=False)
+        sub = commands.add_parser(name, help=text, description=f"{text[0].upper()}{text[1:]}.", allow_abbrev=False)
         for add in shared:
             add(sub)
         return sub
@@ -52,8 +61,12 @@ def build_parser() -> argparse.ArgumentParser:
     for name, text in (("predict", "write affinities and the other outputs"), ("segment", "write object labels")):
         applying = command(name, text, _reading, _running)
         applying.add_argument("model", type=Path, metavar="MODEL", help="a project folder or a model file")
-        applying.add_argument("path", metavar="PATH", help="the image")
-        applying.add_argument("out", type=Path, metavar="OUT", help="OME-Zarr, or TIFF by its suffix")
+        applying.add_argument("path", metavar="PATH", help="the image, or a quoted glob of several")
+        applying.add_argument(
+            "out", type=Path, metavar="OUT", help="OME-Zarr, or TIFF by its suffix; for a glob, a folder"
+        )
+        applying.add_argument("--box", type=_box, metavar="A:B,A:B", help="only these voxels, along (z,) y and x")
+        applying.add_argument("--mask", metavar="PATH", help="leave the result 0 wherever this is 0")
         applying.add_argument("--overwrite", action="store_true", help="replace OUT if it exists")
 
     evaluate = command("evaluate", "score a segmentation against the truth", _json)
@@ -89,6 +102,13 @@ def _list_of(kind: type) -> Callable[[str], list[Any]]:
             raise argparse.ArgumentTypeError(f"'{text}' is not a list of numbers with commas between them") from None
 
     return parse
+
+
+def _box(text: str) -> list[slice]:
+    ranges = [re.fullmatch(r"\s*(\d*)\s*:\s*(\d*)\s*", part) for part in text.strip("[]() ").split(",")]
+    if not all(ranges):
+        raise argparse.ArgumentTypeError(f"'{text}' is not one range of voxels for each axis, as in 0:10,100:300,:")
+    return [slice(*(int(end) if end else None for end in bounds.groups())) for bounds in ranges if bounds]
 
 
 def _assignment(text: str) -> tuple[str, str]:

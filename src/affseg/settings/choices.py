@@ -1,11 +1,12 @@
 """The user's choices: a flat mapping such as `{"training.batch": 8}`, laid over the defaults."""
 
 import ast
+import codecs
 import re
 import tomllib
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any, get_origin
+from typing import Any, get_args, get_origin
 
 from pydantic import ValidationError
 from pydantic.fields import FieldInfo
@@ -20,6 +21,9 @@ FIELDS: dict[str, FieldInfo] = {
     for section in Settings.model_fields
     for name, field in type(getattr(Settings(), section)).model_fields.items()
 }
+
+#: What word processors and web pages put in place of quotes, spaces and minus signs.
+_TYPOGRAPHY = str.maketrans("\u201c\u201d\u201e\u2018\u2019\u00a0\u2212\u2013", '"""\'\' --', "\ufeff\u200b")
 
 
 def has_trait(key: str, trait: str) -> bool:
@@ -44,12 +48,20 @@ def apply(settings: Settings, choices: Mapping[str, Any]) -> Settings:
     except ValidationError as error:
         fault = error.errors()[0]
         key = ".".join(map(str, fault["loc"][:2]))
-        raise InputError(f"The setting {key} cannot be {choices[key]!r}. {fault['msg']}.") from None
+        section, name = key.split(".")
+        value, kind = values[section][name], FIELDS[key].annotation
+        words = ("true", "false") if kind is bool else [word for word in get_args(kind) if isinstance(word, str)]
+        hint = did_you_mean(str(value), words)
+        raise InputError(f"The setting {key} cannot be {value!r}. {fault['msg']}.{hint}") from None
 
 
 def checked(choices: Mapping[str, Any]) -> Choices:
     """Choices with known keys and values of the declared types, from flat or nested ones, or from typed text."""
-    flat = {_known(key): value for key, value in _flatten(choices)}
+    flat: Choices = {}
+    for key, value in _flatten(choices):
+        if _known(key) in flat:
+            raise InputError(f"The setting {_known(key)} is given twice, in different spellings. Keep one.")
+        flat[_known(key)] = value
     settings = apply(Settings(), {key: _parse(key, value) for key, value in flat.items()})
     return {key: value_of(settings, key) for key in flat}
 
@@ -60,13 +72,20 @@ def watershed_choices(choices: Choices) -> Choices:
 
 
 def read_file(path: Path) -> Choices:
-    """The choices in a TOML file."""
+    """The choices in a TOML file, whichever editor saved it."""
     try:
-        return checked(tomllib.loads(path.read_text(encoding="utf-8-sig")))
-    except (OSError, UnicodeError, tomllib.TOMLDecodeError) as error:
+        lines = _decode(path.expanduser().read_bytes()).translate(_TYPOGRAPHY).splitlines()
+    except OSError as error:
+        raise InputError(f"The settings file {path} cannot be read: {error.strerror}. Check the path.") from None
+    try:
+        # No key or value depends on its case, and TOML itself refuses `True`.
+        return checked(tomllib.loads("\n".join(lines).lower() + "\n"))
+    except tomllib.TOMLDecodeError as error:
+        number = re.search(r"at line (\d+)", str(error))
+        line = f": {lines[int(number[1]) - 1].strip()[:80]}" if number else ""
         raise InputError(
-            f"The settings file {path} cannot be read: {error}. It should be TOML in UTF-8, "
-            "with lines such as: training.batch = 8"
+            f"The settings file {path} is not TOML. {error}{line}. Write lines such as training.batch = 8, "
+            "with words in quotes, lists in square brackets, and a point in decimals."
         ) from None
 
 
@@ -74,11 +93,19 @@ def format_value(value: Any) -> str:
     """A value as the user would type it."""
     if isinstance(value, tuple):
         return ", ".join(f"({format_value(v)})" if isinstance(v, tuple) else format_value(v) for v in value)
-    return f"{value:g}" if isinstance(value, float) else str(value).lower()
+    return f"{value:.10g}" if isinstance(value, float) else str(value).lower()
+
+
+def _decode(content: bytes) -> str:
+    is_wide = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    try:
+        return content.decode("utf-16" if is_wide else "utf-8-sig")
+    except UnicodeError:
+        return content.decode("cp1252", errors="replace")
 
 
 def _known(key: str) -> str:
-    key = key.strip().lower()
+    key = re.sub(r"[-\s]+", "_", key.strip().lower())
     if key in FIELDS:
         return key
     same_name = [known for known in FIELDS if known.endswith("." + key.rpartition(".")[2])]
@@ -96,17 +123,19 @@ def _flatten(choices: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str
 
 def _parse(key: str, value: Any) -> Any:
     """Lists may be typed as `8, 96, 96`, `8x96x96` or `(2, 2), (2, 2)`. Pydantic reads all other text."""
-    if not isinstance(value, str):
-        return value
-    text = value.strip().lower()
-    if get_origin(FIELDS[key].annotation) is not tuple:
-        return text
-    try:
-        parsed = ast.literal_eval(re.sub(r"(?<=\d)\s*x\s*(?=\d)", ",", text) or "()")
-    except (ValueError, SyntaxError):
-        raise InputError(
-            f"The setting {key} cannot be {value!r}. Write it like this: {format_value(FIELDS[key].default)}"
-        ) from None
-    wants_lists = isinstance(FIELDS[key].default[0], tuple)
-    is_one_list = isinstance(parsed, tuple | list) and parsed and isinstance(parsed[0], int)
-    return (parsed,) if wants_lists and is_one_list else parsed
+    field = FIELDS[key]
+    unusable = InputError(f"The setting {key} cannot be {value!r}. Write it like this: {format_value(field.default)}")
+    if isinstance(value, bool) and field.annotation is not bool:
+        raise unusable
+    parsed = value.strip().lower() if isinstance(value, str) else value
+    if get_origin(field.annotation) is not tuple:
+        return parsed
+    if isinstance(parsed, str):
+        try:
+            parsed = ast.literal_eval(re.sub(r"(?<=\d)(\s*x\s*|\s+)(?=-?\d)", ",", parsed) or "()")
+        except (ValueError, SyntaxError, TypeError):
+            raise unusable from None
+    if not isinstance(parsed, tuple | list):
+        raise unusable
+    wants_lists = any(isinstance(entry, tuple) for entry in field.default)
+    return (parsed,) if wants_lists and parsed and isinstance(parsed[0], int) else parsed

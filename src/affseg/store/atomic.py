@@ -16,7 +16,11 @@ def replacing(path: Path) -> Iterator[Path]:
         if path.is_dir() or (scratch.is_dir() and path.exists()):
             # No system swaps a folder in one step, so the old one is deleted only once the new one is in place.
             old = path.rename(_unused_beside(path))
-            scratch.rename(path)
+            try:
+                scratch.rename(path)
+            except BaseException:
+                old.rename(path)
+                raise
             remove(old)
         else:
             scratch.replace(path)
@@ -45,7 +49,7 @@ def _unused_beside(path: Path) -> Path:
 
 
 def remove(path: Path) -> None:
-    if path.is_dir():
+    if path.is_dir() and not path.is_symlink():
         shutil.rmtree(path, ignore_errors=True)
     else:
         path.unlink(missing_ok=True)

@@ -1,5 +1,6 @@
 """Axes as a string of letters in array order: `s` for samples, `c` for channels, and `z`, `y`, `x`."""
 
+import itertools
 from collections.abc import Sequence
 
 from affseg.errors import InputError
@@ -52,6 +53,18 @@ def _guess_from_shape(shape: Shape, labels: bool) -> str:
     if len(shape) == 4:
         return "czyx" if few[0] else "zcyx" if few[1] else "szyx"
     return "yx" if len(shape) == 2 else "cyx" if few[0] else "zyx"
+
+
+def other_axes(axes: str, shape: Shape) -> dict[str, str]:
+    """The readings of an array, other than `axes`, that are likely enough to offer, each with its meaning."""
+    words = {"s": "separate pictures", "c": "channels", "z": "planes"}
+    others = [place for place, axis in enumerate(axes) if axis not in "yx"]
+    readings = {}
+    for letters in itertools.permutations("zcs", len(others)):
+        chosen = dict(zip(others, letters, strict=True))
+        sizes = [f"{shape[place]} {words[letter]}" for place, letter in chosen.items()]
+        readings["".join(chosen.get(place, axis) for place, axis in enumerate(axes))] = " of ".join(sizes)
+    return {reading: meaning for reading, meaning in readings.items() if reading != axes}
 
 
 def unit_of(text: object) -> str | None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -13,6 +13,8 @@ from pydantic import BaseModel, ConfigDict
 from affseg.errors import InputError
 from affseg.geometry import UNIT_SYMBOLS, Box, Frame, Shape, format_shape
 from affseg.store.axes import guess_axes, parse_axes
+from affseg.store.components import Components
+from affseg.store.lazy import Window
 
 
 class Source(BaseModel):
@@ -26,6 +28,8 @@ class Source(BaseModel):
     offset: tuple[float, ...] | None = None
     unit: str | None = None
     channels: tuple[int, ...] | None = None
+    #: Each connected piece of a binary mask is an object.
+    components: bool | None = None
 
 
 @dataclass(frozen=True)
@@ -40,6 +44,15 @@ class StoredArray:
     unit: str | None = None
     attributes: Mapping[str, Any] = field(default_factory=dict)
     coarser_levels: Sequence[Any] = ()
+    #: The path that opens each level of the pyramid, from this one on.
+    level_paths: Sequence[str] = ()
+    #: OME places the centre of the first voxel; the others, its corner. This matters between grids of unequal size.
+    offset_is_centre: bool = False
+    #: The names of the pictures along the first axis, if it was stacked from a folder.
+    files: Sequence[str] = ()
+    #: Sentences about the file that the user should read.
+    notes: Sequence[str] = ()
+    is_lossy: bool = False
 
 
 class Raster:
@@ -66,11 +79,7 @@ class Raster:
         self.shape: Shape = tuple(sizes[axis] for axis in self.space)
         self.samples = sizes.get("s", 1)
         self._stored_channels = sizes.get("c", 1)
-        self.frame = Frame(
-            self._per_axis("voxel size", source.voxel_size, stored.voxel_size, 1.0),
-            self._per_axis("offset", source.offset, stored.offset, 0.0),
-            source.unit or stored.unit,
-        )
+        self.frame = self.frame_along(self.space)
         if not all(math.isfinite(size) and size > 0 for size in self.voxel_size):
             raise InputError(f"The voxel size of {self.name} is {format_shape(self.voxel_size)}. Give one above 0.")
 
@@ -95,6 +104,31 @@ class Raster:
     def box(self) -> Box:
         return Box.of_shape(self.shape)
 
+    def frame_along(self, space: str) -> Frame:
+        """The frame for the axes `space`, which may include the z of a single plane."""
+        source, stored = self.source, self.stored
+        return Frame(
+            self._per_axis("voxel size", space, source.voxel_size, stored.voxel_size, 1.0),
+            self._per_axis("offset", space, source.offset, stored.offset, 0.0),
+            source.unit or stored.unit,
+        )
+
+    def box_of(self, slices: Sequence[slice]) -> Box:
+        """The voxels that one slice for each spatial axis picks."""
+        fits = isinstance(slices, Sequence) and len(slices) == len(self.shape)
+        if not fits or not all(isinstance(part, slice) and part.step in (None, 1) for part in slices):
+            raise InputError(
+                f"{self.name} is {len(self.shape)}D, so a box of it needs {len(self.shape)} ranges "
+                f"({', '.join(self.space)}), as slices without steps."
+            )
+        return Box.of_slices(slices, self.shape)
+
+    def split_box(self, box: Box) -> tuple[range, Box]:
+        """The samples and the spatial box that a box over all the axes of the stored array stands for."""
+        start, stop = (dict(zip(self.axes, corner, strict=True)) for corner in (box.start, box.stop))
+        space = Box(tuple(start[axis] for axis in self.space), tuple(stop[axis] for axis in self.space))
+        return range(start.get("s", 0), min(stop.get("s", 1), self.samples)), space
+
     def describe(self) -> str:
         parts = [
             f"{self.samples} pictures of " * (self.samples > 1) + f"{format_shape(self.shape)} ({len(self.shape)}D)"
@@ -110,7 +144,7 @@ class Raster:
         return f"<{type(self).__name__} {self.name}: {self.describe()}>"
 
     def _per_axis(
-        self, what: str, given: Sequence[float] | None, stated: Sequence[float] | None, default: float
+        self, what: str, space: str, given: Sequence[float] | None, stated: Sequence[float] | None, default: float
     ) -> tuple[float, ...]:
         if given is not None:
             if len(given) not in (len(self.space), len(self.space) + ("z" in self.axes and "z" not in self.space)):
@@ -118,25 +152,25 @@ class Raster:
                     f"{self.name} is {len(self.space)}D, so its {what} needs {len(self.space)} numbers "
                     f"({', '.join(self.space)}), not {len(given)}."
                 )
-            return tuple(float(value) for value in given[-len(self.space) :])
+            return tuple(map(float, (default, *given)[-len(space) :]))
         # The file's numbers follow the file's own idea of its axes, which the user may have corrected.
         places = [i for i, axis in enumerate(self.stored.axes or self.axes) if axis in "zyx"]
+        if stated and len(stated) == len(self.axes):
+            places = list(range(len(stated)))
         by_place = dict(zip(reversed(places), reversed(stated or ()), strict=False))
-        return tuple(float(by_place.get(self.axes.index(axis), default)) for axis in self.space)
+        return tuple(float(by_place.get(self.axes.index(axis), default)) for axis in space)
 
     def _read(self, box: Box | Sequence[slice] | None, sample: int) -> np.ndarray:
         if box is None:
             box = self.box
         elif not isinstance(box, Box):
-            if len(box) != len(self.shape) or not all(isinstance(s, slice) and s.step in (None, 1) for s in box):
-                raise InputError(f"A box of {self.name} is {len(self.shape)} slices without steps, not {box!r}.")
-            box = Box.of_slices(box, self.shape)
+            box = self.box_of(box)
         if not 0 <= sample < self.samples:
             raise InputError(f"{self.name} has samples 0 to {self.samples - 1}, and no sample {sample}.")
         cuts = {"s": sample, "z": 0, "c": slice(None)} | dict(zip(self.space, box.slices, strict=True))
         try:
             data = np.asarray(self.stored.array[tuple(cuts[axis] for axis in self.axes)], dtype=self.dtype)
-        except MemoryError:
+        except (MemoryError, InputError):
             raise
         except Exception as error:  # Each codec has errors of its own.
             raise InputError(
@@ -177,10 +211,27 @@ class Labels(Raster):
                 f"{self.name} has {self.channels} channels, like an RGB colour picture. "
                 "Labels have one, with a whole number for each object: choose that image instead."
             )
+        if stored.is_lossy:
+            raise InputError(f"{self.name} is compressed as JPEG, which garbles ids. Save the labels as PNG or TIFF.")
+        if source.components and not isinstance(stored.array, Components):
+            self.stored = replace(stored, array=Components(stored.array, self.axes), coarser_levels=(), level_paths=())
+            self.dtype = self.stored.array.dtype
 
     def read(self, box: Box | Sequence[slice] | None = None, sample: int = 0) -> np.ndarray:
         """The stored ids, (*space), in `box`: one slice for each spatial axis."""
         return self._read(box, sample)[0]
+
+
+def cropped(image: Image, box: Box) -> Image:
+    """A box of every sample of `image`, in its place in the world."""
+    whole, frame = Box.of_shape(image.stored.array.shape), image.frame.starting_at(box.start)
+    start, stop = (
+        tuple(dict(zip(image.space, part, strict=True)).get(a, n) for a, n in zip(image.axes, full, strict=True))
+        for part, full in ((box.start, whole.start), (box.stop, whole.stop))
+    )
+    stored = replace(image.stored, array=Window(image.stored.array, Box(start, stop)), coarser_levels=(), files=())
+    placement = {"path": None, "axes": image.axes, "voxel_size": frame.voxel_size, "offset": frame.offset}
+    return Image(stored, image.source.model_copy(update=placement))
 
 
 def standard_axes(like: Raster, *, channels: bool = False) -> str:

@@ -48,6 +48,8 @@ def _locate(data: Any, overrides: Source) -> tuple[StoredArray, Source]:
         return data.stored, data.source.model_copy(update=overrides.model_dump(exclude_none=True))
     if isinstance(data, StoredArray):
         return data, overrides
+    if isinstance(data, str) and not data.strip():
+        raise InputError("The path is empty. Name a file or a folder.")
     path = Path(data).expanduser() if isinstance(data, str | os.PathLike) else path_of(data)
     if path is not None:
         return open_stored(path), overrides.model_copy(update={"path": str(path.resolve())})

@@ -16,6 +16,7 @@ from affseg.errors import InputError
 from affseg.geometry import Shape
 from affseg.store.atomic import remove, write_bytes
 from affseg.store.image import Source
+from affseg.store.paths import is_hidden, is_present, is_url
 
 FORMAT_VERSION = 1
 _MANIFEST = "project.json"
@@ -70,7 +71,7 @@ class Project:
         self.results = self.folder / "results"
         self._updating = threading.Lock()
         self.manifest = self._load() if self.exists else Manifest()
-        if not self.exists and self.folder.exists() and (self.folder.is_file() or any(self.folder.glob("[!.]*"))):
+        if not self.exists and self.folder.exists() and not _is_empty_folder(self.folder):
             raise InputError(f"{folder} is not a project, and is not empty. Choose a new or empty folder.")
 
     @property
@@ -84,7 +85,7 @@ class Project:
             self.manifest = manifest
 
     def refer_to(self, source: Source) -> Reference:
-        if source.path is None:
+        if source.path is None or is_url(source.path):
             return Reference(source=source)
         try:
             relative = Path(os.path.relpath(source.path, self.folder)).as_posix()
@@ -93,16 +94,18 @@ class Project:
         is_inside = Path(source.path).is_relative_to(self.folder)
         return Reference(source=source.model_copy(update={"path": None}) if is_inside else source, relative=relative)
 
-    def locate(self, reference: Reference) -> Path | None:
-        """Where the image is now, or None if it is not to be found."""
+    def locate(self, reference: Reference) -> Path | str | None:
+        """Where the image is now: its path or its address; or None if it is not to be found."""
+        if is_url(reference.source.path):
+            return reference.source.path
         places = [Path(reference.source.path)] if reference.source.path else []
         places += [(self.folder / reference.relative).resolve()] if reference.relative else []
-        return next((place for place in places if place.exists()), None)
+        return next((place for place in places if is_present(place)), None)
 
     def painting_of(self, record: PairRecord) -> Path | None:
         """The folder of the pair's labels and mask, if they were painted in this project."""
         path = self.locate(record.labels)
-        return path.parent if path and path.is_relative_to(self.annotations) else None
+        return path.parent if isinstance(path, Path) and path.is_relative_to(self.annotations) else None
 
     def set_training_aside(self) -> None:
         """Move the network and its history into `earlier/`, so that training starts over and nothing is lost."""
@@ -165,6 +168,10 @@ class Project:
 
 def is_project(folder: Path) -> bool:
     return (folder / _MANIFEST).is_file()
+
+
+def _is_empty_folder(path: Path) -> bool:
+    return path.is_dir() and all(is_hidden(entry.name) for entry in path.iterdir())
 
 
 def unused_path(folder: Path, stem: str, suffix: str = "") -> Path:

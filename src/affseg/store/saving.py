@@ -12,11 +12,16 @@ from affseg.progress import UNWATCHED, Watcher
 from affseg.store import tiff
 from affseg.store.atomic import replacing
 from affseg.store.image import Image, Labels, Raster, standard_axes, standard_index, standard_shape
+from affseg.store.pyramid import add_pyramid
 from affseg.store.zarr_read import find_images, is_zarr
 from affseg.store.zarr_write import create_image, default_chunks
 
 #: What travels with an image when it is saved.
 _KEPT_ATTRIBUTES = ("offsets", "channel_names")
+
+
+def is_tiff(path: Path) -> bool:
+    return path.suffix.lower() in (".tif", ".tiff")
 
 
 def check_output(path: Path, inputs: Iterable[Raster], *, overwrite: bool) -> None:
@@ -29,7 +34,7 @@ def check_output(path: Path, inputs: Iterable[Raster], *, overwrite: bool) -> No
         return
     if not overwrite:
         raise InputError(f"{path} exists already. Choose another name, or allow it to be replaced (--overwrite).")
-    is_one_image = (path.is_file() and tiff.is_tiff(path)) or (is_zarr(path) and list(find_images(path)) == [path])
+    is_one_image = (path.is_file() and is_tiff(path)) or (is_zarr(path) and list(find_images(path)) == [path])
     if not (is_one_image or (path.is_dir() and not any(path.iterdir()))):
         raise InputError(f"{path} holds something other than one image, so it is not replaced. Choose another name.")
 
@@ -37,13 +42,14 @@ def check_output(path: Path, inputs: Iterable[Raster], *, overwrite: bool) -> No
 def save(image: Image | Labels, path: Path, watcher: Watcher = UNWATCHED) -> None:
     """Write `image` to `path`, as TIFF if its suffix says so. Nothing is left if this fails or is cancelled."""
     attributes = {key: value for key, value in image.stored.attributes.items() if key in _KEPT_ATTRIBUTES}
-    if tiff.is_tiff(path) and image.dtype.kind in "iu" and image.dtype.itemsize == 8:
+    if is_tiff(path) and image.dtype.kind in "iu" and image.dtype.itemsize == 8:
         image = _narrowed(image)
     with replacing(path) as scratch:
-        if tiff.is_tiff(path):
+        if is_tiff(path):
             tiff.write_tiff(scratch, image, _planes(image, watcher), attributes)
         else:
             _write_zarr(scratch, image, attributes, watcher)
+            add_pyramid(scratch, watcher)
 
 
 def blocks_of(image: Raster) -> list[tuple[int, Box]]:

@@ -1,5 +1,6 @@
 """Creating OME-Zarr 0.4 images that funlib.persistence and gunpowder also place correctly."""
 
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -7,7 +8,7 @@ import numpy as np
 import zarr
 from numpy.typing import DTypeLike
 
-from affseg.geometry import UNIT_SYMBOLS, Frame, Shape
+from affseg.geometry import NANOMETERS, UNIT_SYMBOLS, Frame, Shape
 
 # zstd through blosc releases the GIL, and every zarr v2 reader has it.
 _COMPRESSOR: Any = {"id": "blosc", "cname": "zstd", "clevel": 1, "shuffle": 1}
@@ -53,28 +54,56 @@ def create_image(
     ndim = len(frame.voxel_size)
     leading = len(axes) - ndim
     unit = {"unit": frame.unit} if frame.unit else {}
-    transforms = [
-        {"type": "scale", "scale": [1.0] * leading + list(frame.voxel_size)},
-        {"type": "translation", "translation": [0.0] * leading + list(frame.offset)},
-    ]
     multiscale = {
         "version": "0.4",
         "axes": [_OME_AXES.get(axis, {"name": axis, "type": "space", **unit}) for axis in axes],
-        "datasets": [{"path": "0", "coordinateTransformations": transforms}],
+        "datasets": [_dataset(0, (1.0,) * leading + frame.voxel_size, (0.0,) * leading + frame.offset)],
     }
     create_group(path, multiscales=[multiscale], **attributes)
     all_chunks = ((1,) * leading + (chunks or default_chunks(ndim)))[-len(shape) :]
     return create_array(path / "0", shape, dtype, all_chunks, **_funlib_attributes(axes, frame), **attributes)
 
 
+def add_level(path: Path, factors: Shape) -> zarr.Array:
+    """An empty level for an image that `create_image` made, coarser than its full size by `factors` on each axis."""
+    full, group = open_for_writing(path), zarr.open_group(path, mode="r+", zarr_format=2)
+    multiscales: Any = group.attrs["multiscales"]
+    datasets = multiscales[0]["datasets"]
+    scale, shift = (np.array(step[step["type"]]) for step in datasets[0]["coordinateTransformations"])
+    # OME places the centre of the first voxel, which moves as voxels grow; funlib places its corner, which stays.
+    datasets.append(_dataset(len(datasets), scale * factors, shift + scale * np.subtract(factors, 1) / 2))
+    attributes: dict[str, Any] = dict(full.attrs)
+    size = attributes["voxel_size"]
+    attributes |= dict.fromkeys(("voxel_size", "resolution"), np.multiply(size, factors[-len(size) :]).tolist())
+    shape = tuple(-(-n // factor) for n, factor in zip(full.shape, factors, strict=True))
+    level = create_array(path / datasets[-1]["path"], shape, full.dtype, full.chunks, **attributes)
+    group.attrs["multiscales"] = multiscales
+    return level
+
+
+def _dataset(level: int, scale: Iterable[float], translation: Iterable[float]) -> dict[str, Any]:
+    steps = {"scale": scale, "translation": translation}
+    transforms = [{"type": kind, kind: list(map(float, values))} for kind, values in steps.items()]
+    return {"path": str(level), "coordinateTransformations": transforms}
+
+
 def _funlib_attributes(axes: str, frame: Frame) -> dict[str, Any]:
-    names = {"axis_names": [_FUNLIB_AXES.get(axis, axis) for axis in axes]}
-    # Both libraries cut to integers, so the numbers are given only in a unit that makes them whole.
-    for unit in (frame.unit, "nanometer", "angstrom") if frame.unit else (None,):
-        converted = frame.in_unit(unit)
-        exact = np.array([converted.voxel_size, converted.offset])
-        if np.allclose(exact, exact.round(), rtol=1e-6, atol=1e-6):
-            size, offset = exact.round().astype(int).tolist()
-            units = {"units": [UNIT_SYMBOLS[unit].replace("µ", "u")] * len(size)} if unit else {}
-            return {**names, "voxel_size": size, "resolution": size, "offset": offset, **units}
-    return names
+    """Both libraries cut to integers, so the numbers are given in the first unit that makes them whole.
+
+    Where none does, they are rounded in the finest, and the offset stays the same number of voxels.
+    """
+    exact = np.array([frame.voxel_size, frame.offset])
+    ladder: list[tuple[str | None, float]] = [(None, 1), (None, 1e3), (None, 1e6)]
+    if frame.unit:
+        own = NANOMETERS[frame.unit]
+        ladder = [(UNIT_SYMBOLS[frame.unit].replace("µ", "u"), 1), ("nm", own), ("pm", 1e3 * own)]
+    unit, factor = next((step for step in ladder if _is_whole(exact * step[1])), ladder[-1])
+    size = np.maximum(np.round(exact[0] * factor), 1)
+    sizes, offset = (values.round().astype(int).tolist() for values in (size, exact[1] / exact[0] * size))
+    units = {"units": [unit] * len(sizes)} if unit else {}
+    names = [_FUNLIB_AXES.get(axis, axis) for axis in axes]
+    return {"axis_names": names, "voxel_size": sizes, "resolution": sizes, "offset": offset, **units}
+
+
+def _is_whole(numbers: np.ndarray) -> bool:
+    return bool(np.allclose(numbers, numbers.round(), rtol=1e-7, atol=1e-9))

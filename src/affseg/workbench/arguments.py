@@ -1,16 +1,37 @@
 """Turning the arguments that the command line and the Python functions share into open data and choices."""
 
+import os
 from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from pydantic import ValidationError
 
+from affseg.annotation.binary import can_split, split_into_pieces
+from affseg.annotation.matching import Match, match_images
 from affseg.annotation.pair import Pair
+from affseg.annotation.placement import Placed
 from affseg.errors import InputError
+from affseg.geometry import Box
+from affseg.progress import Watcher
 from affseg.store.image import Image, Source
 from affseg.store.opening import as_image, as_labels
 from affseg.store.project import PairRecord, Project
+from affseg.store.saving import check_output
 from affseg.workbench.data import Data, open_pair
+
+
+@dataclass(frozen=True)
+class Target:
+    """An image to run a model on, the part of it that is wanted, and where the result goes."""
+
+    image: Image
+    box: Box
+    mask: Placed | None
+    out: Path | None
+    #: What tells the match of a glob from the others.
+    name: str | None
 
 
 def reading_options(axes: str | None, voxel_size: Sequence[float] | None, channels: Sequence[int] | None) -> Source:
@@ -23,6 +44,32 @@ def reading_options(axes: str | None, voxel_size: Sequence[float] | None, channe
         ) from None
 
 
+def gather_targets(
+    images: Any,
+    out: str | os.PathLike[str] | None,
+    *,
+    box: Sequence[slice] | None,
+    mask: Any,
+    overwrite: bool,
+    options: Source,
+    watcher: Watcher,
+) -> list[Target]:
+    """One target for an image, and one for each match of a glob. All are checked before any work is done."""
+    targets = []
+    for match in match_images(images, None, mask, watcher):
+        image = _open_raw(match.image, options, watcher)
+        part = image.box if box is None else image.box_of(box)
+        if not part.size:
+            raise InputError(f"The box holds no voxel of {image.name}, which is {image.describe()}. Correct it.")
+        inside = None if match.mask is None else Placed(as_labels(match.mask, like=image), image)
+        path = None if out is None else _output_of(match, Path(out).expanduser())
+        targets.append(Target(image, part, inside, path, match.name))
+    inputs = [*(target.image for target in targets), *(target.mask.labels for target in targets if target.mask)]
+    for path in filter(None, (target.out for target in targets)):
+        check_output(path, inputs, overwrite=overwrite)
+    return targets
+
+
 def gather_data(
     project: Project,
     training: tuple[Sequence[Any], Sequence[Any], Sequence[Any]],
@@ -30,15 +77,26 @@ def gather_data(
     *,
     sparse: bool,
     options: Source,
+    watcher: Watcher,
 ) -> Data:
     """The data to train on, from lists of raws, labels and masks. What is not given is the project's own."""
     data = Data(
-        _pairs(project, project.manifest.training, *training, sparse=sparse, options=options),
-        _pairs(project, project.manifest.validation, *validation, sparse=False, options=options),
+        _pairs(project, project.manifest.training, *training, sparse=sparse, options=options, watcher=watcher),
+        _pairs(project, project.manifest.validation, *validation, sparse=False, options=options, watcher=watcher),
     )
     if not data.training:
         raise InputError(f"{project.folder} has no data yet. Give raw data and labels (--raw and --labels).")
     return data
+
+
+def open_match(match: Match, options: Source, watcher: Watcher, *, sparse: bool = False) -> Pair:
+    image = _open_raw(match.image, options, watcher)
+    labels = as_labels(match.labels, like=image)
+    # In sparse labels, a single id is the first object that was painted.
+    if not sparse and can_split(labels):
+        watcher.notice(f"{labels.name} is a binary mask, so each connected piece of it is taken for one object.")
+        labels = split_into_pieces(labels)
+    return Pair(image, labels, None if match.mask is None else as_labels(match.mask, like=image), sparse=sparse)
 
 
 def _pairs(
@@ -50,17 +108,13 @@ def _pairs(
     *,
     sparse: bool,
     options: Source,
+    watcher: Watcher,
 ) -> list[Pair]:
-    if records and not labels and not masks and len(raws) in (0, len(records)):
-        # Raw data given alone has moved, and is read as it was before.
-        corrections = options.model_dump(exclude_none=True)
-        moved: list[Image | None] = [
-            as_image(raw, record.raw.source.model_copy(update={**corrections, "path": None}))
-            for raw, record in zip(raws, records, strict=False)
-        ]
-        return [
-            open_pair(project, record, raw) for record, raw in zip(records, moved or [None] * len(records), strict=True)
-        ]
+    if records and not labels and not masks:
+        moved = [match.image for raw in raws for match in match_images(raw, None, None, watcher)]
+        if len(moved) in (0, len(records)):
+            places = zip(records, moved or [None] * len(records), strict=True)
+            return [_reopen(project, record, place, options, sparse=sparse) for record, place in places]
     if len(raws) != len(labels) or len(masks) not in (0, len(raws)):
         raise InputError(
             f"There are {len(raws)} raw image(s), {len(labels)} of labels and {len(masks)} mask(s). "
@@ -68,8 +122,32 @@ def _pairs(
         )
     # Labels that were painted in the project exist nowhere else, so new data joins them and does not replace them.
     pairs = [open_pair(project, record) for record in records if project.painting_of(record)]
-    for raw, ids, mask in zip(raws, labels, masks or [None] * len(raws), strict=True):
-        image = as_image(raw, options)
-        known = None if mask is None else as_labels(mask, like=image)
-        pairs.append(Pair(image, as_labels(ids, like=image), known, sparse=sparse))
+    for given in zip(raws, labels, masks or [None] * len(raws), strict=True):
+        pairs += [open_match(match, options, watcher, sparse=sparse) for match in match_images(*given, watcher)]
     return pairs
+
+
+def _reopen(project: Project, record: PairRecord, moved: Any, options: Source, *, sparse: bool) -> Pair:
+    """A pair of the project, read as before but for what the user now says. Its raw may have `moved`."""
+    source = record.raw.source.model_copy(update=options.model_dump(exclude_none=True))
+    changes = {"raw": record.raw.model_copy(update={"source": source}), "sparse": record.sparse or sparse}
+    raw = None if moved is None else as_image(moved, source.model_copy(update={"path": None}))
+    return open_pair(project, record.model_copy(update=changes), raw)
+
+
+def _open_raw(data: Any, options: Source, watcher: Watcher) -> Image:
+    image = as_image(data, options)
+    for note in image.stored.notes:
+        watcher.notice(note)
+    return image
+
+
+def _output_of(match: Match, out: Path) -> Path:
+    """For the match of a glob, `out` is a folder; or a path whose last part has a star for the name."""
+    if "*" in out.name:
+        if match.name is None:
+            raise InputError(f"{out} is a pattern, but there is only one image. Name the output in full.")
+        return out.with_name(out.name.replace("*", match.name))
+    if match.name is not None and (out.is_file() or out.suffix.lower() in (".tif", ".tiff")):
+        raise InputError(f"A pattern gives one output for each image, so {out} must be a folder, or like out/*.tif")
+    return out if match.name is None else out / f"{match.name}.zarr"

@@ -1,0 +1,58 @@
+"""Arrays that are read only where they are indexed."""
+
+import math
+import operator
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from affseg.geometry import Box
+
+
+class LazyArray(ABC):
+    """Gives numpy's basic indexing to anything that can read a box. `chunks` is the piece that is cheapest to read."""
+
+    def __init__(self, shape: Sequence[int], dtype: DTypeLike, chunks: Sequence[int] | None = None) -> None:
+        self.shape, self.dtype = tuple(map(int, shape)), np.dtype(dtype).newbyteorder("=")
+        self.chunks = tuple(map(int, chunks or shape))
+        self.ndim, self.size = len(self.shape), math.prod(self.shape)
+
+    @abstractmethod
+    def read_box(self, box: Box) -> np.ndarray:
+        """The values in a box over all axes, which is not empty and lies within the array."""
+
+    def __getitem__(self, index: Any) -> np.ndarray:
+        parts = list(index) if isinstance(index, tuple) else [index]
+        gap = next((place for place, part in enumerate(parts) if part is ...), len(parts))
+        parts[gap : gap + 1] = [slice(None)] * (self.ndim - len(parts) + (gap < len(parts)))
+        picks = [range(n)[part] for n, part in zip(self.shape, parts, strict=True)]
+        spans = [pick if isinstance(pick, range) else range(pick, pick + 1) for pick in picks]
+        if not all(spans):
+            return np.empty([len(pick) for pick in picks if isinstance(pick, range)], self.dtype)
+        box = Box(tuple(min(span[0], span[-1]) for span in spans), tuple(max(span[0], span[-1]) + 1 for span in spans))
+        steps = tuple(slice(None, None, pick.step) if isinstance(pick, range) else 0 for pick in picks)
+        return np.asarray(self.read_box(box), self.dtype)[steps]
+
+    def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> np.ndarray:
+        return np.asarray(self[...], dtype)
+
+
+class Window(LazyArray):
+    """A box, over all its axes, of another array-like."""
+
+    def __init__(self, array: Any, box: Box) -> None:
+        # dask lists the size of every chunk, where the others give one for each axis.
+        chunks = getattr(array, "chunksize", None) or getattr(array, "chunks", None)
+        super().__init__(box.shape, array.dtype, chunks and tuple(map(min, chunks, box.shape)))
+        self.array, self.box = array, box
+
+    def read_box(self, box: Box) -> np.ndarray:
+        return self.array[box.shift(self.box.start).slices]
+
+    def boxes_within(self, boxes: Sequence[Box]) -> list[Box]:
+        """The parts in this window of boxes of the array behind it, in the window's own voxels."""
+        back = tuple(map(operator.neg, self.box.start))
+        return [part.shift(back) for box in boxes if (part := box & self.box).size]

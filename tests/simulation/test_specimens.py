@@ -1,0 +1,36 @@
+import numpy as np
+import pytest
+from skimage import filters, measure
+
+from affseg import simulation
+from affseg.cli.parser import SAMPLES
+
+from helpers import cells, nuclei
+
+
+@pytest.mark.parametrize(("name", "shape"), [("epithelium", (50, 71)), ("nuclei", (7, 50, 71))])
+def test_the_seed_alone_decides_a_specimen(name, shape):
+    first, again, other = (simulation.SAMPLES[name](shape, seed=seed) for seed in (3, 3, 4))
+    assert first.raw.shape == first.labels.shape == shape
+    assert np.array_equal(first.raw, again.raw)
+    assert np.array_equal(first.labels, again.labels)
+    assert not np.array_equal(first.labels, other.labels)
+
+
+def test_the_command_line_offers_every_sample():
+    assert set(SAMPLES) == set(simulation.SAMPLES)
+
+
+def test_cells_fill_the_epithelium_and_each_is_one_piece():
+    labels = cells().labels
+    assert labels.all()
+    assert measure.label(labels, connectivity=1).max() == len(np.unique(labels))
+
+
+def test_nuclei_touch_so_that_a_threshold_cannot_tell_them_apart():
+    specimen = nuclei()
+    smooth = filters.gaussian(specimen.raw, (0, 1, 1))
+    bright = smooth > filters.threshold_otsu(smooth)
+    assert (specimen.labels[bright] > 0).mean() > 0.9
+    assert measure.label(bright).max() < specimen.labels.max() / 2
+    assert specimen.frame.voxel_size[0] >= 3 * specimen.frame.voxel_size[1]
