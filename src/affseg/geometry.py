@@ -9,8 +9,17 @@ from dataclasses import dataclass
 
 Shape = tuple[int, ...]
 
-NANOMETERS = {"angstrom": 0.1, "nanometer": 1.0, "micrometer": 1e3, "millimeter": 1e6, "centimeter": 1e7, "meter": 1e9}
-UNIT_SYMBOLS = dict(zip(NANOMETERS, ("Å", "nm", "µm", "mm", "cm", "m"), strict=True))
+_UNITS = (
+    ("picometer", "pm", 1e-3),
+    ("angstrom", "Å", 0.1),
+    ("nanometer", "nm", 1.0),
+    ("micrometer", "µm", 1e3),
+    ("millimeter", "mm", 1e6),
+    ("centimeter", "cm", 1e7),
+    ("meter", "m", 1e9),
+)
+NANOMETERS = {name: length for name, _, length in _UNITS}
+UNIT_SYMBOLS = {name: symbol for name, symbol, _ in _UNITS}
 
 
 def format_shape(values: Iterable[float]) -> str:

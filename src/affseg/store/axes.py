@@ -7,19 +7,38 @@ from affseg.errors import InputError
 from affseg.geometry import NANOMETERS, UNIT_SYMBOLS, Shape, format_shape
 
 _MOST_GUESSED_CHANNELS = 4
-_LETTERS = {"z": "z", "y": "y", "x": "x"} | dict.fromkeys(("c", "ch", "channel", "channels"), "c")
-_LETTERS |= dict.fromkeys(("s", "sample", "samples", "t", "time", "b", "batch"), "s")
+_NAMES = {
+    "s": ("s", "sample", "t", "time", "timepoint", "frame", "b", "batch"),
+    "c": ("c", "ch", "channel", "color", "colour", "rgb", "band"),
+    "z": ("z", "depth", "plane", "slice", "section"),
+    "y": ("y", "row", "height"),
+    "x": ("x", "col", "column", "width"),
+}
+_LETTERS = {name + plural: letter for letter, names in _NAMES.items() for name in names for plural in ("", "s")}
 _UNITS = {symbol.lower(): unit for unit, symbol in UNIT_SYMBOLS.items()} | {unit: unit for unit in NANOMETERS}
-_UNITS |= dict.fromkeys(("um", "\N{GREEK SMALL LETTER MU}m", "micron", "\\u00b5m"), "micrometer")
+_UNITS |= dict.fromkeys(("um", "\N{GREEK SMALL LETTER MU}m", "micron", "\\u00b5m", "\\u03bcm"), "micrometer")
+_UNITS |= {"\\u00c5": "angstrom"}
+
+
+def known_letters(names: Sequence[str | None], types: Sequence[str | None] = ()) -> str | None:
+    """The axes that a file's axis names and OME types stand for, with "?" where they do not say."""
+    letters = []
+    for name, kind in itertools.zip_longest(map(str, names), types[: len(names)]):
+        letter = {"time": "s", "channel": "c"}.get(kind) or _LETTERS.get(name.lower().rstrip("^"), "?")
+        # funlib marks any axis that is not spatial with a caret, and gives the samples one too.
+        is_sample = _LETTERS.get(name.lower().rstrip("^")) == "s"
+        letters.append("s" if is_sample else "c" if letter == "?" and name.endswith("^") else letter)
+    if all(letter in "sc?" for letter in letters) and ("space" in types or any(str(n).endswith("^") for n in names)):
+        spatial = [place for place, letter in enumerate(letters) if letter == "?"]
+        for place, letter in zip(reversed(spatial), "xyz", strict=False):
+            letters[place] = letter
+    return "".join(letter if letters.count(letter) == 1 else "?" for letter in letters) or None
 
 
 def letters_of(names: Sequence[str | None]) -> str | None:
-    """The axes that a file's axis names stand for, or None if they do not say."""
-    letters = ""
-    for name in map(str, names):
-        # funlib marks any axis that is not spatial with a caret.
-        letters += _LETTERS.get(name.lower().rstrip("^"), "c" if name.endswith("^") else "?")
-    return letters if _is_valid(letters) else None
+    """The axes that axis names stand for, or None unless they name them all."""
+    letters = known_letters(names)
+    return letters if letters and _is_valid(letters) else None
 
 
 def parse_axes(text: str, shape: Shape, name: str) -> str:
@@ -33,15 +52,30 @@ def parse_axes(text: str, shape: Shape, name: str) -> str:
     return axes
 
 
-def guess_axes(shape: Shape, name: str, *, labels: bool, spatial: int | None = None) -> str:
-    """The likeliest axes of an array that does not name them. `spatial` is their number, where the file tells."""
+def guess_axes(shape: Shape, name: str, *, labels: bool, spatial: int | None = None, known: str | None = None) -> str:
+    """The likeliest axes of an array that does not name them all.
+
+    Where the file tells, `spatial` is the number of spatial axes, and `known` has "?" for each axis that is not named.
+    """
     if not 2 <= len(shape) <= 5:
         raise InputError(f"{name} has {len(shape)} axes, and an image has 2 to 5. Choose another array.")
-    free = _guess_from_shape(shape, labels)
-    if spatial not in (2, 3) or not 0 <= len(shape) - spatial <= 2 or spatial == 2 + ("z" in free):
-        return free
-    leading = ("", "s" if labels or shape[0] > 2 * _MOST_GUESSED_CHANNELS else "c", "sc")[len(shape) - spatial]
-    return leading + "zyx"[-spatial:]
+    axes = _guess_from_shape(shape, labels)
+    if spatial in (2, 3) and 0 <= len(shape) - spatial <= 2 and spatial != 2 + ("z" in axes):
+        leading = ("", "s" if labels or shape[0] > 2 * _MOST_GUESSED_CHANNELS else "c", "sc")[len(shape) - spatial]
+        axes = leading + "zyx"[-spatial:]
+    if known is None or all(letter in ("?", guess) for letter, guess in zip(known, axes, strict=True)):
+        return axes
+    return _fill_in(known, shape, name, labels)
+
+
+def _fill_in(known: str, shape: Shape, name: str, labels: bool) -> str:
+    letters = list(known)
+    for place in (place for place in reversed(range(len(shape))) if known[place] == "?"):
+        is_few = shape[place] <= (1 if labels else _MOST_GUESSED_CHANNELS)
+        letters[place] = next(letter for letter in ("xyczs" if is_few else "xyzsc") if letter not in letters)
+    if not _is_valid("".join(letters)):
+        raise InputError(f"{name} has the axes {known}, and an image needs y and x. Set the axes, or choose another.")
+    return "".join(letters)
 
 
 def _guess_from_shape(shape: Shape, labels: bool) -> str:

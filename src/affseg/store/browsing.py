@@ -1,9 +1,53 @@
 """What a user may choose from: the images in a container, the levels of a pyramid, and the readings of axes."""
 
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from affseg.errors import InputError
 from affseg.geometry import format_shape
 from affseg.store.axes import other_axes
+from affseg.store.formats.dispatch import image_paths
+from affseg.store.formats.folders import pictures_in
 from affseg.store.image import Raster
-from affseg.store.opening import as_image
+from affseg.store.opening import as_image, as_labels, looks_like_labels
+from affseg.store.paths import Pairing, is_url, pair_by_name
+
+
+@dataclass(frozen=True)
+class Entry:
+    """One image of a container. `names` lead to it from the container, and are the branches of a tree."""
+
+    path: str
+    names: tuple[str, ...]
+    kind: Literal["image", "labels", "unreadable"]
+    #: Its size and calibration, or why it cannot be read.
+    summary: str
+
+    def open(self) -> Raster:
+        return as_labels(self.path) if self.kind == "labels" else as_image(self.path)
+
+
+def list_images(container: Path | str) -> list[Entry]:
+    """Every image at or below a path or an address, in natural order. Only metadata is read."""
+    root = container if is_url(container) else Path(container).expanduser().resolve()
+    depth = len(Path(root).parts)
+    entries = []
+    for path in image_paths(root):
+        names = Path(path).parts[depth:]
+        try:
+            image = as_image(path)
+            is_labels = looks_like_labels(image)
+            summary = (as_labels(image) if is_labels else image).describe()
+            entries.append(Entry(path, names, "labels" if is_labels else "image", summary))
+        except InputError as error:
+            entries.append(Entry(path, names, "unreadable", str(error)))
+    return entries
+
+
+def pair_folders(raw: Path, labels: Path) -> Pairing:
+    """The paths of the pictures in two folders, paired by name."""
+    return pair_by_name(*([str(file) for file in pictures_in(folder)] for folder in (raw, labels)))
 
 
 def levels_of(image: Raster) -> list[Raster]:

@@ -12,8 +12,10 @@ from pydantic import BaseModel, ConfigDict
 
 from affseg.errors import InputError
 from affseg.geometry import UNIT_SYMBOLS, Box, Frame, Shape, format_shape
+from affseg.store import limits
 from affseg.store.axes import guess_axes, parse_axes
 from affseg.store.components import Components
+from affseg.store.formats.faults import reading
 from affseg.store.lazy import Window
 
 
@@ -53,6 +55,8 @@ class StoredArray:
     #: Sentences about the file that the user should read.
     notes: Sequence[str] = ()
     is_lossy: bool = False
+    #: Where the file names only some axes: their letters, with "?" for the others.
+    known_axes: str | None = None
 
 
 class Raster:
@@ -66,13 +70,8 @@ class Raster:
         shape = tuple(int(n) for n in stored.array.shape)
         if self.dtype.kind not in "buif" or 0 in shape:
             raise InputError(f"{self.name} is empty, or holds {self.dtype} and not plain numbers. Choose an image.")
-        self.axes_are_guessed = not (source.axes or stored.axes) and len(shape) > 2
-        if source.axes:
-            self.axes = parse_axes(source.axes, shape, self.name)
-        else:
-            stated = stored.voxel_size or stored.offset or source.voxel_size
-            spatial = None if stated is None else len(stated)
-            self.axes = stored.axes or guess_axes(shape, self.name, labels=self._is_labels, spatial=spatial)
+        limits.check_shape(self.name, shape)
+        self.axes, self.axes_are_guessed = self._settle_axes(shape)
         sizes = dict(zip(self.axes, shape, strict=True))
         #: The letters of the spatial axes. A single plane is a 2D picture.
         self.space = "zyx" if sizes.get("z", 1) > 1 else "yx"
@@ -80,8 +79,7 @@ class Raster:
         self.samples = sizes.get("s", 1)
         self._stored_channels = sizes.get("c", 1)
         self.frame = self.frame_along(self.space)
-        if not all(math.isfinite(size) and size > 0 for size in self.voxel_size):
-            raise InputError(f"The voxel size of {self.name} is {format_shape(self.voxel_size)}. Give one above 0.")
+        self._check_sense()
 
     @property
     def voxel_size(self) -> tuple[float, ...]:
@@ -143,6 +141,28 @@ class Raster:
     def __repr__(self) -> str:
         return f"<{type(self).__name__} {self.name}: {self.describe()}>"
 
+    def _settle_axes(self, shape: Shape) -> tuple[str, bool]:
+        """The axes, and whether they are a guess."""
+        stored, source = self.stored, self.source
+        if source.axes or stored.axes:
+            return parse_axes(source.axes or stored.axes or "", shape, self.name), False
+        # A file that names some axes has a number for every axis, which tells nothing about those that it does not.
+        stated = None if stored.known_axes and stored.known_axes.strip("?") else stored.voxel_size or stored.offset
+        spatial = len(stated or source.voxel_size or ()) or None
+        axes = guess_axes(shape, self.name, labels=self._is_labels, spatial=spatial, known=stored.known_axes)
+        return axes, len(shape) > 2 and not len(shape) == spatial == 3
+
+    def _check_sense(self) -> None:
+        if not all(math.isfinite(size) and size > 0 for size in self.voxel_size):
+            raise InputError(f"The voxel size of {self.name} is {format_shape(self.voxel_size)}. Give one above 0.")
+        if not all(abs(start) < 2**53 * size for start, size in zip(self.offset, self.voxel_size, strict=True)):
+            raise InputError(f"The offset of {self.name} is {format_shape(self.offset)}. Correct it in the file.")
+        advice = f"Its axes are read as {self.axes}: if that is wrong, set them."
+        if self._stored_channels > limits.MOST_CHANNELS:
+            raise limits.past_limit(self.name, "channels", limits.MOST_CHANNELS, advice)
+        if self.samples > limits.MOST_SAMPLES:
+            raise limits.past_limit(self.name, "separate pictures", limits.MOST_SAMPLES, advice)
+
     def _per_axis(
         self, what: str, space: str, given: Sequence[float] | None, stated: Sequence[float] | None, default: float
     ) -> tuple[float, ...]:
@@ -168,14 +188,8 @@ class Raster:
         if not 0 <= sample < self.samples:
             raise InputError(f"{self.name} has samples 0 to {self.samples - 1}, and no sample {sample}.")
         cuts = {"s": sample, "z": 0, "c": slice(None)} | dict(zip(self.space, box.slices, strict=True))
-        try:
+        with reading(f"Part of {self.name}"):
             data = np.asarray(self.stored.array[tuple(cuts[axis] for axis in self.axes)], dtype=self.dtype)
-        except (MemoryError, InputError):
-            raise
-        except Exception as error:  # Each codec has errors of its own.
-            raise InputError(
-                f"Part of {self.name} cannot be read ({error}). It may be damaged or incomplete: copy it again."
-            ) from error
         left = [axis for axis in self.axes if isinstance(cuts[axis], slice)]
         if "c" not in left:
             data, left = data[None], ["c", *left]
@@ -209,7 +223,7 @@ class Labels(Raster):
         if self.channels > 1:
             raise InputError(
                 f"{self.name} has {self.channels} channels, like an RGB colour picture. "
-                "Labels have one, with a whole number for each object: choose that image instead."
+                "Labels have one, with a whole number for each object: choose that image instead, or set the axes."
             )
         if stored.is_lossy:
             raise InputError(f"{self.name} is compressed as JPEG, which garbles ids. Save the labels as PNG or TIFF.")

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike
 
-from affseg.geometry import Box
+from affseg.geometry import Box, Shape
 
 
 class LazyArray(ABC):
@@ -56,3 +56,28 @@ class Window(LazyArray):
         """The parts in this window of boxes of the array behind it, in the window's own voxels."""
         back = tuple(map(operator.neg, self.box.start))
         return [part.shift(back) for box in boxes if (part := box & self.box).size]
+
+
+class Stack(LazyArray):
+    """Array-likes of one shape, laid in raster order along new first axes of the lengths `counts`."""
+
+    def __init__(self, parts: Sequence[Any], counts: Sequence[int]) -> None:
+        dtype = np.result_type(*{part.dtype for part in parts})
+        super().__init__((*counts, *parts[0].shape), dtype, (*(1 for _ in counts), *parts[0].chunks))
+        self._parts, self._numbers = parts, np.arange(len(parts)).reshape(counts)
+
+    def read_box(self, box: Box) -> np.ndarray:
+        values, leading = np.empty(box.shape, self.dtype), self._numbers.ndim
+        for place, number in np.ndenumerate(self._numbers[box.slices[:leading]]):
+            values[place] = self._parts[number][box.slices[leading:]]
+        return values
+
+
+def plane_chunks(shape: Sequence[int]) -> Shape:
+    """Chunks for an array that is stored in one piece: a plane, or the last axes that are as large as a small one."""
+    chunks, size = [1] * len(shape), 1
+    for axis in reversed(range(len(shape))):
+        if size < 2**16 or axis >= len(shape) - 2:
+            chunks[axis] = min(shape[axis], 4096)
+            size *= chunks[axis]
+    return tuple(chunks)

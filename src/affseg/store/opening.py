@@ -1,46 +1,57 @@
 """Turning whatever the user has, a path or an array, into an image or labels."""
 
 import os
-import re
 from pathlib import Path
 from typing import Any
 
 from affseg.errors import InputError
-from affseg.store import tiff
-from affseg.store.image import Image, Labels, Raster, Source, StoredArray
-from affseg.store.zarr_read import open_zarr, path_of
+from affseg.store.formats.dispatch import open_stored
+from affseg.store.image import Image, Labels, Raster, Source, StoredArray, standard_axes
+from affseg.store.paths import is_named_as_labels, is_url, stem_of
+from affseg.store.zarr_read import path_of
 
 _AS_STORED = Source()
-_LABEL_WORDS = {"label", "seg", "segmentation", "mask", "gt", "truth", "instance", "id", "object", "fragment"}
 
 
 def as_image(data: Any, overrides: Source = _AS_STORED) -> Image:
-    """`data` is a path, an array-like, or an image that is open already."""
+    """`data` is a path, an address, an array-like, or an image that is open already."""
     return Image(*_locate(data, overrides))
 
 
 def as_labels(data: Any, overrides: Source = _AS_STORED, *, like: Raster | None = None) -> Labels:
-    """Labels; where they do not name their axes, or name them as the raw's file did, they take the raw's."""
+    """Labels. Where their file leaves room for doubt, their axes are read so that they fit the raw image `like`."""
     stored, source = _locate(data, overrides)
-    if like and not source.axes and (stored.axes is None or _without_channels(like.stored.axes) == stored.axes):
-        axes = _without_channels(like.axes)
-        if len(axes) == len(stored.array.shape):
-            source = source.model_copy(update={"axes": axes})
+    if like and not source.axes and (axes := _axes_like(stored, like)):
+        source = source.model_copy(update={"axes": axes})
     return Labels(stored, source)
 
 
-def open_stored(path: Path) -> StoredArray:
-    if path.is_file() and tiff.is_tiff(path):
-        return tiff.open_tiff(path)
-    if path.is_file():
-        raise InputError(
-            f"{path} is neither zarr nor TIFF. Convert it, or open it in napari with another reader and use the layer."
-        )
-    return open_zarr(path)
+def looks_like_labels(image: Raster) -> bool:
+    """Whether an array that was opened as an image holds object ids, by its metadata, its name or its type."""
+    if image.channels > 1 or image.stored.is_lossy:
+        return False
+    # Only the part within the container counts, since the folders above it are named for anything.
+    parts = Path(image.name).parts
+    last_container = max((n for n, part in enumerate(parts) if stem_of(part) != part), default=len(parts) - 1)
+    is_named = is_named_as_labels("/".join(parts[last_container + 1 :][-3:] or parts[-1:]))
+    has_type = image.dtype in ("bool", "uint32", "uint64") and "raw" not in parts[-1].lower()
+    return "image-label" in image.stored.attributes or is_named or has_type
 
 
-def _without_channels(axes: str | None) -> str:
-    return (axes or "").replace("c", "")
+def _axes_like(stored: StoredArray, raw: Raster) -> str | None:
+    shape = tuple(stored.array.shape)
+    own, as_raw = stored.axes or stored.known_axes or "?" * len(shape), raw.axes.replace("c", "")
+    # Programs often misname the planes of labels as time or channels, but never their rows and columns.
+    possible = [
+        axes
+        for axes in (as_raw, standard_axes(raw), raw.axes)
+        if len(axes) == len(own) and all(a == b or a not in "yx" for a, b in zip(own, axes, strict=True))
+    ]
+    sizes = {"s": raw.samples, "c": 1, "z": 1} | dict(zip(raw.space, raw.shape, strict=True))
+    if fitting := [axes for axes in possible if shape == tuple(map(sizes.get, axes))]:
+        return None if stored.axes in fitting else fitting[0]
+    # Labels of another shape cover a part of the raw, and are stored as it is.
+    return as_raw if as_raw in possible and stored.axes in (None, (raw.stored.axes or "").replace("c", "")) else None
 
 
 def _locate(data: Any, overrides: Source) -> tuple[StoredArray, Source]:
@@ -50,18 +61,11 @@ def _locate(data: Any, overrides: Source) -> tuple[StoredArray, Source]:
         return data, overrides
     if isinstance(data, str) and not data.strip():
         raise InputError("The path is empty. Name a file or a folder.")
+    if is_url(data):
+        return open_stored(data), overrides.model_copy(update={"path": data})
     path = Path(data).expanduser() if isinstance(data, str | os.PathLike) else path_of(data)
     if path is not None:
         return open_stored(path), overrides.model_copy(update={"path": str(path.resolve())})
     if not all(hasattr(data, name) for name in ("shape", "dtype", "__getitem__")):
         raise InputError(f"Expected a path or a numpy, dask or zarr array, not {type(data).__name__}.")
     return StoredArray(data, "the array"), overrides
-
-
-def looks_like_labels(image: Image) -> bool:
-    """Whether an array that was opened as an image holds object ids, by its metadata, its name or its type."""
-    if image.channels > 1:
-        return False
-    words = re.split(r"[^a-z]+", "/".join(Path(image.name).parts[-2:]).lower().rpartition(".zarr/")[2])
-    is_named = any(word.removesuffix("s") in _LABEL_WORDS for word in words) and "raw" not in words
-    return "image-label" in image.stored.attributes or is_named or image.dtype in ("bool", "uint32", "uint64")

@@ -1,5 +1,7 @@
 """Saving an image or labels, block by block, as OME-Zarr or TIFF."""
 
+import itertools
+import math
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
@@ -9,15 +11,20 @@ import numpy as np
 from affseg.errors import InputError
 from affseg.geometry import Box
 from affseg.progress import UNWATCHED, Watcher
-from affseg.store import tiff
 from affseg.store.atomic import replacing
+from affseg.store.formats.tiff_write import write_tiff
 from affseg.store.image import Image, Labels, Raster, standard_axes, standard_index, standard_shape
+from affseg.store.paths import split_existing
 from affseg.store.pyramid import add_pyramid
 from affseg.store.zarr_read import find_images, is_zarr
 from affseg.store.zarr_write import create_image, default_chunks
 
 #: What travels with an image when it is saved.
 _KEPT_ATTRIBUTES = ("offsets", "channel_names")
+_UNWRITTEN = (".h5", ".hdf", ".hdf5", ".n5", ".zip", ".png", ".jpg", ".jpeg", ".npy", ".csv")
+#: Fiji turns 32-bit integers into floats, which hold every whole number only up to this.
+_EXACT_IN_FIJI = 2**24
+_MOST_SLAB_BYTES = 2**29
 
 
 def is_tiff(path: Path) -> bool:
@@ -25,12 +32,16 @@ def is_tiff(path: Path) -> bool:
 
 
 def check_output(path: Path, inputs: Iterable[Raster], *, overwrite: bool) -> None:
-    """Refuse, before any work is done, an output that would destroy something."""
+    """Refuse, before any work is done, an output that would destroy something or cannot be written."""
     target = path.resolve()
     for source in (Path(image.source.path) for image in inputs if image.source.path):
         if target.is_relative_to(source) or source.is_relative_to(target):
             raise InputError(f"Writing to {path} would change the input {source}. Choose another place.")
-    if not path.exists():
+    start, rest = split_existing(path)
+    is_remote = any(part.lower() in ("http:", "https:", "s3:") for part in path.parts[:1])
+    if path.suffix.lower() in _UNWRITTEN or is_remote or (rest and start.is_file()):
+        raise InputError(f"{path} cannot be written. Name a .zarr or a .tif in a folder on this computer.")
+    if rest:
         return
     if not overwrite:
         raise InputError(f"{path} exists already. Choose another name, or allow it to be replaced (--overwrite).")
@@ -42,11 +53,12 @@ def check_output(path: Path, inputs: Iterable[Raster], *, overwrite: bool) -> No
 def save(image: Image | Labels, path: Path, watcher: Watcher = UNWATCHED) -> None:
     """Write `image` to `path`, as TIFF if its suffix says so. Nothing is left if this fails or is cancelled."""
     attributes = {key: value for key, value in image.stored.attributes.items() if key in _KEPT_ATTRIBUTES}
-    if is_tiff(path) and image.dtype.kind in "iu" and image.dtype.itemsize == 8:
-        image = _narrowed(image)
+    if isinstance(image, Labels):
+        attributes["image-label"] = {"version": "0.4"}
     with replacing(path) as scratch:
         if is_tiff(path):
-            tiff.write_tiff(scratch, image, _planes(image, watcher), attributes)
+            is_ome = path.stem.lower().endswith(".ome")
+            write_tiff(scratch, image, _planes(image, watcher), _tiff_type(image, watcher), attributes, ome=is_ome)
         else:
             _write_zarr(scratch, image, attributes, watcher)
             add_pyramid(scratch, watcher)
@@ -61,8 +73,6 @@ def blocks_of(image: Raster) -> list[tuple[int, Box]]:
 
 def _write_zarr(path: Path, image: Image | Labels, attributes: dict[str, Any], watcher: Watcher) -> None:
     channels = image.channels if image.channels > 1 else 0
-    if isinstance(image, Labels):
-        attributes["image-label"] = {"version": "0.4"}
     axes, shape = standard_axes(image, channels=bool(channels)), standard_shape(image, channels)
     array = create_image(path, axes, shape, image.dtype, image.frame, **attributes)
     blocks = blocks_of(image)
@@ -73,20 +83,32 @@ def _write_zarr(path: Path, image: Image | Labels, attributes: dict[str, Any], w
 
 
 def _planes(image: Image | Labels, watcher: Watcher) -> Iterator[np.ndarray]:
-    slabs = image.box.tiles((*default_chunks(len(image.shape))[:-2], *image.shape[-2:]))
-    parts = [(s, c, slab) for s in range(image.samples) for c in range(image.channels) for slab in slabs]
-    for done, (sample, channel, slab) in enumerate(parts, 1):
+    """In the order of samples, z, channels."""
+    rows_and_columns = image.shape[-2:]
+    fitting = _MOST_SLAB_BYTES // (math.prod(rows_and_columns) * image.channels * image.dtype.itemsize)
+    slabs = image.box.tiles(
+        (*(min(n, max(fitting, 1)) for n in default_chunks(len(image.shape))[:-2]), *rows_and_columns)
+    )
+    parts = list(itertools.product(range(image.samples), slabs))
+    for done, (sample, slab) in enumerate(parts, 1):
         watcher.progress("Saving", done, len(parts))
-        yield from image.read(slab, sample).reshape(image.channels, -1, *image.shape[-2:])[channel]
+        for plane in image.read(slab, sample).reshape(image.channels, -1, *rows_and_columns).swapaxes(0, 1):
+            yield from plane
 
 
-def _narrowed(image: Image | Labels) -> Image | Labels:
-    """`image` read as 32-bit integers, the widest that OME-TIFF has."""
-    narrow = np.dtype(np.uint32 if image.dtype.kind == "u" else np.int32)
-    for sample, box in blocks_of(image):
-        data = image.read(box, sample)
-        if not np.array_equal(data, data.astype(narrow)):
-            raise InputError(f"{image.name} has ids that do not fit TIFF's 32 bits. Save it as .zarr instead.")
-    narrowed = type(image)(image.stored, image.source)
-    narrowed.dtype = narrow
-    return narrowed
+def _tiff_type(image: Image | Labels, watcher: Watcher) -> np.dtype:
+    """A type that holds every value, and that as many programs read as can be."""
+    if image.dtype.kind in "bf":
+        return np.result_type(image.dtype, np.uint8 if image.dtype == bool else np.float32)
+    if image.dtype.itemsize < (4 if isinstance(image, Labels) else 8):
+        return image.dtype
+    parts = (image.read(box, sample) for sample, box in blocks_of(image))
+    ends = [int(end) for part in parts for end in (part.min(), part.max())]
+    fitting = [
+        t for t in (np.uint16, np.uint32, np.int32) if np.iinfo(t).min <= min(ends) <= max(ends) <= np.iinfo(t).max
+    ]
+    if not fitting:
+        raise InputError(f"{image.name} has values that do not fit TIFF's 32 bits. Save it as .zarr instead.")
+    if max(ends) > _EXACT_IN_FIJI:
+        watcher.notice(f"The TIFF holds every id, but Fiji rounds those above {_EXACT_IN_FIJI:,} when it opens it.")
+    return np.dtype(fitting[0])

@@ -7,7 +7,7 @@ import numpy as np
 
 from affseg.geometry import Box, Frame, Shape
 from affseg.store.atomic import remove, replacing
-from affseg.store.zarr_read import open_zarr
+from affseg.store.formats.dispatch import open_stored
 from affseg.store.zarr_write import create_group, create_image, read_attributes
 
 
@@ -50,7 +50,7 @@ def list_snapshots(folder: Path) -> list[Path]:
 
 def read_snapshot(path: Path) -> Snapshot:
     stated = read_attributes(path)
-    arrays = {name: open_zarr(path / name).array[...] for name in stated["arrays"]}
+    arrays = {name: open_stored(path / name).array[...] for name in stated["arrays"]}
     box = Box.at(stated["start"], arrays["raw"].shape[1:])
     offsets = tuple(map(tuple, stated["offsets"]))
     return Snapshot(stated["step"], stated["pair"], stated["sample"], box, offsets, arrays)

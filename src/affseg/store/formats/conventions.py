@@ -1,0 +1,96 @@
+"""The attributes by which gunpowder, funlib, xarray, ilastik, PlantSeg and N5's viewers describe an array."""
+
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from affseg.store.axes import known_letters
+from affseg.store.formats.stated import Stated
+from affseg.store.formats.tree import Key, Node, Tree
+
+_NAME_KEYS = ("axis_names", "_ARRAY_DIMENSIONS", "dimension_names", "DIMENSION_LABELS", "axes")
+
+
+def stated_by_attributes(tree: Tree, key: Key, node: Node, inherited: Mapping[str, Any]) -> Stated:
+    """`inherited` are the attributes of the pyramid that the array is a level of, if it is."""
+    attributes = {**inherited, **node.attributes}
+    if isinstance(transform := attributes.get("transform"), Mapping) and "scale" in transform:
+        return _from_cosem(transform)
+    stated = _from_lists(attributes, reverse=node.is_reversed)
+    if "axistags" in attributes:
+        tagged = _from_ilastik(attributes)
+        return tagged if stated.size is None else replace(stated, axes=tagged.axes)
+    names = attributes.get("_ARRAY_DIMENSIONS") or attributes.get("dimension_names")
+    if names and stated.size is None and stated.offset is None:
+        return _from_coordinates(tree, key, names, node, stated)
+    return stated
+
+
+def _from_lists(attributes: Mapping[str, Any], *, reverse: bool) -> Stated:
+    names = next((attributes[key] for key in _NAME_KEYS if attributes.get(key)), ())
+    names = [name.get("name") if isinstance(name, Mapping) else name for name in names]
+    size, units = _voxel_size(attributes)
+    offset, types = _numbers(attributes.get("offset")), attributes.get("types") or ()
+    if size and (factors := _numbers(attributes.get("downsamplingFactors"))):
+        size = [length * factor for length, factor in zip(size, factors, strict=False)]
+    order = slice(None, None, -1 if reverse else 1)
+    units = [units] if isinstance(units, str) else list(units or ())
+    return Stated(
+        known_letters(names[order], types[order]), size and size[order], offset and offset[order], units[order]
+    )
+
+
+def _voxel_size(attributes: Mapping[str, Any]) -> tuple[list[float] | None, Any]:
+    units = attributes.get("units", attributes.get("unit"))
+    if isinstance(pixel := attributes.get("pixelResolution"), Mapping):
+        return _numbers(pixel["dimensions"]), pixel.get("unit")
+    if size := _numbers(attributes.get("element_size_um")):
+        return size, "micrometer"
+    sizes = (_numbers(attributes.get(key)) for key in ("voxel_size", "resolution", "pixelResolution"))
+    return next(filter(None, sizes), None), units
+
+
+def _numbers(values: Any) -> list[float] | None:
+    """A list with one number for each axis. A single number under the same name means something else."""
+    return [float(value) for value in values] if isinstance(values, list) and len(values) > 1 else None
+
+
+def _from_cosem(transform: Mapping[str, Any]) -> Stated:
+    order = slice(None, None, -1 if transform.get("ordering", transform.get("order")) == "F" else 1)
+    names, size, offset, units = (transform.get(key, [])[order] for key in ("axes", "scale", "translate", "units"))
+    return Stated(known_letters(names), size, offset or None, units, offset_is_centre=True)
+
+
+def _from_ilastik(attributes: Mapping[str, Any]) -> Stated:
+    tags = json.loads(attributes["axistags"])["axes"]
+    names = [tag["key"] for tag in tags]
+    # A resolution of 0 means that it is not known.
+    sizes = [tag.get("resolution") for tag in tags]
+    is_calibrated = any(size for name, size in zip(names, sizes, strict=True) if name in "zyx")
+    units = json.loads(attributes.get("axis_units", "{}"))
+    size = [size or 1 for size in sizes] if is_calibrated else None
+    return Stated(known_letters(names), size, None, [units.get(name) for name in names])
+
+
+def _from_coordinates(tree: Tree, key: Key, names: Sequence[str | None], node: Node, stated: Stated) -> Stated:
+    """xarray keeps the position of each plane, row and column in an array named after its axis."""
+    size, offset, units, notes = [1.0] * len(names), [0.0] * len(names), [None] * len(names), []
+    for place, (name, letter, length) in enumerate(zip(names, stated.axes or "", node.shape or (), strict=False)):
+        sibling = tree.node((*key[:-1], name)) if key and name and letter in "zyx" else None
+        if sibling and sibling.shape == (length,):
+            array = tree.array((*key[:-1], str(name)))
+            if array.dtype.kind not in "iuf":
+                continue
+            positions = np.asarray(array[:], float)
+            # An axis that runs backwards is measured from its other end, so that crops keep their place on it.
+            positions *= -1 if positions[-1] < positions[0] else 1
+            size[place] = float(f"{np.ptp(positions) / (length - 1):.12g}") if length > 1 else 1.0
+            offset[place], units[place] = positions[0], sibling.attributes.get("units", sibling.attributes.get("unit"))
+            if not np.allclose(np.diff(positions), size[place], rtol=0.01, atol=0):
+                notes.append(f"The {name} positions of {tree.path(key)} are uneven, so their mean step is used.")
+    if set(size) == {1} and not any(offset) and not any(units):
+        return stated
+    return Stated(stated.axes, size, offset, units, offset_is_centre=True, notes=notes)

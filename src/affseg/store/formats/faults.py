@@ -1,0 +1,38 @@
+"""Turning the failures of the libraries that read files into sentences."""
+
+import contextlib
+import importlib
+from collections.abc import Iterator
+from typing import Any
+
+from affseg.errors import InputError
+
+
+def require(module: str, purpose: str, package: str | None = None) -> Any:
+    """Import a library when it is first needed, which also keeps starting up quick."""
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        name = package or module.partition(".")[0]
+        raise InputError(f"Reading {purpose} needs {name}. Install it with: pip install {name}") from error
+
+
+@contextlib.contextmanager
+def reading(what: str) -> Iterator[None]:
+    """Blame any failure on the file: each library and codec has errors of its own for a damaged one."""
+    try:
+        yield
+    except (InputError, MemoryError):
+        raise
+    except PermissionError as error:
+        raise InputError(f"{what} may not be read ({reason(error)}). Check its permissions.") from error
+    except Exception as error:
+        raise InputError(
+            f"{what} cannot be read ({reason(error)}). It may be damaged or incomplete: copy it again."
+        ) from error
+
+
+def reason(error: BaseException) -> str:
+    """The start of an error's message, on one line."""
+    text = next(iter(str(error).strip().splitlines()), type(error).__name__)
+    return f"it lacks {text}" if isinstance(error, KeyError) and len(text) < 40 else text[:200]

@@ -1,0 +1,37 @@
+"""N5 arrays, through tensorstore."""
+
+import operator
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from affseg.geometry import Box
+from affseg.store import limits
+from affseg.store.formats.faults import reading, require
+from affseg.store.formats.tree import Node
+from affseg.store.lazy import LazyArray
+
+METADATA = "attributes.json"
+
+
+def node_of(attributes: Mapping[str, Any]) -> Node:
+    is_array = "dimensions" in attributes and "dataType" in attributes
+    shape = tuple(map(operator.index, reversed(attributes["dimensions"]))) if is_array else None
+    return Node(dict(attributes), shape, is_reversed=True)
+
+
+class N5Array(LazyArray):
+    """N5 lists x first. This is its transpose, as in every other Python reader."""
+
+    def __init__(self, folder: Path) -> None:
+        tensorstore = require("tensorstore", "N5")
+        place = {"driver": "file", "path": f"{folder.resolve().as_posix()}/"}
+        with reading(f"The N5 array {folder}"):
+            self._store = tensorstore.open({"driver": "n5", "kvstore": place}, read=True).result().T
+        super().__init__(self._store.shape, self._store.dtype.numpy_dtype, self._store.chunk_layout.read_chunk.shape)
+        limits.check_chunks(str(folder), self.chunks, self.dtype.itemsize)
+
+    def read_box(self, box: Box) -> np.ndarray:
+        return self._store[box.slices].read().result()

@@ -1,0 +1,158 @@
+"""Read-only zarr over HTTP and S3."""
+
+import contextlib
+import os
+from collections.abc import Iterator
+from datetime import timedelta
+from typing import Any
+from urllib.parse import quote, unquote, urlsplit
+
+import numpy as np
+from zarr.storage import ObjectStore
+
+from affseg.errors import InputError
+from affseg.geometry import Box
+from affseg.store import limits
+from affseg.store.formats.faults import reason, require
+from affseg.store.formats.tree import Key, Node
+from affseg.store.formats.zarr_tree import ZarrTree
+from affseg.store.lazy import LazyArray
+from affseg.store.paths import stem_of
+
+RETRIES = 6
+#: Each further wait is about twice as long.
+FIRST_WAIT = timedelta(seconds=0.2)
+_PATIENCE = timedelta(seconds=60)
+
+
+def remote_tree(url: str) -> tuple["RemoteTree", Key]:
+    """The server or bucket of an address, and the key that the address names in it."""
+    try:
+        parts = urlsplit(url)
+    except ValueError as error:
+        raise InputError(f"{url} is not an address ({error}). Check it.") from None
+    key = tuple(unquote(name) for name in parts.path.split("/") if name)
+    is_other_format = any(stem_of(name) != name and not name.lower().endswith((".zarr", ".ome")) for name in key)
+    if parts.scheme not in ("http", "https", "s3") or parts.query or "@" in parts.netloc or is_other_format:
+        raise InputError(
+            "Only a zarr folder at a plain http://, https:// or s3:// address can be read from afar, "
+            "without a password or a ? in the address. Download the data, and open it from the disk."
+        )
+    return RemoteTree(parts.scheme, parts.netloc), key
+
+
+class RemoteTree(ZarrTree):
+    def __init__(self, scheme: str, host: str) -> None:
+        super().__init__()
+        self._origin, self._can_list = f"{scheme}://{host}", scheme == "s3"
+        self._errors = require("obstore.exceptions", "from a server")
+        self._was_denied = False
+        self._files: dict[Key, bytes | None] = {}
+        with self.asking(()):
+            self._store = _connect(scheme, host)
+
+    def path(self, key: Key) -> str:
+        return "/".join([self._origin, *(quote(name) for name in key)])
+
+    def children(self, key: Key) -> list[str]:
+        if self._can_list:
+            with self.asking(key), contextlib.suppress(self._errors.PermissionDeniedError):
+                found = self._store.list_with_delimiter("/".join(key))["common_prefixes"]
+                return [prefix.rpartition("/")[2] for prefix in found]
+        return self._named_children(key)
+
+    def array(self, key: Key) -> Any:
+        return _RemoteArray(super().array(key), self, key)
+
+    def explain_absence(self, key: Key) -> InputError:
+        if self._was_denied:
+            return InputError(
+                f"The server denies access to {self.path(key)}, or has no zarr there. Check the address; "
+                "for a private S3 bucket, set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY."
+            )
+        return InputError(f"No zarr image was found at {self.path(key)}. Check the address, and name the array in it.")
+
+    @contextlib.contextmanager
+    def asking(self, key: Key) -> Iterator[None]:
+        try:
+            yield
+        except self._errors.BaseError as error:
+            raise InputError(
+                f"The server of {self.path(key)} does not answer, or refuses, even after {RETRIES} retries "
+                f"({reason(error)}). Check the address and the connection, and try again."
+            ) from error
+
+    def _named_children(self, key: Key) -> list[str]:
+        """A web server lists no folders, so these are the names that consolidated and OME metadata give."""
+        paths: list[str] = []
+        for depth in range(len(key) + 1):
+            prefix = "".join(f"{name}/" for name in key[depth:])
+            paths += [path.removeprefix(prefix) for path in self._paths_below(key[:depth]) if path.startswith(prefix)]
+        return list({path.partition("/")[0] for path in paths})
+
+    def _paths_below(self, key: Key) -> list[str]:
+        group = self.document((*key, "zarr.json")) or {}
+        consolidated = group.get("consolidated_metadata") or self.document((*key, ".zmetadata")) or {}
+        attributes = group.get("attributes") or self.document((*key, ".zattrs")) or {}
+        ome = attributes.get("ome", attributes)
+        parts = [*ome.get("plate", {}).get("wells", ()), *ome.get("well", {}).get("images", ())]
+        paths = [*consolidated.get("metadata", ()), *ome.get("labels", ()), *(part["path"] for part in parts)]
+        while "bioformats2raw.layout" in ome and len(paths) < limits.MOST_ENTRIES:
+            series = next(str(n) for n in range(len(paths) + 1) if str(n) not in paths)
+            if not any(self._read_file((*key, series, name)) for name in ("zarr.json", ".zattrs")):
+                break
+            paths.append(series)
+        return paths
+
+    def _other_node(self, key: Key) -> Node | None:
+        return Node() if self.children(key) or self._read_file((*key, ".zgroup")) else None
+
+    def _read_file(self, key: Key) -> bytes | None:
+        if key not in self._files:
+            self._files[key] = self._fetch(key)
+        return self._files[key]
+
+    def _fetch(self, key: Key) -> bytes | None:
+        with self.asking(key[:-1]):
+            try:
+                content = b""
+                for piece in self._store.get("/".join(key)):
+                    if len(content := content + piece) > limits.MOST_METADATA_BYTES:
+                        break
+            except FileNotFoundError:
+                return None
+            except (self._errors.PermissionDeniedError, self._errors.UnauthenticatedError):
+                # This is also how a bucket that may not be listed says that a file is not there.
+                self._was_denied = True
+                return None
+        # Some servers answer every address with a web page.
+        return None if content.lstrip().startswith(b"<") else content
+
+    def _store_of(self, key: Key) -> tuple[Any, Key]:
+        return ObjectStore(self._store, read_only=True), key
+
+
+class _RemoteArray(LazyArray):
+    """A chunk that the server says it lacks is empty. Any other failure is an error, and never zeros."""
+
+    def __init__(self, array: Any, tree: RemoteTree, key: Key) -> None:
+        super().__init__(array.shape, array.dtype, array.chunks)
+        self._array, self._tree, self._key = array, tree, key
+
+    def read_box(self, box: Box) -> np.ndarray:
+        with self._tree.asking(self._key):
+            return self._array[box.slices]
+
+
+def _connect(scheme: str, host: str) -> Any:
+    stores = require("obstore.store", "from a server")
+    backoff = {"init_backoff": FIRST_WAIT, "max_backoff": 25 * FIRST_WAIT, "base": 2}
+    options = {
+        "retry_config": {"max_retries": RETRIES, "backoff": backoff, "retry_timeout": _PATIENCE},
+        "client_options": {"allow_http": True, "timeout": _PATIENCE},
+    }
+    if scheme != "s3":
+        return stores.HTTPStore.from_url(f"{scheme}://{host}", **options)
+    # Without a key, public buckets are read unsigned, and no service is asked for credentials.
+    has_key = all(map(os.environ.get, ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY")))
+    return stores.S3Store(host, skip_signature=not has_key, **options)

@@ -1,0 +1,57 @@
+"""What a file states about an array's axes and place, as it states it."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from affseg.geometry import NANOMETERS
+from affseg.store.axes import unit_of
+from affseg.store.image import StoredArray
+
+
+@dataclass(frozen=True)
+class Stated:
+    """In array order. The lists cover every axis, or only the spatial ones; `axes` has "?" where it is silent."""
+
+    axes: str | None = None
+    size: Sequence[float] | None = None
+    offset: Sequence[float] | None = None
+    units: Sequence[Any] = ()
+    offset_is_centre: bool = False
+    notes: Sequence[str] = ()
+
+    def applied_to(self, array: Any, name: str, **others: Any) -> StoredArray:
+        """With the spatial entries alone, in the unit of the last axis that has one."""
+        ndim = len(array.shape)
+        axes = self.axes if self.axes and len(self.axes) == ndim else None
+        is_complete = axes is not None and "?" not in axes and {"y", "x"} <= set(axes)
+
+        def spatial(values: Sequence[Any]) -> list[Any]:
+            if axes and is_complete and len(values) == ndim:
+                return [value for value, axis in zip(values, axes, strict=True) if axis in "zyx"]
+            return list(values)
+
+        units = [unit_of(unit) for unit in spatial(self.units)]
+        unit = next(filter(None, reversed(units)), None)
+
+        def converted(values: Sequence[float] | None) -> list[float] | None:
+            if values is None:
+                return None
+            numbers = [float(value) for value in spatial(values)]
+            own = ([unit] * len(numbers) + units)[-len(numbers) :]
+            return [
+                n * (NANOMETERS[u] / NANOMETERS[unit]) if u and unit else n for n, u in zip(numbers, own, strict=True)
+            ]
+
+        return StoredArray(
+            array,
+            name,
+            axes if is_complete else None,
+            converted(self.size),
+            converted(self.offset),
+            unit if self.size is not None or self.offset is not None else None,
+            known_axes=axes,
+            offset_is_centre=self.offset_is_centre,
+            notes=self.notes,
+            **others,
+        )

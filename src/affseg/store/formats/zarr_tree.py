@@ -1,0 +1,153 @@
+"""Zarr v2 and v3, in a folder or a zip file."""
+
+import json
+import operator
+import os
+import warnings
+import zipfile
+from abc import abstractmethod
+from collections import defaultdict
+from pathlib import Path
+from typing import Any, Literal
+
+import zarr
+from zarr.storage import ZipStore
+
+from affseg.errors import InputError
+from affseg.store import limits
+from affseg.store.formats import n5
+from affseg.store.formats.faults import reading, reason
+from affseg.store.formats.tree import Key, Node, Tree
+from affseg.store.paths import is_hidden
+
+ZARR_METADATA = ("zarr.json", ".zarray", ".zgroup")
+
+
+class ZarrTree(Tree):
+    """Metadata is read here and not by zarr, so that groups may be missing and one broken array spoils no other."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._versions: dict[Key, Literal[2, 3]] = {}
+
+    def document(self, key: Key) -> Any:
+        try:
+            content = self._read_file(key)
+            if content is not None and len(content) > limits.MOST_METADATA_BYTES:
+                raise limits.past_limit(self.path(key), "bytes of metadata", limits.MOST_METADATA_BYTES)
+            return None if content is None else json.loads(content)
+        except InputError:
+            raise
+        except (ValueError, RecursionError, zipfile.BadZipFile) as error:
+            raise InputError(
+                f"The metadata {self.path(key)} is not valid JSON ({reason(error)}). It is damaged: copy it again."
+            ) from error
+
+    def array(self, key: Key) -> Any:
+        store, inner = self._store_of(key)
+        try:
+            with warnings.catch_warnings(action="ignore"):
+                array = zarr.open_array(store, path="/".join(inner), mode="r", zarr_format=self._versions[key])
+        except InputError:
+            raise
+        except Exception as error:  # Unknown codecs, types and fields all differ.
+            raise InputError(
+                f"The zarr metadata of {self.path(key)} cannot be used ({reason(error)}). "
+                "Copy it again if it is damaged, or install the codec that it names."
+            ) from error
+        limits.check_chunks(self.path(key), array.chunks, array.dtype.itemsize)
+        return array
+
+    def _read_node(self, key: Key) -> Node | None:
+        with reading(f"The metadata of {self.path(key)}"):
+            if (stated := self.document((*key, "zarr.json"))) is not None:
+                self._versions[key], attributes = 3, dict(stated.get("attributes") or {})
+                if stated["node_type"] == "group":
+                    return Node(attributes)
+                names = {"dimension_names": names} if (names := stated.get("dimension_names")) else {}
+                return Node(attributes | names, tuple(map(operator.index, stated["shape"])))
+            attributes = self.document((*key, ".zattrs"))
+            if (stated := self.document((*key, ".zarray"))) is not None:
+                self._versions[key] = 2
+                return Node(dict(attributes or {}), tuple(map(operator.index, stated["shape"])))
+            return self._other_node(key) if attributes is None else Node(dict(attributes))
+
+    def _other_node(self, key: Key) -> Node | None:
+        """What lies at `key`, where there is neither an array nor any attribute."""
+        return Node() if self.children(key) else None
+
+    @abstractmethod
+    def _read_file(self, key: Key) -> bytes | None:
+        """No more of it than shows that it is past the limit."""
+
+    @abstractmethod
+    def _store_of(self, key: Key) -> tuple[Any, Key]:
+        """What zarr opens an array from, and the array's place in that."""
+
+
+class FolderTree(ZarrTree):
+    """Zarr or N5 on the disk."""
+
+    def __init__(self, root: Path) -> None:
+        super().__init__()
+        self._root = root
+
+    def path(self, key: Key) -> str:
+        return str(self._root.joinpath(*key))
+
+    def children(self, key: Key) -> list[str]:
+        with reading(self.path(key)), os.scandir(self.path(key)) as entries:
+            return [entry.name for entry in entries if entry.is_dir()]
+
+    def array(self, key: Key) -> Any:
+        return super().array(key) if key in self._versions else n5.N5Array(self._root.joinpath(*key))
+
+    def _other_node(self, key: Key) -> Node | None:
+        if (attributes := self.document((*key, n5.METADATA))) is not None:
+            return n5.node_of(attributes)
+        return Node() if self._root.joinpath(*key).is_dir() else None
+
+    def _read_file(self, key: Key) -> bytes | None:
+        try:
+            with self._root.joinpath(*key).open("rb") as file:
+                return file.read(min(os.fstat(file.fileno()).st_size, limits.MOST_METADATA_BYTES + 1))
+        except (FileNotFoundError, NotADirectoryError):
+            return None
+
+    def _store_of(self, key: Key) -> tuple[Any, Key]:
+        return self._root.joinpath(*key).absolute(), ()
+
+
+class ZipTree(ZarrTree):
+    def __init__(self, file: Path) -> None:
+        super().__init__()
+        self._file = file
+        with reading(str(file)):
+            self._zip = zipfile.ZipFile(file)
+        self._listing: dict[Key, set[str]] = defaultdict(set)
+        for parts in (name.split("/") for name in self._zip.namelist()):
+            if parts[-1] in (*ZARR_METADATA, ".zattrs") and not any(map(is_hidden, parts[:-1])):
+                for depth in range(min(len(parts) - 1, limits.DEEPEST + 2)):
+                    self._listing[tuple(parts[:depth])].add(parts[depth])
+        # A file manager zips the container's folder, where zarr zips what is in it.
+        tops = tuple(self._listing[()])
+        self._top: Key = tops if len(tops) == 1 and tops[0].lower().endswith(".zarr") else ()
+
+    def path(self, key: Key) -> str:
+        return str(self._file.joinpath(*key))
+
+    def children(self, key: Key) -> list[str]:
+        return list(self._listing.get(self._inside(key), ()))
+
+    def _inside(self, key: Key) -> Key:
+        return key if key[:1] == self._top else (*self._top, *key)
+
+    def _read_file(self, key: Key) -> bytes | None:
+        try:
+            with self._zip.open("/".join(self._inside(key))) as file:
+                return file.read(limits.MOST_METADATA_BYTES + 1)
+        except KeyError:
+            return None
+
+    def _store_of(self, key: Key) -> tuple[Any, Key]:
+        return ZipStore(self._file, mode="r"), self._inside(key)
