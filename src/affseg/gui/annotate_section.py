@@ -43,12 +43,12 @@ class AnnotateSection(Section):
         self.accept = Button(
             "Accept",
             "Click an outlined object that is right, or drag a box around several, to make them labels. "
-            "Shift-A accepts all in view.",
+            "Key: A. Shift-A accepts all in view.",
             lambda: self._toggle(self.accept, "ids", self._accept),
         )
         self.complete_box = Button(
             "Box is complete",
-            "Drag a box in which you have painted every object. The rest of it becomes background.",
+            "Drag a box in which you have painted every object. The rest of it becomes background. Key: C",
             lambda: self._toggle(self.complete_box, "known", self._complete),
         )
         self.complete_plane = Button(
@@ -66,11 +66,14 @@ class AnnotateSection(Section):
         self._advice = column()
         self.checks = Fold("", "Things in the labels that would teach the network something wrong.", self._advice)
         self.fill("Annotate", self.counts, self.start, self._tools, self.checks)
+        self.checks.heading.setStyleSheet(self.checks.heading.styleSheet() + "QToolButton { color: #e0a030; }")
         self.checks.hide()
 
         for key, action in {
             "N": self.new_object.click,
             "G": self.background.click,
+            "A": self.accept.click,
+            "C": self.complete_box.click,
             "Shift-A": self._accept_view,
         }.items():
             self._bind(key, action)
@@ -104,11 +107,15 @@ class AnnotateSection(Section):
                 self._context.bench.start_annotating(anchor.image, self._data.pair)
 
     def _toggle(self, button: Button, layer: str, action: Callable[[View], None]) -> None:
-        if button.isChecked() and (layers := self._data.paint_layers):
+        if button.isChecked() and self._context.viewer.dims.ndisplay != 2:
+            self._context.message.emit("This works on one plane at a time. Switch to the 2D view.", False)
+            button.setChecked(False)
+        elif button.isChecked() and (layers := self._data.paint_layers):
             self._tool.take_up(getattr(layers, layer), action)
             button.setChecked(True)
         else:
             self._tool.release()
+            button.setChecked(False)
 
     def _tool_released(self) -> None:
         self.accept.setChecked(False)
@@ -159,10 +166,10 @@ class AnnotateSection(Section):
     def _follow(self, kind: str, event: object) -> None:
         match event:
             case Checked(facts=facts, findings=findings):
-                self.counts.say(f"{_objects(facts.objects)}, about {facts.diameter:.0f} pixels across")
+                self.counts.say(f"{_objects(facts.objects)}, about {facts.diameter:.0f} px wide")
                 self._list(findings)
             case LabelsRead(objects, held_back):
-                self.counts.say(_objects(objects) + "; yellow boxes are kept for scoring" * bool(held_back))
+                self.counts.say(_objects(objects) + "; yellow: kept to score" * bool(held_back))
                 if self._checked_edits != sum(painting.edit_count for painting in self._context.bench.paintings):
                     self._list(())
             case Ended(error=str(error)) if kind == "check":
@@ -173,7 +180,6 @@ class AnnotateSection(Section):
             case Progress(task, done, total) if kind == "annotate":
                 self.counts.say(f"{task}: {done / total:.0%}")
             case PaintingOpened():
-                self.new_object.block(None)
                 self.new_object.click()
 
     def _list(self, findings: tuple[Finding, ...]) -> None:
@@ -219,7 +225,6 @@ class AnnotateSection(Section):
         self.start.block(
             self._data.problem
             or ("Open an image first." if not context.anchor else None)
-            or ("Stop training first." if context.bench.is_training else None)
             or ("The layer is being made." if context.bench.jobs.is_running("annotate") else None)
         )
         self.accept.block(

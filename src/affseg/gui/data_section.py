@@ -6,7 +6,6 @@ from typing import Any
 import numpy as np
 from napari.layers import Image as ImageLayer
 from napari.layers import Labels as LabelsLayer
-from napari.layers import Layer
 from qtpy.QtCore import QTimer, Signal
 from qtpy.QtWidgets import QCheckBox, QLineEdit
 
@@ -14,12 +13,14 @@ from affseg.annotation.pair import Pair
 from affseg.errors import InputError
 from affseg.gui.anchor import Anchor
 from affseg.gui.context import Context
-from affseg.gui.layers import image_of, labels_of, layer_axes, layers_of, origin_of
+from affseg.gui.layers import image_of, labels_of, layer_axes, origin_of
 from affseg.gui.more_images import MoreImages
+from affseg.gui.opened_layers import OpenedLayers
 from affseg.gui.outputs import is_output
 from affseg.gui.paint_layers import PaintLayers
 from affseg.gui.widgets import Choice, Fold, Section, Text, column, form, set_tooltip
-from affseg.store.image import Image, Raster
+from affseg.store.image import Image
+from affseg.training.events import Started
 from affseg.workbench.data import COPY_LIMIT, Data
 from affseg.workbench.events import PaintingOpened
 from affseg.workbench.wording import describe_reading
@@ -39,7 +40,9 @@ class DataSection(Section):
         #: Why there is nothing to train on, if the layers cannot be used.
         self.problem: str | None = None
         self.painted: list[PaintLayers] = []
-        self._own_layers: list[Any] = []
+        self.opened = OpenedLayers(context.viewer)
+        #: For each labels layer that has been learned from, the raw layer that it belongs to.
+        self._owners: dict[Any, Any] = {}
         self.raw = Choice("The image to learn from and to segment.")
         self.labels = Choice("Its objects, each with an id of its own. Without labels, press 'Start annotating'.")
         self.mask = Choice("Only voxels inside it count. If only some objects are labelled: where 0 is background.")
@@ -63,6 +66,7 @@ class DataSection(Section):
         self._settle = QTimer(self, singleShot=True, interval=_SETTLE_MILLISECONDS)
         self._settle.timeout.connect(self.read_layers)
         self._has_no_labels_by_choice = False
+        self._last_raw: Any = None
         self.labels.activated.connect(self._note_labels_choice)
         self.raw.activated.connect(self._raw_chosen)
         self.voxel_size.editingFinished.connect(self._rescale)
@@ -85,11 +89,14 @@ class DataSection(Section):
         """The project's own labels for the chosen raw."""
         return next((layers for layers in self.painted if layers.raw is self.raw.value), None)
 
-    def remove_own_layers(self) -> None:
-        """Take away the layers that opening the project added. The user's own stay."""
-        for layer in self._own_layers:
-            if layer in self._context.viewer.layers:
-                self._context.viewer.layers.remove(layer)
+    def restore_paintings(self) -> None:
+        """Bring back the layers of the painted images, where the user has deleted them."""
+        for layers in self.painted:
+            if layers.raw not in self._context.viewer.layers:
+                raw = layers.painting.pair.raw
+                layers.follow(Anchor(self.opened.show(raw, "raw"), raw))
+            layers.restore()
+        self._layers_changed()
 
     def settle(self) -> None:
         """Take in any change that is still waiting, before the data is used."""
@@ -119,6 +126,7 @@ class DataSection(Section):
             self.axes.setPlaceholderText(image.axes)
             self.voxel_size.setPlaceholderText(", ".join(f"{size:.4g}" for size in image.voxel_size))
         self.sparse.setVisible(self.labels.value is not None and not self.paint_layers)
+        self.mask.block("The known background is the layer 'background'." if self.paint_layers else None)
         self._watch([choice.value for choice in (self.raw, self.labels, self.mask) if choice.value is not None])
         self.data_changed.emit()
         context.changed.emit()
@@ -146,17 +154,33 @@ class DataSection(Section):
         }
 
     def _layers_changed(self, event: Any = None) -> None:
+        self._reattach_paintings()
         before = [choice.value for choice in (self.raw, self.labels, self.mask)]
         labels = self._layers(LabelsLayer)
         self.raw.offer(self._layers(ImageLayer))
         self.mask.offer({"(none)": None} | labels)
         self.labels.offer({"(painted in this project)": None} if self.paint_layers else {"(none yet)": None} | labels)
-        self.labels.setEnabled(not self.paint_layers)
-        if self.labels.value is None and labels and not (self._has_no_labels_by_choice or self.paint_layers):
-            self.labels.value = next(iter(labels.values()))
+        self.labels.block("This image's labels are the layer 'annotation'." if self.paint_layers else None)
+        if not self.paint_layers and (self.labels.value is None or self.raw.value is not self._last_raw):
+            self._suggest_labels(list(labels.values()))
+        self._last_raw = self.raw.value
         self.more.offer_layers()
         if before != [choice.value for choice in (self.raw, self.labels, self.mask)]:
             self._settle.start()
+
+    def _reattach_paintings(self) -> None:
+        """An annotated image that is deleted and opened again gets its annotation back."""
+        for layers in self.painted:
+            raw = layers.painting.pair.raw
+            if layers.raw not in self._context.viewer.layers and (found := self.opened.find(raw)) is not None:
+                layers.follow(Anchor(found, raw))
+                QTimer.singleShot(0, layers.restore)
+
+    def _suggest_labels(self, layers: list[Any]) -> None:
+        """Never pair an image with labels that are known to be another's."""
+        own = [layer for layer in layers if layer in self._owners and self._owners[layer] is self.raw.value]
+        free = [layer for layer in (self.labels.value, *layers) if layer is not None and layer not in self._owners]
+        self.labels.value = None if self._has_no_labels_by_choice else next(iter(own + free), None)
 
     def _note_labels_choice(self) -> None:
         self._has_no_labels_by_choice = self.labels.value is None
@@ -203,16 +227,14 @@ class DataSection(Section):
             self.voxel_size.clear()
 
     def _follow(self, kind: str, event: object) -> None:
+        if isinstance(event, Started | PaintingOpened) and self.labels.value is not None:
+            self._owners[self.labels.value] = self.raw.value
         if isinstance(event, PaintingOpened):
-            anchor = self._context.anchor
-            layer = (
-                anchor.layer
-                if anchor and anchor.image is event.painting.pair.raw
-                else self._add(event.painting.pair.raw, "raw")
-            )
+            anchor, raw = self._context.anchor, event.painting.pair.raw
+            layer = anchor.layer if anchor and anchor.image is raw else self.opened.show(raw, "raw")
             if self.labels.value is not None:
                 self.labels.value.visible = False
-            self.painted.append(PaintLayers(self._context, event.painting, Anchor(layer, event.painting.pair.raw)))
+            self.painted.append(PaintLayers(self._context, event.painting, Anchor(layer, raw)))
             self._layers_changed()
             self.read_layers()
 
@@ -222,7 +244,7 @@ class DataSection(Section):
         chosen: dict[Choice, Any] = {}
         others = list(bench.given.training)
         for painting in bench.paintings:
-            layer = chosen.setdefault(self.raw, added := self._add(painting.pair.raw, "raw"))
+            layer = chosen.setdefault(self.raw, added := self.opened.show(painting.pair.raw, "raw"))
             self.painted.append(PaintLayers(self._context, painting, Anchor(added, painting.pair.raw)))
             if added is not layer:
                 added.visible = False
@@ -233,17 +255,14 @@ class DataSection(Section):
                 self.labels: (first.labels, "labels"),
                 self.mask: (first.mask, "mask"),
             }
-            chosen = {choice: self._add(raster, name) for choice, (raster, name) in parts.items() if raster}
+            chosen = {choice: self.opened.show(raster, name) for choice, (raster, name) in parts.items() if raster}
             self.sparse.setChecked(first.sparse)
         self.more.list_pairs(Data(others, bench.given.validation))
         for choice, layer in chosen.items():
             self._layers_changed()
             choice.value = layer
-
-    def _add(self, raster: Raster, name: str) -> Any:
-        added = [self._context.viewer.add_layer(Layer.create(*data)) for data in layers_of(raster, name)]
-        self._own_layers += added
-        return added[0]
+        if self.labels in chosen:
+            self._owners[chosen[self.labels]] = chosen[self.raw]
 
 
 def _same_reading(first: Image, second: Image) -> bool:

@@ -36,7 +36,14 @@ class Desk(QWidget):
 
     def configure(self, choices: Choices, device: str | None) -> None:
         self.bench.device = device
-        self.context.choose(self.bench.choices | choices)
+        self.bench.choose(self.bench.choices | choices)
+        self.context.choices_changed.emit()
+
+    def dismiss(self) -> None:
+        """End the jobs, and take away the layers on which strokes would no longer be saved."""
+        self.context.close()
+        for layers in self.data.painted:
+            layers.remove()
 
     def start_over(self) -> None:
         with self.context.reporting():

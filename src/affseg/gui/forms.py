@@ -2,12 +2,12 @@
 
 from typing import Any, Literal, get_args, get_origin
 
-from magicgui.widgets import CheckBox, ComboBox, Container, LineEdit, SpinBox
-from qtpy.QtWidgets import QWidget
+from magicgui.widgets import CheckBox, ComboBox, LineEdit, SpinBox
+from qtpy.QtWidgets import QLabel, QWidget
 
 from affseg.errors import InputError
 from affseg.gui.context import Context
-from affseg.gui.widgets import Button, column, set_tooltip
+from affseg.gui.widgets import Button, column, form, ignore_wheel, set_tooltip
 from affseg.settings.choices import FIELDS, apply, checked, format_value, value_of
 from affseg.settings.schema import Settings
 from affseg.training.events import Started, Validated
@@ -17,18 +17,16 @@ from affseg.workbench.events import Checked, ModelReady
 class SettingsForm:
     """The settings of one section. It shows the values in force; changing one makes it the user's choice."""
 
-    def __init__(self, context: Context, section: str, *, without: tuple[str, ...] = ()) -> None:
+    def __init__(self, context: Context, section: str) -> None:
         self._context, self._settings = context, Settings()
-        self.fields = {key: _field(key) for key in FIELDS if key.startswith(f"{section}.") and key not in without}
-        self._container = Container(widgets=list(self.fields.values()))
-        self._container.margins = (12, 0, 0, 0)
-        self._container.native.layout().setSpacing(2)
+        self.fields = {key: _field(key) for key in FIELDS if key.startswith(f"{section}.")}
         for key, field in self.fields.items():
             # Text counts once it is complete, not at every key.
             signal = field.native.editingFinished if isinstance(field, LineEdit) else field.changed
             signal.connect(lambda *_, key=key: self._edited(key))
         self.reset = Button("Back to automatic", "Forget what you changed here.", self._reset)
-        self.widget: QWidget = column(self._container.native, self.reset)
+        self.widget: QWidget = column(_laid_out(self.fields), self.reset)
+        self.widget.setContentsMargins(10, 0, 0, 0)
         context.happened.connect(self._follow)
         context.choices_changed.connect(self._show)
         self._show()
@@ -69,6 +67,20 @@ class SettingsForm:
         self._context.choose({key: v for key, v in self._context.bench.choices.items() if key not in self.fields})
 
 
+def _laid_out(fields: dict[str, Any]) -> QWidget:
+    """A row for each field, except that a strength stands beside its switch."""
+    rows: dict[QWidget, QWidget | None] = {}
+    for key, field in fields.items():
+        if isinstance(field, CheckBox):
+            rows[field.native] = None
+        elif (switch := key.removesuffix("_strength")) != key and switch in fields:
+            rows[fields[switch].native] = field.native
+        else:
+            rows[title := QLabel(field.label)] = field.native
+            title.setToolTip(field.native.toolTip())
+    return form(rows)
+
+
 def _field(key: str) -> Any:
     declared = FIELDS[key]
     kind, title = declared.annotation, declared.title or key
@@ -86,4 +98,6 @@ def _field(key: str) -> Any:
     else:
         field = LineEdit(label=title)
     set_tooltip(field.native, f"{declared.description} ({key})")
+    field.native.setMinimumWidth(70)
+    ignore_wheel(field.native)
     return field

@@ -37,7 +37,8 @@ class Guides:
         width = 2.0 ** round(np.log2(1.5 / context.viewer.scene.camera.zoom / anchor.layer.scale[-1]))
         state = boxes, boxes and (view.box.start[:-2], view.sample, width)
         is_there = context.outputs.get(_LAYER) is not None
-        if (state == self._drawn and is_there) or not (boxes or is_there or reserve):
+        is_wanted = is_there or reserve or (boxes and not context.outputs.is_dismissed(_LAYER))
+        if (state == self._drawn and is_there) or not is_wanted:
             return
         self._drawn, lines = state, np.empty((4 * len(boxes), 2, anchor.layer.ndim))
         for number, (_, box) in enumerate(boxes):

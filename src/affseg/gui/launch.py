@@ -32,6 +32,7 @@ def open_window(
         layers += layers_of(raster, name) if raster else []
     for data in layers:
         viewer.add_layer(Layer.create(*data))
+    panel.desk.data.settle()
     return viewer, panel
 
 

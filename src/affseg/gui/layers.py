@@ -35,8 +35,10 @@ def layers_of(raster: Raster, name: str) -> list[LayerData]:
     stored = [raster.stored.array, *raster.stored.coarser_levels]
 
     def layer(levels: list[Any], kind: str, title: str, **options: Any) -> LayerData:
-        # napari lets no one paint on multiscale labels, where it would let strokes on a file fail or vanish.
-        multiscale = len(levels) > 1 or (kind == "labels" and not isinstance(levels[0], np.ndarray))
+        if kind == "labels" and len(levels) == 1 and not isinstance(levels[0], np.ndarray):
+            # napari lets no one paint on multiscale labels, where it would let strokes on a file fail or vanish.
+            levels = [levels[0], levels[0][..., ::2, ::2]]
+        multiscale = len(levels) > 1
         keywords = {
             "name": title,
             "scale": (1,) * leading + raster.voxel_size,

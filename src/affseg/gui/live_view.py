@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import colorsys
 from typing import TYPE_CHECKING
+
+from napari.utils.colormaps import CyclicLabelColormap
 
 from affseg.gui.arrays import as_colours
 from affseg.gui.context import Context
@@ -15,7 +18,9 @@ if TYPE_CHECKING:
     from affseg.inference.result import Segmentation
 
 OUTLINES, AFFINITIES = "live outlines", "live affinities"
-_OUTLINE_STYLE = {"contour": 1, "opacity": 1.0}
+# napari's own colours for labels include some that are too dark to be seen as a thin line.
+_BRIGHT = [(*colorsys.hsv_to_rgb(0.382 * n % 1, 0.75, 1), 1) for n in range(21)]
+_OUTLINE_STYLE = {"contour": 1, "opacity": 0.9, "colormap": CyclicLabelColormap(colors=[(0, 0, 0, 0), *_BRIGHT])}
 _AFFINITY_STYLE = {"rgb": True, "contrast_limits": (0, 255), "opacity": 0.6, "visible": False}
 
 
@@ -49,7 +54,9 @@ class LiveView:
 
     def _follow(self, kind: str, event: object) -> None:
         context = self._context
-        if isinstance(event, Previewed) and context.wants_preview:
+        if isinstance(event, Previewed) and context.outputs.is_dismissed(OUTLINES):
+            self.mode.value = ()
+        elif isinstance(event, Previewed) and context.wants_preview:
             self._draw(event.segmentation)
         elif isinstance(event, LabelsRead) and context.anchor:
             raws = [pair.raw for pair in context.bench.data.training]
@@ -61,9 +68,10 @@ class LiveView:
         if not (anchor and shown.outputs and shown.image.stored is anchor.image.stored):
             return
         space, transforms = anchor.image.space, anchor.transforms(shown.box.start, shown.sample)
-        colours = anchor.arranged(as_colours(shown.outputs.array, 0, shown.settings.ndim), space + "r")
-        layer = context.outputs.show(AFFINITIES, "image", colours, transforms, **_AFFINITY_STYLE)
-        layer.metadata["offsets"] = shown.outputs.attributes["offsets"][: shown.settings.ndim]
+        if not context.outputs.is_dismissed(AFFINITIES):
+            colours = anchor.arranged(as_colours(shown.outputs.array, 0, shown.settings.ndim), space + "r")
+            layer = context.outputs.show(AFFINITIES, "image", colours, transforms, **_AFFINITY_STYLE)
+            layer.metadata["offsets"] = shown.outputs.attributes["offsets"][: shown.settings.ndim]
         objects = anchor.arranged(shown.table[shown.fragments.array], space)
         context.outputs.show(OUTLINES, "labels", objects, transforms, **_OUTLINE_STYLE).editable = False
         is_partial = view is not None and shown.box.size < view.box.size

@@ -14,6 +14,12 @@ def is_output(layer: Any) -> bool:
     return _ROLE in layer.metadata
 
 
+def set_visible(layer: Any, visible: bool) -> None:
+    # Showing a layer that is showing makes napari put down its tool.
+    if layer.visible != visible:
+        layer.visible = visible
+
+
 class OutputLayers:
     """Each layer has a role, which is also its first name."""
 
@@ -25,6 +31,10 @@ class OutputLayers:
         """The layer, unless it was never made or the user has deleted it."""
         layer = self._layers.get(role)
         return layer if layer in self._viewer.layers else None
+
+    def is_dismissed(self, role: str) -> bool:
+        """Whether the user has deleted the layer, which then should not come back unasked."""
+        return role in self._layers and self.get(role) is None
 
     def show(self, role: str, kind: str, data: Any, transforms: dict[str, Any], **first: Any) -> Any:
         """Put `data` in the layer of that role. The keywords in `first` apply only if it has to be made."""
@@ -65,11 +75,11 @@ class OutputLayers:
 
     def set_visible(self, role: str, visible: bool) -> None:
         if (layer := self.get(role)) is not None:
-            layer.visible = visible
+            set_visible(layer, visible)
 
     def remove(self, *roles: str) -> None:
-        for layer in map(self.get, roles):
-            if layer is not None:
+        for role in roles:
+            if (layer := self._layers.pop(role, None)) in self._viewer.layers:
                 self._viewer.layers.remove(layer)
 
     def clear(self) -> None:

@@ -11,10 +11,12 @@ from affseg.annotation.painting import Painting
 from affseg.errors import InputError
 from affseg.gui.anchor import Anchor
 from affseg.gui.context import Context
+from affseg.gui.outputs import set_visible
 from affseg.store.image import standard_axes
 from affseg.workbench.preview import View
 
 _KNOWN_COLOUR = "#4aa3ff"
+_DRAWING_TOOLS = ("paint", "polygon")
 
 
 class PaintLayers:
@@ -25,13 +27,15 @@ class PaintLayers:
         number = context.bench.paintings.index(painting) + 1
         self._suffix = f" {number}" if number > 1 else ""
         self._made: dict[str, Any] = {}
+        #: The tool that each layer was last drawn with, which the user gets back after accepting or erasing.
+        self._tools: dict[str, str] = {}
         self.known.selected_label = 1
         self.ids.selected_label = painting.unused_id()
 
     @property
     def known(self) -> Any:
         colours = DirectLabelColormap(color_dict={0: "transparent", 1: _KNOWN_COLOUR, None: _KNOWN_COLOUR})
-        return self._layer("background", self.painting.known, colormap=colours, opacity=0.25)
+        return self._layer("background", self.painting.known, colormap=colours, opacity=0.35)
 
     @property
     def ids(self) -> Any:
@@ -39,10 +43,20 @@ class PaintLayers:
 
     def follow(self, anchor: Anchor) -> None:
         """Stay on the raw layer when it is moved or rescaled."""
-        self._anchor = anchor
+        self._anchor, self.raw = anchor, anchor.layer
         for layer in self._made.values():
             for name, value in anchor.transforms().items():
                 setattr(layer, name, value)
+
+    def restore(self) -> None:
+        """Have both layers, in front of the raw image."""
+        layers = self._context.viewer.layers
+        for layer in (self.known, self.ids):
+            if layers.index(layer) < layers.index(self.raw):
+                layers.move(layers.index(self.raw), layers.index(layer))
+
+    def remove(self) -> None:
+        self._context.outputs.remove(*(role + self._suffix for role in self._made))
 
     def new_object(self) -> None:
         self.painting.finish_object()
@@ -67,6 +81,7 @@ class PaintLayers:
         across = viewer.dims.displayed[-1] - (viewer.dims.ndim - known.ndim)
         corners = np.array([low, low, high, high])
         corners[1, across], corners[3, across] = high[across], low[across]
+        set_visible(known, True)
         known.n_edit_dimensions = 2
         known.paint_polygon(corners, 1)
 
@@ -87,15 +102,20 @@ class PaintLayers:
         )
         new = set(np.unique(ids[voxels]).tolist())
         self.painting.mark_accepted(new)
+        set_visible(self.ids, True)
         self.ids.data_setitem(index, ids[voxels].tolist())
         self.ids.selected_label = self.painting.unused_id()
         return len(new)
 
     def _take_up(self, layer: Any) -> None:
         self._context.viewer.layers.selection.active = layer
-        layer.visible = True
-        if layer.mode not in ("paint", "polygon"):
-            layer.mode = "paint"
+        set_visible(layer, True)
+        if layer.mode not in _DRAWING_TOOLS:
+            layer.mode = self._tools.get(layer.name, "paint")
+
+    def _note_tool(self, event: Any) -> None:
+        if (layer := event.source).mode in _DRAWING_TOOLS:
+            self._tools[layer.name] = layer.mode
 
     def _layer(self, role: str, cache: PaintCache, **first: Any) -> Any:
         """The layer, made again if the user has deleted it. What was painted is in the project either way."""
@@ -104,4 +124,7 @@ class PaintLayers:
             data = anchor.arranged(cache, standard_axes(anchor.image))
             self._made[role] = layer = outputs.show(role + self._suffix, "labels", data, anchor.transforms(), **first)
             layer.events.selected_label.connect(lambda _: self.painting.finish_object())
+            layer.events.mode.connect(self._note_tool)
+            # napari's own key for a new id works only on numpy.
+            layer.bind_key("M", lambda _: self.new_object())
         return self._made[role]

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 import napari
-from qtpy.QtCore import QSize, Qt
+from qtpy.QtCore import QEvent, QSize, Qt
 from qtpy.QtWidgets import QApplication, QFileDialog, QFrame, QMenu, QPushButton, QScrollArea, QVBoxLayout, QWidget
 from superqt import QElidingLabel
 
@@ -17,7 +17,7 @@ from affseg.store.recent import recent_projects
 from affseg.workbench.data import MissingImage, relocate
 from affseg.workbench.workbench import Workbench
 
-_WIDTH = 340
+_WIDTH = 350
 
 
 class Panel(QWidget):
@@ -40,11 +40,11 @@ class Panel(QWidget):
         self._scroll = QScrollArea(widgetResizable=True, frameShape=QFrame.Shape.NoFrame)
         self._scroll.setMinimumWidth(_WIDTH)
         layout = QVBoxLayout(self)
-        layout.setContentsMargins(2, 2, 2, 2)
+        layout.setContentsMargins(2, 8, 2, 2)
         layout.setSpacing(4)
-        for part in (row(button, self.title), self.message, self.locate):
-            layout.addWidget(part)
-        layout.addWidget(self._scroll, stretch=1)
+        # Messages come last, so that no button moves from under the mouse when one appears.
+        for part in (row(button, self.title), self._scroll, self.message, self.locate):
+            layout.addWidget(part, stretch=int(part is self._scroll))
         self.locate.hide()
         self._current: list[Desk] = []
         self._show(Workbench())
@@ -71,6 +71,12 @@ class Panel(QWidget):
         self.desk.context.close()
         super().closeEvent(event)
 
+    def event(self, event: Any) -> bool:
+        # This is all that napari does to a panel whose dock the user closes.
+        if event.type() == QEvent.Type.ParentChange and self.parent() is None:
+            self.desk.dismiss()
+        return super().event(event)
+
     def open_project(self, folder: Path | None) -> None:
         """Leave the current project, which is saved, for the one in `folder` or for a new one."""
         self._attempt(lambda: self._open(folder))
@@ -94,6 +100,7 @@ class Panel(QWidget):
 
     def _open(self, folder: Path | None) -> None:
         if folder and folder.resolve() == self.desk.bench.project.folder:
+            self.desk.data.restore_paintings()
             return
         try:
             bench = Workbench(folder)
@@ -101,18 +108,23 @@ class Panel(QWidget):
             self._missing = (folder, error) if folder else None
             self.locate.show()
             raise
-        old = self._current.pop()
-        old.context.close()
+        old = self.desk
+        old.dismiss()
         old.context.outputs.clear()
         bench.device = old.bench.device
         if bench.data.training:
-            old.data.remove_own_layers()
+            old.data.opened.remove()
         self._missing = None
         self.locate.hide()
         self._show(bench)
 
     def _show(self, bench: Workbench) -> None:
-        self._current.append(desk := Desk(self._viewer, bench))
+        try:
+            desk = Desk(self._viewer, bench)
+        except BaseException:
+            bench.close()
+            raise
+        self._current[:] = [desk]
         desk.context.message.connect(self._say)
         # Qt deletes a scroll area's widget at once when it is replaced, though one of its slots may be running.
         if old := self._scroll.takeWidget():

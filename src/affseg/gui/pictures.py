@@ -13,7 +13,7 @@ from affseg.gui.widgets import set_tooltip
 from affseg.store.curves import CurvePoint
 
 _LOSS, _SCORE, _AXIS = "#f28e2b", "#3fa9f5", "#8a8f98"
-HEIGHT = 92
+HEIGHT = 84
 
 
 class CurvePlot(pyqtgraph.PlotWidget):
@@ -35,9 +35,8 @@ class CurvePlot(pyqtgraph.PlotWidget):
         for side in ("left", "bottom"):
             self.getAxis(side).setPen(_AXIS)
             self.getAxis(side).setTextPen(_AXIS)
-        self.getAxis("left").setWidth(26)
-        self.getAxis("left").setStyle(maxTextLevel=0)
-        self.getAxis("bottom").setStyle(maxTextLevel=0)
+        self.getAxis("left").setWidth(18)
+        self.getAxis("bottom").setStyle(maxTextLevel=0, maxTickLevel=0)
         self.loss = self.plot(pen=pyqtgraph.mkPen(_LOSS))
         self.score = self.plot(
             pen=pyqtgraph.mkPen(_SCORE), symbol="o", symbolSize=4, symbolBrush=_SCORE, symbolPen=None
@@ -51,7 +50,10 @@ class CurvePlot(pyqtgraph.PlotWidget):
         self.loss.setData([p.step for p in thinned], [p.loss for p in thinned])
         scored = [p for p in points if not math.isnan(p.voi)]
         self.score.setData([p.step for p in scored], [p.voi if objects_fill else p.ap50 for p in scored])
-        self.setRange(xRange=(0, max([100, *(p.step for p in points[-1:])])), yRange=(0, 1.5), padding=0.02)
+        # The loss of the first steps would flatten the rest.
+        top = 1.15 * max([1, *(p.loss for p in thinned[len(thinned) // 10 :] if math.isfinite(p.loss))])
+        self.setRange(xRange=(0, max([100, *(p.step for p in points[-1:])])), yRange=(0, top), padding=0.02)
+        self.getAxis("left").setTicks([[(n, str(n)) for n in range(0, math.ceil(top), math.ceil(top / 3))]])
         self._key.setText(
             f"<font color={_LOSS}>loss</font> <font color={_SCORE}>{'error' if objects_fill else 'score'}</font>"
         )

@@ -1,7 +1,10 @@
 """napari's sample data: simulated images, of which only the right-hand part is labelled."""
 
+import numpy as np
+
 from affseg import simulation
 from affseg.gui.layers import LayerData, layers_of
+from affseg.ops.fragments import renumber
 from affseg.store.image import Image, Labels, Source, StoredArray
 
 
@@ -19,7 +22,7 @@ def sample_layers(name: str) -> list[LayerData]:
     start = (0,) * (len(axes) - 1) + (specimen.raw.shape[-1] // 2,)
     raw = StoredArray(specimen.raw, f"'{name}'", axes, frame.voxel_size, frame.offset, frame.unit)
     labels = StoredArray(
-        specimen.labels[..., start[-1] :],
+        _whole_pieces(specimen.labels[..., start[-1] :]),
         f"'{name} labels'",
         axes,
         frame.voxel_size,
@@ -27,3 +30,9 @@ def sample_layers(name: str) -> list[LayerData]:
         frame.unit,
     )
     return [*layers_of(Image(raw, Source()), name), *layers_of(Labels(labels, Source()), f"{name} labels")]
+
+
+def _whole_pieces(labels: np.ndarray) -> np.ndarray:
+    """Cutting the labels leaves crumbs, and objects in two parts, which the checks would rightly complain of."""
+    pieces = renumber(np.ascontiguousarray(labels)).astype(np.int32)
+    return np.where(np.bincount(pieces.ravel())[pieces] > 20, pieces, 0)

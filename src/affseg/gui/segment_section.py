@@ -6,23 +6,22 @@ from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
-from qtpy.QtCore import Qt
-from qtpy.QtWidgets import QFileDialog, QLabel, QProgressBar, QSlider
+from qtpy.QtWidgets import QFileDialog, QLabel, QProgressBar
 
 from affseg.gui import snapshot_viewer
 from affseg.gui.arrays import as_colours, sliceable
 from affseg.gui.context import Context
 from affseg.gui.forms import SettingsForm
 from affseg.gui.live_view import LiveView
-from affseg.gui.widgets import Button, Choice, Fold, Section, Text, column, form, row, set_tooltip
+from affseg.gui.widgets import Button, Choice, Fold, Section, Slider, Text, column, row
 from affseg.progress import Progress
 from affseg.settings.choices import FIELDS
 from affseg.store.image import Labels, Source
 from affseg.training.events import Started, Validated
 from affseg.workbench.events import ModelReady, Segmented
+from affseg.workbench.workbench import THRESHOLD
 
 OBJECTS, AFFINITIES, OTHER = "objects", "affinities", "other output"
-_THRESHOLD = "segment.threshold"
 _FORMATS = {"OME-Zarr (*.zarr)": ".zarr", "OME-TIFF (*.tif)": ".tif"}
 _BYTES = {"contrast_limits": (0, 255)}
 
@@ -31,19 +30,21 @@ class SegmentSection(Section):
     def __init__(self, context: Context, live: LiveView) -> None:
         super().__init__()
         self._context, self._live = context, live
-        self._tuned: float = FIELDS[_THRESHOLD].default
+        self._tuned: float = FIELDS[THRESHOLD].default
         self._objects: Labels | None = None
-        self.view = Button("View", "Segment what is on screen.", lambda: self._segment(whole=False))
+        self._is_touched_up = False
+        self.view = Button("This view", "Segment what is on screen.", lambda: self._segment(whole=False))
         self.whole = Button("Whole image", "Segment all of the raw image.", lambda: self._segment(whole=True))
         self.save = Button("Save...", "Save the objects as OME-Zarr or TIFF.", self._ask_where_to_save)
         self.cancel = Button("Cancel", "Stop, and keep the result from before.", self._cancel)
         self.progress = QProgressBar()
-        self.slider = QSlider(Qt.Orientation.Horizontal, minimum=0, maximum=100, pageStep=5)
-        set_tooltip(self.slider, "If objects are cut in pieces, move left. If neighbours run together, move right.")
+        self.slider = Slider("If objects are cut in pieces, move left. If neighbours run together, move right.")
         self.status = Text()
-        self.output = Choice("Show what the network predicted.")
+        self.status.setWordWrap(False)
+        self.status.setMinimumWidth(140)
+        self.output = Choice("Show the objects, or what the network predicted.")
         self.form = SettingsForm(context, "segment")
-        self._running, self._outputs = row(self.progress, self.cancel), form({"Show": self.output})
+        self._running, self._outputs = row(self.progress, self.cancel), row(self.status, self.output)
         self.fold = Fold(
             "Watershed", "How affinities become objects. Tuned for you during training.", column(self.form.widget)
         )
@@ -54,13 +55,10 @@ class SegmentSection(Section):
             slider,
             row(self.view, self.whole, self.save),
             self._running,
-            self.status,
             self._outputs,
             self.fold,
         )
-        self.slider.valueChanged.connect(
-            lambda value: context.choose(context.bench.choices | {_THRESHOLD: value / 100})
-        )
+        self.slider.valueChanged.connect(lambda value: context.choose(context.bench.choices | {THRESHOLD: value / 100}))
         self.output.currentIndexChanged.connect(self._show_output)
         context.happened.connect(self._follow)
         context.changed.connect(self._update)
@@ -110,8 +108,11 @@ class SegmentSection(Section):
         context, result, anchor = self._context, self._context.bench.result, self._context.anchor
         if not (result and result.outputs):
             return
-        self._objects = result.objects
-        self.status.say(f"{result.count:,} objects found" + " in the view" * (result.sample is not None))
+        if self._is_touched_up and not is_new:
+            context.message.emit("You have edited the objects, so the slider leaves them as they are.", False)
+            return
+        self._objects, self._is_touched_up = result.objects, False
+        self.status.say(f"{result.count:,} objects" + " in view" * (result.sample is not None))
         if not (anchor and result.image.stored is anchor.image.stored):
             return
         stored, transforms = self._objects.stored, anchor.transforms(result.box.start, result.sample)
@@ -131,8 +132,14 @@ class SegmentSection(Section):
             )
             context.outputs.set_visible(snapshot_viewer.LAYER, False)
         data = anchor.arranged(stored.array if is_in_memory else sliceable(stored.array), axes)
-        context.outputs.show(OBJECTS, "labels", data, transforms, opacity=0.45).editable = is_in_memory
-        self._show_output()
+        layer = context.outputs.show(OBJECTS, "labels", data, transforms, opacity=0.45)
+        layer.editable = is_in_memory
+        layer.events.paint.connect(self._note_touch_up)
+        if is_new:
+            self._show_output()
+
+    def _note_touch_up(self, event: object) -> None:
+        self._is_touched_up = True
 
     def _show_output(self) -> None:
         context, result, anchor, chosen = (
@@ -157,14 +164,15 @@ class SegmentSection(Section):
         context, bench = self._context, self._context.bench
         is_busy = bench.jobs.is_running("segment") or bench.jobs.is_running("save")
         busy = "Wait for it to finish, or cancel it." if is_busy else None
-        reason = busy or (None if bench.has_model else "Train a model first, or load one from the Project menu.")
-        reason = reason or (None if context.anchor else "Open an image first.")
+        untrained = None if bench.has_model else "Train a model first, or load one from the Project menu."
+        self.slider.block(untrained)
+        reason = busy or untrained or (None if context.anchor else "Open an image first.")
         self.whole.block(reason)
         self.view.block(reason or (None if context.view else "The image is not in view."))
         self.save.block(busy or (None if self._objects else "Segment first."))
         self._running.setVisible(is_busy)
-        self._outputs.setVisible(self.output.count() > 0)
+        self._outputs.setVisible(self._objects is not None)
         if not self.slider.isSliderDown():
             self.slider.blockSignals(True)
-            self.slider.setValue(round(100 * bench.choices.get(_THRESHOLD, self._tuned)))
+            self.slider.setValue(round(100 * bench.choices.get(THRESHOLD, self._tuned)))
             self.slider.blockSignals(False)

@@ -85,7 +85,13 @@ class SnapshotViewer:
     def _draw(self, *, reveal: bool) -> None:
         context, snapshot, anchor = self._context, self.shown, self._context.anchor
         pairs = context.bench.data.training
-        if not (snapshot and anchor and snapshot.pair < len(pairs) and pairs[snapshot.pair].raw is anchor.image):
+        if not (snapshot and anchor and snapshot.pair < len(pairs)):
+            return
+        if (raw := pairs[snapshot.pair].raw) is not anchor.image:
+            if reveal:
+                context.message.emit(f"This snapshot is of {raw.name}. Choose that as Raw to see it.", False)
+            return
+        if context.outputs.is_dismissed(LAYER) and not reveal:
             return
         part = self.part.value if self.part.value in snapshot.arrays else "affinities"
         data = anchor.arranged(
@@ -97,7 +103,7 @@ class SnapshotViewer:
         layer.name = f"snapshot, step {snapshot.step}"
         layer.metadata.update(offsets=snapshot.offsets[: _nearest(snapshot)], step=snapshot.step, part=part)
         if reveal:
-            layer.visible = True
+            context.outputs.set_visible(LAYER, True)
             view = context.view
             if not (view and view.sample == snapshot.sample and (view.box & snapshot.box).size):
                 anchor.go_to(context.viewer, snapshot.box.centre, snapshot.sample)

@@ -12,10 +12,10 @@ from affseg.store.curves import read_curves
 from affseg.training.events import Budget, Finished, Paused, Started, Stepped, Validated
 from affseg.workbench.events import EngineReady, ModelReady
 from affseg.workbench.jobs import Ended
-from affseg.workbench.wording import describe_scores
+from affseg.workbench.wording import describe_pace, describe_scores
 
 _BUDGETS = {
-    "no limit": Budget(),
+    "no time limit": Budget(),
     "30 s": Budget(30),
     "2 min": Budget(120),
     "10 min": Budget(600),
@@ -29,6 +29,8 @@ class TrainSection(Section):
         self._context, self._data, self._live = context, data, live
         self._points = read_curves(context.bench.project.curves_path)
         self._device_name, self._objects_fill = "", False
+        #: Whether training was ended only to make a layer to paint on.
+        self._goes_on = False
         self.train = Button("Train", "Learn from the labels, going on from where training last stopped.", self._train)
         self.pause = Button("Pause", "Free the computer for a while. Nothing is lost.", self._pause_or_resume)
         self.stop = Button("Stop", "Score the model once more, and keep the best.", self._stop)
@@ -99,12 +101,7 @@ class TrainSection(Section):
                 self._points.append(point)
                 self._draw()
                 if not (control.stopping or control.paused):
-                    left = (
-                        ""
-                        if seconds_left is None
-                        else ", {:.0f}:{:02.0f} left".format(*divmod(round(seconds_left), 60))
-                    )
-                    self.status.say(f"step {point.step}, {rate:.0f} a second, {self._device_name}{left}")
+                    self.status.say(describe_pace(point.step, rate, self._device_name, seconds_left))
             case Validated(point, scores, advice, settings):
                 self._points.append(point)
                 self._objects_fill = settings.data.objects_fill
@@ -119,8 +116,14 @@ class TrainSection(Section):
                 self.status.say(f"paused at step {step}")
             case Finished(reason, _, model_step, _):
                 self.status.say(f"{reason} Using step {model_step}.")
-            case Ended(error=str()) if kind == "train":
+            case Ended() if kind == "train" and event != Ended():
                 self.status.say("not training")
+                self._goes_on = event == Ended(cancelled=True)
+            case Ended(error) if kind == "annotate" and self._goes_on:
+                self._goes_on = False
+                self._update()
+                if not error:
+                    self._train()
 
     def _draw(self) -> None:
         self._figures.setVisible(bool(self._points))
@@ -135,6 +138,8 @@ class TrainSection(Section):
             or (None if bench.data.training else "Choose labels, or press 'Start annotating' and paint a few objects.")
         )
         idle = "Training is not running." if not bench.is_training or bench.control.stopping else None
+        for choice in (self.budget, self.device):
+            choice.block("Stop training first." if bench.is_training else None)
         self.pause.block(idle)
         self.stop.block(idle)
         self.pause.setText("Resume" if bench.control.paused and not idle else "Pause")

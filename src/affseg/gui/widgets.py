@@ -1,10 +1,10 @@
 """The small parts that the panel is built from."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from html import escape
 from typing import Any
 
-from qtpy.QtCore import Qt, Signal
+from qtpy.QtCore import QEvent, QObject, Qt, Signal
 from qtpy.QtWidgets import (
     QComboBox,
     QFormLayout,
@@ -12,6 +12,7 @@ from qtpy.QtWidgets import (
     QLabel,
     QPushButton,
     QSizePolicy,
+    QSlider,
     QToolButton,
     QVBoxLayout,
     QWidget,
@@ -23,18 +24,42 @@ def set_tooltip(widget: QWidget, text: str) -> None:
     widget.setToolTip(f"<p>{escape(text)}</p>")
 
 
-class Button(QPushButton):
-    """A button that says, while it is disabled, why."""
+class _WheelFilter(QObject):
+    def eventFilter(self, watched: Any, event: Any) -> bool:
+        if is_wheel := event.type() == QEvent.Type.Wheel:
+            event.ignore()
+        return is_wheel
 
+
+def ignore_wheel(widget: QWidget) -> None:
+    """Let the wheel scroll the panel, and not change whichever control passes under the mouse."""
+    widget.installEventFilter(_WheelFilter(widget))
+
+
+class _Blockable:
+    """A control that says, while it is disabled, why."""
+
+    explanation = ""
+
+    def block(self: Any, reason: str | None) -> None:
+        self.setEnabled(not reason)
+        set_tooltip(self, reason or self.explanation)
+
+
+class Button(QPushButton, _Blockable):
     def __init__(self, text: str, tooltip: str, action: Callable[[], object]) -> None:
         super().__init__(text)
-        self._tooltip = tooltip
+        self.explanation = tooltip
         self.clicked.connect(lambda: action())
         self.block(None)
 
-    def block(self, reason: str | None) -> None:
-        self.setEnabled(not reason)
-        set_tooltip(self, reason or self._tooltip)
+
+class Slider(QSlider, _Blockable):
+    def __init__(self, tooltip: str) -> None:
+        super().__init__(Qt.Orientation.Horizontal, minimum=0, maximum=100, pageStep=5)
+        self.explanation = tooltip
+        ignore_wheel(self)
+        self.block(None)
 
 
 class Text(QLabel):
@@ -54,12 +79,14 @@ class Text(QLabel):
             self.setVisible(bool(text))
 
 
-class Choice(QComboBox):
+class Choice(QComboBox, _Blockable):
     """A drop-down list of titled values, which long titles do not widen."""
 
     def __init__(self, tooltip: str, options: dict[str, Any] | None = None) -> None:
         super().__init__()
-        set_tooltip(self, tooltip)
+        self.explanation = tooltip
+        self.block(None)
+        ignore_wheel(self)
         self.setSizeAdjustPolicy(QComboBox.SizeAdjustPolicy.AdjustToMinimumContentsLengthWithIcon)
         self.setMinimumContentsLength(6)
         self.setSizePolicy(QSizePolicy.Policy.Expanding, QSizePolicy.Policy.Fixed)
@@ -117,7 +144,7 @@ class Section(QWidget):
     def fill(self, title: str, beside_title: QWidget | None, *rows: QWidget) -> None:
         heading = QLabel(title)
         heading.setStyleSheet("font-weight: bold;")
-        heading.setFixedWidth(heading.fontMetrics().horizontalAdvance("Annotate") + 18)
+        heading.setFixedWidth(heading.fontMetrics().horizontalAdvance("Annotate") + 22)
         self.setLayout(_filled(QVBoxLayout(), row(heading, beside_title or QWidget()), *rows))
 
 
@@ -133,12 +160,13 @@ def column(*widgets: QWidget) -> QWidget:
     return holder
 
 
-def form(rows: dict[str, QWidget]) -> QWidget:
+def form(rows: Mapping[Any, QWidget | None]) -> QWidget:
+    """Two columns. A key is a title or a widget; one whose value is None takes the whole row."""
     holder = QWidget()
     layout = _filled(QFormLayout(holder))
     layout.setFieldGrowthPolicy(QFormLayout.FieldGrowthPolicy.AllNonFixedFieldsGrow)
     for title, widget in rows.items():
-        layout.addRow(title, widget)
+        layout.addRow(title) if widget is None else layout.addRow(title, widget)
     return holder
 
 

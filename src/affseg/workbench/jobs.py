@@ -33,13 +33,19 @@ class Jobs:
         self._current: dict[str, _Job] = {}
         self._started: list[_Job] = []
 
-    def start(self, kind: str, work: Callable[[Watcher], object], token: CancelToken | None = None) -> None:
-        """Run `work` in a thread. An earlier job of this kind is cancelled, and nothing more is heard of it."""
+    def start(
+        self, kind: str, work: Callable[[Watcher], object], token: CancelToken | None = None, *, after: str = ""
+    ) -> None:
+        """Run `work` in a thread, once any job of the kind `after` has ended.
+
+        An earlier job of this kind is cancelled, and nothing more is heard of it.
+        """
         self.cancel(kind)
+        before = [job.thread for job in self._started if job.kind == after and job.thread]
         job = self._current[kind] = _Job(kind, token or CancelToken())
         watcher = Watcher(lambda event: self._events.put((job, event)), job.token)
         # Not a daemon: one that is killed inside torch at exit aborts the process.
-        job.thread = threading.Thread(target=_run, args=(work, watcher), name=f"affseg-{kind}")
+        job.thread = threading.Thread(target=_run, args=(work, watcher, before), name=f"affseg-{kind}")
         job.thread.start()
         self._started = [other for other in self._started if other.thread and other.thread.is_alive()] + [job]
 
@@ -61,17 +67,23 @@ class Jobs:
                     del self._current[job.kind]
         return events
 
-    def close(self) -> None:
-        """Cancel every job, and wait until each has put its things away."""
+    def cancel_all(self) -> None:
+        """Unlike the other methods, this is for any thread."""
         for job in self._started:
             job.token.cancel()
+
+    def close(self) -> None:
+        """Cancel every job, and wait until each has put its things away."""
+        self.cancel_all()
         for job in self._started:
             if job.thread:
                 job.thread.join()
         self._current.clear()
 
 
-def _run(work: Callable[[Watcher], object], watcher: Watcher) -> None:
+def _run(work: Callable[[Watcher], object], watcher: Watcher, before: list[threading.Thread]) -> None:
+    for thread in before:
+        thread.join()
     try:
         work(watcher)
     except Cancelled:

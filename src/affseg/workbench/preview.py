@@ -18,11 +18,15 @@ if TYPE_CHECKING:
     from affseg.inference.result import Segmentation
     from affseg.network.model import Model
 
-#: The share of the time that refreshing for new weights may take from training.
-_SHARE = 0.18
+#: The share of the time that the preview may take from training.
+_SHARE = 0.2
 #: A move of the view is served at once for as long as the preview is ahead of its share by less than this.
 _CREDIT_SECONDS = 1.5
+#: The view counts as moved once it has stood still for this long, so that no credit is spent in the middle of a pan.
+_SETTLE_SECONDS = 0.06
 _SHORTEST_REST = 0.7
+#: An untrained network outlines only noise, which is also slow to segment.
+_HEAD_START_SECONDS = 2.5
 
 
 @dataclass(frozen=True)
@@ -38,47 +42,79 @@ class View:
         return View(self.image, self.sample, Box.around(self.box.centre, largest).moved_into(self.box) & self.box)
 
 
+class Allowance:
+    """Tells when the preview may take the processor from training without going beyond its share of the time."""
+
+    def __init__(self) -> None:
+        self.seconds_taken = 0.0
+        self._paid_off = self._rested = 0.0
+
+    def hold(self, now: float) -> None:
+        self._rested = now + _HEAD_START_SECONDS
+
+    def covers_move(self, now: float) -> bool:
+        return (self._paid_off - now) * _SHARE < _CREDIT_SECONDS
+
+    def covers_refresh(self, now: float) -> bool:
+        return now >= max(self._paid_off, self._rested)
+
+    def charge(self, start: float, end: float) -> None:
+        self.seconds_taken += end - start
+        self._paid_off = max(self._paid_off, start) + (end - start) / _SHARE
+        self._rested = end + _SHORTEST_REST
+
+
 class Preview:
-    """Its owner sets `view`, `threshold` and `turn`; `run` follows them in a thread of its own."""
+    """Its owner calls `look_at` and sets `threshold` and `turn`; `run` follows them in a thread of its own."""
 
     def __init__(self, model: Callable[[], Model | None], version: Callable[[], object]) -> None:
         """`version` changes whenever `model` would give other weights, and is cheap to ask."""
         self._model, self._version = model, version
         self.view: View | None = None
         self.threshold: float | None = None
-        #: The running training's `TrainingControl.turn`.
+        #: The `TrainingControl.turn` of a training that is taking steps.
         self.turn: threading.Event | None = None
-        #: The seconds for which training has been kept waiting.
-        self.seconds_taken = 0.0
+        self.allowance = Allowance()
+        self._moved_at = 0.0
         self._raws: dict[object, NormalisedImage] = {}
         self._shown: Segmentation | None = None
+
+    def look_at(self, view: View | None) -> None:
+        self._moved_at, self.view = time.monotonic(), view
+
+    def forget(self) -> None:
+        self._shown = None
 
     def run(self, watcher: Watcher) -> None:
         from affseg.inference.view import with_stable_ids
 
         seen_view = seen_version = None
-        paid_off = finished = 0.0
         step = 0
         while True:
             watcher.check()
-            view, version, turn, now = self.view, self._version(), self.turn, time.monotonic()
-            has_moved = view != seen_view and (not turn or (paid_off - now) * _SHARE < _CREDIT_SECONDS)
-            has_learned = version != seen_version and (not turn or now > max(paid_off, finished + _SHORTEST_REST))
-            if self._shown and self.threshold not in (None, self._shown.settings.segment.threshold):
-                fresh = self._shown.with_threshold(self.threshold or 0.0)
-            elif view and (has_moved or has_learned) and (model := self._model()):
-                fresh = self._segment(view, model, turn, watcher)
-                seen_view, seen_version, step, finished = view, version, model.info.step, time.monotonic()
-                if turn:
-                    self.seconds_taken += finished - now
-                    paid_off = max(paid_off, now) + (finished - now) / _SHARE
+            view, version, shown, threshold = self.view, self._version(), self._shown, self.threshold
+            if shown and threshold is not None and threshold != shown.settings.segment.threshold:
+                fresh = shown.with_threshold(threshold)
+            elif view and self._is_due(view != seen_view, version != seen_version) and (model := self._model()):
+                fresh = self._segment(view, model, watcher)
+                seen_view, seen_version, step = view, version, model.info.step
             else:
+                # Outlines that come back into view, after the preview was off, may have been taken away.
+                seen_view = seen_view if view else None
                 time.sleep(0.02)
                 continue
-            self._shown = with_stable_ids(fresh, self._shown)
-            watcher.report(Previewed(self._shown, step))
+            self._shown = fresh = with_stable_ids(fresh, shown)
+            watcher.report(Previewed(fresh, step))
 
-    def _segment(self, view: View, model: Model, turn: threading.Event | None, watcher: Watcher) -> Segmentation:
+    def _is_due(self, has_moved: bool, has_learned: bool) -> bool:
+        now, allowance = time.monotonic(), self.allowance
+        if now < self._moved_at + _SETTLE_SECONDS or not (has_moved or has_learned):
+            return False
+        if not self.turn or allowance.covers_refresh(now):
+            return True
+        return has_moved and self._shown is not None and allowance.covers_move(now)
+
+    def _segment(self, view: View, model: Model, watcher: Watcher) -> Segmentation:
         from affseg.inference.normalise import NormalisedImage
         from affseg.inference.predict import Predictor
         from affseg.inference.view import segment_box
@@ -90,6 +126,7 @@ class Preview:
         # A 3D network reads some twenty planes to predict one.
         side = 640 if model.settings.ndim == 2 else 256
         view = view.bounded(side * (1 if model.device.type == "cpu" else 2), planes=8)
+        turn, start = self.turn, time.monotonic()
         try:
             if turn:
                 turn.clear()
@@ -97,3 +134,4 @@ class Preview:
         finally:
             if turn:
                 turn.set()
+                self.allowance.charge(start, time.monotonic())

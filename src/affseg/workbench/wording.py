@@ -19,5 +19,11 @@ def describe_scores(scores: Scores) -> str:
     return ", ".join([f"{scores.found} of {scores.objects} found", *(f"{n} {kind}" for kind, n in faults.items() if n)])
 
 
+def describe_pace(step: int, rate: float, device: str, seconds_left: float | None) -> str:
+    """Such as "step 240, 18 a second, CPU, 1:05 left"."""
+    left = "" if seconds_left is None else ", {}:{:02} left".format(*divmod(round(seconds_left), 60))
+    return f"step {step}, {rate:.{0 if rate >= 3 else 1}f} a second, {device}{left}"
+
+
 def describe_reading(image: Raster) -> str:
     return image.describe() + (f"; the axes ({image.axes}) are a guess" if image.axes_are_guessed else "")

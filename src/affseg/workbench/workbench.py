@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING
 
 from affseg.annotation.painting import Painting, create_painting
 from affseg.annotation.pair import Pair
+from affseg.annotation.survey import block_grid
 from affseg.errors import InputError, explain
 from affseg.progress import UNWATCHED, CancelToken, Event, Watcher
 from affseg.settings.choices import Choices, checked, watershed_choices
@@ -33,6 +34,8 @@ if TYPE_CHECKING:
     from affseg.workbench.training_job import TrainingJob
 
 Tasks = ModuleType
+
+THRESHOLD = "segment.threshold"
 
 _IMPORTING = threading.Lock()
 _FLUSH_SECONDS = 0.4
@@ -59,6 +62,7 @@ class Workbench:
         self.control = TrainingControl()
         self.jobs = Jobs()
         self.preview = Preview(self.current_model, self._model_version)
+        self.preview.threshold = self.choices.get(THRESHOLD)
         self.previewed: Segmentation | None = None
         self.result: Segmentation | None = None
         #: The settings that the project's network has been trained with, if it has.
@@ -66,6 +70,7 @@ class Workbench:
         self._model: Model | None = None
         self._training: TrainingJob | None = None
         self._model_path = project.model_path
+        self._threshold_resets = 0
         self._start("engine", lambda tasks, watcher: tasks.warm_up(watcher))
         self.jobs.start("autosave", self._autosave)
         if project.exists:
@@ -94,6 +99,7 @@ class Workbench:
 
     def poll(self) -> list[tuple[str, Event]]:
         events = self.jobs.poll()
+        self.preview.turn = self.control.turn if self.is_training and not self.control.paused else None
         for kind, event in events:
             match event:
                 case ModelReady(model):
@@ -107,10 +113,12 @@ class Workbench:
                     recent.remember(self.project.folder)
                 case Segmented(segmentation):
                     self.result = segmentation
+                case Ended() if kind == "segment":
+                    self._apply_threshold()
                 case Previewed(segmentation):
                     self.previewed = segmentation
                 case Ended() if kind == "train":
-                    self._training = self.preview.turn = None
+                    self._training = None
                     if not self.project.model_path.exists():
                         self.trained = None
                     elif event != Ended():
@@ -119,12 +127,15 @@ class Workbench:
 
     def choose(self, choices: Choices) -> None:
         """Replace the user's choices. Those for the watershed act at once, the others when training next starts."""
-        before, self.choices = self.choices.get("segment.threshold"), choices
+        before, self.choices = self.choices.get(THRESHOLD), choices
         if self.project.exists:
             self.project.update(choices=choices)
-        threshold = self.preview.threshold = choices.get("segment.threshold")
-        if (result := self.result) and threshold is not None and threshold != before:
-            self.jobs.start("table", lambda watcher: watcher.report(Segmented(result.with_threshold(threshold))))
+        self.preview.threshold = choices.get(THRESHOLD)
+        if before is not None and THRESHOLD not in choices and (model := self.current_model()):
+            self._threshold_resets += 1
+            self._apply_threshold(model.settings.segment.threshold)
+        else:
+            self._apply_threshold()
 
     def check_labels(self) -> None:
         arguments = self.data, self.trained, self.choices, self.device
@@ -135,25 +146,29 @@ class Workbench:
         self._start("augment", lambda tasks, watcher: tasks.augment(*arguments, watcher))
 
     def start_annotating(self, raw: Image, start: Pair | None) -> None:
-        """Make labels for `raw` in the project, which take the place of `start`."""
+        """Make labels for `raw` in the project, which take the place of `start`. Any training is saved and ended."""
+        self.jobs.cancel("train")
         painted = [painting.pair for painting in self.paintings]
         others: Sequence[Pair] = [pair for pair in self.given.training if pair is not start]
 
         def work(watcher: Watcher) -> None:
             self.project.update(choices=self.choices)
-            painting = create_painting(unused_path(self.project.annotations, "image", ".zarr"), raw, start, watcher)
+            # A blank layer says nothing, and least of all that the whole image is background.
+            first = start if start and _has_objects(start) else None
+            painting = create_painting(unused_path(self.project.annotations, "image", ".zarr"), raw, first, watcher)
             data = Data([*painted, painting.pair, *others], self.given.validation)
             record_data(self.project, data, watcher, self.copy_limit)
             watcher.report(PaintingOpened(painting))
 
-        self.jobs.start("annotate", work)
+        self.jobs.start("annotate", work, after="train")
 
     def train(self, budget: Budget) -> None:
         if self.is_training:
             return
         self.jobs.cancel("check")
         self.control = control = TrainingControl()
-        self.preview.turn, self._model_path = control.turn, self.project.model_path
+        self._model_path = self.project.model_path
+        self.preview.allowance.hold(time.monotonic())
         arguments = self.data, self.choices, budget, self.device, self.copy_limit, tuple(self.paintings)
 
         def work(tasks: Tasks, watcher: Watcher) -> None:
@@ -167,6 +182,7 @@ class Workbench:
     def start_over(self) -> None:
         self.project.set_training_aside()
         self._model = self.trained = self.previewed = None
+        self.preview.forget()
 
     def load_model(self, path: Path) -> None:
         self._model_path, device = path, self.device
@@ -176,11 +192,11 @@ class Workbench:
         """Say what the user sees: snapshots are taken near it, and if `preview`, it is segmented."""
         raws = [pair.raw for pair in self.data.training]
         self.control.focus = (raws.index(view.image), view.sample, view.box) if view and view.image in raws else None
-        has_changed = (view if preview else None) != self.preview.view
-        self.preview.view = view if preview else None
-        # A preview that failed, as on an image that the model cannot read, is tried again on another view.
-        if has_changed and self.preview.view and not self.jobs.is_running("preview"):
-            self._start("preview", lambda _, watcher: self.preview.run(watcher))
+        if (wanted := view if preview else None) != self.preview.view:
+            self.preview.look_at(wanted)
+            # A preview that failed, as on an image that the model cannot read, is tried again on another view.
+            if wanted and not self.jobs.is_running("preview"):
+                self._start("preview", lambda _, watcher: self.preview.run(watcher))
 
     def segment(self, target: View | Image) -> None:
         def work(tasks: Tasks, watcher: Watcher) -> None:
@@ -191,8 +207,7 @@ class Workbench:
             else:
                 tasks.segment_whole(model, target, self.project, watcher)
 
-        self.jobs.cancel("table")
-        self._start("segment", work)
+        self._start("segment", work, after="table")
 
     def save_result(self, path: Path, objects: Labels) -> None:
         """Write `objects`, labels of the last result. The user has agreed to replace what is at `path`."""
@@ -227,7 +242,17 @@ class Workbench:
         finally:
             self.jobs.close()
 
-    def _start(self, kind: str, work: Callable[[Tasks, Watcher], object], token: CancelToken | None = None) -> None:
+    def _apply_threshold(self, otherwise: float | None = None) -> None:
+        """Merge or split the result as the user has chosen, unless another result is on its way."""
+        result, threshold = self.result, self.choices.get(THRESHOLD, otherwise)
+        if not result or threshold is None or self.jobs.is_running("segment"):
+            return
+        if threshold != result.settings.segment.threshold or self.jobs.is_running("table"):
+            self.jobs.start("table", lambda watcher: watcher.report(Segmented(result.with_threshold(threshold))))
+
+    def _start(
+        self, kind: str, work: Callable[[Tasks, Watcher], object], token: CancelToken | None = None, after: str = ""
+    ) -> None:
         """Start a job that needs torch, which is loaded in its thread so that the window never waits for it."""
 
         def with_tasks(watcher: Watcher) -> None:
@@ -236,20 +261,24 @@ class Workbench:
                 tasks = importlib.import_module("affseg.workbench.tasks")
             work(tasks, watcher)
 
-        self.jobs.start(kind, with_tasks, token)
+        self.jobs.start(kind, with_tasks, token, after=after)
 
     def _model_version(self) -> object:
         trainer = self._training and self._training.trainer
         weights = trainer.steps if trainer and trainer.steps >= _FIRST_USEFUL_STEP else self._model
         choices = watershed_choices(self.choices)
-        choices.pop("segment.threshold", None)
-        return (weights, choices) if weights else None
+        # The preview follows a chosen threshold by itself, without the network.
+        choices.pop(THRESHOLD, None)
+        return (weights, choices, self._threshold_resets) if weights else None
 
     def _autosave(self, watcher: Watcher) -> None:
         is_failing, due = False, 0.0
         while True:
             watcher.check()
             time.sleep(0.05)
+            if not threading.main_thread().is_alive():
+                # A script has ended with the window open, and Python is waiting for the jobs.
+                self.jobs.cancel_all()
             if time.monotonic() < due:
                 continue
             due = time.monotonic() + _FLUSH_SECONDS
@@ -262,3 +291,8 @@ class Workbench:
                         f"Your painting is not being saved: {explain(error)} It will be once that is mended."
                     )
                 is_failing = True
+
+
+def _has_objects(pair: Pair) -> bool:
+    cells = pair.labelled_cells(block_grid(len(pair.raw.shape)))
+    return any(pair.read_codes(cell & pair.region, sample).max() > 0 for sample, cell in cells)

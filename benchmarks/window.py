@@ -1,0 +1,115 @@
+"""How quickly the real window answers while it trains, with default settings on the simulated 2D sample.
+
+    python benchmarks/window.py
+
+Without a screen, start it through `xvfb-run -a -s "-screen 0 1400x900x24"`.
+"""
+
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import numpy as np
+import zarr
+from qtpy.QtCore import Qt, QTimer
+
+sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
+
+from robot import Robot, scratch_user
+
+import affseg
+from affseg import simulation
+from affseg.gui.launch import open_window
+from affseg.gui.live_view import OUTLINES
+
+TRAINING_SECONDS = 20
+HUGE = (1000, 4096, 4096)
+
+
+def first_outlines(robot: Robot) -> float:
+    """Seconds from pressing Train until the outlines layer has objects in it."""
+    robot.wait_until(lambda: "objects" in robot.desk.annotate.counts.text())
+    pressed = time.perf_counter()
+    robot.click(robot.desk.train.train)
+    robot.wait_until(lambda: robot.viewer.layers[OUTLINES].data.any())
+    return time.perf_counter() - pressed
+
+
+def timer_gaps(robot: Robot) -> tuple[np.ndarray, float]:
+    """The seconds between the ticks of a 10 ms timer, and the share of that time which the preview took."""
+    ticks, timer, preview = (
+        [],
+        QTimer(interval=10, timerType=Qt.TimerType.PreciseTimer),
+        robot.desk.bench.preview.allowance,
+    )
+    timer.timeout.connect(lambda: ticks.append(time.perf_counter()))
+    taken = preview.seconds_taken
+    timer.start()
+    robot.wait(TRAINING_SECONDS)
+    timer.stop()
+    return np.diff(ticks), (preview.seconds_taken - taken) / TRAINING_SECONDS
+
+
+def pan_delays(robot: Robot) -> list[float]:
+    """Seconds from each pan until a 512 x 512 view is outlined. The image is the sample, tiled to make room to pan."""
+    desk, sample = robot.desk, robot.desk.data.raw.value
+    robot.viewer.add_image(np.tile(simulation.epithelium().raw, (3, 3)), name="tiled", scale=sample.scale)
+    robot.pick(desk.data.raw, "tiled")
+    delays = []
+    for centre in [(700, 700), (400, 900), (1000, 500), (600, 1100), (1100, 1100), (400, 400)]:
+        robot.wait(3)
+        moved = time.perf_counter()
+        robot.look_at(centre, 512 * robot.viewer.canvas.size[0] / min(robot.viewer.canvas.size))
+        robot.wait_for_outlines()
+        delays.append(time.perf_counter() - moved)
+    return delays
+
+
+def stroke_seconds(layer) -> float:
+    """The median time of a stroke 300 pixels long, painted pixel by pixel without time to draw in between."""
+    times, plane = [], layer.data.shape[0] // 2
+    layer.brush_size = 10
+    for number in range(9):
+        start = time.perf_counter()
+        with layer.block_history():
+            for x in range(1900, 2200):
+                layer.paint((plane, 1900 + 37 * number, x), number + 1)
+        times.append(time.perf_counter() - start)
+    return float(np.median(times))
+
+
+def stroke_times(folder: Path) -> tuple[float, float]:
+    """On a project of the size `HUGE`, and on a few numpy planes that are as wide."""
+    zarr.create_array(folder / "huge.zarr", shape=HUGE, dtype="u1", chunks=(1, 1024, 1024))
+    with Robot(*open_window(raw=affseg.open_image(folder / "huge.zarr"))) as robot:
+        robot.start_annotating()
+        robot.viewer.dims.set_current_step(0, HUGE[0] // 2)
+        ours = stroke_seconds(robot.desk.data.paint_layers.ids)
+        robot.viewer.dims.set_current_step(0, 1)
+        return ours, stroke_seconds(robot.viewer.add_labels(np.zeros((3, *HUGE[1:]), np.uint32)))
+
+
+def main() -> None:
+    with tempfile.TemporaryDirectory() as name, scratch_user(Path(name)):
+        with Robot(*open_window(sample="epithelium", device="cpu")) as robot:
+            robot.pick(robot.desk.train.budget, "10 min")
+            first = first_outlines(robot)
+            gaps, share = timer_gaps(robot)
+            pans = pan_delays(robot)
+        ours, numpys = stroke_times(Path(name))
+    rows = [
+        ("First outlines after pressing Train", first, 5, "s"),
+        (f"Preview of a 512 x 512 view after a pan, slowest of {len(pans)}", max(pans), 1, "s"),
+        ("Gap between ticks of a 10 ms timer, 99th percentile", 1000 * np.percentile(gaps, 99), 100, "ms"),
+        ("Gap between ticks of a 10 ms timer, longest", 1000 * gaps.max(), 300, "ms"),
+        ("Share of the training time that the preview takes", 100 * share, 25, "%"),
+        (f"Stroke on 4096 x 4096 x 1000 ({ours:.3f} s) against numpy ({numpys:.3f} s)", ours / numpys, 2, "times"),
+    ]
+    print("| Measurement | Measured | At most | Met |\n|---|---|---|---|")
+    for title, value, target, unit in rows:
+        print(f"| {title} | {value:.3g} {unit} | {target} {unit} | {'yes' if value <= target else 'no'} |")
+
+
+if __name__ == "__main__":
+    main()

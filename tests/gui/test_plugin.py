@@ -1,0 +1,97 @@
+"""The reader, the writers and the samples, through napari's own calls. None of this needs a window."""
+
+import numpy as np
+import pytest
+import tifffile
+import zarr
+from napari.components import ViewerModel
+
+import affseg
+from affseg.gui.anchor import Anchor
+from affseg.gui.layers import image_of, labels_of
+from affseg.gui.reader import get_reader
+
+from helpers import cells, nuclei, write_zarr
+
+PLUGIN = "napari-affseg"
+
+
+@pytest.fixture
+def viewer():
+    return ViewerModel()
+
+
+@pytest.mark.parametrize("zarr_format", [2, 3])
+def test_a_container_opens_as_layers_in_their_place(viewer, tmp_path, zarr_format):
+    path, shared = tmp_path / "data.zarr", {"zarr_format": zarr_format, "resolution": [40, 4, 4]}
+    zarr.open_group(path, zarr_format=zarr_format)
+    write_zarr(path / "labels", nuclei().labels[2:, 10:], offset=[80, 40, 0], **shared)
+    write_zarr(path / "raw", nuclei().raw, offset=[0, 0, 0], **shared)
+    raw, labels = viewer.open(path, plugin=PLUGIN)
+    assert (raw.name, labels.name) == ("raw", "labels")
+    assert raw.world_to_data(labels.data_to_world((0, 0, 0))).tolist() == [2, 10, 0]
+    np.testing.assert_array_equal(raw.data, nuclei().raw)
+    np.testing.assert_array_equal(labels_of(labels).read(), nuclei().labels[2:, 10:])
+    assert labels_of(labels).source.path == str(path / "labels")
+    assert not labels.editable
+
+
+def test_channels_open_as_layers_of_which_any_stands_for_the_image(viewer, tmp_path):
+    data = np.stack([cells().raw, cells(seed=1).raw])
+    layers = viewer.open(write_zarr(tmp_path / "two.zarr", data, axis_names=["c^", "y", "x"]), plugin=PLUGIN)
+    np.testing.assert_array_equal([layer.data for layer in layers], data)
+    np.testing.assert_array_equal(image_of(layers[1]).read(), data)
+
+
+def test_a_prediction_opens_as_one_colour_picture_with_the_other_channels_at_hand(viewer, trained, tmp_path):
+    prediction = affseg.predict(trained, cells().raw, tmp_path / "affinities.zarr", device="cpu")
+    *others, colours = viewer.open(tmp_path / "affinities.zarr", plugin=PLUGIN)
+    assert (colours.rgb, len(colours.metadata["offsets"]), len(others)) == (True, 2, prediction.channels - 2)
+    assert not any(layer.visible for layer in others)
+
+
+def test_the_reader_leaves_other_files_alone(tmp_path):
+    tifffile.imwrite(tmp_path / "picture.tif", cells().raw)
+    assert [get_reader(str(path)) for path in (tmp_path, tmp_path / "picture.tif")] == [None, None]
+
+
+@pytest.mark.parametrize("suffix", [".zarr", ".tif"])
+def test_layers_are_written_with_their_voxel_size(viewer, tmp_path, suffix):
+    placement = {"scale": (2, 0.25, 0.25), "units": ["um"] * 3}
+    viewer.add_image(nuclei().raw, **placement).save(str(tmp_path / f"raw{suffix}"), plugin=PLUGIN)
+    viewer.add_labels(nuclei().labels.copy(), **placement).save(str(tmp_path / f"labels{suffix}"), plugin=PLUGIN)
+    raw, labels = affseg.open_image(tmp_path / f"raw{suffix}"), affseg.open_labels(tmp_path / f"labels{suffix}")
+    np.testing.assert_array_equal(raw.read()[0], nuclei().raw)
+    np.testing.assert_array_equal(labels.read(), nuclei().labels)
+    assert raw.voxel_size == labels.voxel_size == (2, 0.25, 0.25)
+    assert raw.unit == labels.unit == "micrometer"
+
+
+def test_a_layer_is_not_written_over_the_file_that_it_is_read_from(viewer, tmp_path):
+    path = write_zarr(tmp_path / "raw.zarr", cells().raw)
+    (layer,) = viewer.open(path, plugin=PLUGIN)
+    with pytest.raises(affseg.InputError):
+        layer.save(str(path), plugin=PLUGIN)
+    np.testing.assert_array_equal(zarr.open_array(path), cells().raw)
+
+
+@pytest.mark.parametrize(("name", "ndim"), [("epithelium", 2), ("nuclei", 3)])
+def test_a_sample_is_labelled_on_its_right_half(viewer, name, ndim):
+    raw, labels = viewer.open_sample(PLUGIN, name)
+    assert raw.ndim == labels.ndim == ndim
+    assert raw.world_to_data(labels.data_to_world((0,) * ndim))[-1] == raw.data.shape[-1] // 2
+    np.testing.assert_allclose(labels.extent.world[1], raw.extent.world[1])
+
+
+@pytest.mark.parametrize(
+    ("axes", "shape", "step", "sample"),
+    [("cyx", (2, 40, 50), (1,), 0), ("syx", (6, 40, 50), (4,), 4), ("scyx", (6, 2, 40, 50), (4, 1), 4)],
+)
+def test_results_show_on_every_channel_of_their_own_picture(viewer, axes, shape, step, sample):
+    raw = viewer.add_image(np.zeros(shape, np.uint8), rgb=False, scale=(1,) * len(step) + (3, 3))
+    anchor, ranges = Anchor(raw, image_of(raw, axes)), viewer.dims.range
+    result = viewer.add_labels(anchor.arranged(np.full((5, 5), 7), "yx"), **anchor.transforms((10, 20), sample))
+    viewer.dims.current_step = (*step, 0, 0)
+    assert result.get_value((*step, 3 * 12, 3 * 22), world=True) == 7
+    assert anchor.view(viewer).sample == sample
+    assert viewer.dims.range == ranges

@@ -1,0 +1,126 @@
+import dask.array
+import numpy as np
+import pytest
+import zarr
+from qtpy.QtCore import Qt
+from qtpy.QtTest import QTest
+from qtpy.QtWidgets import QFileDialog
+
+import affseg
+from affseg.inference.predict import Predictor
+
+from helpers import cells
+
+
+@pytest.fixture
+def robot(open_robot, project):
+    robot = open_robot(project, choices={})
+    robot.see_all()
+    return robot
+
+
+def count(layer):
+    return len(np.unique(layer.data))
+
+
+def test_the_slider_merges_and_splits_without_the_network(robot, monkeypatch):
+    segment, layers = robot.desk.segment, robot.viewer.layers
+    tuned = len(np.unique(robot.segment(segment.whole)))
+    with monkeypatch.context() as patch:
+        patch.delattr(Predictor, "predict")
+        QTest.keyClick(segment.slider, Qt.Key.Key_Home)
+        robot.wait_until(lambda: max(count(layers["live outlines"]), count(layers["objects"])) < tuned / 4)
+        QTest.keyClick(segment.slider, Qt.Key.Key_End)
+        robot.wait_until(lambda: min(count(layers["live outlines"]), count(layers["objects"])) >= tuned - 2)
+        QTest.keyClick(segment.slider, Qt.Key.Key_Home)
+        robot.wait_until(lambda: count(layers["live outlines"]) < tuned / 4)
+    robot.click(segment.fold.heading)
+    robot.click(segment.form.reset)
+    robot.wait_until(lambda: count(layers["objects"]) == tuned and count(layers["live outlines"]) > tuned / 2)
+    assert not robot.panel.message.text()
+
+
+def test_objects_that_were_touched_up_survive_the_slider_and_are_saved(robot, tmp_path):
+    segment = robot.desk.segment
+    robot.segment(segment.whole)
+    robot.viewer.layers["objects"].paint((20, 20), 5000)
+    QTest.keyClick(segment.slider, Qt.Key.Key_Home)
+    robot.wait_until(lambda: "edited" in robot.panel.message.text())
+    segment.save_to(tmp_path / "objects.tif")
+    robot.wait_until(lambda: "Saved" in robot.panel.message.text())
+    assert affseg.open_labels(tmp_path / "objects.tif").read()[20, 20] == 5000
+
+
+def test_outlines_follow_the_view_and_keep_their_colours(robot):
+    outlines = robot.viewer.layers["live outlines"]
+    before = outlines.data.copy()
+    robot.look_at((120, 80), 90)
+    robot.wait_for_outlines()
+    box = robot.desk.context.view.box
+    assert box.shape[0] in (90, 91)
+    assert (outlines.data == before[box.slices]).mean() > 0.85
+    assert tuple(outlines.translate) == box.start
+    assert robot.segment(robot.desk.segment.view).shape == box.shape
+
+
+def test_outlines_that_the_user_deletes_stay_away(robot):
+    robot.viewer.layers.remove("live outlines")
+    robot.look_at((120, 80), 90)
+    robot.wait_until(lambda: robot.desk.live.mode.currentText() == "no live view")
+    assert "live outlines" not in robot.viewer.layers
+    robot.pick(robot.desk.live.mode, "live outlines and affinities")
+    robot.wait_until(lambda: robot.viewer.layers["live outlines"].data.any())
+    assert robot.viewer.layers["live affinities"].visible
+
+
+def test_any_kind_of_layer_is_segmented_in_its_place(robot):
+    raw, desk = cells(seed=1).raw, robot.desk
+    kinds = {
+        "numpy": (raw, {"scale": (0.3, 0.3), "translate": (-20, 7.5)}),
+        "zarr": (zarr.array(raw, chunks=(64, 64)), {"rotate": 30}),
+        "dask": (dask.array.from_array(raw, 50), {"scale": (-2, 2)}),
+        "multiscale": ([raw, raw[::2, ::2]], {"scale": (4, 4), "translate": (8, 8)}),
+    }
+    results = []
+    for name, (data, placement) in kinds.items():
+        layer = robot.viewer.add_image(data, name=name, **placement)
+        robot.pick(desk.data.raw, name)
+        robot.wait_until(lambda layer=layer: desk.context.anchor.layer is layer)
+        assert desk.data.labels.value is None
+        results.append(robot.segment(desk.segment.whole))
+        for corner in [(0, 0), (191, 100)]:
+            np.testing.assert_allclose(
+                robot.viewer.layers["objects"].data_to_world(corner), layer.data_to_world(corner)
+            )
+    assert affseg.evaluate(results[0], cells(seed=1).labels).ap50 > 0.5
+    assert all(np.array_equal(result, results[0]) for result in results)
+    robot.pick(desk.data.raw, "raw")
+    assert desk.data.labels.currentText() == "labels"
+
+
+def test_a_huge_image_is_outlined_in_a_box_and_its_segmentation_can_be_cancelled(robot):
+    desk, layers = robot.desk, robot.viewer.layers
+    huge = dask.array.tile(dask.array.from_array(np.tile(cells().raw, (4, 4))), (12, 12))
+    robot.viewer.add_image([huge, np.zeros((576, 576), huge.dtype)], name="huge", contrast_limits=(0, 255))
+    robot.pick(desk.data.raw, "huge")
+    robot.viewer.fit_to_view()
+    robot.wait_until(lambda: desk.bench.previewed.image.shape == huge.shape and len(layers["boxes"].data) == 4)
+    assert max(layers["live outlines"].data.shape) < 1000
+    np.testing.assert_array_equal(layers["boxes"].data[0, 0], layers["live outlines"].translate)
+
+    robot.click(desk.segment.whole)
+    robot.wait_until(lambda: desk.segment.progress.maximum() > 1)
+    robot.click(desk.segment.cancel)
+    robot.wait_until(desk.segment.whole.isEnabled)
+    assert "objects" not in layers
+    assert not list(desk.bench.project.results.glob("*"))
+
+
+def test_a_loaded_model_refuses_an_image_with_other_channels(open_robot, trained, monkeypatch):
+    robot = open_robot()
+    robot.viewer.add_image(np.stack([cells().raw] * 3, axis=-1), rgb=True)
+    monkeypatch.setattr(QFileDialog, "getOpenFileName", lambda *_: (str(trained / "best.safetensors"), ""))
+    robot.choose_from_menu("Load a model...")
+    robot.wait_until(lambda: "channel" in robot.panel.message.text())
+    robot.type(robot.desk.data.channels, "1")
+    assert affseg.evaluate(robot.segment(robot.desk.segment.whole), cells().labels).ap50 > 0.5

@@ -1,0 +1,201 @@
+"""A scripted user, whose clicks, keys and strokes reach the window as Qt events. For tests, benchmarks and pictures."""
+
+import contextlib
+import time
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+import napari.settings
+import numpy as np
+from qtpy.QtCore import QEvent, QEventLoop, QPoint, QPointF, Qt, QTimer
+from qtpy.QtGui import QImage, QMouseEvent
+from qtpy.QtTest import QTest
+from qtpy.QtWidgets import QApplication, QLineEdit, QScrollArea, QWidget
+from skimage import measure
+
+from affseg.gui.desk import Desk
+from affseg.gui.panel import Panel
+from affseg.gui.widgets import Choice
+
+#: A position (y, x) in the raw image's pixels, on the plane in view.
+Pixel = Sequence[float]
+
+#: How long to wait for anything, in seconds.
+PATIENCE = 30
+
+_LEFT, _NO_BUTTON = Qt.MouseButton.LeftButton, Qt.MouseButton.NoButton
+_PLAIN = Qt.KeyboardModifier.NoModifier
+
+
+@contextlib.contextmanager
+def scratch_user(folder: Path) -> Iterator[None]:
+    """Keep new projects in `folder`, and neither read nor write the napari settings of whoever runs this."""
+    with (
+        mock.patch("affseg.store.recent.data_directory", return_value=folder),
+        mock.patch("napari.settings._SETTINGS", napari.settings.NapariSettings(config_path=None)),
+    ):
+        napari.settings.get_settings().application.gui_notification_level = "error"
+        yield
+
+
+class Robot:
+    """As a context manager, it closes the window at the end."""
+
+    def __init__(self, viewer: Any, panel: Panel, size: tuple[int, int] = (1366, 768)) -> None:
+        self.viewer, self.panel = viewer, panel
+        self.window: QWidget = panel.window()
+        # napari has no public way to its canvas.
+        self.canvas: QWidget = viewer.window._qt_viewer.canvas.native
+        self._is_closed = False
+        self._events: list[object] = []
+        self.desk.context.happened.connect(lambda _, event: self._events.append(event))
+        self.window.resize(*size)
+        self.window.activateWindow()
+        self.wait(0.15)
+        viewer.fit_to_view()
+
+    def __enter__(self) -> "Robot":
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        if not self._is_closed:
+            self._is_closed = True
+            self.viewer.close()
+            QApplication.sendPostedEvents(None, QEvent.Type.DeferredDelete)
+
+    @property
+    def desk(self) -> Desk:
+        return self.panel.desk
+
+    def wait(self, seconds: float) -> None:
+        loop = QEventLoop()
+        QTimer.singleShot(round(1000 * seconds), loop.quit)
+        loop.exec_()
+
+    def wait_until(self, condition: Callable[[], object], seconds: float = PATIENCE) -> None:
+        deadline = time.monotonic() + seconds
+        while not condition():
+            if time.monotonic() > deadline:
+                raise TimeoutError(f"Waited {seconds} s in vain. The panel says: {self.panel.message.text()!r}")
+            self.wait(0.02)
+
+    def click(self, button: QWidget) -> None:
+        """Click as soon as the button can be clicked."""
+        self.wait_until(lambda: button.isVisible() and button.isEnabled())
+        self.panel.findChild(QScrollArea).ensureWidgetVisible(button)
+        QTest.mouseClick(button, _LEFT, pos=QPoint(8, button.height() // 2))
+
+    def pick(self, choice: Choice, title: str) -> None:
+        titles = [choice.itemText(index) for index in range(choice.count())]
+        steps = titles.index(title) - choice.currentIndex()
+        for _ in range(abs(steps)):
+            QTest.keyClick(choice, Qt.Key.Key_Down if steps > 0 else Qt.Key.Key_Up)
+
+    def choose_from_menu(self, text: str) -> None:
+        """Choose an entry of the Project menu."""
+        self.panel.menu.aboutToShow.emit()
+        next(action for action in self.panel.menu.actions() if action.text() == text).trigger()
+
+    def type(self, line: QLineEdit, text: str) -> None:
+        line.selectAll()
+        QTest.keyClick(line, Qt.Key.Key_Delete)
+        QTest.keyClicks(line, text)
+        QTest.keyClick(line, Qt.Key.Key_Return)
+
+    def press(self, key: str, *, control: bool = False, shift: bool = False) -> None:
+        """Press a letter, wherever the keyboard's focus is."""
+        held = Qt.KeyboardModifier.ControlModifier if control else _PLAIN
+        held |= Qt.KeyboardModifier.ShiftModifier if shift else _PLAIN
+        QTest.keyClick(QApplication.focusWidget() or self.canvas, getattr(Qt.Key, f"Key_{key}"), held)
+
+    def drag(self, *path: Pixel) -> None:
+        """Press the mouse on the first pixel and release it on the last. With one pixel, this is a click."""
+        self.canvas.setFocus()
+        self._mouse(QEvent.Type.MouseButtonPress, path[0], _LEFT, _LEFT)
+        for pixel in path[1:]:
+            self._mouse(QEvent.Type.MouseMove, pixel, _NO_BUTTON, _LEFT)
+        self._mouse(QEvent.Type.MouseButtonRelease, path[-1], _LEFT, _NO_BUTTON)
+
+    def polygon(self, *corners: Pixel) -> None:
+        """Click each corner, and close the shape with a double click."""
+        for corner in corners:
+            self.drag(corner)
+        self._mouse(QEvent.Type.MouseButtonDblClick, corners[-1], _LEFT, _LEFT)
+        self._mouse(QEvent.Type.MouseButtonRelease, corners[-1], _LEFT, _NO_BUTTON)
+
+    def outline(self, mask: np.ndarray) -> None:
+        """Trace the one object in `mask`, (y, x), with the polygon tool."""
+        contour = max(measure.find_contours(np.pad(mask, 1), 0.6), key=len) - 1
+        self.polygon(*measure.approximate_polygon(contour, 0.9)[:-1])
+
+    def start_annotating(self) -> None:
+        self.click(self.desk.annotate.start)
+        self.wait_until(lambda: self.desk.data.paint_layers)
+
+    def train_until(self, condition: Callable[[], object]) -> None:
+        self.click(self.desk.train.train)
+        self.wait_until(condition)
+
+    def stop_training(self) -> None:
+        self.click(self.desk.train.stop)
+        self.wait_until(lambda: not self.desk.bench.is_training)
+
+    def segment(self, button: QWidget) -> np.ndarray:
+        """Click one of the buttons that segment, and return the objects."""
+        self.click(button)
+        self.wait_until(lambda: not self.desk.bench.jobs.is_running("segment"))
+        return np.asarray(self.viewer.layers["objects"].data)
+
+    def heard(self, kind: type) -> list[Any]:
+        """The events of one type that the panel has been sent so far."""
+        return [event for event in self._events if isinstance(event, kind)]
+
+    def see_all(self) -> None:
+        """Fit the image into the window, and wait for it to be outlined."""
+        self.wait_until(lambda: self.desk.bench.previewed)
+        self.viewer.fit_to_view()
+        self.wait_for_outlines()
+
+    def wait_for_outlines(self) -> None:
+        """Wait until the live outlines are those of what is in view now."""
+        self.desk.data.settle()
+        view, bench = self.desk.context.anchor.view(self.viewer), self.desk.bench
+        self.wait_until(lambda: bench.previewed.image is view.image and bench.previewed.box == view.box)
+
+    def look_at(self, pixel: Pixel, height: float) -> None:
+        """Centre the view on a pixel, with `height` pixels from its top to its bottom."""
+        camera = self.viewer.scene.camera
+        camera.center = tuple(self._world(pixel))
+        camera.zoom = self.viewer.canvas.size[0] / height / self.desk.data.raw.value.scale[-1]
+
+    def on_canvas(self, pixel: Pixel) -> QPointF:
+        camera = self.viewer.scene.camera
+        y, x = (self._world(pixel) - camera.center[-2:]) * camera.zoom + np.divide(self.viewer.canvas.size, 2)
+        return QPointF(round(x), round(y))
+
+    def screenshot(self) -> np.ndarray:
+        """The whole window, as uint8 (y, x, 3)."""
+        image = self.window.grab().toImage().convertToFormat(QImage.Format.Format_RGBX8888)
+        pixels = np.frombuffer(image.constBits().asstring(image.sizeInBytes()), np.uint8)
+        return pixels.reshape(image.height(), image.width(), 4)[..., :3]
+
+    def _world(self, pixel: Pixel) -> np.ndarray:
+        self.desk.data.settle()
+        anchor = self.desk.context.anchor
+        if anchor is None:
+            raise LookupError("There is no raw image to point at.")
+        world = anchor.layer.data_to_world(anchor.to_data((0, *pixel)[-len(anchor.image.shape) :], 0))
+        return np.array([world[anchor.axes.index(axis)] for axis in "yx"])
+
+    def _mouse(self, kind: QEvent.Type, pixel: Pixel, changed: Any, held: Any) -> None:
+        point = self.on_canvas(pixel)
+        on_screen = QPointF(self.canvas.mapToGlobal(point.toPoint()))
+        QApplication.sendEvent(self.canvas, QMouseEvent(kind, point, on_screen, changed, held, _PLAIN))
+        if kind == QEvent.Type.MouseMove:
+            # napari hears of moves through a timer.
+            self.wait(0.02)
