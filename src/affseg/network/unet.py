@@ -1,6 +1,7 @@
 """A residual U-Net for two or three spatial axes, with one head for each kind of output."""
 
 import math
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor, nn
@@ -44,6 +45,17 @@ class UNet(nn.Module):
         for up, block in zip(reversed(self.up), reversed(self.decoder), strict=True):
             features = block(up(features) + skips.pop())
         return _channels_to_space(self.boundary_head(features), self.stem_factors), self.descriptor_head(features)
+
+    @torch.no_grad()
+    def calibrate(self, batches: Sequence[Tensor]) -> None:
+        """Measure batch norm's statistics anew. Those of averaged weights are not the average of the statistics."""
+        norms = [layer for layer in self.modules() if isinstance(layer, nn.BatchNorm2d | nn.BatchNorm3d)]
+        self.train()
+        for count, raw in enumerate(batches, 1):
+            for norm in norms:
+                norm.momentum = 1 / count
+            self(raw)
+        self.eval()
 
     def hidden_kernels(self) -> list[nn.Parameter]:
         """The kernels of the convolutions between the stem and the heads."""

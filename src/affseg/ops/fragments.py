@@ -14,7 +14,7 @@ from affseg.geometry import Shape
 
 Seeding = Literal["distance", "mutex"]
 
-#: Seeds lie where `insideness` is above this.
+#: Seeds lie where the affinities are above this.
 _CORE = 0.7
 #: In pixels. Two maxima of the distance that are closer than about twice this make one seed.
 _SMOOTHING = 1.5
@@ -53,7 +53,8 @@ def make_fragments(
 ) -> np.ndarray:
     """Cut the `foreground` (*space) into fragments, which with `by_plane` each lie in one plane of a volume.
 
-    Seeds are the maxima of the distance from the boundaries, or the segments of a mutex watershed (Wolf et al. 2018).
+    Seeds are the maxima of the distance from the boundaries, which must have been grown to have a width. Or they are
+    the segments of a mutex watershed (Wolf et al. 2018), which is slower, and exact even for objects one voxel thin.
     Returns uint64 (*space): 0 outside the foreground, and otherwise ids from 1 without gaps.
     """
     if not (by_plane and foreground.ndim == 3):
@@ -77,10 +78,10 @@ def _flooded(affinities: np.ndarray, offsets: Sequence[Shape], foreground: np.nd
     if not foreground.any():
         return np.zeros(foreground.shape, np.uint64)
     inside = insideness(affinities, offsets, in_plane=False)
-    core = foreground & (inside > _CORE)
     if seeding == "mutex":
-        seeds = _mutex_seeds(affinities, offsets, core)
+        seeds = _mutex_seeds(affinities, offsets, foreground)
     else:
+        core = foreground & (inside > _CORE)
         depth = _depth(core)
         seeds = segmentation.label(core & _is_maximum(depth), connectivity=1)
         inside += _DEPTH_WEIGHT * depth
@@ -108,10 +109,16 @@ def _is_maximum(values: np.ndarray) -> np.ndarray:
     return values == highest
 
 
-def _mutex_seeds(affinities: np.ndarray, offsets: Sequence[Shape], core: np.ndarray) -> np.ndarray:
-    ndim = core.ndim
+def _mutex_seeds(affinities: np.ndarray, offsets: Sequence[Shape], foreground: np.ndarray) -> np.ndarray:
+    ndim, core = foreground.ndim, np.zeros_like(foreground)
+    # Voxels without one strong edge are left to the flood: in a membrane they would gather into false fragments.
+    for axis in range(ndim):
+        is_strong, ends = np.moveaxis(affinities[axis], axis, 0)[1:] > _CORE, np.moveaxis(core, axis, 0)
+        ends[1:] |= is_strong
+        ends[:-1] |= is_strong
+    core &= foreground
     # The nearest neighbours repel as well as attract: a clear boundary then holds without a long edge across it.
     weights = np.concatenate([affinities[:ndim], np.float32(1 + _MUTEX_BIAS) - affinities])
-    seeds = segmentation.mutex_watershed(weights, [*offsets[:ndim], *offsets], ndim, strides=[2] * ndim, mask=core)
+    seeds = segmentation.mutex_watershed(weights, [*offsets[:ndim], *offsets], ndim, mask=core)
     seeds[(np.bincount(seeds.ravel().view(np.int64)) < _SMALLEST_MUTEX_SEED)[seeds]] = 0
     return renumber(seeds)

@@ -43,17 +43,20 @@ def choose_settings(facts: DataFacts, choices: Choices, *, accelerated: bool = F
     ndim = 3 if is_volume and not by_plane else 2
     spacing = (facts.plane_spacing, 1.0, 1.0)[-ndim:]
     thick = ndim == 3 and choices.get("data.thick_planes", spacing[0] > 3)
+    grown = choices.get("targets.grow_boundary", int(facts.diameter >= 8))
     derived = {
         "data.objects_fill": facts.objects_fill,
         "data.thick_planes": thick,
         "data.percentiles": (1.0, 99.0) if facts.objects_fill else (1.0, 99.8),
         **_network(facts, spacing, choices),
         "targets.long_offsets": _long_offsets(facts, spacing),
-        "targets.grow_boundary": int(facts.diameter >= 8),
+        "targets.grow_boundary": grown,
+        "targets.contact_weight": 1.0 if facts.objects_fill else 4.0,
         "targets.descriptor_sigma": float(f"{min(max(facts.diameter / 3, 2), 12) * facts.voxel_size[-1]:.2g}"),
         "augment.slips": thick,
         "augment.missing": thick,
         "training.batch": (4 if ndim == 2 else 2) * (4 if accelerated else 1),
+        "segment.seeds": "distance" if grown else "mutex",
         "segment.threshold": untuned_threshold(facts.objects_fill),
         "segment.min_size": facts.small_object // 4,
     }

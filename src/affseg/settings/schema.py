@@ -94,7 +94,7 @@ class TargetSettings(Section):
     )
     balance: bool = _setting(False, "Balance classes", "Give rare boundaries as much weight as common insides.")
     contact_weight: float = _setting(
-        1.0, "Contacts", "How much more an edge between two objects counts than any other.", ge=1, le=100
+        4.0, "Contacts", "How much more an edge between two objects counts than any other.", derived=True, ge=1, le=100
     )
     loss: Literal["bce", "mse"] = _setting("bce", "Loss", "Binary cross-entropy, or mean squared error.")
     short_weight: float = _setting(1.0, "Short affinities", "Loss weight of the nearest neighbours.", gt=0, le=100)
@@ -142,7 +142,7 @@ class TrainingSettings(Section):
     batch: int = _setting(4, "Batch size", "Patches that pass through the network at once.", derived=True, ge=1, le=256)
     accumulate: int = _setting(1, "Accumulate", "Batches whose gradients add up to one step.", ge=1, le=256)
     min_labelled: float = _setting(
-        0.05, "Least labelled share", "A patch with less of it labelled than this is drawn again.", ge=0, le=1
+        0.05, "Least labelled share", "A patch with less of it labelled than this is drawn less often.", ge=0, le=1
     )
     optimiser: Literal["muon", "adamw", "adam", "radam", "sgd"] = _setting(
         "muon", "Optimiser", "How weights are updated. Muon needs about half as many steps as the others."
@@ -199,7 +199,8 @@ class SegmentSettings(Section):
         "distance",
         "Fragment seeds",
         "Fragments grow from the points farthest from a boundary, or from the segments of a mutex watershed, "
-        "which is several times slower.",
+        "which is several times slower but needs no grown boundaries.",
+        derived=True,
     )
     min_size: int = _setting(
         8,

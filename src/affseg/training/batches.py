@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from affseg.network.devices import memory_format
 from affseg.network.losses import Targets
 from affseg.ops.affinities import affinities, balance, grow_boundaries, known_edges, neighbours
 from affseg.ops.descriptors import known_descriptors, shape_descriptors
@@ -61,6 +62,7 @@ class Batches:
         patches, labels = self.augmenter(
             torch.from_numpy(raw).to(self._device), torch.from_numpy(codes).to(self._device), rng
         )
+        patches = patches.contiguous(memory_format=memory_format(self._device, self._settings.ndim))
         return patches, make_targets(labels, self._settings, self._voxel_size, sparse=self._sparse)
 
     def crops(self, number: int) -> _Crops:

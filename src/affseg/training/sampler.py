@@ -64,28 +64,24 @@ class Sampler:
     def draw(
         self, rng: np.random.Generator, patch: Shape, crop: Shape, min_labelled: float
     ) -> tuple[np.ndarray, np.ndarray]:
-        """Raw (channels, *crop) and codes (*crop) around a patch of which `min_labelled` is known, if one is found.
+        """Raw (channels, *crop) and codes (*crop) around a patch. A 2D patch of a volume is cut from one plane.
 
-        A 2D patch of a volume is cut from one plane.
+        A patch of which less than `min_labelled` is known is mostly drawn again; not always, or a small object on
+        its own would never be learned.
         """
-        best: tuple[float, np.ndarray, np.ndarray] | None = None
+        fresh = self.fresh if self.fresh and rng.random() < _FRESH_SHARE else None
         margin = [(c - p) // 2 for c, p in zip(crop, patch, strict=True)]
         for _ in range(_TRIES):
-            number, sample, box = self.place(rng, patch)
+            number, sample, box = self._place(rng, patch, fresh or self.spots)
             raw, codes = self.cache.read(number, sample, box.grow([0, *margin][-len(box.shape) :]))
             raw, codes = raw.reshape(-1, *crop), codes.reshape(crop)
-            labelled = float(np.mean(codes[Box.at(margin, patch).slices] >= 0))
-            if best is None or labelled > best[0]:
-                best = labelled, raw, codes
-            if labelled >= min_labelled:
+            if fresh or np.mean(codes[Box.at(margin, patch).slices] >= 0) >= min_labelled * rng.random():
                 break
-        assert best is not None
-        return best[1:]
+        return raw, codes
 
-    def place(self, rng: np.random.Generator, patch: Shape) -> BlockKey:
+    def _place(self, rng: np.random.Generator, patch: Shape, spots: Spots) -> BlockKey:
         """The pair, sample and box of a patch that has a labelled spot near its middle."""
-        fresh = self.fresh
-        number, sample, *corner = (fresh if fresh and rng.random() < _FRESH_SHARE else self.spots).draw(rng)
+        number, sample, *corner = spots.draw(rng)
         shape = (1, *patch)[-len(corner) :]
         jitter = rng.integers(-(np.array(shape) // 4), np.array(shape) // 4 + 1)
         centre = np.add(corner, (0, SPOT // 2, SPOT // 2)[-len(corner) :]) + jitter

@@ -4,6 +4,7 @@ import contextlib
 import copy
 import math
 import threading
+from collections import deque
 from collections.abc import Mapping
 
 import torch
@@ -12,7 +13,7 @@ from torch import Tensor
 from affseg.errors import TrainingError
 from affseg.geometry import format_shape, round_up
 from affseg.network import unet
-from affseg.network.devices import fast_dtype, is_out_of_memory, memory_format, on_device
+from affseg.network.devices import fast_dtype, is_out_of_memory, on_device
 from affseg.network.losses import total_loss
 from affseg.network.model import Model, ModelInfo
 from affseg.progress import Watcher
@@ -26,6 +27,8 @@ from affseg.training.sampler import Sampler
 _WARM_UP_STEPS = 10
 _FINAL_RATE = 0.01
 _SHORTEST_MEMORY = 200
+#: The last batches, on which batch norm is measured for the averaged weights, by the network's spatial axes.
+_CALIBRATION_BATCHES = {2: 8, 3: 3}
 
 
 class Trainer:
@@ -45,6 +48,8 @@ class Trainer:
         self._dtype = fast_dtype(device) if settings.training.mixed_precision else None
         self._scaler = torch.amp.GradScaler("cuda", enabled=self._dtype == torch.float16)
         self._batches = Batches(sampler, settings, device)
+        self._recent: deque[Tensor] = deque(maxlen=_CALIBRATION_BATCHES[settings.ndim])
+        self._frozen: Model | None = None
 
     @property
     def settings(self) -> Settings:
@@ -56,23 +61,31 @@ class Trainer:
         self.learning_rate = learning_rate(options, self.steps, budget_used)
         for group in self._optimiser.param_groups:
             group["lr"] = self.learning_rate
-        while (loss := self._gradients()) is None:
+        while (outcome := self._gradients()) is None:
             self._shrink()
+        loss, raw = outcome
         self._scaler.step(self._optimiser)
         self._scaler.update()
         with self._averaging:
             torch._foreach_lerp_(
                 self._mean, self._live, 1 / (1 + options.averaging * (self.steps - self._averaged_from))
             )
+            self._recent.append(raw)
             self.steps += 1
         return loss
 
     def freeze(self) -> Model:
         """A copy of the averaged weights. Any thread may ask for one."""
         with self._averaging:
+            frozen, info = self._frozen, self.info.model_copy(update={"step": self.steps})
+            if frozen and frozen.info.step == self.steps:
+                return Model(info, frozen.network.state_dict(), self.device)
             weights = {name: tensor.clone() for name, tensor in self._averaged.state_dict().items()}
-            info = self.info.model_copy(update={"step": self.steps})
-        return Model(info, weights, self.device)
+            recent = list(self._recent)
+        model = Model(info, weights, self.device)
+        model.network.calibrate(recent)
+        self._frozen = model
+        return model
 
     def change(self, choices: Mapping[str, object]) -> None:
         """Go on with other settings for the data path or the watershed."""
@@ -111,13 +124,15 @@ class Trainer:
             laid_out = torch.empty_like(parameters[int(index)]).copy_(tensor) if tensor.ndim else tensor
             state["state"].setdefault(int(index), {})[key] = laid_out
         self._optimiser.load_state_dict(state)
-        self.steps = steps
+        self.steps, self._frozen, count = steps, None, self.settings.training.accumulate
+        last = range(1, steps + 1)[-_CALIBRATION_BATCHES[self.settings.ndim] :]
+        self._recent.extend(self._batches.get(step * count - 1)[0] for step in last)
 
     def close(self) -> None:
         self._batches.close()
 
-    def _gradients(self) -> Tensor | None:
-        """Compute the gradients of one step, and return its loss; None if memory ran out."""
+    def _gradients(self) -> tuple[Tensor, Tensor] | None:
+        """Compute the gradients of one step, and return its loss and its last batch; None if memory ran out."""
         settings, count = self.settings, self.settings.training.accumulate
         self._optimiser.zero_grad()
         losses = []
@@ -125,7 +140,7 @@ class Trainer:
             for part in range(count):
                 raw, targets = self._batches.get(self.steps * count + part)
                 with torch.autocast(self.device.type, self._dtype) if self._dtype else contextlib.nullcontext():
-                    outputs = self.network(raw.contiguous(memory_format=memory_format(self.device, settings.ndim)))
+                    outputs = self.network(raw)
                 loss = total_loss(outputs[0], outputs[1], targets, settings) / count
                 self._scaler.scale(loss).backward()
                 losses.append(loss.detach())
@@ -133,7 +148,7 @@ class Trainer:
             if not is_out_of_memory(error):
                 raise
             return None
-        return torch.stack(losses).sum()
+        return torch.stack(losses).sum(), raw
 
     def _shrink(self) -> None:
         options = self.settings.training
