@@ -69,7 +69,7 @@ def test_a_volume_is_previewed_on_the_plane_in_view_and_segmented_in_3d(open_rob
     ranges = viewer.dims.range
     robot.train_until(lambda: desk.bench.previewed and robot.heard(Validated))
     viewer.dims.set_current_step(0, 8)
-    robot.wait_until(lambda: desk.bench.previewed.box.start[0] == 8)
+    robot.see_all()
     np.testing.assert_allclose(viewer.layers["live outlines"].data_to_world((0, 0, 0)), raw.data_to_world((8, 0, 0)))
     robot.click(desk.train.snapshots.take)
     robot.wait_until(lambda: robot.heard(SnapshotTaken))

@@ -25,7 +25,7 @@ class Desk(QWidget):
         self.data = DataSection(context)
         self.annotate = AnnotateSection(context, self.data, guides)
         self.train = TrainSection(context, self.data, self.live)
-        self.segment = SegmentSection(context, self.live)
+        self.segment = SegmentSection(context, self.data, self.live)
         layout = QVBoxLayout(self)
         layout.setContentsMargins(4, 0, 6, 0)
         layout.setSpacing(7)

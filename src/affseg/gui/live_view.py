@@ -51,6 +51,8 @@ class LiveView:
         for role in (OUTLINES, AFFINITIES):
             self._context.outputs.set_visible(role, role in self.mode.value)
         self._guides.set("preview", [])
+        if self.mode.value and (shown := self._context.bench.previewed):
+            self._draw(shown)
 
     def _follow(self, kind: str, event: object) -> None:
         context = self._context

@@ -11,6 +11,7 @@ from qtpy.QtWidgets import QFileDialog, QLabel, QProgressBar
 from affseg.gui import snapshot_viewer
 from affseg.gui.arrays import as_colours, sliceable
 from affseg.gui.context import Context
+from affseg.gui.data_section import DataSection
 from affseg.gui.forms import SettingsForm
 from affseg.gui.live_view import LiveView
 from affseg.gui.widgets import Button, Choice, Fold, Section, Slider, Text, column, row
@@ -27,9 +28,9 @@ _BYTES = {"contrast_limits": (0, 255)}
 
 
 class SegmentSection(Section):
-    def __init__(self, context: Context, live: LiveView) -> None:
+    def __init__(self, context: Context, data: DataSection, live: LiveView) -> None:
         super().__init__()
-        self._context, self._live = context, live
+        self._context, self._data = context, data
         self._tuned: float = FIELDS[THRESHOLD].default
         self._objects: Labels | None = None
         self._is_touched_up = False
@@ -71,8 +72,9 @@ class SegmentSection(Section):
                 self._context.bench.save_result(path, self._objects)
 
     def _segment(self, *, whole: bool) -> None:
-        context = self._context
-        if target := (context.anchor and context.anchor.image) if whole else context.view:
+        self._data.settle()
+        context, anchor = self._context, self._context.anchor
+        if anchor and (target := anchor.image if whole else anchor.view(context.viewer)):
             with context.reporting():
                 context.bench.segment(target)
                 self.progress.setRange(0, 0)

@@ -99,8 +99,6 @@ class Preview:
                 fresh = self._segment(view, model, watcher)
                 seen_view, seen_version, step = view, version, model.info.step
             else:
-                # Outlines that come back into view, after the preview was off, may have been taken away.
-                seen_view = seen_view if view else None
                 time.sleep(0.02)
                 continue
             self._shown = fresh = with_stable_ids(fresh, shown)
