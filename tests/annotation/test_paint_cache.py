@@ -75,6 +75,15 @@ def test_writing_back_a_whole_plane_touches_only_the_chunks_that_changed():
     assert cache.stored_boxes() == [Box((1, 4, 5), (2, 8, 10))]
 
 
+def test_the_first_plane_which_napari_reads_at_every_touch_is_kept_current_and_not_copied():
+    cache, _, _ = cache_in({})
+    first = cache[0]
+    cache[:, 2, 3], cache[[0, 1], [9, 9], [12, 0]] = 5, 6
+    assert np.shares_memory(first, cache[0])
+    np.testing.assert_array_equal(first, cache[0, :, :])
+    assert not first.flags.writeable
+
+
 def test_nothing_is_lost_when_memory_is_short(monkeypatch):
     monkeypatch.setattr(paint_cache, "_MEMORY_BUDGET", 200)
     (cache, stored, _), expected = cache_in({}), np.arange(np.prod(SHAPE)).reshape(SHAPE)

@@ -18,14 +18,14 @@ def test_every_patch_holds_labels_however_few_there_are():
     assert set(drawn) == {1, 210, 400}
 
 
-def test_near_empty_patches_are_drawn_less_often():
+def test_near_empty_patches_are_drawn_less_often_but_not_never():
     raw, labels = discs()
     labels[(labels != 10) & (labels != 55)] = 0
     labels[:96, :96] = 10
     sampler = material_of(pair_of(raw, labels, sparse=True), ALL)[0].sampler
     rng = np.random.default_rng(0)
     usual, strict = (sum(55 in sampler.draw(rng, (48, 48), (48, 48), n)[1] for _ in range(500)) for n in (0, 0.6))
-    assert strict < 0.6 * usual
+    assert 0 < strict < 0.6 * usual
 
 
 def test_a_2d_patch_of_a_volume_comes_from_a_labelled_plane():

@@ -71,7 +71,7 @@ def test_a_stroke_and_its_undo_reach_the_trainer_and_the_disk(painting, drawn):
         step6=lambda: after(layer.undo),
         step8=lambda: after(layer.redo),
     )
-    session = session_on(painting, {"training.batch": 8, "training.min_labelled": 0}, steps=10).run(actions)
+    session = session_on(painting, {"training.batch": 8}, steps=10).run(actions)
     seen = [set().union(*drawn[start : start + 16]) & {7, UNFINISHED} for start in range(0, 80, 16)]
     assert seen == [set(), {UNFINISHED}, {7}, set(), {UNFINISHED}]
     assert on_disk == [7, 0, 7]
@@ -92,6 +92,18 @@ def test_fresh_strokes_are_drawn_more_often_for_a_while():
     assert share_on_stroke() > max(0.15, 5 * usual)
     learned.age(10_000)
     assert share_on_stroke() == usual
+
+
+def test_only_edits_near_held_back_cells_renew_what_is_scored():
+    labels = np.stack([LABELS, LABELS * 0])
+    learned, _ = material_of(pair_of(np.stack([RAW] * 2), labels, sparse=True, axes="syx"))
+    validator, (_, _, held) = learned.validator, learned.held_boxes[0]
+    learned.absorb([(0, 1, held)], step=1)
+    assert learned.validator is validator
+    erased = len(np.unique(labels[0][held.slices])) - 1
+    labels[0][held.slices] = 0
+    learned.absorb([(0, 0, held)], step=2)
+    assert learned.validator.objects == validator.objects - erased
 
 
 def test_with_the_last_object_undone_training_waits_for_the_next(painting, drawn):

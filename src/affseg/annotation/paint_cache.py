@@ -1,10 +1,12 @@
 """A write-back cache that lets napari paint on a zarr array at the speed of numpy."""
 
+import itertools
 import threading
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
+from scipy import ndimage
 
 from affseg.geometry import Box, Shape
 from affseg.store.zarr_read import stored_boxes
@@ -30,10 +32,13 @@ class PaintCache:
         self._occupied = set(stored_boxes(stored) or ())
         self._chunks: dict[Box, np.ndarray] = {}
         self._unsaved: set[Box] = set()
+        self._first_plane: np.ndarray | None = None
         self._lock, self._flushing = threading.RLock(), threading.Lock()
 
     def __getitem__(self, index: Any) -> np.ndarray:
         with self._lock:
+            if isinstance(index, int) and index == 0:
+                return self._live_first_plane()
             if points := self._as_points(index):
                 values = np.zeros(points[0].shape, self.dtype)
                 for cell, chosen, local in self._by_chunk(points):
@@ -46,6 +51,9 @@ class PaintCache:
         with self._lock:
             points = self._as_points(index)
             change = self._write_points(points, values) if points else self._write_box(*self._as_box(index), values)
+            if change and self._first_plane is not None and change[0].start[0] == 0:
+                part = change[0] & Box.of_shape(self._first_plane.shape)
+                self._first_plane[part.slices] = self._read(part)
         if change:
             self._on_edit(*change)
 
@@ -69,6 +77,14 @@ class PaintCache:
                     if np.array_equal(content, self._chunks[cell]):
                         self._unsaved.discard(cell)
 
+    def _live_first_plane(self) -> np.ndarray:
+        """napari reads `data[0]` at every touch of the brush, only for its type. Like numpy, this copies nothing."""
+        if self._first_plane is None:
+            self._first_plane = self._read(Box.of_shape((1, *self.shape[1:])))
+        view = self._first_plane[0]
+        view.flags.writeable = False
+        return view
+
     def _write_points(self, points: list[np.ndarray], values: Any) -> _Change | None:
         values = np.broadcast_to(np.asarray(values, self.dtype), points[0].shape)
         changed = np.zeros(values.shape, bool)
@@ -76,7 +92,10 @@ class PaintCache:
             changed[chosen] = differs = self._chunk(cell)[local] != values[chosen]
             if differs.any():
                 self._writable(cell)[local] = values[chosen]
-        return (_around(along[changed] for along in points), values[changed]) if changed.any() else None
+        if not changed.any():
+            return None
+        start, stop = zip(*((int(p[changed].min()), int(p[changed].max()) + 1) for p in points), strict=True)
+        return Box(start, stop), values[changed]
 
     def _write_box(self, box: Box, rest: tuple[Any, ...], values: Any) -> _Change | None:
         """napari writes back the whole box around a brush or a fill, of which most chunks may be as they were."""
@@ -86,19 +105,24 @@ class PaintCache:
         changed = after != before
         if not changed.any():
             return None
-        for cell in box.cells(self._grid):
-            part = cell & box
-            if changed[part.within(box)].any():
-                self._writable(cell)[part.within(cell)] = after[part.within(box)]
-        others = (tuple(other for other in range(self.ndim) if other != axis) for axis in range(self.ndim))
-        return _around(np.flatnonzero(changed.any(axes)) for axes in others).shift(box.start), after[changed]
+        for cell, in_cell, in_box in self._cut(box):
+            if changed[in_box].any():
+                self._writable(cell)[in_cell] = after[in_box]
+        (around,) = ndimage.find_objects(changed.view(np.uint8), 1)
+        return Box.of_slices(around, changed.shape).shift(box.start), after[changed]
 
     def _read(self, box: Box) -> np.ndarray:
         values = np.zeros(box.shape, self.dtype)
-        for cell in self._occupied.intersection(box.cells(self._grid)):
-            part = cell & box
-            values[part.within(box)] = self._chunk(cell)[part.within(cell)]
+        for cell, in_cell, in_box in self._cut(box):
+            if cell in self._occupied:
+                values[in_box] = self._chunk(cell)[in_cell]
         return values
+
+    def _cut(self, box: Box) -> Iterator[tuple[Box, tuple[slice, ...], tuple[slice, ...]]]:
+        """Each chunk that `box` meets, with the slices that cut their overlap from the chunk and from the box."""
+        for overlap in itertools.product(*map(_overlaps, box.start, box.stop, self._grid)):
+            start, stop, in_cell, in_box = zip(*overlap, strict=True)
+            yield Box(start, stop), in_cell, in_box
 
     def _chunk(self, cell: Box) -> np.ndarray:
         if (chunk := self._chunks.pop(cell, None)) is None:
@@ -119,7 +143,7 @@ class PaintCache:
     def _as_points(self, index: Any) -> list[np.ndarray] | None:
         """The coordinates, if `index` lists single voxels. They may lie too far apart to read the box around them."""
         parts = _parts(index)
-        if len(parts) != self.ndim or not any(map(np.ndim, parts)) or not all(map(_is_coordinate, parts)):
+        if len(parts) != self.ndim or not all(map(_is_coordinate, parts)) or not any(map(np.ndim, parts)):
             return None
         return [_wrapped(along, n) for along, n in zip(np.broadcast_arrays(*parts), self.shape, strict=True)]
 
@@ -169,9 +193,11 @@ def _span(part: Any, length: int) -> tuple[int, int, Any]:
     return low, high + 1, along - low
 
 
-def _around(coordinates: Iterable[np.ndarray]) -> Box:
-    start, stop = zip(*((int(along.min()), int(along.max()) + 1) for along in coordinates), strict=True)
-    return Box(start, stop)
+def _overlaps(start: int, stop: int, size: int) -> Iterator[tuple[int, int, slice, slice]]:
+    """`PaintCache._cut` along one axis, whose chunks have this `size`."""
+    for first in range(start - start % size, stop, size):
+        low, high = max(first, start), min(first + size, stop)
+        yield first, first + size, slice(low - first, high - first), slice(low - start, high - start)
 
 
 def _wrapped(coordinates: np.ndarray, length: int) -> np.ndarray:

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from affseg.annotation.paint_cache import PaintCache
-from affseg.annotation.pair import Pair, split_box
+from affseg.annotation.pair import Pair
 from affseg.annotation.survey import block_grid
 from affseg.errors import InputError
 from affseg.geometry import Box, format_shape
@@ -85,7 +85,7 @@ class Painting:
             self.known.flush()
 
     def _edited(self, box: Box, values: np.ndarray) -> set[tuple[int, Box]]:
-        samples, space = split_box(self.pair.labels, box)
+        samples, space = self.pair.labels.split_box(box)
         places = {(sample, space) for sample in samples}
         with self._lock:
             self._edits |= places

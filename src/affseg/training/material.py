@@ -89,7 +89,7 @@ class Material:
         for key in strokes:
             self._survey.read(key)
         self.cache.forget_labels(strokes)
-        self._validator = self._validator if self._given else None
+        was_held = self.held_back.held
         try:
             self.facts = self._survey.facts()
             self._decide_held_back()
@@ -100,6 +100,8 @@ class Material:
             self.is_empty = False
             self._fresh += [(step, (number, sample, box)) for (number, sample, _), box in strokes.items()]
             self._update_fresh(step)
+        if self.held_back.held != was_held or self._touches_held_back(strokes):
+            self._validator = None
 
     def age(self, step: int) -> None:
         """Let strokes that have been learned for long enough count as any other."""
@@ -109,6 +111,14 @@ class Material:
     def _update_fresh(self, step: int) -> None:
         self._fresh = [(since, place) for since, place in self._fresh[-_MOST_FRESH:] if since + _FRESH_STEPS >= step]
         self.sampler.fresh = self.sampler.spots.near(place for _, place in self._fresh)
+
+    def _touches_held_back(self, strokes: dict[BlockKey, Box]) -> bool:
+        """Whether any lies in a held-back cell, or within a cell's width of one, where its objects may reach."""
+        return any(
+            key[:2] == (number, sample) and (box & held.grow(held.shape)).size
+            for number, sample, held in self.held_boxes
+            for key, box in strokes.items()
+        )
 
     def _decide_held_back(self) -> None:
         self.held_back = holdback.decide_new_cells(self.held_back, self._survey, self._share)
