@@ -23,7 +23,7 @@ from affseg import simulation
 from affseg.gui.launch import open_window
 from affseg.gui.live_view import OUTLINES
 
-TRAINING_SECONDS = 20
+TRAINING_SECONDS = 15
 HUGE = (1000, 4096, 4096)
 
 
@@ -54,11 +54,13 @@ def timer_gaps(robot: Robot) -> tuple[np.ndarray, float]:
 def pan_delays(robot: Robot) -> list[float]:
     """Seconds from each pan until a 512 x 512 view is outlined. The image is the sample, tiled to make room to pan."""
     desk, sample = robot.desk, robot.desk.data.raw.value
-    robot.viewer.add_image(np.tile(simulation.epithelium().raw, (3, 3)), name="tiled", scale=sample.scale)
+    robot.viewer.add_image(
+        np.tile(simulation.epithelium().raw, (3, 3)), name="tiled", scale=sample.scale, units=sample.units
+    )
     robot.pick(desk.data.raw, "tiled")
     delays = []
     for centre in [(700, 700), (400, 900), (1000, 500), (600, 1100), (1100, 1100), (400, 400)]:
-        robot.wait(3)
+        robot.wait(2)
         moved = time.perf_counter()
         robot.look_at(centre, 512 * robot.viewer.canvas.size[0] / min(robot.viewer.canvas.size))
         robot.wait_for_outlines()
@@ -66,11 +68,13 @@ def pan_delays(robot: Robot) -> list[float]:
     return delays
 
 
-def stroke_seconds(layer) -> float:
+def stroke_seconds(robot: Robot, layer) -> float:
     """The median time of a stroke 300 pixels long, painted pixel by pixel without time to draw in between."""
     times, plane = [], layer.data.shape[0] // 2
-    layer.brush_size = 10
-    for number in range(9):
+    robot.viewer.dims.set_current_step(0, plane)
+    # Until a layer has been drawn once, napari redraws all of it at every dab.
+    robot.screenshot()
+    for number in range(5):
         start = time.perf_counter()
         with layer.block_history():
             for x in range(1900, 2200):
@@ -84,10 +88,8 @@ def stroke_times(folder: Path) -> tuple[float, float]:
     zarr.create_array(folder / "huge.zarr", shape=HUGE, dtype="u1", chunks=(1, 1024, 1024))
     with Robot(*open_window(raw=affseg.open_image(folder / "huge.zarr"))) as robot:
         robot.start_annotating()
-        robot.viewer.dims.set_current_step(0, HUGE[0] // 2)
-        ours = stroke_seconds(robot.desk.data.paint_layers.ids)
-        robot.viewer.dims.set_current_step(0, 1)
-        return ours, stroke_seconds(robot.viewer.add_labels(np.zeros((3, *HUGE[1:]), np.uint32)))
+        ours = stroke_seconds(robot, robot.desk.data.paint_layers.ids)
+        return ours, stroke_seconds(robot, robot.viewer.add_labels(np.zeros((3, *HUGE[1:]), np.uint32)))
 
 
 def main() -> None:

@@ -1,5 +1,6 @@
 """The reader, the writers and the samples, through napari's own calls. None of this needs a window."""
 
+import npe2
 import numpy as np
 import pytest
 import tifffile
@@ -10,6 +11,7 @@ import affseg
 from affseg.gui.anchor import Anchor
 from affseg.gui.layers import image_of, labels_of
 from affseg.gui.reader import get_reader
+from affseg.gui.writer import write_image
 
 from helpers import cells, nuclei, write_zarr
 
@@ -18,6 +20,7 @@ PLUGIN = "napari-affseg"
 
 @pytest.fixture
 def viewer():
+    npe2.PluginManager.instance().discover()
     return ViewerModel()
 
 
@@ -33,7 +36,8 @@ def test_a_container_opens_as_layers_in_their_place(viewer, tmp_path, zarr_forma
     np.testing.assert_array_equal(raw.data, nuclei().raw)
     np.testing.assert_array_equal(labels_of(labels).read(), nuclei().labels[2:, 10:])
     assert labels_of(labels).source.path == str(path / "labels")
-    assert not labels.editable
+    with pytest.raises(affseg.InputError, match="Start annotating"):
+        labels.paint((3, 20, 20), 99)
 
 
 def test_channels_open_as_layers_of_which_any_stands_for_the_image(viewer, tmp_path):
@@ -71,7 +75,7 @@ def test_a_layer_is_not_written_over_the_file_that_it_is_read_from(viewer, tmp_p
     path = write_zarr(tmp_path / "raw.zarr", cells().raw)
     (layer,) = viewer.open(path, plugin=PLUGIN)
     with pytest.raises(affseg.InputError):
-        layer.save(str(path), plugin=PLUGIN)
+        write_image(str(path), *layer.as_layer_data_tuple()[:2])
     np.testing.assert_array_equal(zarr.open_array(path), cells().raw)
 
 

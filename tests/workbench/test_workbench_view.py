@@ -2,20 +2,23 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+import torch
 
 from affseg.geometry import Box
 from affseg.inference import view
 from affseg.inference.whole import predictor_for
+from affseg.network.model import load_model
 from affseg.progress import UNWATCHED
 from affseg.store.opening import as_image
-from affseg.workbench.applying import ready_model
 
 from helpers import cells
 
 
 @pytest.fixture
 def predictor(trained):
-    return predictor_for(ready_model(trained, {}, "cpu"), as_image(cells().raw), UNWATCHED)
+    return predictor_for(
+        load_model(trained / "best.safetensors", torch.device("cpu")), as_image(cells().raw), UNWATCHED
+    )
 
 
 def test_objects_keep_their_ids_when_the_view_moves_and_no_two_share_one(predictor):

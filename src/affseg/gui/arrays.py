@@ -1,18 +1,22 @@
 """Array-likes that present stored arrays to napari without copying them."""
 
+import math
 from typing import Any
 
 import dask.array
 import numpy as np
 
+from affseg.errors import InputError
+
 
 class Rearranged:
     """`array`, whose axes are `axes`, seen with the axes `wanted`; those that it lacks have length 1."""
 
-    def __init__(self, array: Any, axes: str, wanted: str) -> None:
-        self._array, self._axes, self._wanted = array, axes, wanted
+    def __init__(self, array: Any, axes: str, wanted: str, channel: int = 0) -> None:
+        """Of an axis that is not wanted the first element is seen, or of the channels `channel`."""
+        self._array, self._axes, self._wanted, self._fixed = array, axes, wanted, {"c": channel}
         self.shape = tuple(array.shape[axes.index(axis)] if axis in axes else 1 for axis in wanted)
-        self.dtype, self.ndim, self.size = array.dtype, len(wanted), array.size
+        self.dtype, self.ndim, self.size = array.dtype, len(wanted), math.prod(self.shape)
 
     def __getitem__(self, index: Any) -> np.ndarray:
         inner, shown, stored = self._translate(index)
@@ -31,7 +35,15 @@ class Rearranged:
         parts = index if isinstance(index, tuple) else (index,)
         by_axis = dict.fromkeys(self._wanted, slice(None)) | dict(zip(self._wanted, parts, strict=False))
         shown = "".join(axis for axis, part in by_axis.items() if isinstance(part, slice))
-        return tuple(by_axis[axis] for axis in self._axes), shown, "".join(a for a in self._axes if a in shown)
+        inner = tuple(by_axis.get(axis, self._fixed.get(axis, 0)) for axis in self._axes)
+        return inner, shown, "".join(a for a in self._axes if a in shown)
+
+
+class ReadOnly(Rearranged):
+    """A user's file as a layer. Strokes on it would change the file, or through dask would vanish without a word."""
+
+    def __setitem__(self, index: Any, values: Any) -> None:
+        raise InputError("These labels are read from their file. Press 'Start annotating' to paint on a copy.")
 
 
 def rearranged(array: Any, axes: str, wanted: str) -> Any:

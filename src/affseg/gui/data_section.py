@@ -12,6 +12,7 @@ from qtpy.QtWidgets import QCheckBox, QLineEdit
 from affseg.annotation.pair import Pair
 from affseg.errors import InputError
 from affseg.gui.anchor import Anchor
+from affseg.gui.arrays import ReadOnly
 from affseg.gui.context import Context
 from affseg.gui.layers import image_of, labels_of, layer_axes, origin_of
 from affseg.gui.more_images import MoreImages
@@ -157,6 +158,9 @@ class DataSection(Section):
         self._reattach_paintings()
         before = [choice.value for choice in (self.raw, self.labels, self.mask)]
         labels = self._layers(LabelsLayer)
+        for layer in labels.values():
+            if isinstance(layer.data, ReadOnly):
+                layer.editable = False
         self.raw.offer(self._layers(ImageLayer))
         self.mask.offer({"(none)": None} | labels)
         self.labels.offer({"(painted in this project)": None} if self.paint_layers else {"(none yet)": None} | labels)

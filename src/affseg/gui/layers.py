@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from affseg.errors import InputError
-from affseg.gui.arrays import as_colours, rearranged, sliceable
+from affseg.gui.arrays import ReadOnly, as_colours, rearranged, sliceable
 from affseg.store.axes import guess_axes, letters_of, unit_of
 from affseg.store.image import Image, Labels, Raster, Source, StoredArray, standard_axes
 from affseg.store.opening import as_image, as_labels
@@ -31,52 +31,60 @@ class _Origin:
 
 def layers_of(raster: Raster, name: str) -> list[LayerData]:
     """Lazy layers in their place in the world: one for labels, and one for each channel of an image."""
-    axes, leading = standard_axes(raster), raster.samples > 1
-    stored = [raster.stored.array, *raster.stored.coarser_levels]
-
-    def layer(levels: list[Any], kind: str, title: str, **options: Any) -> LayerData:
-        if kind == "labels" and len(levels) == 1 and not isinstance(levels[0], np.ndarray):
-            # napari lets no one paint on multiscale labels, where it would let strokes on a file fail or vanish.
-            levels = [levels[0], levels[0][..., ::2, ::2]]
-        multiscale = len(levels) > 1
-        keywords = {
-            "name": title,
-            "scale": (1,) * leading + raster.voxel_size,
-            "translate": (0,) * leading + raster.offset,
-            "multiscale": multiscale,
-            "metadata": {_ORIGIN: _Origin(raster, levels[0]), **options.pop("metadata", {})},
-            **({"units": ("pixel",) * leading + (raster.unit,) * len(raster.shape)} if raster.unit else {}),
-        }
-        return levels if multiscale else levels[0], keywords | options, kind
-
     if isinstance(raster, Labels):
-        levels = [rearranged(sliceable(level), raster.axes, axes) for level in stored]
-        return [layer([a if a.dtype.kind in "iu" else a.astype(np.int64) for a in levels], "labels", name)]
-    levels = [rearranged(sliceable(level), raster.axes, "c" + axes) for level in stored]
-    if offsets := raster.stored.attributes.get("offsets"):
-        titles = raster.stored.attributes.get("channel_names") or range(len(levels[0]))
-        nearest = sum(np.abs(offset).sum() == 1 for offset in offsets) or 1
-        others = [
-            layer(
-                [a[c] for a in levels],
-                "image",
-                f"{name}: {title}",
-                visible=False,
-                metadata={"offsets": offsets[c : c + 1]},
-            )
-            for c, title in enumerate(titles)
-            if c >= nearest
-        ]
-        colours = [as_colours(a, 0, nearest) for a in levels]
-        return [*others, layer(colours, "image", name, rgb=True, metadata={"offsets": offsets[:nearest]})]
-    if len(levels[0]) == 1:
-        return [layer([a[0] for a in levels], "image", name, rgb=False)]
+        return [_layer(raster, _levels(raster), "labels", name)]
+    if raster.stored.attributes.get("offsets"):
+        return _prediction_layers(raster, name)
+    count = _stored_channels(raster)
+    if count == 1:
+        return [_layer(raster, _levels(raster), "image", name, rgb=False)]
+    style = {"rgb": False, "blending": "additive"}
     return [
-        layer(
-            [a[c] for a in levels], "image", f"{name} [{c}]", rgb=False, blending="additive", colormap=_COLOURS[c % 6]
-        )
-        for c in range(len(levels[0]))
+        _layer(raster, _levels(raster, c), "image", f"{name} [{c}]", colormap=_COLOURS[c % len(_COLOURS)], **style)
+        for c in range(count)
     ]
+
+
+def _prediction_layers(raster: Raster, name: str) -> list[LayerData]:
+    """The nearest affinities as one colour picture, over a hidden layer for each other channel."""
+    offsets = raster.stored.attributes["offsets"]
+    titles = raster.stored.attributes.get("channel_names") or range(_stored_channels(raster))
+    nearest = sum(np.abs(offset).sum() == 1 for offset in offsets) or 1
+    others = [
+        _layer(raster, _levels(raster, c), "image", f"{name}: {title}", offsets[c : c + 1], visible=False, rgb=False)
+        for c, title in enumerate(titles)
+        if c >= nearest
+    ]
+    channels = rearranged(sliceable(raster.stored.array), raster.axes, "c" + standard_axes(raster))
+    return [*others, _layer(raster, [as_colours(channels, 0, nearest)], "image", name, offsets[:nearest], rgb=True)]
+
+
+def _stored_channels(raster: Raster) -> int:
+    return raster.stored.array.shape[raster.axes.index("c")] if "c" in raster.axes else 1
+
+
+def _levels(raster: Raster, channel: int = 0) -> list[Any]:
+    """One channel at each resolution, with the standard axes."""
+    axes, stored = standard_axes(raster), [raster.stored.array, *raster.stored.coarser_levels]
+    if isinstance(raster, Labels) and raster.stored.array.dtype.kind not in "iu":
+        stored = [sliceable(level).astype(np.int64) for level in stored]
+    if len(stored) == 1 and not isinstance(stored[0], np.ndarray):
+        return [ReadOnly(stored[0], raster.axes, axes, channel)]
+    # napari cuts a multiscale layer in two steps, of which the first must read nothing.
+    return [rearranged(sliceable(level), raster.axes, "c" + axes)[channel] for level in stored]
+
+
+def _layer(raster: Raster, levels: list[Any], kind: str, name: str, offsets: Any = None, **style: Any) -> LayerData:
+    leading = raster.samples > 1
+    keywords = {
+        "name": name,
+        "scale": (1,) * leading + raster.voxel_size,
+        "translate": (0,) * leading + raster.offset,
+        "multiscale": len(levels) > 1,
+        "metadata": {_ORIGIN: _Origin(raster, levels[0]), **({"offsets": offsets} if offsets else {})},
+        **({"units": ("pixel",) * leading + (raster.unit,) * len(raster.shape)} if raster.unit else {}),
+    }
+    return levels if len(levels) > 1 else levels[0], keywords | style, kind
 
 
 def image_of(layer: Any, axes: str | None = None, channels: tuple[int, ...] | None = None) -> Image:
