@@ -37,6 +37,20 @@ def test_a_volume_without_a_file_is_copied_into_a_project_that_still_trains_afte
     assert affseg.segment(model, specimen.raw, voxel_size=(4, 1, 1)).shape == specimen.raw.shape
 
 
+def test_a_box_of_one_plane_is_predicted_from_the_planes_around_it_and_keeps_its_place(tmp_path):
+    raw, options = nuclei().raw, {"box": np.s_[5:6, 8:, :], "voxel_size": (4, 1, 1)}
+    model = affseg.train(tmp_path / "a", raw, nuclei().labels, steps=2, settings=TINY, device="cpu")
+    whole = affseg.predict(model, raw, voxel_size=(4, 1, 1)).read()
+    np.testing.assert_allclose(affseg.predict(model, raw, **options).read(), whole[:, 5:6, 8:], atol=1e-4)
+    assert affseg.segment(model, raw, tmp_path / "b.zarr", **options).frame_along("zyx").offset == (20, 8, 0)
+
+
+def test_a_box_is_scored_against_its_part_of_the_truth(trained):
+    scores = affseg.evaluate(affseg.segment(trained, cells().raw, box=np.s_[50:150, 20:]), cells().labels)
+    assert scores.objects == len(np.unique(cells().labels[50:150, 20:]))
+    assert scores.ap50 > 0.5
+
+
 def test_ids_are_not_repeated_between_samples(trained):
     objects = affseg.segment(trained, np.stack([cells().raw] * 2), axes="syx")
     assert objects.samples == 2

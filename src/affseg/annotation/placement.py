@@ -74,16 +74,19 @@ class Placed:
             ratio = self._ratio_at_equal_shape(ratio, own, frame)
             if not has_offset:
                 return np.zeros(ndim), ratio
-        is_resampled = bool((ratio != 1).any())
-        if is_resampled and not (_states(labels, "voxel_size") and _states(image, "voxel_size")):
+        if (ratio != 1).any() and not (_states(labels, "voxel_size") and _states(image, "voxel_size")):
             raise _mismatch(labels, image)
-        corner = np.subtract(converted.offset, frame.offset) / frame.voxel_size if has_offset else np.zeros(ndim)
+        corner = np.subtract(converted.offset, frame.offset) / frame.voxel_size
         if labels.stored.offset_is_centre:
             # Equal offsets on unequal grids come from writers that leave the half voxel out.
             corner = np.where(abs(corner) < 1e-6, 0, corner - (ratio - 1) / 2)
         corner = np.where(ratio == 1, corner.round(), corner)
-        excess, slack = corner + ratio * self._shape - image.shape, np.where(ratio == 1, 0.5, np.maximum(ratio, 1))
-        if (not corner.any() and (excess >= slack).any()) or (not has_offset and (-excess >= slack).any()):
+        excess, slack = ratio * self._shape - image.shape, np.where(ratio == 1, 0.5, np.maximum(ratio, 1))
+        if not has_offset and (abs(excess) < slack).all():
+            return np.zeros(ndim), ratio
+        # With nothing to say that one is a part of the other, a difference in size is a mistake.
+        surrounds = corner.any() and (corner <= 0).all() and (corner + excess >= 0).all()
+        if not (has_offset or surrounds) or (not corner.any() and (excess >= slack).any()):
             raise _mismatch(labels, image)
         return corner, ratio
 

@@ -22,12 +22,7 @@ _UNITS |= {"\\u00c5": "angstrom"}
 
 def known_letters(names: Sequence[str | None], types: Sequence[str | None] = ()) -> str | None:
     """The axes that a file's axis names and OME types stand for, with "?" where they do not say."""
-    letters = []
-    for name, kind in itertools.zip_longest(map(str, names), types[: len(names)]):
-        letter = {"time": "s", "channel": "c"}.get(kind) or _LETTERS.get(name.lower().rstrip("^"), "?")
-        # funlib marks any axis that is not spatial with a caret, and gives the samples one too.
-        is_sample = _LETTERS.get(name.lower().rstrip("^")) == "s"
-        letters.append("s" if is_sample else "c" if letter == "?" and name.endswith("^") else letter)
+    letters = [_letter(str(name), str(kind)) for name, kind in itertools.zip_longest(names, types[: len(names)])]
     if all(letter in "sc?" for letter in letters) and ("space" in types or any(str(n).endswith("^") for n in names)):
         spatial = [place for place, letter in enumerate(letters) if letter == "?"]
         for place, letter in zip(reversed(spatial), "xyz", strict=False):
@@ -105,6 +100,13 @@ def unit_of(text: object) -> str | None:
     """The OME name of a unit of length, however it is spelled; None for anything else, such as pixels."""
     word = str(text).strip().lower().replace("metre", "meter")
     return _UNITS.get(word) or _UNITS.get(word.removesuffix("s")) if len(word) > 2 else _UNITS.get(word)
+
+
+def _letter(name: str, kind: str) -> str:
+    # funlib marks any axis that is not spatial with a caret, and calls even its samples a channel.
+    by_kind = "s" if kind == "time" else "c" if kind == "channel" or name.endswith("^") else None
+    by_name = _LETTERS.get(name.lower().rstrip("^"), "?")
+    return by_name if by_name == "s" else by_kind or by_name
 
 
 def _is_valid(axes: str) -> bool:

@@ -57,6 +57,8 @@ class StoredArray:
     is_lossy: bool = False
     #: Where the file names only some axes: their letters, with "?" for the others.
     known_axes: str | None = None
+    #: It is 3D even if it has one plane, having been cut from a volume.
+    is_volume: bool = False
 
 
 class Raster:
@@ -74,7 +76,7 @@ class Raster:
         self.axes, self.axes_are_guessed = self._settle_axes(shape)
         sizes = dict(zip(self.axes, shape, strict=True))
         #: The letters of the spatial axes. A single plane is a 2D picture.
-        self.space = "zyx" if sizes.get("z", 1) > 1 else "yx"
+        self.space = "zyx" if sizes.get("z", 1) > 1 or (stored.is_volume and "z" in sizes) else "yx"
         self.shape: Shape = tuple(sizes[axis] for axis in self.space)
         self.samples = sizes.get("s", 1)
         self._stored_channels = sizes.get("c", 1)
@@ -166,19 +168,17 @@ class Raster:
     def _per_axis(
         self, what: str, space: str, given: Sequence[float] | None, stated: Sequence[float] | None, default: float
     ) -> tuple[float, ...]:
-        if given is not None:
-            if len(given) not in (len(self.space), len(self.space) + ("z" in self.axes and "z" not in self.space)):
-                raise InputError(
-                    f"{self.name} is {len(self.space)}D, so its {what} needs {len(self.space)} numbers "
-                    f"({', '.join(self.space)}), not {len(given)}."
-                )
-            return tuple(map(float, (default, *given)[-len(space) :]))
         # The file's numbers follow the file's own idea of its axes, which the user may have corrected.
-        places = [i for i, axis in enumerate(self.stored.axes or self.axes) if axis in "zyx"]
-        if stated and len(stated) == len(self.axes):
-            places = list(range(len(stated)))
+        has_all = len(stated or ()) == len(self.axes)
+        places = [i for i, axis in enumerate(self.stored.axes or self.axes) if has_all or axis in "zyx"]
         by_place = dict(zip(reversed(places), reversed(stated or ()), strict=False))
-        return tuple(float(by_place.get(self.axes.index(axis), default)) for axis in space)
+        values = [by_place.get(self.axes.index(axis), default) for axis in space]
+        if given is not None and len(given) not in (len(self.space), 2 + ("z" in self.axes)):
+            raise InputError(
+                f"{self.name} is {len(self.space)}D, so its {what} needs {len(self.space)} numbers "
+                f"({', '.join(self.space)}), not {len(given)}."
+            )
+        return tuple(map(float, (*values, *(given or ()))[-len(space) :]))
 
     def _read(self, box: Box | Sequence[slice] | None, sample: int) -> np.ndarray:
         if box is None:
@@ -243,8 +243,14 @@ def cropped(image: Image, box: Box) -> Image:
         tuple(dict(zip(image.space, part, strict=True)).get(a, n) for a, n in zip(image.axes, full, strict=True))
         for part, full in ((box.start, whole.start), (box.stop, whole.stop))
     )
-    stored = replace(image.stored, array=Window(image.stored.array, Box(start, stop)), coarser_levels=(), files=())
-    placement = {"path": None, "axes": image.axes, "voxel_size": frame.voxel_size, "offset": frame.offset}
+    stored = StoredArray(Window(image.stored.array, Box(start, stop)), image.name, is_volume=image.space == "zyx")
+    placement = {
+        "path": None,
+        "axes": image.axes,
+        "voxel_size": frame.voxel_size,
+        "offset": frame.offset,
+        "unit": frame.unit,
+    }
     return Image(stored, image.source.model_copy(update=placement))
 
 
@@ -265,4 +271,6 @@ def standard_index(like: Raster, box: Box, sample: int) -> tuple[Any, ...]:
 def stored_like(array: Any, like: Raster, name: str, **attributes: Any) -> StoredArray:
     """An array of the standard axes, placed in the world as `like` is."""
     axes = standard_axes(like, channels=array.ndim > len(standard_shape(like)))
-    return StoredArray(array, name, axes, like.voxel_size, like.offset, like.unit, attributes)
+    return StoredArray(
+        array, name, axes, like.voxel_size, like.offset, like.unit, attributes, is_volume=like.space == "zyx"
+    )

@@ -69,7 +69,7 @@ class Stack(LazyArray):
     def read_box(self, box: Box) -> np.ndarray:
         values, leading = np.empty(box.shape, self.dtype), self._numbers.ndim
         for place, number in np.ndenumerate(self._numbers[box.slices[:leading]]):
-            values[place] = self._parts[number][box.slices[leading:]]
+            values[place] = self._parts[int(number)][box.slices[leading:]]
         return values
 
 

@@ -20,7 +20,7 @@ def as_image(data: Any, overrides: Source = _AS_STORED) -> Image:
 
 def as_labels(data: Any, overrides: Source = _AS_STORED, *, like: Raster | None = None) -> Labels:
     """Labels. Where their file leaves room for doubt, their axes are read so that they fit the raw image `like`."""
-    stored, source = _locate(data, overrides)
+    stored, source = _locate(data, overrides, labels=True)
     if like and not source.axes and (axes := _axes_like(stored, like)):
         source = source.model_copy(update={"axes": axes})
     return Labels(stored, source)
@@ -54,7 +54,7 @@ def _axes_like(stored: StoredArray, raw: Raster) -> str | None:
     return as_raw if as_raw in possible and stored.axes in (None, (raw.stored.axes or "").replace("c", "")) else None
 
 
-def _locate(data: Any, overrides: Source) -> tuple[StoredArray, Source]:
+def _locate(data: Any, overrides: Source, *, labels: bool = False) -> tuple[StoredArray, Source]:
     if isinstance(data, Raster):
         return data.stored, data.source.model_copy(update=overrides.model_dump(exclude_none=True))
     if isinstance(data, StoredArray):
@@ -62,10 +62,10 @@ def _locate(data: Any, overrides: Source) -> tuple[StoredArray, Source]:
     if isinstance(data, str) and not data.strip():
         raise InputError("The path is empty. Name a file or a folder.")
     if is_url(data):
-        return open_stored(data), overrides.model_copy(update={"path": data})
+        return open_stored(data, labels=labels), overrides.model_copy(update={"path": data})
     path = Path(data).expanduser() if isinstance(data, str | os.PathLike) else path_of(data)
     if path is not None:
-        return open_stored(path), overrides.model_copy(update={"path": str(path.resolve())})
+        return open_stored(path, labels=labels), overrides.model_copy(update={"path": str(path.resolve())})
     if not all(hasattr(data, name) for name in ("shape", "dtype", "__getitem__")):
         raise InputError(f"Expected a path or a numpy, dask or zarr array, not {type(data).__name__}.")
     return StoredArray(data, "the array"), overrides

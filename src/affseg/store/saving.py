@@ -39,7 +39,8 @@ def check_output(path: Path, inputs: Iterable[Raster], *, overwrite: bool) -> No
             raise InputError(f"Writing to {path} would change the input {source}. Choose another place.")
     start, rest = split_existing(path)
     is_remote = any(part.lower() in ("http:", "https:", "s3:") for part in path.parts[:1])
-    if path.suffix.lower() in _UNWRITTEN or is_remote or (rest and start.is_file()):
+    is_foreign = any(part.lower().endswith(_UNWRITTEN) for part in (*rest, path.name))
+    if is_foreign or is_remote or (rest and start.is_file()):
         raise InputError(f"{path} cannot be written. Name a .zarr or a .tif in a folder on this computer.")
     if rest:
         return

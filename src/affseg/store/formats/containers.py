@@ -56,8 +56,11 @@ def image_keys(tree: Tree, start: Key) -> Iterator[Key]:
         waiting += [(*key, name) for name in sorted(names, key=natural_key, reverse=True)]
 
 
-def open_in(tree: Tree, key: Key, root: Key = ()) -> StoredArray:
-    """The image at `key`, or the only one below it. If there is none, the error lists those below `root`."""
+def open_in(tree: Tree, key: Key, root: Key = (), *, labels: bool = False) -> StoredArray:
+    """The image at `key`, or the only one below it. If there is none, the error lists those below `root`.
+
+    Where `labels` are wanted, an OME-Zarr image that has some stands for them.
+    """
     if tree.node(key) is None:
         names = ["/".join(found[len(root) :]) for found in itertools.islice(image_keys(tree, root), 500)]
         hint = did_you_mean("/".join(key[len(root) :]), names)
@@ -71,6 +74,9 @@ def open_in(tree: Tree, key: Key, root: Key = ()) -> StoredArray:
     if first != key and (found := [first, *itertools.islice(others, _MOST_NAMED)])[1:]:
         names = ["/".join(other[len(key) :]) for other in found]
         raise InputError(f"{tree.path(key)} contains several arrays: {listing(names)}. Name one: {tree.path(first)}")
+    is_group = (node := tree.node(first)) is not None and node.shape is None
+    if labels and is_group and any(image_keys(tree, (*first, "labels"))):
+        return open_in(tree, (*first, "labels"))
     with reading(f"The metadata of {tree.path(first)}"):
         return _open_image(tree, first)
 

@@ -19,12 +19,13 @@ from affseg.store.paths import expand, is_url, split_existing, stem_of
 _MOST_PARENTS = 8
 
 
-def open_stored(path: Path | str) -> StoredArray:
-    """The one image that a path or an address names."""
+def open_stored(path: Path | str, *, labels: bool = False) -> StoredArray:
+    """The one image, or the one array of `labels`, that a path or an address names."""
     if is_url(path):
         remote, key = remote_tree(str(path))
+        root = key[: next((depth for depth, name in enumerate(key, 1) if stem_of(name) != name), len(key))]
         try:
-            return open_in(remote, key, key[: next((n for n, p in enumerate(key, 1) if stem_of(p) != p), len(key))])
+            return open_in(remote, key, root, labels=labels)
         except NotFound:
             raise remote.explain_absence(key) from None
     path = Path(path)
@@ -32,7 +33,7 @@ def open_stored(path: Path | str) -> StoredArray:
     if inner and (matches := expand(path)):
         raise InputError(f"{path} is a pattern for separate images. Name one, such as {next(iter(matches.values()))}")
     if found := _tree_at(start, inner):
-        return open_in(*found)
+        return open_in(*found, labels=labels)
     if start.is_file():
         return _open_file(start, inner)
     if inner:

@@ -40,6 +40,8 @@ def open_folder(folder: Path, files: Sequence[Path], open_file: Callable[[Path],
     leading, counts = _leading_axes(folder, files, numbers, first.axes, advice)
     has_new_z = "z" in leading and first.stored.voxel_size is not None
     notes = [f"The pictures in {folder} state no distance between planes. Give the voxel size."] * has_new_z
+    if leading in ("s", "c") and "z" not in first.axes:
+        notes.append(f"By their names, the pictures in {folder} are not planes. If they are, set the axes.")
     if len(types := sorted({str(part.array.dtype) for part in parts})) > 1:
         notes.append(f"The pictures in {folder} are a mixture of {listing(types)}. Their values are not rescaled.")
     return replace(

@@ -15,7 +15,7 @@ from affseg.geometry import Box
 from affseg.store import limits
 from affseg.store.formats.faults import reason, require
 from affseg.store.formats.tree import Key, Node
-from affseg.store.formats.zarr_tree import ZarrTree
+from affseg.store.formats.zarr_tree import RefusesEmptyFiles, ZarrTree
 from affseg.store.lazy import LazyArray
 from affseg.store.paths import stem_of
 
@@ -44,7 +44,7 @@ def remote_tree(url: str) -> tuple["RemoteTree", Key]:
 class RemoteTree(ZarrTree):
     def __init__(self, scheme: str, host: str) -> None:
         super().__init__()
-        self._origin, self._can_list = f"{scheme}://{host}", scheme == "s3"
+        self._origin, self._is_s3 = f"{scheme}://{host}", scheme == "s3"
         self._errors = require("obstore.exceptions", "from a server")
         self._was_denied = False
         self._files: dict[Key, bytes | None] = {}
@@ -55,7 +55,7 @@ class RemoteTree(ZarrTree):
         return "/".join([self._origin, *(quote(name) for name in key)])
 
     def children(self, key: Key) -> list[str]:
-        if self._can_list:
+        if self._is_s3:
             with self.asking(key), contextlib.suppress(self._errors.PermissionDeniedError):
                 found = self._store.list_with_delimiter("/".join(key))["common_prefixes"]
                 return [prefix.rpartition("/")[2] for prefix in found]
@@ -79,7 +79,7 @@ class RemoteTree(ZarrTree):
         except self._errors.BaseError as error:
             raise InputError(
                 f"The server of {self.path(key)} does not answer, or refuses, even after {RETRIES} retries "
-                f"({reason(error)}). Check the address and the connection, and try again."
+                f"({reason(error)}). Check the address{', AWS_REGION' * self._is_s3} and the connection."
             ) from error
 
     def _named_children(self, key: Key) -> list[str]:
@@ -129,7 +129,11 @@ class RemoteTree(ZarrTree):
         return None if content.lstrip().startswith(b"<") else content
 
     def _store_of(self, key: Key) -> tuple[Any, Key]:
-        return ObjectStore(self._store, read_only=True), key
+        return _Store(self._store, read_only=True), key
+
+
+class _Store(RefusesEmptyFiles, ObjectStore):
+    pass
 
 
 class _RemoteArray(LazyArray):
@@ -155,4 +159,5 @@ def _connect(scheme: str, host: str) -> Any:
         return stores.HTTPStore.from_url(f"{scheme}://{host}", **options)
     # Without a key, public buckets are read unsigned, and no service is asked for credentials.
     has_key = all(map(os.environ.get, ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY")))
-    return stores.S3Store(host, skip_signature=not has_key, **options)
+    endpoint = os.environ.get("AWS_ENDPOINT_URL")
+    return stores.S3Store(host, skip_signature=not has_key, **({"endpoint": endpoint} if endpoint else {}), **options)

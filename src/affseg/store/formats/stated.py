@@ -23,6 +23,8 @@ class Stated:
     def applied_to(self, array: Any, name: str, **others: Any) -> StoredArray:
         """With the spatial entries alone, in the unit of the last axis that has one."""
         ndim = len(array.shape)
+        if max(len(self.size or ()), len(self.offset or ())) > max(ndim, 3):
+            raise ValueError(f"its voxel size or offset has more numbers than its {ndim} axes")
         axes = self.axes if self.axes and len(self.axes) == ndim else None
         is_complete = axes is not None and "?" not in axes and {"y", "x"} <= set(axes)
 

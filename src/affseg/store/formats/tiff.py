@@ -23,6 +23,7 @@ from affseg.store.lazy import Stack
 from affseg.store.paths import listing
 
 MAGIC = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
+_DESCRIPTION = 270
 _JPEG = (tifffile.COMPRESSION.OJPEG, tifffile.COMPRESSION.JPEG)
 
 
@@ -91,12 +92,22 @@ def _check_chain(file: tifffile.TiffFile) -> None:
     promised = (file.imagej_metadata or {}).get("images", 0)
     if not file.pages or promised > file.series[0].size // file.series[0].keyframe.size:
         raise ValueError(f"it ends before its {promised or 'first'} planes do")
+    if _DESCRIPTION in _tag_codes(file) and _DESCRIPTION not in file.pages.first.tags:
+        raise ValueError("its description is cut off")
     end = file.pages.next_page_offset
     # ScanImage and LSM files past 2 and 4 GB have offsets that wrap around.
     if end is not None and not (file.is_scanimage or file.is_lsm):
         file.filehandle.seek(end)
         if struct.unpack(file.tiff.offsetformat, file.filehandle.read(file.tiff.offsetsize))[0]:
             raise ValueError(f"it breaks off after {len(file.pages)} planes")
+
+
+def _tag_codes(file: tifffile.TiffFile) -> list[int]:
+    """The tags that the first page lists, among them any that tifffile dropped as unreadable."""
+    form, handle = file.tiff, file.filehandle
+    handle.seek(file.pages.first.offset)
+    (count,) = struct.unpack(form.tagnoformat, handle.read(form.tagnosize))
+    return [struct.unpack(form.tagheaderformat, handle.read(form.tagsize))[0] for _ in range(count)]
 
 
 def _array(path: Path, file: tifffile.TiffFile, number: int, level: int) -> FileArray:

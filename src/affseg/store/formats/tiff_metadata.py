@@ -17,6 +17,7 @@ OWN_KEY = "affseg"
 _MICROMETERS = {2: 25_400.0, 3: 1e4, 4: 1e3, 5: 1.0}
 #: A plain TIFF with larger pixels, in micrometres, states the resolution of a screen or a printer.
 _LARGEST_PIXEL = 20.0
+_MOST_LIKELY_CHANNELS = 4
 
 #: By axis letter: the size of a voxel, its unit, and the offset in that unit if there is one.
 Calibration = dict[str, tuple[float, Any, float | None]]
@@ -29,18 +30,24 @@ def stated_by_tiff(file: tifffile.TiffFile, number: int) -> Stated:
     else:
         calibration = _from_imagej(file) if file.is_imagej else _from_tags(series.keyframe)
     axes = _axes(series)
+    notes = []
+    if axes == "cyx" and series.shape[0] > _MOST_LIKELY_CHANNELS:
+        notes.append(
+            f"{file.filename} says it has {series.shape[0]} channels. If they are planes, set the axes to zyx."
+        )
     if not calibration:
-        return Stated(axes)
+        return Stated(axes, notes=notes)
     # Until it is known what an unnamed axis holds, it may be the planes.
     letters = ["z" if axis == "?" and "z" not in axes else axis for axis in axes]
     size, units, offset = zip(*(calibration.get(axis, (1.0, None, None)) for axis in letters), strict=True)
-    lacks_z = "z" in letters and "z" not in calibration
+    if "z" in letters and "z" not in calibration:
+        notes.append(f"{file.filename} states no distance between its planes. Give the voxel size.")
     return Stated(
         axes,
         size,
         None if set(offset) == {None} else [start or 0.0 for start in offset],
         units,
-        notes=[f"{file.filename} states no distance between its planes. Give the voxel size."] * lacks_z,
+        notes=notes,
     )
 
 

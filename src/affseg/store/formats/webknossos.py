@@ -45,8 +45,9 @@ class Layer:
 
 
 def layer_at(tree: Tree, key: Key) -> Layer | None:
-    source = tree.document((*key[:-1], METADATA)) if key else None
-    properties = next((layer for layer in source["dataLayers"] if layer["name"] == key[-1]), None) if source else None
+    if not key or not (source := tree.document((*key[:-1], METADATA))):
+        return None
+    properties = next((layer for layer in source["dataLayers"] if layer["name"] == key[-1]), None)
     if not properties or not properties.get("dataFormat", "").startswith("zarr"):
         return None
     mags = sorted(properties["mags"], key=lambda entry: _factors(entry).prod())

@@ -8,10 +8,11 @@ import zipfile
 from abc import abstractmethod
 from collections import defaultdict
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 import zarr
-from zarr.storage import ZipStore
+from zarr.core.sync import sync
+from zarr.storage import LocalStore, StorePath, ZipStore
 
 from affseg.errors import InputError
 from affseg.store import limits
@@ -23,12 +24,30 @@ from affseg.store.paths import is_hidden
 ZARR_METADATA = ("zarr.json", ".zarray", ".zgroup")
 
 
+class RefusesEmptyFiles:
+    """For a store. A failed copy leaves files of no bytes, and zarr takes such a shard for one that is all zeros."""
+
+    async def get(self, key: str, *arguments: Any, **options: Any) -> Any:
+        content = await super().get(key, *arguments, **options)  # type: ignore[misc]
+        if content is not None and not len(content):
+            raise ValueError(f"the file {key} is empty")
+        return content
+
+
+class _FolderStore(RefusesEmptyFiles, LocalStore):
+    pass
+
+
+class _ZipStore(RefusesEmptyFiles, ZipStore):
+    pass
+
+
 class ZarrTree(Tree):
     """Metadata is read here and not by zarr, so that groups may be missing and one broken array spoils no other."""
 
     def __init__(self) -> None:
         super().__init__()
-        self._versions: dict[Key, Literal[2, 3]] = {}
+        self._metadata: dict[Key, dict[str, Any]] = {}
 
     def document(self, key: Key) -> Any:
         try:
@@ -47,9 +66,7 @@ class ZarrTree(Tree):
         store, inner = self._store_of(key)
         try:
             with warnings.catch_warnings(action="ignore"):
-                array = zarr.open_array(store, path="/".join(inner), mode="r", zarr_format=self._versions[key])
-        except InputError:
-            raise
+                array = zarr.Array.from_dict(StorePath(store, "/".join(inner)), self._metadata[key])
         except Exception as error:  # Unknown codecs, types and fields all differ.
             raise InputError(
                 f"The zarr metadata of {self.path(key)} cannot be used ({reason(error)}). "
@@ -61,14 +78,14 @@ class ZarrTree(Tree):
     def _read_node(self, key: Key) -> Node | None:
         with reading(f"The metadata of {self.path(key)}"):
             if (stated := self.document((*key, "zarr.json"))) is not None:
-                self._versions[key], attributes = 3, dict(stated.get("attributes") or {})
+                self._metadata[key], attributes = stated, dict(stated.get("attributes") or {})
                 if stated["node_type"] == "group":
                     return Node(attributes)
                 names = {"dimension_names": names} if (names := stated.get("dimension_names")) else {}
                 return Node(attributes | names, tuple(map(operator.index, stated["shape"])))
             attributes = self.document((*key, ".zattrs"))
             if (stated := self.document((*key, ".zarray"))) is not None:
-                self._versions[key] = 2
+                self._metadata[key] = stated | {"attributes": dict(attributes or {})}
                 return Node(dict(attributes or {}), tuple(map(operator.index, stated["shape"])))
             return self._other_node(key) if attributes is None else Node(dict(attributes))
 
@@ -100,7 +117,14 @@ class FolderTree(ZarrTree):
             return [entry.name for entry in entries if entry.is_dir()]
 
     def array(self, key: Key) -> Any:
-        return super().array(key) if key in self._versions else n5.N5Array(self._root.joinpath(*key))
+        if key not in self._metadata:
+            return n5.N5Array(self._root.joinpath(*key))
+        # Older writers nested their chunks in folders without saying so, and zarr would find none of them.
+        if not self._metadata[key].get("dimension_separator") and self._metadata[key].get("zarr_format") == 2:
+            with os.scandir(self.path(key)) as entries:
+                if next((entry.is_dir() for entry in entries if entry.name[0].isdecimal()), False):
+                    self._metadata[key]["dimension_separator"] = "/"
+        return super().array(key)
 
     def _other_node(self, key: Key) -> Node | None:
         if (attributes := self.document((*key, n5.METADATA))) is not None:
@@ -115,7 +139,7 @@ class FolderTree(ZarrTree):
             return None
 
     def _store_of(self, key: Key) -> tuple[Any, Key]:
-        return self._root.joinpath(*key).absolute(), ()
+        return _FolderStore(self._root.joinpath(*key).absolute(), read_only=True), ()
 
 
 class ZipTree(ZarrTree):
@@ -150,4 +174,4 @@ class ZipTree(ZarrTree):
             return None
 
     def _store_of(self, key: Key) -> tuple[Any, Key]:
-        return ZipStore(self._file, mode="r"), self._inside(key)
+        return sync(_ZipStore.open(self._file, mode="r")), self._inside(key)
