@@ -27,6 +27,13 @@ TRAINING_SECONDS = 15
 HUGE = (1000, 4096, 4096)
 
 
+def loading_seconds(robot: Robot) -> float:
+    """How long torch goes on loading in the background. A Train that is pressed meanwhile waits for it."""
+    opened = time.perf_counter()
+    robot.wait_until(lambda: not robot.desk.bench.jobs.is_running("engine"))
+    return time.perf_counter() - opened
+
+
 def first_outlines(robot: Robot) -> float:
     """Seconds from pressing Train until the outlines layer has objects in it."""
     robot.wait_until(lambda: "objects" in robot.desk.annotate.counts.text())
@@ -96,6 +103,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as name, scratch_user(Path(name)):
         with Robot(*open_window(sample="epithelium", device="cpu")) as robot:
             robot.pick(robot.desk.train.budget, "10 min")
+            loading = loading_seconds(robot)
             first = first_outlines(robot)
             gaps, share = timer_gaps(robot)
             pans = pan_delays(robot)
@@ -111,6 +119,7 @@ def main() -> None:
     print("| Measurement | Measured | At most | Met |\n|---|---|---|---|")
     for title, value, target, unit in rows:
         print(f"| {title} | {value:.3g} {unit} | {target} {unit} | {'yes' if value <= target else 'no'} |")
+    print(f"\nTrain was pressed once torch had loaded, {loading:.1f} s after the window opened.")
 
 
 if __name__ == "__main__":

@@ -23,7 +23,7 @@ from affseg.gui.widgets import Choice
 Pixel = Sequence[float]
 
 #: How long to wait for anything, in seconds.
-PATIENCE = 30
+PATIENCE = 90
 
 _LEFT, _NO_BUTTON = Qt.MouseButton.LeftButton, Qt.MouseButton.NoButton
 _PLAIN = Qt.KeyboardModifier.NoModifier

@@ -1,5 +1,6 @@
 """The reader, the writers and the samples, through napari's own calls. None of this needs a window."""
 
+import h5py
 import npe2
 import numpy as np
 import pytest
@@ -38,6 +39,14 @@ def test_a_container_opens_as_layers_in_their_place(viewer, tmp_path, zarr_forma
     assert labels_of(labels).source.path == str(path / "labels")
     with pytest.raises(affseg.InputError, match="Start annotating"):
         labels.paint((3, 20, 20), 99)
+
+
+def test_an_hdf5_file_opens_as_its_image_and_its_labels(viewer, tmp_path):
+    with h5py.File(tmp_path / "sample.h5", "w") as file:
+        file["volumes/labels"], file["volumes/raw"] = nuclei().labels, nuclei().raw
+    raw, labels = viewer.open(tmp_path / "sample.h5", plugin=PLUGIN)
+    assert (raw.name, labels.name) == ("volumes/raw", "volumes/labels")
+    np.testing.assert_array_equal(labels_of(labels).read(), nuclei().labels)
 
 
 def test_channels_open_as_layers_of_which_any_stands_for_the_image(viewer, tmp_path):

@@ -18,6 +18,7 @@ from affseg.workbench.data import MissingImage, relocate
 from affseg.workbench.workbench import Workbench
 
 _WIDTH = 350
+_FILES = (".tif", ".tiff", ".png", ".jpg", ".jpeg")
 
 
 class Panel(QWidget):
@@ -188,7 +189,7 @@ class Panel(QWidget):
 
     def _ask_for_missing(self) -> None:
         was = (self._missing and self._missing[1].reference.source.path) or ""
-        if was.lower().endswith((".tif", ".tiff")):
+        if was.lower().endswith(_FILES):
             name = QFileDialog.getOpenFileName(self, f"Where is {Path(was).name} now?")[0]
         else:
             name = QFileDialog.getExistingDirectory(self, f"Where is {Path(was).name or 'the image'} now?")

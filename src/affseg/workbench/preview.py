@@ -97,6 +97,9 @@ class Preview:
                 fresh = shown.with_threshold(threshold)
             elif view and self._is_due(view != seen_view, version != seen_version) and (model := self._model()):
                 fresh = self._segment(view, model, watcher)
+                if view == seen_view != self.view:
+                    # Drawing a refresh of the place that the user has just left would only delay the new one.
+                    continue
                 seen_view, seen_version, step = view, version, model.info.step
             else:
                 time.sleep(0.02)
