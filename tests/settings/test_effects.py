@@ -70,6 +70,7 @@ CASES = {
     "data.by_plane": (lambda choices: learned(dense(nuclei()), choices, steps=0), True, False),
     "data.whole_objects": (few_labels, True, False),
     "data.percentiles": (weights, (1, 99), (20, 80)),
+    "network.effort": (network, "quick", "thorough"),
     "network.width": (network, 4, 6),
     "network.growth": (network, 1, 2),
     "network.depth": (network, 1, 2),

@@ -26,7 +26,7 @@ class NormalisedImage:
         data = ((stored - low) / span).astype(np.float32, copy=False)
         finite = np.isfinite(data)
         data[~finite] = 0
-        # Hot pixels would otherwise swamp batch norm.
+        # Hot pixels would otherwise swamp the gradients.
         return np.clip(data, -4, 8, out=data), np.asarray(finite.all(0))
 
     def _probe(self, sample: int) -> list[np.ndarray]:

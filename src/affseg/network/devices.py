@@ -4,6 +4,7 @@ import re
 import shutil
 from typing import TypeVar
 
+import numpy as np
 import torch
 from torch import nn
 
@@ -60,6 +61,12 @@ def memory_format(device: torch.device, ndim: int) -> torch.memory_format:
 
 def on_device(network: Network, device: torch.device, ndim: int) -> Network:
     return network.to(device, memory_format=memory_format(device, ndim))  # type: ignore[call-overload]
+
+
+def to_device(values: np.ndarray, device: torch.device) -> torch.Tensor:
+    """Through pinned memory for CUDA, so that the host need not wait for the work that the card still has to do."""
+    tensor = torch.from_numpy(values)
+    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor.to(device)
 
 
 def is_out_of_memory(error: BaseException) -> bool:

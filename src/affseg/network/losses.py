@@ -17,6 +17,7 @@ class Targets:
     boundary_weights: Tensor
     descriptors: Tensor | None
     descriptor_weights: Tensor | None
+    descriptor_step: int = 1  #: the descriptors are those of every such pixel of the head's output
 
 
 def total_loss(logits: Tensor, descriptor_logits: Tensor, targets: Targets, settings: Settings) -> Tensor:
@@ -35,7 +36,8 @@ def total_loss(logits: Tensor, descriptor_logits: Tensor, targets: Targets, sett
     )
     terms = [weight * error[head].sum() / known[head].sum().clamp(min=1) for head, weight in heads]
     if targets.descriptors is not None and targets.descriptor_weights is not None:
-        squares = (descriptor_logits.float().sigmoid() - targets.descriptors).square() * targets.descriptor_weights
+        compared = descriptor_logits[..., :: targets.descriptor_step, :: targets.descriptor_step]
+        squares = (compared.float().sigmoid() - targets.descriptors).square() * targets.descriptor_weights
         count = targets.descriptor_weights.sum().clamp(min=1) * squares.shape[1]
         terms.append(options.descriptor_weight * squares.sum() / count)
     return torch.stack(terms).sum()

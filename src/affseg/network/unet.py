@@ -1,22 +1,27 @@
 """A residual U-Net for two or three spatial axes, with one head for each kind of output."""
 
 import math
-from collections.abc import Sequence
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
 
 from affseg.geometry import Shape
 from affseg.ops.descriptors import descriptor_names
 from affseg.settings import layout
 from affseg.settings.schema import Settings
 
+#: Normalised raw lies mostly in 0-1, and is moved to about unit variance around zero.
+_RAW_CENTRE, _RAW_GAIN = 0.4, 2.5
+#: The first gains: one that makes up for a ReLU, and a smaller one that starts a residual block near the identity.
+_RELU_GAIN, _BRANCH_GAIN = 1.5, 0.7
+
 
 class UNet(nn.Module):
     """Maps (batch, channels, *space) to logits. Every side of the input is a multiple of `layout.stride`.
 
-    The only normalisation is batch norm, which at prediction time looks at no more than one voxel. An output
-    therefore depends on nothing beyond `layout.halo`, and tiles fit together exactly.
+    It is the kernels that are normalised, and never the features. An output therefore depends on nothing beyond
+    `layout.halo`, so tiles fit together exactly, and small batches and averaged weights work as well as any.
     """
 
     def __init__(self, settings: Settings, channels: int) -> None:
@@ -26,36 +31,26 @@ class UNet(nn.Module):
         transitions = list(zip(widths, widths[1:], network.pooling, strict=False))
         reach = tuple(size // 2 for size in network.kernels[0])
         self.stem_factors = network.stem
-        self.stem = _activated(_conv(channels, widths[0], layout.stem_kernel(network), network.stem, reach))
+        # A kernel that sums to zero could not see how bright the raw is.
+        self.stem = _Conv(channels, widths[0], layout.stem_kernel(network), network.stem, reach, centred=False)
         self.encoder = nn.ModuleList(map(_Residual, widths, network.kernels))
-        self.down = nn.ModuleList(_activated(_conv(fine, coarse, f, f)) for fine, coarse, f in transitions)
+        self.down = nn.ModuleList(_Conv(fine, coarse, f, f, (0,) * ndim) for fine, coarse, f in transitions)
         transposed = nn.ConvTranspose2d if ndim == 2 else nn.ConvTranspose3d
         self.up = nn.ModuleList(transposed(coarse, fine, f, f) for fine, coarse, f in transitions)  # type: ignore[arg-type]
         self.decoder = nn.ModuleList(map(_Residual, widths[:-1], network.kernels))
-        point, outputs = (1,) * ndim, len(settings.offsets) + 1
-        self.boundary_head = _conv(widths[0], outputs * math.prod(network.stem), point, bias=True)
-        self.descriptor_head = _conv(widths[0], len(descriptor_names(ndim)), point, bias=True)
+        pointwise, outputs = nn.Conv2d if ndim == 2 else nn.Conv3d, len(settings.offsets) + 1
+        self.boundary_head = pointwise(widths[0], outputs * math.prod(network.stem), 1)
+        self.descriptor_head = pointwise(widths[0], len(descriptor_names(ndim)), 1)
 
     def forward(self, raw: Tensor) -> tuple[Tensor, Tensor]:
         """The affinities followed by the foreground, at full size; and the descriptors, pooled as the stem is."""
-        features, skips = self.encoder[0](self.stem(raw)), []
+        features, skips = self.encoder[0](self.stem((raw - _RAW_CENTRE) * _RAW_GAIN).relu_()), []
         for down, block in zip(self.down, self.encoder[1:], strict=True):
             skips.append(features)
-            features = block(down(features))
+            features = block(down(features).relu_())
         for up, block in zip(reversed(self.up), reversed(self.decoder), strict=True):
-            features = block(up(features) + skips.pop())
+            features = block(up(features).add_(skips.pop()))
         return _channels_to_space(self.boundary_head(features), self.stem_factors), self.descriptor_head(features)
-
-    @torch.no_grad()
-    def calibrate(self, batches: Sequence[Tensor]) -> None:
-        """Measure batch norm's statistics anew. Those of averaged weights are not the average of the statistics."""
-        norms = [layer for layer in self.modules() if isinstance(layer, nn.BatchNorm2d | nn.BatchNorm3d)]
-        self.train()
-        for count, raw in enumerate(batches, 1):
-            for norm in norms:
-                norm.momentum = 1 / count
-            self(raw)
-        self.eval()
 
     def hidden_kernels(self) -> list[nn.Parameter]:
         """The kernels of the convolutions between the stem and the heads."""
@@ -72,13 +67,13 @@ def build(settings: Settings, channels: int) -> UNet:
 def initialised(settings: Settings, channels: int) -> UNet:
     """A network on the CPU, with first weights that depend on the seed alone."""
     network, generator = build(settings, channels), torch.Generator().manual_seed(settings.training.seed)
-    for layer in network.to_empty(device="cpu").modules():
-        if isinstance(layer, nn.BatchNorm2d | nn.BatchNorm3d):
-            layer.reset_parameters()
-        elif isinstance(layer, nn.Conv2d | nn.Conv3d | nn.ConvTranspose2d | nn.ConvTranspose3d):
-            nn.init.kaiming_uniform_(layer.weight, a=math.sqrt(5), generator=generator)
-            if layer.bias is not None:
-                nn.init.zeros_(layer.bias)
+    for name, parameter in network.to_empty(device="cpu").named_parameters():
+        if name.endswith("weight"):
+            nn.init.kaiming_uniform_(parameter, a=math.sqrt(5), generator=generator)
+        elif name.endswith("gain"):
+            nn.init.constant_(parameter, _BRANCH_GAIN if name.endswith("second.gain") else _RELU_GAIN)
+        else:
+            nn.init.zeros_(parameter)
     return network
 
 
@@ -86,27 +81,35 @@ def count_parameters(settings: Settings, channels: int) -> int:
     return sum(parameter.numel() for parameter in build(settings, channels).parameters())
 
 
+class _Conv(nn.Module):
+    """A convolution with scaled weight standardisation (Brock et al. 2021): each kernel has the length of its gain."""
+
+    def __init__(
+        self, inputs: int, outputs: int, kernel: Shape, stride: Shape, padding: Shape, *, centred: bool = True
+    ) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(torch.empty(outputs, inputs, *kernel))
+        self.gain, self.bias = nn.Parameter(torch.empty(outputs)), nn.Parameter(torch.empty(outputs))
+        self._stride, self._padding, self._centred = stride, padding, centred
+
+    def forward(self, features: Tensor) -> Tensor:
+        # With the input channels last, the weights' own layout, flattening needs no copy.
+        kernels = self.weight.movedim(1, -1)
+        rows = kernels.flatten(1)
+        normalise = functional.layer_norm if self._centred else functional.rms_norm
+        rows = normalise(rows, [rows.shape[1]], eps=1e-8) * (self.gain / math.sqrt(rows.shape[1]))[:, None]
+        convolve = functional.conv2d if len(self._stride) == 2 else functional.conv3d
+        return convolve(features, rows.view(kernels.shape).movedim(-1, 1), self.bias, self._stride, self._padding)
+
+
 class _Residual(nn.Module):
     def __init__(self, width: int, kernel: Shape) -> None:
         super().__init__()
-        padding = tuple(size // 2 for size in kernel)
-        self.first = _activated(_conv(width, width, kernel, padding=padding))
-        self.second = _activated(_conv(width, width, kernel, padding=padding))[:-1]
+        stride, padding = (1,) * len(kernel), tuple(size // 2 for size in kernel)
+        self.first, self.second = (_Conv(width, width, kernel, stride, padding) for _ in range(2))
 
     def forward(self, features: Tensor) -> Tensor:
-        return (features + self.second(self.first(features))).relu_()
-
-
-def _conv(
-    inputs: int, outputs: int, kernel: Shape, stride: Shape | int = 1, padding: Shape | int = 0, *, bias: bool = False
-) -> nn.Conv2d | nn.Conv3d:
-    kind = nn.Conv2d if len(kernel) == 2 else nn.Conv3d
-    return kind(inputs, outputs, kernel, stride, padding, bias=bias)  # type: ignore[arg-type]
-
-
-def _activated(conv: nn.Conv2d | nn.Conv3d) -> nn.Sequential:
-    norm = nn.BatchNorm2d if isinstance(conv, nn.Conv2d) else nn.BatchNorm3d
-    return nn.Sequential(conv, norm(conv.out_channels), nn.ReLU(inplace=True))
+        return self.second(self.first(features).relu_()).add_(features).relu_()
 
 
 def _channels_to_space(values: Tensor, factors: Shape) -> Tensor:

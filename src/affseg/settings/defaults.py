@@ -36,8 +36,34 @@ class DataFacts:
         return math.sqrt(self.object_size[-1] * self.object_size[-2])
 
 
-def choose_settings(facts: DataFacts, choices: Choices, *, accelerated: bool = False) -> Settings:
+@dataclass(frozen=True)
+class _Effort:
+    width: int
+    extra_levels: int
+    batch: dict[int, int]  #: by the network's spatial axes
+
+
+_EFFORTS = {
+    "quick": _Effort(16, 0, {2: 2, 3: 1}),
+    "standard": _Effort(16, 0, {2: 4, 3: 1}),
+    "thorough": _Effort(24, 1, {2: 4, 3: 1}),
+}
+
+
+def usual_effort(*, accelerated: bool, seconds: float | None) -> str:
+    """The effort that learns most on this kind of device within the training time, if there is a limit to that."""
+    if seconds is None:
+        return "thorough" if accelerated else "standard"
+    seconds *= 20 if accelerated else 1
+    return "quick" if seconds < 25 else "standard" if seconds < 300 else "thorough"
+
+
+def choose_settings(
+    facts: DataFacts, choices: Choices, *, accelerated: bool = False, seconds: float | None = None
+) -> Settings:
     """The settings of a new training run: the user's `choices`, and defaults that suit them and the data."""
+    effort_name = choices.get("network.effort", usual_effort(accelerated=accelerated, seconds=seconds))
+    effort = _EFFORTS[effort_name]
     is_volume = len(facts.shape) == 3
     by_plane = is_volume and choices.get("data.by_plane", facts.single_planes)
     ndim = 3 if is_volume and not by_plane else 2
@@ -48,14 +74,16 @@ def choose_settings(facts: DataFacts, choices: Choices, *, accelerated: bool = F
         "data.objects_fill": facts.objects_fill,
         "data.thick_planes": thick,
         "data.percentiles": (1.0, 99.0) if facts.objects_fill else (1.0, 99.8),
-        **_network(facts, spacing, choices),
+        "network.effort": effort_name,
+        "network.width": effort.width,
+        **_network(facts, spacing, effort, choices),
         "targets.long_offsets": _long_offsets(facts, spacing),
         "targets.grow_boundary": grown,
         "targets.contact_weight": 1.0 if facts.objects_fill else 4.0,
         "targets.descriptor_sigma": float(f"{min(max(facts.diameter / 3, 2), 12) * facts.voxel_size[-1]:.2g}"),
         "augment.slips": thick,
         "augment.missing": thick,
-        "training.batch": (4 if ndim == 2 else 2) * (4 if accelerated else 1),
+        "training.batch": effort.batch[ndim] * (4 if accelerated else 1),
         "segment.seeds": "distance" if grown else "mutex",
         "segment.threshold": untuned_threshold(facts.objects_fill),
         "segment.min_size": facts.small_object // 4,
@@ -86,10 +114,10 @@ def untuned_threshold(objects_fill: bool) -> float:
     return 0.55 if objects_fill else 0.75
 
 
-def _network(facts: DataFacts, spacing: tuple[float, ...], choices: Choices) -> Choices:
+def _network(facts: DataFacts, spacing: tuple[float, ...], effort: _Effort, choices: Choices) -> Choices:
     """Convolve across planes only once pixels have grown about as large as planes are thick; never pool thick ones."""
     step = 1 if facts.diameter < 10 else 2 if facts.diameter < 120 else 4
-    depth = 3 if facts.diameter / step < 32 else 4
+    depth = (3 if facts.diameter / step < 32 else 4) + effort.extra_levels
     for key, levels_more in (("network.kernels", 0), ("network.pooling", 1)):
         depth = len(choices[key]) + levels_more if key in choices else depth
     depth = choices.get("network.depth", depth)

@@ -87,5 +87,5 @@ def check_patch(settings: Settings) -> None:
 
 def smallest_patch(settings: Settings) -> Shape:
     longest = [max(map(abs, along)) for along in zip(*settings.offsets, strict=True)]
-    # Batch norm needs more than one value at the deepest level.
+    # A convolution needs neighbours at the deepest level too.
     return tuple(max(round_up(far + 1, m), 2 * m) for far, m in zip(longest, stride(settings.network), strict=True))

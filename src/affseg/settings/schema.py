@@ -63,7 +63,14 @@ class DataSettings(Section):
 
 
 class NetworkSettings(Section):
-    width: int = _setting(16, "Width", "Feature maps at the finest level.", fixed=True, ge=2, le=256)
+    effort: Literal["quick", "standard", "thorough"] = _setting(
+        "standard",
+        "Effort",
+        "Quick learns the most in seconds, standard in a minute or two, and thorough in ten minutes or on a GPU.",
+        derived=True,
+        fixed=True,
+    )
+    width: int = _setting(16, "Width", "Feature maps at the finest level.", derived=True, fixed=True, ge=2, le=256)
     growth: float = _setting(2.0, "Growth", "Each level has this many times more maps.", fixed=True, ge=1, le=6)
     depth: int = _setting(3, "Depth", "Levels. More levels see further.", derived=True, fixed=True, ge=1, le=6)
     stem: Factors = _setting(

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from affseg.geometry import Shape
+from affseg.network.devices import to_device
 from affseg.ops import intensity, warp
 from affseg.settings.schema import Settings
 
@@ -100,4 +101,4 @@ class Augmenter:
 
 
 def _tensor(values: np.ndarray | list[np.ndarray], device: torch.device) -> Tensor:
-    return torch.from_numpy(np.asarray(values, np.float32)).to(device, non_blocking=device.type == "cuda")
+    return to_device(np.asarray(values, np.float32), device)

@@ -7,45 +7,67 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from affseg.network.devices import memory_format
+from affseg.network.devices import memory_format, to_device
 from affseg.network.losses import Targets
 from affseg.ops.affinities import affinities, balance, grow_boundaries, known_edges, neighbours
+from affseg.ops.codes import HIDDEN, UNPAINTED
 from affseg.ops.descriptors import known_descriptors, shape_descriptors
 from affseg.settings.schema import Settings
 from affseg.training.augment import Augmenter
+from affseg.training.profile import Profile
 from affseg.training.sampler import Sampler
+
+#: Descriptors are smooth and costly, so training compares them at every third of the network's pixels.
+_DESCRIPTOR_STEP = 3
 
 _Crops = tuple[np.ndarray, np.ndarray, np.random.Generator]
 
 
-def make_targets(codes: Tensor, settings: Settings, voxel_size: Sequence[float], *, sparse: bool) -> Targets:
+def make_targets(
+    codes: Tensor, settings: Settings, voxel_size: Sequence[float], *, sparse: bool, descriptor_step: int = 1
+) -> Targets:
     """The targets and weights for `codes`, (batch, *space)."""
     options, data = settings.targets, settings.data
-    in_plane = data.thick_planes or (sparse and not data.whole_objects)
-    eroded = grow_boundaries(codes, options.grow_boundary, in_plane=in_plane)
+    has_open_ends = sparse and not data.whole_objects
+    eroded = grow_boundaries(codes, options.grow_boundary, in_plane=data.thick_planes or has_open_ends)
     known = known_edges(codes, settings.offsets, sparse=sparse, whole_objects=data.whole_objects)
-    target = torch.cat([affinities(eroded, settings.offsets), codes[:, None] > 0], dim=1).view(torch.uint8).float()
-    weights = torch.cat([known, codes[:, None] >= 0], dim=1).view(torch.uint8).float()
+    target = _as_floats(affinities(eroded, settings.offsets), codes[:, None] > 0)
+    weights = _as_floats(known, codes[:, None] >= 0)
     if options.balance:
         weights = balance(target, weights)
     if options.contact_weight > 1:
-        there = neighbours(codes, settings.offsets)
-        is_contact = (there != codes[:, None]) & (there > 0) & (codes[:, None] > 0)
-        weights[:, :-1] *= 1 + (options.contact_weight - 1) * is_contact
+        edges = weights[:, :-1]
+        edges.addcmul_(edges, _as_floats(_contacts(codes, settings)), value=options.contact_weight - 1)
     if not options.descriptor_weight:
         return Targets(target, weights, None, None)
     sigma = [options.descriptor_sigma / size for size in voxel_size[-settings.ndim :]]
     stem = settings.network.stem
-    return Targets(
-        target, weights, shape_descriptors(codes, sigma, stem), known_descriptors(codes, sigma, stem).float()
-    )
+    stride = (*stem[:-2], *(descriptor_step * factor for factor in stem[-2:]))
+    # In a volume, an object that may go on into unpainted planes has no known shape near them.
+    settled = codes.masked_fill(codes == UNPAINTED, HIDDEN) if has_open_ends and settings.ndim == 3 else codes
+    descriptors, is_known = shape_descriptors(codes, sigma, stride), known_descriptors(settled, sigma, stride)
+    return Targets(target, weights, descriptors, is_known.float(), descriptor_step)
+
+
+def _contacts(codes: Tensor, settings: Settings) -> Tensor:
+    """(batch, offsets, *space), true for an edge from one object to another."""
+    here, there = codes[:, None], neighbours(codes, settings.offsets)
+    return (there != here) & (torch.minimum(there, here) > 0)
+
+
+def _as_floats(*masks: Tensor) -> Tensor:
+    # torch converts bytes several times as fast as booleans.
+    return torch.cat(masks, dim=1).view(torch.uint8).float()
 
 
 class Batches:
     """Batch `n` depends only on the seed, the labels and `n`, so that training can go on from any step."""
 
-    def __init__(self, sampler: Sampler, settings: Settings, device: torch.device) -> None:
+    def __init__(
+        self, sampler: Sampler, settings: Settings, device: torch.device, profile: Profile | None = None
+    ) -> None:
         self._sampler, self._settings, self._device = sampler, settings, device
+        self._profile = profile or Profile(device)
         pairs = sampler.cache.pairs
         self._voxel_size, self._sparse = pairs[0].raw.voxel_size, any(pair.sparse for pair in pairs)
         special = settings.data.thick_planes or (self._sparse and not settings.data.whole_objects)
@@ -55,15 +77,19 @@ class Batches:
 
     def get(self, number: int) -> tuple[Tensor, Targets]:
         """Raw, (batch, channels, *patch), and its targets."""
-        ready = self._ahead.pop(number, None)
-        raw, codes, rng = ready.result() if ready else self.crops(number)
-        if self._sampler.cache.overflows:
-            self._ahead = {number + 1: self._reader.submit(self.crops, number + 1)}
-        patches, labels = self.augmenter(
-            torch.from_numpy(raw).to(self._device), torch.from_numpy(codes).to(self._device), rng
-        )
-        patches = patches.contiguous(memory_format=memory_format(self._device, self._settings.ndim))
-        return patches, make_targets(labels, self._settings, self._voxel_size, sparse=self._sparse)
+        with self._profile.part("reading"):
+            ready = self._ahead.pop(number, None)
+            raw, codes, rng = ready.result() if ready else self.crops(number)
+            if self._sampler.cache.overflows or self._device.type == "cuda":
+                self._ahead = {number + 1: self._reader.submit(self.crops, number + 1)}
+            crops = to_device(raw, self._device), to_device(codes, self._device)
+        with self._profile.part("augmentation"):
+            patches, labels = self.augmenter(*crops, rng)
+            patches = patches.contiguous(memory_format=memory_format(self._device, self._settings.ndim))
+        with self._profile.part("targets"):
+            return patches, make_targets(
+                labels, self._settings, self._voxel_size, sparse=self._sparse, descriptor_step=_DESCRIPTOR_STEP
+            )
 
     def crops(self, number: int) -> _Crops:
         options = self._settings.training

@@ -20,9 +20,9 @@ class Standing(Record):
     benchmark: float | None = None
     stale: int = 0
 
-    def is_as_good(self, quality: float, min_change: float) -> bool:
+    def is_as_good(self, quality: float, noise: float) -> bool:
         """Scores are noisy, and of two models that score alike the one that has learned longer is better."""
-        return self.best is None or quality >= self.best - 2 * min_change
+        return self.best is None or quality >= self.best - noise
 
     def after(self, quality: float, min_change: float) -> "Standing":
         is_gain = self.benchmark is None or quality > self.benchmark + min_change

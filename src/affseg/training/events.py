@@ -1,6 +1,7 @@
 """What a training run tells its listeners. Importing this does not load torch."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -44,6 +45,8 @@ class Stepped(Event):
     steps_per_second: float
     budget_used: float | None
     seconds_left: float | None
+    #: The milliseconds that each kind of work takes, per step.
+    profile: Mapping[str, float]
 
 
 @dataclass(frozen=True)

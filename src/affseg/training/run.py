@@ -12,7 +12,8 @@ from affseg.annotation.survey import BlockKey
 from affseg.errors import InputError, TrainingError
 from affseg.network.model import Model, load_model
 from affseg.progress import Watcher
-from affseg.settings.choices import FIELDS, Choices, watershed_choices
+from affseg.settings.choices import Choices, watershed_choices
+from affseg.settings.defaults import untuned_threshold
 from affseg.store.curves import CurvePoint
 from affseg.store.project import Project
 from affseg.store.snapshots import write_snapshot
@@ -88,12 +89,14 @@ class TrainingRun:
         if self._total_seconds - self._point.seconds >= _REPORT_SECONDS:
             self._report()
         # The last validation follows at the end anyway.
-        if (self._budget_used or 0) < 0.9 and self.trainer.steps >= self._validation_due():
-            self._validate()
-        if self._clock.seconds >= self._checkpoint_due:
-            self.save()
-        if self.trainer.settings.snapshots.interval and self._clock.seconds >= self._snapshot_due:
-            self.snapshot()
+        if (self._budget_used or 0) < 0.8 and self.trainer.steps >= self._validation_due():
+            with self.trainer.profile.between_steps("validation"):
+                self._validate()
+        with self.trainer.profile.between_steps("saving and snapshots"):
+            if self._clock.seconds >= self._checkpoint_due:
+                self.save()
+            if self.trainer.settings.snapshots.interval and self._clock.seconds >= self._snapshot_due:
+                self.snapshot()
         self._clock.tick()
 
     def pause(self) -> None:
@@ -110,7 +113,7 @@ class TrainingRun:
         fills = choices.get("data.objects_fill", material.facts.objects_fill)
         if not material.is_empty and fills != self.trainer.settings.data.objects_fill:
             # The watershed was tuned for the other kind of image.
-            untuned = {"segment.threshold": FIELDS["segment.threshold"].default} | watershed_choices(choices)
+            untuned = {"segment.threshold": untuned_threshold(fills)} | watershed_choices(choices)
             self.trainer.change({"data.objects_fill": fills} | untuned)
         self.trainer.shorten_memory()
         self._standing, self._edited_step = Standing(checksum=material.checksum), self.trainer.steps
@@ -192,9 +195,9 @@ class TrainingRun:
         # Scoring a voxel takes about as long as learning from it on a CPU, and far longer than that on a GPU.
         cost = self.material.validator.voxels / (math.prod(options.patch) * options.batch * options.accumulate)
         cost *= 1 if self.trainer.device.type == "cpu" else 10
-        return last + round(
-            max(_FIRST_VALIDATION_STEP, min(3 * max(last - self._edited_step, 0), max(15 * cost, 150)), 4 * cost)
-        )
+        # Scores come soon after the start or an edit, and then ever more rarely.
+        backed_off = min(3 * max(last - self._edited_step, 0), max(30 * cost, 150))
+        return last + round(max(_FIRST_VALIDATION_STEP, backed_off, 10 * cost))
 
     def _report(self) -> None:
         if not self._losses:
@@ -213,7 +216,8 @@ class TrainingRun:
         self._point = point
         self._recent_losses += [loss] * steps
         self._recorder.add(point)
-        self._watcher.report(Stepped(point, rate, used, self._clock.seconds * max(1 / used - 1, 0) if used else None))
+        seconds_left = self._clock.seconds * max(1 / used - 1, 0) if used else None
+        self._watcher.report(Stepped(point, rate, used, seconds_left, self.trainer.profile.milliseconds()))
 
     def _validate(self, *, thorough: bool = False) -> None:
         self._report()
@@ -237,6 +241,6 @@ class TrainingRun:
         model = self.trainer.freeze()
         outcome = self.material.validator.validate(model, thorough=thorough)
         self.trainer.change(outcome.tuned)
-        if self._can_compare and self._standing.is_as_good(outcome.quality, model.settings.validation.min_change):
+        if self._can_compare and self._standing.is_as_good(outcome.quality, self.material.validator.noise):
             model.adjusted(outcome.tuned).save(self.project.model_path)
         return outcome

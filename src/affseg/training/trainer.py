@@ -4,7 +4,6 @@ import contextlib
 import copy
 import math
 import threading
-from collections import deque
 from collections.abc import Mapping
 
 import torch
@@ -22,13 +21,12 @@ from affseg.settings.choices import apply
 from affseg.settings.schema import Settings, TrainingSettings
 from affseg.training.batches import Batches
 from affseg.training.muon import Muon
+from affseg.training.profile import Profile
 from affseg.training.sampler import Sampler
 
 _WARM_UP_STEPS = 10
 _FINAL_RATE = 0.01
 _SHORTEST_MEMORY = 200
-#: The last batches, on which batch norm is measured for the averaged weights, by the network's spatial axes.
-_CALIBRATION_BATCHES = {2: 8, 3: 3}
 
 
 class Trainer:
@@ -40,16 +38,12 @@ class Trainer:
         self.network = on_device(unet.initialised(settings, info.channels), device, settings.ndim)
         self._averaged = copy.deepcopy(self.network).requires_grad_(False)
         self._averaging = threading.Lock()
-        self._live, self._mean = (
-            [tensor for tensor in network.state_dict().values() if tensor.is_floating_point()]
-            for network in (self.network, self._averaged)
-        )
+        self._live, self._mean = (list(network.state_dict().values()) for network in (self.network, self._averaged))
         self._optimiser = _make_optimiser(self.network, settings.training, device)
         self._dtype = fast_dtype(device) if settings.training.mixed_precision else None
         self._scaler = torch.amp.GradScaler("cuda", enabled=self._dtype == torch.float16)
-        self._batches = Batches(sampler, settings, device)
-        self._recent: deque[Tensor] = deque(maxlen=_CALIBRATION_BATCHES[settings.ndim])
-        self._frozen: Model | None = None
+        self.profile = Profile(device)
+        self._batches = Batches(sampler, settings, device, self.profile)
 
     @property
     def settings(self) -> Settings:
@@ -58,40 +52,33 @@ class Trainer:
     def step(self, budget_used: float | None = None) -> Tensor:
         """Update the weights once. The loss stays on the device, so that a GPU need not be waited for."""
         options = self.settings.training
+        self.profile.begin_step()
         self.learning_rate = learning_rate(options, self.steps, budget_used)
         for group in self._optimiser.param_groups:
             group["lr"] = self.learning_rate
-        while (outcome := self._gradients()) is None:
+        while (loss := self._gradients()) is None:
             self._shrink()
-        loss, raw = outcome
-        self._scaler.step(self._optimiser)
-        self._scaler.update()
-        with self._averaging:
+        with self.profile.part("update"), self._averaging:
+            self._scaler.step(self._optimiser)
+            self._scaler.update()
             torch._foreach_lerp_(
                 self._mean, self._live, 1 / (1 + options.averaging * (self.steps - self._averaged_from))
             )
-            self._recent.append(raw)
             self.steps += 1
         return loss
 
     def freeze(self) -> Model:
         """A copy of the averaged weights. Any thread may ask for one."""
         with self._averaging:
-            frozen, info = self._frozen, self.info.model_copy(update={"step": self.steps})
-            if frozen and frozen.info.step == self.steps:
-                return Model(info, frozen.network.state_dict(), self.device)
             weights = {name: tensor.clone() for name, tensor in self._averaged.state_dict().items()}
-            recent = list(self._recent)
-        model = Model(info, weights, self.device)
-        model.network.calibrate(recent)
-        self._frozen = model
-        return model
+            info = self.info.model_copy(update={"step": self.steps})
+        return Model(info, weights, self.device)
 
     def change(self, choices: Mapping[str, object]) -> None:
         """Go on with other settings for the data path or the watershed."""
         self.info = self.info.model_copy(update={"settings": apply(self.settings, choices)})
         self._batches.close()
-        self._batches = Batches(self._sampler, self.settings, self.device)
+        self._batches = Batches(self._sampler, self.settings, self.device, self.profile)
 
     def shorten_memory(self) -> None:
         """Average as if training had only just begun, so that the model soon shows what new labels teach."""
@@ -124,31 +111,31 @@ class Trainer:
             laid_out = torch.empty_like(parameters[int(index)]).copy_(tensor) if tensor.ndim else tensor
             state["state"].setdefault(int(index), {})[key] = laid_out
         self._optimiser.load_state_dict(state)
-        self.steps, self._frozen, count = steps, None, self.settings.training.accumulate
-        last = range(1, steps + 1)[-_CALIBRATION_BATCHES[self.settings.ndim] :]
-        self._recent.extend(self._batches.get(step * count - 1)[0] for step in last)
+        self.steps = steps
 
     def close(self) -> None:
         self._batches.close()
 
-    def _gradients(self) -> tuple[Tensor, Tensor] | None:
-        """Compute the gradients of one step, and return its loss and its last batch; None if memory ran out."""
+    def _gradients(self) -> Tensor | None:
+        """Compute the gradients of one step, and return its loss; None if memory ran out."""
         settings, count = self.settings, self.settings.training.accumulate
         self._optimiser.zero_grad()
         losses = []
         try:
             for part in range(count):
                 raw, targets = self._batches.get(self.steps * count + part)
-                with torch.autocast(self.device.type, self._dtype) if self._dtype else contextlib.nullcontext():
-                    outputs = self.network(raw)
-                loss = total_loss(outputs[0], outputs[1], targets, settings) / count
-                self._scaler.scale(loss).backward()
+                with self.profile.part("forward"):
+                    with torch.autocast(self.device.type, self._dtype) if self._dtype else contextlib.nullcontext():
+                        outputs = self.network(raw)
+                    loss = total_loss(outputs[0], outputs[1], targets, settings) / count
+                with self.profile.part("backward"):
+                    self._scaler.scale(loss).backward()
                 losses.append(loss.detach())
         except (RuntimeError, MemoryError) as error:
             if not is_out_of_memory(error):
                 raise
             return None
-        return torch.stack(losses).sum(), raw
+        return torch.stack(losses).sum()
 
     def _shrink(self) -> None:
         options = self.settings.training

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 
@@ -20,14 +21,14 @@ from affseg.ops.graph import FragmentGraph
 from affseg.ops.metrics import Overlaps, Scores, score
 from affseg.progress import Watcher
 from affseg.settings.choices import Choices, apply, value_of
-from affseg.settings.defaults import DataFacts
+from affseg.settings.defaults import DataFacts, untuned_threshold
 from affseg.settings.schema import Settings
 from affseg.training.verdict import FEWEST_TO_COMPARE
 
 #: Of more validation data than this many voxels, a fixed random part is used, so that scoring stays quick.
 MOST_VOXELS = 2_500_000
 _PIECE = {2: (512, 512), 3: (32, 256, 256)}
-_THRESHOLDS = (0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9)
+_THRESHOLDS = (0.25, 0.35, 0.45, 0.55, 0.65, 0.75, 0.85, 0.95)
 
 
 @dataclass(frozen=True)
@@ -77,6 +78,11 @@ class Validator:
         self.objects = sum(len(np.unique(piece.truth[piece.truth > 0])) for piece in pieces)
         self.voxels = sum(piece.box.size for piece in pieces)
 
+    @property
+    def noise(self) -> float:
+        """About how far two equally good models differ in quality on this many objects."""
+        return 0.4 / math.sqrt(max(self.objects, 1))
+
     def validate(self, model: Model, *, thorough: bool = False) -> Outcome:
         """Score `model` with the best table that its fragments allow. If `thorough`, try other fragments too."""
         quiet = self._watcher.quiet()
@@ -86,7 +92,7 @@ class Validator:
         if thorough and not settings.data.objects_fill:
             for value in self._options("segment.foreground", (0.35, 0.65), settings):
                 other = self._tune_table(predictions, apply(settings, {"segment.foreground": value}))
-                best = other if other.quality > best.quality + settings.validation.min_change else best
+                best = other if other.quality > best.quality + self.noise / 2 else best
         return best
 
     def _options(self, key: str, values: Iterable[float], settings: Settings) -> list[float]:
@@ -107,13 +113,18 @@ class Validator:
             return Outcome(scores, quality, {f"segment.{name}": v for name, v in tried.segment})
 
         small = self._facts.small_object
-        sweeps = {"segment.threshold": _THRESHOLDS, "segment.min_size": (small // 8, small // 4, small // 2)}
-        for key, values in sweeps.items():
+        sweeps = (
+            ("segment.threshold", untuned_threshold(settings.data.objects_fill), _THRESHOLDS),
+            ("segment.min_size", small // 4, (small // 8, small // 4, small // 2)),
+        )
+        for key, usual, values in sweeps:
             tried = sorted([value_of(settings, key), *self._options(key, values, settings)])
             outcomes = [outcome(key, value) for value in tried]
             # A value is judged with its neighbours, since a lone peak beside a cliff rarely holds on other data.
-            smoothed = np.convolve(np.pad([o.quality for o in outcomes], 1, "edge"), [1, 3, 1], "valid")
-            best = outcomes[int(np.argmax(smoothed - 1e-6 * np.abs(np.subtract(tried, value_of(settings, key)))))]
+            smoothed = np.convolve(np.pad([o.quality for o in outcomes], 1, "edge"), [0.2, 0.6, 0.2], "valid")
+            # And the further it lies from the usual one, the more it must gain.
+            distance = np.abs(np.subtract(tried, usual)) / max(usual, 1e-9)
+            best = outcomes[int(np.argmax(smoothed - self.noise * distance))]
             settings = apply(settings, best.tuned)
         return best
 

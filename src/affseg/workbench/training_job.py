@@ -102,7 +102,7 @@ class TrainingJob:
             _check_continuable(checkpoint.info, data)
             settings = continue_settings(checkpoint.info.settings, facts, choices)
         else:
-            settings = choose_settings(facts, choices, accelerated=accelerated)
+            settings = choose_settings(facts, choices, accelerated=accelerated, seconds=self._request.budget.seconds)
         raw = data.training[0].raw
         return ModelInfo(
             settings=settings,
@@ -136,7 +136,8 @@ class TrainingJob:
                 self._rest(run, is_paused)
             else:
                 self._resting = None
-                control.turn.wait()
+                with run.trainer.profile.between_steps("preview"):
+                    control.turn.wait()
                 run.advance()
         return reason
 

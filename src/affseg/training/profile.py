@@ -1,0 +1,56 @@
+"""Where the time of training goes."""
+
+import contextlib
+import time
+from collections import Counter
+from collections.abc import Iterator
+
+import torch
+
+#: A GPU must be waited for to be timed, so only one step in this many is.
+_TIMED_EVERY = 25
+
+
+class Profile:
+    """The parts of a step are timed in some steps, and what happens between steps every time."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._within: Counter[str] = Counter()
+        self._between: Counter[str] = Counter()
+        self._steps = self._timed_steps = 0
+        self._is_timing = False
+
+    def begin_step(self) -> None:
+        self._steps += 1
+        # The first steps are slow, while kernels are chosen and the data is read.
+        self._is_timing = self._steps % _TIMED_EVERY == 5
+        self._timed_steps += self._is_timing
+
+    def part(self, name: str) -> contextlib.AbstractContextManager[None]:
+        """Time a part of the step."""
+        return self._timing(self._within, name) if self._is_timing else contextlib.nullcontext()
+
+    @contextlib.contextmanager
+    def between_steps(self, name: str) -> Iterator[None]:
+        start = time.perf_counter_ns()
+        yield
+        self._between[name] += time.perf_counter_ns() - start
+
+    def milliseconds(self) -> dict[str, float]:
+        """Per step, on average. Empty until a step has been timed."""
+        totals = ((self._within, self._timed_steps), (self._between, self._steps)) if self._timed_steps else ()
+        return {name: total / steps / 1e6 for times, steps in totals for name, total in times.items()}
+
+    @contextlib.contextmanager
+    def _timing(self, totals: Counter[str], name: str) -> Iterator[None]:
+        start = self._now()
+        yield
+        totals[name] += self._now() - start
+
+    def _now(self) -> int:
+        if self._device.type == "cuda":
+            torch.cuda.synchronize(self._device)
+        elif self._device.type == "mps":
+            torch.mps.synchronize()
+        return time.perf_counter_ns()
