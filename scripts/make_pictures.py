@@ -120,9 +120,9 @@ def paint_and_learn(robot: Robot) -> Film:
 
 
 def train_from_labels(robot: Robot) -> Image.Image:
-    robot.train_until(lambda: len(robot.heard(Validated)) >= 3)
+    robot.train_until(lambda: robot.heard(Validated))
     robot.desk.context.outputs.set_visible("snapshot", False)
-    robot.wait(2)
+    robot.wait(12)
     return Image.fromarray(robot.screenshot())
 
 
