@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch.nn import functional
 
 from affseg.geometry import Box, Shape, format_shape
 from affseg.inference.normalise import NormalisedImage
@@ -14,6 +15,9 @@ from affseg.ops.descriptors import descriptor_names
 from affseg.progress import UNWATCHED, Watcher
 from affseg.settings import layout
 from affseg.settings.schema import Settings
+
+#: After the stem has pooled, by the network's spatial axes. Larger tiles waste less on halos, but miss the cache.
+_TILE = {2: (288, 288), 3: (40, 140, 140)}
 
 
 @dataclass(frozen=True)
@@ -44,7 +48,7 @@ class Predictor:
         self._halo = (0, *layout.halo(network))[-ndim:]
         self._stride = (1, *layout.stride(network))[-ndim:]
         #: The largest piece that goes through the network at once, without its halo.
-        self.tile: Shape = (768, 768) if ndim == 2 else (32, 320, 320) if model.settings.ndim == 3 else (1, 768, 768)
+        self.tile: Shape = (1, *map(int.__mul__, _TILE[model.settings.ndim], network.stem))[-ndim:]
 
     def predict(self, box: Box, sample: int, *, descriptors: bool = False) -> Prediction:
         channels = len(channel_names(self.model.settings, descriptors=descriptors))
@@ -54,7 +58,7 @@ class Predictor:
             self._watcher.check()
             tile = tiles.pop()
             try:
-                values[:, *tile.within(box)], valid[tile.within(box)] = self._run(tile, sample, channels)
+                valid[tile.within(box)] = self._run(tile, sample, values[:, *tile.within(box)])
             except (RuntimeError, MemoryError) as error:
                 if not is_out_of_memory(error) or max(tile.shape) <= 16:
                     raise
@@ -83,15 +87,24 @@ class Predictor:
         return batch.contiguous(memory_format=memory_format(self.model.device, ndim)), valid
 
     @torch.inference_mode()
-    def _run(self, tile: Box, sample: int, channels: int) -> tuple[np.ndarray, np.ndarray]:
-        context = self.context(tile)
+    def _run(self, tile: Box, sample: int, out: np.ndarray) -> np.ndarray:
+        """Fill `out`, (channels, *tile.shape), and return the tile's valid voxels."""
+        settings, context = self.model.settings, self.context(tile)
+        kept = tile.snap((1, *settings.network.stem)[-len(tile.shape) :])
         raw, valid = self.network_input(context, sample)
-        logits, descriptors = self.model.network(raw)
-        if channels > logits.shape[1]:
-            logits = torch.cat([logits, at_full_size(descriptors, self.model.settings)], dim=1)
-        logits = logits[0] if valid.ndim == self.model.settings.ndim else logits.transpose(0, 1)
-        inner = tile.within(context)
-        return logits[:, *inner].sigmoid().cpu().numpy() * valid[inner], valid[inner]
+        logits, descriptors = self.model.network(
+            raw, Box.of_slices(kept.within(context)[-settings.ndim :], raw.shape[2:])
+        )
+        heads = [logits.sigmoid_()]
+        if len(out) > logits.shape[1]:
+            heads.append(at_full_size(descriptors.sigmoid_(), settings))
+        for part, head in zip(np.split(out, [logits.shape[1]]), heads, strict=False):
+            head = head[0] if valid.ndim == settings.ndim else head.transpose(0, 1)
+            torch.from_numpy(part).copy_(head[:, *tile.within(kept)])
+        valid = valid[tile.within(context)]
+        if not valid.all():
+            out[:, ~valid] = 0
+        return valid
 
 
 def offsets_in(settings: Settings, ndim: int) -> tuple[Shape, ...]:
@@ -106,6 +119,4 @@ def channel_names(settings: Settings, *, descriptors: bool) -> list[str]:
 
 
 def at_full_size(descriptors: torch.Tensor, settings: Settings) -> torch.Tensor:
-    for axis, factor in enumerate(settings.network.stem, 2):
-        descriptors = descriptors.repeat_interleave(factor, dim=axis)
-    return descriptors
+    return functional.interpolate(descriptors.contiguous(), scale_factor=settings.network.stem)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +13,7 @@ from numpy.typing import DTypeLike
 from affseg.geometry import Box, Shape
 from affseg.inference.normalise import NormalisedImage
 from affseg.inference.predict import Prediction, Predictor
+from affseg.inference.resample import predictor_at_own_scale
 from affseg.inference.result import Segmentation
 from affseg.inference.segment import edges_of, fragments_of, object_table
 from affseg.network.model import Model
@@ -26,22 +28,21 @@ BLOCK = {2: (2048, 2048), 3: (32, 512, 512)}
 
 
 def predictor_for(model: Model, image: Image, watcher: Watcher) -> Predictor:
-    image = model.fitted_to(image)
-    trained = model.info.voxel_size[-2:]
-    if (
-        image.unit
-        and model.info.unit
-        and not np.allclose(image.frame.in_unit(model.info.unit).voxel_size[-2:], trained, 0.2)
-    ):
-        watcher.notice(f"The pixels of {image.name} differ in size from those the model learned on. Check the result.")
-    return Predictor(model, NormalisedImage(image, model.settings.data.percentiles), watcher)
+    raw = NormalisedImage(model.fitted_to(image), model.settings.data.percentiles)
+    return predictor_at_own_scale(model, raw, watcher)
 
 
 def predict_image(predictor: Predictor, path: Path | None, watcher: Watcher) -> Image:
     """Every output of the network as float32, in a new OME-Zarr at `path`, or in memory."""
     outputs, write = _output_image(predictor, path, np.float32)
-    for sample, block in _blocks(predictor.raw.image, "Predicting", watcher):
-        write(block, sample, predictor.predict(block, sample, descriptors=True).values)
+    with ThreadPoolExecutor(1, "affseg-write") as writer:
+        # Each block is written while the next is predicted.
+        writing: Future[None] = writer.submit(lambda: None)
+        for sample, block in _blocks(predictor.raw.image, "Predicting", watcher):
+            values = predictor.predict(block, sample, descriptors=True).values
+            writing.result()
+            writing = writer.submit(write, block, sample, values)
+        writing.result()
     return Image(outputs, Source())
 
 

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from affseg.geometry import Shape
+from affseg.geometry import Box, Shape
 from affseg.ops.descriptors import descriptor_names
 from affseg.settings import layout
 from affseg.settings.schema import Settings
@@ -42,15 +42,27 @@ class UNet(nn.Module):
         self.boundary_head = pointwise(widths[0], outputs * math.prod(network.stem), 1)
         self.descriptor_head = pointwise(widths[0], len(descriptor_names(ndim)), 1)
 
-    def forward(self, raw: Tensor) -> tuple[Tensor, Tensor]:
-        """The affinities followed by the foreground, at full size; and the descriptors, pooled as the stem is."""
+    def forward(self, raw: Tensor, keep: Box | None = None) -> tuple[Tensor, Tensor]:
+        """The affinities followed by the foreground, at full size; and the descriptors, pooled as the stem is.
+
+        With `keep`, a box of the input on the stem's grid, only that part of them is computed.
+        """
         features, skips = self.encoder[0](self.stem((raw - _RAW_CENTRE) * _RAW_GAIN).relu_()), []
         for down, block in zip(self.down, self.encoder[1:], strict=True):
             skips.append(features)
             features = block(down(features).relu_())
-        for up, block in zip(reversed(self.up), reversed(self.decoder), strict=True):
-            features = block(up(features).add_(skips.pop()))
+        kept = _pooled(keep or Box.of_shape(raw.shape[2:]), self.stem_factors)
+        features = self._decode(features, skips, 0, kept)
         return _channels_to_space(self.boundary_head(features), self.stem_factors), self.descriptor_head(features)
+
+    def _decode(self, deepest: Tensor, skips: list[Tensor], level: int, wanted: Box) -> Tensor:
+        """The `wanted` box of the decoder's features at a level, made from no more than it depends on."""
+        if level == len(skips):
+            return deepest[..., *wanted.slices]
+        up, block, skip = self.up[level], self.decoder[level], skips[level]
+        needed = wanted.grow(block.reach).snap(up.stride) & Box.of_shape(skip.shape[2:])  # type: ignore[arg-type]
+        coarser = self._decode(deepest, skips, level + 1, _pooled(needed, up.stride))  # type: ignore[arg-type]
+        return block(up(coarser).add_(skip[..., *needed.slices]))[..., *wanted.within(needed)]
 
     def hidden_kernels(self) -> list[nn.Parameter]:
         """The kernels of the convolutions between the stem and the heads."""
@@ -107,9 +119,14 @@ class _Residual(nn.Module):
         super().__init__()
         stride, padding = (1,) * len(kernel), tuple(size // 2 for size in kernel)
         self.first, self.second = (_Conv(width, width, kernel, stride, padding) for _ in range(2))
+        self.reach = tuple(2 * n for n in padding)
 
     def forward(self, features: Tensor) -> Tensor:
         return self.second(self.first(features).relu_()).add_(features).relu_()
+
+
+def _pooled(box: Box, factors: Shape) -> Box:
+    return Box(*(tuple(n // f for n, f in zip(corner, factors, strict=True)) for corner in (box.start, box.stop)))
 
 
 def _channels_to_space(values: Tensor, factors: Shape) -> Tensor:

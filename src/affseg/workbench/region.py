@@ -18,7 +18,7 @@ class RegionPredictor(Predictor):
     def __init__(self, whole: Predictor, box: Box, mask: Placed | None) -> None:
         part = cropped(whole.raw.image, box)
         super().__init__(whole.model, NormalisedImage(part, whole.model.settings.data.percentiles))
-        self._whole, self._box, self._mask = whole, box, mask
+        self._whole, self._box, self._mask, self.offsets = whole, box, mask, whole.offsets
 
     def predict(self, box: Box, sample: int, *, descriptors: bool = False) -> Prediction:
         in_whole = box.shift(self._box.start)
