@@ -1,6 +1,8 @@
+import re
 import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import dask.array
 import numpy as np
@@ -16,6 +18,13 @@ from helpers import TINY, cells, nuclei
 def test_importing_loads_neither_torch_nor_qt():
     code = "import sys, affseg; affseg.open_image; print({'torch', 'qtpy', 'napari'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"
+
+
+def test_the_example_in_the_docs_runs_and_finds_objects(tmp_path, monkeypatch):
+    page = (Path(__file__).parents[1] / "docs" / "python.md").read_text(encoding="utf-8")
+    monkeypatch.chdir(tmp_path)
+    exec(re.search(r"```python\n(.*?)```", page, re.DOTALL)[1], names := {})
+    assert names["scores"].found > names["scores"].objects / 2
 
 
 def test_every_public_name_exists_and_no_other():

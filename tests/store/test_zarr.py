@@ -215,3 +215,11 @@ def test_an_ome_image_given_as_labels_stands_for_its_labels(tmp_path, volume):
     write_ome(tmp_path / "labels" / "nuclei", [volume // 200], MICRONS)
     with pytest.raises(InputError, match="cells, nuclei"):
         open_labels(tmp_path)
+
+
+@pytest.mark.parametrize("layout", [{"zarr_format": 2}, {"zarr_format": 3}, {"shards": (2, 4, 4)}])
+@pytest.mark.parametrize(("share", "fill"), [(0, 0), (0.005, 7), (0.2, 0)])
+def test_absent_chunks_read_as_the_fill_value(tmp_path, volume, layout, share, fill):
+    data = np.where(np.random.default_rng(0).random(volume.shape) < share, volume, fill).astype(volume.dtype)
+    zarr.create_array(tmp_path, data=data, chunks=(2, 4, 4), fill_value=fill, **layout)
+    assert np.array_equal(open_image(tmp_path).read(np.s_[1:, 3:, :-1])[0], data[1:, 3:, :-1])

@@ -67,8 +67,3 @@ def check_alike(pairs: Sequence[Pair]) -> None:
                 f"{raw.name} is {raw.describe()}, but {first.name} is {first.describe()}. All images of a project "
                 "need the same dimensions and number of channels: choose the channels, or set the axes."
             )
-
-
-def split_box(labels: Labels, box: Box) -> tuple[range, Box]:
-    """The samples and the spatial box that a box over all the axes of the stored array stands for."""
-    return labels.split_box(box)

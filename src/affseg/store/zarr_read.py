@@ -1,16 +1,15 @@
 """What can be told about a zarr array on the disk without reading it."""
 
-import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import zarr
 from zarr.storage import LocalStore
 
 from affseg.geometry import Box
 from affseg.store.formats.containers import image_keys
+from affseg.store.formats.zarr_folder import FolderArray
 from affseg.store.formats.zarr_tree import ZARR_METADATA, FolderTree
 from affseg.store.lazy import Window
 
@@ -39,9 +38,4 @@ def stored_boxes(array: Any) -> list[Box] | None:
         boxes = stored_boxes(array.array)
         return boxes and array.boxes_within(boxes)
     folder = path_of(array)
-    if folder is None or array.fill_value:
-        return None
-    grid = array.shards or array.chunks
-    keys = (re.sub(r"^c[./]", "", file.relative_to(folder).as_posix()) for file in folder.rglob("*"))
-    places = (re.split(r"[./]", key) for key in keys if re.fullmatch(r"\d+([./]\d+)*", key))
-    return [Box.at(np.array(place, int) * grid, grid) for place in places if len(place) == array.ndim]
+    return FolderArray(array, folder).stored_boxes() if folder else None

@@ -19,6 +19,7 @@ from affseg.store import limits
 from affseg.store.formats import n5
 from affseg.store.formats.faults import reading, reason
 from affseg.store.formats.tree import Key, Node, Tree
+from affseg.store.formats.zarr_folder import FolderArray
 from affseg.store.paths import is_hidden
 
 ZARR_METADATA = ("zarr.json", ".zarray", ".zgroup")
@@ -124,7 +125,7 @@ class FolderTree(ZarrTree):
             with os.scandir(self.path(key)) as entries:
                 if next((entry.is_dir() for entry in entries if entry.name[0].isdecimal()), False):
                     self._metadata[key]["dimension_separator"] = "/"
-        return super().array(key)
+        return FolderArray(super().array(key), self._root.joinpath(*key).absolute())
 
     def _other_node(self, key: Key) -> Node | None:
         if (attributes := self.document((*key, n5.METADATA))) is not None:

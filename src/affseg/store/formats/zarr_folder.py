@@ -1,0 +1,68 @@
+"""A zarr array on the disk, where the names of its files tell which parts are empty."""
+
+import functools
+import itertools
+import math
+import operator
+import os
+import re
+from pathlib import Path
+
+import numpy as np
+import zarr
+
+from affseg.geometry import Box
+from affseg.store.lazy import LazyArray
+
+#: A read of fewer chunks is left to zarr.
+_FEW = 64
+
+
+class FolderArray(LazyArray):
+    """zarr is slow to find a chunk absent, so large reads first ask the disk which chunks there are."""
+
+    def __init__(self, array: zarr.Array, folder: Path) -> None:
+        super().__init__(array.shape, array.dtype, array.chunks)
+        self._array, self._folder, self._grid = array, folder, array.shards or array.chunks
+
+    def read_box(self, box: Box) -> np.ndarray:
+        spans = self._spans(box)
+        if math.prod(map(len, spans)) < _FEW:
+            return np.asarray(self._array[box.slices])
+        name_of, folder = self._array.metadata.encode_chunk_key, f"{self._folder}{os.sep}"
+        present = (place for place in itertools.product(*spans) if _may_exist(folder + name_of(place)))
+        parts = [self._cell(place) & box for place in present]
+        # Where most are there, one read is quicker, since it decodes them side by side.
+        if parts and math.prod(map(len, self._spans(around := functools.reduce(operator.or_, parts)))) < 3 * len(parts):
+            parts = [around]
+        if parts == [box]:
+            return np.asarray(self._array[box.slices])
+        values = np.full(box.shape, self._array.fill_value or 0, self.dtype)
+        for part in parts:
+            values[part.within(box)] = self._array[part.slices]
+        return values
+
+    def stored_boxes(self) -> list[Box] | None:
+        """Boxes outside which the array is 0; None if its absent chunks stand for another value."""
+        if self._array.fill_value:
+            return None
+        walk = os.walk(self._folder, followlinks=True)
+        files = (Path(parent, name).relative_to(self._folder) for parent, _, names in walk for name in names)
+        keys = (re.sub(r"^c[./]", "", file.as_posix()) for file in files)
+        places = (re.split(r"[./]", key) for key in keys if re.fullmatch(r"\d+([./]\d+)*", key))
+        return [self._cell(tuple(map(int, place))) for place in places if len(place) == self.ndim]
+
+    def _spans(self, box: Box) -> list[range]:
+        return [range(a // n, -(-b // n)) for a, b, n in zip(box.start, box.stop, self._grid, strict=True)]
+
+    def _cell(self, place: tuple[int, ...]) -> Box:
+        return Box.at(map(operator.mul, place, self._grid), self._grid)
+
+
+def _may_exist(file: str) -> bool:
+    """A file that cannot be looked at is not absent: reading it will say what is wrong."""
+    try:
+        os.lstat(file)
+    except OSError as error:
+        return not isinstance(error, FileNotFoundError)
+    return True
