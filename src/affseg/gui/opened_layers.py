@@ -39,9 +39,9 @@ class OpenedLayers:
                 self._viewer.layers.remove(layer)
 
 
-def _shows(layer: Any, raster: Raster) -> bool:
+def _shows(layer: Any, raster: Any) -> bool:
     try:
-        shown: Raster = image_of(layer) if isinstance(raster, Image) else labels_of(layer)
+        shown = image_of(layer) if isinstance(raster, Image) else labels_of(layer)
     except InputError:
         return False
     first, second = ((r.samples, r.channels, r.shape, r.voxel_size, r.offset) for r in (shown, raster))

@@ -64,10 +64,10 @@ class TrainSection(Section):
         self._data.settle()
         if self.train.isEnabled():
             with self._context.reporting():
+                self._context.bench.train(self.budget.value)
                 # Over the place where the user paints, a snapshot would hide the image.
                 self.snapshots.prepare(visible=not self._data.paint_layers)
                 self._live.prepare()
-                self._context.bench.train(self.budget.value)
                 self.status.say("starting...")
 
     def _pause_or_resume(self) -> None:

@@ -26,7 +26,7 @@ _CREDIT_SECONDS = 1.5
 _SETTLE_SECONDS = 0.06
 _SHORTEST_REST = 0.7
 #: An untrained network outlines only noise, which is also slow to segment.
-_HEAD_START_SECONDS = 2.5
+_HEAD_START_SECONDS = 2.0
 
 
 @dataclass(frozen=True)
