@@ -102,7 +102,6 @@ def stroke_times(folder: Path) -> tuple[float, float]:
 def main() -> None:
     with tempfile.TemporaryDirectory() as name, scratch_user(Path(name)):
         with Robot(*open_window(sample="epithelium", device="cpu")) as robot:
-            robot.pick(robot.desk.train.budget, "10 min")
             loading = loading_seconds(robot)
             first = first_outlines(robot)
             gaps, share = timer_gaps(robot)
