@@ -223,3 +223,16 @@ def test_absent_chunks_read_as_the_fill_value(tmp_path, volume, layout, share, f
     data = np.where(np.random.default_rng(0).random(volume.shape) < share, volume, fill).astype(volume.dtype)
     zarr.create_array(tmp_path, data=data, chunks=(2, 4, 4), fill_value=fill, **layout)
     assert np.array_equal(open_image(tmp_path).read(np.s_[1:, 3:, :-1])[0], data[1:, 3:, :-1])
+
+
+@pytest.mark.parametrize("names", [["position", *"tczyx"], ["sample", "time", "c", *"zyx"], None])
+def test_spare_axes_of_length_one_are_dropped(tmp_path, volume, names):
+    zarr.create_array(tmp_path, data=volume[None, None, None], dimension_names=names)
+    assert np.array_equal(open_image(tmp_path).read()[0], volume)
+
+
+def test_two_axes_of_one_kind_are_not_guessed_to_be_something_else(tmp_path, volume):
+    zarr.create_array(tmp_path, data=np.stack([volume] * 2), dimension_names=["sample", "time", "y", "x"])
+    with pytest.raises(InputError, match="two axes of one kind"):
+        open_image(tmp_path)
+    assert open_image(tmp_path, axes="szyx").shape == volume.shape

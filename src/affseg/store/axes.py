@@ -27,19 +27,19 @@ def known_letters(names: Sequence[str | None], types: Sequence[str | None] = ())
         spatial = [place for place, letter in enumerate(letters) if letter == "?"]
         for place, letter in zip(reversed(spatial), "xyz", strict=False):
             letters[place] = letter
-    return "".join(letter if letters.count(letter) == 1 else "?" for letter in letters) or None
+    return "".join(letters) or None
 
 
 def letters_of(names: Sequence[str | None]) -> str | None:
     """The axes that axis names stand for, or None unless they name them all."""
     letters = known_letters(names)
-    return letters if letters and _is_valid(letters) else None
+    return letters if letters and is_complete(letters) else None
 
 
 def parse_axes(text: str, shape: Shape, name: str) -> str:
     """The axes that a user typed, such as `czyx`."""
     axes = text.lower().replace("t", "s").replace(",", "").replace(" ", "")
-    if not _is_valid(axes) or len(axes) != len(shape):
+    if not is_complete(axes) or len(axes) != len(shape):
         raise InputError(
             f"The axes '{text}' do not fit {name}, whose shape is {format_shape(shape)}. Give one letter for each "
             "axis: y and x, and any of z (planes), c (channels) and s or t (separate pictures)."
@@ -54,6 +54,8 @@ def guess_axes(shape: Shape, name: str, *, labels: bool, spatial: int | None = N
     """
     if not 2 <= len(shape) <= 5:
         raise InputError(f"{name} has {len(shape)} axes, and an image has 2 to 5. Choose another array.")
+    if known and any(known.count(letter) > 1 for letter in "sczyx"):
+        raise InputError(f"{name} has two axes of one kind ({known}). Set the axes, or save a part of it.")
     axes = _guess_from_shape(shape, labels)
     if spatial in (2, 3) and 0 <= len(shape) - spatial <= 2 and spatial != 2 + ("z" in axes):
         leading = ("", "s" if labels or shape[0] > 2 * _MOST_GUESSED_CHANNELS else "c", "sc")[len(shape) - spatial]
@@ -68,7 +70,7 @@ def _fill_in(known: str, shape: Shape, name: str, labels: bool) -> str:
     for place in (place for place in reversed(range(len(shape))) if known[place] == "?"):
         is_few = shape[place] <= (1 if labels else _MOST_GUESSED_CHANNELS)
         letters[place] = next(letter for letter in ("xyczs" if is_few else "xyzsc") if letter not in letters)
-    if not _is_valid("".join(letters)):
+    if not is_complete("".join(letters)):
         raise InputError(f"{name} has the axes {known}, and an image needs y and x. Set the axes, or choose another.")
     return "".join(letters)
 
@@ -109,5 +111,6 @@ def _letter(name: str, kind: str) -> str:
     return by_name if by_name == "s" else by_kind or by_name
 
 
-def _is_valid(axes: str) -> bool:
+def is_complete(axes: str) -> bool:
+    """Whether `axes` name every axis of an image, each once."""
     return {"y", "x"} <= set(axes) <= set("sczyx") and len(set(axes)) == len(axes)

@@ -16,7 +16,7 @@ from affseg.store import limits
 from affseg.store.axes import guess_axes, parse_axes
 from affseg.store.components import Components
 from affseg.store.formats.faults import reading
-from affseg.store.lazy import Window
+from affseg.store.lazy import Window, native
 
 
 class Source(BaseModel):
@@ -68,7 +68,7 @@ class Raster:
 
     def __init__(self, stored: StoredArray, source: Source) -> None:
         self.stored, self.source, self.name = stored, source, stored.name
-        self.dtype = np.dtype(stored.array.dtype).newbyteorder("=")
+        self.dtype = native(stored.array.dtype)
         shape = tuple(int(n) for n in stored.array.shape)
         if self.dtype.kind not in "buif" or 0 in shape:
             raise InputError(f"{self.name} is empty, or holds {self.dtype} and not plain numbers. Choose an image.")

@@ -16,7 +16,7 @@ class LazyArray(ABC):
     """Gives numpy's basic indexing to anything that can read a box. `chunks` is the piece that is cheapest to read."""
 
     def __init__(self, shape: Sequence[int], dtype: DTypeLike, chunks: Sequence[int] | None = None) -> None:
-        self.shape, self.dtype = tuple(map(int, shape)), np.dtype(dtype).newbyteorder("=")
+        self.shape, self.dtype = tuple(map(int, shape)), native(dtype)
         self.chunks = tuple(map(int, chunks or shape))
         self.ndim, self.size = len(self.shape), math.prod(self.shape)
 
@@ -58,6 +58,18 @@ class Window(LazyArray):
         return [part.shift(back) for box in boxes if (part := box & self.box).size]
 
 
+class Squeezed(LazyArray):
+    """The axes `kept` of another lazy array, whose other axes have length 1."""
+
+    def __init__(self, array: LazyArray, kept: Sequence[int]) -> None:
+        super().__init__([array.shape[axis] for axis in kept], array.dtype, [array.chunks[axis] for axis in kept])
+        self._array, self._kept = array, kept
+
+    def read_box(self, box: Box) -> np.ndarray:
+        parts = dict(zip(self._kept, box.slices, strict=True))
+        return self._array[tuple(parts.get(axis, 0) for axis in range(self._array.ndim))]
+
+
 class Stack(LazyArray):
     """Array-likes of one shape, laid in raster order along new first axes of the lengths `counts`."""
 
@@ -71,6 +83,12 @@ class Stack(LazyArray):
         for place, number in np.ndenumerate(self._numbers[box.slices[:leading]]):
             values[place] = self._parts[int(number)][box.slices[leading:]]
         return values
+
+
+def native(dtype: DTypeLike) -> np.dtype:
+    """`dtype` in this computer's byte order."""
+    stated = np.dtype(dtype)
+    return stated if stated.isnative else stated.newbyteorder("=")
 
 
 def plane_chunks(shape: Sequence[int]) -> Shape:

@@ -1,12 +1,13 @@
 """What a file states about an array's axes and place, as it states it."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from affseg.geometry import NANOMETERS
-from affseg.store.axes import unit_of
+from affseg.store.axes import is_complete, unit_of
 from affseg.store.image import StoredArray
+from affseg.store.lazy import Squeezed
 
 
 @dataclass(frozen=True)
@@ -26,10 +27,13 @@ class Stated:
         if max(len(self.size or ()), len(self.offset or ())) > max(ndim, 3):
             raise ValueError(f"its voxel size or offset has more numbers than its {ndim} axes")
         axes = self.axes if self.axes and len(self.axes) == ndim else None
-        is_complete = axes is not None and "?" not in axes and {"y", "x"} <= set(axes)
+        if len(kept := _needed_axes(array.shape, axes or "?" * ndim)) < ndim:
+            levels = [Squeezed(level, kept) for level in others.pop("coarser_levels", ())]
+            return self._along(kept, ndim).applied_to(Squeezed(array, kept), name, coarser_levels=levels, **others)
+        is_named = is_complete(axes or "")
 
         def spatial(values: Sequence[Any]) -> list[Any]:
-            if axes and is_complete and len(values) == ndim:
+            if axes and is_named and len(values) == ndim:
                 return [value for value, axis in zip(values, axes, strict=True) if axis in "zyx"]
             return list(values)
 
@@ -48,7 +52,7 @@ class Stated:
         return StoredArray(
             array,
             name,
-            axes if is_complete else None,
+            axes if is_named else None,
             converted(self.size),
             converted(self.offset),
             unit if self.size is not None or self.offset is not None else None,
@@ -57,3 +61,20 @@ class Stated:
             notes=self.notes,
             **others,
         )
+
+    def _along(self, kept: Sequence[int], ndim: int) -> "Stated":
+        def pick(values: Any) -> Any:
+            return [values[axis] for axis in kept] if values and len(values) == ndim else values
+
+        axes = self.axes and "".join(pick(self.axes))
+        return replace(self, axes=axes, size=pick(self.size), offset=pick(self.offset), units=pick(self.units))
+
+
+def _needed_axes(shape: Sequence[int], axes: str) -> list[int]:
+    """All but those of length 1 that an image has no room for: a sixth, or a second of one kind."""
+    kept = list(range(len(shape)))
+    for axis in (axis for axis, length in enumerate(shape) if length == 1):
+        is_twin = axes[axis] != "?" and [axes[other] for other in kept].count(axes[axis]) > 1
+        if is_twin or (len(kept) > 5 and axes[axis] == "?"):
+            kept.remove(axis)
+    return kept
