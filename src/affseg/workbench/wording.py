@@ -1,5 +1,7 @@
 """Sentences that the window and the command line both show."""
 
+from collections.abc import Mapping
+
 from affseg.geometry import format_shape
 from affseg.ops.metrics import Scores
 from affseg.settings import layout
@@ -23,6 +25,13 @@ def describe_pace(step: int, rate: float, device: str, seconds_left: float | Non
     """Such as "step 240, 18 a second, CPU, 1:05 left"."""
     left = "" if seconds_left is None else ", {}:{:02} left".format(*divmod(round(seconds_left), 60))
     return f"step {step}, {rate:.{0 if rate >= 3 else 1}f} a second, {device}{left}"
+
+
+def describe_profile(profile: Mapping[str, float]) -> str:
+    """Milliseconds per step by kind of work, such as "reading 0.6 ms (2%), forward 12 ms (40%)"."""
+    total = sum(profile.values())
+    parts = (f"{work} {ms:.{0 if ms >= 10 else 1}f} ms ({ms / total:.0%})" for work, ms in profile.items() if ms > 0)
+    return ", ".join(parts)
 
 
 def describe_reading(image: Raster) -> str:
