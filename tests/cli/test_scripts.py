@@ -1,0 +1,41 @@
+import importlib
+import os
+from pathlib import Path
+
+import numpy as np
+import pytest
+from PIL import Image
+
+
+@pytest.fixture
+def script(monkeypatch):
+    monkeypatch.syspath_prepend(Path(__file__).parents[2] / "scripts")
+    return importlib.import_module
+
+
+def test_without_a_display_the_demo_writes_and_names_a_picture(script, monkeypatch, tmp_path, capsys):
+    demo = script("demo")
+    monkeypatch.setattr(demo, "has_display", lambda: False)
+    monkeypatch.setattr("sys.argv", ["demo", "--seconds=1", f"--out={tmp_path}"])
+    demo.main()
+    assert str(tmp_path / "epithelium.png") in capsys.readouterr().out
+    with Image.open(tmp_path / "epithelium.png") as picture:
+        assert np.asarray(picture).shape == (512, 3 * 512, 3)
+
+
+def test_every_check_runs_though_one_fails(script, monkeypatch, capsys):
+    dev, commands = script("dev"), []
+    monkeypatch.setattr(dev, "run", lambda *command, check: commands.append(command) or "mypy" in command)
+    assert dev.run_checks(["-x"]) == 1
+    assert commands[-1][-2:] == ("pytest", "-x")
+    assert "Failed: mypy\n" in capsys.readouterr().out
+
+
+def test_a_user_who_may_not_install_libraries_is_told_the_command(script, monkeypatch, capsys):
+    dev = script("dev")
+    monkeypatch.setattr(dev.shutil, "which", lambda name: name != "sudo")
+    monkeypatch.setattr(os, "geteuid", lambda: 1000, raising=False)
+    monkeypatch.setattr(dev, "missing_debian_packages", lambda: ["xvfb"])
+    monkeypatch.setattr(dev, "run", lambda *command, **_: pytest.fail(f"ran {command}"))
+    dev.install_window_libraries()
+    assert "sudo apt-get install --yes --no-install-recommends xvfb" in capsys.readouterr().out
