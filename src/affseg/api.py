@@ -83,7 +83,8 @@ def train(
         options=reading_options(axes, voxel_size, channels),
         watcher=_LOGGING,
     )
-    return TrainingJob(folder, TrainingRequest(data, choices, budget, device), TrainingControl(), _LOGGING.report).run()
+    request = TrainingRequest(data, choices, budget, device, check_labels=True)
+    return TrainingJob(folder, request, TrainingControl(), _LOGGING.report).run()
 
 
 def predict(

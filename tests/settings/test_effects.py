@@ -32,6 +32,12 @@ def weights(choices):
     return learned(dense(), SMALL | choices)
 
 
+def near_the_time_limit(choices):
+    learner = trainer_of(dense(), SMALL | choices)
+    learner.step(0.9, is_timed=True)
+    return learner.freeze().network.stem.weight.tolist()
+
+
 def network(choices):
     return learned(dense(), choices, steps=0)
 
@@ -95,6 +101,7 @@ CASES = {
     "training.learning_rate": (weights, 0.001, 0.01),
     "training.weight_decay": (weights, 0, 0.5),
     "training.schedule": (weights, "constant", "cosine", {"training.decay_steps": 3}),
+    "training.cooldown": (near_the_time_limit, 0, 0.5),
     "training.decay_steps": (weights, 3, 30, {"training.schedule": "cosine"}),
     "training.averaging": (weights, 0, 1),
     "training.mixed_precision": (weights, True, False),

@@ -59,8 +59,9 @@ def train(options: Namespace) -> None:
         )
         from affseg.workbench.training_job import TrainingJob, TrainingRequest
 
+        request = TrainingRequest(data, choices, budget, options.device, check_labels=True)
         with _interrupt_stops(control := TrainingControl()):
-            TrainingJob(project, TrainingRequest(data, choices, budget, options.device), control, console).run()
+            TrainingJob(project, request, control, console).run()
     print(f"The model is in {project.folder}")
 
 

@@ -1,6 +1,7 @@
 """Showing the events of a job in a terminal."""
 
 import sys
+from collections.abc import Mapping
 from types import TracebackType
 from typing import Any, Self
 
@@ -10,7 +11,7 @@ from affseg.geometry import format_shape
 from affseg.ops.metrics import Scores
 from affseg.progress import Event, Notice, Progress
 from affseg.training.events import Finished, Started, Stepped, Validated
-from affseg.workbench.wording import describe_network, describe_scores
+from affseg.workbench.wording import describe_network, describe_profile, describe_scores
 
 
 class Console:
@@ -18,6 +19,7 @@ class Console:
 
     def __init__(self) -> None:
         self._bar: Any = None
+        self._profile: Mapping[str, float] = {}
 
     def __enter__(self) -> Self:
         return self
@@ -29,7 +31,8 @@ class Console:
         match event:
             case Progress(task, done, total):
                 self._show(task, done, total, "{l_bar}{bar}| {elapsed}<{remaining}")
-            case Stepped(point, rate, used, _):
+            case Stepped(point, rate, used, _, profile):
+                self._profile = profile
                 figures = f"step {point.step}, loss {point.loss:.3f}, {rate:.1f} steps/s"
                 gauge = "{desc}: {elapsed}" if used is None else "{l_bar}{bar}| {elapsed}<{remaining}"
                 self._show("Training", min(used or 0, 1), 1, gauge + "{postfix}", figures)
@@ -48,6 +51,8 @@ class Console:
             case Finished(reason, step, model_step, _):
                 self._close()
                 self._say(f"{reason} After {step} steps, the best model is that of step {model_step}.")
+                if self._profile:
+                    self._say(f"Time per step: {describe_profile(self._profile)}.")
 
     def result(self, text: str) -> None:
         """A line for standard output, which a script may read."""

@@ -41,7 +41,8 @@ def driver_advice() -> str:
 def describe_device(device: torch.device) -> str:
     if device.type == "cuda":
         return f"{torch.cuda.get_device_name(device)} ({device})"
-    return "Apple GPU (mps)" if device.type == "mps" else f"CPU ({torch.get_num_threads()} threads)"
+    threads = torch.get_num_threads()
+    return "Apple GPU (mps)" if device.type == "mps" else f"CPU ({threads} thread{'s' * (threads > 1)})"
 
 
 def fast_dtype(device: torch.device) -> torch.dtype | None:

@@ -30,7 +30,7 @@ class UNet(nn.Module):
         widths = layout.widths(network)
         transitions = list(zip(widths, widths[1:], network.pooling, strict=False))
         reach = tuple(size // 2 for size in network.kernels[0])
-        self.stem_factors = network.stem
+        self._shape = network
         # A kernel that sums to zero could not see how bright the raw is.
         self.stem = _Conv(channels, widths[0], layout.stem_kernel(network), network.stem, reach, centred=False)
         self.encoder = nn.ModuleList(map(_Residual, widths, network.kernels))
@@ -51,18 +51,21 @@ class UNet(nn.Module):
         for down, block in zip(self.down, self.encoder[1:], strict=True):
             skips.append(features)
             features = block(down(features).relu_())
-        kept = _pooled(keep or Box.of_shape(raw.shape[2:]), self.stem_factors)
+        kept = _pooled(keep or Box.of_shape(raw.shape[2:]), self._shape.stem)
         features = self._decode(features, skips, 0, kept)
-        return _channels_to_space(self.boundary_head(features), self.stem_factors), self.descriptor_head(features)
+        return _channels_to_space(self.boundary_head(features), self._shape.stem), self.descriptor_head(features)
 
     def _decode(self, deepest: Tensor, skips: list[Tensor], level: int, wanted: Box) -> Tensor:
         """The `wanted` box of the decoder's features at a level, made from no more than it depends on."""
         if level == len(skips):
-            return deepest[..., *wanted.slices]
-        up, block, skip = self.up[level], self.decoder[level], skips[level]
-        needed = wanted.grow(block.reach).snap(up.stride) & Box.of_shape(skip.shape[2:])  # type: ignore[arg-type]
-        coarser = self._decode(deepest, skips, level + 1, _pooled(needed, up.stride))  # type: ignore[arg-type]
-        return block(up(coarser).add_(skip[..., *needed.slices]))[..., *wanted.within(needed)]
+            return deepest[:, :, *wanted.slices]
+        skip, factors = skips[level], self._shape.pooling[level]
+        # A residual block's two convolutions reach this far.
+        reach = [size - 1 for size in self._shape.kernels[level]]
+        needed = wanted.grow(reach).snap(factors) & Box.of_shape(skip.shape[2:])
+        coarser = self._decode(deepest, skips, level + 1, _pooled(needed, factors))
+        features = self.decoder[level](self.up[level](coarser).add_(skip[:, :, *needed.slices]))
+        return features[:, :, *wanted.within(needed)]
 
     def hidden_kernels(self) -> list[nn.Parameter]:
         """The kernels of the convolutions between the stem and the heads."""
@@ -119,7 +122,6 @@ class _Residual(nn.Module):
         super().__init__()
         stride, padding = (1,) * len(kernel), tuple(size // 2 for size in kernel)
         self.first, self.second = (_Conv(width, width, kernel, stride, padding) for _ in range(2))
-        self.reach = tuple(2 * n for n in padding)
 
     def forward(self, features: Tensor) -> Tensor:
         return self.second(self.first(features).relu_()).add_(features).relu_()

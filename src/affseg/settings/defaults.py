@@ -39,14 +39,18 @@ class DataFacts:
 @dataclass(frozen=True)
 class _Effort:
     width: int
-    extra_levels: int
-    batch: dict[int, int]  #: by the network's spatial axes
+    growth: float
+    extra_levels: int  #: in 2D
+    patch_factor: float  #: for thick sections
+    batch: int  #: in 2D
+    #: Whether to use the augmentation that makes learning harder at first, and pays only after some hundred steps.
+    distorts: bool
 
 
 _EFFORTS = {
-    "quick": _Effort(16, 0, {2: 2, 3: 1}),
-    "standard": _Effort(16, 0, {2: 4, 3: 1}),
-    "thorough": _Effort(24, 1, {2: 4, 3: 1}),
+    "quick": _Effort(16, 1.5, 0, 1, 3, distorts=False),
+    "standard": _Effort(16, 2, 0, 1, 4, distorts=True),
+    "thorough": _Effort(32, 1.5, 1, 4 / 3, 4, distorts=True),
 }
 
 
@@ -75,15 +79,15 @@ def choose_settings(
         "data.thick_planes": thick,
         "data.percentiles": (1.0, 99.0) if facts.objects_fill else (1.0, 99.8),
         "network.effort": effort_name,
-        "network.width": effort.width,
         **_network(facts, spacing, effort, choices),
         "targets.long_offsets": _long_offsets(facts, spacing),
         "targets.grow_boundary": grown,
         "targets.contact_weight": 1.0 if facts.objects_fill else 4.0,
         "targets.descriptor_sigma": float(f"{min(max(facts.diameter / 3, 2), 12) * facts.voxel_size[-1]:.2g}"),
+        **{f"augment.{name}": effort.distorts for name in ("rotation", "zoom", "elastic", "noise", "blur")},
         "augment.slips": thick,
         "augment.missing": thick,
-        "training.batch": effort.batch[ndim] * (4 if accelerated else 1),
+        "training.batch": (effort.batch if ndim == 2 else 2) * (4 if accelerated else 1),
         "segment.seeds": "distance" if grown else "mutex",
         "segment.threshold": untuned_threshold(facts.objects_fill),
         "segment.min_size": facts.small_object // 4,
@@ -116,8 +120,12 @@ def untuned_threshold(objects_fill: bool) -> float:
 
 def _network(facts: DataFacts, spacing: tuple[float, ...], effort: _Effort, choices: Choices) -> Choices:
     """Convolve across planes only once pixels have grown about as large as planes are thick; never pool thick ones."""
-    step = 1 if facts.diameter < 10 else 2 if facts.diameter < 120 else 4
-    depth = (3 if facts.diameter / step < 32 else 4) + effort.extra_levels
+    # Thick sections are costly to see enough of, and lose little from coarse pooling within their planes.
+    step = 1 if facts.diameter < 10 else 2 if facts.diameter < (40 if spacing[0] > 3 else 100) else 4
+    depth = (3 if facts.diameter / step < 32 else 4) + (effort.extra_levels if len(spacing) == 2 else 0)
+    # A stem that pools more must carry more detail in its maps; the deepest level stays about as wide.
+    width = effort.width + 8 * (step == 4)
+    growth = round(effort.growth * math.sqrt(effort.width / width), 1)
     for key, levels_more in (("network.kernels", 0), ("network.pooling", 1)):
         depth = len(choices[key]) + levels_more if key in choices else depth
     depth = choices.get("network.depth", depth)
@@ -134,7 +142,15 @@ def _network(facts: DataFacts, spacing: tuple[float, ...], effort: _Effort, choi
         sizes, planes_left = [size * f for size, f in zip(sizes, factors, strict=True)], planes_left / factors[0]
     # However thick the planes, the deepest level looks across them, or no affinity across them could be learned.
     kernels[-1] = (3,) * len(spacing)
-    return {"network.depth": depth, "network.stem": stem, "network.pooling": pooling[:-1], "network.kernels": kernels}
+    shape = {
+        "width": width,
+        "growth": growth,
+        "depth": depth,
+        "stem": stem,
+        "pooling": pooling[:-1],
+        "kernels": kernels,
+    }
+    return {f"network.{name}": value for name, value in shape.items()}
 
 
 def _long_offsets(facts: DataFacts, spacing: tuple[float, ...]) -> list[Shape]:
@@ -149,13 +165,14 @@ def _long_offsets(facts: DataFacts, spacing: tuple[float, ...]) -> list[Shape]:
 
 
 def _patch(facts: DataFacts, spacing: tuple[float, ...], settings: Settings) -> Shape:
-    side = 48 * settings.network.stem[-1]
+    step, factor = settings.network.stem[-1], _EFFORTS[settings.network.effort].patch_factor
+    side = 48.0 * min(step, 2)
     if len(spacing) == 2:
-        wanted: tuple[float, ...] = (side, side)
+        wanted: tuple[float, ...] = (max(side, 32 * step),) * 2
     elif spacing[0] > 3:
-        wanted = (8, side, side)
+        wanted = (8, side * factor, side * factor)
     else:
-        side = side * 2 // 3 if spacing[0] >= 1.5 else side // 2
+        side = 48 * step * (2 / 3 if spacing[0] >= 1.5 else 1 / 2)
         wanted = (side / max(spacing[0], 1), side, side)
     limits = zip(wanted, facts.shape[-len(wanted) :], layout.stride(settings.network), strict=True)
     fitted = (round_up(min(size, region), multiple) for size, region, multiple in limits)

@@ -10,7 +10,9 @@ _MOST_MAPS = 2048
 
 
 def widths(network: NetworkSettings) -> list[int]:
-    return [round(network.width * network.growth**level) for level in range(network.depth)]
+    """Deeper levels are rounded to a multiple of 8, since processors work on that many maps at once anyway."""
+    exact = (network.width * network.growth**level for level in range(1, network.depth))
+    return [network.width, *(round(maps) if maps < 16 else 8 * round(maps / 8) for maps in exact)]
 
 
 def stride(network: NetworkSettings) -> Shape:

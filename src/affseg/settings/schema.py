@@ -71,7 +71,9 @@ class NetworkSettings(Section):
         fixed=True,
     )
     width: int = _setting(16, "Width", "Feature maps at the finest level.", derived=True, fixed=True, ge=2, le=256)
-    growth: float = _setting(2.0, "Growth", "Each level has this many times more maps.", fixed=True, ge=1, le=6)
+    growth: float = _setting(
+        2.0, "Growth", "Each level has about this many times more maps.", derived=True, fixed=True, ge=1, le=6
+    )
     depth: int = _setting(3, "Depth", "Levels. More levels see further.", derived=True, fixed=True, ge=1, le=6)
     stem: Factors = _setting(
         (2, 2),
@@ -120,11 +122,11 @@ class AugmentSettings(Section):
     mirror_strength: float = _strength(0.5, 1, "The chance that an axis is flipped.")
     transpose: bool = _setting(True, "Transpose", "Shuffle the axes that have the same voxel size.")
     transpose_strength: float = _strength(1.0, 1, "The chance that the axes are shuffled.")
-    rotation: bool = _setting(True, "Rotation", "Rotate in plane.")
+    rotation: bool = _setting(True, "Rotation", "Rotate in plane.", derived=True)
     rotation_strength: float = _strength(45.0, 180, "The largest angle, in degrees.")
-    zoom: bool = _setting(True, "Zoom", "Enlarge or shrink in plane.")
+    zoom: bool = _setting(True, "Zoom", "Enlarge or shrink in plane.", derived=True)
     zoom_strength: float = _strength(0.25, 2, "The largest change: 0.25 is a factor of 1.25 either way.")
-    elastic: bool = _setting(True, "Elastic", "Bend the picture smoothly.")
+    elastic: bool = _setting(True, "Elastic", "Bend the picture smoothly.", derived=True)
     elastic_strength: float = _strength(2.0, 16, "The largest displacement, in pixels.")
     scale: bool = _setting(True, "Contrast", "Multiply the intensities.")
     scale_strength: float = _strength(0.3, 4, "The largest change: 0.3 is a factor of 1.3 either way.")
@@ -132,9 +134,9 @@ class AugmentSettings(Section):
     shift_strength: float = _strength(0.1, 1, "The largest shift, as a share of the normalised range.")
     gamma: bool = _setting(True, "Gamma", "Brighten or darken the middle tones.")
     gamma_strength: float = _strength(0.25, 2, "The largest change: 0.25 is an exponent of 1.25 or its inverse.")
-    noise: bool = _setting(True, "Noise", "Add Gaussian noise to some patches.")
+    noise: bool = _setting(True, "Noise", "Add Gaussian noise to some patches.", derived=True)
     noise_strength: float = _strength(0.05, 1, "The largest standard deviation, as a share of the normalised range.")
-    blur: bool = _setting(True, "Blur", "Blur some patches in plane.")
+    blur: bool = _setting(True, "Blur", "Blur some patches in plane.", derived=True)
     blur_strength: float = _strength(1.0, 4, "The largest sigma, in pixels.")
     slips: bool = _setting(False, "Slipped planes", "Shift single planes, as badly aligned sections are.", derived=True)
     slips_strength: float = _strength(4.0, 32, "The largest shift, in pixels.")
@@ -154,10 +156,13 @@ class TrainingSettings(Section):
     optimiser: Literal["muon", "adamw", "adam", "radam", "sgd"] = _setting(
         "muon", "Optimiser", "How weights are updated. Muon needs about half as many steps as the others."
     )
-    learning_rate: float = _setting(5e-3, "Learning rate", "The size of an update.", gt=0, le=1e6)
+    learning_rate: float = _setting(7e-3, "Learning rate", "The size of an update.", gt=0, le=1e6)
     weight_decay: float = _setting(0.01, "Weight decay", "How strongly weights are pulled to zero.", ge=0, le=1)
     schedule: Literal["constant", "cosine", "exponential"] = _setting(
         "constant", "Schedule", "How the learning rate falls, to a hundredth, over the budget or the decay steps."
+    )
+    cooldown: float = _setting(
+        0.5, "Cool-down", "With a time limit, a constant rate falls to nothing over this last share of it.", ge=0, le=1
     )
     decay_steps: int = _setting(
         10_000, "Decay steps", "The length of the schedule when training has no budget.", ge=1, le=10**9

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.optim.adamw import adamw
 
-_MOMENTUM = 0.9
+_MOMENTUM = 0.85
 _ITERATIONS = 4
 #: Of the quintic that moves every singular value towards 1.
 _COEFFICIENTS = (3.4445, -4.775, 2.0315)

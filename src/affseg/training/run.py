@@ -84,7 +84,7 @@ class TrainingRun:
     def advance(self) -> None:
         self._clock.tick()
         self.material.age(self.trainer.steps)
-        self._losses.append(self.trainer.step(self._budget_used))
+        self._losses.append(self.trainer.step(self._budget_used, is_timed=bool(self._budget.seconds)))
         self._clock.tick()
         if self._total_seconds - self._point.seconds >= _REPORT_SECONDS:
             self._report()

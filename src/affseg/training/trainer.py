@@ -49,11 +49,11 @@ class Trainer:
     def settings(self) -> Settings:
         return self.info.settings
 
-    def step(self, budget_used: float | None = None) -> Tensor:
+    def step(self, budget_used: float | None = None, *, is_timed: bool = False) -> Tensor:
         """Update the weights once. The loss stays on the device, so that a GPU need not be waited for."""
         options = self.settings.training
         self.profile.begin_step()
-        self.learning_rate = learning_rate(options, self.steps, budget_used)
+        self.learning_rate = learning_rate(options, self.steps, budget_used, is_timed=is_timed)
         for group in self._optimiser.param_groups:
             group["lr"] = self.learning_rate
         while (loss := self._gradients()) is None:
@@ -159,11 +159,14 @@ class Trainer:
         )
 
 
-def learning_rate(options: TrainingSettings, step: int, budget_used: float | None) -> float:
-    """The rate at `step`. `budget_used` runs from 0 to 1, and is None for training without an end."""
+def learning_rate(options: TrainingSettings, step: int, budget_used: float | None, *, is_timed: bool = False) -> float:
+    """The rate at `step`. `budget_used` runs from 0 to 1, and is None for training without an end.
+
+    Only a budget that `is_timed` cools down, so that a number of steps gives the same weights in one run as in two.
+    """
     along = min(step / options.decay_steps if budget_used is None else budget_used, 1.0)
     factor = {
-        "constant": 1.0,
+        "constant": min(max((1 - along) / options.cooldown, _FINAL_RATE), 1) if is_timed and options.cooldown else 1,
         "cosine": _FINAL_RATE + (1 - _FINAL_RATE) * (1 + math.cos(math.pi * along)) / 2,
         "exponential": _FINAL_RATE**along,
     }[options.schedule]
