@@ -5,6 +5,7 @@
 Without a screen, start it through `xvfb-run -a -s "-screen 0 1400x900x24"`.
 """
 
+import subprocess
 import sys
 import tempfile
 import time
@@ -22,9 +23,45 @@ import affseg
 from affseg import simulation
 from affseg.gui.launch import open_window
 from affseg.gui.live_view import OUTLINES
+from affseg.training.events import Stepped
 
 TRAINING_SECONDS = 15
 HUGE = (1000, 4096, 4096)
+
+
+#: For a process of its own, in which nothing of ours has been imported. It prints seconds until the panel is drawn.
+OPEN_THE_PANEL = """
+import time, napari, napari.settings
+from qtpy.QtWidgets import QApplication
+napari.settings._SETTINGS = napari.settings.NapariSettings(config_path=None)
+viewer = napari.Viewer()
+QApplication.processEvents()
+start = time.perf_counter()
+panel = viewer.window.add_plugin_dock_widget("napari-affseg", "Train and segment")[1]
+QApplication.processEvents()
+print(time.perf_counter() - start)
+viewer.close()
+"""
+
+
+def opening_seconds() -> float:
+    """The median of three fresh processes."""
+    runs = [subprocess.check_output([sys.executable, "-c", OPEN_THE_PANEL]) for _ in range(3)]
+    return float(np.median([float(output.split()[-1]) for output in runs]))
+
+
+def steps_a_second(robot: Robot) -> float:
+    """By the clock on the wall, with the preview, validations and snapshots, and nothing else going on."""
+
+    def step_now() -> tuple[int, float]:
+        reports = len(robot.heard(Stepped))
+        robot.wait_until(lambda: len(robot.heard(Stepped)) > reports)
+        return robot.heard(Stepped)[-1].point.step, time.perf_counter()
+
+    first = step_now()
+    robot.wait(TRAINING_SECONDS)
+    steps, seconds = np.subtract(step_now(), first)
+    return steps / seconds
 
 
 def loading_seconds(robot: Robot) -> float:
@@ -104,10 +141,17 @@ def main() -> None:
         with Robot(*open_window(sample="epithelium", device="cpu")) as robot:
             loading = loading_seconds(robot)
             first = first_outlines(robot)
+            pace = steps_a_second(robot)
             gaps, share = timer_gaps(robot)
             pans = pan_delays(robot)
+            pair, model = robot.desk.bench.data.training[0], robot.desk.bench.current_model()
+        # Only now, since importing it loads torch, whose loading is timed above.
+        from speed import steps_on_a_fixed_batch
+
+        alone = steps_on_a_fixed_batch(pair, model)
         ours, numpys = stroke_times(Path(name))
     rows = [
+        ("Opening the panel in an open viewer, in a fresh process", opening_seconds(), 1, "s"),
         ("First outlines after pressing Train", first, 5, "s"),
         (f"Preview of a 512 x 512 view after a pan, slowest of {len(pans)}", max(pans), 1, "s"),
         ("Gap between ticks of a 10 ms timer, 99th percentile", 1000 * np.percentile(gaps, 99), 100, "ms"),
@@ -115,9 +159,11 @@ def main() -> None:
         ("Share of the training time that the preview takes", 100 * share, 25, "%"),
         (f"Stroke on 4096 x 4096 x 1000 ({ours:.3f} s) against numpy ({numpys:.3f} s)", ours / numpys, 2, "times"),
     ]
-    print("| Measurement | Measured | At most | Met |\n|---|---|---|---|")
+    print("| Measurement | Measured | Target | Met |\n|---|---|---|---|")
     for title, value, target, unit in rows:
-        print(f"| {title} | {value:.3g} {unit} | {target} {unit} | {'yes' if value <= target else 'no'} |")
+        print(f"| {title} | {value:.3g} {unit} | at most {target} {unit} | {'yes' if value <= target else 'no'} |")
+    title = f"Steps a second with the window and preview ({pace:.1f}) against a fixed batch ({alone:.1f})"
+    print(f"| {title} | {100 * pace / alone:.3g} % | at least 65 % | {'yes' if pace >= 0.65 * alone else 'no'} |")
     print(f"\nTrain was pressed once torch had loaded, {loading:.1f} s after the window opened.")
 
 

@@ -1,5 +1,7 @@
 """The reader, the writers and the samples, through napari's own calls. None of this needs a window."""
 
+from unittest import mock
+
 import h5py
 import npe2
 import numpy as np
@@ -9,7 +11,9 @@ import zarr
 from napari.components import ViewerModel
 
 import affseg
+from affseg.annotation.paint_cache import PaintCache
 from affseg.gui.anchor import Anchor
+from affseg.gui.arrays import rearranged
 from affseg.gui.layers import image_of, labels_of
 from affseg.gui.reader import get_reader
 from affseg.gui.writer import write_image
@@ -64,8 +68,9 @@ def test_a_prediction_opens_as_one_colour_picture_with_the_other_channels_at_han
 
 
 def test_the_reader_leaves_other_files_alone(tmp_path):
+    assert get_reader(str(tmp_path)) is None
     tifffile.imwrite(tmp_path / "picture.tif", cells().raw)
-    assert [get_reader(str(path)) for path in (tmp_path, tmp_path / "picture.tif")] == [None, None]
+    assert get_reader(str(tmp_path / "picture.tif")) is None
 
 
 @pytest.mark.parametrize("suffix", [".zarr", ".tif"])
@@ -108,3 +113,11 @@ def test_results_show_on_every_channel_of_their_own_picture(viewer, axes, shape,
     assert result.get_value((*step, 3 * 12, 3 * 22), world=True) == 7
     assert anchor.view(viewer).sample == sample
     assert viewer.dims.range == ranges
+
+
+def test_the_first_plane_of_a_rearranged_painting_is_read_only_when_it_is_used(tmp_path):
+    stored = zarr.open_array(write_zarr(tmp_path / "ids.zarr", nuclei().labels))
+    shown = rearranged(PaintCache(stored, print), "zyx", "czyx")
+    with mock.patch.object(PaintCache, "__getitem__", side_effect=AssertionError):
+        assert shown[0].dtype == stored.dtype
+    np.testing.assert_array_equal(shown[0], nuclei().labels)

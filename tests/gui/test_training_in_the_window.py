@@ -4,8 +4,10 @@ import zarr
 from qtpy.QtWidgets import QFileDialog
 
 import affseg
+from affseg.progress import Notice
 from affseg.store.curves import read_curves
 from affseg.training.events import Paused, SnapshotTaken, Started, Stepped, Validated
+from affseg.workbench.events import Checked
 
 from helpers import TINY, cells, nuclei, write_zarr
 
@@ -148,3 +150,33 @@ def test_bad_input_is_explained_and_leaves_the_panel_usable(open_robot):
     robot.type(patch, "64, 64")
     robot.train_until(lambda: robot.heard(Started))
     assert robot.heard(Started)[0].settings.training.patch == (64, 64)
+
+
+def test_the_effort_follows_the_time_limit_until_it_is_chosen_and_is_then_fixed(open_robot):
+    robot = open_robot(sample="epithelium", choices={"snapshots.interval": 0})
+    train, bench = robot.desk.train, robot.desk.bench
+    robot.pick(train.budget, "10 min")
+    assert (train.effort.value, bench.choices.get("network.effort")) == ("thorough", None)
+    robot.wait_until(lambda: train.settings.forms["network"].fields["network.width"].value == 24)
+    robot.pick(train.effort, "quick")
+    assert bench.choices["network.effort"] == "quick"
+    robot.wait_until(lambda: robot.heard(Checked)[-1].settings.network.effort == "quick")
+    robot.click(train.timing.heading)
+    robot.train_until(lambda: "backward" in train.profile.text())
+    assert train.profile.isVisible()
+    assert robot.heard(Started)[0].settings.network == robot.heard(Checked)[-1].settings.network
+    assert "Start training over" in train.effort.toolTip()
+
+
+def test_the_preview_resamples_for_another_voxel_size_and_says_so_once(open_robot):
+    raw, labels = (affseg.open_image(cells().raw, voxel_size=(2, 2)), affseg.open_labels(cells().labels))
+    robot = open_robot(raw=raw, labels=labels)
+    robot.train_until(lambda: robot.desk.bench.previewed)
+    robot.viewer.add_image(cells().raw, name="finer")
+    robot.viewer.layers["finer"].scale = (0.5, 0.5)
+    robot.stop_training()
+    robot.pick(robot.desk.data.raw, "finer")
+    for centre in (60, 120):
+        robot.look_at((centre, centre), 80)
+        robot.wait_for_outlines()
+    assert sum("resampled" in notice.text for notice in robot.heard(Notice)) == 1

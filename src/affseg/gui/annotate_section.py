@@ -165,14 +165,14 @@ class AnnotateSection(Section):
 
     def _follow(self, kind: str, event: object) -> None:
         match event:
-            case Checked(facts=facts, findings=findings):
+            case Checked(facts=facts, findings=findings) if self._context.bench.data.training:
                 self.counts.say(f"{_objects(facts.objects)}, about {facts.diameter:.0f} px wide")
                 self._list(findings)
             case LabelsRead(objects, held_back):
                 self.counts.say(_objects(objects) + "; yellow: kept to score" * bool(held_back))
                 if self._checked_edits != sum(painting.edit_count for painting in self._context.bench.paintings):
                     self._list(())
-            case Ended(error=str(error)) if kind == "check":
+            case Ended(error=str(error)) if kind == "check" and self._context.bench.data.training:
                 self.counts.say(
                     "paint a few objects, then press Train" if "empty" in error and self._data.paint_layers else error
                 )

@@ -6,7 +6,9 @@ from typing import Any
 import dask.array
 import numpy as np
 
+from affseg.annotation.paint_cache import PaintCache
 from affseg.errors import InputError
+from affseg.store.formats.faults import reading
 
 
 class Rearranged:
@@ -18,7 +20,10 @@ class Rearranged:
         self.shape = tuple(array.shape[axes.index(axis)] if axis in axes else 1 for axis in wanted)
         self.dtype, self.ndim, self.size = array.dtype, len(wanted), math.prod(self.shape)
 
-    def __getitem__(self, index: Any) -> np.ndarray:
+    def __getitem__(self, index: Any) -> Any:
+        if isinstance(self._array, PaintCache) and isinstance(index, int) and index == 0:
+            # napari asks for this at every touch of the brush, only for its type, so nothing is read yet.
+            return Rearranged(self._array, self._axes, self._wanted[1:])
         inner, shown, stored = self._translate(index)
         data = np.asarray(self._array[inner])
         return _reorder(data, stored, shown) if shown else data
@@ -41,6 +46,14 @@ class Rearranged:
 
 class ReadOnly(Rearranged):
     """A user's file as a layer. Strokes on it would change the file, or through dask would vanish without a word."""
+
+    def __init__(self, array: Any, axes: str, wanted: str, channel: int, name: str) -> None:
+        super().__init__(array, axes, wanted, channel)
+        self._name = name
+
+    def __getitem__(self, index: Any) -> Any:
+        with reading(f"Part of {self._name}"):
+            return super().__getitem__(index)
 
     def __setitem__(self, index: Any, values: Any) -> None:
         raise InputError("These labels are read from their file. Press 'Start annotating' to paint on a copy.")

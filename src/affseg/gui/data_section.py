@@ -14,17 +14,19 @@ from affseg.errors import InputError
 from affseg.gui.anchor import Anchor
 from affseg.gui.arrays import ReadOnly
 from affseg.gui.context import Context
-from affseg.gui.layers import image_of, labels_of, layer_axes, origin_of
+from affseg.gui.file_opener import FileOpener
+from affseg.gui.label_offers import LabelOffers
+from affseg.gui.layers import image_of, labels_of, lay_over, layer_axes, layers_of, origin_of, replace_layers
 from affseg.gui.more_images import MoreImages
 from affseg.gui.opened_layers import OpenedLayers
 from affseg.gui.outputs import is_output
 from affseg.gui.paint_layers import PaintLayers
-from affseg.gui.widgets import Choice, Fold, Section, Text, column, form, set_tooltip
-from affseg.store.image import Image
+from affseg.gui.readings import Readings
+from affseg.gui.widgets import Choice, Fold, Section, Text, column, form, row, set_tooltip
+from affseg.store.image import Image, Raster
 from affseg.training.events import Started
 from affseg.workbench.data import COPY_LIMIT, Data
-from affseg.workbench.events import PaintingOpened
-from affseg.workbench.wording import describe_reading
+from affseg.workbench.events import PaintingOpened, PairsOpened
 
 _SETTLE_MILLISECONDS = 100
 
@@ -55,6 +57,7 @@ class DataSection(Section):
         self.copy = QCheckBox("Copy large layers into the project")
         set_tooltip(self.copy, "A layer that has no file is copied if it is under 1 GB. Tick this to copy any.")
         self.summary = Text()
+        self.opener, self.readings, self.offers = FileOpener(context), Readings(context), LabelOffers(context)
         self.more = MoreImages(context, self._layers)
         details = form({"Mask": self.mask, "Axes": self.axes, "Voxel size": self.voxel_size, "Channels": self.channels})
         self.fold = Fold(
@@ -62,7 +65,8 @@ class DataSection(Section):
             "For data that needs more than two layers.",
             column(details, self.copy, self.more),
         )
-        self.fill("Data", None, form({"Raw": self.raw, "Labels": self.labels}), self.sparse, self.summary, self.fold)
+        layers = form({"Raw": row(self.raw, self.opener), "Labels": self.labels})
+        self.fill("Data", self.summary, layers, self.readings, self.offers, self.sparse, self.fold)
 
         self._settle = QTimer(self, singleShot=True, interval=_SETTLE_MILLISECONDS)
         self._settle.timeout.connect(self.read_layers)
@@ -70,6 +74,10 @@ class DataSection(Section):
         self._last_raw: Any = None
         self.labels.activated.connect(self._note_labels_choice)
         self.raw.activated.connect(self._raw_chosen)
+        self.readings.axes_picked.connect(self._set_axes)
+        self.readings.level_picked.connect(self._reopen_raw)
+        self.offers.made.connect(self._choose_labels)
+        self.axes.editingFinished.connect(self._axes_typed)
         self.voxel_size.editingFinished.connect(self._rescale)
         edited = (self.axes.editingFinished, self.channels.editingFinished, self.sparse.toggled, self.more.changed)
         for signal in (*edited, *(choice.currentIndexChanged for choice in (self.raw, self.labels, self.mask))):
@@ -114,14 +122,15 @@ class DataSection(Section):
                 if self.labels.value is not None and not self.paint_layers:
                     mask = None if self.mask.value is None else labels_of(self.mask.value, image)
                     self.pair = Pair(image, labels_of(self.labels.value, image), mask, sparse=self.sparse.isChecked())
+                    lay_over(self.labels.value, self.pair.labels, layer, image)
         except InputError as error:
             self.problem = str(error)
         context.anchor = Anchor(layer, image) if image else None
         others = self.more.data
         context.bench.given = Data([*filter(None, [self.pair]), *others.training], others.validation)
-        self.summary.say(
-            self.problem or (describe_reading(image) if image else "Open an image: drop it on the window.")
-        )
+        self.summary.say(self.problem or (image.describe() if image else "Open an image, or drop it on this panel."))
+        self.readings.offer(layer, image, is_fixed=self.paint_layers is not None)
+        self.offers.consider(self.pair, self.paint_layers or self.labels.value)
         self.summary.setStyleSheet("color: #e5533d;" if self.problem else "")
         if image:
             self.axes.setPlaceholderText(image.axes)
@@ -169,7 +178,12 @@ class DataSection(Section):
             self._suggest_labels(list(labels.values()))
         self._last_raw = self.raw.value
         self.more.offer_layers()
-        if before != [choice.value for choice in (self.raw, self.labels, self.mask)]:
+        is_image_added = (
+            event is not None and event.type == "inserted" and event.value in self._layers(ImageLayer).values()
+        )
+        if (is_image_added and self.labels.value is None) or before != [
+            c.value for c in (self.raw, self.labels, self.mask)
+        ]:
             self._settle.start()
 
     def _reattach_paintings(self) -> None:
@@ -193,6 +207,48 @@ class DataSection(Section):
         self.axes.clear()
         self.channels.clear()
         self._layers_changed()
+
+    def _choose_labels(self, layer: Any) -> None:
+        self.labels.value, self._has_no_labels_by_choice = layer, False
+        self._settle.start()
+
+    def _set_axes(self, axes: str) -> None:
+        self.axes.setText(axes)
+        self._axes_typed()
+        self.read_layers()
+
+    def _axes_typed(self) -> None:
+        """Layers of our own reader have channels split off and the axes in order, so other axes need other layers."""
+        axes = self.axes.text().strip()
+        origin = self.raw.value is not None and origin_of(self.raw.value)
+        if axes and origin and not self.paint_layers:
+            with self._context.reporting():
+                if (image := Image(origin.stored, origin.source.model_copy(update={"axes": axes}))).axes != origin.axes:
+                    self._reopen_raw(image)
+
+    def _reopen_raw(self, image: Raster) -> None:
+        """Show `image` in the place of the raw layer and of its other channels, and keep the chosen labels."""
+        old, labels, origin = self.raw.value, self.labels.value, origin_of(self.raw.value)
+        channels = [layer for layer in self._layers(ImageLayer).values() if origin and origin_of(layer) is origin]
+        name = re.sub(r" \[\d+\]$", "", old.name)
+        with self._context.reporting():
+            new = replace_layers(self._context.viewer, channels or [old], layers_of(image, name))
+            self.raw.value, self.labels.value = new, labels
+            self._last_raw = new
+            self._owners = {layer: new if owner is old else owner for layer, owner in self._owners.items()}
+        self.read_layers()
+
+    def _show_pair(self, pair: Pair) -> None:
+        parts = {self.raw: (pair.raw, "raw"), self.labels: (pair.labels, "labels"), self.mask: (pair.mask, "mask")}
+        chosen = {choice: self.opened.show(raster, name) for choice, (raster, name) in parts.items() if raster}
+        self.sparse.setChecked(pair.sparse)
+        self._choose(chosen)
+        self._owners[chosen[self.labels]] = chosen[self.raw]
+
+    def _choose(self, chosen: dict[Choice, Any]) -> None:
+        for choice, layer in chosen.items():
+            self._layers_changed()
+            choice.value = layer
 
     def _watch(self, layers: list[Any]) -> None:
         for action, group in (("disconnect", self._watched), ("connect", layers)):
@@ -233,6 +289,11 @@ class DataSection(Section):
     def _follow(self, kind: str, event: object) -> None:
         if isinstance(event, Started | PaintingOpened) and self.labels.value is not None:
             self._owners[self.labels.value] = self.raw.value
+        if isinstance(event, PairsOpened):
+            pairs, is_first = list(event.pairs), self.raw.value is None
+            if is_first and not self.more.validates:
+                self._show_pair(pairs.pop(0))
+            self.more.extend(pairs)
         if isinstance(event, PaintingOpened):
             anchor, raw = self._context.anchor, event.painting.pair.raw
             layer = anchor.layer if anchor and anchor.image is raw else self.opened.show(raw, "raw")
@@ -252,21 +313,10 @@ class DataSection(Section):
             self.painted.append(PaintLayers(self._context, painting, Anchor(added, painting.pair.raw)))
             if added is not layer:
                 added.visible = False
+        self._choose(chosen)
         if others and not chosen:
-            first = others.pop(0)
-            parts = {
-                self.raw: (first.raw, "raw"),
-                self.labels: (first.labels, "labels"),
-                self.mask: (first.mask, "mask"),
-            }
-            chosen = {choice: self.opened.show(raster, name) for choice, (raster, name) in parts.items() if raster}
-            self.sparse.setChecked(first.sparse)
+            self._show_pair(others.pop(0))
         self.more.list_pairs(Data(others, bench.given.validation))
-        for choice, layer in chosen.items():
-            self._layers_changed()
-            choice.value = layer
-        if self.labels in chosen:
-            self._owners[chosen[self.labels]] = chosen[self.raw]
 
 
 def _same_reading(first: Image, second: Image) -> bool:

@@ -1,10 +1,12 @@
 """Images and labels as napari layers, and any napari layer as an image or labels."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+from napari.layers import Layer
 
 from affseg.errors import InputError
 from affseg.gui.arrays import ReadOnly, as_colours, rearranged, sliceable
@@ -39,10 +41,34 @@ def layers_of(raster: Raster, name: str) -> list[LayerData]:
     if count == 1:
         return [_layer(raster, _levels(raster), "image", name, rgb=False)]
     style = {"rgb": False, "blending": "additive"}
+    is_photograph = count == 3 and raster.axes.endswith("c") and raster.dtype == np.uint8
+    colours = ("red", "green", "blue") if is_photograph else _COLOURS
     return [
-        _layer(raster, _levels(raster, c), "image", f"{name} [{c}]", colormap=_COLOURS[c % len(_COLOURS)], **style)
+        _layer(raster, _levels(raster, c), "image", f"{name} [{c}]", colormap=colours[c % len(colours)], **style)
         for c in range(count)
     ]
+
+
+def replace_layers(viewer: Any, old: Sequence[Any], new: Sequence[LayerData]) -> Any:
+    """Put layers of `new` in the place of `old` in the list, and return the first."""
+    place = min(map(viewer.layers.index, old), default=len(viewer.layers))
+    made = [Layer.create(*data) for data in new]
+    for layer in old:
+        viewer.layers.remove(layer)
+    for number, layer in enumerate(made):
+        viewer.layers.insert(place + number, layer)
+    return made[0]
+
+
+def lay_over(layer: Any, labels: Labels, raw_layer: Any, raw: Image) -> None:
+    """Show labels that have no calibration of their own where they are learned: voxel for voxel on the raw."""
+    if labels.shape == raw.shape and set(layer.scale) == {1} and not any(layer.translate):
+        axes, raw_axes = layer_axes(layer, labels), layer_axes(raw_layer, raw)
+        for name in ("scale", "translate", "units"):
+            own = getattr(layer, name)
+            theirs = dict(zip(raw_axes, getattr(raw_layer, name), strict=False))
+            if list(own) != (wanted := [theirs.get(axis, value) for axis, value in zip(axes, own, strict=True)]):
+                setattr(layer, name, wanted)
 
 
 def _prediction_layers(raster: Raster, name: str) -> list[LayerData]:
@@ -69,7 +95,7 @@ def _levels(raster: Raster, channel: int = 0) -> list[Any]:
     if isinstance(raster, Labels) and raster.stored.array.dtype.kind not in "iu":
         stored = [sliceable(level).astype(np.int64) for level in stored]
     if len(stored) == 1 and not isinstance(stored[0], np.ndarray):
-        return [ReadOnly(stored[0], raster.axes, axes, channel)]
+        return [ReadOnly(stored[0], raster.axes, axes, channel, raster.name)]
     # napari cuts a multiscale layer in two steps, of which the first must read nothing.
     return [rearranged(sliceable(level), raster.axes, "c" + axes)[channel] for level in stored]
 

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 import napari
-from qtpy.QtCore import QEvent, QSize, Qt
+from qtpy.QtCore import QEvent, QSize, Qt, QTimer
 from qtpy.QtWidgets import QApplication, QFileDialog, QFrame, QMenu, QPushButton, QScrollArea, QVBoxLayout, QWidget
 from superqt import QElidingLabel
 
@@ -47,6 +47,7 @@ class Panel(QWidget):
         for part in (row(button, self.title), self._scroll, self.message, self.locate):
             layout.addWidget(part, stretch=int(part is self._scroll))
         self.locate.hide()
+        self.setAcceptDrops(True)
         self._current: list[Desk] = []
         self._show(Workbench())
 
@@ -71,6 +72,16 @@ class Panel(QWidget):
     def closeEvent(self, event: Any) -> None:
         self.desk.context.close()
         super().closeEvent(event)
+
+    def dragEnterEvent(self, event: Any) -> None:
+        if any(url.isLocalFile() for url in event.mimeData().urls()):
+            event.acceptProposedAction()
+
+    def dropEvent(self, event: Any) -> None:
+        paths = [Path(url.toLocalFile()) for url in event.mimeData().urls() if url.isLocalFile()]
+        event.acceptProposedAction()
+        # A dialog that opened during the drop would freeze the file manager that it came from.
+        QTimer.singleShot(0, lambda: self._open_dropped(paths))
 
     def event(self, event: Any) -> bool:
         # This is all that napari does to a panel whose dock the user closes.
@@ -98,6 +109,12 @@ class Panel(QWidget):
 
         if missing := self._missing:
             self._attempt(lambda: reopen(*missing))
+
+    def _open_dropped(self, paths: list[Path]) -> None:
+        if len(paths) == 1 and is_project(paths[0]):
+            self.open_project(paths[0])
+        else:
+            self.desk.data.opener.open(paths)
 
     def _open(self, folder: Path | None) -> None:
         if folder and folder.resolve() == self.desk.bench.project.folder:

@@ -1,36 +1,73 @@
-"""napari's reader for zarr, N5 and HDF5 containers."""
+"""napari's reader, through which the panel opens files too."""
 
-from collections.abc import Callable
+import re
+from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import Any
+
+import napari
+from napari.utils.notifications import show_warning
+from qtpy.QtWidgets import QApplication
 
 from affseg.errors import InputError
 from affseg.gui.layers import LayerData, layers_of
+from affseg.gui.picker import pick
+from affseg.store.browsing import Entry, list_images
 from affseg.store.formats.containers import is_container
-from affseg.store.formats.dispatch import image_paths
-from affseg.store.opening import as_image, as_labels, looks_like_labels
+from affseg.store.formats.folders import pictures_in
 from affseg.store.paths import stem_of
 
-_MOST_ARRAYS = 24
+_MOST_UNASKED = 4
+_MOST_ARRAYS = 64
 _SUFFIXES = {".zarr", ".n5", ".h5", ".hdf", ".hdf5"}
+#: The store's advice for a folder that is no stack, which is for those who type paths.
+_TYPE_A_PATTERN = re.compile(r"give a pattern in quotes.*", re.DOTALL)
 
 
-def get_reader(path: str | list[str]) -> Callable[[str], list[LayerData]] | None:
+def get_reader(path: str | list[str]) -> Callable[[str], list[Any]] | None:
+    """Plain TIFF, PNG and JPEG are left to napari, which would otherwise ask for a reader at each of them."""
     if not (isinstance(path, str) and (place := Path(path)).exists()):
         return None
     named = [place, *place.parents] if place.is_dir() else [place]
     is_named = any(_SUFFIXES.intersection(Path(part.name.lower()).suffixes) for part in named)
-    return read if is_named or (place.is_dir() and is_container(place)) else None
+    is_ours = is_container(place) or pictures_in(place) if place.is_dir() else ".ome.tif" in place.name.lower()
+    return _read_for_napari if is_named or is_ours else None
 
 
-def read(path: str) -> list[LayerData]:
-    """Each image and labels array at or below `path`, images first."""
-    root, found = Path(path), [Path(place) for place in image_paths(path)]
-    if not 0 < len(found) <= _MOST_ARRAYS:
-        raise InputError(f"{path} holds {len(found)} arrays. Open a part of it that has from 1 to {_MOST_ARRAYS}.")
-    images = {place: as_image(place) for place in found}
-    raws = {place: image for place, image in images.items() if not looks_like_labels(image)}
+def read(path: str, warn: Callable[[str], object] = show_warning) -> list[LayerData]:
+    """The images and labels at or below `path`, images first. Of many, those that the user picks."""
+    entries = _readable(path, warn)
+    if len(entries) > _MOST_UNASKED and napari.current_viewer():
+        entries = pick(Path(path).name, entries, QApplication.activeWindow())
+    if len(entries) > _MOST_ARRAYS:
+        raise InputError(f"That is {len(entries)} arrays of {path}. Open at most {_MOST_ARRAYS} at a time.")
     layers = []
-    for place in (*raws, *(place for place in images if place not in raws)):
-        name = place.relative_to(root).as_posix() if root in place.parents else stem_of(place.name)
-        layers += layers_of(raws[place] if place in raws else as_labels(place), name)
+    for entry in sorted((e for e in entries if e.kind != "unreadable"), key=lambda entry: entry.kind == "labels"):
+        raster = entry.open()
+        for note in raster.stored.notes:
+            warn(note)
+        layers += layers_of(raster, _layer_name(path, entry))
     return layers
+
+
+def _layer_name(path: str, entry: Entry) -> str:
+    is_telling = not all(name.isdecimal() for name in entry.names)
+    return "/".join(entry.names if is_telling else (stem_of(Path(path).name), *entry.names))
+
+
+def _read_for_napari(path: str) -> list[Any]:
+    # This is how a reader tells napari that there is nothing to add, and nothing wrong.
+    return read(path) or [(None,)]
+
+
+def _readable(path: str, warn: Callable[[str], object]) -> Sequence[Entry]:
+    """The entries at `path`, of which at least one can be read."""
+    entries = list_images(path)
+    if not entries:
+        raise InputError(f"{path} holds no image. Open a container of arrays, or a folder of TIFF, PNG or JPEG files.")
+    if faults := [entry.summary for entry in entries if entry.kind == "unreadable"]:
+        fault = _TYPE_A_PATTERN.sub("use 'Add two folders...' under 'More' in the AffSeg panel.", faults[0])
+        if len(faults) == len(entries):
+            raise InputError(fault)
+        warn(fault)
+    return entries

@@ -2,17 +2,18 @@
 
 from affseg.gui.context import Context
 from affseg.gui.data_section import DataSection
+from affseg.gui.effort import EffortChoice
 from affseg.gui.live_view import LiveView
 from affseg.gui.pictures import CurvePlot
 from affseg.gui.settings_folds import SettingsFolds
 from affseg.gui.snapshot_viewer import SnapshotViewer
-from affseg.gui.widgets import Button, Choice, Section, Text, form, row
+from affseg.gui.widgets import Button, Choice, Fold, Section, Text, form, row, side_by_side
 from affseg.progress import Progress
 from affseg.store.curves import read_curves
 from affseg.training.events import Budget, Finished, Paused, Started, Stepped, Validated
 from affseg.workbench.events import EngineReady, ModelReady
 from affseg.workbench.jobs import Ended
-from affseg.workbench.wording import describe_pace, describe_scores
+from affseg.workbench.wording import describe_pace, describe_profile, describe_scores
 
 _BUDGETS = {
     "no time limit": Budget(),
@@ -21,6 +22,7 @@ _BUDGETS = {
     "10 min": Budget(600),
     "1 hour": Budget(3600),
 }
+_NO_PROFILE = "This is measured while training runs."
 
 
 class TrainSection(Section):
@@ -37,17 +39,20 @@ class TrainSection(Section):
         self.budget = Choice(
             "How long to train. With no limit it stops when it levels off, unless you are annotating.", _BUDGETS
         )
+        self.effort = EffortChoice(context)
         self.device = Choice("Where the network runs.", {"the fastest": None})
         self.status, self.verdict = Text(), Text()
         self.plot = CurvePlot()
         self.snapshots = SnapshotViewer(context)
         self.settings = SettingsFolds(context, form({"Device": self.device}))
         self._figures = row(self.plot, self.snapshots.thumbnail)
+        self.profile = Text(_NO_PROFILE)
+        self.timing = Fold("Timing", "Where the time of a training step goes, on average.", self.profile)
         buttons = row(self.train, self.pause, self.stop, self.budget)
-        self.fill(
-            "Train", self.status, buttons, self._figures, self.verdict, self.snapshots.controls, self.settings.widget
-        )
-        self.device.currentIndexChanged.connect(lambda _: setattr(context.bench, "device", self.device.value))
+        folds = side_by_side(form({"Effort": self.effort}), self.settings.widget, self.timing)
+        self.fill("Train", self.status, buttons, self._figures, self.verdict, self.snapshots.controls, folds)
+        self.device.currentIndexChanged.connect(lambda _: self._plan("device", self.device.value))
+        self.budget.currentIndexChanged.connect(lambda _: self._plan("budget", self.budget.value))
         context.happened.connect(self._follow)
         context.changed.connect(self._update)
         self._draw()
@@ -58,13 +63,19 @@ class TrainSection(Section):
         self._draw()
         self.verdict.say("")
         self.status.say("")
+        self.profile.say(_NO_PROFILE)
         self.snapshots.forget()
+
+    def _plan(self, name: str, value: object) -> None:
+        """The default settings follow the device and the time limit."""
+        setattr(self._context.bench, name, value)
+        self._context.choices_changed.emit()
 
     def _train(self) -> None:
         self._data.settle()
         if self.train.isEnabled():
             with self._context.reporting():
-                self._context.bench.train(self.budget.value)
+                self._context.bench.train()
                 # Over the place where the user paints, a snapshot would hide the image.
                 self.snapshots.prepare(visible=not self._data.paint_layers)
                 self._live.prepare()
@@ -97,7 +108,8 @@ class TrainSection(Section):
             case Started(settings, device, _, step):
                 self._device_name, self._objects_fill = device.partition(" (")[0], settings.data.objects_fill
                 self._points = [point for point in self._points if point.step <= step]
-            case Stepped(point, rate, _, seconds_left):
+            case Stepped(point, rate, _, seconds_left, profile):
+                self.profile.say(describe_profile(profile) or _NO_PROFILE)
                 self._points.append(point)
                 self._draw()
                 if not (control.stopping or control.paused):

@@ -160,6 +160,17 @@ def column(*widgets: QWidget) -> QWidget:
     return holder
 
 
+def side_by_side(control: QWidget, *folds: Fold) -> QWidget:
+    """Folds whose headings share a row with a `control`, above their bodies."""
+    headings = row(control, *(fold.heading for fold in folds))
+    headings.layout().setSpacing(10)
+    for fold in folds:
+        fold.setVisible(fold.heading.isChecked())
+        fold.heading.toggled.connect(fold.setVisible)
+    # The shortest body comes first, where it is not pushed out of sight.
+    return column(headings, *reversed(folds))
+
+
 def form(rows: Mapping[Any, QWidget | None]) -> QWidget:
     """Two columns. A key is a title or a widget; one whose value is None takes the whole row."""
     holder = QWidget()

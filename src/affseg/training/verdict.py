@@ -13,9 +13,9 @@ NOT_SCORED = "No score: nothing is held back, because the held-back share is 0."
 def advice(scores: Scores | None, stale: int, step: int) -> str:
     """`stale` counts the validations since the last that was an improvement."""
     if scores is None:
-        return "No score yet: with so few labels, all are used for training. Label about 20 objects, well spread."
+        return "No score yet. Paint about 20 objects, well spread: accepted ones are not scored."
     if scores.objects < _FEWEST_TO_JUDGE:
-        return "Too few labels to tell how good it is. Label more objects, in new places."
+        return "Too few labels to tell how good it is. Paint more objects, in new places."
     if not scores.found and (stale or step > 200):
         return f"It finds nothing. {_likely_reason(scores)}"
     if stale < _LEVEL_AFTER:

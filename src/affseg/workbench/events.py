@@ -9,9 +9,11 @@ import numpy as np
 
 from affseg.annotation.checks import Finding
 from affseg.annotation.painting import Painting
+from affseg.annotation.pair import Pair
 from affseg.progress import Event
 from affseg.settings.defaults import DataFacts
 from affseg.settings.schema import Settings
+from affseg.store.image import Labels
 
 if TYPE_CHECKING:
     from affseg.inference.result import Segmentation
@@ -41,6 +43,18 @@ class Augmented(Event):
 
     raw: tuple[np.ndarray, ...]
     codes: tuple[np.ndarray, ...]
+
+
+@dataclass(frozen=True)
+class MaskFound(Event):
+    """These labels only say object or background."""
+
+    labels: Labels
+
+
+@dataclass(frozen=True)
+class PairsOpened(Event):
+    pairs: tuple[Pair, ...]
 
 
 @dataclass(frozen=True)

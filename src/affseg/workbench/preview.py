@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from affseg.geometry import Box
-from affseg.progress import Watcher
+from affseg.progress import Event, Notice, Watcher
 from affseg.store.image import Image
 from affseg.workbench.events import Previewed
 
@@ -77,6 +77,7 @@ class Preview:
         self.allowance = Allowance()
         self._moved_at = 0.0
         self._raws: dict[object, NormalisedImage] = {}
+        self._told: set[Notice] = set()
         self._shown: Segmentation | None = None
 
     def look_at(self, view: View | None) -> None:
@@ -117,7 +118,7 @@ class Preview:
 
     def _segment(self, view: View, model: Model, watcher: Watcher) -> Segmentation:
         from affseg.inference.normalise import NormalisedImage
-        from affseg.inference.predict import Predictor
+        from affseg.inference.resample import predictor_at_own_scale
         from affseg.inference.view import segment_box
 
         key = (view.image, model.settings.data.percentiles, model.info.picked_channels, model.info.channels)
@@ -131,8 +132,21 @@ class Preview:
         try:
             if turn:
                 turn.clear()
-            return segment_box(Predictor(model, self._raws[key], watcher), view.box, view.sample, descriptors=False)
+            predictor = predictor_at_own_scale(model, self._raws[key], self._without_repeats(watcher))
+            return segment_box(predictor, view.box, view.sample, descriptors=False)
         finally:
             if turn:
                 turn.set()
                 self.allowance.charge(start, time.monotonic())
+
+    def _without_repeats(self, watcher: Watcher) -> Watcher:
+        """A watcher that passes on each notice once, and not at every refresh."""
+
+        def report(event: Event) -> None:
+            if isinstance(event, Notice):
+                if event in self._told:
+                    return
+                self._told.add(event)
+            watcher.report(event)
+
+        return Watcher(report, watcher.token)

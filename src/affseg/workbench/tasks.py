@@ -1,5 +1,6 @@
 """The work of the workbench's shorter jobs. Importing this loads torch, so it is imported in their threads."""
 
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
@@ -29,6 +30,16 @@ _MOST_IN_MEMORY = 2**25
 _EXAMPLES = 6
 
 
+@dataclass(frozen=True)
+class Plan:
+    """All but the data that decides the settings of the next training."""
+
+    trained: Settings | None
+    choices: Choices
+    device: str | None
+    seconds: float | None
+
+
 def warm_up(watcher: Watcher) -> None:
     """Load what the first step would, so that the user does not wait for it after pressing Train."""
     watcher.report(EngineReady({name: describe_device(torch.device(name)) for name in available_devices()}))
@@ -42,18 +53,18 @@ def load(path: Path, device: str | None, watcher: Watcher) -> None:
     watcher.report(ModelReady(load_model(path, choose_device(device))))
 
 
-def check(data: Data, trained: Settings | None, choices: Choices, device: str | None, watcher: Watcher) -> None:
+def check(data: Data, plan: Plan, watcher: Watcher) -> None:
     surveys = Surveys(data.training, data.validation, watcher.quiet())
-    settings = _settings(surveys, trained, choices, device)
+    settings = _settings(surveys, plan)
     findings = tuple(check_labels(surveys.training, surveys.facts, settings, watcher))
     parameters = count_parameters(settings, data.training[0].raw.channels)
     watcher.report(Checked(surveys.facts, settings, parameters, findings))
 
 
-def augment(data: Data, trained: Settings | None, choices: Choices, seed: int, watcher: Watcher) -> None:
+def augment(data: Data, plan: Plan, seed: int, watcher: Watcher) -> None:
     """One patch as it is, and then under several random augmentations."""
     surveys = Surveys(data.training, (), watcher.quiet())
-    settings = apply(_settings(surveys, trained, choices, "cpu"), {"training.batch": 1, "validation.share": 0})
+    settings = apply(_settings(surveys, plan), {"training.batch": 1, "validation.share": 0})
     batches = Batches(Material(surveys, settings, None, (), watcher).sampler, settings, torch.device("cpu"))
     crop_raw, crop_codes, rng = batches.crops(seed)
     copies = (torch.from_numpy(np.repeat(crop, _EXAMPLES - 1, axis=0)) for crop in (crop_raw, crop_codes))
@@ -94,7 +105,8 @@ def segment_whole(model: Model, image: Image, project: Project, watcher: Watcher
             remove(old)
 
 
-def _settings(surveys: Surveys, trained: Settings | None, choices: Choices, device: str | None) -> Settings:
-    if trained:
-        return continue_settings(trained, surveys.facts, choices)
-    return choose_settings(surveys.facts, choices, accelerated=choose_device(device).type != "cpu")
+def _settings(surveys: Surveys, plan: Plan) -> Settings:
+    if plan.trained:
+        return continue_settings(plan.trained, surveys.facts, plan.choices)
+    accelerated = choose_device(plan.device).type != "cpu"
+    return choose_settings(surveys.facts, plan.choices, accelerated=accelerated, seconds=plan.seconds)

@@ -6,7 +6,6 @@ from affseg.geometry import format_shape
 from affseg.ops.metrics import Scores
 from affseg.settings import layout
 from affseg.settings.schema import Settings
-from affseg.store.image import Raster
 
 
 def describe_network(settings: Settings, parameters: int) -> str:
@@ -32,7 +31,3 @@ def describe_profile(profile: Mapping[str, float]) -> str:
     total = sum(profile.values())
     parts = (f"{work} {ms:.{0 if ms >= 10 else 1}f} ms ({ms / total:.0%})" for work, ms in profile.items() if ms > 0)
     return ", ".join(parts)
-
-
-def describe_reading(image: Raster) -> str:
-    return image.describe() + (f"; the axes ({image.axes}) are a guess" if image.axes_are_guessed else "")

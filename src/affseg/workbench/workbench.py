@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import importlib
 import threading
 import time
@@ -10,21 +11,34 @@ from pathlib import Path
 from types import ModuleType
 from typing import TYPE_CHECKING
 
+from affseg.annotation.binary import can_split
+from affseg.annotation.matching import Match
 from affseg.annotation.painting import Painting, create_painting
 from affseg.annotation.pair import Pair
 from affseg.annotation.survey import block_grid
 from affseg.errors import InputError, explain
 from affseg.progress import UNWATCHED, CancelToken, Event, Watcher
 from affseg.settings.choices import Choices, checked, watershed_choices
+from affseg.settings.defaults import usual_effort
 from affseg.settings.schema import Settings
 from affseg.store import recent
-from affseg.store.image import Image, Labels
+from affseg.store.browsing import pair_folders
+from affseg.store.image import Image, Labels, Source
 from affseg.store.project import Project, unused_path
 from affseg.store.saving import check_output, save
 from affseg.training.events import Budget, Started
+from affseg.workbench.arguments import open_match
 from affseg.workbench.control import TrainingControl
 from affseg.workbench.data import COPY_LIMIT, Data, open_pair, record_data
-from affseg.workbench.events import ModelReady, PaintingOpened, Previewed, Segmented
+from affseg.workbench.events import (
+    EngineReady,
+    MaskFound,
+    ModelReady,
+    PaintingOpened,
+    PairsOpened,
+    Previewed,
+    Segmented,
+)
 from affseg.workbench.jobs import Ended, Jobs
 from affseg.workbench.preview import Preview, View
 
@@ -36,6 +50,7 @@ if TYPE_CHECKING:
 Tasks = ModuleType
 
 THRESHOLD = "segment.threshold"
+EFFORT = "network.effort"
 
 _IMPORTING = threading.Lock()
 _FLUSH_SECONDS = 0.4
@@ -51,6 +66,8 @@ class Workbench:
         self.project = project = Project(folder or recent.new_project_folder())
         self.choices: Choices = checked(project.manifest.choices)
         self.device: str | None = None
+        self.budget = Budget()
+        self._fastest_device = "cpu"
         self.copy_limit: float = COPY_LIMIT
         pairs = [(open_pair(project, record), project.painting_of(record)) for record in project.manifest.training]
         self.paintings = [Painting(folder, pair.raw) for pair, folder in pairs if folder]
@@ -90,6 +107,11 @@ class Workbench:
     def has_model(self) -> bool:
         return self._model_version() is not None
 
+    @property
+    def usual_effort(self) -> str:
+        """The effort that suits the device and the time limit. Until torch has loaded, the fastest is the CPU."""
+        return usual_effort(accelerated=(self.device or self._fastest_device) != "cpu", seconds=self.budget.seconds)
+
     def current_model(self) -> Model | None:
         """The weights that the preview shows and Segment uses, with the user's watershed. Any thread may ask."""
         trainer = self._training and self._training.trainer
@@ -102,6 +124,8 @@ class Workbench:
         self.preview.turn = self.control.turn if self.is_training and not self.control.paused else None
         for kind, event in events:
             match event:
+                case EngineReady(devices):
+                    self._fastest_device = next(iter(devices))
                 case ModelReady(model):
                     self._model = model
                     self.trained = model.settings if self._model_path == self.project.model_path else self.trained
@@ -138,12 +162,41 @@ class Workbench:
             self._apply_threshold()
 
     def check_labels(self) -> None:
-        arguments = self.data, self.trained, self.choices, self.device
-        self._start("check", lambda tasks, watcher: tasks.check(*arguments, watcher))
+        data, plan = self.data, (self.trained, self.choices, self.device, self.budget.seconds)
+        self._start("check", lambda tasks, watcher: tasks.check(data, tasks.Plan(*plan), watcher))
 
     def show_augmentation(self, seed: int) -> None:
-        arguments = self.data, self.trained, self.choices, seed
-        self._start("augment", lambda tasks, watcher: tasks.augment(*arguments, watcher))
+        data, plan = self.data, (self.trained, self.choices, self.device, self.budget.seconds)
+        self._start("augment", lambda tasks, watcher: tasks.augment(data, tasks.Plan(*plan), seed, watcher))
+
+    def look_for_mask(self, labels: Labels | None) -> None:
+        """Find out whether `labels` are a binary mask, which may take reading all of them."""
+
+        def work(watcher: Watcher) -> None:
+            # Labels that cannot be read are reported by their check.
+            with contextlib.suppress(InputError):
+                if labels and can_split(labels):
+                    watcher.report(MaskFound(labels))
+
+        self.jobs.start("mask", work)
+
+    def open_folders(self, raw: Path, labels: Path, options: Source, *, sparse: bool) -> None:
+        """Open the pictures of two folders as independent images, paired by name."""
+
+        def work(watcher: Watcher) -> None:
+            if raw.resolve() == labels.resolve():
+                raise InputError("Those are the same folder. Give the labels a folder of their own.")
+            pairing = pair_folders(raw, labels)
+            if not pairing.pairs:
+                raise InputError(f"No picture in {raw} has the name of one in {labels}. Name labels as their image.")
+            pairs: list[Pair] = []
+            for paths in pairing.pairs.items():
+                watcher.check()
+                pairs.append(open_match(Match(*paths), options, watcher, sparse=sparse))
+            watcher.report(PairsOpened(tuple(pairs)))
+            watcher.notice(f"Added {len(pairs)} image(s). {pairing.describe_unpaired()}".strip())
+
+        self.jobs.start("folders", work)
 
     def start_annotating(self, raw: Image, start: Pair | None) -> None:
         """Make labels for `raw` in the project, which take the place of `start`. Any training is saved and ended."""
@@ -162,14 +215,14 @@ class Workbench:
 
         self.jobs.start("annotate", work, after="train")
 
-    def train(self, budget: Budget) -> None:
+    def train(self) -> None:
         if self.is_training:
             return
         self.jobs.cancel("check")
         self.control = control = TrainingControl()
         self._model_path = self.project.model_path
         self.preview.allowance.hold(time.monotonic())
-        arguments = self.data, self.choices, budget, self.device, self.copy_limit, tuple(self.paintings)
+        arguments = self.data, self.choices, self.budget, self.device, self.copy_limit, tuple(self.paintings)
 
         def work(tasks: Tasks, watcher: Watcher) -> None:
             from affseg.workbench.training_job import TrainingJob, TrainingRequest
