@@ -24,6 +24,7 @@ from affseg import simulation
 from affseg.gui.launch import open_window
 from affseg.gui.live_view import OUTLINES
 from affseg.training.events import Stepped
+from affseg.workbench.events import EngineReady
 
 TRAINING_SECONDS = 15
 HUGE = (1000, 4096, 4096)
@@ -67,7 +68,7 @@ def steps_a_second(robot: Robot) -> float:
 def loading_seconds(robot: Robot) -> float:
     """How long torch goes on loading in the background. A Train that is pressed meanwhile waits for it."""
     opened = time.perf_counter()
-    robot.wait_until(lambda: not robot.desk.bench.jobs.is_running("engine"))
+    robot.wait_until(lambda: robot.heard(EngineReady) and not robot.desk.bench.jobs.is_running("engine"))
     return time.perf_counter() - opened
 
 

@@ -155,9 +155,9 @@ def test_bad_input_is_explained_and_leaves_the_panel_usable(open_robot):
 def test_the_effort_follows_the_time_limit_until_it_is_chosen_and_is_then_fixed(open_robot):
     robot = open_robot(sample="epithelium", choices={"snapshots.interval": 0})
     train, bench = robot.desk.train, robot.desk.bench
-    robot.pick(train.budget, "10 min")
+    robot.pick(train.budget, "1 hour")
     assert (train.effort.value, bench.choices.get("network.effort")) == ("thorough", None)
-    robot.wait_until(lambda: train.settings.forms["network"].fields["network.width"].value == 24)
+    robot.wait_until(lambda: train.settings.forms["network"].fields["network.effort"].value == "thorough", 40)
     robot.pick(train.effort, "quick")
     assert bench.choices["network.effort"] == "quick"
     robot.wait_until(lambda: robot.heard(Checked)[-1].settings.network.effort == "quick")

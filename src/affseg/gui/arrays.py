@@ -3,7 +3,7 @@
 import math
 from typing import Any
 
-import dask.array
+import dask
 import numpy as np
 
 from affseg.annotation.paint_cache import PaintCache
@@ -60,16 +60,19 @@ class ReadOnly(Rearranged):
 
 
 def rearranged(array: Any, axes: str, wanted: str) -> Any:
-    if isinstance(array, np.ndarray | dask.array.Array):
+    if _is_sliceable(array):
         return _reorder(array, axes, wanted)
     return array if axes == wanted else Rearranged(array, axes, wanted)
 
 
 def sliceable(array: Any) -> Any:
     """A numpy or dask array, which can be cut without reading it."""
-    if isinstance(array, np.ndarray | dask.array.Array):
+    if _is_sliceable(array):
         return array
-    return dask.array.from_array(array, chunks=getattr(array, "chunks", "auto"), name=False)
+    # Importing this takes a fifth of the time in which the panel should open.
+    from dask.array import from_array
+
+    return from_array(array, chunks=getattr(array, "chunks", "auto"), name=False)
 
 
 def as_colours(channels: Any, axis: int, count: int) -> Any:
@@ -79,6 +82,10 @@ def as_colours(channels: Any, axis: int, count: int) -> Any:
     """
     picks = [0, 1, 2] if count >= 3 else [0, count - 1, 0]
     return np.stack([sliceable(channels)[(slice(None),) * axis + (pick,)] for pick in picks], axis=-1)
+
+
+def _is_sliceable(array: Any) -> bool:
+    return isinstance(array, np.ndarray) or dask.is_dask_collection(array)
 
 
 def _reorder(data: Any, axes: str, wanted: str) -> Any:

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from qtpy.QtCore import QTimer
 from qtpy.QtWidgets import QVBoxLayout, QWidget
 
 from affseg.gui.annotate_section import AnnotateSection
@@ -13,6 +14,8 @@ from affseg.gui.segment_section import SegmentSection
 from affseg.gui.train_section import TrainSection
 from affseg.settings.choices import Choices
 from affseg.workbench.workbench import Workbench
+
+_DRAWING_MILLISECONDS = 120
 
 
 class Desk(QWidget):
@@ -33,6 +36,7 @@ class Desk(QWidget):
             layout.addWidget(section)
         layout.addStretch()
         context.changed.emit()
+        QTimer.singleShot(_DRAWING_MILLISECONDS, bench.warm_up)
 
     def configure(self, choices: Choices, device: str | None) -> None:
         self.bench.device = device

@@ -88,7 +88,6 @@ class Workbench:
         self._training: TrainingJob | None = None
         self._model_path = project.model_path
         self._threshold_resets = 0
-        self._start("engine", lambda tasks, watcher: tasks.warm_up(watcher))
         self.jobs.start("autosave", self._autosave)
         if project.exists:
             recent.remember(project.folder)
@@ -111,6 +110,11 @@ class Workbench:
     def usual_effort(self) -> str:
         """The effort that suits the device and the time limit. Until torch has loaded, the fastest is the CPU."""
         return usual_effort(accelerated=(self.device or self._fastest_device) != "cpu", seconds=self.budget.seconds)
+
+    def warm_up(self) -> None:
+        """Load torch ahead of need. This slows every other thread down, so a window should be drawn first."""
+        if not self.is_closed:
+            self._start("engine", lambda tasks, watcher: tasks.warm_up(watcher))
 
     def current_model(self) -> Model | None:
         """The weights that the preview shows and Segment uses, with the user's watershed. Any thread may ask."""
