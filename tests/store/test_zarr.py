@@ -236,3 +236,15 @@ def test_two_axes_of_one_kind_are_not_guessed_to_be_something_else(tmp_path, vol
     with pytest.raises(InputError, match="two axes of one kind"):
         open_image(tmp_path)
     assert open_image(tmp_path, axes="szyx").shape == volume.shape
+
+
+@pytest.mark.parametrize(
+    ("attributes", "note"),
+    [
+        ({"voxel_size": 4}, "voxel_size is one number"),
+        ({"voxel_size": [2, 4], "units": ["furlong", "nm"]}, "'furlong' is not known"),
+    ],
+)
+def test_a_voxel_size_that_is_not_understood_is_told_of(tmp_path, attributes, note):
+    image = open_image(write_zarr(tmp_path / "a.zarr", np.zeros((8, 8), np.uint8), **attributes))
+    assert note in " ".join(image.stored.notes)

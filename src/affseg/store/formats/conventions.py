@@ -12,6 +12,7 @@ from affseg.store.formats.stated import Stated
 from affseg.store.formats.tree import Key, Node, Tree
 
 _NAME_KEYS = ("axis_names", "_ARRAY_DIMENSIONS", "dimension_names", "DIMENSION_LABELS", "axes")
+_SIZE_KEYS = ("voxel_size", "resolution", "pixelResolution")
 
 
 def stated_by_attributes(tree: Tree, key: Key, node: Node, inherited: Mapping[str, Any]) -> Stated:
@@ -38,8 +39,13 @@ def _from_lists(attributes: Mapping[str, Any], *, reverse: bool) -> Stated:
         size = [length * factor for length, factor in zip(size, factors, strict=False)]
     order = slice(None, None, -1 if reverse else 1)
     units = [units] if isinstance(units, str) else list(units or ())
+    lone = [key for key in _SIZE_KEYS if size is None and np.size(attributes.get(key) or ()) == 1]
     return Stated(
-        known_letters(names[order], types[order]), size and size[order], offset and offset[order], units[order]
+        known_letters(names[order], types[order]),
+        size and size[order],
+        offset and offset[order],
+        units[order],
+        notes=[f"The file's {key} is one number, and not one for each axis, so it is not used." for key in lone],
     )
 
 
@@ -49,7 +55,7 @@ def _voxel_size(attributes: Mapping[str, Any]) -> tuple[list[float] | None, Any]
         return _numbers(pixel["dimensions"]), pixel.get("unit")
     if size := _numbers(attributes.get("element_size_um")):
         return size, "micrometer"
-    sizes = (_numbers(attributes.get(key)) for key in ("voxel_size", "resolution", "pixelResolution"))
+    sizes = (_numbers(attributes.get(key)) for key in _SIZE_KEYS)
     return next(filter(None, sizes), None), units
 
 

@@ -39,6 +39,10 @@ class Stated:
 
         units = [unit_of(unit) for unit in spatial(self.units)]
         unit = next(filter(None, reversed(units)), None)
+        unknown = {str(text) for text in spatial(self.units) if text and not unit_of(text)} if unit else ()
+        notes = [
+            f"The unit '{text}' is not known, and is taken to be {unit}s, as on the other axes." for text in unknown
+        ]
 
         def converted(values: Sequence[float] | None) -> list[float] | None:
             if values is None:
@@ -58,7 +62,7 @@ class Stated:
             unit if self.size is not None or self.offset is not None else None,
             known_axes=axes,
             offset_is_centre=self.offset_is_centre,
-            notes=self.notes,
+            notes=[*self.notes, *notes],
             **others,
         )
 
