@@ -17,6 +17,11 @@ class Picker(QDialog):
         self.setWindowTitle(f"Open from {container}")
         self.tree = QTreeWidget()
         self.tree.setHeaderLabels(["Name", "Opens as", "Size"])
+        # napari's theme leaves an empty tick box all but invisible.
+        self.tree.setStyleSheet(
+            "QTreeView::indicator:unchecked { border: 1px solid #8a8f98; width: 11px; height: 11px; }"
+        )
+        self._branches = {entry.names[:depth] for entry in entries for depth in range(len(entry.names))}
         self._items: dict[tuple[str, ...], QTreeWidgetItem] = {}
         self._leaves = [(entry, self._add(entry)) for entry in entries]
         if len(entries) <= _MOST_UNFOLDED:
@@ -41,9 +46,9 @@ class Picker(QDialog):
         self.open_button.setEnabled(any(item.checkState(0) == Qt.CheckState.Checked for _, item in self._leaves))
 
     def _add(self, entry: Entry) -> QTreeWidgetItem:
-        item = QTreeWidgetItem(
-            self._group(entry.names[:-1]), ["".join(entry.names[-1:]) or ".", entry.kind, entry.summary]
-        )
+        # An OME-Zarr image is also the group that holds its labels.
+        *groups, name = (*entry.names, "(the image)") if entry.names in self._branches else entry.names
+        item = QTreeWidgetItem(self._group(tuple(groups)), [name, entry.kind, entry.summary])
         if entry.kind == "unreadable":
             item.setDisabled(True)
         else:

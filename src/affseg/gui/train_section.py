@@ -1,10 +1,12 @@
 """The Train step: starting and stopping, the curves, and the verdict."""
 
+import functools
+from typing import TYPE_CHECKING
+
 from affseg.gui.context import Context
 from affseg.gui.data_section import DataSection
 from affseg.gui.effort import EffortChoice
 from affseg.gui.live_view import LiveView
-from affseg.gui.pictures import CurvePlot
 from affseg.gui.settings_folds import SettingsFolds
 from affseg.gui.snapshot_viewer import SnapshotViewer
 from affseg.gui.widgets import Button, Choice, Fold, Section, Text, form, row, side_by_side
@@ -14,6 +16,9 @@ from affseg.training.events import Budget, Finished, Paused, Started, Stepped, V
 from affseg.workbench.events import EngineReady, ModelReady
 from affseg.workbench.jobs import Ended
 from affseg.workbench.wording import describe_pace, describe_profile, describe_scores
+
+if TYPE_CHECKING:
+    from affseg.gui.curve_plot import CurvePlot
 
 _BUDGETS = {
     "no time limit": Budget(),
@@ -42,10 +47,9 @@ class TrainSection(Section):
         self.effort = EffortChoice(context)
         self.device = Choice("Where the network runs.", {"the fastest": None})
         self.status, self.verdict = Text(), Text()
-        self.plot = CurvePlot()
         self.snapshots = SnapshotViewer(context)
         self.settings = SettingsFolds(context, form({"Device": self.device}))
-        self._figures = row(self.plot, self.snapshots.thumbnail)
+        self._figures = row(self.snapshots.thumbnail)
         self.profile = Text(_NO_PROFILE)
         self.timing = Fold("Timing", "Where the time of a training step goes, on average.", self.profile)
         buttons = row(self.train, self.pause, self.stop, self.budget)
@@ -56,6 +60,15 @@ class TrainSection(Section):
         context.happened.connect(self._follow)
         context.changed.connect(self._update)
         self._draw()
+
+    @functools.cached_property
+    def plot(self) -> "CurvePlot":
+        """Made when first needed, since its library is slow to load."""
+        from affseg.gui.curve_plot import CurvePlot
+
+        plot = CurvePlot()
+        self._figures.layout().insertWidget(0, plot)
+        return plot
 
     def forget(self) -> None:
         """Clear all that told of a training which has been set aside."""
@@ -95,6 +108,8 @@ class TrainSection(Section):
         control = self._context.bench.control
         match event:
             case EngineReady(devices):
+                # Now, while nothing runs, and not at the first step.
+                self.plot.draw(self._points, objects_fill=self._objects_fill)
                 chosen = self._context.bench.device
                 self.device.offer(
                     {f"the fastest: {next(iter(devices.values()))}": None} | {t: name for name, t in devices.items()}
@@ -139,7 +154,8 @@ class TrainSection(Section):
 
     def _draw(self) -> None:
         self._figures.setVisible(bool(self._points))
-        self.plot.draw(self._points, objects_fill=self._objects_fill)
+        if self._points:
+            self.plot.draw(self._points, objects_fill=self._objects_fill)
 
     def _update(self) -> None:
         bench = self._context.bench

@@ -141,11 +141,15 @@ class Fold(QWidget):
 class Section(QWidget):
     """One step of the panel, under a bold title."""
 
-    def fill(self, title: str, beside_title: QWidget | None, *rows: QWidget) -> None:
+    def fill(self, title: str, beside_title: QWidget, *rows: QWidget) -> None:
         heading = QLabel(title)
         heading.setStyleSheet("font-weight: bold;")
         heading.setFixedWidth(heading.fontMetrics().horizontalAdvance("Annotate") + 22)
-        self.setLayout(_filled(QVBoxLayout(), row(heading, beside_title or QWidget()), *rows))
+        top = row(heading, beside_title)
+        top.layout().setStretchFactor(beside_title, 1)
+        # The title stays on the left while what is beside it is hidden.
+        top.layout().addStretch()
+        self.setLayout(_filled(QVBoxLayout(), top, *rows))
 
 
 def row(*widgets: QWidget) -> QWidget:

@@ -29,5 +29,7 @@ def describe_pace(step: int, rate: float, device: str, seconds_left: float | Non
 def describe_profile(profile: Mapping[str, float]) -> str:
     """Milliseconds per step by kind of work, such as "reading 0.6 ms (2%), forward 12 ms (40%)"."""
     total = sum(profile.values())
-    parts = (f"{work} {ms:.{0 if ms >= 10 else 1}f} ms ({ms / total:.0%})" for work, ms in profile.items() if ms > 0)
+    parts = (
+        f"{work} {ms:.{0 if ms >= 10 else 1}f} ms ({ms / total:.0%})" for work, ms in profile.items() if ms >= 0.05
+    )
     return ", ".join(parts)
