@@ -93,6 +93,7 @@ CASES = {
     "targets.foreground_weight": (weights, 1, 5),
     "targets.descriptor_weight": (weights, 1, 5),
     "targets.descriptor_sigma": (weights, 2, 6, {"targets.descriptor_weight": 1}),
+    "augment.warped": (many_patches, 0, 1),
     "training.patch": (weights, (32, 32), (64, 64)),
     "training.batch": (weights, 1, 2),
     "training.accumulate": (weights, 1, 2),

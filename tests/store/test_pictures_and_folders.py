@@ -4,6 +4,7 @@ import pytest
 import tifffile
 from PIL import Image
 
+import affseg
 from affseg import InputError, open_image, open_labels
 from affseg.annotation.pair import Pair
 from affseg.store.browsing import pair_folders
@@ -132,3 +133,11 @@ def test_a_path_that_exists_is_never_a_glob(tmp_path, volume):
         expand(folder / "*.png")
     with pytest.raises(InputError, match="Name one"):
         open_image(folder / "*.tif")
+
+
+def test_a_folder_that_is_scored_as_a_volume_says_so(tmp_path, caplog):
+    for number in range(3):
+        Image.fromarray(np.full((8, 8), number, np.uint8)).save(tmp_path / f"{number}.png")
+    affseg.evaluate(tmp_path, tmp_path)
+    assert "one volume of 3 planes" in caplog.text
+    assert "*.png" in caplog.text

@@ -12,6 +12,7 @@ from affseg.errors import InputError
 from affseg.ops.codes import IdCoder
 from affseg.ops.metrics import Overlaps, Scores, score
 from affseg.progress import Watcher
+from affseg.store.browsing import stacking_note
 from affseg.store.opening import as_labels
 from affseg.store.saving import blocks_of
 
@@ -31,6 +32,8 @@ def _overlaps(found: Any, expected: Any, watcher: Watcher) -> Iterator[Overlaps]
     # Whichever of the two names its axes speaks for the other.
     if segmentation.axes_are_guessed:
         segmentation = as_labels(segmentation, like=truth)
+    if note := stacking_note(truth):
+        watcher.notice(note)
     placed = Placed(as_labels(truth, like=segmentation), segmentation)
     blocks = [(sample, box & placed.box) for sample, box in blocks_of(segmentation) if (box & placed.box).size]
     true_ids, segment_ids = IdCoder(truth.name), IdCoder(segmentation.name)

@@ -1,6 +1,7 @@
 """The entry point: runs a command, and turns its failures into a paragraph and an exit status."""
 
 import io
+import os
 import sys
 from collections.abc import Sequence
 
@@ -17,6 +18,10 @@ def main(arguments: Sequence[str] | None = None) -> int:
         from affseg.cli import commands
 
         getattr(commands, options.command)(options)
+        sys.stdout.flush()
+    except BrokenPipeError:
+        # The reader, such as `head`, has all that it wants. Python would complain again as it flushes at exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     except (UserError, OSError, MemoryError) as error:
         print("affseg:", *explain(error).splitlines(), file=sys.stderr)
         return 2 if isinstance(error, InputError | OSError) else 1

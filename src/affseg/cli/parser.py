@@ -12,9 +12,8 @@ SAMPLES = ("epithelium", "nuclei")
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         """One paragraph, as for any other bad input, and not the whole usage."""
-        hint = (
-            " A pattern with a * goes in quotes." if message.startswith("unrecognized") and "--" not in message else ""
-        )
+        is_stray = message.startswith("unrecognized") and "--" not in message
+        hint = " A path with a space, or a pattern with a *, goes in quotes." * is_stray
         self.exit(2, f"affseg: {message}.{hint} See '{self.prog} --help'.\n")
 
 

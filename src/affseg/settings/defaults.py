@@ -54,6 +54,20 @@ _EFFORTS = {
 }
 
 
+#: A network soon knows fewer objects than this by heart, unless they are changed more strongly.
+_FEW_OBJECTS = 100
+_STRONGER = {
+    "augment.warped": 0.85,
+    "augment.zoom_strength": 0.6,
+    "augment.elastic_strength": 5,
+    "augment.scale_strength": 0.6,
+    "augment.shift_strength": 0.2,
+    "augment.gamma_strength": 0.5,
+    "augment.noise_strength": 0.1,
+    "augment.blur_strength": 1.5,
+}
+
+
 def usual_effort(*, accelerated: bool, seconds: float | None) -> str:
     """The effort that learns most on this kind of device within the training time, if there is a limit to that."""
     if seconds is None:
@@ -85,6 +99,7 @@ def choose_settings(
         "targets.contact_weight": 1.0 if facts.objects_fill else 4.0,
         "targets.descriptor_sigma": float(f"{min(max(facts.diameter / 3, 2), 12) * facts.voxel_size[-1]:.2g}"),
         **{f"augment.{name}": effort.distorts for name in ("rotation", "zoom", "elastic", "noise", "blur")},
+        **(_STRONGER if facts.objects < _FEW_OBJECTS and ndim == 2 else {}),
         "augment.slips": thick,
         "augment.missing": thick,
         "training.batch": (effort.batch if ndim == 2 else 2) * (4 if accelerated else 1),

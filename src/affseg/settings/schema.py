@@ -19,8 +19,8 @@ def _setting(default: Any, title: str, text: str, *, derived: bool = False, fixe
     )
 
 
-def _strength(default: float, most: float, text: str) -> Any:
-    return _setting(default, "strength", text, ge=0, le=most)
+def _strength(default: float, most: float, text: str, *, derived: bool = False) -> Any:
+    return _setting(default, "strength", text, derived=derived, ge=0, le=most)
 
 
 class Section(BaseModel):
@@ -122,22 +122,34 @@ class AugmentSettings(Section):
     mirror_strength: float = _strength(0.5, 1, "The chance that an axis is flipped.")
     transpose: bool = _setting(True, "Transpose", "Shuffle the axes that have the same voxel size.")
     transpose_strength: float = _strength(1.0, 1, "The chance that the axes are shuffled.")
+    warped: float = _setting(
+        0.6,
+        "Warped share",
+        "The share of patches that are rotated, zoomed and bent. The others stay as sharp as real images are.",
+        derived=True,
+        ge=0,
+        le=1,
+    )
     rotation: bool = _setting(True, "Rotation", "Rotate in plane.", derived=True)
     rotation_strength: float = _strength(45.0, 180, "The largest angle, in degrees.")
     zoom: bool = _setting(True, "Zoom", "Enlarge or shrink in plane.", derived=True)
-    zoom_strength: float = _strength(0.25, 2, "The largest change: 0.25 is a factor of 1.25 either way.")
+    zoom_strength: float = _strength(0.25, 2, "The largest change: 0.25 is a factor of 1.25 either way.", derived=True)
     elastic: bool = _setting(True, "Elastic", "Bend the picture smoothly.", derived=True)
-    elastic_strength: float = _strength(2.0, 16, "The largest displacement, in pixels.")
+    elastic_strength: float = _strength(2.0, 16, "The largest displacement, in pixels.", derived=True)
     scale: bool = _setting(True, "Contrast", "Multiply the intensities.")
-    scale_strength: float = _strength(0.3, 4, "The largest change: 0.3 is a factor of 1.3 either way.")
+    scale_strength: float = _strength(0.3, 4, "The largest change: 0.3 is a factor of 1.3 either way.", derived=True)
     shift: bool = _setting(True, "Brightness", "Add to the intensities.")
-    shift_strength: float = _strength(0.1, 1, "The largest shift, as a share of the normalised range.")
+    shift_strength: float = _strength(0.1, 1, "The largest shift, as a share of the normalised range.", derived=True)
     gamma: bool = _setting(True, "Gamma", "Brighten or darken the middle tones.")
-    gamma_strength: float = _strength(0.25, 2, "The largest change: 0.25 is an exponent of 1.25 or its inverse.")
+    gamma_strength: float = _strength(
+        0.25, 2, "The largest change: 0.25 is an exponent of 1.25 or its inverse.", derived=True
+    )
     noise: bool = _setting(True, "Noise", "Add Gaussian noise to some patches.", derived=True)
-    noise_strength: float = _strength(0.05, 1, "The largest standard deviation, as a share of the normalised range.")
+    noise_strength: float = _strength(
+        0.05, 1, "The largest standard deviation, as a share of the normalised range.", derived=True
+    )
     blur: bool = _setting(True, "Blur", "Blur some patches in plane.", derived=True)
-    blur_strength: float = _strength(1.0, 4, "The largest sigma, in pixels.")
+    blur_strength: float = _strength(1.0, 4, "The largest sigma, in pixels.", derived=True)
     slips: bool = _setting(False, "Slipped planes", "Shift single planes, as badly aligned sections are.", derived=True)
     slips_strength: float = _strength(4.0, 32, "The largest shift, in pixels.")
     missing: bool = _setting(False, "Missing planes", "Blank single planes, as lost sections are.", derived=True)

@@ -68,3 +68,11 @@ def describe_axes(image: Raster, control: str) -> str:
         f"{axes} for {meaning}" for axes, meaning in other_axes(image.axes, image.stored.array.shape).items()
     )
     return f"{stored}, which is a guess. If it is wrong, set {control}: {others}."
+
+
+def stacking_note(image: Raster) -> str | None:
+    """A warning for a folder of pictures that is read as a volume, since they may be unrelated."""
+    if not image.stored.files or len(image.shape) == 2 or image.samples > 1:
+        return None
+    pattern = Path(image.name) / f"*{Path(image.stored.files[0]).suffix}"
+    return f'{image.name} is read as one volume of {image.shape[0]} planes. For separate pictures, give "{pattern}".'

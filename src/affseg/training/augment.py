@@ -12,8 +12,6 @@ from affseg.network.devices import to_device
 from affseg.ops import intensity, warp
 from affseg.settings.schema import Settings
 
-#: Some patches are left on the pixel grid, because interpolation blurs them and real images are not blurred.
-_WARP_CHANCE = 0.6
 _NOISE_CHANCE = 0.3
 _BLUR_CHANCE = 0.2
 _SLIP_CHANCE = 0.05
@@ -54,7 +52,7 @@ class Augmenter:
         return (*self._patch[:-2], *(n + 2 * math.ceil(m) for n, m in zip(self._patch[-2:], reach - half, strict=True)))
 
     def _positions(self, batch: int, rng: np.random.Generator, device: torch.device) -> Tensor:
-        warped = rng.random(batch) < _WARP_CHANCE
+        warped = rng.random(batch) < self._options.warped
         positions = warp.affine_positions(_tensor([self._matrix(rng, w) for w in warped], device), self._patch)
         if (bend := self._strength("elastic")) and warped.any():
             points = [n // _ELASTIC_SPACING + 2 for n in self._patch[-2:]]

@@ -15,6 +15,7 @@ from affseg.annotation.placement import Placed
 from affseg.errors import InputError
 from affseg.geometry import Box
 from affseg.progress import Watcher
+from affseg.store.browsing import stacking_note
 from affseg.store.image import Image, Source
 from affseg.store.opening import as_image, as_labels
 from affseg.store.project import PairRecord, Project
@@ -138,6 +139,8 @@ def _reopen(project: Project, record: PairRecord, moved: Any, options: Source, *
 def _open_raw(data: Any, options: Source, watcher: Watcher) -> Image:
     image = as_image(data, options)
     for note in image.stored.notes:
+        watcher.notice(note)
+    if not options.axes and (note := stacking_note(image)):
         watcher.notice(note)
     return image
 

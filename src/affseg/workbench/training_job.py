@@ -25,6 +25,12 @@ from affseg.workbench.control import TrainingControl
 from affseg.workbench.data import COPY_LIMIT, Data, record_data
 
 _EDIT_SECONDS = 0.3
+#: How to follow the advice of a label check with flags instead of a brush.
+_WITHOUT_A_WINDOW = {
+    "no background": "Here, --mask says where 0 is background. ",
+    "blank planes": "Here, that is --sparse, with a --mask of the planes or areas that are complete. ",
+    "unpainted": "Here, that is --sparse, with a --mask of where 0 is background. ",
+}
 
 
 @dataclass(frozen=True)
@@ -117,7 +123,8 @@ class TrainingJob:
             number, sample, voxel = finding.places[0]
             labels = surveys.training.pairs[number].labels
             picture = f"picture {sample} of " * (labels.samples > 1)
-            self._watcher.notice(f"{finding.text} See {voxel} in {picture}{labels.name}.")
+            how = _WITHOUT_A_WINDOW.get(finding.kind, "")
+            self._watcher.notice(f"{finding.text} {how}See {voxel} in {picture}{labels.name}.")
 
     def _train(self, run: TrainingRun) -> str:
         control = self._control
