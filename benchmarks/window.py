@@ -51,18 +51,11 @@ def opening_seconds() -> float:
     return float(np.median([float(output.split()[-1]) for output in runs]))
 
 
-def steps_a_second(robot: Robot) -> float:
-    """By the clock on the wall, with the preview, validations and snapshots, and nothing else going on."""
-
-    def step_now() -> tuple[int, float]:
-        reports = len(robot.heard(Stepped))
-        robot.wait_until(lambda: len(robot.heard(Stepped)) > reports)
-        return robot.heard(Stepped)[-1].point.step, time.perf_counter()
-
-    first = step_now()
-    robot.wait(TRAINING_SECONDS)
-    steps, seconds = np.subtract(step_now(), first)
-    return steps / seconds
+def next_step(robot: Robot) -> tuple[int, float]:
+    """The next step that the panel hears of, and the time on the wall clock."""
+    reports = len(robot.heard(Stepped))
+    robot.wait_until(lambda: len(robot.heard(Stepped)) > reports)
+    return robot.heard(Stepped)[-1].point.step, time.perf_counter()
 
 
 def loading_seconds(robot: Robot) -> float:
@@ -142,8 +135,9 @@ def main() -> None:
         with Robot(*open_window(sample="epithelium", device="cpu")) as robot:
             loading = loading_seconds(robot)
             first = first_outlines(robot)
-            pace = steps_a_second(robot)
+            before = next_step(robot)
             gaps, share = timer_gaps(robot)
+            pace = np.divide(*np.subtract(next_step(robot), before))
             pans = pan_delays(robot)
             pair, model = robot.desk.bench.data.training[0], robot.desk.bench.current_model()
         # Only now, since importing it loads torch, whose loading is timed above.

@@ -3,7 +3,6 @@
 import math
 from typing import Any
 
-import dask
 import numpy as np
 
 from affseg.annotation.paint_cache import PaintCache
@@ -85,7 +84,7 @@ def as_colours(channels: Any, axis: int, count: int) -> Any:
 
 
 def _is_sliceable(array: Any) -> bool:
-    return isinstance(array, np.ndarray) or dask.is_dask_collection(array)
+    return isinstance(array, np.ndarray) or type(array).__module__.startswith("dask.array")
 
 
 def _reorder(data: Any, axes: str, wanted: str) -> Any:

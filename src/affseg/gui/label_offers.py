@@ -37,7 +37,7 @@ class LabelOffers(QWidget):
         context.happened.connect(self._follow)
 
     def consider(self, pair: Pair | None, layer: Any) -> None:
-        """`layer` is the chosen labels layer, if there is one."""
+        """`layer` is whatever holds the chosen labels, and None if there are none."""
         self.hide()
         self._layer = layer
         # In sparse labels, a single id is the first object that was painted.

@@ -1,6 +1,5 @@
 """Small pictures inside the panel, such as strips of image patches."""
 
-
 import numpy as np
 from qtpy.QtCore import Qt
 from qtpy.QtGui import QImage, QPixmap

@@ -15,7 +15,7 @@ from affseg.gui.picker import pick
 from affseg.store.browsing import Entry, list_images
 from affseg.store.formats.containers import is_container
 from affseg.store.formats.folders import pictures_in
-from affseg.store.paths import stem_of
+from affseg.store.paths import is_named_as_labels, stem_of
 
 _MOST_UNASKED = 4
 _MOST_ARRAYS = 64
@@ -46,7 +46,10 @@ def read(path: str, warn: Callable[[str], object] = show_warning) -> list[LayerD
         raster = entry.open()
         for note in raster.stored.notes:
             warn(note)
-        layers += layers_of(raster, _layer_name(path, entry))
+        name = _layer_name(path, entry)
+        if raster.channels == 3 and is_named_as_labels(name):
+            warn(f"'{name}' is in colour, so it opens as an image. Labels need one whole number for each object.")
+        layers += layers_of(raster, name)
     return layers
 
 
