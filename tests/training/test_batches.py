@@ -6,7 +6,7 @@ import torch
 from training.rig import dense, discs, material_of, pair_of
 
 from affseg.ops.codes import BACKGROUND, HIDDEN, UNFINISHED, UNPAINTED
-from affseg.settings.choices import FIELDS
+from affseg.settings.choices import FIELDS, apply
 from affseg.training import cache
 from affseg.training.augment import Augmenter
 from affseg.training.batches import Batches, make_targets
@@ -47,6 +47,15 @@ def test_raw_and_labels_move_together_and_stay_within_the_crop(ndim):
     assert on_edge.float().mean() < 1e-3
     if ndim == 3:
         assert raw[:, 0].std((-2, -1)).max() < 1e-3
+
+
+def test_cubic_voxels_take_all_48_orientations():
+    settings = material_of(dense(nuclei()), only("augment.mirror", "augment.transpose"))[1]
+    augmenter = Augmenter(apply(settings, {"training.patch": (2, 2, 2)}), (1, 1, 1), planes_are_special=False)
+    corners = torch.arange(8, dtype=torch.int32).view(2, 2, 2).repeat(600, 1, 1, 1)
+    raw, codes = augmenter(corners[:, None].float(), corners, np.random.default_rng(0))
+    assert torch.equal(raw[:, 0], codes.float())
+    assert len(codes.unique(dim=0)) == 48
 
 
 def test_intensity_changes_leave_the_targets_alone():

@@ -31,15 +31,16 @@ def grow_boundaries(codes: Tensor, steps: int, *, in_plane: bool) -> Tensor:
     faces = [tuple(sign * (a == axis) for a in range(ndim)) for axis in axes for sign in (-1, 1)]
     for _ in range(steps):
         other = neighbours(codes, faces)
-        at_edge = ((other != codes[:, None]) & (other != HIDDEN)).sum(1, dtype=torch.uint8) > 0
+        at_edge = other.clone().ne_(HIDDEN).mul_(other.ne_(codes[:, None])).amax(1) > 0
         codes = codes.masked_fill(at_edge & (codes > 0) & (codes != UNFINISHED), BACKGROUND)
     return codes
 
 
 def affinities(codes: Tensor, offsets: Sequence[Shape]) -> Tensor:
     """(batch, offsets, *space), true where `p` and `p + offset` lie in one object."""
-    here = codes[:, None]
-    return (neighbours(codes, offsets) == here) & (here > 0)
+    # A code that no neighbour has stands for all that is not an object. Comparing in place is vectorised.
+    here = codes.masked_fill(codes <= 0, HIDDEN - 1)[:, None]
+    return neighbours(codes, offsets).eq_(here).to(torch.uint8).view(torch.bool)
 
 
 def known_edges(codes: Tensor, offsets: Sequence[Shape], *, sparse: bool, whole_objects: bool = False) -> Tensor:
@@ -49,8 +50,10 @@ def known_edges(codes: Tensor, offsets: Sequence[Shape], *, sparse: bool, whole_
     voxel is also settled, as a boundary: within a plane always, and across planes if objects are `whole_objects`.
     Otherwise, planes with an unknown one between them were labelled separately, and their ids are not compared.
     """
+    # Ids do not matter here, and bytes are several times as quick: objects become 1, or 2 if they are unfinished.
+    codes = codes.clamp(max=1).to(torch.int8) + (codes == UNFINISHED)
     here, there = codes[:, None], neighbours(codes, offsets)
-    known = (here >= 0) & (there >= 0)
+    known = torch.minimum(here, there) >= 0
     planes = [offset[0] if len(offset) == 3 and not whole_objects else 0 for offset in offsets]
     if far := [channel for channel, step in enumerate(planes) if abs(step) > 1]:
         gaps = (codes < 0).cumsum(1, dtype=torch.int16)
@@ -63,7 +66,7 @@ def known_edges(codes: Tensor, offsets: Sequence[Shape], *, sparse: bool, whole_
     for channel, step in enumerate(planes):
         if not step:
             known[:, channel] |= leaves_object[:, channel]
-    return known & ((here == UNFINISHED) == (there == UNFINISHED))
+    return known & ((here == 2) == (there == 2))
 
 
 def balance(target: Tensor, known: Tensor) -> Tensor:

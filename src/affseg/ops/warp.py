@@ -1,6 +1,7 @@
-"""Geometric augmentation: build one field of sampling positions, then resample once."""
+"""Geometric augmentation within planes: build one field of sampling positions, then resample once.
 
-from collections.abc import Sequence
+All planes of a volume share the field, which makes a volume no dearer than a picture with that many channels.
+"""
 
 import torch
 from torch import Tensor
@@ -9,31 +10,25 @@ from torch.nn import functional
 from affseg.geometry import Shape
 
 
-def affine_positions(matrices: Tensor, patch: Shape) -> Tensor:
-    """(batch, axes, *patch): where each patch voxel is read, in voxels from the centre of the crop.
-
-    `matrices` is (batch, axes, axes).
-    """
-    along = [torch.arange(n, device=matrices.device) - (n - 1) / 2 for n in patch]
+def affine_positions(matrices: Tensor, plane: Shape) -> Tensor:
+    """(batch, 2, *plane): where each pixel is read, in pixels from the crop's centre. `matrices` is (batch, 2, 2)."""
+    along = [torch.arange(n, device=matrices.device) - (n - 1) / 2 for n in plane]
     grid = torch.stack(torch.meshgrid(*along, indexing="ij")).flatten(1)
-    return (matrices @ grid).view(len(matrices), len(patch), *patch)
+    return (matrices @ grid).view(len(matrices), 2, *plane)
 
 
-def elastic_field(control_points: Tensor, patch: Shape) -> Tensor:
-    """Smooth in-plane displacements, (batch, 2, [1,] y, x), through (batch, 2, rows, columns) of them."""
-    field = functional.interpolate(control_points, size=patch[-2:], mode="bilinear", align_corners=True)
-    return field if len(patch) == 2 else field[:, :, None]
+def elastic_field(control_points: Tensor, plane: Shape) -> Tensor:
+    """Smooth displacements, (batch, 2, *plane), through (batch, 2, rows, columns) of them."""
+    return functional.interpolate(control_points, size=plane, mode="bilinear", align_corners=True)
 
 
 def resample(raw: Tensor, codes: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:
-    """Read `raw` (batch, channels, *crop) linearly, and `codes` (batch, *crop) by nearest voxel, at `positions`."""
-    crop: Sequence[int] = codes.shape[1:]
-    index = torch.zeros_like(positions[:, 0], dtype=torch.int32)
-    unit = []
-    for along, n in zip(positions.unbind(1), crop, strict=True):
-        # Codes are gathered, because float32 would not carry large ids through grid_sample.
-        index = index * n + (along + n / 2).clamp(0, n - 0.5).int()
-        unit.append(along * (2 / n))
-    grid = torch.stack(unit[::-1], dim=-1)
-    warped = functional.grid_sample(raw, grid, padding_mode="border", align_corners=False)
-    return warped, codes.flatten(1).gather(1, index.flatten(1).long()).view_as(index)
+    """Read `raw` (batch, channels, *crop) linearly, and `codes` (batch, *crop) by nearest pixel, at `positions`."""
+    (y, x), (rows, columns), plane = positions.unbind(1), codes.shape[-2:], positions.shape[2:]
+    grid = torch.stack([x * (2 / columns), y * (2 / rows)], dim=-1)
+    warped = functional.grid_sample(raw.flatten(1, -3), grid, padding_mode="border", align_corners=False)
+    # Codes are gathered, because float32 would not carry large ids through grid_sample.
+    row, column = ((along + n / 2).clamp_(0, n - 0.5).long() for along, n in ((y, rows), (x, columns)))
+    flat = codes.reshape(len(codes), -1, rows * columns)
+    picked = flat.gather(2, (row * columns + column).flatten(1)[:, None].expand(-1, flat.shape[1], -1))
+    return warped.view(*raw.shape[:-2], *plane), picked.view(*codes.shape[:-2], *plane)

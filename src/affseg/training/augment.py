@@ -26,18 +26,22 @@ class Augmenter:
         self._options, self._patch = settings.augment, settings.training.patch
         ndim = len(self._patch)
         self._pixel = np.array(voxel_size[-2:]) / voxel_size[-1]
-        self._swappable = [
-            axis
-            for axis, (size, length) in enumerate(zip(voxel_size[-ndim:], self._patch, strict=True))
-            if math.isclose(size, voxel_size[-1], rel_tol=0.1)
+        self._is_like_x = [
+            math.isclose(size, voxel_size[-1], rel_tol=0.1)
             and length == self._patch[-1]
             and not (planes_are_special and axis < ndim - 2)
+            for axis, (size, length) in enumerate(zip(voxel_size[-ndim:], self._patch, strict=True))
         ]
         self.crop = self._crop_shape()
 
     def __call__(self, raw: Tensor, codes: Tensor, rng: np.random.Generator) -> tuple[Tensor, Tensor]:
         """`raw` is (batch, channels, *crop) and `codes` (batch, *crop)."""
+        is_volume = len(self._patch) == 3
+        if is_volume:
+            raw, codes = self._slip_planes(raw, codes, rng)
         raw, codes = warp.resample(raw, codes, self._positions(len(raw), rng, raw.device))
+        if is_volume:
+            raw, codes = self._turn_planes(raw, codes, rng)
         return self._change_intensities(raw, rng), codes
 
     def _strength(self, name: str) -> float:
@@ -52,30 +56,44 @@ class Augmenter:
         return (*self._patch[:-2], *(n + 2 * math.ceil(m) for n, m in zip(self._patch[-2:], reach - half, strict=True)))
 
     def _positions(self, batch: int, rng: np.random.Generator, device: torch.device) -> Tensor:
-        warped = rng.random(batch) < self._options.warped
-        positions = warp.affine_positions(_tensor([self._matrix(rng, w) for w in warped], device), self._patch)
+        warped, plane = rng.random(batch) < self._options.warped, self._patch[-2:]
+        positions = warp.affine_positions(_tensor([self._matrix(rng, w) for w in warped], device), plane)
         if (bend := self._strength("elastic")) and warped.any():
-            points = [n // _ELASTIC_SPACING + 2 for n in self._patch[-2:]]
+            points = [n // _ELASTIC_SPACING + 2 for n in plane]
             control = rng.uniform(-bend, bend, (batch, 2, *points)) * warped[:, None, None, None]
-            positions[:, -2:] += warp.elastic_field(_tensor(control, device), self._patch)
-        if slip := self._strength("slips"):
-            slipped = rng.random((batch, 1, self._patch[0], 1, 1)) < _SLIP_CHANCE
-            shifts = rng.uniform(-slip, slip, (batch, 2, self._patch[0], 1, 1)).round()
-            positions[:, -2:] += _tensor(shifts * slipped, device)
+            positions += warp.elastic_field(_tensor(control, device), plane)
         return positions
 
     def _matrix(self, rng: np.random.Generator, warped: bool) -> np.ndarray:
-        ndim = len(self._patch)
-        order = np.arange(ndim)
-        if rng.random() < self._strength("transpose"):
-            order[self._swappable] = rng.permutation(self._swappable)
-        matrix = np.eye(ndim)[order] * np.where(rng.random(ndim) < self._strength("mirror"), -1, 1)
-        if warped:
-            angle = math.radians(self._strength("rotation")) * rng.uniform(-1, 1)
-            turn = np.array([[math.cos(angle), -math.sin(angle)], [math.sin(angle), math.cos(angle)]])
-            zoom = (1 + self._strength("zoom")) ** rng.uniform(-1, 1)
-            matrix[-2:] = zoom * (turn * self._pixel / self._pixel[:, None]) @ matrix[-2:]
-        return matrix
+        is_swapped = self._is_like_x[-2] and rng.random() < self._strength("transpose") / 2
+        matrix = np.eye(2)[:: -1 if is_swapped else 1] * np.where(rng.random(2) < self._strength("mirror"), -1, 1)
+        if not warped:
+            return matrix
+        angle = math.radians(self._strength("rotation")) * rng.uniform(-1, 1)
+        turn = np.array([[math.cos(angle), -math.sin(angle)], [math.sin(angle), math.cos(angle)]])
+        zoom = (1 + self._strength("zoom")) ** rng.uniform(-1, 1)
+        return zoom * (turn * self._pixel / self._pixel[:, None]) @ matrix
+
+    def _slip_planes(self, raw: Tensor, codes: Tensor, rng: np.random.Generator) -> tuple[Tensor, Tensor]:
+        most = self._strength("slips")
+        if len(slipped := np.argwhere(rng.random(codes.shape[:2]) < _SLIP_CHANCE)) and most:
+            raw, codes = raw.clone(), codes.clone()
+            for item, z in slipped.tolist():
+                # What wraps around stays in the crop's margin.
+                shift = rng.uniform(-most, most, 2).round().astype(int).tolist()
+                for plane in (raw[item, :, z], codes[item, z]):
+                    plane.copy_(plane.roll(shift, (-2, -1)))
+        return raw, codes
+
+    def _turn_planes(self, raw: Tensor, codes: Tensor, rng: np.random.Generator) -> tuple[Tensor, Tensor]:
+        """Mirror z, and swap it with another axis where voxels are cubes."""
+        partners = [axis for axis in (-3, -2, -1) if self._is_like_x[axis]] if self._is_like_x[-3] else [-3]
+        turned = []
+        for both in zip(raw, codes, strict=True):
+            flipped = [-3] if rng.random() < self._strength("mirror") else []
+            partner = int(rng.choice(partners)) if rng.random() < self._strength("transpose") else -3
+            turned.append([tensor.flip(flipped).transpose(-3, partner) for tensor in both])
+        return torch.stack([both[0] for both in turned]), torch.stack([both[1] for both in turned])
 
     def _change_intensities(self, raw: Tensor, rng: np.random.Generator) -> Tensor:
         batch, channels, *space = raw.shape

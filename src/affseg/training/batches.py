@@ -37,7 +37,7 @@ def make_targets(
         weights = balance(target, weights)
     if options.contact_weight > 1:
         edges = weights[:, :-1]
-        edges.addcmul_(edges, _as_floats(_contacts(codes, settings)), value=options.contact_weight - 1)
+        edges.addcmul_(edges, _contacts(codes, settings), value=options.contact_weight - 1)
     if not options.descriptor_weight:
         return Targets(target, weights, None, None)
     sigma = [options.descriptor_sigma / size for size in voxel_size[-settings.ndim :]]
@@ -50,9 +50,10 @@ def make_targets(
 
 
 def _contacts(codes: Tensor, settings: Settings) -> Tensor:
-    """(batch, offsets, *space), true for an edge from one object to another."""
+    """(batch, offsets, *space), 1 for an edge from one object to another and otherwise 0."""
     here, there = codes[:, None], neighbours(codes, settings.offsets)
-    return (there != here) & (torch.minimum(there, here) > 0)
+    # Comparing in place is vectorised.
+    return torch.minimum(there, here).gt_(0).mul_(there.ne_(here)).float()
 
 
 def _as_floats(*masks: Tensor) -> Tensor:
