@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
+import scipy
 from bioimage_cpp.segmentation import label
-from scipy import ndimage
 
 from affseg.annotation.survey import SPOT, BlockKey, Survey
 from affseg.geometry import Box, Shape
@@ -56,7 +56,7 @@ class _Block:
         for axis, face in self.open_faces:
             whole[pieces.take(face, axis)] = False
         if (hidden := self.codes == HIDDEN).any():
-            whole[pieces[ndimage.binary_dilation(hidden)]] = False
+            whole[pieces[scipy.ndimage.binary_dilation(hidden)]] = False
         whole[pieces[self.codes == UNFINISHED]] = False
         return pieces, sizes, first, whole
 
@@ -130,12 +130,12 @@ def _at_the_rim(pieces: np.ndarray) -> np.ndarray:
 
 def _holes(block: _Block, typical: float) -> Iterator[Place]:
     gaps, sizes, first, whole = block.pieces(block.codes <= 0)
-    boxes = ndimage.find_objects(gaps)
+    boxes = scipy.ndimage.find_objects(gaps)
     for gap in np.flatnonzero(whole & (sizes < typical)):
         around = Box.of_slices(boxes[gap - 1], gaps.shape).grow([int(n > 1) for n in gaps.shape])
         if around & Box.of_shape(gaps.shape) == around:
             inside = gaps[around.slices] == gap
-            if len(np.unique(block.codes[around.slices][ndimage.binary_dilation(inside) & ~inside])) == 1:
+            if len(np.unique(block.codes[around.slices][scipy.ndimage.binary_dilation(inside) & ~inside])) == 1:
                 yield block.place(first[gap])
 
 
@@ -145,14 +145,14 @@ def _unpainted(block: _Block, survey: Survey, facts: DataFacts, typical: float) 
     if not is_object.any() or not is_background.any() or facts.objects_fill:
         return
     raw = np.nan_to_num(survey.pairs[block.key[0]].raw.read(block.box, block.key[1]).astype(np.float32))
-    smooth = ndimage.uniform_filter(raw, 3, axes=(-2, -1))
+    smooth = scipy.ndimage.uniform_filter(raw, 3, axes=(-2, -1))
     low, middle, high = np.percentile(smooth[:, is_object], [15, 50, 85], axis=1).reshape(3, -1, *(1,) * is_object.ndim)
     ground = np.median(smooth[:, is_background], axis=1).reshape(middle.shape)
     nearer_objects = np.abs(smooth - middle).sum(0) < np.abs(smooth - ground).sum(0)
     # In tissue, the unpainted cells are the background, and are told by looking just like the painted ones.
     alike = ((smooth >= low) & (smooth <= high)).all(0) if ((low < ground) & (ground < high)).all() else nearer_objects
-    clear = is_background & ~ndimage.maximum_filter(is_object, 5, axes=(-2, -1))
-    _, sizes, first, _ = block.pieces(ndimage.minimum_filter(alike & clear, 3, axes=(-2, -1)))
+    clear = is_background & ~scipy.ndimage.maximum_filter(is_object, 5, axes=(-2, -1))
+    _, sizes, first, _ = block.pieces(scipy.ndimage.minimum_filter(alike & clear, 3, axes=(-2, -1)))
     yield from map(block.place, first[1:][sizes[1:] > min(typical, float(np.prod(facts.object_size))) / 5])
 
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
-from scipy import ndimage
+import scipy
 
 from affseg.geometry import Box, Shape
 from affseg.store.zarr_read import stored_boxes
@@ -108,7 +108,7 @@ class PaintCache:
         for cell, in_cell, in_box in self._cut(box):
             if changed[in_box].any():
                 self._writable(cell)[in_cell] = after[in_box]
-        (around,) = ndimage.find_objects(changed.view(np.uint8), 1)
+        (around,) = scipy.ndimage.find_objects(changed.view(np.uint8), 1)
         return Box.of_slices(around, changed.shape).shift(box.start), after[changed]
 
     def _read(self, box: Box) -> np.ndarray:

@@ -4,7 +4,7 @@ import functools
 from typing import Any
 
 import numpy as np
-from scipy import ndimage
+import scipy
 
 from affseg.geometry import Box
 from affseg.store.lazy import LazyArray
@@ -26,4 +26,4 @@ class Components(LazyArray):
         return np.concatenate(parts, max(self._sample_axis, 0))
 
     def _number(self, sample: Box) -> np.ndarray:
-        return ndimage.label(np.asarray(self._mask[sample.slices]) > 0, output=np.uint32)[0]
+        return scipy.ndimage.label(np.asarray(self._mask[sample.slices]) > 0, output=np.uint32)[0]
