@@ -138,8 +138,8 @@ def main() -> None:
             before = next_step(robot)
             gaps, share = timer_gaps(robot)
             pace = np.divide(*np.subtract(next_step(robot), before))
-            pans = pan_delays(robot)
             pair, model = robot.desk.bench.data.training[0], robot.desk.bench.current_model()
+            pans = pan_delays(robot)
         # Only now, since importing it loads torch, whose loading is timed above.
         from speed import steps_on_a_fixed_batch
 

@@ -37,6 +37,7 @@ def test_larger_objects_get_a_wider_view_and_longer_offsets():
 def test_thick_planes_are_not_pooled_and_cubes_are():
     cubes = replace(THICK, voxel_size=(4.0, 4.0, 4.0), object_size=(40, 40, 40))
     assert layout.stride(choose_settings(THICK, {}).network)[0] == 1
+    assert choose_settings(replace(THICK, voxel_size=(30.0, 6.0, 6.0)), {}).network.kernels[0] == (1, 3, 3)
     assert len(set(layout.stride(choose_settings(cubes, {}).network))) == 1
 
 

@@ -33,11 +33,12 @@ class UNet(nn.Module):
         self._shape = network
         # A kernel that sums to zero could not see how bright the raw is.
         self.stem = _Conv(channels, widths[0], layout.stem_kernel(network), network.stem, reach, centred=False)
-        self.encoder = nn.ModuleList(map(_Residual, widths, network.kernels))
+        kernels = [layout.block_kernels(network, level) for level in range(network.depth)]
+        self.encoder = nn.ModuleList(map(_Residual, widths, kernels))
         self.down = nn.ModuleList(_Conv(fine, coarse, f, f, (0,) * ndim) for fine, coarse, f in transitions)
         transposed = nn.ConvTranspose2d if ndim == 2 else nn.ConvTranspose3d
         self.up = nn.ModuleList(transposed(coarse, fine, f, f) for fine, coarse, f in transitions)  # type: ignore[arg-type]
-        self.decoder = nn.ModuleList(map(_Residual, widths[:-1], network.kernels))
+        self.decoder = nn.ModuleList(map(_Residual, widths[:-1], kernels))
         pointwise, outputs = nn.Conv2d if ndim == 2 else nn.Conv3d, len(settings.offsets) + 1
         self.boundary_head = pointwise(widths[0], outputs * math.prod(network.stem), 1)
         self.descriptor_head = pointwise(widths[0], len(descriptor_names(ndim)), 1)
@@ -60,9 +61,7 @@ class UNet(nn.Module):
         if level == len(skips):
             return deepest[:, :, *wanted.slices]
         skip, factors = skips[level], self._shape.pooling[level]
-        # A residual block's two convolutions reach this far.
-        reach = [size - 1 for size in self._shape.kernels[level]]
-        needed = wanted.grow(reach).snap(factors) & Box.of_shape(skip.shape[2:])
+        needed = wanted.grow(layout.block_reach(self._shape, level)).snap(factors) & Box.of_shape(skip.shape[2:])
         coarser = self._decode(deepest, skips, level + 1, _pooled(needed, factors))
         features = self.decoder[level](self.up[level](coarser).add_(skip[:, :, *needed.slices]))
         return features[:, :, *wanted.within(needed)]
@@ -118,10 +117,11 @@ class _Conv(nn.Module):
 
 
 class _Residual(nn.Module):
-    def __init__(self, width: int, kernel: Shape) -> None:
+    def __init__(self, width: int, kernels: tuple[Shape, Shape]) -> None:
         super().__init__()
-        stride, padding = (1,) * len(kernel), tuple(size // 2 for size in kernel)
-        self.first, self.second = (_Conv(width, width, kernel, stride, padding) for _ in range(2))
+        self.first, self.second = (
+            _Conv(width, width, kernel, (1,) * len(kernel), tuple(size // 2 for size in kernel)) for kernel in kernels
+        )
 
     def forward(self, features: Tensor) -> Tensor:
         return self.second(self.first(features).relu_()).add_(features).relu_()

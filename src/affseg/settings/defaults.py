@@ -103,6 +103,7 @@ def choose_settings(
         "augment.slips": thick,
         "augment.missing": thick,
         "training.batch": (effort.batch if ndim == 2 else 2) * (4 if accelerated else 1),
+        "snapshots.interval": 10 if ndim == 2 or accelerated else 30,
         "segment.seeds": "distance" if grown else "mutex",
         "segment.threshold": untuned_threshold(facts.objects_fill),
         "segment.min_size": facts.small_object // 4,
@@ -155,6 +156,9 @@ def _network(facts: DataFacts, spacing: tuple[float, ...], effort: _Effort, choi
             factors[0] = 1
         pooling.append(tuple(factors))
         sizes, planes_left = [size * f for size, f in zip(sizes, factors, strict=True)], planes_left / factors[0]
+    if spacing[0] > 3:
+        # Thick sections differ so much that mixing them before any edge has been found slows learning.
+        kernels[0] = (1, 3, 3)
     # However thick the planes, the deepest level looks across them, or no affinity across them could be learned.
     kernels[-1] = (3,) * len(spacing)
     shape = {
@@ -185,7 +189,7 @@ def _patch(facts: DataFacts, spacing: tuple[float, ...], settings: Settings) -> 
     if len(spacing) == 2:
         wanted: tuple[float, ...] = (max(side, 32 * step),) * 2
     elif spacing[0] > 3:
-        wanted = (8, side * factor, side * factor)
+        wanted = (round(6 * factor), side * factor, side * factor)
     else:
         side = 48 * step * (2 / 3 if spacing[0] >= 1.5 else 1 / 2)
         wanted = (side / max(spacing[0], 1), side, side)

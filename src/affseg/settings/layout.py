@@ -25,14 +25,25 @@ def stem_kernel(network: NetworkSettings) -> Shape:
     return tuple(step + size - 1 for step, size in zip(network.stem, network.kernels[0], strict=True))
 
 
+def block_kernels(network: NetworkSettings, level: int) -> tuple[Shape, Shape]:
+    """The two kernels of a level's residual blocks. If planes are never pooled, only the first looks across them."""
+    kernel = network.kernels[level]
+    return kernel, (1, *kernel[1:]) if len(kernel) == 3 and stride(network)[0] == 1 else kernel
+
+
+def block_reach(network: NetworkSettings, level: int) -> Shape:
+    """Per axis, how far one residual block sees, in the voxels of its level."""
+    return tuple(first // 2 + second // 2 for first, second in zip(*block_kernels(network, level), strict=True))
+
+
 def halo(network: NetworkSettings) -> Shape:
     """Per axis, how far from an output voxel the input can matter."""
     reaches = []
     for axis, step in enumerate(network.stem):
         reach = network.kernels[0][axis] // 2
-        for level, kernel in enumerate(network.kernels):
+        for level in range(network.depth):
             is_bottom = level == network.depth - 1
-            reach += (2 if is_bottom else 4) * (kernel[axis] // 2) * step
+            reach += (1 if is_bottom else 2) * block_reach(network, level)[axis] * step
             step *= 1 if is_bottom else network.pooling[level][axis]
         reaches.append(reach + step - 1)
     return tuple(reaches)

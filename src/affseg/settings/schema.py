@@ -203,7 +203,9 @@ class ValidationSettings(Section):
 
 
 class SnapshotSettings(Section):
-    interval: float = _setting(10.0, "Seconds between snapshots", "0 takes them only on demand.", ge=0, le=86_400)
+    interval: float = _setting(
+        10.0, "Seconds between snapshots", "0 takes them only on demand.", derived=True, ge=0, le=86_400
+    )
     keep: int = _setting(12, "Snapshots kept", "Beyond this, earlier snapshots are thinned out.", ge=1, le=1000)
 
 

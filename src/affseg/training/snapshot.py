@@ -20,7 +20,7 @@ def snapshot_place(sampler: Sampler, model: Model, near: BlockKey | None) -> Blo
     same_picture = rows[(rows[:, :2] == (number, sample)).all(1)]
     rows = same_picture if len(same_picture) else rows
     number, sample, *corner = rows[np.argmin(np.abs(rows[:, 2:] - box.centre).sum(1))].tolist()
-    shape = (8, 160, 160) if model.settings.ndim == 3 else (1, 256, 256)[-len(corner) :]
+    shape = (4, 160, 160) if model.settings.ndim == 3 else (1, 256, 256)[-len(corner) :]
     whole = sampler.cache.pairs[number].raw.box
     centre = np.add(corner, (0, SPOT // 2, SPOT // 2)[-len(corner) :])
     return number, sample, Box.around(centre, shape).moved_into(whole) & whole
@@ -33,9 +33,14 @@ def take_snapshot(sampler: Sampler, model: Model, place: BlockKey) -> Snapshot:
     predictor = Predictor(model, sampler.cache.raws[number])
     context = predictor.context(box)
     raw = predictor.network_input(context, sample)[0]
-    codes = torch.from_numpy(sampler.cache.read(number, sample, context)[1]).to(model.device).view_as(raw[:, 0])
+    # Targets depend on far less around the box than the network does.
+    reach = np.abs(predictor.offsets).max(0) + np.array([0, 1, 1][-len(box.shape) :]) * settings.targets.grow_boundary
+    near = box.grow(reach.tolist()).snap((1, *settings.network.stem)[-len(box.shape) :]) & context
+    keep = Box.of_slices(near.within(context)[-settings.ndim :], raw.shape[2:])
+    logits, descriptors = model.network(raw, keep)
+    raw = raw[:, :, *keep.slices]
+    codes = torch.from_numpy(sampler.cache.read(number, sample, near)[1]).to(model.device).view_as(raw[:, 0])
     targets = make_targets(codes, settings, pair.raw.voxel_size, sparse=pair.sparse)
-    logits, descriptors = model.network(raw)
     (gradient,) = torch.autograd.grad(total_loss(logits.requires_grad_(), descriptors, targets, settings), logits)
     tensors = {
         "raw": raw,
@@ -48,6 +53,6 @@ def take_snapshot(sampler: Sampler, model: Model, place: BlockKey) -> Snapshot:
     if targets.descriptors is not None:
         tensors["descriptors"] = at_full_size(descriptors.sigmoid(), settings)
         tensors["target_descriptors"] = at_full_size(targets.descriptors, settings)
-    inner = box.within(context)
-    arrays = {name: t[0].cpu().numpy().reshape(-1, *context.shape)[:, *inner] for name, t in tensors.items()}
+    inner = box.within(near)
+    arrays = {name: t[0].cpu().numpy().reshape(-1, *near.shape)[:, *inner] for name, t in tensors.items()}
     return Snapshot(model.info.step, number, sample, box, predictor.offsets, arrays)
