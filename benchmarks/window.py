@@ -126,6 +126,7 @@ def stroke_times(folder: Path) -> tuple[float, float]:
     zarr.create_array(folder / "huge.zarr", shape=HUGE, dtype="u1", chunks=(1, 1024, 1024))
     with Robot(*open_window(raw=affseg.open_image(folder / "huge.zarr"))) as robot:
         robot.start_annotating()
+        loading_seconds(robot)
         ours = stroke_seconds(robot, robot.desk.data.paint_layers.ids)
         return ours, stroke_seconds(robot, robot.viewer.add_labels(np.zeros((3, *HUGE[1:]), np.uint32)))
 

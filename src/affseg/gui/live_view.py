@@ -38,6 +38,7 @@ class LiveView:
         if (anchor := self._context.anchor) and self.mode.value:
             self._context.outputs.reserve(AFFINITIES, "image", anchor, **_AFFINITY_STYLE)
             self._context.outputs.reserve(OUTLINES, "labels", anchor, **_OUTLINE_STYLE)
+            self._context.outputs.get(AFFINITIES).events.visible.connect(self._redraw)
             self._guides.draw(reserve=True)
 
     def forget(self) -> None:
@@ -51,6 +52,9 @@ class LiveView:
         for role in (OUTLINES, AFFINITIES):
             self._context.outputs.set_visible(role, role in self.mode.value)
         self._guides.set("preview", [])
+        self._redraw()
+
+    def _redraw(self) -> None:
         if self.mode.value and (shown := self._context.bench.previewed):
             self._draw(shown)
 
@@ -70,7 +74,8 @@ class LiveView:
         if not (anchor and shown.outputs and shown.image.stored is anchor.image.stored):
             return
         space, transforms = anchor.image.space, anchor.transforms(shown.box.start, shown.sample)
-        if not context.outputs.is_dismissed(AFFINITIES):
+        # Even a hidden layer takes long enough to fill that a stroke would stutter.
+        if (affinities := context.outputs.get(AFFINITIES)) is not None and affinities.visible:
             colours = anchor.arranged(as_colours(shown.outputs.array, 0, shown.settings.ndim), space + "r")
             layer = context.outputs.show(AFFINITIES, "image", colours, transforms, **_AFFINITY_STYLE)
             layer.metadata["offsets"] = shown.outputs.attributes["offsets"][: shown.settings.ndim]

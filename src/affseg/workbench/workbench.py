@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import contextlib
 import importlib
 import threading
@@ -130,6 +131,9 @@ class Workbench:
             match event:
                 case EngineReady(devices):
                     self._fastest_device = next(iter(devices))
+                case Ended() if kind == "engine":
+                    # Loading torch makes a full collection due, which would otherwise freeze a stroke later on.
+                    gc.collect()
                 case ModelReady(model):
                     self._model = model
                     self.trained = model.settings if self._model_path == self.project.model_path else self.trained
