@@ -140,8 +140,8 @@ def _open_raw(data: Any, options: Source, watcher: Watcher) -> Image:
     image = as_image(data, options)
     for note in image.stored.notes:
         watcher.notice(note)
-    if not options.axes and (note := stacking_note(image)):
-        watcher.notice(note)
+    if not options.axes and (warning := stacking_note(image)):
+        watcher.notice(warning)
     return image
 
 
