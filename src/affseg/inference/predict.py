@@ -77,6 +77,12 @@ class Predictor:
         """The input that the output in `box` depends on. It passes the image's far faces by less than a stride."""
         return box.grow(self._halo).snap(self._stride) & self.raw.image.box.snap(self._stride)
 
+    def kept_part(self, box: Box, context: Box) -> tuple[Box, Box]:
+        """`box` grown to the stem's grid within `context`: in the image's voxels, and as the network's `keep`."""
+        stem = self.model.settings.network.stem
+        kept = box.snap((1, *stem)[-len(box.shape) :]) & context
+        return kept, Box.of_slices(kept.within(context)[-len(stem) :], context.shape[-len(stem) :])
+
     def network_input(self, context: Box, sample: int) -> tuple[torch.Tensor, np.ndarray]:
         """(1, channels, *space), or (planes, channels, y, x) for a 2D network on a volume; and the valid voxels."""
         data, valid = self.raw.read(context & self.raw.image.box, sample)
@@ -90,11 +96,9 @@ class Predictor:
     def _run(self, tile: Box, sample: int, out: np.ndarray) -> np.ndarray:
         """Fill `out`, (channels, *tile.shape), and return the tile's valid voxels."""
         settings, context = self.model.settings, self.context(tile)
-        kept = tile.snap((1, *settings.network.stem)[-len(tile.shape) :])
+        kept, keep = self.kept_part(tile, context)
         raw, valid = self.network_input(context, sample)
-        logits, descriptors = self.model.network(
-            raw, Box.of_slices(kept.within(context)[-settings.ndim :], raw.shape[2:])
-        )
+        logits, descriptors = self.model.network(raw, keep)
         heads = [logits.sigmoid_()]
         if len(out) > logits.shape[1]:
             heads.append(at_full_size(descriptors.sigmoid_(), settings))

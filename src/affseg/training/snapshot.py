@@ -35,8 +35,7 @@ def take_snapshot(sampler: Sampler, model: Model, place: BlockKey) -> Snapshot:
     raw = predictor.network_input(context, sample)[0]
     # Targets depend on far less around the box than the network does.
     reach = np.abs(predictor.offsets).max(0) + np.array([0, 1, 1][-len(box.shape) :]) * settings.targets.grow_boundary
-    near = box.grow(reach.tolist()).snap((1, *settings.network.stem)[-len(box.shape) :]) & context
-    keep = Box.of_slices(near.within(context)[-settings.ndim :], raw.shape[2:])
+    near, keep = predictor.kept_part(box.grow(reach.tolist()), context)
     logits, descriptors = model.network(raw, keep)
     raw = raw[:, :, *keep.slices]
     codes = torch.from_numpy(sampler.cache.read(number, sample, near)[1]).to(model.device).view_as(raw[:, 0])
