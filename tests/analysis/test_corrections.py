@@ -12,9 +12,9 @@ from hypothesis import strategies as st
 from scipy import ndimage
 
 from affseg import InputError
-from affseg.analysis import edits, holes, seeded
-from affseg.analysis.corrections import Corrections
-from affseg.analysis.journal import Filters
+from affseg.analysis.correcting import edits, holes, seeded
+from affseg.analysis.correcting.corrections import Corrections
+from affseg.analysis.correcting.journal import Filters
 from affseg.geometry import Box
 from affseg.inference.kept import save_segmentation
 
@@ -192,7 +192,7 @@ def test_edits_outlive_a_process_that_ends_without_any_cleaning_up(tmp_path):
     result = save_segmentation(stripes([0, 1, 2, 3]), tmp_path / "result")
     script = """
 import os, pathlib, sys, numpy
-from affseg.analysis import corrections, edits
+from affseg.analysis.correcting import corrections, edits
 from affseg.inference.kept import open_segmentation
 from affseg.store.opening import as_image
 folder = pathlib.Path(sys.argv[1])

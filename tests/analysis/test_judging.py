@@ -2,8 +2,8 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from affseg.analysis.colouring import Bins, Lookup
-from affseg.analysis.judging import compare_objects
+from affseg.analysis.measuring.colouring import Bins, Lookup
+from affseg.analysis.measuring.judging import compare_objects
 from affseg.ops.metrics import Fate
 from affseg.progress import UNWATCHED
 from affseg.store.image import StoredArray

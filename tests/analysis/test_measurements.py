@@ -9,7 +9,7 @@ from hypothesis.extra.numpy import array_shapes, arrays
 from skimage import measure
 
 import affseg
-from affseg.analysis.measurements import Measurements
+from affseg.analysis.measuring.measurements import Measurements
 from affseg.blockwise import plan
 from affseg.geometry import Box
 from affseg.progress import UNWATCHED

@@ -3,9 +3,9 @@ import pytest
 import torch
 from skimage import measure
 
-from affseg.analysis.extractors import EncoderMeans
-from affseg.analysis.last_layer import Population, fit_last_layer
-from affseg.analysis.object_features import describe_objects
+from affseg.analysis.classes.extractors import EncoderMeans
+from affseg.analysis.classes.features import describe_objects
+from affseg.analysis.classes.last_layer import Population, fit_last_layer
 from affseg.network import unet
 from affseg.network.model import Model, ModelInfo
 from affseg.progress import UNWATCHED
@@ -36,7 +36,7 @@ def test_features_made_in_tiles_are_the_means_of_the_whole_maps(specimen, choice
     source = Source(axes="zyx"[-specimen.raw.ndim :])
     raw = extractor.prepare(as_image(specimen.raw, source))
     monkeypatch.setattr("affseg.inference.predict._TILE", {2: (20, 20), 3: (8, 20, 20)})
-    monkeypatch.setattr("affseg.analysis.object_features.block_grid", lambda ndim: (5, 50, 50)[-ndim:])
+    monkeypatch.setattr("affseg.analysis.classes.features.block_grid", lambda ndim: (5, 50, 50)[-ndim:])
     features = describe_objects(extractor, raw, as_labels(specimen.labels, source), UNWATCHED)
 
     whole, by_plane, maps = torch.from_numpy(raw.read(raw.image.box, 0)[0]), settings.data.by_plane, []

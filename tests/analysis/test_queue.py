@@ -4,12 +4,12 @@ import numpy as np
 import pytest
 from drawn import ball, drawn_result, read_all, same_objects
 
-from affseg.analysis import edits
-from affseg.analysis.advice import places_to_label
-from affseg.analysis.clues import gather_clues
-from affseg.analysis.corrections import Corrections
-from affseg.analysis.journal import Filters
-from affseg.analysis.queue import ReviewQueue
+from affseg.analysis.correcting import edits
+from affseg.analysis.correcting.corrections import Corrections
+from affseg.analysis.correcting.journal import Filters
+from affseg.analysis.reviewing.advice import places_to_label
+from affseg.analysis.reviewing.clues import gather_clues
+from affseg.analysis.reviewing.queue import ReviewQueue
 from affseg.annotation.pair import Pair
 from affseg.geometry import Box
 from affseg.ops.graph import Edges

@@ -10,13 +10,13 @@ import pytest
 from drawn import drawn_result
 from PIL import Image
 
-from affseg.analysis import edits
-from affseg.analysis.corrections import Corrections
-from affseg.analysis.judging import compare_objects
+from affseg.analysis.correcting import edits
+from affseg.analysis.correcting.corrections import Corrections
+from affseg.analysis.measuring.judging import compare_objects
+from affseg.analysis.measuring.tables import tabulate
 from affseg.analysis.report.facts import Facts, Training
 from affseg.analysis.report.methods import PAPERS, papers_in, write_methods
 from affseg.analysis.report.page import write_report
-from affseg.analysis.tables import tabulate
 from affseg.annotation.pair import Pair
 from affseg.network.model import ModelInfo
 from affseg.progress import UNWATCHED

@@ -4,8 +4,8 @@ from drawn import ball, drawn_result, read_all, same_objects
 from scipy import ndimage
 
 from affseg import InputError
-from affseg.analysis import edits, holes, seeded
-from affseg.analysis.corrections import Corrections
+from affseg.analysis.correcting import edits, holes, seeded
+from affseg.analysis.correcting.corrections import Corrections
 
 
 def after(result, gesture, *arguments):

@@ -2,10 +2,10 @@ import numpy as np
 import pandas as pd
 from drawn import ball, drawn_result, read_all
 
-from affseg.analysis import edits
-from affseg.analysis.corrections import Corrections
-from affseg.analysis.measurements import Measurements
-from affseg.analysis.tables import tabulate
+from affseg.analysis.correcting import edits
+from affseg.analysis.correcting.corrections import Corrections
+from affseg.analysis.measuring.measurements import Measurements
+from affseg.analysis.measuring.tables import tabulate
 from affseg.blockwise import plan
 from affseg.geometry import Box
 from affseg.progress import UNWATCHED

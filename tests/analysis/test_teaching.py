@@ -2,10 +2,10 @@ import numpy as np
 import pytest
 from drawn import drawn_result, same_objects
 
-from affseg.analysis import edits
-from affseg.analysis.corrections import Corrections
-from affseg.analysis.journal import Filters
-from affseg.analysis.teaching import teach
+from affseg.analysis.correcting import edits
+from affseg.analysis.correcting.corrections import Corrections
+from affseg.analysis.correcting.journal import Filters
+from affseg.analysis.correcting.teaching import teach
 from affseg.annotation.painting import Painting, create_painting
 from affseg.ops.codes import BACKGROUND, UNPAINTED
 from affseg.progress import UNWATCHED

@@ -7,9 +7,9 @@ import tifffile
 from drawn import drawn_result
 
 import affseg
-from affseg.analysis import edits
-from affseg.analysis.corrections import Corrections
-from affseg.analysis.spreadsheet import write_csv
+from affseg.analysis.correcting import edits
+from affseg.analysis.correcting.corrections import Corrections
+from affseg.analysis.measuring.spreadsheet import write_csv
 from affseg.inference.kept import save_segmentation
 from affseg.store.project import CORRECTIONS
 

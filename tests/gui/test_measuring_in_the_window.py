@@ -6,7 +6,7 @@ from qtpy.QtTest import QTest
 from qtpy.QtWidgets import QFileDialog
 from skimage import measure
 
-from affseg.analysis import edits
+from affseg.analysis.correcting import edits
 from affseg.gui.measure_overlays import CHOSEN, COLOURS
 from affseg.gui.measure_truth import LAYER
 

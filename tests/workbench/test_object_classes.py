@@ -6,8 +6,9 @@ import numpy as np
 import pytest
 
 import affseg
-from affseg.analysis import class_teacher, edits
-from affseg.analysis.proposals import middle_of
+from affseg.analysis.classes import teacher
+from affseg.analysis.correcting import edits
+from affseg.analysis.reviewing.proposals import middle_of
 from affseg.errors import InputError
 from affseg.store.image import Source
 from affseg.store.opening import as_image
@@ -85,13 +86,13 @@ def project(trained, tmp_path):
 @pytest.fixture
 def described(monkeypatch):
     """The ids of the objects that each pass of the network has looked at."""
-    passes, describe = [], class_teacher.describe_objects
+    passes, describe = [], teacher.describe_objects
 
     def noting(*arguments):
         passes.append((features := describe(*arguments)).ids.tolist())
         return features
 
-    monkeypatch.setattr(class_teacher, "describe_objects", noting)
+    monkeypatch.setattr(teacher, "describe_objects", noting)
     return passes
 
 

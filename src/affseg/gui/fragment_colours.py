@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from napari import layers
 
-from affseg.analysis.corrected import Corrected
+from affseg.analysis.correcting.corrected import Corrected
 from affseg.gui.context import Context
 from affseg.gui.measure_overlays import show_overlay
 from affseg.gui.measure_sources import subject_of

@@ -11,9 +11,9 @@ from qtpy.QtCore import QEvent, QSize, Qt, QTimer
 from qtpy.QtWidgets import QCheckBox, QLabel, QSplitter, QVBoxLayout, QWidget
 from superqt import QElidingLabel
 
-from affseg.analysis.colouring import Bins
-from affseg.analysis.columns import NAMING, title_of
-from affseg.analysis.corrected import Corrected
+from affseg.analysis.correcting.corrected import Corrected
+from affseg.analysis.measuring.colouring import Bins
+from affseg.analysis.measuring.columns import NAMING, title_of
 from affseg.geometry import Frame
 from affseg.gui import measure_overlays as overlays
 from affseg.gui.context import Context

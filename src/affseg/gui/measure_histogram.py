@@ -3,7 +3,7 @@
 import numpy as np
 import pyqtgraph
 
-from affseg.analysis.colouring import Bins
+from affseg.analysis.measuring.colouring import Bins
 from affseg.gui.widgets import set_tooltip
 
 _AXIS, _MARK = "#8a8f98", "#ffffff"

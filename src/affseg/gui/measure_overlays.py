@@ -10,8 +10,8 @@ import numpy as np
 from napari.utils.colormaps import DirectLabelColormap
 from qtpy.QtCore import QObject, Signal
 
-from affseg.analysis.colouring import Lookup, derived_labels
-from affseg.analysis.tables import Table
+from affseg.analysis.measuring.colouring import Lookup, derived_labels
+from affseg.analysis.measuring.tables import Table
 from affseg.geometry import Box
 from affseg.gui.arrays import Deferred, Rearranged
 from affseg.gui.context import Context

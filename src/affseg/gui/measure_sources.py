@@ -11,7 +11,7 @@ from napari.layers import Labels as LabelsLayer
 from qtpy.QtCore import QSignalBlocker, Signal
 from qtpy.QtWidgets import QFileDialog, QMenu, QPushButton
 
-from affseg.analysis.corrected import Corrected
+from affseg.analysis.correcting.corrected import Corrected
 from affseg.geometry import Shape
 from affseg.gui.anchor import Anchor
 from affseg.gui.context import Context

@@ -10,8 +10,8 @@ import pandas as pd
 from qtpy.QtCore import QAbstractTableModel, QModelIndex, Qt, Signal
 from qtpy.QtWidgets import QAbstractItemView, QHeaderView, QTableView
 
-from affseg.analysis.columns import format_value, meaning_of, title_of
-from affseg.analysis.tables import Table
+from affseg.analysis.measuring.columns import format_value, meaning_of, title_of
+from affseg.analysis.measuring.tables import Table
 
 _ROOT = QModelIndex()
 _RIGHT = Qt.AlignmentFlag.AlignRight | Qt.AlignmentFlag.AlignVCenter

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 
 from qtpy.QtWidgets import QGridLayout, QLabel, QWidget
 
-from affseg.analysis.corrected import Corrected
-from affseg.analysis.judging import COLOURS, MEANINGS, Judgement, compare_objects
+from affseg.analysis.correcting.corrected import Corrected
+from affseg.analysis.measuring.judging import COLOURS, MEANINGS, Judgement, compare_objects
 from affseg.gui.context import Context
 from affseg.gui.layers import labels_of
 from affseg.gui.measure_overlays import show_overlay

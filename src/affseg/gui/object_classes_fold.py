@@ -6,7 +6,7 @@ import numpy as np
 from qtpy.QtGui import QColor, QIcon, QPixmap
 from qtpy.QtWidgets import QFileDialog, QLabel, QLineEdit, QVBoxLayout, QWidget
 
-from affseg.analysis.class_lessons import MOST_CLASSES, SUGGESTED_NETWORKS
+from affseg.analysis.classes.lessons import MOST_CLASSES, SUGGESTED_NETWORKS
 from affseg.gui.class_layers import colour_of
 from affseg.gui.context import Context
 from affseg.gui.fragment_colours import ClearView, colour_fragments

@@ -1,8 +1,8 @@
 """The Review step's fold for what acts on all objects at once."""
 
-from affseg.analysis import edits, holes
-from affseg.analysis.corrected import Corrected
-from affseg.analysis.journal import Filters
+from affseg.analysis.correcting import edits, holes
+from affseg.analysis.correcting.corrected import Corrected
+from affseg.analysis.correcting.journal import Filters
 from affseg.gui.widgets import Button, Fold, Number, Tick, column, form, row
 from affseg.workbench.review import Review
 

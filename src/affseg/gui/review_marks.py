@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 from napari.utils.colormaps import DirectLabelColormap
 
-from affseg.analysis.corrected import Corrected
+from affseg.analysis.correcting.corrected import Corrected
 from affseg.geometry import Box, Shape
 from affseg.gui import live_view
 from affseg.gui.context import Context

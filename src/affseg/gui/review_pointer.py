@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 from qtpy.QtCore import QObject, Signal
 
-from affseg.analysis.corrected import Corrected
-from affseg.analysis.patches import box_of_points
+from affseg.analysis.correcting.corrected import Corrected
+from affseg.analysis.correcting.patches import box_of_points
 from affseg.geometry import Shape
 from affseg.gui.anchor import Anchor
 from affseg.gui.context import Context

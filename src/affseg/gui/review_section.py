@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 from qtpy.QtCore import Qt
 
-from affseg.analysis import edits
-from affseg.analysis.corrected import Corrected
+from affseg.analysis.correcting import edits
+from affseg.analysis.correcting.corrected import Corrected
 from affseg.geometry import Box, Shape
 from affseg.gui.context import Context
 from affseg.gui.keys import bind_until_closed

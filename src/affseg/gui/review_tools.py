@@ -7,9 +7,9 @@ import numpy as np
 from qtpy.QtCore import QObject, QTimer, Signal
 from qtpy.QtWidgets import QSpinBox
 
-from affseg.analysis import edits, holes, seeded
-from affseg.analysis.corrected import Corrected
-from affseg.analysis.journal import Edit
+from affseg.analysis.correcting import edits, holes, seeded
+from affseg.analysis.correcting.corrected import Corrected
+from affseg.analysis.correcting.journal import Edit
 from affseg.gui.context import Context
 from affseg.gui.outputs import OBJECTS, set_visible
 from affseg.gui.review_marks import ReviewMarks

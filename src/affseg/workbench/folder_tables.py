@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pandas as pd
 
-from affseg.analysis.spreadsheet import write_csv
+from affseg.analysis.measuring.spreadsheet import write_csv
 from affseg.blockwise.events import Written
 from affseg.errors import InputError
 from affseg.progress import Event, Watcher

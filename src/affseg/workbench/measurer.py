@@ -7,10 +7,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from affseg.analysis.corrected import Corrected
-from affseg.analysis.judging import compare_objects
-from affseg.analysis.spreadsheet import check_csv_path, write_csv
-from affseg.analysis.tables import Table, tabulate
+from affseg.analysis.correcting.corrected import Corrected
+from affseg.analysis.measuring.judging import compare_objects
+from affseg.analysis.measuring.spreadsheet import check_csv_path, write_csv
+from affseg.analysis.measuring.tables import Table, tabulate
 from affseg.annotation.placement import Placed
 from affseg.errors import InputError
 from affseg.progress import Event, Watcher

@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from affseg.analysis.corrected import Corrected
-from affseg.analysis.corrections import Corrections
-from affseg.analysis.spreadsheet import check_csv_path, write_csv
-from affseg.analysis.tables import tabulate
+from affseg.analysis.correcting.corrected import Corrected
+from affseg.analysis.correcting.corrections import Corrections
+from affseg.analysis.measuring.spreadsheet import check_csv_path, write_csv
+from affseg.analysis.measuring.tables import tabulate
 from affseg.annotation.binary import can_split, split_into_pieces
 from affseg.annotation.matching import Match, match_images
 from affseg.annotation.mistaken import warn_if_intensities
@@ -131,7 +131,7 @@ def _open_result(folder: Path, raw: Any, options: Source) -> _Subject:
 
 def _classifier(project: Path) -> _Classify:
     # This loads torch, which measuring does not otherwise need.
-    from affseg.analysis.object_classes import class_columns
+    from affseg.analysis.classes.classifier import class_columns
 
     return class_columns(project.expanduser())
 

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from affseg.analysis.class_lessons import ClassFiles, Classified, Click, Lessons
+from affseg.analysis.classes.lessons import ClassFiles, Classified, Click, Lessons
 from affseg.errors import InputError
 from affseg.geometry import Box, Shape
 from affseg.progress import Event, Watcher
@@ -17,7 +17,7 @@ from affseg.workbench.jobs import Ended
 from affseg.workbench.review import Edited, Review
 
 if TYPE_CHECKING:
-    from affseg.analysis.class_teacher import ClassTeacher
+    from affseg.analysis.classes.teacher import ClassTeacher
     from affseg.workbench.workbench import Workbench
 
 CLASSIFYING = "object classes"
@@ -105,7 +105,7 @@ class ObjectClasses:
             return
 
         def work(_: object, watcher: Watcher) -> None:
-            from affseg.analysis.class_teacher import ClassTeacher
+            from affseg.analysis.classes.teacher import ClassTeacher
 
             teacher = self._teacher
             if not teacher or (teacher.result, teacher.network) != (folder, lessons.network):

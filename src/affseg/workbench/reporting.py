@@ -5,11 +5,11 @@ from pathlib import Path
 
 import torch
 
-from affseg.analysis.corrected import Corrected
-from affseg.analysis.judging import Judgement
+from affseg.analysis.correcting.corrected import Corrected
+from affseg.analysis.measuring.judging import Judgement
+from affseg.analysis.measuring.tables import Table
 from affseg.analysis.report.facts import Facts, Training
 from affseg.analysis.report.page import write_report
-from affseg.analysis.tables import Table
 from affseg.inference.kept import MODEL
 from affseg.inference.predict import Predictor
 from affseg.network.model import ModelInfo, load_model

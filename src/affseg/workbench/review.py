@@ -8,10 +8,10 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from affseg.analysis.corrected import Corrected
-from affseg.analysis.corrections import Corrections
-from affseg.analysis.journal import Edit
-from affseg.analysis.teaching import teach
+from affseg.analysis.correcting.corrected import Corrected
+from affseg.analysis.correcting.corrections import Corrections
+from affseg.analysis.correcting.journal import Edit
+from affseg.analysis.correcting.teaching import teach
 from affseg.annotation.painting import Painting
 from affseg.annotation.pair import Pair
 from affseg.progress import Event, Watcher

@@ -5,12 +5,12 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from affseg.analysis import edits
-from affseg.analysis.clues import gather_clues
-from affseg.analysis.corrected import Corrected
-from affseg.analysis.journal import Edit
-from affseg.analysis.proposals import Proposal
-from affseg.analysis.queue import ReviewQueue
+from affseg.analysis.correcting import edits
+from affseg.analysis.correcting.corrected import Corrected
+from affseg.analysis.correcting.journal import Edit
+from affseg.analysis.reviewing.clues import gather_clues
+from affseg.analysis.reviewing.proposals import Proposal
+from affseg.analysis.reviewing.queue import ReviewQueue
 from affseg.errors import InputError
 from affseg.progress import Event, Watcher
 from affseg.workbench.events import Segmented

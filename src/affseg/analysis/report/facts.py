@@ -7,9 +7,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from affseg.analysis.corrected import Corrected
-from affseg.analysis.judging import Judgement
-from affseg.analysis.tables import Table
+from affseg.analysis.correcting.corrected import Corrected
+from affseg.analysis.measuring.judging import Judgement
+from affseg.analysis.measuring.tables import Table
 from affseg.annotation.pair import Pair
 from affseg.store.curves import CurvePoint
 from affseg.store.image import Image

@@ -9,9 +9,9 @@ import numpy as np
 from PIL import Image as Pillow
 from PIL import ImageColor
 
-from affseg.analysis.colouring import Bins
-from affseg.analysis.columns import format_value
-from affseg.analysis.judging import COLOURS
+from affseg.analysis.measuring.colouring import Bins
+from affseg.analysis.measuring.columns import format_value
+from affseg.analysis.measuring.judging import COLOURS
 from affseg.analysis.report.facts import Facts
 from affseg.analysis.report.markup import figure, tag
 from affseg.annotation.placement import Placed

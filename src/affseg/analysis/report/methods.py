@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from importlib import metadata
 from typing import TYPE_CHECKING
 
-from affseg.analysis.corrected import Corrected
-from affseg.analysis.journal import Verdict
+from affseg.analysis.correcting.corrected import Corrected
+from affseg.analysis.correcting.journal import Verdict
 from affseg.analysis.report.facts import Facts, Training
 from affseg.geometry import UNIT_SYMBOLS, format_shape
 from affseg.settings.schema import AugmentSettings, Settings

@@ -9,9 +9,9 @@ from importlib import metadata
 from pathlib import Path
 from xml.etree.ElementTree import Element, tostring
 
-from affseg.analysis.colouring import Bins
-from affseg.analysis.columns import format_value, title_of
-from affseg.analysis.judging import COLOURS
+from affseg.analysis.measuring.colouring import Bins
+from affseg.analysis.measuring.columns import format_value, title_of
+from affseg.analysis.measuring.judging import COLOURS
 from affseg.analysis.report import figures
 from affseg.analysis.report.facts import Facts
 from affseg.analysis.report.markup import grid, tag

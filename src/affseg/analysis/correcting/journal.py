@@ -13,7 +13,7 @@ from typing import TypeVar
 import numpy as np
 from pydantic import Field
 
-from affseg.analysis.patches import Extent, Patch
+from affseg.analysis.correcting.patches import Extent, Patch
 from affseg.errors import InputError
 from affseg.store.atomic import replacing, write_bytes
 from affseg.store.project import Record

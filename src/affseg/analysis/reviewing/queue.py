@@ -7,13 +7,13 @@ from collections.abc import Collection, Iterator
 
 import numpy as np
 
-from affseg.analysis import doubts as scoring
-from affseg.analysis import edits
-from affseg.analysis.clues import Clues, Spot
-from affseg.analysis.corrected import APPROVED, Corrected
-from affseg.analysis.doubts import Doubts, Neighbourhood
-from affseg.analysis.journal import Edit, Verdict
-from affseg.analysis.proposals import Fix, Proposal, meeting_place, middle_of, surroundings
+from affseg.analysis.correcting import edits
+from affseg.analysis.correcting.corrected import APPROVED, Corrected
+from affseg.analysis.correcting.journal import Edit, Verdict
+from affseg.analysis.reviewing import doubts as scoring
+from affseg.analysis.reviewing.clues import Clues, Spot
+from affseg.analysis.reviewing.doubts import Doubts, Neighbourhood
+from affseg.analysis.reviewing.proposals import Fix, Proposal, meeting_place, middle_of, surroundings
 from affseg.ops.graph import Edges, FragmentGraph, cluster, scored_by_overlap
 
 

@@ -5,10 +5,10 @@ import functools
 import numpy as np
 from pydantic import Field
 
-from affseg.analysis.corrected import APPROVED, Corrected
-from affseg.analysis.journal import FORMAT_VERSION, Verdict, load_record
-from affseg.analysis.patches import TILE
-from affseg.analysis.seeded import inner_faces
+from affseg.analysis.correcting.corrected import APPROVED, Corrected
+from affseg.analysis.correcting.journal import FORMAT_VERSION, Verdict, load_record
+from affseg.analysis.correcting.patches import TILE
+from affseg.analysis.correcting.seeded import inner_faces
 from affseg.annotation.painting import Painting
 from affseg.geometry import Box
 from affseg.progress import UNWATCHED, Watcher

@@ -7,7 +7,7 @@ import torch
 from scipy import ndimage, sparse
 from torch.nn import functional
 
-from affseg.analysis.object_features import Found
+from affseg.analysis.classes.features import Found
 from affseg.geometry import Box
 from affseg.inference.normalise import NormalisedImage
 from affseg.inference.predict import Predictor

@@ -10,8 +10,8 @@ from typing import Protocol
 import numpy as np
 from scipy import ndimage
 
-from affseg.analysis.last_layer import Population
-from affseg.analysis.sums import Intensities, Moments, Runs
+from affseg.analysis.classes.last_layer import Population
+from affseg.analysis.measuring.sums import Intensities, Moments, Runs
 from affseg.annotation.placement import Placed
 from affseg.annotation.survey import block_grid
 from affseg.geometry import Box

@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from affseg.analysis.journal import Edit, Filters, Verdict
-from affseg.analysis.patches import Patched
+from affseg.analysis.correcting.journal import Edit, Filters, Verdict
+from affseg.analysis.correcting.patches import Patched
 from affseg.errors import InputError
 from affseg.geometry import Box
 from affseg.inference.numbering import looked_up

@@ -11,7 +11,7 @@ from typing import Self
 import numpy as np
 from pydantic import model_validator
 
-from affseg.analysis.corrected import Corrected
+from affseg.analysis.correcting.corrected import Corrected
 from affseg.errors import InputError
 from affseg.geometry import Shape
 from affseg.store.atomic import write_bytes

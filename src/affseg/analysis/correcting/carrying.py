@@ -5,10 +5,10 @@ from collections.abc import Iterator
 import numpy as np
 import scipy
 
-from affseg.analysis.corrected import Corrected
-from affseg.analysis.edits import Draft
-from affseg.analysis.journal import Edit, Verdict
-from affseg.analysis.patches import TILE
+from affseg.analysis.correcting.corrected import Corrected
+from affseg.analysis.correcting.edits import Draft
+from affseg.analysis.correcting.journal import Edit, Verdict
+from affseg.analysis.correcting.patches import TILE
 from affseg.geometry import Box
 from affseg.progress import UNWATCHED, Watcher
 

@@ -10,9 +10,9 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from affseg.analysis.columns import Columns, intensity_columns, shape_columns, unit_name
-from affseg.analysis.crofton import crossing_weights
-from affseg.analysis.sums import Contacts, Intensities, Moments, Runs
+from affseg.analysis.measuring.columns import Columns, intensity_columns, shape_columns, unit_name
+from affseg.analysis.measuring.crofton import crossing_weights
+from affseg.analysis.measuring.sums import Contacts, Intensities, Moments, Runs
 from affseg.annotation.placement import Placed
 from affseg.blockwise.plan import Block, Plan
 from affseg.blockwise.runner import Threads

@@ -5,9 +5,9 @@ from collections.abc import Iterator
 import numpy as np
 import scipy
 
-from affseg.analysis.corrected import APPROVED, Corrected
-from affseg.analysis.edits import Draft
-from affseg.analysis.journal import Edit, Verdict
+from affseg.analysis.correcting.corrected import APPROVED, Corrected
+from affseg.analysis.correcting.edits import Draft
+from affseg.analysis.correcting.journal import Edit, Verdict
 from affseg.errors import InputError
 from affseg.geometry import Box
 from affseg.inference.segment import is_flat

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from affseg.analysis.sums import Contacts, Intensities, Moments
+from affseg.analysis.measuring.sums import Contacts, Intensities, Moments
 from affseg.geometry import UNIT_SYMBOLS, Frame, Shape
 
 Columns = dict[str, np.ndarray]

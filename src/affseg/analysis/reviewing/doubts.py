@@ -12,7 +12,7 @@ from dataclasses import dataclass
 import numpy as np
 import scipy
 
-from affseg.analysis.proposals import Fix
+from affseg.analysis.reviewing.proposals import Fix
 from affseg.ops.cuts import TreeCuts
 from affseg.ops.graph import Edges
 

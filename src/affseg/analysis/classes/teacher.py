@@ -9,11 +9,11 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from affseg.analysis.class_lessons import ClassFiles, Classified, Click, Lessons
-from affseg.analysis.corrected import Corrected
-from affseg.analysis.last_layer import Population
-from affseg.analysis.object_classes import Classifier, open_extractor, teach
-from affseg.analysis.object_features import Extractor, ObjectFeatures, describe_objects
+from affseg.analysis.classes.classifier import Classifier, open_extractor, teach
+from affseg.analysis.classes.features import Extractor, ObjectFeatures, describe_objects
+from affseg.analysis.classes.last_layer import Population
+from affseg.analysis.classes.lessons import ClassFiles, Classified, Click, Lessons
+from affseg.analysis.correcting.corrected import Corrected
 from affseg.errors import InputError
 from affseg.geometry import Box
 from affseg.inference import kept

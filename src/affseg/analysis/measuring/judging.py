@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from affseg.analysis.colouring import Lookup, derived_labels
+from affseg.analysis.measuring.colouring import Lookup, derived_labels
 from affseg.annotation.comparison import Comparison, scores_of
 from affseg.geometry import Box
 from affseg.ops.codes import BACKGROUND

@@ -9,10 +9,10 @@ import numpy as np
 import scipy
 from bioimage_cpp import distance, segmentation
 
-from affseg.analysis.corrected import Corrected
-from affseg.analysis.edits import Draft, paint
-from affseg.analysis.journal import Edit, Verdict
-from affseg.analysis.patches import box_of_points
+from affseg.analysis.correcting.corrected import Corrected
+from affseg.analysis.correcting.edits import Draft, paint
+from affseg.analysis.correcting.journal import Edit, Verdict
+from affseg.analysis.correcting.patches import box_of_points
 from affseg.errors import InputError
 from affseg.geometry import Box, Shape
 from affseg.ops.forest import grow_seeds

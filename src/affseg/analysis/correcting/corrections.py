@@ -10,9 +10,9 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from affseg.analysis.carrying import carry_over
-from affseg.analysis.corrected import Corrected
-from affseg.analysis.journal import Edit, Filters, Header, Journal
+from affseg.analysis.correcting.carrying import carry_over
+from affseg.analysis.correcting.corrected import Corrected
+from affseg.analysis.correcting.journal import Edit, Filters, Header, Journal
 from affseg.errors import InputError
 from affseg.geometry import Box
 from affseg.progress import UNWATCHED, Watcher

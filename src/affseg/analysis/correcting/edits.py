@@ -4,9 +4,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from affseg.analysis.corrected import Corrected
-from affseg.analysis.journal import Edit, Filters, Verdict
-from affseg.analysis.patches import Extent, Patch, box_around, box_of_points
+from affseg.analysis.correcting.corrected import Corrected
+from affseg.analysis.correcting.journal import Edit, Filters, Verdict
+from affseg.analysis.correcting.patches import Extent, Patch, box_around, box_of_points
 from affseg.errors import InputError
 from affseg.geometry import Box
 

@@ -10,10 +10,10 @@ from typing import TYPE_CHECKING
 import numpy as np
 import torch
 
-from affseg.analysis.class_lessons import ClassFiles, Click, Lessons, unreadable
-from affseg.analysis.extractors import EncoderMeans, PictureEmbeddings
-from affseg.analysis.last_layer import Fit, LastLayer, Population, fit_last_layer
-from affseg.analysis.object_features import Extractor, ObjectFeatures, describe_objects
+from affseg.analysis.classes.extractors import EncoderMeans, PictureEmbeddings
+from affseg.analysis.classes.features import Extractor, ObjectFeatures, describe_objects
+from affseg.analysis.classes.last_layer import Fit, LastLayer, Population, fit_last_layer
+from affseg.analysis.classes.lessons import ClassFiles, Click, Lessons, unreadable
 from affseg.errors import InputError
 from affseg.geometry import Frame
 from affseg.network.devices import choose_device

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from affseg.analysis.corrected import Corrected
+from affseg.analysis.correcting.corrected import Corrected
 from affseg.geometry import Box, Shape
 
 #: The most that is shown around the place in question, by the number of axes.

@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from affseg.analysis.columns import unit_name
-from affseg.analysis.corrected import Corrected
-from affseg.analysis.measurements import Measurements
-from affseg.analysis.queue import ReviewQueue
+from affseg.analysis.correcting.corrected import Corrected
+from affseg.analysis.measuring.columns import unit_name
+from affseg.analysis.measuring.measurements import Measurements
+from affseg.analysis.reviewing.queue import ReviewQueue
 from affseg.geometry import Box
 from affseg.progress import Watcher
 from affseg.store.image import Image, Labels

@@ -1,0 +1,1 @@
+"""The table of measurements, its histograms and colours, and the comparison with true labels."""
