@@ -15,9 +15,9 @@ from pathlib import Path
 import numpy as np
 from machine import describe_machine
 
-from affseg.analysis import edits, seeded
-from affseg.analysis.corrections import Corrections
-from affseg.analysis.journal import Edit, Filters
+from affseg.analysis.correcting import edits, seeded
+from affseg.analysis.correcting.corrections import Corrections
+from affseg.analysis.correcting.journal import Edit, Filters
 from affseg.blockwise.plan import Plan
 from affseg.geometry import Box
 from affseg.inference import kept

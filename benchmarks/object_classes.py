@@ -19,8 +19,8 @@ import numpy as np
 from machine import describe_machine
 
 import affseg
-from affseg.analysis.corrected import Corrected
-from affseg.analysis.proposals import middle_of
+from affseg.analysis.correcting.corrected import Corrected
+from affseg.analysis.reviewing.proposals import middle_of
 from affseg.ops.metrics import Overlaps
 from affseg.simulation.culture import KINDS, Culture, culture
 from affseg.store.image import Source

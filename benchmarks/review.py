@@ -20,12 +20,12 @@ from machine import describe_machine
 from scipy import ndimage
 
 import affseg
-from affseg.analysis import edits
-from affseg.analysis.advice import places_to_label
-from affseg.analysis.clues import gather_clues
-from affseg.analysis.corrected import Corrected
-from affseg.analysis.corrections import Corrections
-from affseg.analysis.queue import ReviewQueue
+from affseg.analysis.correcting import edits
+from affseg.analysis.correcting.corrected import Corrected
+from affseg.analysis.correcting.corrections import Corrections
+from affseg.analysis.reviewing.advice import places_to_label
+from affseg.analysis.reviewing.clues import gather_clues
+from affseg.analysis.reviewing.queue import ReviewQueue
 from affseg.annotation.pair import Pair
 from affseg.inference.result import Segmentation
 from affseg.network.devices import choose_device

@@ -23,7 +23,7 @@ sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 
 from robot import Robot, scratch_user
 
-from affseg.analysis import edits
+from affseg.analysis.correcting import edits
 from affseg.geometry import Box
 from affseg.gui.launch import open_window
 from affseg.inference.kept import save_segmentation

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 import torch
 
-from affseg.analysis.extractors import PictureEmbeddings
-from affseg.analysis.object_features import describe_objects
+from affseg.analysis.classes.extractors import PictureEmbeddings
+from affseg.analysis.classes.features import describe_objects
 from affseg.errors import InputError
 from affseg.network.pretrained import PretrainedNetwork
 from affseg.progress import UNWATCHED

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from affseg.analysis.advice import places_to_label
+from affseg.analysis.reviewing.advice import places_to_label
 from affseg.geometry import Box
 from affseg.progress import Event, Watcher
 from affseg.workbench.events import Segmented
