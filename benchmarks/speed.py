@@ -92,7 +92,7 @@ def steps_on_a_fixed_batch(pair: Pair, model: Model) -> float:
 
 def batch_rates(pair: Pair, model: Model, out: Path) -> tuple[float, float]:
     """Ours and gunpowder's, for the same patches, offsets and descriptors, with every augmentation on."""
-    settings = apply(model.settings, {"augment.slips": True, "augment.missing": True})
+    settings = apply(model.settings, {"augment.slipped_planes": True, "augment.missing_planes": True})
     batches, numbers = Batches(material_of(pair, model).sampler, settings, model.device), iter(range(10**9))
     job = {
         "patch": settings.training.patch,
