@@ -17,6 +17,8 @@ PYTHON = PROGRAMS / ("python.exe" if os.name == "nt" else "python")
 
 # Installed first: left to the package's version range, pip may pick a CUDA build of several GB.
 TORCH = "torch==2.13.0"
+#: The Qt binding, by the name that both qtpy and the package's extras give it.
+QT = "pyqt6" if os.environ.get("QT_API", "").lower() == "pyqt6" else "pyqt5"
 DEBIAN_PACKAGES = """
     xvfb xauth libgl1 libglx-mesa0 libgl1-mesa-dri libegl1 libopengl0 libglib2.0-0 libdbus-1-3 libfontconfig1
     fonts-dejavu-core libx11-xcb1 libxkbcommon-x11-0 libxcb-icccm4 libxcb-image0 libxcb-keysyms1 libxcb-randr0
@@ -41,6 +43,8 @@ def main() -> int:
         sys.exit(f"Setting up failed at: {shlex.join(map(str, error.cmd))}")
     if not has_display():
         install_window_libraries()
+    # Both bindings may be installed, and qtpy and pytest-qt would then choose different ones.
+    os.environ.update(QT_API=QT, PYTEST_QT_API=QT)
     if options.command == "demo":
         return run(PYTHON, ROOT / "scripts" / "demo.py", *rest, check=False)
     return run_checks(rest) if options.command == "test" else 0
@@ -53,7 +57,7 @@ def has_display() -> bool:
 def install_python_packages() -> None:
     """Does nothing if the last installation was made here, from this `pyproject.toml`."""
     stamp = ENVIRONMENT / "installed.txt"
-    wanted = hashlib.sha256((ROOT / "pyproject.toml").read_bytes() + f"{ROOT}{TORCH}".encode()).hexdigest()
+    wanted = hashlib.sha256((ROOT / "pyproject.toml").read_bytes() + f"{ROOT}{TORCH}{QT}".encode()).hexdigest()
     # An editable install finds the manifest through a link, which a clone on Windows may lack.
     is_editable = (ROOT / "src" / "affseg" / "plugin.yaml").is_symlink()
     if is_editable and PYTHON.exists() and stamp.is_file() and stamp.read_text() == wanted:
@@ -65,7 +69,7 @@ def install_python_packages() -> None:
     # A build of torch that the developer chose, for a graphics card say, is left alone.
     if not succeeds(PYTHON, "-m", "pip", "show", "torch"):
         run(*install, TORCH)
-    run(*install, *(["--editable"] if is_editable else []), ".[pyqt5,dev]")
+    run(*install, *(["--editable"] if is_editable else []), f".[{QT},dev]")
     stamp.write_text(wanted)
 
 
