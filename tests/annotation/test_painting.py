@@ -1,10 +1,6 @@
-import subprocess
-import sys
-import time
-
 import numpy as np
 import pytest
-import zarr
+from faults.disk import intercepted
 from training.rig import discs, image_of, pair_of
 
 from affseg.annotation import painting as painting_module
@@ -15,24 +11,6 @@ from affseg.ops.codes import BACKGROUND, UNFINISHED, UNPAINTED
 from affseg.progress import UNWATCHED
 
 from helpers import write_zarr
-
-PAINT_UNTIL_KILLED = """
-import sys, time
-from pathlib import Path
-import numpy as np
-from affseg.store.opening import as_image
-from affseg.workbench.workbench import Workbench
-
-bench = Workbench(Path(sys.argv[1]))
-bench.start_annotating(as_image(np.zeros((600, 600), "u1")), None)
-while not bench.paintings:
-    bench.poll()
-    time.sleep(0.01)
-for row in range(600):
-    bench.paintings[0].ids[row] = row + 1
-    print(time.time(), flush=True)
-    time.sleep(0.05)
-"""
 
 
 @pytest.fixture
@@ -114,13 +92,26 @@ def test_a_start_with_huge_and_reserved_ids_keeps_its_objects_apart(tmp_path):
     assert painting.unused_id() not in painting.ids[...]
 
 
-def test_killing_the_process_loses_at_most_the_last_two_seconds(tmp_path):
-    command = [sys.executable, "-c", PAINT_UNTIL_KILLED, tmp_path / "project"]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as painter:
-        times = [float(painter.stdout.readline()) for _ in range(60)]
-        painter.kill()
-        killed = time.time()
-    safe = sum(painted < killed - 2 for painted in times)
-    (saved,) = (tmp_path / "project" / "annotations").glob("*.zarr/labels/0")
-    assert safe > 10
-    assert (np.arange(1, safe + 1) == zarr.open_array(saved, mode="r")[:safe].T).all()
+def test_strokes_during_saving_leave_no_background_without_its_object_and_no_id_unnoted(painting):
+    def paint_meanwhile(kind, paths, act):
+        if kind == "move":
+            label = painting.unused_id()
+            painting.ids[0, label], painting.known[0, label] = label, 1
+        return act()
+
+    painting.ids[0, 1], painting.known[0, 1] = 1, 1
+    for _ in range(2):
+        with intercepted(painting.folder, paint_meanwhile):
+            painting.flush()
+        saved = Painting(painting.folder, painting.pair.raw)
+        assert np.array_equal(saved.known[...] > 0, saved.ids[...] > 0)
+        assert 0 < saved.ids[...].max() < saved.unused_id()
+
+
+@pytest.mark.parametrize("file", ["0/0", ".zarray"])
+def test_a_damaged_file_is_named(painting, file):
+    painting.ids[0, 0] = 1
+    painting.flush()
+    (painting.folder / "labels" / "0" / file).write_bytes(b"torn")
+    with pytest.raises(InputError, match=r"painted\.zarr.*damaged"):
+        Painting(painting.folder, painting.pair.raw).ids[0, 0]

@@ -1,8 +1,10 @@
+import time
 from pathlib import Path
 
 import pytest
+from faults.disk import crash_states
 
-from affseg.store.atomic import replacing, write_bytes
+from affseg.store.atomic import remove, replacing, scratch_beside, write_bytes
 
 
 def make(path, kind, text):
@@ -39,15 +41,15 @@ def test_an_interrupted_write_changes_nothing(tmp_path, kind):
 
 def test_the_old_folder_comes_back_if_the_new_cannot_be_moved_in(tmp_path, monkeypatch):
     make(tmp_path / "it", "folder", "old")
-    rename = Path.rename
+    replace = Path.replace
 
-    def locked(path, target):
+    def failing(path, target):
         if (path / "new").exists():
-            raise PermissionError("in use")
-        return rename(path, target)
+            raise OSError("cannot")
+        return replace(path, target)
 
-    monkeypatch.setattr(Path, "rename", locked)
-    with pytest.raises(PermissionError), replacing(tmp_path / "it") as scratch:
+    monkeypatch.setattr(Path, "replace", failing)
+    with pytest.raises(OSError, match="cannot"), replacing(tmp_path / "it") as scratch:
         make(scratch, "folder", "new")
     assert content(tmp_path / "it") == "old"
 
@@ -55,3 +57,27 @@ def test_the_old_folder_comes_back_if_the_new_cannot_be_moved_in(tmp_path, monke
 def test_missing_folders_are_made(tmp_path):
     write_bytes(tmp_path / "a" / "b" / "it", b"new")
     assert content(tmp_path / "a" / "b" / "it") == "new"
+
+
+def test_a_folder_that_is_being_deleted_is_never_there_in_part(tmp_path):
+    (folder := tmp_path / "root" / "it").mkdir(parents=True)
+    for name in "abc":
+        (folder / name).touch()
+    with crash_states(folder.parent, tmp_path / "states") as states:
+        remove(folder)
+    assert [(state / "it").exists() for state, _ in states] == [False]
+    assert not list(folder.parent.iterdir())
+
+
+@pytest.mark.parametrize("kind", ["file", "folder"])
+@pytest.mark.parametrize("hours", [0.9, 1.1])
+def test_scratch_that_a_crash_has_left_is_deleted_an_hour_later(tmp_path, monkeypatch, kind, hours):
+    with scratch_beside(tmp_path / "first" / "it") as scratch:
+        make(scratch, kind, "half")
+        make(scratch.with_name("download.partial"), "file", "the user's")
+        folder = scratch.parent.rename(tmp_path / "left")
+    later = time.time() + 3600 * hours
+    monkeypatch.setattr(time, "time", lambda: later)
+    write_bytes(folder / "other", b"")
+    assert (folder / scratch.name).exists() == (hours < 1)
+    assert (folder / "download.partial").exists()

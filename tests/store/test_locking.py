@@ -1,3 +1,4 @@
+import contextlib
 import errno
 import json
 import os
@@ -7,6 +8,7 @@ import threading
 import time
 
 import pytest
+from faults.disk import intercepted
 
 from affseg.errors import InputError
 from affseg.store import locking
@@ -80,10 +82,23 @@ def test_another_computer_is_believed_while_its_note_is_recent(tmp_path):
     leave_note(path := tmp_path / ".lock", age=10)
     with pytest.raises(InputError, match="process 123 on node7"), locked(path, refusal):
         pass
-    leave_note(path, age=locking.STALE_SECONDS + 1)
+    leave_note(path, age=locking._STALE_SECONDS + 1)
     assert holder_of(path) is None
     with locked(path, refusal):
         assert "node7" not in holder_of(path)
+
+
+@pytest.mark.parametrize("age", [10, 100])
+def test_the_file_of_another_user_is_believed_only_while_it_is_recent(tmp_path, age):
+    def forbid(kind, paths, act):
+        if kind == "write" and path.exists():
+            raise PermissionError(errno.EACCES, "Permission denied")
+        return act()
+
+    leave_note(path := tmp_path / ".lock", age=age)
+    refused = pytest.raises(InputError, match="node7") if age == 10 else contextlib.nullcontext()
+    with intercepted(tmp_path, forbid), refused, locked(path, refusal):
+        assert str(os.getpid()) in holder_of(path)
 
 
 def test_without_system_locks_the_note_is_kept_recent_and_keeps_others_out(tmp_path, monkeypatch):

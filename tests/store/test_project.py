@@ -106,12 +106,25 @@ def test_starting_over_keeps_the_earlier_model(project):
     assert {file.read_bytes() for file in project.folder.glob("earlier/*/*")} == {b"first", b"second"}
 
 
+def test_the_copy_of_a_read_only_project_can_be_written_to(project, tmp_path):
+    parts = [project.folder, *project.folder.rglob("*")]
+    for part in parts:
+        part.chmod(0o555)
+    try:
+        copy = project.copy_to(tmp_path / "copy")
+    finally:
+        for part in parts:
+            part.chmod(0o755)
+    assert all(part.stat().st_mode & 0o200 for part in (copy.folder, *copy.folder.rglob("*")))
+
+
 def test_curves_lose_only_rows_that_were_cut_short_or_never_saved(tmp_path):
     path = tmp_path / "curves.csv"
     rewind_curves(path, 0)
     for step in (1, 2, 3):
         append_point(path, CurvePoint(step, 0.5, 0.25, 0.01, 0.75, 1.5))
-    path.write_text(path.read_text() + "4,0.6")
+    path.write_bytes(path.read_bytes() + b"\0\xff\ninf,1,1,1,1,1\n4,0.5,0.25,0.01,0.75,1")
+    assert [point.step for point in read_curves(path)] == [1, 2, 3]
     rewind_curves(path, 2)
     assert read_curves(path) == [CurvePoint(step, 0.5, 0.25, 0.01, 0.75, 1.5) for step in (1, 2)]
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import threading
 from collections.abc import Iterable, Mapping
 from pathlib import Path
@@ -17,14 +16,17 @@ from affseg.errors import InputError
 from affseg.geometry import Box, Shape
 from affseg.ops.codes import HIDDEN, UNPAINTED
 from affseg.store.atomic import replacing, write_bytes
+from affseg.store.durable import open_durably
 from affseg.store.image import standard_axes, standard_index, standard_shape
-from affseg.store.project import Project, Record
-from affseg.store.zarr_write import create_image, open_for_writing
+from affseg.store.project import Project
+from affseg.store.records import Record, read_record
+from affseg.store.zarr_write import create_image
 
 _FORMAT_VERSION = 1
 #: Strokes are bytes, and the number of a class is never given to another.
 LAST_NUMBER = 255
 _LONGEST_NAME = 60
+_STROKES = "classes"
 #: A click marks the pixels this near it, within its plane.
 _CLICK_REACH = 2
 
@@ -47,7 +49,7 @@ class ClassLabels:
     def __init__(self, project: Project) -> None:
         self._folder = project.annotations
         self._path = self._folder / "classes.json"
-        self._stored = self._load() if self._path.exists() else _Stored()
+        self._stored = read_record(self._path, _Stored) if self._path.exists() else _Stored()
         self._marks: dict[Path, ClassMarks] = {}
 
     @property
@@ -91,9 +93,21 @@ class ClassLabels:
         dormant = tuple(click for click in self.clicks_on(painting) if click[0] in self._stored.removed)
         self._update(clicks=self._stored.clicks | {painting.name: clicks + dormant})
 
+    @property
+    def is_saved(self) -> bool:
+        return all(strokes.is_saved for strokes in self._open_strokes().values())
+
     def flush(self) -> None:
-        for marks in list(self._marks.values()):
-            marks.flush()
+        for strokes in self._open_strokes().values():
+            strokes.flush()
+
+    def write_unsaved(self, annotations: Path) -> None:
+        """Bring the strokes up to date in a copy of the project's `annotations`."""
+        for painting, strokes in self._open_strokes().items():
+            strokes.write_unsaved(open_durably(annotations / painting.name / _STROKES))
+
+    def _open_strokes(self) -> dict[Path, PaintCache]:
+        return {painting: marks.strokes for painting, marks in list(self._marks.items()) if marks.are_strokes_open}
 
     def _usable(self, name: str) -> str:
         name = " ".join(name.split())
@@ -108,30 +122,24 @@ class ClassLabels:
         write_bytes(self._path, stored.model_dump_json().encode())
         self._stored = stored
 
-    def _load(self) -> _Stored:
-        try:
-            content = json.loads(self._path.read_bytes())
-            if content["format_version"] <= _FORMAT_VERSION:
-                return _Stored.model_validate(content)
-        except (ValueError, KeyError, TypeError) as error:
-            reason = str(error).splitlines()[0]
-            raise InputError(f"{self._path} is damaged ({reason}). Restore it from a backup.") from error
-        raise InputError(f"{self._path} was made by a newer napari-affseg. Upgrade to open it.")
-
 
 class ClassMarks(Pair):
     """One painted image, whose codes are the numbers of the classes where any is marked."""
 
     def __init__(self, classes: ClassLabels, painted: Pair, painting: Path) -> None:
         super().__init__(painted.raw, painted.labels)
-        self._classes, self._painting, self._path = classes, painting, painting / "classes"
+        self._classes, self._painting, self._path = classes, painting, painting / _STROKES
         self._strokes: PaintCache | None = None
         self._edits: set[tuple[int, Box]] = set()
         self._lock = threading.Lock()
 
     @property
+    def are_strokes_open(self) -> bool:
+        return self._strokes is not None
+
+    @property
     def has_strokes(self) -> bool:
-        return self._strokes is not None or self._path.exists()
+        return self.are_strokes_open or self._path.exists()
 
     @property
     def strokes(self) -> PaintCache:
@@ -157,10 +165,6 @@ class ClassMarks(Pair):
         with self._lock:
             edits, self._edits = self._edits, set()
         return edits
-
-    def flush(self) -> None:
-        if self._strokes is not None:
-            self._strokes.flush()
 
     def read_codes(self, box: Box, sample: int) -> np.ndarray:
         codes, part = np.full(box.shape, HIDDEN, np.int32), box & self.raw.box
@@ -190,7 +194,7 @@ class ClassMarks(Pair):
         if not self._path.exists():
             with replacing(self._path) as scratch:
                 create_image(scratch, axes, shape, np.uint8, self.raw.frame, (1, 256, 256))
-        strokes = PaintCache(open_for_writing(self._path), lambda box, _: self._note(self._places(box)))
+        strokes = PaintCache(open_durably(self._path), lambda box, _: self._note(self._places(box)))
         if strokes.shape != shape:
             raise InputError(f"The strokes in {self._path} do not fit {self.raw.name}. Restore or delete that folder.")
         return strokes

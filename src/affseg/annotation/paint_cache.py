@@ -2,14 +2,15 @@
 
 import itertools
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
 import scipy
 
 from affseg.geometry import Box, Shape
-from affseg.store.zarr_read import stored_boxes
+from affseg.store.formats.faults import reading
+from affseg.store.zarr_read import path_of, stored_boxes
 
 _MEMORY_BUDGET = 2**28
 
@@ -24,7 +25,7 @@ class PaintCache:
 
     def __init__(self, stored: Any, on_edit: Callable[[Box, np.ndarray], object]) -> None:
         """`on_edit` is given the box around the voxels that an edit changed, over all axes, and their new values."""
-        self._stored, self._on_edit = stored, on_edit
+        self._stored, self._on_edit, self._folder = stored, on_edit, path_of(stored)
         self.shape: Shape = stored.shape
         self.dtype, self.ndim, self.size = stored.dtype, stored.ndim, stored.size
         self._grid: Shape = stored.chunks
@@ -54,11 +55,16 @@ class PaintCache:
             if change and self._first_plane is not None and change[0].start[0] == 0:
                 part = change[0] & Box.of_shape(self._first_plane.shape)
                 self._first_plane[part.slices] = self._read(part)
-        if change:
-            self._on_edit(*change)
+            # Within the lock, so that whoever finds the edit unsaved also finds what has been noted about it.
+            if change:
+                self._on_edit(*change)
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
         return np.asarray(self[...], dtype)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> np.ndarray:
+        """A layer that napari duplicates gets the values as they are now, and no tie to the project."""
+        return self[...]
 
     def rewrite(self, index: Any, change: Callable[[np.ndarray], np.ndarray]) -> None:
         """Replace values by a function of themselves, with no stroke of another thread lost in between."""
@@ -69,18 +75,34 @@ class PaintCache:
         with self._lock:
             return list(self._occupied)
 
+    @property
+    def is_saved(self) -> bool:
+        return not self._unsaved
+
     def flush(self) -> None:
-        """Write the changed chunks, each atomically. Painting goes on meanwhile."""
         with self._flushing:
+            self.save(self.unsaved())
+
+    def unsaved(self) -> dict[Box, np.ndarray]:
+        """The changed chunks as they are now. Later strokes go to copies of them."""
+        with self._lock:
+            chunks = {cell: self._chunks[cell] for cell in self._unsaved}
+            for chunk in chunks.values():
+                chunk.flags.writeable = False
+            return chunks
+
+    def save(self, chunks: Mapping[Box, np.ndarray]) -> None:
+        """Write what `unsaved` gave, a chunk at a time. Painting may go on meanwhile, but no other saving."""
+        for cell, chunk in chunks.items():
+            self._stored[(cell & self._whole).slices] = chunk
             with self._lock:
-                cells = list(self._unsaved)
-            for cell in cells:
-                with self._lock:
-                    content = self._chunks[cell].copy()
-                self._stored[(cell & self._whole).slices] = content
-                with self._lock:
-                    if np.array_equal(content, self._chunks[cell]):
-                        self._unsaved.discard(cell)
+                if self._chunks.get(cell) is chunk:
+                    self._unsaved.discard(cell)
+
+    def write_unsaved(self, copy: Any) -> None:
+        """Bring a copy of the stored array up to date."""
+        for cell, chunk in self.unsaved().items():
+            copy[(cell & self._whole).slices] = chunk
 
     def _live_first_plane(self) -> np.ndarray:
         """napari reads `data[0]` at every touch of the brush, only for its type. Like numpy, this copies nothing."""
@@ -132,15 +154,20 @@ class PaintCache:
     def _chunk(self, cell: Box) -> np.ndarray:
         if (chunk := self._chunks.pop(cell, None)) is None:
             inside = cell & self._whole
-            chunk = self._stored[inside.slices] if cell in self._occupied else np.zeros(inside.shape, self.dtype)
+            chunk = self._load(inside) if cell in self._occupied else np.zeros(inside.shape, self.dtype)
             if len(self._chunks) * cell.size * self.dtype.itemsize > _MEMORY_BUDGET:
                 self._chunks.pop(next((old for old in self._chunks if old not in self._unsaved), cell), None)
         # Put back at the end, so that the dictionary runs from the least to the most recently used.
         self._chunks[cell] = chunk
         return chunk
 
+    def _load(self, box: Box) -> np.ndarray:
+        with reading(f"The painting in {self._folder}"):
+            return self._stored[box.slices]
+
     def _writable(self, cell: Box) -> np.ndarray:
-        chunk = self._chunk(cell)
+        if not (chunk := self._chunk(cell)).flags.writeable:
+            chunk = self._chunks[cell] = chunk.copy()
         self._unsaved.add(cell)
         self._occupied.add(cell)
         return chunk

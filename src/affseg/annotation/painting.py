@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import threading
 import time
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -17,8 +18,9 @@ from affseg.geometry import Box, format_shape
 from affseg.ops.codes import BACKGROUND
 from affseg.progress import Watcher
 from affseg.store.atomic import replacing
+from affseg.store.durable import open_durably
 from affseg.store.image import Image, Labels, Source, StoredArray, standard_axes, standard_index, standard_shape
-from affseg.store.zarr_write import create_group, create_image, open_for_writing
+from affseg.store.zarr_write import create_group, create_image
 
 #: An object that has not been touched for this long is taken to be finished.
 _IDLE_SECONDS = 8.0
@@ -29,9 +31,9 @@ class Painting:
 
     def __init__(self, folder: Path, raw: Image) -> None:
         self.folder = folder
-        self._stored = open_for_writing(folder / "labels")
+        self._stored = open_durably(folder / "labels")
         self.ids = PaintCache(self._stored, self._ids_edited)
-        self.known = PaintCache(open_for_writing(folder / "known"), self._edited)
+        self.known = PaintCache(open_durably(folder / "known"), self._edited)
         if self.ids.shape != standard_shape(raw):
             raise InputError(
                 f"The labels in {folder} were painted on an image of shape {format_shape(self.ids.shape)}, "
@@ -42,9 +44,10 @@ class Painting:
             for cache, name in ((self.ids, "labels"), (self.known, "known"))
         )
         self.pair = Pair(raw, labels, mask, sparse=True)
-        self._saved_notes: dict = dict(self._stored.attrs)
-        self.pair.accepted = frozenset(self._saved_notes.get("accepted", ()))
-        self._largest_id: int = self._saved_notes.get("largest_id", 0)
+        notes: dict[str, Any] = dict(self._stored.attrs)
+        self.pair.accepted = frozenset(notes.get("accepted", ()))
+        self._largest_id: int = notes.get("largest_id", 0)
+        self._saved_notes = self._largest_id, self.pair.accepted
         self._edits: set[tuple[int, Box]] = set()
         self._unfinished_in: set[tuple[int, Box]] = set()
         self._last_stroke = 0.0
@@ -83,15 +86,32 @@ class Painting:
             edits, self._edits = self._edits, set()
         return edits
 
+    @property
+    def is_saved(self) -> bool:
+        return self.ids.is_saved and self.known.is_saved and self._saved_notes == self._notes()
+
     def flush(self) -> None:
+        """However this is cut short, the disk has no id that is not noted, and no background newer than the objects.
+
+        Otherwise an id would be given out twice, or an object in a complete region be learned as background.
+        """
         with self._flushing:
-            # The notes go first: an id that is noted but not painted does no harm, while the reverse would.
-            notes: dict = {"largest_id": self._largest_id, "accepted": sorted(self.pair.accepted)}
-            if not notes.items() <= self._saved_notes.items():
-                self._stored.update_attributes(dict(notes))
+            known, ids, notes = self.known.unsaved(), self.ids.unsaved(), self._notes()
+            if notes != self._saved_notes:
+                _write_notes(self._stored, *notes)
                 self._saved_notes = notes
-            self.ids.flush()
-            self.known.flush()
+            self.ids.save(ids)
+            self.known.save(known)
+
+    def write_unsaved(self, annotations: Path) -> None:
+        """Bring the painting up to date in a copy of the project's `annotations`."""
+        ids, known = (open_durably(annotations / self.folder.name / name) for name in ("labels", "known"))
+        _write_notes(ids, *self._notes())
+        self.ids.write_unsaved(ids)
+        self.known.write_unsaved(known)
+
+    def _notes(self) -> tuple[int, frozenset[int]]:
+        return self._largest_id, self.pair.accepted
 
     def _edited(self, box: Box, values: np.ndarray) -> set[tuple[int, Box]]:
         samples, space = self.pair.labels.split_box(box)
@@ -141,4 +161,8 @@ def _copy_labels(start: Pair, ids: Any, known: Any, watcher: Watcher) -> None:
         ids[index], known[index] = np.maximum(codes, 0), codes == BACKGROUND if start.sparse else codes >= 0
         largest = max(largest, int(codes.max()))
         watcher.progress("Copying the labels", done, len(cells))
-    ids.update_attributes({"largest_id": largest, "accepted": sorted(map(start.coder.code_of, start.accepted))})
+    _write_notes(ids, largest, map(start.coder.code_of, start.accepted))
+
+
+def _write_notes(ids: Any, largest_id: int, accepted: Iterable[int]) -> None:
+    ids.update_attributes({"largest_id": largest_id, "accepted": sorted(accepted)})

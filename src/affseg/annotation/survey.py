@@ -121,17 +121,20 @@ class Survey:
             )
 
     def require_numbers(self) -> None:
-        """NaN in the raw is masked, which must leave some object to see."""
+        """There must be something to see where some object is labelled: neither NaN, which is masked, nor a blank."""
+        fault = "NaN"
         for number, sample, cell in (key for key, block in self.blocks.items() if len(block.ids)):
             pair = self.pairs[number]
             box = cell & pair.raw.box
-            if pair.raw.dtype.kind != "f":
-                return
-            if np.isfinite(pair.raw.read(box, sample)).all(0)[pair.read_codes(box, sample) > 0].any():
-                return
+            raw = pair.raw.read(box, sample)
+            is_finite = np.isfinite(raw).all(0)
+            if is_finite[pair.read_codes(box, sample) > 0].any():
+                if ((values := raw[:, is_finite]) != values[:, :1]).any():
+                    return
+                fault = "blank"
         raise InputError(
-            f"{self.pairs[0].raw.name} is NaN wherever an object is labelled. "
-            "Leave out any channel that is all NaN, or label objects where the image has values."
+            f"{self.pairs[0].raw.name} is {fault} wherever an object is labelled. "
+            "Choose other channels or another image, or label objects where the image shows them."
         )
 
     def facts(self) -> DataFacts:

@@ -1,12 +1,12 @@
 """The training curves, as a CSV file that a spreadsheet opens."""
 
-import csv
-import io
+import contextlib
 import math
+import os
 from dataclasses import astuple, dataclass, fields
 from pathlib import Path
 
-from affseg.store.atomic import write_bytes
+from affseg.store.atomic import patiently, write_bytes
 
 
 @dataclass(frozen=True)
@@ -24,25 +24,36 @@ class CurvePoint:
 def read_curves(path: Path) -> list[CurvePoint]:
     """The rows of the file, without any that a crash cut short."""
     points = []
-    if path.is_file():
-        for row in list(csv.reader(io.StringIO(path.read_text(encoding="utf-8"))))[1:]:
-            try:
-                step, seconds, loss, rate, ap50, voi = (float(cell or "nan") for cell in row)
-                points.append(CurvePoint(int(step), seconds, loss, rate, ap50, voi))
-            except ValueError:
-                continue
+    for row in _content(path).split(b"\n")[1:-1]:
+        with contextlib.suppress(ValueError, OverflowError):
+            step, seconds, loss, rate, ap50, voi = (float(cell.strip() or "nan") for cell in row.split(b","))
+            points.append(CurvePoint(int(step), seconds, loss, rate, ap50, voi))
     return points
 
 
 def rewind_curves(path: Path, step: int) -> None:
     """Start the file, or drop the rows after `step`, whose training was never saved."""
     header = ",".join(field.name for field in fields(CurvePoint)) + "\n"
-    write_bytes(path, "".join([header, *(_row(p) for p in read_curves(path) if p.step <= step)]).encode())
+    content = "".join([header, *(_row(p) for p in read_curves(path) if p.step <= step)]).encode()
+    # On Windows, it cannot be replaced while a spreadsheet shows it.
+    if content != _content(path):
+        write_bytes(path, content)
 
 
 def append_point(path: Path, point: CurvePoint) -> None:
-    with path.open("a", encoding="utf-8", newline="") as file:
-        file.write(_row(point))
+    """A row that does not fit on the disk is taken back, so that the next does not run into it."""
+    length = path.stat().st_size if path.exists() else 0
+    try:
+        with path.open("ab") as file:
+            file.write(_row(point).encode())
+    except OSError:
+        with contextlib.suppress(OSError):
+            os.truncate(path, length)
+        raise
+
+
+def _content(path: Path) -> bytes:
+    return patiently(path.read_bytes) if path.is_file() else b""
 
 
 def _row(point: CurvePoint) -> str:

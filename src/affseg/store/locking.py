@@ -21,9 +21,10 @@ from affseg.errors import InputError
 
 _BEAT_SECONDS = 5.0
 #: This allows for clocks that disagree a little, and for a file system that shows changes late.
-STALE_SECONDS = 60.0
+_STALE_SECONDS = 60.0
 _NOTE_BYTES = 512
 _TRIES, _PAUSE_SECONDS = 10, 0.05
+_TURN_SECONDS = 5.0
 _UNKNOWN = "another process"
 
 if sys.platform == "win32":
@@ -88,6 +89,25 @@ def locked(path: Path, refusal: Callable[[str], str]) -> Iterator[None]:
                 folder.rmdir()
 
 
+@contextlib.contextmanager
+def taking_turns(path: Path) -> Iterator[None]:
+    """Hold the lock at `path` for a moment's work, once whoever has it is done.
+
+    Nobody is refused: where the system's lock is not to be had, or its holder hangs, the work goes ahead without it.
+    """
+    with contextlib.ExitStack() as held:
+        due = time.monotonic() + _TURN_SECONDS
+        with contextlib.suppress(OSError):
+            while time.monotonic() < due:
+                file = _open(path)
+                if _try_lock(file) != "busy" and _is_still_at(path, file):
+                    held.callback(_release, path, file)
+                    break
+                file.close()
+                time.sleep(0.002)
+        yield
+
+
 def holder_of(path: Path) -> str | None:
     """Who holds the lock now, such as "process 123 on node7"; None if nobody does. Nothing is written."""
     try:
@@ -101,14 +121,37 @@ def _acquire(path: Path, refusal: Callable[[str], str]) -> tuple[BinaryIO, _Answ
     holder = None
     # Whoever only asks for the holder has the lock for a moment too.
     for _ in range(_TRIES):
-        path.parent.mkdir(parents=True, exist_ok=True)
-        file = os.fdopen(os.open(path, os.O_RDWR | os.O_CREAT | getattr(os, "O_NOFOLLOW", 0), 0o666), "r+b", 0)
-        answer = _try_lock(file)
-        if not (holder := _holder(file, answer)) and _is_still_at(path, file):
-            return file, answer
-        file.close()
+        try:
+            file = _open(path)
+        except PermissionError:
+            if not (path.exists() and os.access(path.parent, os.W_OK)):
+                raise
+            # In a folder that several users share, the file is another's: in use, or left by a crash.
+            if not (holder := holder_of(path)):
+                path.unlink(missing_ok=True)
+        else:
+            answer = _try_lock(file)
+            if not (holder := _holder(file, answer)) and _is_still_at(path, file):
+                return file, answer
+            file.close()
         time.sleep(_PAUSE_SECONDS)
     raise InputError(refusal(holder or _UNKNOWN))
+
+
+def _open(path: Path) -> BinaryIO:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    flags = os.O_RDWR | os.O_CREAT | getattr(os, "O_NOFOLLOW", 0)
+    # Windows refuses in the moment in which the last holder deletes the file.
+    for _ in range(_TRIES if sys.platform == "win32" else 0):
+        with contextlib.suppress(PermissionError):
+            return os.fdopen(os.open(path, flags, 0o666), "r+b", 0)
+        time.sleep(0.002)
+    try:
+        return os.fdopen(os.open(path, flags, 0o666), "r+b", 0)
+    except OSError as error:
+        if not path.exists():
+            error.filename = str(path.parent)
+        raise
 
 
 def _release(path: Path, file: BinaryIO) -> None:
@@ -134,8 +177,8 @@ def _holder(file: BinaryIO, answer: _Answer) -> str | None:
     try:
         file.seek(0)
         note = _Note(**json.loads(file.read(_NOTE_BYTES)))
-        is_recent = abs(time.time() - note.time) < STALE_SECONDS
-    except (OSError, ValueError, TypeError):
+        is_recent = abs(time.time() - note.time) < _STALE_SECONDS
+    except (OSError, ValueError, TypeError, OverflowError):
         return _UNKNOWN if answer == "busy" else None
     has_ended = answer == "granted" and note.has_system_lock and note.host == socket.gethostname()
     return f"process {note.process} on {note.host}" if answer == "busy" or (is_recent and not has_ended) else None

@@ -2,30 +2,35 @@
 
 from __future__ import annotations
 
+import contextlib
 import datetime
-import json
 import os
-import shutil
 import threading
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-from pydantic import BaseModel, ConfigDict, ValidationError
+from pydantic import Field
 
 from affseg.errors import InputError
 from affseg.geometry import Shape
-from affseg.store.atomic import remove, write_bytes
+from affseg.store.atomic import copy_finished, remove, replace_file, replacing, scratch_beside, write_bytes
+from affseg.store.guarded import check_no_links
 from affseg.store.image import Source
+from affseg.store.locking import holder_of, taking_turns
 from affseg.store.paths import is_hidden, is_present, is_url
+from affseg.store.records import Record as Record
+from affseg.store.records import read_record
 
 FORMAT_VERSION = 1
 #: Within the folder of a result. While it exists, that result is neither deleted nor replaced.
 CORRECTIONS = "corrections"
 _MANIFEST = "project.json"
-
-
-class Record(BaseModel):
-    model_config = ConfigDict(frozen=True, extra="forbid")
+#: All that we write to. Whatever else the folder holds is the user's.
+_PARTS = (
+    *(_MANIFEST, "best.safetensors", "loaded.safetensors", "curves.csv", "class-scores.csv", "status.json", "log.txt"),
+    *("annotations", "checkpoints", "data", "earlier", "pretraining", "results", "review", "snapshots", "tensorboard"),
+)
 
 
 class Reference(Record):
@@ -69,11 +74,11 @@ class Manifest(Record):
     format_version: int = FORMAT_VERSION
     training: tuple[PairRecord, ...] = ()
     validation: tuple[PairRecord, ...] = ()
-    choices: dict[str, Any] = {}
+    choices: dict[str, Any] = Field(default_factory=dict)
     held_back: HeldBackRecord | None = None
     loaded: LoadedRecord | None = None
     #: What images are called in the window, by the `key` of their references.
-    names: dict[str, str] = {}
+    names: dict[str, str] = Field(default_factory=dict)
 
 
 class Project:
@@ -94,6 +99,8 @@ class Project:
         self.review = self.folder / "review"
         self.training_lock = self.folder / ".training.lock"
         self.window_lock = self.folder / ".window.lock"
+        #: Whether the `window_lock` is held for this very object.
+        self.is_claimed = False
         self._updating = threading.RLock()
         self.manifest = self._load() if self.exists else Manifest()
         if not self.exists and self.folder.exists() and not _is_empty_folder(self.folder):
@@ -108,22 +115,32 @@ class Project:
         """All that training writes: the network and its history."""
         return self.checkpoints, self.model_path, self.curves_path, self.status_path, self.snapshots, self.tensorboard
 
+    def check_parts(self) -> None:
+        """Before anything is written to a project that may be someone else's. This lists every file."""
+        if self.exists:
+            check_no_links([*(self.folder / name for name in _PARTS), *self.folder.glob(".*.lock")])
+
     def reload(self) -> None:
         with self._updating:
             self.manifest = self._load() if self.exists else self.manifest
 
     def update(self, **changes: Any) -> None:
         """What is not changed stays as it is on the disk, where another process may be training."""
-        with self._updating:
-            manifest = (self._load() if self.exists else self.manifest).model_copy(update=changes)
-            write_bytes(self.folder / _MANIFEST, manifest.model_dump_json(indent=1, exclude_none=True).encode())
+        self.change(lambda _: changes)
+
+    def change(self, changes: Callable[[Manifest], dict[str, Any]]) -> None:
+        """As `update`, for changes that depend on the manifest as it is on the disk."""
+        with self._updating, taking_turns(self.folder / ".manifest.lock"):
+            stored = self._load() if self.exists else None
+            manifest = (before := stored or self.manifest).model_copy(update=changes(before))
+            if stored is None or _encoded(manifest) != _encoded(stored):
+                write_bytes(self.folder / _MANIFEST, _encoded(manifest))
             self.manifest = manifest
 
     def name_images(self, names: dict[str, str]) -> None:
         """Add to the names, or change some."""
-        with self._updating:
-            if not names.items() <= self.manifest.names.items():
-                self.update(names=self.manifest.names | names)
+        if not names.items() <= self.manifest.names.items():
+            self.change(lambda manifest: {"names": manifest.names | names})
 
     def forget_loaded(self) -> None:
         if self.manifest.loaded:
@@ -144,9 +161,12 @@ class Project:
         """Where the image is now: its path or its address; or None if it is not to be found."""
         if is_url(reference.source.path):
             return reference.source.path
-        places = [Path(reference.source.path)] if reference.source.path else []
-        places += [(self.folder / reference.relative).resolve()] if reference.relative else []
-        return next((place for place in places if is_present(place)), None)
+        for recorded in filter(None, (reference.source.path, reference.relative)):
+            # No system can look up every text, such as one with a NUL, or links that lead in a circle.
+            with contextlib.suppress(ValueError, RuntimeError, OSError):
+                if is_present(place := (self.folder / recorded).resolve()):
+                    return place
+        return None
 
     def painting_of(self, record: PairRecord) -> Path | None:
         """The folder of the pair's labels and mask, if they were painted in this project."""
@@ -157,14 +177,23 @@ class Project:
         """Move the network and its history into `earlier/`, so that training starts over and nothing is lost."""
         if parts := [part for part in self.training_parts if part.exists()]:
             (aside := unused_path(self.folder / "earlier", "training")).mkdir(parents=True)
-            for part in parts:
-                part.rename(aside / part.name)
+            # The checkpoints go last: while they are here, a crash leaves a project whose training goes on.
+            _move_all(parts[::-1], aside)
 
-    def copy_to(self, folder: Path) -> Project:
-        """A copy of the whole project, which refers to the same files outside it."""
+    def take_training_of(self, other: Project) -> None:
+        """Move in the network and history of a project on the same disk, once our own are set aside."""
+        _move_all([part for part in other.training_parts if part.exists()], self.folder)
+
+    def check_copy(self, folder: Path) -> None:
+        """Refuse a folder that cannot take a copy of the project."""
         copy = Project(folder)
         if copy.exists or copy.folder.is_relative_to(self.folder):
             raise InputError(f"{folder} is a project already, or lies within this one. Choose a new or empty folder.")
+
+    def copy_to(self, folder: Path) -> Project:
+        """A copy of the whole project, which refers to the same files outside it."""
+        self.check_copy(folder)
+        copy = Project(folder)
 
         def moved(record: PairRecord) -> PairRecord:
             changes = {}
@@ -173,45 +202,51 @@ class Project:
                     changes[role] = copy.refer_to(image.source.model_copy(update={"path": str(path)}))
             return record.model_copy(update=changes)
 
-        if self.exists:
-            # The manifest comes last, so that a copy that was cut short is not taken for a project.
-            left_out = shutil.ignore_patterns(_MANIFEST, "*.partial", "*.lock")
-            shutil.copytree(self.folder, copy.folder, dirs_exist_ok=True, ignore=left_out)
-        copy.manifest = self.manifest
-        copy.update(**{part: tuple(map(moved, getattr(self.manifest, part))) for part in ("training", "validation")})
+        pairs = {part: tuple(map(moved, getattr(self.manifest, part))) for part in ("training", "validation")}
+        copy.manifest = self.manifest.model_copy(update=pairs)
+        with building_project(copy.folder) as scratch:
+            if self.exists:
+                copy_finished(self.folder, scratch)
+            write_bytes(scratch / _MANIFEST, _encoded(copy.manifest))
         return copy
 
     def delete_unused_copies(self) -> None:
+        """Unless somebody else's window may be showing them."""
+        if not self.is_claimed and holder_of(self.window_lock):
+            return
         pairs = (*self.manifest.training, *self.manifest.validation)
         used = {self.locate(image) for pair in pairs for image in (pair.raw, pair.labels, pair.mask) if image}
         for copy in set(self.copies.glob("*.zarr")) - used:
             remove(copy)
 
     def log(self, text: str) -> None:
+        """A line that cannot be written is no reason to stop the work that it tells of."""
         if self.exists:
-            with (self.folder / "log.txt").open("a", encoding="utf-8") as file:
+            path = self.folder / "log.txt"
+            with contextlib.suppress(OSError), path.open("a", encoding="utf-8", errors="replace") as file:
                 file.write(f"{datetime.datetime.now():%Y-%m-%d %H:%M:%S}  {text}\n")
 
     def _load(self) -> Manifest:
-        path = self.folder / _MANIFEST
-        try:
-            content = json.loads(path.read_bytes())
-            is_newer = content["format_version"] > FORMAT_VERSION
-            manifest = None if is_newer else Manifest.model_validate(content)
-        except (ValueError, KeyError, TypeError, ValidationError) as error:
-            reason = str(error).splitlines()[0]
-            raise InputError(f"{path} is damaged ({reason}). Restore it from a backup.") from error
-        if manifest is None:
-            raise InputError(f"{self.folder} was made by a newer napari-affseg. Upgrade to open it.")
-        return manifest
+        remedy = "Restore it from a backup. The labels in 'annotations' and the model can be opened without it."
+        return read_record(self.folder / _MANIFEST, Manifest, remedy)
+
+
+@contextlib.contextmanager
+def building_project(folder: Path) -> Iterator[Path]:
+    """Yield a scratch folder, whose content arrives in the new or empty `folder` only if the block succeeds."""
+    if not folder.exists():
+        with replacing(folder) as scratch:
+            yield scratch
+        return
+    # It stays in place, since it may be a whole disk, or hold hidden files such as those of git.
+    with scratch_beside(folder / _MANIFEST) as scratch:
+        yield scratch
+        parts = [part for part in scratch.iterdir() if not (folder / part.name).exists()]
+        _move_all(sorted(parts, key=lambda part: part.name == _MANIFEST), folder)
 
 
 def is_project(folder: Path) -> bool:
     return (folder / _MANIFEST).is_file()
-
-
-def _is_empty_folder(path: Path) -> bool:
-    return path.is_dir() and all(is_hidden(entry.name) for entry in path.iterdir())
 
 
 def unused_path(folder: Path, stem: str, suffix: str = "") -> Path:
@@ -221,3 +256,20 @@ def unused_path(folder: Path, stem: str, suffix: str = "") -> Path:
         number += 1
         path = folder / f"{stem}-{number}{suffix}"
     return path
+
+
+def _is_empty_folder(path: Path) -> bool:
+    return path.is_dir() and all(is_hidden(entry.name) for entry in path.iterdir())
+
+
+def _encoded(manifest: Manifest) -> bytes:
+    return manifest.model_dump_json(indent=1, exclude_none=True).encode()
+
+
+def _move_all(parts: list[Path], folder: Path) -> None:
+    """All or none: on Windows, one that another program has open cannot be moved."""
+    with contextlib.ExitStack() as undoing:
+        for part in parts:
+            replace_file(part, folder / part.name)
+            undoing.callback(replace_file, folder / part.name, part)
+        undoing.pop_all()

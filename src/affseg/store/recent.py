@@ -1,12 +1,15 @@
 """The user's data directory: where new projects start, and which ones were opened lately."""
 
+import contextlib
 import datetime
+import os
+import secrets
 from pathlib import Path
 
 import platformdirs
 
 from affseg.store.atomic import write_bytes
-from affseg.store.project import is_project, unused_path
+from affseg.store.project import is_project
 
 _MOST_RECENT = 10
 
@@ -16,16 +19,23 @@ def data_directory() -> Path:
 
 
 def new_project_folder() -> Path:
-    return unused_path(data_directory() / "projects", f"{datetime.datetime.now():%Y-%m-%d_%H-%M-%S}")
+    """It is made only when it is first written to, so it is chance that keeps those of two windows apart."""
+    return data_directory() / "projects" / f"{datetime.datetime.now():%Y-%m-%d_%H-%M}_{secrets.token_hex(3)}"
 
 
 def recent_projects() -> list[Path]:
-    """The newest first, without those that are gone."""
-    listing = data_directory() / "recent.txt"
-    lines = listing.read_text(encoding="utf-8", errors="replace").splitlines() if listing.is_file() else []
-    return [folder for folder in map(Path, lines) if is_project(folder)]
+    """The newest first, without those that are gone or cannot be read."""
+    folders = []
+    with contextlib.suppress(OSError):
+        for line in (data_directory() / "recent.txt").read_bytes().splitlines():
+            with contextlib.suppress(OSError, ValueError):
+                if is_project(folder := Path(os.fsdecode(line))):
+                    folders.append(folder)
+    return folders
 
 
 def remember(folder: Path) -> None:
+    """The list is a convenience, so nothing is said if it cannot be written."""
     folders = [folder, *(other for other in recent_projects() if other != folder)][:_MOST_RECENT]
-    write_bytes(data_directory() / "recent.txt", "".join(f"{f}\n" for f in folders).encode())
+    with contextlib.suppress(OSError):
+        write_bytes(data_directory() / "recent.txt", b"".join(os.fsencode(f) + b"\n" for f in folders))

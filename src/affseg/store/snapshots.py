@@ -2,13 +2,28 @@
 
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Annotated
 
 import numpy as np
+from pydantic import Field, NonNegativeInt
 
 from affseg.geometry import Box, Frame, Shape
-from affseg.store.atomic import remove, replacing
-from affseg.store.formats.dispatch import open_stored
+from affseg.store import limits
+from affseg.store.atomic import put_in_place, remove, scratch_beside
+from affseg.store.records import Record, damaged, parse_record
+from affseg.store.zarr_read import open_own
 from affseg.store.zarr_write import create_group, create_image, read_attributes
+
+_REMEDY = "Delete it."
+
+
+class _Stated(Record):
+    step: int
+    pair: NonNegativeInt
+    sample: NonNegativeInt
+    start: Shape
+    offsets: tuple[Shape, ...]
+    arrays: tuple[Annotated[str, Field(pattern=r"^[a-z_]{1,40}$")], ...]
 
 
 @dataclass(frozen=True)
@@ -32,10 +47,12 @@ def write_snapshot(folder: Path, snapshot: Snapshot, image_frame: Frame, keep: i
     path, box = folder / f"step-{snapshot.step:08d}.zarr", snapshot.box
     frame, axes = image_frame.starting_at(box.start), "c" + "zyx"[-len(box.shape) :]
     place = {"step": snapshot.step, "pair": snapshot.pair, "sample": snapshot.sample, "start": box.start}
-    with replacing(path) as scratch:
+    # Training does not wait for the disk for these, as it would with `replacing`.
+    with scratch_beside(path) as scratch:
         create_group(scratch, **place, offsets=snapshot.offsets, arrays=list(snapshot.arrays))
         for name, data in snapshot.arrays.items():
             create_image(scratch / name, axes, data.shape, data.dtype, frame, data.shape)[...] = data
+        put_in_place(scratch, path)
     paths = list_snapshots(folder)
     while len(paths) > keep:
         # Dropping the one in the narrowest gap leaves the whole history evenly covered.
@@ -45,12 +62,17 @@ def write_snapshot(folder: Path, snapshot: Snapshot, image_frame: Frame, keep: i
 
 
 def list_snapshots(folder: Path) -> list[Path]:
-    return sorted(folder.glob("step-*.zarr"))
+    return sorted(folder.glob(f"step-{'[0-9]' * 8}.zarr"))
 
 
 def read_snapshot(path: Path) -> Snapshot:
-    stated = read_attributes(path)
-    arrays = {name: open_stored(path / name).array[...] for name in stated["arrays"]}
-    box = Box.at(stated["start"], arrays["raw"].shape[1:])
-    offsets = tuple(map(tuple, stated["offsets"]))
-    return Snapshot(stated["step"], stated["pair"], stated["sample"], box, offsets, arrays)
+    stated = parse_record(read_attributes(path), path, _Stated, _REMEDY)
+    stored = {name: open_own(path / name).array for name in stated.arrays}
+    if sum(array.size * array.dtype.itemsize for array in stored.values()) > limits.MOST_SNAPSHOT_BYTES:
+        raise limits.past_limit(str(path), "bytes", limits.MOST_SNAPSHOT_BYTES, _REMEDY)
+    if not {"raw", "affinities"} <= stored.keys() or {array.ndim for array in stored.values()} != {
+        len(stated.start) + 1
+    }:
+        raise damaged(path, "its parts do not fit together", _REMEDY)
+    box, arrays = Box.at(stated.start, stored["raw"].shape[1:]), {name: array[...] for name, array in stored.items()}
+    return Snapshot(stated.step, stated.pair, stated.sample, box, stated.offsets, arrays)

@@ -1,17 +1,23 @@
 """The mark on work that is not finished, and what is said to whoever opens it."""
 
-import json
+import os
 from pathlib import Path
 
 from affseg.errors import InputError
-from affseg.store.atomic import write_bytes
+from affseg.store.atomic import remove, replaced_at, write_bytes
+from affseg.store.records import NewerFormat, Record, read_record
 
-FORMAT_VERSION = 1
 _MARK = "UNFINISHED.json"
 _SUFFIX = ".unfinished"
 #: How far inside marked work an array can lie.
 _DEEPEST = 8
 _ADVICE = "It is still being made, or its run was stopped: start the same job again, and it goes on where it stopped."
+
+
+class _Mark(Record):
+    format_version: int = 1
+    job: str
+    note: str = _ADVICE
 
 
 def folder_for(out: Path) -> Path:
@@ -20,11 +26,11 @@ def folder_for(out: Path) -> Path:
 
 
 def mark(folder: Path, job: str) -> None:
-    write_bytes(folder / _MARK, json.dumps({"format_version": FORMAT_VERSION, "job": job, "note": _ADVICE}).encode())
+    write_bytes(folder / _MARK, _Mark(job=job).model_dump_json().encode())
 
 
 def unmark(folder: Path) -> None:
-    (folder / _MARK).unlink(missing_ok=True)
+    remove(folder / _MARK)
 
 
 def marked_job(folder: Path) -> str | None:
@@ -32,9 +38,10 @@ def marked_job(folder: Path) -> str | None:
     if not is_marked(folder):
         return None
     try:
-        with (folder / _MARK).open("rb") as file:
-            return str(json.loads(file.read(4096))["job"])
-    except (ValueError, LookupError, TypeError):
+        return read_record(folder / _MARK, _Mark).job
+    except NewerFormat:
+        raise
+    except InputError:
         return ""
 
 
@@ -51,4 +58,8 @@ def notes_on_opening(path: Path, existing: Path) -> list[str]:
     is_awaited = awaited.name not in ("", "..") and is_marked(folder_for(awaited))
     if any(map(is_marked, (existing, *existing.parents[:_DEEPEST]))) or (is_awaited and existing != path):
         raise InputError(f"{path} is unfinished. {_ADVICE}")
+    if existing != path and awaited.name not in ("", "..") and os.path.exists(old := replaced_at(awaited)):  # noqa: PTH110
+        raise InputError(
+            f"Saving {awaited} was cut short. Save it again, or give {old.name}, which is as it was before, that name."
+        )
     return [f"{path} is the earlier result: the one that is to replace it is unfinished."] * is_awaited

@@ -43,8 +43,7 @@ def bring_back(project: Project, data: Data, choices: Choices, folder: Path, wat
         watcher.check()
         project.set_training_aside()
         project.update(choices=choices, held_back=_renumbered(copy.manifest.held_back, numbers))
-        for part in filter(Path.exists, arrived.training_parts):
-            part.rename(project.folder / part.name)
+        project.take_training_of(arrived)
         project.forget_loaded()
     return step
 
@@ -53,6 +52,7 @@ def _trained_copy(project: Project, folder: Path) -> Project:
     if not is_project(folder) or folder.resolve() == project.folder:
         raise InputError(f"{folder} is not a copy of this project. Choose the packed folder, after it was trained.")
     copy = Project(folder)
+    copy.check_parts()
     if trainer := holder_of(copy.training_lock):
         raise InputError(f"{folder} is still being trained, by {trainer}. Wait for that to end, or stop it.")
     own = project.model_path

@@ -5,14 +5,16 @@ import hashlib
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from affseg.annotation.painting import Painting
 from affseg.annotation.pair import Pair
 from affseg.errors import InputError
 from affseg.progress import Watcher
+from affseg.store import consent
 from affseg.store.image import Image, Labels, Source
 from affseg.store.opening import as_image, as_labels
-from affseg.store.project import PairRecord, Project, Reference
+from affseg.store.project import Manifest, PairRecord, Project, Reference
 from affseg.store.saving import blocks_of, save
 from affseg.workbench.naming import name_of
 
@@ -38,17 +40,22 @@ class MissingImage(InputError):
 
 def open_pair(project: Project, record: PairRecord, raw: Image | None = None) -> Pair:
     """The pair as it was recorded, or with a `raw` that replaces the recorded one."""
-
-    def located(reference: Reference, role: str) -> tuple[object, Source]:
-        if (path := project.locate(reference)) is None:
-            raise MissingImage(reference, role)
-        return path, reference.source
-
-    raw = raw or as_image(*located(record.raw, "raw"))
+    raw = raw or as_image(*_located(project, record.raw, "raw"))
     if folder := project.painting_of(record):
         return Painting(folder, raw).pair
-    mask = as_labels(*located(record.mask, "mask"), like=raw) if record.mask else None
-    return Pair(raw, as_labels(*located(record.labels, "labels"), like=raw), mask, sparse=record.sparse)
+    mask = as_labels(*_located(project, record.mask, "mask"), like=raw) if record.mask else None
+    return Pair(raw, as_labels(*_located(project, record.labels, "labels"), like=raw), mask, sparse=record.sparse)
+
+
+def open_data(project: Project) -> tuple[list[Painting], Data]:
+    """What is painted in the project, and the pairs that are not."""
+    paintings, given = [], []
+    for record in project.manifest.training:
+        if folder := project.painting_of(record):
+            paintings.append(Painting(folder, as_image(*_located(project, record.raw, "raw"))))
+        else:
+            given.append(open_pair(project, record))
+    return paintings, Data(given, [open_pair(project, record) for record in project.manifest.validation])
 
 
 def relocate(project: Project, missing: Reference, path: Path) -> None:
@@ -67,17 +74,13 @@ def relocate(project: Project, missing: Reference, path: Path) -> None:
     project.update(**{part: tuple(map(mended, getattr(project.manifest, part))) for part in ("training", "validation")})
 
 
-def stored_bytes(image: Image | Labels) -> int:
-    return image.samples * image.channels * image.box.size * image.dtype.itemsize
-
-
 def record_data(project: Project, data: Data, watcher: Watcher, copy_limit: float = COPY_LIMIT) -> None:
     """Make `data` the project's. Images without a file are copied in, and copies that are out of use deleted."""
 
     def refer(image: Image | Labels, role: str) -> Reference:
         if image.source.path:
             return project.refer_to(image.source.model_copy(update={"axes": image.axes}))
-        if stored_bytes(image) > copy_limit:
+        if image.samples * image.channels * image.box.size * image.dtype.itemsize > copy_limit:
             watcher.notice(f"{image.name} has no file and is not copied, so the project will ask for it when reopened.")
             return Reference(source=image.source)
         # Named by its content, so that pressing Train again copies only what has changed.
@@ -97,15 +100,28 @@ def record_data(project: Project, data: Data, watcher: Watcher, copy_limit: floa
         )
 
     project.update()
-    earlier, training = project.manifest.training, tuple(map(record, data.training))
-    # Cells are held back by the number of their pair, which now may stand for another image.
-    is_same = all(
-        old.raw.relative == new.raw.relative or old.labels == new.labels
-        for old, new in zip(earlier, training, strict=False)
-    )
-    held_back = project.manifest.held_back if is_same else None
-    project.update(training=training, validation=tuple(map(record, data.validation)), held_back=held_back)
+    training, validation = (tuple(map(record, pairs)) for pairs in (data.training, data.validation))
+    painted = {None, *map(project.painting_of, training)}
+
+    def changes(stored: Manifest) -> dict[str, Any]:
+        # A window may have begun a painting since `data` was gathered, and those labels exist nowhere else.
+        pairs = (*training, *(old for old in stored.training if project.painting_of(old) not in painted))
+        # Cells are held back by the number of their pair, which now may stand for another image.
+        is_same = all(
+            old.raw.relative == new.raw.relative or old.labels == new.labels
+            for old, new in zip(stored.training, pairs, strict=False)
+        )
+        return {"training": pairs, "validation": validation, "held_back": stored.held_back if is_same else None}
+
+    project.change(changes)
     project.delete_unused_copies()
+
+
+def _located(project: Project, reference: Reference, role: str) -> tuple[object, Source]:
+    if (path := project.locate(reference)) is None:
+        raise MissingImage(reference, role)
+    consent.check_recorded(path)
+    return path, reference.source
 
 
 def _digest(image: Image | Labels) -> str:

@@ -5,7 +5,6 @@ which intensities are measured. So they are normalised alike, and held-back cell
 """
 
 import math
-import shutil
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -15,16 +14,15 @@ from affseg.annotation.classes import ClassLabels
 from affseg.annotation.painting import Painting
 from affseg.annotation.pair import Pair
 from affseg.annotation.survey import block_grid
-from affseg.errors import InputError
 from affseg.geometry import Box, Shape
 from affseg.inference.normalise import measured_boxes
 from affseg.ops.codes import BACKGROUND, UNPAINTED
 from affseg.progress import Watcher
 from affseg.settings.choices import Choices
-from affseg.store.atomic import replacing
+from affseg.store.atomic import copy_finished
 from affseg.store.excerpt import keeping_zeros, write_excerpt
 from affseg.store.image import Image, Source, standard_axes, standard_index
-from affseg.store.project import LoadedRecord, PairRecord, Project
+from affseg.store.project import LoadedRecord, PairRecord, Project, building_project
 from affseg.store.zarr_write import create_image
 from affseg.workbench.data import Data
 from affseg.workbench.naming import name_of
@@ -33,12 +31,6 @@ from affseg.workbench.starting_point import StartingPoint
 #: The pixels of raw that are kept on each side of a label, by the number of axes. No default patch reaches further.
 MARGIN = {2: 256, 3: 160}
 _FEWEST_PLANES, _MOST_PLANES = 16, 64
-
-
-def check_destination(project: Project, folder: Path) -> None:
-    copy = Project(folder)
-    if copy.exists or copy.folder.is_relative_to(project.folder):
-        raise InputError(f"{folder} is a project already, or lies within this one. Choose a new or empty folder.")
 
 
 def pack(
@@ -52,8 +44,8 @@ def pack(
     start: StartingPoint | None = None,
 ) -> int:
     """Write the copy to `folder`, and return its bytes. Without `network`, it trains from `start`, or from nothing."""
-    check_destination(project, folder)
-    with replacing(folder.expanduser().resolve()) as scratch:
+    project.check_copy(folder)
+    with building_project(folder.expanduser().resolve()) as scratch:
         copy = Project(scratch)
         # Strokes may go on, so all that follows reads the painting from this copy of it.
         copy_parts(project, copy, project.annotations, *(project.training_parts if network else ()))
@@ -71,13 +63,9 @@ def pack(
 
 
 def copy_parts(source: Project, target: Project, *parts: Path) -> None:
-    for part in parts:
-        place = target.folder / part.relative_to(source.folder)
-        place.parent.mkdir(parents=True, exist_ok=True)
-        if part.is_dir():
-            shutil.copytree(part, place, ignore=shutil.ignore_patterns("*.partial"), copy_function=shutil.copyfile)
-        elif part.exists():
-            shutil.copyfile(part, place)
+    target.folder.mkdir(parents=True, exist_ok=True)
+    for part in filter(Path.exists, parts):
+        copy_finished(part, target.folder / part.relative_to(source.folder))
 
 
 def known_boxes(pair: Pair, watcher: Watcher) -> Iterator[tuple[int, Box]]:

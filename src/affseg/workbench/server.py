@@ -6,7 +6,7 @@ from affseg.errors import InputError
 from affseg.progress import Event, Watcher, format_bytes
 from affseg.workbench.following import Followed, Follower
 from affseg.workbench.jobs import Ended
-from affseg.workbench.packing import check_destination, pack
+from affseg.workbench.packing import pack
 from affseg.workbench.starting_point import StartingPoint, starting_point
 from affseg.workbench.workbench import Workbench
 
@@ -37,7 +37,7 @@ class Server:
         bench, data, choices = self._bench, self._bench.data, self._bench.choices
         start = self.start if network else None
         self.refuse_if_blocked()
-        check_destination(bench.project, folder)
+        bench.project.check_copy(folder)
 
         def work(_: object, watcher: Watcher) -> None:
             bench.flush()

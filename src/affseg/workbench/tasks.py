@@ -8,6 +8,7 @@ import torch
 
 from affseg.annotation.checks import check_labels
 from affseg.errors import InputError
+from affseg.inference.identity import identity_of, key_of
 from affseg.inference.models import AnyModel, applicable, predictor_for
 from affseg.inference.result import Segmentation
 from affseg.inference.view import segment_box
@@ -121,8 +122,10 @@ def segment_whole(
 
 
 def segment_folder(model: AnyModel, folder: Path, reading: Source, options: RunOptions, watcher: Watcher) -> None:
-    # Named for the model, so that the same one goes on with its work and another does not meet it.
-    out = options.out or folder.parent / f"{folder.name}-objects-{applicable(model).identity[:4]}" / "*.tif"
+    # Named for the job, so that the same one goes on with its work and another does not meet it.
+    mask = options.mask and identity_of(options.mask)
+    job = key_of(applicable(model).identity, reading.model_dump(), options.box, mask, bool(options.keep_outputs))
+    out = options.out or folder.parent / f"{folder.name}-objects-{job[:6]}" / "*.tif"
     place = out.parent if "*" in out.name else out
     if place.resolve().is_relative_to(folder.resolve()):
         raise InputError(f"The results would be taken for images of {folder}. Under 'Save to', name another folder.")
@@ -130,7 +133,7 @@ def segment_folder(model: AnyModel, folder: Path, reading: Source, options: RunO
         folder / "*", out, box=options.box, mask=options.mask, overwrite=False, options=reading, watcher=watcher
     )
     product, tables = Segmenting(keep_affinities=bool(options.keep_outputs)), FolderTables(batch, watcher)
-    outcome = apply_to_all(model, batch, product, tables.watcher, scheduler=options.scheduler)
+    outcome = apply_to_all(model, batch, product, tables.watcher, scheduler=options.scheduler, keep_ledger=True)
     files = tables.write(place, "measurements")
     watcher.report(FolderSegmented(place, tuple(outcome.written), outcome.failures, files))
 

@@ -14,7 +14,6 @@ from types import ModuleType
 from typing import TYPE_CHECKING
 
 from affseg.annotation.classes import ClassLabels
-from affseg.annotation.painting import Painting
 from affseg.annotation.pair import Pair
 from affseg.errors import InputError
 from affseg.progress import UNWATCHED, CancelToken, Event, Watcher
@@ -26,15 +25,14 @@ from affseg.store.image import Image, Labels, Raster, Source
 from affseg.store.project import Project
 from affseg.training.events import Budget, Started
 from affseg.workbench import intake
-from affseg.workbench.autosave import autosave
+from affseg.workbench.autosave import Autosave
 from affseg.workbench.control import TrainingControl
-from affseg.workbench.data import COPY_LIMIT, Data, open_pair, record_data
+from affseg.workbench.data import COPY_LIMIT, Data, open_data, record_data
 from affseg.workbench.events import EngineReady, ModelReady, PaintingOpened, Previewed
 from affseg.workbench.following import Followed, Follower
 from affseg.workbench.jobs import Ended, Jobs
 from affseg.workbench.model_in_use import ModelInUse
-from affseg.workbench.naming import name_of
-from affseg.workbench.ownership import training_lock, window_lock
+from affseg.workbench.ownership import WindowClaim, training_lock
 from affseg.workbench.preview import Preview, View
 from affseg.workbench.results import THRESHOLD, Results
 
@@ -55,37 +53,40 @@ class Workbench:
     def __init__(self, folder: Path | None = None) -> None:
         """Open the project in `folder`. Without one, a project starts in the user's data directory when needed."""
         self.project = project = Project(folder or recent.new_project_folder())
-        self.choices: Choices = checked(project.manifest.choices)
+        project.check_parts()
+        self._claim = WindowClaim(project)
+        try:
+            # Before reading, or the last strokes of a window that is just closing would be missed and overwritten.
+            if folder:
+                self.claim()
+                project.reload()
+            self.choices: Choices = checked(project.manifest.choices)
+            #: `given` has the pairs that are not painted in the project.
+            self.paintings, self.given = open_data(project)
+            self.classes = ClassLabels(project)
+        except BaseException:
+            self._claim.release()
+            raise
+        self._autosave = Autosave(project, self._claim, self.paintings, self.classes)
         self.device: str | None = None
         self.budget = Budget()
         self._fastest_device = "cpu"
         self.copy_limit: float = COPY_LIMIT
-        pairs = [(open_pair(project, record), project.painting_of(record)) for record in project.manifest.training]
-        self.paintings = [Painting(folder, pair.raw) for pair, folder in pairs if folder]
-        #: The pairs that are not painted in the project.
-        self.given = Data(
-            [pair for pair, folder in pairs if not folder], [open_pair(project, r) for r in project.manifest.validation]
-        )
-        self.classes = ClassLabels(project)
         #: The model whose weights a new network starts from, in the place of the project's own starting point.
         self.start: Path | None = None
-        self._names: dict[str, str] = {}
         self.is_closed = False
         self.control = TrainingControl()
+        self._pairs_in_training: Sequence[Pair] = ()
         self.jobs = Jobs()
         self.previewed: Segmentation | None = None
         #: The process, other than this window, that is training the project.
         self.other_trainer: str | None = None
         self._listeners: list[Callable[[str, Event], object]] = [self._follow]
-        self._flushes: list[Callable[[], object]] = [self.classes.flush]
-        self._claim: contextlib.ExitStack | None = None
         self.model = ModelInUse(self)
         self.preview = Preview(self.model.current, self.model.version)
         self.preview.threshold = self.choices.get(THRESHOLD)
         self.results = Results(self)
-        if folder:
-            self.claim()
-        self.jobs.start("autosave", partial(autosave, self.flush))
+        self.jobs.start("autosave", self._autosave.run)
         self.follow_others()
         if project.exists:
             recent.remember(project.folder)
@@ -95,6 +96,11 @@ class Workbench:
     @property
     def data(self) -> Data:
         return Data([*(painting.pair for painting in self.paintings), *self.given.training], self.given.validation)
+
+    @property
+    def training_raws(self) -> list[Image]:
+        """The images that training knows by their numbers. A running one keeps to those that it started with."""
+        return [pair.raw for pair in (self._pairs_in_training if self.is_training else self.data.training)]
 
     @property
     def is_training(self) -> bool:
@@ -137,10 +143,6 @@ class Workbench:
         """Have `poll` hand each event, with the kind of its job, to a controller."""
         self._listeners.append(listener)
 
-    def keep_saved(self, flush: Callable[[], object]) -> None:
-        """Have `flush` called, from any thread, whenever the painting is saved."""
-        self._flushes.append(flush)
-
     def poll(self) -> list[tuple[str, Event]]:
         events = self.jobs.poll()
         self.preview.turn = self.control.turn if self.is_training and not self.control.paused else None
@@ -151,12 +153,7 @@ class Workbench:
 
     def claim(self) -> None:
         """Keep other windows out of the project. This comes before the first write."""
-        if self._claim is None:
-            claim = contextlib.ExitStack()
-            # A project that cannot be written to can still be looked at.
-            with contextlib.suppress(OSError):
-                claim.enter_context(window_lock(self.project))
-            self._claim = claim
+        self._claim.take()
 
     def follow_others(self) -> None:
         """From now on, tell of what other processes do to the project's network."""
@@ -165,8 +162,7 @@ class Workbench:
     def choose(self, choices: Choices) -> None:
         """Replace the user's choices. Those for the watershed act at once, the others when training next starts."""
         before, self.choices = self.choices.get(THRESHOLD), choices
-        if self.project.exists:
-            self.project.update(choices=choices)
+        self._autosave.keep_choices(choices)
         self.preview.threshold = choices.get(THRESHOLD)
         if before is not None and THRESHOLD not in choices and (model := self.current_model()):
             self.model.threshold_resets += 1
@@ -176,10 +172,10 @@ class Workbench:
 
     def name(self, raster: Raster, name: str) -> None:
         """Have `raster` called so when the project is reopened."""
-        if not raster.source.path:
+        if raster.source.path:
+            self._autosave.keep_name(raster, name)
+        else:
             raster.name = f"'{name}'"
-        elif (key := self.project.refer_to(raster.source).key) in self._names or name != name_of(self.project, raster):
-            self._names = self._names | {key: name}
 
     def forget_start(self) -> None:
         """A new network is not to start from a model that was chosen or loaded."""
@@ -229,6 +225,7 @@ class Workbench:
             self.jobs.cancel(kind)
         self.other_trainer = None
         self.control = control = TrainingControl()
+        self._pairs_in_training = self.data.training
         self.model.path = self.project.model_path
         self.preview.allowance.hold(time.monotonic())
         arguments = self.data, self.choices, self.budget, self.device, self.copy_limit, tuple(self.paintings)
@@ -262,7 +259,7 @@ class Workbench:
 
     def look_at(self, view: View | None, *, preview: bool) -> None:
         """Say what the user sees: snapshots are taken near it, and if `preview`, it is segmented."""
-        raws = [pair.raw for pair in self.data.training]
+        raws = self.training_raws
         self.control.focus = (raws.index(view.image), view.sample, view.box) if view and view.image in raws else None
         if (wanted := view if preview else None) != self.preview.view:
             self.preview.look_at(wanted)
@@ -272,32 +269,31 @@ class Workbench:
 
     def save_as(self, folder: Path) -> Path:
         """Copy the project, as it is now, to a folder that can then be opened."""
-        self.flush()
-        if self.data.training:
-            record_data(self.project, self.data, UNWATCHED, self.copy_limit)
-        copy = self.project.copy_to(folder)
+        self.project.check_copy(folder)
+        # This is also the way out of a project that cannot be written to.
+        with contextlib.suppress(OSError):
+            if self.data.training:
+                record_data(self.project, self.data, UNWATCHED, self.copy_limit)
+        copy = self._autosave.copy_to(folder)
         copy.update(choices=self.choices)
         return copy.folder
 
     def flush(self) -> None:
-        for painting in list(self.paintings):
-            painting.flush()
-        for flush in list(self._flushes):
-            flush()
-        # No work is lost with the names, so a project that cannot be written to is not complained of.
-        with contextlib.suppress(OSError, InputError):
-            if self.project.exists:
-                self.project.name_images(self._names)
+        self._autosave.flush()
+
+    def check_saved(self) -> None:
+        """Before leaving the project. Strokes that cannot be saved raise an InputError, but only the first time."""
+        self._autosave.check_saved()
 
     def close(self) -> None:
-        """Stop every job. Training saves a checkpoint first, and no stroke is lost."""
+        """Stop every job. Training saves a checkpoint first, and no stroke is lost that the disk will take."""
         self.is_closed = True
         try:
-            self.flush()
+            # At once, since whoever tires of waiting for the jobs may kill the process.
+            self._autosave.finish()
         finally:
             self.jobs.close()
-            if self._claim:
-                self._claim.close()
+            self._claim.release()
 
     def start_job(
         self, kind: str, work: Callable[[Tasks, Watcher], object], token: CancelToken | None = None, after: str = ""
@@ -329,7 +325,8 @@ class Workbench:
                 self.previewed = segmentation
             case Followed(trainer):
                 self.other_trainer = trainer
-                with contextlib.suppress(InputError):
-                    self.choices = checked(project.manifest.choices) if project.exists else self.choices
+                if project.exists and self._autosave.choices is None:
+                    with contextlib.suppress(InputError):
+                        self.choices = checked(project.manifest.choices)
             case Ended() if kind == "train":
                 self.follow_others()
