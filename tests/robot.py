@@ -16,6 +16,7 @@ from qtpy.QtWidgets import QApplication, QLineEdit, QScrollArea, QWidget
 from skimage import measure
 
 from affseg.gui.desk import Desk
+from affseg.gui.launch import add_panel
 from affseg.gui.panel import Panel
 from affseg.gui.widgets import Choice
 
@@ -50,7 +51,7 @@ class Robot:
         self.canvas: QWidget = viewer.window._qt_viewer.canvas.native
         self._is_closed = False
         self._events: list[object] = []
-        self.desk.context.happened.connect(lambda _, event: self._events.append(event))
+        self._listen()
         self.window.resize(*size)
         self.window.activateWindow()
         self.wait(0.15)
@@ -71,6 +72,13 @@ class Robot:
     @property
     def desk(self) -> Desk:
         return self.panel.desk
+
+    def close_panel(self) -> None:
+        self.viewer.window.remove_dock_widget(self.panel)
+
+    def open_panel(self) -> None:
+        self.panel = add_panel(self.viewer)
+        self._listen()
 
     def wait(self, seconds: float) -> None:
         loop = QEventLoop()
@@ -119,18 +127,21 @@ class Robot:
 
     def drag(self, *path: Pixel) -> None:
         """Press the mouse on the first pixel and release it on the last. With one pixel, this is a click."""
+        self.drag_on_canvas(*map(self.on_canvas, path))
+
+    def drag_on_canvas(self, *path: QPointF) -> None:
         self.canvas.setFocus()
         self._mouse(QEvent.Type.MouseButtonPress, path[0], _LEFT, _LEFT)
-        for pixel in path[1:]:
-            self._mouse(QEvent.Type.MouseMove, pixel, _NO_BUTTON, _LEFT)
+        for point in path[1:]:
+            self._mouse(QEvent.Type.MouseMove, point, _NO_BUTTON, _LEFT)
         self._mouse(QEvent.Type.MouseButtonRelease, path[-1], _LEFT, _NO_BUTTON)
 
     def polygon(self, *corners: Pixel) -> None:
         """Click each corner, and close the shape with a double click."""
         for corner in corners:
             self.drag(corner)
-        self._mouse(QEvent.Type.MouseButtonDblClick, corners[-1], _LEFT, _LEFT)
-        self._mouse(QEvent.Type.MouseButtonRelease, corners[-1], _LEFT, _NO_BUTTON)
+        self._mouse(QEvent.Type.MouseButtonDblClick, self.on_canvas(corners[-1]), _LEFT, _LEFT)
+        self._mouse(QEvent.Type.MouseButtonRelease, self.on_canvas(corners[-1]), _LEFT, _NO_BUTTON)
 
     def outline(self, mask: np.ndarray) -> None:
         """Trace the one object in `mask`, (y, x), with the polygon tool."""
@@ -158,6 +169,10 @@ class Robot:
     def heard(self, kind: type) -> list[Any]:
         """The events of one type that the panel has been sent so far."""
         return [event for event in self._events if isinstance(event, kind)]
+
+    def forget_heard(self) -> None:
+        """Events hold whole previews and snapshots, which add up in a long run."""
+        self._events.clear()
 
     def see_all(self) -> None:
         """Fit the image into the window, and wait for it to be outlined."""
@@ -188,6 +203,9 @@ class Robot:
         pixels = np.frombuffer(image.constBits().asstring(image.sizeInBytes()), np.uint8)
         return pixels.reshape(image.height(), image.width(), 4)[..., :3]
 
+    def _listen(self) -> None:
+        self.desk.context.happened.connect(lambda _, event: self._events.append(event))
+
     def _world(self, pixel: Pixel) -> np.ndarray:
         self.desk.data.settle()
         anchor = self.desk.context.anchor
@@ -196,8 +214,7 @@ class Robot:
         world = anchor.layer.data_to_world(anchor.to_data((0, *pixel)[-len(anchor.image.shape) :], 0))
         return np.array([world[anchor.axes.index(axis)] for axis in "yx"])
 
-    def _mouse(self, kind: QEvent.Type, pixel: Pixel, changed: Any, held: Any) -> None:
-        point = self.on_canvas(pixel)
+    def _mouse(self, kind: QEvent.Type, point: QPointF, changed: Any, held: Any) -> None:
         on_screen = QPointF(self.canvas.mapToGlobal(point.toPoint()))
         QApplication.sendEvent(self.canvas, QMouseEvent(kind, point, on_screen, changed, held, _PLAIN))
         if kind == QEvent.Type.MouseMove:

@@ -26,6 +26,10 @@ class Anchor:
     def axes(self) -> str:
         return layer_axes(self.layer, self.image)
 
+    def shows(self, image: Image) -> bool:
+        """Whether the voxels of `image` are those of the raw image. Its channels and its calibration may differ."""
+        return image.stored is self.image.stored and image.axes == self.image.axes
+
     def arranged(self, array: Any, axes: str) -> Any:
         """`array` with the layer's axes. An axis `r`, for red, green and blue, stays last."""
         return rearranged(array, axes, self.axes + "r" * ("r" in axes))
@@ -62,16 +66,17 @@ class Anchor:
     def view(self, viewer: Any) -> View | None:
         """What is on screen."""
         displayed, camera = list(viewer.dims.displayed), viewer.scene.camera
-        if len(displayed) == 2:
-            half = np.array(viewer.canvas.size) / camera.zoom / 2
-        else:
-            half = np.full(3, max(viewer.canvas.size) / camera.zoom)
+        # In the grid view, each layer has only a part of the canvas.
+        size = np.array(viewer.canvas.viewbox_size(viewer.layers)) / camera.zoom
+        # The 3D view may be turned any way, so it is taken for a cube that is surely large enough.
+        half = size / 2 if len(displayed) == 2 else np.full(3, size.max())
         corners = np.tile(viewer.dims.point, (2 ** len(displayed), 1)).astype(float)
         signs = list(itertools.product((-1, 1), repeat=len(displayed)))
         corners[:, displayed] = np.array(camera.center[-len(displayed) :]) + signs * half
         return self.spanned(corners.tolist())
 
     def go_to(self, viewer: Any, voxel: Sequence[float], sample: int) -> None:
+        """Centre the view on a voxel, and move the sliders to it."""
         world = np.array(viewer.dims.point, float)
         world[-self.layer.ndim :] = self.layer.data_to_world(self.to_data(voxel, sample))
         viewer.dims.point = tuple(world)

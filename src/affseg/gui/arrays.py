@@ -21,7 +21,7 @@ class Rearranged:
 
     def __getitem__(self, index: Any) -> Any:
         if isinstance(self._array, PaintCache) and isinstance(index, int) and index == 0:
-            # napari asks for this at every touch of the brush, only for its type, so nothing is read yet.
+            # napari asks for `data[0]` at every touch of the brush, only for its type, so nothing is read yet.
             return Rearranged(self._array, self._axes, self._wanted[1:])
         inner, shown, stored = self._translate(index)
         data = np.asarray(self._array[inner])
@@ -33,6 +33,10 @@ class Rearranged:
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
         return np.asarray(self[()], dtype)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
+        """A layer that napari duplicates gets the values as they are now, and no tie to the project."""
+        return np.array(self[()])
 
     def _translate(self, index: Any) -> tuple[tuple[Any, ...], str, str]:
         """The index into the array; and the axes that slices leave, in our order and in the array's."""
@@ -57,6 +61,10 @@ class ReadOnly(Rearranged):
     def __setitem__(self, index: Any, values: Any) -> None:
         raise InputError("These labels are read from their file. Press 'Start annotating' to paint on a copy.")
 
+    def __deepcopy__(self, memo: dict[int, Any]) -> "ReadOnly":
+        """The file may be larger than memory, and nothing changes it."""
+        return self
+
 
 class Deferred:
     """One level of a multiscale layer. napari cuts it in two steps, of which the first must read nothing.
@@ -77,11 +85,16 @@ class Deferred:
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
         return np.asarray(self._read(self._kept), dtype)
 
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Deferred":
+        """It may be larger than memory, and a multiscale layer cannot be painted on."""
+        return self
+
     def _read(self, kept: tuple[range | int, ...]) -> np.ndarray:
         return self._array[tuple(slice(k.start, k.stop, k.step) if isinstance(k, range) else k for k in kept)]
 
 
 def rearranged(array: Any, axes: str, wanted: str) -> Any:
+    """`array`, whose axes are `axes`, with the axes `wanted`. Nothing is read or copied."""
     if _is_sliceable(array):
         return _reorder(array, axes, wanted)
     return array if axes == wanted else Rearranged(array, axes, wanted)

@@ -14,6 +14,7 @@ from affseg.gui.outputs import OutputLayers
 from affseg.gui.stage import Stage
 from affseg.progress import Notice
 from affseg.settings.choices import Choices
+from affseg.workbench.autosave import NotSaved
 from affseg.workbench.jobs import Ended
 from affseg.workbench.preview import View
 from affseg.workbench.workbench import Workbench
@@ -58,9 +59,9 @@ class Context(QObject):
         self.view: View | None = None
         self.wants_preview = True
         self._cleanups: list[Callable[[], object]] = []
-        self._timer = QTimer(self)
-        self._timer.timeout.connect(self._poll)
-        self._timer.start(_POLL_MILLISECONDS)
+        timer = QTimer(self)
+        timer.timeout.connect(self._poll)
+        timer.start(_POLL_MILLISECONDS)
 
     @contextlib.contextmanager
     def reporting(self) -> Iterator[None]:
@@ -68,7 +69,7 @@ class Context(QObject):
         self.message.emit("", False)
         try:
             yield
-        except (UserError, OSError) as error:
+        except (UserError, OSError, MemoryError) as error:
             self.message.emit(explain(error), True)
         self.changed.emit()
 
@@ -103,16 +104,33 @@ class Context(QObject):
         emitter.connect(callback)
         self.on_close(lambda: emitter.disconnect(callback))
 
+    def listen_to_layers(self, callback: Callable[..., object]) -> None:
+        """Hear of each layer that is added, removed or renamed."""
+        events = self.viewer.layers.events
+        for emitter in (events.inserted, events.removed, events.renamed):
+            self.listen(emitter, callback)
+
+    def soon(self, action: Callable[[], object], milliseconds: int = 0) -> None:
+        """Act once the event at hand is over, unless the panel has closed by then."""
+        timer = QTimer(self, singleShot=True)
+        timer.timeout.connect(lambda: action())
+        timer.timeout.connect(timer.deleteLater)
+        timer.start(milliseconds)
+
     def on_close(self, cleanup: Callable[[], object]) -> None:
         self._cleanups.append(cleanup)
 
     def close(self) -> None:
         """Safe to call twice, and after Qt has deleted the widgets."""
         with contextlib.suppress(RuntimeError):
-            self._timer.stop()
-        while self._cleanups:
-            self._cleanups.pop()()
-        self.bench.close()
+            # The widgets live a little longer, and a timer of theirs could start a job that nothing would end.
+            for timer in self.window.findChildren(QTimer):
+                timer.blockSignals(True)
+        try:
+            while self._cleanups:
+                self._cleanups.pop()()
+        finally:
+            self.bench.close()
 
     def _poll(self) -> None:
         if self.anchor and self.anchor.layer not in self.viewer.layers:
@@ -128,7 +146,7 @@ class Context(QObject):
             self.choices_changed.emit()
         for kind, event in events:
             if isinstance(event, Notice):
-                self.message.emit(event.text, False)
+                self.message.emit(event.text, isinstance(event, NotSaved))
             elif isinstance(event, Ended) and event.error and kind != "check":
                 self.message.emit(event.error, True)
             self.happened.emit(kind, event)

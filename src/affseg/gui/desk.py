@@ -2,7 +2,6 @@
 
 from typing import Any
 
-from qtpy.QtCore import QTimer
 from qtpy.QtWidgets import QWidget
 
 from affseg.gui.affinities_fold import AffinitiesFold
@@ -24,6 +23,7 @@ from affseg.gui.voxel_classes_fold import VoxelClassesFold
 from affseg.settings.choices import Choices
 from affseg.workbench.workbench import Workbench
 
+#: The panel is given this long to be drawn before torch is loaded.
 _DRAWING_MILLISECONDS = 120
 
 
@@ -32,7 +32,7 @@ class Desk(QWidget):
         super().__init__()
         self.bench = bench
         self.context = context = Context(viewer, bench, self)
-        guides = Guides(context)
+        self._guides = guides = Guides(context)
         self.live = LiveView(context, guides)
         self.data = DataSection(context)
         self.annotate = AnnotateSection(context, self.data, guides)
@@ -52,7 +52,7 @@ class Desk(QWidget):
         self.server = ServerMenu(context, self.data, self.train)
         self.steps = Steps(self, self.data, self.annotate, self.train, self.segment, self.review)
         context.changed.emit()
-        QTimer.singleShot(_DRAWING_MILLISECONDS, bench.warm_up)
+        context.soon(bench.warm_up, _DRAWING_MILLISECONDS)
 
     def configure(self, choices: Choices, device: str | None) -> None:
         self.bench.device = device
@@ -60,8 +60,10 @@ class Desk(QWidget):
         self.context.choices_changed.emit()
 
     def dismiss(self) -> None:
-        """End the jobs, and take away the layers on which strokes would no longer be saved."""
+        """End the jobs, and take away the layers that would no longer follow the view, or save their strokes."""
         self.context.close()
+        self.live.forget()
+        self._guides.remove()
         self.voxel_classes.dismiss()
         for layers in self.data.painted:
             layers.remove()

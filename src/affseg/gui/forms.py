@@ -36,17 +36,19 @@ class SettingsForm:
             self._settings = event.model.settings if isinstance(event, ModelReady) else event.settings
             self._show()
 
-    def _shown_value(self, key: str) -> Any:
-        value = value_of(apply(self._settings, self._context.bench.choices), key)
-        return format_value(value) if isinstance(self.fields[key], LineEdit) else value
+    def _in_force(self) -> dict[str, Any]:
+        """What each field should hold."""
+        settings = apply(self._settings, self._context.bench.choices)
+        values = {key: value_of(settings, key) for key in self.fields}
+        return {key: format_value(v) if isinstance(self.fields[key], LineEdit) else v for key, v in values.items()}
 
     def _show(self) -> None:
-        choices = self._context.bench.choices
+        choices, values = self._context.bench.choices, self._in_force()
         for key, field in self.fields.items():
             is_being_typed = isinstance(field, LineEdit) and field.native.hasFocus() and field.native.isModified()
-            if not is_being_typed and field.value != (value := self._shown_value(key)):
+            if not is_being_typed and field.value != values[key]:
                 with field.changed.blocked():
-                    field.value = value
+                    field.value = values[key]
             if field.native.font().bold() != (key in choices):
                 field.native.setStyleSheet("font-weight: bold;" if key in choices else "")
         self.reset.block(None if choices.keys() & self.fields.keys() else "All of these are automatic already.")
@@ -55,7 +57,7 @@ class SettingsForm:
         field = self.fields[key]
         if isinstance(field, LineEdit):
             field.native.setModified(False)
-        if field.value == self._shown_value(key):
+        if field.value == self._in_force()[key]:
             return
         try:
             self._context.choose(self._context.bench.choices | checked({key: field.value}))

@@ -24,7 +24,7 @@ def open_window(
 ) -> tuple[Any, Panel]:
     """The viewer and its panel, showing what was given."""
     viewer = napari.Viewer(title="napari-affseg")
-    panel = viewer.window.add_plugin_dock_widget("napari-affseg", "Train and segment")[1]
+    panel = add_panel(viewer)
     if project:
         panel.open_project(project)
     panel.desk.configure(choices or {}, device)
@@ -35,6 +35,11 @@ def open_window(
         viewer.add_layer(Layer.create(*data))
     panel.desk.data.settle()
     return viewer, panel
+
+
+def add_panel(viewer: Any) -> Panel:
+    """As napari's Plugins menu does."""
+    return viewer.window.add_plugin_dock_widget("napari-affseg", "Train and segment")[1]
 
 
 def run_window() -> None:

@@ -1,18 +1,15 @@
 """The fields in which the user says how another program has laid out its affinities."""
 
-from qtpy.QtWidgets import QLineEdit
-
-from affseg.gui.widgets import Choice, form, set_tooltip
+from affseg.gui.widgets import Choice, Line, form
 from affseg.inference.conventions import Layout
 
 
 class LayoutForm:
     def __init__(self) -> None:
-        self.offsets = QLineEdit(placeholderText="such as (-1, 0), (0, -1)")
-        set_tooltip(
-            self.offsets,
+        self.offsets = Line(
             "For each channel in turn, the neighbour that it is about, in (z,) y and x: as they were given to the "
             "program that made it. If one channel is the foreground, put the word foreground in its place.",
+            "such as (-1, 0), (0, -1)",
         )
         self.polarity = Choice(
             "Where the affinities are bright. gunpowder's are inside objects, and torch_em's at boundaries.",

@@ -3,16 +3,19 @@
 from __future__ import annotations
 
 import colorsys
+import contextlib
 import warnings
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, cast
 
 from napari.utils.colormaps import CyclicLabelColormap
 
+from affseg.geometry import Box
 from affseg.gui.arrays import as_colours
 from affseg.gui.context import Context
 from affseg.gui.guides import Guides
 from affseg.gui.outputs import OBJECTS
 from affseg.gui.widgets import Choice
+from affseg.store.image import Image
 from affseg.training.events import LabelsRead
 from affseg.workbench.events import Previewed
 
@@ -35,10 +38,15 @@ class LiveView:
         )
         self.mode.currentIndexChanged.connect(self._mode_changed)
         context.happened.connect(self._follow)
+        context.stage.turned.connect(self._show_held_back)
+        #: The layer of outlines that has been given its style.
         self._styled: object = None
+        self._held_back: list[tuple[Image, int, Box]] = []
         context.listen(context.viewer.dims.events.ndisplay, self._style_outlines)
+        _mute_contour_warning(context)
 
     def prepare(self) -> None:
+        """Make the layers before training starts, so that none is added in the middle of a stroke."""
         if (anchor := self._context.anchor) and self.mode.value:
             self._context.outputs.reserve(AFFINITIES, "image", anchor, **_AFFINITY_STYLE)
             self._context.outputs.reserve(OUTLINES, "labels", anchor, **_OUTLINE_STYLE)
@@ -48,6 +56,7 @@ class LiveView:
 
     def forget(self) -> None:
         self._context.outputs.remove(OUTLINES, AFFINITIES)
+        self._held_back = []
         for kind in ("held back", "preview"):
             self._guides.set(kind, [])
 
@@ -67,8 +76,6 @@ class LiveView:
 
     def _style_outlines(self) -> None:
         """napari has no contours in 3D, so there the objects are filled, and faint."""
-        # It redraws once, and would warn, before any plugin hears of the switch.
-        warnings.filterwarnings("ignore", "Contours are not displayed during 3D", module="napari")
         if (layer := self._context.outputs.get(OUTLINES)) is not None:
             is_flat = min(self._context.viewer.dims.ndisplay, layer.ndim) == 2
             layer.contour, layer.opacity = (1, 0.9) if is_flat else (0, 0.4)
@@ -83,14 +90,19 @@ class LiveView:
             self.mode.value = ()
         elif isinstance(event, Previewed) and context.wants_preview:
             self._draw(event.segmentation)
-        elif isinstance(event, LabelsRead) and context.anchor:
-            raws = [pair.raw for pair in context.bench.data.training]
-            own = [(s, box) for n, s, box in event.held_back if raws[n : n + 1] == [context.anchor.image]]
+        elif isinstance(event, LabelsRead):
+            raws = context.bench.training_raws
+            self._held_back = [(raws[n], sample, box) for n, sample, box in event.held_back if n < len(raws)]
+            self._show_held_back()
+
+    def _show_held_back(self) -> None:
+        if anchor := self._context.anchor:
+            own = [(sample, box) for image, sample, box in self._held_back if anchor.shows(image)]
             self._guides.set("held back", own)
 
     def _draw(self, shown: Segmentation) -> None:
         context, anchor, view = self._context, self._context.anchor, self._context.view
-        if not (anchor and shown.outputs and shown.image.stored is anchor.image.stored):
+        if not (anchor and shown.outputs and anchor.shows(shown.image)):
             return
         space, transforms = anchor.image.space, anchor.transforms(shown.box.start, shown.sample)
         # Even a hidden layer takes long enough to fill that a stroke would stutter.
@@ -104,3 +116,15 @@ class LiveView:
         self._style_if_new()
         is_partial = view is not None and shown.box.size < view.box.size
         self._guides.set("preview", [(shown.sample or 0, shown.box)] if is_partial else [])
+
+
+def _mute_contour_warning(context: Context) -> None:
+    """On a switch to 3D, napari warns of each layer with contours before a plugin can hear of it and turn them off."""
+    warnings.filterwarnings("ignore", "Contours are not displayed during 3D", module="napari")
+    ours = warnings.filters[0]
+
+    def unmute() -> None:
+        with contextlib.suppress(ValueError):
+            cast(list, warnings.filters).remove(ours)
+
+    context.on_close(unmute)

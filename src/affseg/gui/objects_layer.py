@@ -40,13 +40,13 @@ class ObjectsLayer:
 
     def redraw(self) -> None:
         """Show the objects as they are now, if they are of the chosen raw image."""
-        results, anchor = self._context.bench.results, self._context.anchor
-        if (result := results.current) and (objects := results.objects) and anchor and results.is_of(anchor.image):
+        results = self._context.bench.results
+        if (result := results.current) and (objects := results.objects) and self._is_chosen(result.image):
             self._show(OBJECTS, objects.stored, result.box, result.sample)
 
     def show_new(self) -> None:
         context, result, anchor = self._context, self._context.bench.result, self._context.anchor
-        if not (result and anchor and context.bench.results.is_of(anchor.image)):
+        if not (result and anchor and anchor.shows(result.image)):
             return
         offered: dict[str, Any] = {"the objects": OBJECTS}
         if outputs := result.outputs:
@@ -84,7 +84,7 @@ class ObjectsLayer:
         result, anchor = context.bench.result, context.anchor
         if context.stage.is_elsewhere(self.layer):
             return
-        if isinstance(chosen, int) and result and result.outputs and anchor:
+        if isinstance(chosen, int) and result and result.outputs and anchor and anchor.shows(result.image):
             axes = result.fragments.axes or ""
             channel = sliceable(result.outputs.array)[(slice(None),) * axes.count("s") + (chosen,)]
             transforms = anchor.transforms(result.box.start, result.sample)
@@ -122,4 +122,4 @@ class ObjectsLayer:
 
     def _is_chosen(self, image: Image) -> bool:
         anchor = self._context.anchor
-        return anchor is not None and anchor.image.stored is image.stored
+        return anchor is not None and anchor.shows(image)

@@ -11,7 +11,7 @@ from affseg.annotation.painting import Painting
 from affseg.errors import InputError
 from affseg.gui.anchor import Anchor
 from affseg.gui.context import Context
-from affseg.gui.outputs import set_visible
+from affseg.gui.outputs import move_below, set_visible
 from affseg.store.image import standard_axes
 from affseg.workbench.preview import View
 
@@ -27,7 +27,7 @@ class PaintLayers:
         number = context.bench.paintings.index(painting) + 1
         self._suffix = f" {number}" if number > 1 else ""
         self._made: dict[str, Any] = {}
-        #: The tool that each layer was last drawn with, which the user gets back after accepting or erasing.
+        #: By role, the tool that each layer was last drawn with, which the user gets back after accepting or erasing.
         self._tools: dict[str, str] = {}
         self.known.selected_label = 1
         self.ids.selected_label = painting.unused_id()
@@ -51,10 +51,9 @@ class PaintLayers:
 
     def restore(self) -> None:
         """Have both layers, in front of the raw image."""
-        layers = self._context.viewer.layers
-        for layer in (self.known, self.ids):
-            if layers.index(layer) < layers.index(self.raw):
-                layers.move(layers.index(self.raw), layers.index(layer))
+        if self.raw in self._context.viewer.layers:
+            for layer in (self.known, self.ids):
+                move_below(self._context.viewer, self.raw, layer)
 
     def redraw(self) -> None:
         """Show what was painted other than through the layers."""
@@ -94,7 +93,8 @@ class PaintLayers:
     def accept(self, chosen: View) -> int:
         """Copy previewed objects into the annotation as one step of undo, and return their number."""
         shown = self._context.bench.previewed
-        if not shown or shown.sample != chosen.sample or not (shown.box & chosen.box).size:
+        is_here = shown and self._anchor.shows(shown.image) and shown.sample == chosen.sample
+        if not (shown and is_here and (shown.box & chosen.box).size):
             raise InputError("There are no outlines here to accept. Train first, and wait for the live outlines.")
         self.painting.finish_object()
         objects = shown.table[shown.fragments.array]
@@ -117,11 +117,14 @@ class PaintLayers:
         self._context.viewer.layers.selection.active = layer
         set_visible(layer, True)
         if layer.mode not in _DRAWING_TOOLS:
-            layer.mode = self._tools.get(layer.name, "paint")
+            layer.mode = self._tools.get(self._role_of(layer), "paint")
 
     def _note_tool(self, event: Any) -> None:
         if (layer := event.source).mode in _DRAWING_TOOLS:
-            self._tools[layer.name] = layer.mode
+            self._tools[self._role_of(layer)] = layer.mode
+
+    def _role_of(self, layer: Any) -> str:
+        return "annotation" if layer is self._made.get("annotation") else "background"
 
     def _layer(self, role: str, cache: PaintCache, **first: Any) -> Any:
         """The layer, made again if the user has deleted it. What was painted is in the project either way."""

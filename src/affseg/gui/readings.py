@@ -6,9 +6,8 @@ from qtpy.QtCore import Signal
 from qtpy.QtWidgets import QLabel, QVBoxLayout, QWidget
 
 from affseg.geometry import format_shape
-from affseg.gui.context import Context
 from affseg.gui.layers import origin_of
-from affseg.gui.widgets import Choice, row
+from affseg.gui.widgets import Choice, row, set_tone
 from affseg.store.axes import other_axes
 from affseg.store.browsing import levels_of
 from affseg.store.image import Image, Raster
@@ -20,9 +19,8 @@ class Readings(QWidget):
     axes_picked = Signal(str)
     level_picked = Signal(object)
 
-    def __init__(self, context: Context) -> None:
+    def __init__(self) -> None:
         super().__init__()
-        self._context = context
         #: For the path of each level that has been seen, all levels of its pyramid. A level knows only the coarser.
         self._pyramids: dict[str | None, list[Raster]] = {}
         self.question = QLabel()
@@ -48,18 +46,16 @@ class Readings(QWidget):
     def _offer_axes(self, image: Image) -> bool:
         shape, is_folder = image.stored.array.shape, bool(image.stored.files)
         others = other_axes(image.axes, shape)
-        if (
-            not others
-            or (image.stored.axes and not is_folder)
-            or not (is_folder or image.axes_are_guessed or image.source.axes)
-        ):
+        is_unstated = not image.stored.axes and (image.axes_are_guessed or image.source.axes)
+        if not (others and (is_folder or is_unstated)):
             return False
+        # The words for the reading in force are among the alternatives of any other.
         meanings = other_axes(next(iter(others)), shape) | others
         self.axes.offer({f"{meanings[axes]} ({axes})": axes for axes in sorted(meanings, reverse=True)})
         self.axes.value = image.axes
         is_answered = bool(image.source.axes)
         self.question.setText("Read as" if is_answered else "One stack, or not?" if is_folder else "A guess:")
-        self.question.setStyleSheet("" if is_answered else "color: #e0a030;")
+        set_tone(self.question, None if is_answered else "warning")
         return True
 
     def _offer_levels(self, image: Raster) -> bool:

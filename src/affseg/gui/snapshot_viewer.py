@@ -1,5 +1,7 @@
 """Showing snapshots as layers, and stepping back through them."""
 
+from pathlib import Path
+
 import numpy as np
 from qtpy.QtWidgets import QWidget
 
@@ -8,6 +10,7 @@ from affseg.gui.context import Context
 from affseg.gui.live_view import OUTLINES
 from affseg.gui.pictures import HEIGHT, Picture
 from affseg.gui.widgets import Button, Choice, row
+from affseg.store.image import Image
 from affseg.store.snapshots import Snapshot, list_snapshots, read_snapshot
 from affseg.training.events import SnapshotTaken
 
@@ -41,7 +44,8 @@ class SnapshotViewer:
             arrow.setFixedWidth(26)
         self.controls: QWidget = row(self.take, self.earlier, self.later, self.part)
         self.part.currentIndexChanged.connect(lambda _: self._draw(reveal=True))
-        self._steps: list[int] = []
+        #: The stored snapshots, by their steps.
+        self._stored: dict[int, Path] = {}
         self._list()
         self._reveal_next = False
         context.happened.connect(self._follow)
@@ -58,16 +62,17 @@ class SnapshotViewer:
         """Another process has written to the project. A layer that the user has seen is left as they have it."""
         outputs = self._context.outputs
         self._list()
-        if self._steps and outputs.get(LAYER) is None and not outputs.is_dismissed(LAYER):
+        if self._stored and outputs.get(LAYER) is None and not outputs.is_dismissed(LAYER):
             self.prepare(visible=visible)
 
     def forget(self) -> None:
-        self.shown, self._steps = None, []
+        self.shown, self._stored = None, {}
         self.thumbnail.hide()
         self._context.outputs.remove(LAYER)
 
     def _list(self) -> None:
-        self._steps = [_step_of(path.name) for path in list_snapshots(self._context.bench.project.snapshots)]
+        paths = list_snapshots(self._context.bench.project.snapshots)
+        self._stored = {int(path.stem.removeprefix("step-")): path for path in paths}
 
     def _take(self) -> None:
         self._follows_newest = self._reveal_next = True
@@ -86,21 +91,23 @@ class SnapshotViewer:
     def _neighbours(self, direction: int) -> list[int]:
         """The steps of the snapshots on one side of the one shown, the nearest first."""
         now = self.shown.step if self.shown else np.inf
-        return [step for step in self._steps if (step - now) * direction > 0][::direction]
+        return [step for step in self._stored if (step - now) * direction > 0][::direction]
 
     def _step(self, direction: int) -> None:
         with self._context.reporting():
-            step = self._neighbours(direction)[0]
-            self.shown = read_snapshot(self._context.bench.project.snapshots / f"step-{step:08d}.zarr")
-            self._follows_newest = not self._neighbours(1)
-            self._draw(reveal=True)
+            # Training thins them out as it goes.
+            self._list()
+            if steps := self._neighbours(direction):
+                self.shown = read_snapshot(self._stored[steps[0]])
+                self._follows_newest = not self._neighbours(1)
+                self._draw(reveal=True)
 
     def _draw(self, *, reveal: bool) -> None:
         context, snapshot, anchor = self._context, self.shown, self._context.anchor
-        pairs = context.bench.data.training
-        if not (snapshot and anchor and snapshot.pair < len(pairs)):
+        raws = context.bench.training_raws
+        if not (snapshot and anchor and snapshot.pair < len(raws) and _lies_in(snapshot, raws[snapshot.pair])):
             return
-        if (raw := pairs[snapshot.pair].raw) is not anchor.image:
+        if (raw := raws[snapshot.pair]) is not anchor.image:
             if reveal:
                 context.message.emit(f"This snapshot is of {raw.name}. Choose that as Raw to see it.", False)
             return
@@ -125,14 +132,17 @@ class SnapshotViewer:
         self.take.block(None if self._context.bench.is_training else "This works while this window is training.")
         self.earlier.block(None if self._neighbours(-1) else "There is no earlier snapshot.")
         self.later.block(None if self._neighbours(1) else "There is no later snapshot.")
-        self.controls.setVisible(self._context.bench.is_training or bool(self._steps))
+        self.controls.setVisible(self._context.bench.is_training or bool(self._stored))
 
 
-def _step_of(name: str) -> int:
-    return int(name.removeprefix("step-").removesuffix(".zarr"))
+def _lies_in(snapshot: Snapshot, image: Image) -> bool:
+    """An earlier training may have had another image at the snapshot's number."""
+    box = snapshot.box
+    return snapshot.sample < image.samples and len(box.shape) == len(image.shape) and (box & image.box).size > 0
 
 
 def _nearest(snapshot: Snapshot) -> int:
+    """How many of its affinities are to the nearest neighbours. They come first."""
     return sum(sum(map(abs, offset)) == 1 for offset in snapshot.offsets)
 
 
@@ -140,7 +150,9 @@ def _picture(snapshot: Snapshot, part: str) -> np.ndarray:
     """One of the snapshot's arrays as (*space, 3), in about 0-1."""
     values = snapshot.arrays[part]
     if part == "labels":
+        # Multiples of irrational numbers give each id a colour of its own.
         return np.where(values[0, ..., None] > 0, 0.25 + 0.75 * (values[0, ..., None] * [0.618, 0.414, 0.732] % 1), 0)
     if part in ("gradient", "weights"):
         values = np.abs(values) / max(float(np.abs(values).max()), 1e-30)
-    return as_colours(values, 0, len(values) if part == "raw" else 3 if "descriptors" in part else _nearest(snapshot))
+    is_of_edges = part != "raw" and "descriptors" not in part
+    return as_colours(values, 0, _nearest(snapshot) if is_of_edges else len(values))

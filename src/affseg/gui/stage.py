@@ -10,8 +10,9 @@ from affseg.gui.outputs import is_output, move_below, set_visible
 
 
 class Stage(QObject):
-    #: Another raw image is about to take the place of the one that was chosen; and it has.
+    #: Another raw image is about to take the place of the one that was chosen.
     leaving = Signal()
+    #: It has.
     turned = Signal()
 
     def __init__(self, viewer: Any, parent: QObject) -> None:

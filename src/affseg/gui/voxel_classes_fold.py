@@ -2,12 +2,12 @@
 
 from qtpy.QtCore import QTimer
 from qtpy.QtGui import QColor, QIcon, QPixmap
-from qtpy.QtWidgets import QCheckBox, QHeaderView, QLineEdit, QTableWidget, QTableWidgetItem
+from qtpy.QtWidgets import QCheckBox, QHeaderView, QTableWidget, QTableWidgetItem
 
 from affseg.gui.class_layers import PREDICTED, MarkingLayers, colour_of, show_prediction
 from affseg.gui.context import Context
 from affseg.gui.data_section import DataSection
-from affseg.gui.widgets import Button, Choice, Fold, Text, column, row, set_tooltip
+from affseg.gui.widgets import Button, Choice, Fold, Line, Text, column, row, set_tooltip
 from affseg.ops.confusion import Confusion
 from affseg.progress import Progress
 from affseg.training.events import ClassesScored
@@ -26,9 +26,9 @@ class VoxelClassesFold(Fold):
     def __init__(self, context: Context, data: DataSection) -> None:
         self._context, self._data, self._classes = context, data, context.bench.classes
         self.layers: MarkingLayers | None = None
+        #: The view and the version of the weights that were last predicted.
         self._predicted: object = None
-        self.name = QLineEdit(placeholderText="name, such as glia")
-        set_tooltip(self.name, "The name for a new class, or the new name of the chosen one.")
+        self.name = Line("The name for a new class, or the new name of the chosen one.", "name, such as glia")
         self.add = Button("Add", "Add a class of this name.", self._add)
         self.rename = Button("Rename", "Give the chosen class this name.", self._rename)
         self.chosen = Choice("The class that you are marking.")
@@ -95,9 +95,8 @@ class VoxelClassesFold(Fold):
             self.layers.choose(self.chosen.value or 0)
 
     def _brush(self) -> None:
-        with self._context.reporting():
-            if self.layers:
-                self.layers.brush()
+        if self.layers:
+            self.layers.brush()
 
     def _click(self) -> None:
         if self.layers:
@@ -106,14 +105,14 @@ class VoxelClassesFold(Fold):
     def _toggle_live(self, is_on: bool) -> None:
         self._predicted = None
         self._context.outputs.set_visible(PREDICTED, is_on)
-        self._refresh.start() if is_on else self._refresh.stop()
+        (self._refresh.start if is_on else self._refresh.stop)()
         if is_on and (anchor := self._context.anchor):
             self._context.outputs.reserve(PREDICTED, "labels", anchor, opacity=0.3)
             self._predict_view()
 
     def _predict_view(self) -> None:
         context, bench = self._context, self._context.bench
-        if context.outputs.is_dismissed(PREDICTED) or bench.is_closed:
+        if context.outputs.is_dismissed(PREDICTED):
             self.live.setChecked(False)
         elif context.view and bench.has_model and not bench.jobs.is_running(JOB):
             before, self._predicted = self._predicted, (context.view, bench.model.version())
@@ -144,7 +143,8 @@ class VoxelClassesFold(Fold):
     def _update(self) -> None:
         painted, anchor = self._data.paint_layers, self._context.anchor
         marks = self._classes.marks_on(painted.painting.pair) if painted and anchor else None
-        if (marks, marks and anchor) != ((self.layers.marks, self.layers.anchor) if self.layers else (None, None)):
+        shown = (self.layers.marks, self.layers.anchor) if self.layers else None
+        if shown != ((marks, anchor) if marks else None):
             self.dismiss()
             self.layers = MarkingLayers(self._context, marks, anchor) if marks and anchor else None
             self._choose()
