@@ -33,12 +33,6 @@ def weights(choices):
     return learned(dense(), SMALL | choices)
 
 
-def near_the_time_limit(choices):
-    learner = trainer_of(dense(), SMALL | choices)
-    learner.step(0.9, is_timed=True)
-    return learner.freeze().network.stem.weight.tolist()
-
-
 def network(choices):
     return learned(dense(), choices, steps=0)
 
@@ -108,18 +102,15 @@ CASES = {
     "targets.descriptor_weight": (weights, 1, 5),
     "targets.descriptor_sigma": (weights, 2, 6, {"targets.descriptor_weight": 1}),
     "targets.class_weight": (with_classes, 1, 5),
-    "augment.warped": (many_patches, 0, 1),
+    "augment.warped_share": (many_patches, 0, 1),
     "training.patch": (weights, (32, 32), (64, 64)),
     "training.batch": (weights, 1, 2),
     "training.accumulate": (weights, 1, 2),
-    "training.min_labelled": (few_labels, 0, 1),
     "training.optimiser": (weights, "adamw", "sgd"),
     "training.learning_rate": (weights, 0.001, 0.01),
     "training.weight_decay": (weights, 0, 0.5),
     "training.schedule": (weights, "constant", "cosine", {"training.decay_steps": 3}),
-    "training.cooldown": (near_the_time_limit, 0, 0.5),
     "training.decay_steps": (weights, 3, 30, {"training.schedule": "cosine"}),
-    "training.averaging": (weights, 0, 1),
     "training.mixed_precision": (weights, True, False),
     "training.freeze_encoder": (weights, True, False),
     "training.keep_checkpoints": (history, 1, 2),
@@ -145,9 +136,9 @@ CASES = {
     "segment.min_size": (objects, 0, 500),
 }
 for switch in (key for key in FIELDS if f"{key}_strength" in FIELDS):
-    look = volume if switch in ("augment.slips", "augment.missing") else many_patches
-    CASES[switch] = (look, True, False, {f"{switch}_strength": 1 if switch == "augment.slips" else 0.5})
-    CASES[f"{switch}_strength"] = (look, 0.1, 2 if switch == "augment.slips" else 0.5, {switch: True})
+    look = volume if switch in ("augment.slipped_planes", "augment.missing_planes") else many_patches
+    CASES[switch] = (look, True, False, {f"{switch}_strength": 1 if switch == "augment.slipped_planes" else 0.5})
+    CASES[f"{switch}_strength"] = (look, 0.1, 2 if switch == "augment.slipped_planes" else 0.5, {switch: True})
 
 
 @pytest.mark.parametrize("key", sorted(FIELDS.keys() | CASES.keys()))

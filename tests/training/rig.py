@@ -6,13 +6,15 @@ import torch
 from affseg.annotation.pair import Pair
 from affseg.network.model import ModelInfo
 from affseg.progress import UNWATCHED
-from affseg.settings.choices import checked
+from affseg.settings.choices import apply, checked
 from affseg.settings.defaults import choose_settings
+from affseg.settings.schema import Settings
 from affseg.store.image import Source
 from affseg.store.opening import as_image, as_labels
 from affseg.store.project import Project
+from affseg.training.batches import Batches
 from affseg.training.checkpoints import last_checkpoint
-from affseg.training.events import Budget
+from affseg.training.events import Budget, Stepped
 from affseg.training.material import Material, Surveys
 from affseg.training.trainer import Trainer
 from affseg.workbench.control import TrainingControl
@@ -54,8 +56,11 @@ def material_of(pair, choices=None):
     return Material(surveys, settings, None, (), UNWATCHED), settings
 
 
-def drawn_codes(sampler, rng, crop=(48, 48), min_labelled=0):
-    return sampler.cache.read(*sampler.choose(rng, (48, 48), crop, min_labelled))[1]
+def drawn_codes(sampler, count):
+    """The codes of `count` patches of 48 x 48, without augmentation, as training draws them."""
+    unwarped = {f"augment.{name}": False for name in ("rotation", "zoom", "elastic")}
+    settings = apply(Settings(), unwarped | {"training.patch": (48, 48), "training.batch": 1})
+    return Batches(sampler, settings, torch.device("cpu")).crops(0, count)[1]
 
 
 def trainer_of(pair, choices=None, device="cpu", watcher=UNWATCHED):
@@ -88,6 +93,11 @@ class Session:
     def _hear(self, event):
         self.events.append(event)
         self._react(event)
+
+
+def at_step(step, action):
+    """For `Session.run`, if every step is reported."""
+    return lambda event: isinstance(event, Stepped) and event.point.step == step and action()
 
 
 def same_tensors(first, second):

@@ -34,7 +34,7 @@ def test_without_augmentation_a_patch_is_its_crop():
 
 @pytest.mark.parametrize("ndim", [2, 3])
 def test_raw_and_labels_move_together_and_stay_within_the_crop(ndim):
-    settings = material_of(dense(nuclei() if ndim == 3 else None), only(*GEOMETRIC, "augment.slips"))[1]
+    settings = material_of(dense(nuclei() if ndim == 3 else None), only(*GEOMETRIC, "augment.slipped_planes"))[1]
     augmenter = Augmenter(settings, (1.0,) * ndim, planes_are_special=True)
     position = np.indices(augmenter.crop)
     flat = np.ravel_multi_index(position, augmenter.crop).astype(np.int32)

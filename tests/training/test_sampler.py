@@ -6,6 +6,7 @@ from affseg.geometry import Box
 from affseg.ops.codes import HIDDEN
 from affseg.training import cache
 from affseg.training.cache import BlockCache
+from affseg.training.sampler import Sampler
 
 ALL = {"validation.share": 0}
 
@@ -13,9 +14,7 @@ ALL = {"validation.share": 0}
 def test_every_patch_holds_labels_however_few_there_are():
     raw, labels = discs((640, 640))
     sampler = material_of(pair_of(raw, labels * np.isin(labels, [1, 210, 400]), sparse=True))[0].sampler
-    rng = np.random.default_rng(0)
-    drawn = [drawn_codes(sampler, rng, (64, 64), 0.05)[8:-8, 8:-8].max() for _ in range(50)]
-    assert set(drawn) == {1, 210, 400}
+    assert set(drawn_codes(sampler, 50).max((1, 2))) == {1, 210, 400}
 
 
 def test_near_empty_patches_are_drawn_less_often_but_not_never():
@@ -23,8 +22,8 @@ def test_near_empty_patches_are_drawn_less_often_but_not_never():
     labels[(labels != 10) & (labels != 55)] = 0
     labels[:96, :96] = 10
     sampler = material_of(pair_of(raw, labels, sparse=True), ALL)[0].sampler
-    rng = np.random.default_rng(0)
-    usual, strict = (sum(55 in drawn_codes(sampler, rng, min_labelled=n) for _ in range(500)) for n in (0, 0.6))
+    samplers = (Sampler(sampler.cache, sampler.spots, least_known) for least_known in (0, 0.6))
+    usual, strict = (sum(55 in codes for codes in drawn_codes(one, 500)) for one in samplers)
     assert 0 < strict < 0.6 * usual
 
 
@@ -32,8 +31,7 @@ def test_a_2d_patch_of_a_volume_comes_from_a_labelled_plane():
     raw, labels = discs()
     planes = np.stack([labels * 0, labels, labels * 0])
     sampler = material_of(pair_of(np.stack([raw] * 3), planes, sparse=True), ALL)[0].sampler
-    rng = np.random.default_rng(0)
-    assert all(drawn_codes(sampler, rng).max() > 0 for _ in range(30))
+    assert drawn_codes(sampler, 30).max((1, 2)).min() > 0
 
 
 @pytest.mark.parametrize("budget", [cache.MEMORY_BUDGET, 1])

@@ -6,7 +6,7 @@ from affseg.errors import TrainingError
 from affseg.progress import Watcher
 from affseg.settings.choices import FIELDS
 from affseg.settings.schema import TrainingSettings
-from affseg.training.trainer import learning_rate
+from affseg.training.optimisers import learning_rate
 
 from helpers import cells, nuclei
 

@@ -36,7 +36,7 @@ def test_the_loss_falls(objective):
 
 
 def test_matching_points_show_the_same_place_in_both_views():
-    intensities = {f"augment.{name}": False for name in ("scale", "shift", "gamma", "noise", "blur")}
+    intensities = {f"augment.{name}": False for name in ("contrast", "brightness", "gamma", "noise", "blur")}
     ramp = np.add.outer(np.arange(150.0), 0.3 * np.arange(150.0))
     views, (first, second) = trainer_of("contrastive", ramp, intensities).objectives[0].get(0)
     assert len(first) > 100

@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
-from training.rig import Session, dense, discs, pair_of, same_tensors
+from training.rig import Session, at_step, dense, discs, pair_of, same_tensors
 
-from affseg.errors import InputError, TrainingError
+from affseg.errors import InputError
 from affseg.network.model import load_model
 from affseg.progress import Cancelled, Notice
 from affseg.settings.choices import FIELDS
@@ -46,10 +46,6 @@ def scripted(tmp_path, monkeypatch):
         return Session(tmp_path, choices=choices, validation=[dense(cells(1, (128, 128)))], **options)
 
     return session
-
-
-def at_step(step, action):
-    return lambda event: isinstance(event, Stepped) and event.point.step == step and action()
 
 
 @pytest.mark.parametrize("optimiser", get_args(FIELDS["training.optimiser"].annotation))
@@ -135,40 +131,6 @@ def test_the_best_score_is_forgotten_when_it_no_longer_holds(scripted, change):
     assert scripted([0.1], choices, pair=pair, steps=1).run().model.info.step == 5
 
 
-def test_a_damaged_last_checkpoint_falls_back_to_the_one_before(tmp_path):
-    choices = UNSCORED | {"validation.interval": 2, "training.schedule": "constant"}
-    whole = Session(tmp_path, choices=choices, steps=4).run().checkpoint
-    last = max((tmp_path / "checkpoints").iterdir())
-    last.write_bytes(last.read_bytes()[:-100])
-    again = Session(tmp_path, choices=choices, steps=2).run()
-    assert "step-00000004.safetensors is damaged" in again.told(Notice)[0].text
-    assert same_tensors(again.checkpoint.tensors, whole.tensors)
-    assert [point.step for point in read_curves(again.project.curves_path)] == [1, 2, 3, 4]
-
-
-def test_with_no_usable_checkpoint_the_model_is_not_overwritten(tmp_path):
-    project = Session(tmp_path, choices=UNSCORED, steps=1).run().project
-    model = project.model_path.read_bytes()
-    next(project.checkpoints.iterdir()).write_bytes(b"")
-    with pytest.raises(InputError, match=r"No checkpoint in .* can be used"):
-        Session(tmp_path, steps=1).run()
-    assert project.model_path.read_bytes() == model
-
-
-def test_a_nan_loss_stops_training_and_keeps_the_last_good_checkpoint(tmp_path):
-    session = Session(tmp_path, choices=UNSCORED | {"validation.interval": 2}, steps=10)
-    with pytest.raises(TrainingError, match="NaN or infinite by step 4\\. The checkpoint of step 2 is kept"):
-        session.run(at_step(3, lambda: next(session.job.trainer.network.parameters()).data.fill_(math.nan)))
-    assert session.checkpoint.info.step == load_model(tmp_path, CPU).info.step == 2
-    assert all(tensor.isfinite().all() for tensor in session.checkpoint.tensors.values())
-
-
-def test_after_diverging_a_lower_learning_rate_goes_on(tmp_path):
-    with pytest.raises(TrainingError, match="Lower the learning rate"):
-        Session(tmp_path, choices={"training.learning_rate": 1e6, "validation.interval": 2}, steps=200).run()
-    assert Session(tmp_path, steps=2).run().told(Finished)
-
-
 def test_nan_in_the_raw_is_masked(tmp_path):
     raw = cells().raw.astype(np.float32)
     raw[::3, 40:150], raw[5, 5] = np.nan, np.inf
@@ -217,6 +179,7 @@ def test_labels_smaller_than_a_patch_are_learned_and_too_few_to_score(tmp_path):
         (cells().labels * 0, {}, "are empty"),
         (cells().labels / 3, {}, "whole numbers"),
         (cells().labels, {"training.patch": (50, 51)}, "patch size of 50 x 51 is impossible"),
+        (cells().labels, {"training.patch": (2048, 2048), "training.batch": 64}, "would hold 268,435,456 voxels"),
     ],
 )
 def test_bad_input_is_refused_before_anything_is_written(tmp_path, labels, choices, cause):

@@ -89,8 +89,7 @@ def test_fresh_strokes_are_drawn_more_often_for_a_while():
     stroke = Box.around(FAR, (8, 8))
 
     def share_on_stroke():
-        rng = np.random.default_rng(0)
-        return np.mean([LABELS[FAR] in drawn_codes(learned.sampler, rng) for _ in range(300)])
+        return np.mean([LABELS[FAR] in codes for codes in drawn_codes(learned.sampler, 300)])
 
     usual = share_on_stroke()
     learned.absorb([(0, 0, stroke)], step=100)

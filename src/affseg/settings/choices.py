@@ -133,7 +133,7 @@ def _parse(key: str, value: Any) -> Any:
     if isinstance(parsed, str):
         try:
             parsed = ast.literal_eval(re.sub(r"(?<=\d)(\s*x\s*|\s+)(?=-?\d)", ",", parsed) or "()")
-        except (ValueError, SyntaxError, TypeError):
+        except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
             raise unusable from None
     if not isinstance(parsed, tuple | list):
         raise unusable

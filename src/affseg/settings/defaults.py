@@ -59,11 +59,11 @@ _DISTORTIONS = ("rotation", "zoom", "elastic", "noise", "blur")
 #: A network soon knows fewer objects than this by heart, unless they are changed more strongly.
 _FEW_OBJECTS = 100
 _STRONGER = {
-    "augment.warped": 0.85,
+    "augment.warped_share": 0.85,
     "augment.zoom_strength": 0.6,
     "augment.elastic_strength": 5,
-    "augment.scale_strength": 0.6,
-    "augment.shift_strength": 0.2,
+    "augment.contrast_strength": 0.6,
+    "augment.brightness_strength": 0.2,
     "augment.gamma_strength": 0.5,
     "augment.noise_strength": 0.1,
     "augment.blur_strength": 1.5,
@@ -101,8 +101,8 @@ def choose_settings(
         "targets.descriptor_sigma": float(f"{min(max(facts.diameter / 3, 2), 12) * facts.voxel_size[-1]:.2g}"),
         **{f"augment.{name}": effort.distorts for name in _DISTORTIONS},
         **(_STRONGER if facts.objects < _FEW_OBJECTS and ndim == 2 else {}),
-        "augment.slips": thick,
-        "augment.missing": thick,
+        "augment.slipped_planes": thick,
+        "augment.missing_planes": thick,
         "training.batch": (effort.batch if ndim == 2 else 2) * (4 if accelerated else 1),
         "training.learning_rate": effort.learning_rate,
         "snapshots.interval": 10 if ndim == 2 or accelerated else 30,

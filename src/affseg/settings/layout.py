@@ -10,6 +10,11 @@ from affseg.settings.schema import NetworkSettings, Settings
 RAW_LIMITS = (-4, 8)
 
 _MOST_MAPS = 2048
+#: These bound the memory that a network takes on the smallest image, which the size of its file does not.
+_MOST_POOLED, _LONGEST_HALO, _MOST_SEEN = 2**18, 1024, 2**30
+_MOST_LONG_OFFSETS = 64
+#: Far beyond any device. Where such a batch is tried, the system may end the process instead of refusing the memory.
+_MOST_BATCH_VOXELS = 2**27
 
 
 def widths(network: NetworkSettings) -> list[int]:
@@ -80,6 +85,15 @@ def check_network(settings: Settings, ndim: int) -> None:
             f"The deepest level would have {widths(network)[-1]} feature maps, and the limit is {_MOST_MAPS}. "
             "Lower network.width, network.growth or network.depth."
         )
+    pooled, seen = math.prod(stride(network)), math.prod(field_of_view(network))
+    if pooled > _MOST_POOLED or max(halo(network)) > _LONGEST_HALO or seen > _MOST_SEEN:
+        raise InputError(
+            f"The network would pool {format_shape(stride(network))} voxels and see "
+            f"{format_shape(field_of_view(network))}, which is past the limit. "
+            "Lower network.depth, network.stem, network.pooling or network.kernels."
+        )
+    if len(settings.targets.long_offsets) > _MOST_LONG_OFFSETS:
+        raise InputError(f"targets.long_offsets has more than {_MOST_LONG_OFFSETS} entries, which is the limit.")
     if not all(map(any, settings.offsets)) or len(set(settings.offsets)) < len(settings.offsets):
         raise InputError("targets.long_offsets must differ from zero, from each other and from the nearest neighbours.")
     if settings.data.percentiles[0] >= settings.data.percentiles[1]:
@@ -98,6 +112,11 @@ def check_patch(settings: Settings) -> None:
             f"A patch size of {format_shape(patch)} is impossible: it must be a multiple of the network's pooling "
             f"({format_shape(multiple)}) and at least {format_shape(least)}, to hold the longest offset. "
             f"Set training.patch to {format_shape(possible)}."
+        )
+    if (voxels := settings.training.batch * math.prod(patch)) > _MOST_BATCH_VOXELS:
+        raise InputError(
+            f"A batch would hold {voxels:,} voxels, and the limit is {_MOST_BATCH_VOXELS:,}. "
+            "Lower training.patch or training.batch; training.accumulate adds up smaller batches."
         )
 
 

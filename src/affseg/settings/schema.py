@@ -8,6 +8,8 @@ from affseg.geometry import Shape
 
 #: Raised whenever a stored setting changes its meaning.
 SETTINGS_VERSION = 1
+#: That add up to one step.
+MOST_BATCHES = 256
 
 Factors = tuple[Annotated[int, Field(ge=1, le=9)], ...]
 PretrainingObjective = Literal["simulated", "contrastive", "denoising"]
@@ -124,7 +126,7 @@ class AugmentSettings(Section):
     mirror_strength: float = _strength(0.5, 1, "The chance that an axis is flipped.")
     transpose: bool = _setting(True, "Transpose", "Shuffle the axes that have the same voxel size.")
     transpose_strength: float = _strength(1.0, 1, "The chance that the axes are shuffled.")
-    warped: float = _setting(
+    warped_share: float = _setting(
         0.6,
         "Warped share",
         "The share of patches that are rotated, zoomed and bent. The others stay as sharp as real images are.",
@@ -138,10 +140,12 @@ class AugmentSettings(Section):
     zoom_strength: float = _strength(0.25, 2, "The largest change: 0.25 is a factor of 1.25 either way.", derived=True)
     elastic: bool = _setting(True, "Elastic", "Bend the picture smoothly.", derived=True)
     elastic_strength: float = _strength(2.0, 16, "The largest displacement, in pixels.", derived=True)
-    scale: bool = _setting(True, "Contrast", "Multiply the intensities.")
-    scale_strength: float = _strength(0.3, 4, "The largest change: 0.3 is a factor of 1.3 either way.", derived=True)
-    shift: bool = _setting(True, "Brightness", "Add to the intensities.")
-    shift_strength: float = _strength(0.1, 1, "The largest shift, as a share of the normalised range.", derived=True)
+    contrast: bool = _setting(True, "Contrast", "Multiply the intensities.")
+    contrast_strength: float = _strength(0.3, 4, "The largest change: 0.3 is a factor of 1.3 either way.", derived=True)
+    brightness: bool = _setting(True, "Brightness", "Add to the intensities.")
+    brightness_strength: float = _strength(
+        0.1, 1, "The largest shift, as a share of the normalised range.", derived=True
+    )
     gamma: bool = _setting(True, "Gamma", "Brighten or darken the middle tones.")
     gamma_strength: float = _strength(
         0.25, 2, "The largest change: 0.25 is an exponent of 1.25 or its inverse.", derived=True
@@ -152,10 +156,12 @@ class AugmentSettings(Section):
     )
     blur: bool = _setting(True, "Blur", "Blur some patches in plane.", derived=True)
     blur_strength: float = _strength(1.0, 4, "The largest sigma, in pixels.", derived=True)
-    slips: bool = _setting(False, "Slipped planes", "Shift single planes, as badly aligned sections are.", derived=True)
-    slips_strength: float = _strength(4.0, 32, "The largest shift, in pixels.")
-    missing: bool = _setting(False, "Missing planes", "Blank single planes, as lost sections are.", derived=True)
-    missing_strength: float = _strength(0.01, 0.5, "The chance that a plane is blanked.")
+    slipped_planes: bool = _setting(
+        False, "Slipped planes", "Shift single planes, as badly aligned sections are.", derived=True
+    )
+    slipped_planes_strength: float = _strength(4.0, 32, "The largest shift, in pixels.")
+    missing_planes: bool = _setting(False, "Missing planes", "Blank single planes, as lost sections are.", derived=True)
+    missing_planes_strength: float = _strength(0.01, 0.5, "The chance that a plane is blanked.")
 
 
 class TrainingSettings(Section):
@@ -163,26 +169,20 @@ class TrainingSettings(Section):
         (96, 96), "Patch size", "Voxels per axis in one training example.", derived=True
     )
     batch: int = _setting(4, "Batch size", "Patches that pass through the network at once.", derived=True, ge=1, le=256)
-    accumulate: int = _setting(1, "Accumulate", "Batches whose gradients add up to one step.", ge=1, le=256)
-    min_labelled: float = _setting(
-        0.05, "Least labelled share", "A patch with less of it labelled than this is drawn less often.", ge=0, le=1
-    )
+    accumulate: int = _setting(1, "Accumulate", "Batches whose gradients add up to one step.", ge=1, le=MOST_BATCHES)
     optimiser: Literal["muon", "adamw", "adam", "radam", "sgd"] = _setting(
         "muon", "Optimiser", "How weights are updated. Muon needs about half as many steps as the others."
     )
-    learning_rate: float = _setting(0.01, "Learning rate", "The size of an update.", derived=True, gt=0, le=1e6)
+    learning_rate: float = _setting(0.01, "Learning rate", "The size of an update.", derived=True, gt=0, le=10)
     weight_decay: float = _setting(0.01, "Weight decay", "How strongly weights are pulled to zero.", ge=0, le=1)
     schedule: Literal["constant", "cosine", "exponential"] = _setting(
-        "constant", "Schedule", "How the learning rate falls, to a hundredth, over the budget or the decay steps."
-    )
-    cooldown: float = _setting(
-        0.5, "Cool-down", "With a time limit, a constant rate falls to nothing over this last share of it.", ge=0, le=1
+        "constant",
+        "Schedule",
+        "Cosine and exponential lower the learning rate to a hundredth, over the budget or else the decay steps. "
+        "Constant lowers it only in the second half of a time limit.",
     )
     decay_steps: int = _setting(
         10_000, "Decay steps", "The length of the schedule when training has no budget.", ge=1, le=10**9
-    )
-    averaging: float = _setting(
-        0.1, "Weight averaging", "The model averages the weights of this last share of the steps.", ge=0, le=1
     )
     mixed_precision: bool = _setting(
         True, "Mixed precision", "Train with 16-bit numbers on devices that are faster with them."
@@ -190,7 +190,9 @@ class TrainingSettings(Section):
     freeze_encoder: bool = _setting(
         False, "Freeze the encoder", "Keep the first half of a network that has learned before, and train the rest."
     )
-    keep_checkpoints: int = _setting(3, "Checkpoints kept", "Older checkpoints are deleted.", ge=1, le=1000)
+    keep_checkpoints: int = _setting(
+        3, "Checkpoints kept", "Beyond this many, the oldest checkpoint is deleted.", ge=1, le=1000
+    )
     seed: int = _setting(0, "Seed", "Fixes the first weights and every random draw.", ge=0, le=2**31 - 1)
 
 
@@ -214,7 +216,11 @@ class ValidationSettings(Section):
         0.15, "Held-back share", "The share of the labels kept for scoring, without validation data.", ge=0, le=0.5
     )
     interval: int = _setting(
-        0, "Steps between scores", "0 chooses them so that scoring takes a small part of the time.", ge=0, le=10**9
+        0,
+        "Steps between scores",
+        "In steps. 0 chooses them so that scoring takes a small part of the time.",
+        ge=0,
+        le=10**9,
     )
     patience: int = _setting(
         8, "Patience", "Without a budget, stop after this many scores in a row that are no better.", ge=1, le=10**6
@@ -224,9 +230,14 @@ class ValidationSettings(Section):
 
 class SnapshotSettings(Section):
     interval: float = _setting(
-        10.0, "Seconds between snapshots", "0 takes them only on demand.", derived=True, ge=0, le=86_400
+        10.0,
+        "Seconds between snapshots",
+        "In seconds. 0 takes snapshots only on demand.",
+        derived=True,
+        ge=0,
+        le=86_400,
     )
-    keep: int = _setting(12, "Snapshots kept", "Beyond this, earlier snapshots are thinned out.", ge=1, le=1000)
+    keep: int = _setting(12, "Snapshots kept", "Beyond this many, earlier snapshots are thinned out.", ge=1, le=1000)
 
 
 class SegmentSettings(Section):
@@ -239,7 +250,12 @@ class SegmentSettings(Section):
         le=1,
     )
     foreground: float = _setting(
-        0.5, "Foreground threshold", "Voxels less likely than this are background.", derived=True, ge=0, le=1
+        0.5,
+        "Foreground threshold",
+        "Voxels that are less likely than this to lie in an object are background.",
+        derived=True,
+        ge=0,
+        le=1,
     )
     certainty: float = _setting(
         0.0,
@@ -271,7 +287,7 @@ class Settings(Section):
     network: NetworkSettings = Field(default=NetworkSettings(), title="Network")
     targets: TargetSettings = Field(default=TargetSettings(), title="Targets")
     augment: AugmentSettings = Field(default=AugmentSettings(), title="Augmentation")
-    training: TrainingSettings = Field(default=TrainingSettings(), title="Optimiser")
+    training: TrainingSettings = Field(default=TrainingSettings(), title="Training")
     pretrain: PretrainSettings = Field(default=PretrainSettings(), title="Pretraining")
     validation: ValidationSettings = Field(default=ValidationSettings(), title="Validation")
     snapshots: SnapshotSettings = Field(default=SnapshotSettings(), title="Snapshots")

@@ -45,18 +45,18 @@ class Augmenter:
         return self._change_intensities(raw, rng), codes
 
     def _strength(self, name: str) -> float:
-        is_on = getattr(self._options, name) and (len(self._patch) == 3 or name not in ("slips", "missing"))
+        is_on = getattr(self._options, name) and (len(self._patch) == 3 or not name.endswith("_planes"))
         return getattr(self._options, f"{name}_strength") if is_on else 0.0
 
     def _crop_shape(self) -> Shape:
         half = np.array(self._patch[-2:]) / 2
         reach = np.hypot(*(half * self._pixel)) / self._pixel if self._strength("rotation") else half
-        reach = reach * (1 + self._strength("zoom")) + self._strength("elastic") + self._strength("slips")
+        reach = reach * (1 + self._strength("zoom")) + self._strength("elastic") + self._strength("slipped_planes")
         # Equal margins on both sides keep an unwarped patch exactly on the pixel grid.
         return (*self._patch[:-2], *(n + 2 * math.ceil(m) for n, m in zip(self._patch[-2:], reach - half, strict=True)))
 
     def _positions(self, batch: int, rng: np.random.Generator, device: torch.device) -> Tensor:
-        warped, plane = rng.random(batch) < self._options.warped, self._patch[-2:]
+        warped, plane = rng.random(batch) < self._options.warped_share, self._patch[-2:]
         positions = warp.affine_positions(_tensor([self._matrix(rng, w) for w in warped], device), plane)
         if (bend := self._strength("elastic")) and warped.any():
             points = [n // _ELASTIC_SPACING + 2 for n in plane]
@@ -75,7 +75,7 @@ class Augmenter:
         return zoom * (turn * self._pixel / self._pixel[:, None]) @ matrix
 
     def _slip_planes(self, raw: Tensor, codes: Tensor, rng: np.random.Generator) -> tuple[Tensor, Tensor]:
-        most = self._strength("slips")
+        most = self._strength("slipped_planes")
         if len(slipped := np.argwhere(rng.random(codes.shape[:2]) < _SLIP_CHANCE)) and most:
             for item, z in slipped.tolist():
                 # What wraps around stays in the crop's margin.
@@ -102,9 +102,9 @@ class Augmenter:
             raw = raw.index_copy(0, chosen, intensity.blur(raw[chosen], sigma, math.ceil(2 * most)))
         if most := self._strength("gamma"):
             raw = intensity.gamma(raw, _tensor((1 + most) ** rng.uniform(-1, 1, per_channel), device))
-        if most := self._strength("scale"):
+        if most := self._strength("contrast"):
             raw = raw * _tensor((1 + most) ** rng.uniform(-1, 1, per_channel), device)
-        if most := self._strength("shift"):
+        if most := self._strength("brightness"):
             raw = raw + _tensor(rng.uniform(-most, most, per_channel), device)
         if (most := self._strength("noise")) and len(chosen := _some(batch, _NOISE_CHANCE, rng, device)):
             # The meta device, on which tests look for mix-ups, has no generator of its own.
@@ -112,7 +112,7 @@ class Augmenter:
             noise = torch.randn(len(chosen), *raw.shape[1:], generator=generator, device=device)
             noise *= _tensor(rng.uniform(0, most, (len(chosen), *per_channel[1:])), device)
             raw = raw.index_add(0, chosen, noise)
-        if chance := self._strength("missing"):
+        if chance := self._strength("missing_planes"):
             raw = raw * _tensor(rng.random((batch, 1, space[0], 1, 1)) >= chance, device)
         return raw
 

@@ -97,7 +97,7 @@ class Batches:
         place, batch = number % self._lot_size, self._settings.training.batch
         if (key := (number - place, self._sampler.version)) not in self._lot:
             self._lot.clear()
-            self._lot[key] = self._make_lot(key)
+            self._lot[key] = self._make_lot(number - place)
         (raw, targets), part = self._lot[key], slice(place * batch, (place + 1) * batch)
         return raw[part], targets.of(part)
 
@@ -107,33 +107,38 @@ class Batches:
         raw, codes = self._sampler.cache.read_all(places)
         return raw.reshape(len(raw), -1, *crop), codes.reshape(-1, *crop), rng
 
+    def crops_on_device(self, number: int, count: int = 1) -> tuple[Tensor, Tensor, np.random.Generator]:
+        """What `crops` gives: cut on the device if the data is there, and read ahead if it does not fit in memory."""
+        version, overflows = self._sampler.version, self._sampler.cache.overflows
+        if self.resident and not overflows:
+            (places, rng), crop = self._places(number, count), self.augmenter.crop
+            raw, codes = self.resident.read(places)
+            return raw.view(len(raw), -1, *crop), codes.view(-1, *crop), rng
+        ready, self.resident = self._ahead.pop((number, version), None), None
+        raw_crops, code_crops, rng = ready.result() if ready else self.crops(number, count)
+        if overflows:
+            self._ahead = {(number + count, version): self._reader.submit(self.crops, number + count, count)}
+        return to_device(raw_crops, self._device), to_device(code_crops, self._device), rng
+
+    def augmented(self, raw: Tensor, codes: Tensor, rng: np.random.Generator) -> tuple[Tensor, Tensor]:
+        """Patches from crops, with the raw laid out in memory as the network takes it."""
+        patches, codes = self.augmenter(raw, codes, rng)
+        return patches.contiguous(memory_format=memory_format(self._device, self._settings.ndim)), codes
+
     def close(self) -> None:
         self._reader.shutdown(cancel_futures=True)
 
     def _places(self, number: int, count: int) -> tuple[list[BlockKey], np.random.Generator]:
         options, crop = self._settings.training, self.augmenter.crop
-        rng, patches = np.random.default_rng([options.seed, number]), range(count * options.batch)
-        return [self._sampler.choose(rng, options.patch, crop, options.min_labelled) for _ in patches], rng
+        rng = np.random.default_rng([options.seed, number])
+        return [self._sampler.choose(rng, options.patch, crop) for _ in range(count * options.batch)], rng
 
-    def _make_lot(self, key: _LotKey) -> tuple[Tensor, Targets]:
+    def _make_lot(self, first: int) -> tuple[Tensor, Targets]:
         with self._profile.between_steps("reading"):
-            raw, codes, rng = self._crops_on_device(key)
+            crops = self.crops_on_device(first, self._lot_size)
         with self._profile.between_steps("augmentation"):
-            patches, labels = self.augmenter(raw, codes, rng)
-            patches = patches.contiguous(memory_format=memory_format(self._device, self._settings.ndim))
+            patches, codes = self.augmented(*crops)
         with self._profile.between_steps("targets"):
             return patches, make_targets(
-                labels, self._settings, self._voxel_size, sparse=self._sparse, descriptor_step=DESCRIPTOR_STEP
+                codes, self._settings, self._voxel_size, sparse=self._sparse, descriptor_step=DESCRIPTOR_STEP
             )
-
-    def _crops_on_device(self, key: _LotKey) -> tuple[Tensor, Tensor, np.random.Generator]:
-        (number, version), count, overflows = key, self._lot_size, self._sampler.cache.overflows
-        if self.resident and not overflows:
-            (places, rng), crop = self._places(number, count), self.augmenter.crop
-            raw, codes = self.resident.read(places)
-            return raw.view(len(raw), -1, *crop), codes.view(-1, *crop), rng
-        ready, self.resident = self._ahead.pop(key, None), None
-        raw_crops, code_crops, rng = ready.result() if ready else self.crops(number, count)
-        if overflows:
-            self._ahead = {(number + count, version): self._reader.submit(self.crops, number + count, count)}
-        return to_device(raw_crops, self._device), to_device(code_crops, self._device), rng

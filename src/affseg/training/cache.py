@@ -3,14 +3,18 @@
 import threading
 from collections import OrderedDict
 from collections.abc import Iterable, Sequence
+from zlib import crc32
 
 import numpy as np
 
+from affseg.annotation.paint_cache import PaintCache
 from affseg.annotation.pair import Pair
 from affseg.annotation.survey import BlockKey, block_grid
+from affseg.errors import InputError
 from affseg.geometry import Box
 from affseg.inference.normalise import NormalisedImage
 from affseg.ops.codes import HIDDEN, UNFINISHED
+from affseg.store.image import Raster
 
 MEMORY_BUDGET = 2**30
 
@@ -25,10 +29,12 @@ class BlockCache:
         self._held: dict[tuple[int, int], set[Box]] = {}
         self._blocks: OrderedDict[BlockKey, tuple[np.ndarray, np.ndarray, np.ndarray | None]] = OrderedDict()
         self._unfinished: set[BlockKey] = set()
+        self._checksums: dict[tuple[Raster, BlockKey], int] = {}
         self._bytes = 0
         self._lock = threading.RLock()
         #: Whether blocks have had to be dropped, so that reading ahead pays.
         self.overflows = False
+        #: Grows whenever any block's codes may have changed.
         self.edits = 0
 
     def read(self, number: int, sample: int, box: Box) -> tuple[np.ndarray, np.ndarray]:
@@ -82,6 +88,7 @@ class BlockCache:
         with self._lock:
             if key not in self._blocks:
                 raw, valid = self.raws[number].read(cell & self.pairs[number].raw.box, sample)
+                self._check_unchanged(self.pairs[number].raw, key, raw)
                 self._blocks[key] = raw, valid, None
                 self._bytes += _footprint(raw)
                 while self._bytes > MEMORY_BUDGET and len(self._blocks) > 1:
@@ -92,6 +99,7 @@ class BlockCache:
             if codes is None:
                 box = Box.at(cell.start, valid.shape)
                 codes = self.pairs[number].read_codes(box, sample)
+                self._check_unchanged(self.pairs[number].labels, key, codes)
                 codes[~valid] = HIDDEN
                 if codes.max() == UNFINISHED:
                     self._unfinished.add(key)
@@ -99,6 +107,16 @@ class BlockCache:
                     codes[(held & box).within(box)] = HIDDEN
                 self._blocks[key] = raw, valid, codes
             return raw, codes
+
+    def _check_unchanged(self, raster: Raster, key: BlockKey, values: np.ndarray) -> None:
+        """A zarr that is being deleted loses its chunks one by one, and those read as zeros without any error."""
+        if raster.source.path and not isinstance(raster.stored.array, PaintCache):
+            checksum = crc32(np.ascontiguousarray(values).data)
+            if self._checksums.setdefault((raster, key), checksum) != checksum:
+                raise InputError(
+                    f"{raster.name} has changed since training began: some of it was deleted or overwritten. "
+                    "See that it is complete, and train again."
+                )
 
 
 def mirrored(positions: np.ndarray, low: np.ndarray | int, high: np.ndarray | int) -> np.ndarray:

@@ -1,14 +1,23 @@
 """Checkpoints: all that is needed to go on training, optimiser included."""
 
+import contextlib
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+import torch
 from torch import Tensor
 
 from affseg.errors import InputError
-from affseg.network.model import ModelInfo, parse_info, read_tensors, unusable, write_tensors
+from affseg.network.model import Model, ModelInfo, check_weights, load_any_model, parse_info
+from affseg.network.tensor_files import read_tensors, write_tensors
 from affseg.progress import Watcher
-from affseg.store.project import HeldBackRecord, Record
+from affseg.store.curves import CurvePoint, read_curves
+from affseg.store.paths import listing
+from affseg.store.project import HeldBackRecord, Project
+from affseg.store.records import NewerFormat, Record, parse_record
+
+_WAYS_OUT = "Restore the project from a backup, start training over, or use a new project."
 
 
 class Standing(Record):
@@ -44,6 +53,14 @@ class Checkpoint:
     class_cells: HeldBackRecord | None = None
 
 
+class _Progress(Record):
+    """What a checkpoint's file says beside its `model`."""
+
+    seconds: float
+    standing: Standing
+    class_cells: HeldBackRecord | None = None
+
+
 def write_checkpoint(folder: Path, checkpoint: Checkpoint) -> None:
     metadata = {
         "model": checkpoint.info.model_dump(mode="json"),
@@ -51,41 +68,104 @@ def write_checkpoint(folder: Path, checkpoint: Checkpoint) -> None:
         "standing": checkpoint.standing.model_dump(),
         "class_cells": checkpoint.class_cells and checkpoint.class_cells.model_dump(),
     }
-    write_tensors(folder / f"step-{checkpoint.info.step:08d}.safetensors", checkpoint.tensors, metadata)
+    write_tensors(folder / _file_name(checkpoint), checkpoint.tensors, metadata)
     for old in _newest_first(folder)[checkpoint.info.settings.training.keep_checkpoints :]:
-        old.unlink()
+        # Windows refuses while another program reads it, and then it goes with the next.
+        with contextlib.suppress(OSError):
+            old.unlink()
 
 
 def last_checkpoint(folder: Path, watcher: Watcher) -> Checkpoint | None:
-    """The newest checkpoint that can be read. Damaged ones after it are set aside."""
-    damaged: dict[Path, InputError] = {}
+    """The newest checkpoint that can be read, if there are any. Damaged ones after it are set aside."""
+    checkpoint, damaged = _newest_sound(folder)
+    if checkpoint:
+        _set_aside(damaged, _file_name(checkpoint), watcher)
+    elif damaged:
+        raise InputError(f"No checkpoint in {folder} can be used: they are damaged. {_WAYS_OUT}")
+    return checkpoint
+
+
+def checkpoint_to_resume(project: Project, watcher: Watcher) -> Checkpoint | None:
+    """The last checkpoint, or failing that the project's model. None if it has never been trained."""
+    (checkpoint, damaged), model = _newest_sound(project.checkpoints), saved_model(project)
+    curve = read_curves(project.curves_path)
+    if checkpoint:
+        source = _file_name(checkpoint)
+    elif model:
+        checkpoint, source = _without_optimiser(model, curve), f"the saved model, of step {model.info.step}"
+    elif damaged or project.model_path.exists():
+        raise InputError(f"The model and the checkpoints of {project.folder} are all damaged or missing. {_WAYS_OUT}")
+    else:
+        return None
+    if damaged:
+        _set_aside(damaged, source, watcher)
+    elif not _newest_first(project.checkpoints):
+        watcher.notice(f"The checkpoints are missing, so training goes on from {source}.")
+    elif curve and (reached := curve[-1].step) > checkpoint.info.step:
+        watcher.notice(
+            f"Training had reached step {reached}, of which there is no checkpoint. It goes on from {source}."
+        )
+    return checkpoint
+
+
+def saved_model(project: Project) -> Model | None:
+    """On the CPU. None if it is missing or damaged."""
+    try:
+        return load_any_model(project.model_path, torch.device("cpu"))
+    except NewerFormat:
+        raise
+    except InputError:
+        return None
+
+
+def join_parts(parts: Mapping[str, Mapping[str, Tensor]]) -> dict[str, Tensor]:
+    """The tensors of a checkpoint: those of the `network`, of its `averaged` weights, and of the optimiser."""
+    return {f"{part}.{name}": tensor for part, tensors in parts.items() for name, tensor in tensors.items()}
+
+
+def part_of(tensors: Mapping[str, Tensor], part: str) -> dict[str, Tensor]:
+    return {name.partition(".")[2]: tensor for name, tensor in tensors.items() if name.partition(".")[0] == part}
+
+
+def _newest_sound(folder: Path) -> tuple[Checkpoint | None, list[Path]]:
+    """The newest that can be read, and the damaged ones after it."""
+    damaged: list[Path] = []
     for path in _newest_first(folder):
         try:
-            checkpoint = _read(path)
-        except InputError as error:
-            damaged[path] = error
-            continue
-        for skipped in damaged:
-            watcher.notice(f"The checkpoint {skipped.name} is damaged, so training goes on from {path.name}.")
-            skipped.replace(skipped.with_suffix(".damaged"))
-        return checkpoint
+            return _read(path), damaged
+        except NewerFormat:
+            raise
+        except InputError:
+            damaged.append(path)
+    return None, damaged
+
+
+def _without_optimiser(model: Model, curve: Sequence[CurvePoint]) -> Checkpoint:
+    weights = model.network.state_dict()
+    seconds = max((point.seconds for point in curve if point.step <= model.info.step), default=0.0)
+    return Checkpoint(model.info, seconds, Standing(), join_parts({"network": weights, "averaged": weights}))
+
+
+def _file_name(checkpoint: Checkpoint) -> str:
+    return f"step-{checkpoint.info.step:08d}.safetensors"
+
+
+def _set_aside(damaged: Sequence[Path], instead: str, watcher: Watcher) -> None:
     if damaged:
-        raise InputError(
-            f"No checkpoint in {folder} can be used: they are damaged, or were made by a newer napari-affseg. "
-            "Restore them from a backup, upgrade, or delete that folder to train from the start."
-        ) from next(iter(damaged.values()))
-    return None
+        names = listing([path.name for path in damaged])
+        subject = f"The checkpoints {names} are" if len(damaged) > 1 else f"The checkpoint {names} is"
+        watcher.notice(f"{subject} damaged, so training goes on from {instead}.")
+    for path in damaged:
+        path.replace(path.with_suffix(".damaged"))
 
 
 def _read(path: Path) -> Checkpoint:
-    tensors, metadata = read_tensors(path)
-    try:
-        standing = Standing.model_validate(metadata["standing"])
-        cells = HeldBackRecord.model_validate(metadata["class_cells"]) if metadata.get("class_cells") else None
-        return Checkpoint(parse_info(metadata["model"]), float(metadata["seconds"]), standing, tensors, cells)
-    except (KeyError, ValueError) as error:
-        raise unusable(path, error) from error
+    tensors, facts = read_tensors(path, lambda facts: parse_info(facts.get("model"), path))
+    info, progress = parse_info(facts.pop("model"), path), parse_record(facts, path, _Progress)
+    for part in ("network", "averaged"):
+        check_weights(part_of(tensors, part), info, path)
+    return Checkpoint(info, progress.seconds, progress.standing, tensors, progress.class_cells)
 
 
 def _newest_first(folder: Path) -> list[Path]:
-    return sorted(folder.glob("step-*.safetensors"), reverse=True)
+    return sorted(folder.glob(f"step-{'[0-9]' * 8}.safetensors"), reverse=True)

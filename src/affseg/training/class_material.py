@@ -88,7 +88,9 @@ class ClassMaterial:
         return Confusion.count(names, np.concatenate(marked), np.concatenate(predicted))
 
     def _new_sampler(self) -> Sampler:
-        return Sampler(BlockCache(self._marks, self._settings.data.percentiles), Spots(np.empty(0), np.empty(0)))
+        cache = BlockCache(self._marks, self._settings.data.percentiles)
+        # A click marks next to nothing of a patch.
+        return Sampler(cache, Spots(np.empty(0), np.empty(0)), least_known=0)
 
     def _boxes(self, cells: Iterable[Shape]) -> list[BlockKey]:
         return list(held_boxes(self.held_back.model_copy(update={"held": tuple(cells)})))

@@ -74,6 +74,8 @@ class LabelsRead(Event):
 
     objects: int
     held_back: tuple[BlockKey, ...]
+    #: Whether too little background is marked for the objects to lie on one.
+    objects_fill: bool
 
 
 @dataclass(frozen=True)

@@ -8,10 +8,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from affseg.network.devices import memory_format, to_device
+from affseg.network.devices import to_device
 from affseg.network.losses import Targets, class_loss, total_loss
 from affseg.network.unet import UNet
-from affseg.settings.choices import apply
 from affseg.settings.schema import Settings
 from affseg.training.batches import Batches
 from affseg.training.profile import Profile
@@ -37,13 +36,11 @@ class Objective(ABC):
 
     def _crops(self, number: int) -> tuple[Tensor, Tensor, np.random.Generator]:
         with self.profile.part("reading"):
-            raw, codes, rng = self.batches.crops(number)
-            return to_device(raw, self.device), to_device(codes, self.device), rng
+            return self.batches.crops_on_device(number)
 
     def _augmented(self, raw: Tensor, codes: Tensor, rng: np.random.Generator) -> tuple[Tensor, Tensor]:
         with self.profile.part("augmentation"):
-            patches, codes = self.batches.augmenter(raw, codes, rng)
-            return patches.contiguous(memory_format=memory_format(self.device, self.settings.ndim)), codes
+            return self.batches.augmented(raw, codes, rng)
 
 
 class Affinities(Objective):
@@ -64,8 +61,7 @@ class Classes(Objective):
         self, sampler: Sampler, places: np.ndarray, settings: Settings, device: torch.device, profile: Profile
     ) -> None:
         """`places` gives, for each code from 0 on, the head's output that stands for it, or -1."""
-        # A click marks next to nothing of a patch.
-        super().__init__(sampler, apply(settings, {"training.min_labelled": 0}), device, profile)
+        super().__init__(sampler, settings, device, profile)
         self._places = to_device(places, device)
 
     def get(self, number: int) -> tuple[Tensor, Tensor]:

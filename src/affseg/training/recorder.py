@@ -2,40 +2,80 @@
 
 import contextlib
 import importlib.util
-import math
-from typing import Any
+import time
+from pathlib import Path
 
 from affseg.store.curves import CurvePoint, append_point, rewind_curves
 from affseg.store.project import Project
+from affseg.training.thinning import adds_detail, is_scored
 
 
 class Recorder:
+    """Writes the points that add detail, and on closing the last ones."""
+
     def __init__(self, project: Project, step: int) -> None:
         self._path = project.curves_path
         rewind_curves(self._path, step)
-        self._unwritten: list[CurvePoint] = []
-        self._board: Any = None
-        if importlib.util.find_spec("tensorboard"):
-            from torch.utils.tensorboard import SummaryWriter
-
-            self._board = SummaryWriter(str(project.tensorboard), purge_step=step + 1)
+        #: The last that was written, with scores and without.
+        self._written: dict[bool, CurvePoint] = {}
+        #: Likewise, the last that was left out since anything was written.
+        self._left_out: dict[bool, CurvePoint] = {}
+        self._waiting: list[CurvePoint] = []
+        self._board = _Board(project.tensorboard, step) if importlib.util.find_spec("tensorboard") else None
 
     def add(self, point: CurvePoint) -> None:
-        self._unwritten.append(point)
-        self._write()
-        if self._board:
-            # A point with scores repeats the loss of the one before it.
-            for name in ("loss", "learning_rate") if math.isnan(point.voi) else ("ap50", "voi"):
-                self._board.add_scalar(name, getattr(point, name), point.step)
+        if adds_detail(point, self._written.get(is_scored(point))):
+            self._left_out.clear()
+            self._write(point)
+        else:
+            self._left_out[is_scored(point)] = point
 
     def close(self) -> None:
-        self._write()
-        if self._board:
-            self._board.close()
+        for point in sorted(self._left_out.values(), key=lambda point: (point.step, is_scored(point))):
+            self._write(point)
+        self._append_rows()
 
-    def _write(self) -> None:
-        # On Windows, a spreadsheet that shows the file locks it. The rows wait until it lets go.
-        with contextlib.suppress(PermissionError):
-            while self._unwritten:
-                append_point(self._path, self._unwritten[0])
-                del self._unwritten[0]
+    def _write(self, point: CurvePoint) -> None:
+        self._written[is_scored(point)] = point
+        self._waiting.append(point)
+        self._append_rows()
+        if self._board:
+            self._board.add(point)
+
+    def _append_rows(self) -> None:
+        # The rows wait while the disk is full, or while on Windows a spreadsheet that shows the file locks it.
+        with contextlib.suppress(OSError):
+            while self._waiting:
+                append_point(self._path, self._waiting[0])
+                del self._waiting[0]
+
+
+class _Board:
+    """A file of events for TensorBoard. Its own writer has a thread, which ends in a traceback on a full disk."""
+
+    def __init__(self, folder: Path, step: int) -> None:
+        self._path = folder / f"events.out.tfevents.{time.time():.6f}.affseg"
+        self._has_failed = False
+        self._append(file_version="brain.Event:2")
+        # This hides what earlier files hold of later steps, which were never saved.
+        self._append(step=step + 1, session_log={"status": "START"})
+
+    def add(self, point: CurvePoint) -> None:
+        # A point with scores repeats the loss of the one before it.
+        names = ("ap50", "voi") if is_scored(point) else ("loss", "learning_rate")
+        values = [{"tag": name, "simple_value": getattr(point, name)} for name in names]
+        self._append(step=point.step, summary={"value": values})
+
+    def _append(self, **fields: object) -> None:
+        from tensorboard.compat.proto.event_pb2 import Event
+        from tensorboard.summary.writer.record_writer import RecordWriter
+
+        # Nothing can be read beyond a record that was cut short.
+        if self._has_failed:
+            return
+        try:
+            self._path.parent.mkdir(exist_ok=True)
+            with self._path.open("ab") as file:
+                RecordWriter(file).write(Event(wall_time=time.time(), **fields).SerializeToString())
+        except OSError:
+            self._has_failed = True

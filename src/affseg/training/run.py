@@ -9,7 +9,7 @@ from collections.abc import Iterator
 import torch
 
 from affseg.annotation.survey import BlockKey
-from affseg.errors import TrainingError
+from affseg.errors import InputError, TrainingError, is_out_of_memory
 from affseg.network.model import Model
 from affseg.progress import Watcher
 from affseg.store.curves import CurvePoint
@@ -23,6 +23,8 @@ from affseg.training.trainer import Trainer
 _REPORT_SECONDS = 0.5
 _CHECKPOINT_SECONDS = 30.0
 _FIRST_SNAPSHOT_SECONDS = 2.0
+#: After this share of a budget the weights are not judged, since that follows at its end anyway.
+_LAST_JUDGED_AT = 0.8
 
 
 class _Stopwatch:
@@ -60,7 +62,8 @@ class Run(ABC):
         self.is_annotating = False
         self._point = CurvePoint(trainer.steps, self._earlier_seconds, math.nan, 0.0)
         self._losses: list[torch.Tensor] = []
-        self._recent_losses: list[float] = []
+        #: The sum of the losses since the weights were last judged, and the number of those steps.
+        self._recent_loss, self._recent_steps = 0.0, 0
         self._checkpoint_due, self._snapshot_due = _CHECKPOINT_SECONDS, _FIRST_SNAPSHOT_SECONDS
         self._recorder = Recorder(project, trainer.steps)
         #: Snapshots are taken at the labels nearest to this, such as the user's view.
@@ -72,8 +75,7 @@ class Run(ABC):
         self._clock.tick()
         if self._total_seconds - self._point.seconds >= _REPORT_SECONDS:
             self._report()
-        # The last validation follows at the end anyway.
-        if (self._budget_used or 0) < 0.8 and self.trainer.steps >= self._judging_due():
+        if (self._budget_used or 0) < _LAST_JUDGED_AT and self.trainer.steps >= self._judging_due():
             with self.trainer.profile.between_steps("validation"):
                 self._judge()
         with self.trainer.profile.between_steps("saving and snapshots"):
@@ -113,21 +115,29 @@ class Run(ABC):
         model = self.trainer.freeze()
         write_checkpoint(self.project.checkpoints, self._checkpoint(model))
         self._saved_step, self._checkpoint_due = self.trainer.steps, self._clock.seconds + _CHECKPOINT_SECONDS
-        if self._is_latest_best:
+        if self._is_latest_best or not self.project.model_path.exists():
             model.save(self.project.model_path)
 
     @abstractmethod
-    def finish(self) -> Model: ...
+    def finish(self) -> Model:
+        """Save, and return the model that the project keeps."""
 
     @contextlib.contextmanager
     def kept_safe(self) -> Iterator[None]:
         """Around the whole run. Whatever goes wrong, what has been learned is kept if it can be."""
         try:
             yield
-        except BaseException:
+        except BaseException as error:
             # It is the first error that is told.
             with contextlib.suppress(Exception):
                 self.save()
+            if isinstance(error, InputError):
+                raise InputError(f"{error} {self._describe_saved()}") from error
+            if is_out_of_memory(error):
+                raise TrainingError(
+                    f"Training stopped because memory ran out. {self._describe_saved()} "
+                    "Close other programs, and train again."
+                ) from error
             raise
         finally:
             self._recorder.close()
@@ -156,35 +166,39 @@ class Run(ABC):
     def _budget_used(self) -> float | None:
         return self._budget.used(self._clock.seconds, self.trainer.steps - self._first_step)
 
+    def _describe_saved(self) -> str:
+        return f"The checkpoint of step {self._saved_step} is kept." if self._saved_step else "Nothing was saved."
+
     def _checkpoint(self, model: Model) -> Checkpoint:
         return Checkpoint(model.info, self._total_seconds, self._standing, self.trainer.state())
 
     def _quality_of_loss(self) -> float:
         """Since the weights were last judged. Higher is better."""
         self._report()
-        return -sum(self._recent_losses) / max(len(self._recent_losses), 1)
+        return -self._recent_loss / max(self._recent_steps, 1)
 
     def _note_quality(self, quality: float) -> None:
-        if self._recent_losses:
+        if self._recent_steps:
             self._standing = self._standing.after(quality, self.trainer.settings.validation.min_change)
-        self._recent_losses, self._judged_step = [], self.trainer.steps
+        self._recent_loss, self._recent_steps, self._judged_step = 0.0, 0, self.trainer.steps
 
     def _report(self) -> None:
         if not self._losses:
             return
         loss, steps = float(torch.stack(self._losses).mean()), len(self._losses)
         self._losses.clear()
-        if not (math.isfinite(loss) and self.trainer.is_finite()):
+        if not math.isfinite(loss) or self.trainer.has_exploded():
             self._has_diverged = True
-            kept = f"The checkpoint of step {self._saved_step} is kept" if self._saved_step else "Nothing was saved"
+            cause = "the weights grew without bound" if math.isfinite(loss) else "the loss became NaN or infinite"
             raise TrainingError(
-                f"Training stopped because the loss became NaN or infinite by step {self.trainer.steps}. {kept}. "
-                "Lower the learning rate (training.learning_rate), and train again."
+                f"Training stopped because {cause} by step {self.trainer.steps}. "
+                f"{self._describe_saved()} Lower the learning rate (training.learning_rate), and train again."
             )
         point = CurvePoint(self.trainer.steps, self._total_seconds, loss, self.trainer.learning_rate)
         rate, used = steps / max(point.seconds - self._point.seconds, 1e-6), self._budget_used
         self._point = point
-        self._recent_losses += [loss] * steps
+        self._recent_loss += loss * steps
+        self._recent_steps += steps
         self._recorder.add(point)
         seconds_left = self._clock.seconds * max(1 / used - 1, 0) if used else None
         self._watcher.report(Stepped(point, rate, used, seconds_left, self.trainer.profile.milliseconds()))

@@ -15,6 +15,8 @@ from affseg.training.cache import BlockCache
 _BACKGROUND_SHARE = 0.1
 #: The share of patches that are drawn where the user has just painted.
 _FRESH_SHARE = 0.35
+#: A patch of which less than this share is known is mostly drawn again.
+_LEAST_KNOWN = 0.05
 _TRIES = 8
 
 
@@ -37,12 +39,13 @@ class Spots:
         return Spots(self.rows[chosen], np.arange(1.0, chosen.sum() + 1)) if chosen.any() else None
 
 
-def find_spots(survey: Survey, held_back: HeldBackRecord | None) -> Spots:
+def find_spots(survey: Survey, held_back: HeldBackRecord) -> Spots:
+    """Every labelled spot outside the held-back cells."""
     rows, objects, background = [], [], []
-    held = set(held_back.held if held_back else ())
+    held = set(held_back.held)
     for (pair, sample, _), block in sorted(survey.blocks.items(), key=lambda item: item[0]):
         usable = np.ones(len(block.spots), bool)
-        if held_back and held:
+        if held:
             cells, inverse = np.unique(block.spots // held_back.cell, axis=0, return_inverse=True)
             usable = np.array([(pair, sample, *cell) not in held for cell in cells.tolist()])[inverse]
         rows.append(np.column_stack([np.full((usable.sum(), 2), (pair, sample)), block.spots[usable]]))
@@ -57,8 +60,10 @@ def find_spots(survey: Survey, held_back: HeldBackRecord | None) -> Spots:
 
 
 class Sampler:
-    def __init__(self, cache: BlockCache, spots: Spots) -> None:
-        self.cache, self.spots = cache, spots
+    """Chooses where the crops are read from its `cache`."""
+
+    def __init__(self, cache: BlockCache, spots: Spots, least_known: float = _LEAST_KNOWN) -> None:
+        self.cache, self.spots, self._least_known = cache, spots, least_known
         self._fresh: Spots | None = None
         self._changes = 0
 
@@ -72,16 +77,15 @@ class Sampler:
         self._fresh = self.spots.near(places)
         self._changes += 1
 
-    def choose(self, rng: np.random.Generator, patch: Shape, crop: Shape, min_labelled: float) -> BlockKey:
+    def choose(self, rng: np.random.Generator, patch: Shape, crop: Shape) -> BlockKey:
         """The pair, sample and box of a crop around a patch. A 2D patch of a volume lies in one plane.
 
-        A patch of which less than `min_labelled` is known is mostly drawn again; not always, or a small object on
-        its own would never be learned.
+        A near-empty patch is mostly drawn again; not always, or a small object on its own would never be learned.
         """
         fresh = self._fresh if self._fresh and rng.random() < _FRESH_SHARE else None
         for _ in range(_TRIES):
             number, sample, box = self._place(rng, patch, fresh or self.spots)
-            if fresh or self.cache.known_share(number, sample, box) >= min_labelled * rng.random():
+            if fresh or self.cache.known_share(number, sample, box) >= self._least_known * rng.random():
                 break
         margin = [(c - p) // 2 for c, p in zip(crop, patch, strict=True)]
         return number, sample, box.grow([0, *margin][-len(box.shape) :])

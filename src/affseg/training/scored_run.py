@@ -1,21 +1,17 @@
 """A run of training on labels, which may be edited meanwhile and on which its models are scored."""
 
-import contextlib
 import math
 from collections.abc import Collection
 from dataclasses import replace
 
-import torch
-
 from affseg.annotation.survey import BlockKey
-from affseg.errors import InputError
 from affseg.network.model import Model, load_model
 from affseg.progress import Watcher
 from affseg.settings.choices import Choices
 from affseg.settings.defaults import following_fill
 from affseg.store.project import Project
 from affseg.store.snapshots import Snapshot
-from affseg.training.checkpoints import Checkpoint, Standing
+from affseg.training.checkpoints import Checkpoint, Standing, saved_model
 from affseg.training.events import Budget, ClassesScored, LabelsRead, Validated
 from affseg.training.material import Material
 from affseg.training.run import Run
@@ -28,6 +24,8 @@ _FIRST_VALIDATION_STEP = 60
 
 
 class ScoredRun(Run):
+    """The project keeps the model with the best score, or the latest while there is too little to compare on."""
+
     def __init__(
         self,
         project: Project,
@@ -40,8 +38,14 @@ class ScoredRun(Run):
         super().__init__(project, trainer, checkpoint, budget, watcher)
         self.material, self._edited_step = material, 0
         self._standing = Standing(checksum=material.checksum)
-        if checkpoint:
+        if checkpoint and saved_model(project):
             self._take_up_standing(checkpoint)
+        elif checkpoint:
+            trainer.freeze().save(project.model_path)
+            watcher.notice(
+                f"The model {project.model_path.name} was missing or damaged, "
+                f"and has been made again from the checkpoint of step {trainer.steps}."
+            )
 
     def advance(self) -> None:
         self.material.age(self.trainer.steps)
@@ -58,7 +62,7 @@ class ScoredRun(Run):
             # The loss and the watershed were set for the other kind of image.
             self.trainer.change({key: choices.get(key, value) for key, value in following_fill(fills).items()})
         self._begin_afresh()
-        self._watcher.report(LabelsRead(material.objects, material.held_boxes))
+        self._watcher.report(LabelsRead(material.objects, material.held_boxes, material.facts.objects_fill))
         if material.is_empty and not was_empty:
             self._watcher.notice("No object is left to learn from. Training goes on as soon as you paint one.")
 
@@ -82,12 +86,9 @@ class ScoredRun(Run):
         self._standing, self._edited_step = Standing(checksum=self.material.checksum), self.trainer.steps
 
     def _take_up_standing(self, checkpoint: Checkpoint) -> None:
-        """Earlier scores hold if they were made on these labels and in the same way, and their model is still there."""
+        """Earlier scores hold if they were made on these labels and in the same way."""
         then, now, standing = checkpoint.info.settings, self.trainer.settings, checkpoint.standing
-        if (standing.checksum, then.data, then.segment) != (self.material.checksum, now.data, now.segment):
-            return
-        with contextlib.suppress(InputError):
-            load_model(self.project.model_path, torch.device("cpu"))
+        if (standing.checksum, then.data, then.segment) == (self.material.checksum, now.data, now.segment):
             # Whoever trains on after it has levelled off wants more than one step.
             stale = standing.stale if standing.stale < now.validation.patience else 0
             self._standing = standing.model_copy(update={"stale": stale})

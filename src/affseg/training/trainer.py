@@ -2,37 +2,42 @@
 
 import contextlib
 import copy
-import math
 import threading
 from collections.abc import Mapping
 
 import torch
 from torch import Tensor, nn
 
-from affseg.errors import TrainingError
+from affseg.errors import InputError, TrainingError, is_out_of_memory
 from affseg.geometry import format_shape, round_up
 from affseg.network import unet
-from affseg.network.devices import fast_dtype, is_out_of_memory, on_device
+from affseg.network.devices import fast_dtype, on_device
 from affseg.network.model import Model, ModelInfo
 from affseg.network.transfer import Start, transfer
 from affseg.progress import Watcher
 from affseg.settings import layout
-from affseg.settings.choices import apply
-from affseg.settings.schema import Settings, TrainingSettings
+from affseg.settings.choices import Choices, apply
+from affseg.settings.schema import MOST_BATCHES, Settings
+from affseg.training.checkpoints import join_parts, part_of
 from affseg.training.class_material import ClassMaterial
-from affseg.training.muon import Muon
 from affseg.training.objectives import Affinities, Classes, Objective, SummedLoss
+from affseg.training.optimisers import learning_rate, make_optimiser, moments_of, restore_moments
 from affseg.training.pretexts import PRETEXTS
 from affseg.training.profile import Profile
 from affseg.training.sampler import Sampler
 from affseg.training.team import ALONE, Team
 
-_WARM_UP_STEPS = 10
-_FINAL_RATE = 0.01
-_SHORTEST_MEMORY = 200
+#: The model is an average of the weights over about this last share of the steps.
+_AVERAGED_SHARE = 0.1
+#: After an edit, that share is of no more steps than these.
+_STEPS_KEPT_AFTER_EDIT = 200
+#: Weights that learn stay far below this.
+_LARGEST_WEIGHT = 1e4
 
 
 class Trainer:
+    """A network that learns, and the average of its recent weights, which is the model."""
+
     def __init__(
         self, info: ModelInfo, sampler: Sampler, device: torch.device, watcher: Watcher, team: Team = ALONE
     ) -> None:
@@ -92,39 +97,41 @@ class Trainer:
     def change(self, choices: Mapping[str, object]) -> None:
         """Go on with other settings for the data path or the watershed."""
         self.info = self.info.model_copy(update={"settings": apply(self.settings, choices)})
-        self._renew_objectives()
+        # Every validation tunes the watershed, which is no reason to send the data to the device again.
+        if not all(key.startswith("segment.") for key in choices):
+            self._renew_objectives()
 
     def shorten_memory(self) -> None:
         """Average as if training had only just begun, so that the model soon shows what new labels teach."""
-        self._averaged_from = max(self.steps - _SHORTEST_MEMORY, 0)
+        self._averaged_from = max(self.steps - _STEPS_KEPT_AFTER_EDIT, 0)
 
-    def is_finite(self) -> bool:
-        return bool(torch.stack([tensor.sum() for tensor in self._live]).isfinite().all())
+    def has_exploded(self) -> bool:
+        """Whether any weight is NaN, or on its way there."""
+        return not (torch.stack([tensor.abs().max() for tensor in self._live]) < _LARGEST_WEIGHT).all()
 
     def state(self) -> dict[str, Tensor]:
         """All that a checkpoint needs, with flat names."""
-        tensors = {f"network.{name}": tensor for name, tensor in self.network.state_dict().items()}
-        tensors |= {f"averaged.{name}": tensor for name, tensor in self._averaged.state_dict().items()}
-        for index, moments in self._optimiser.state_dict()["state"].items():
-            tensors |= {f"{self.settings.training.optimiser}.{index}.{key}": value for key, value in moments.items()}
-        return tensors
+        return join_parts(
+            {
+                "network": self.network.state_dict(),
+                "averaged": self._averaged.state_dict(),
+                self.settings.training.optimiser: moments_of(self._optimiser),
+            }
+        )
 
     def restore(self, tensors: Mapping[str, Tensor], steps: int) -> None:
         """Go on from a `state`. If another kind of optimiser made it, this one starts afresh."""
-
-        def part(prefix: str) -> dict[str, Tensor]:
-            return {name.partition(".")[2]: t for name, t in tensors.items() if name.partition(".")[0] == prefix}
-
-        self.network.load_state_dict(part("network"))
-        self._averaged.load_state_dict(part("averaged"))
-        parameters = [parameter for group in self._optimiser.param_groups for parameter in group["params"]]
-        state = self._optimiser.state_dict()
-        for name, tensor in part(self.settings.training.optimiser).items():
-            index, _, key = name.partition(".")
-            # Fused optimisers pair moments with weights by their place in memory, so the layouts must agree.
-            laid_out = torch.empty_like(parameters[int(index)]).copy_(tensor) if tensor.ndim else tensor
-            state["state"].setdefault(int(index), {})[key] = laid_out
-        self._optimiser.load_state_dict(state)
+        try:
+            self.network.load_state_dict(part_of(tensors, "network"))
+            self._averaged.load_state_dict(part_of(tensors, "averaged"))
+            restore_moments(self._optimiser, part_of(tensors, self.settings.training.optimiser))
+        except (RuntimeError, ValueError, LookupError) as error:
+            if is_out_of_memory(error):
+                raise
+            raise InputError(
+                f"The checkpoint of step {steps} does not fit the network that it describes. "
+                "Delete it from the project's checkpoints, or start training over."
+            ) from error
         self.steps = steps
 
     def close(self) -> None:
@@ -138,7 +145,7 @@ class Trainer:
             self.network.freeze_encoder()
         self._averaged = copy.deepcopy(self.network).requires_grad_(False)
         self._live, self._mean = (list(network.state_dict().values()) for network in (self.network, self._averaged))
-        self._optimiser = _make_optimiser(self.network, settings.training, self.device)
+        self._optimiser = make_optimiser(self.network, settings.training, self.device)
         # Made at the first step, which all processes of a team reach together.
         self._loss: nn.Module | None = None
 
@@ -160,7 +167,7 @@ class Trainer:
         with self.profile.part("update"), self._averaging:
             self._scaler.step(self._optimiser)
             self._scaler.update()
-            memory = self.settings.training.averaging * (self.steps - self._averaged_from)
+            memory = _AVERAGED_SHARE * (self.steps - self._averaged_from)
             torch._foreach_lerp_(self._mean, self._live, 1 / (1 + memory))
             self.steps += 1
         return loss
@@ -194,52 +201,22 @@ class Trainer:
         if self._team.size > 1:
             # The others are waiting for this step's gradients, and cannot be told to begin it again.
             raise TrainingError("The device ran out of memory. Lower training.batch or training.patch, and go on.")
-        options = self.settings.training
-        if options.batch > 1:
-            batch = options.batch // 2
-            self.change({"training.batch": batch, "training.accumulate": min(2 * options.accumulate, 256)})
-            self._watcher.notice(f"The device ran out of memory, so training goes on with batches of {batch}.")
-            return
-        limits = zip(
-            options.patch, layout.stride(self.settings.network), layout.smallest_patch(self.settings), strict=True
+        choices, what = _needing_less_memory(self.settings)
+        self.change(choices)
+        self._watcher.notice(f"The device ran out of memory, so training goes on with {what}.")
+
+
+def _needing_less_memory(settings: Settings) -> tuple[Choices, str]:
+    """Half the batch, twice as often; or at last a smaller patch. With the words for it."""
+    options = settings.training
+    if batch := options.batch // 2:
+        accumulate = min(2 * options.accumulate, MOST_BATCHES)
+        return {"training.batch": batch, "training.accumulate": accumulate}, f"batches of {batch}"
+    limits = zip(options.patch, layout.stride(settings.network), layout.smallest_patch(settings), strict=True)
+    patch = tuple(max(round_up(size / 2, multiple), least) for size, multiple, least in limits)
+    if patch == options.patch:
+        raise TrainingError(
+            "The device ran out of memory even for the smallest patch. "
+            "Close other programs, choose a narrower network, or train on the CPU."
         )
-        patch = tuple(max(round_up(size / 2, multiple), least) for size, multiple, least in limits)
-        if patch == options.patch:
-            raise TrainingError(
-                "The device ran out of memory even for the smallest patch. "
-                "Close other programs, choose a narrower network, or train on the CPU."
-            )
-        self.change({"training.patch": patch})
-        self._watcher.notice(
-            f"The device ran out of memory, so training goes on with patches of {format_shape(patch)}."
-        )
-
-
-def learning_rate(options: TrainingSettings, step: int, budget_used: float | None, *, is_timed: bool = False) -> float:
-    """The rate at `step`. `budget_used` runs from 0 to 1, and is None for training without an end.
-
-    Only a budget that `is_timed` cools down, so that a number of steps gives the same weights in one run as in two.
-    """
-    along = min(step / options.decay_steps if budget_used is None else budget_used, 1.0)
-    factor = {
-        "constant": min(max((1 - along) / options.cooldown, _FINAL_RATE), 1) if is_timed and options.cooldown else 1,
-        "cosine": _FINAL_RATE + (1 - _FINAL_RATE) * (1 + math.cos(math.pi * along)) / 2,
-        "exponential": _FINAL_RATE**along,
-    }[options.schedule]
-    return options.learning_rate * factor * min((step + 1) / _WARM_UP_STEPS, 1.0)
-
-
-def _make_optimiser(network: unet.UNet, options: TrainingSettings, device: torch.device) -> torch.optim.Optimizer:
-    parameters, decay, fused = network.parameters(), options.weight_decay, device.type in ("cpu", "cuda")
-    if options.optimiser == "muon":
-        kernels = network.hidden_kernels()
-        others = [parameter for parameter in parameters if all(parameter is not kernel for kernel in kernels)]
-        return Muon(kernels, others, decay, fused)
-    if options.optimiser == "adamw":
-        return torch.optim.AdamW(parameters, betas=(0.9, 0.99), weight_decay=decay, fused=fused)
-    # The others add the decay to the gradient, where it acts far more strongly than in AdamW.
-    decay *= options.learning_rate
-    if options.optimiser == "sgd":
-        return torch.optim.SGD(parameters, momentum=0.9, nesterov=True, weight_decay=decay)
-    kind = torch.optim.Adam if options.optimiser == "adam" else torch.optim.RAdam
-    return kind(parameters, betas=(0.9, 0.99), weight_decay=decay)
+    return {"training.patch": patch}, f"patches of {format_shape(patch)}"

@@ -15,7 +15,7 @@ from affseg.settings.schema import Settings
 from affseg.store.image import Image
 from affseg.store.pretrained import pretraining_of
 from affseg.store.project import Project
-from affseg.training.checkpoints import Checkpoint, last_checkpoint
+from affseg.training.checkpoints import Checkpoint, checkpoint_to_resume
 from affseg.training.events import Budget, Finished, Started
 from affseg.training.pretraining import PretrainingRun, raw_sampler
 from affseg.training.trainer import Trainer
@@ -39,13 +39,13 @@ def pretrain_project(
     watcher, device = Watcher(report, control.token), choose_device(device_name)
     choices = choices | {"training.freeze_encoder": False}
     with training_lock(project):
-        if any(project.checkpoints.glob("step-*")):
+        if project.model_path.exists() or any(project.checkpoints.glob("step-*")):
             raise InputError(
                 f"{project.folder} has been trained on labels already, and pretraining comes before that. "
                 "Start training over, or use a new project."
             )
         inner = pretraining_of(project)
-        earlier = last_checkpoint(inner.checkpoints, watcher)
+        earlier = checkpoint_to_resume(inner, watcher)
         checkpoint = earlier if earlier and _goes_on(earlier, raws[0], choices) else None
         info = _model_info(raws, choices, checkpoint, accelerated=device.type != "cpu")
         trainer = Trainer(info, raw_sampler(raws, info.settings, watcher), device, watcher)

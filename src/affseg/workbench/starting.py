@@ -1,4 +1,4 @@
-"""Which weights a project's network starts from, and what the user is told about that."""
+"""Which network a training begins with and which weights it starts from, and what the user is told about that."""
 
 from collections.abc import Iterable
 from pathlib import Path
@@ -8,6 +8,10 @@ import torch
 from affseg.errors import InputError
 from affseg.network.model import ModelInfo, load_any_model
 from affseg.network.transfer import Start, Transfer, layer_of, transfer
+from affseg.settings.choices import Choices
+from affseg.settings.defaults import DataFacts, choose_settings, continue_settings
+from affseg.settings.inheriting import with_shape_of
+from affseg.store.image import Image
 from affseg.store.paths import listing
 from affseg.store.project import Project
 from affseg.workbench.starting_point import starting_point
@@ -17,8 +21,8 @@ def find_start(project: Project, wanted: Path | None, trained: ModelInfo | None)
     """The model at `wanted`, or else the project's own starting point. None for a network that is `trained` already."""
     if wanted is None:
         point = None if trained else starting_point(project)
-        return open_start(point.path, point.name) if point else None
-    start = open_start(wanted.expanduser(), str(wanted))
+        return _open_start(point.path, point.name) if point else None
+    start = _open_start(wanted.expanduser(), str(wanted))
     # The command that began a training, given again, goes on with it.
     is_own = wanted.expanduser().resolve() == project.folder
     if trained and trained.started_from != start.fingerprint and not is_own:
@@ -29,12 +33,40 @@ def find_start(project: Project, wanted: Path | None, trained: ModelInfo | None)
     return None if trained else start
 
 
-def open_start(path: Path, name: str) -> Start:
+def _open_start(path: Path, name: str) -> Start:
     model = load_any_model(path, torch.device("cpu"))
     return Start(name, model.network.state_dict(), model.info)
 
 
-def check_fit(start: Start, info: ModelInfo) -> None:
+def new_network(
+    start: Start | None, raw: Image, facts: DataFacts, choices: Choices, device: torch.device, seconds: float | None
+) -> ModelInfo:
+    """One that suits the data, the device and any time limit, and that the weights of a `start` fit."""
+    choices = with_shape_of(start.info.settings, facts, choices) if start and start.info else choices
+    info = ModelInfo.of(choose_settings(facts, choices, accelerated=device.type != "cpu", seconds=seconds), raw)
+    if start:
+        _check_fit(start, info)
+        return info.model_copy(update={"started_from": start.fingerprint})
+    if info.settings.training.freeze_encoder:
+        raise InputError(
+            "The encoder is to be frozen (training.freeze_encoder), but it has learned nothing yet. "
+            "Start from an earlier model or from pretraining, or turn that setting off."
+        )
+    return info
+
+
+def continued_network(trained: ModelInfo, raw: Image, facts: DataFacts, choices: Choices) -> ModelInfo:
+    """The one that has been `trained`, with the settings that may still change."""
+    if not trained.reads(raw):
+        raise InputError(
+            f"This project's network was trained on {len(trained.voxel_size)}D images with {trained.channels} "
+            f"channel(s), but {raw.name} is {raw.describe()}. Start training over, or use a new project."
+        )
+    info = ModelInfo.of(continue_settings(trained.settings, facts, choices), raw)
+    return info.model_copy(update=trained.model_dump(include={"classes", "started_from"}))
+
+
+def _check_fit(start: Start, info: ModelInfo) -> None:
     if not (taken := transfer(start, info)).copied + taken.adapted:
         raise InputError(
             f"None of the weights of {start.name} fits this network. "

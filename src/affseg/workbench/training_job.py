@@ -7,25 +7,21 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 import torch
-from torch import Tensor
 
 from affseg.annotation.checks import check_labels
 from affseg.annotation.classes import ClassLabels
 from affseg.annotation.painting import Painting
-from affseg.errors import InputError
 from affseg.network.devices import choose_device, describe_device, driver_advice
 from affseg.network.model import Model, ModelInfo
 from affseg.network.transfer import Start, transfer
 from affseg.network.unet import count_parameters
-from affseg.progress import UNWATCHED, Event, Notice, Report, Watcher
+from affseg.progress import Event, Notice, Report, Watcher
 from affseg.settings.choices import Choices
-from affseg.settings.defaults import DataFacts, choose_settings, continue_settings
-from affseg.settings.inheriting import with_shape_of
 from affseg.settings.schema import Settings
 from affseg.store.class_scores import write_class_scores
-from affseg.store.image import Image
-from affseg.store.project import HeldBackRecord, Project
-from affseg.training.checkpoints import Checkpoint, last_checkpoint
+from affseg.store.project import Project
+from affseg.training.briefing import brief_team, follow_writer
+from affseg.training.checkpoints import Checkpoint, checkpoint_to_resume
 from affseg.training.events import Budget, ClassesScored, Finished, LabelsRead, Paused, Started
 from affseg.training.material import Material, Surveys
 from affseg.training.scored_run import ScoredRun
@@ -34,7 +30,7 @@ from affseg.training.trainer import Trainer
 from affseg.workbench.control import TrainingControl
 from affseg.workbench.data import COPY_LIMIT, Data, record_data
 from affseg.workbench.ownership import training_lock
-from affseg.workbench.starting import check_fit, describe_transfer, find_start
+from affseg.workbench.starting import continued_network, describe_transfer, find_start, new_network
 from affseg.workbench.status import StatusWriter
 from affseg.workbench.wording import describe_classes
 
@@ -64,35 +60,17 @@ class TrainingRequest:
     classes: ClassLabels | None = None
 
 
-@dataclass(frozen=True)
-class _Briefing:
-    """What the writer of a team has settled, from which the others make the same trainer."""
-
-    info: ModelInfo
-    steps: int
-    state: dict[str, Tensor]
-    held_back: HeldBackRecord
-    class_cells: HeldBackRecord | None
-
-
 def train_project(project: Project, request: TrainingRequest, control: TrainingControl, report: Report) -> Model:
     """Run the job: alone, or with the other processes that `torchrun` has started."""
     with joined_team(request.device) as (team, device):
-        request = replace(request, device=str(device))
         if team.is_writer:
-            return TrainingJob(project, request, control, report, team).run()
-        briefing: _Briefing = team.share()
-        surveys = Surveys(request.data.training, (), UNWATCHED)
-        material = Material(surveys, briefing.info.settings, briefing.held_back, request.choices, UNWATCHED)
-        material.add_classes(ClassLabels(project), briefing.class_cells)
-        with contextlib.closing(Trainer(briefing.info, material.sampler, device, UNWATCHED, team)) as trainer:
-            trainer.restore(briefing.state, briefing.steps)
-            trainer.teach_classes(material.classes)
-            trainer.follow()
-            return trainer.freeze()
+            return TrainingJob(project, replace(request, device=str(device)), control, report, team).run()
+        return follow_writer(team, project, request.data.training, device)
 
 
 class TrainingJob:
+    """Between steps it takes in edits, and serves the commands of its `control`."""
+
     def __init__(
         self, project: Project, request: TrainingRequest, control: TrainingControl, report: Report, team: Team = ALONE
     ) -> None:
@@ -131,12 +109,14 @@ class TrainingJob:
             painting.finish_object()
             painting.take_edits()
         surveys = Surveys(request.data.training, request.data.validation, watcher)
-        classes, checkpoint = request.classes or ClassLabels(project), last_checkpoint(project.checkpoints, watcher)
+        classes, checkpoint = request.classes or ClassLabels(project), checkpoint_to_resume(project, watcher)
         start = find_start(project, request.start, checkpoint.info if checkpoint else None)
-        info = self._model_info(surveys.facts, checkpoint, start, accelerated=device.type != "cpu")
+        raw, facts, choices = request.data.training[0].raw, surveys.facts, request.choices
+        if checkpoint:
+            info = continued_network(checkpoint.info, raw, facts, choices)
+        else:
+            info = new_network(start, raw, facts, choices, device, request.budget.seconds)
         settings = info.settings
-        if start:
-            check_fit(start, info)
         project.update(choices=request.choices)
         record_data(project, request.data, watcher, request.copy_limit)
         if request.check_labels:
@@ -150,25 +130,8 @@ class TrainingJob:
         run.is_annotating = bool(request.paintings)
         parameters = count_parameters(settings, info.channels)
         self._report(Started(settings, describe_device(device), parameters, trainer.steps))
-        self._report(LabelsRead(material.objects, material.held_boxes))
+        self._report(LabelsRead(material.objects, material.held_boxes, material.facts.objects_fill))
         return run
-
-    def _model_info(
-        self, facts: DataFacts, checkpoint: Checkpoint | None, start: Start | None, *, accelerated: bool
-    ) -> ModelInfo:
-        raw, choices = self._request.data.training[0].raw, self._request.choices
-        if checkpoint:
-            _check_continuable(checkpoint.info, raw)
-            info = ModelInfo.of(continue_settings(checkpoint.info.settings, facts, choices), raw)
-            return info.model_copy(update=checkpoint.info.model_dump(include={"classes", "started_from"}))
-        choices = with_shape_of(start.info.settings, facts, choices) if start and start.info else choices
-        settings = choose_settings(facts, choices, accelerated=accelerated, seconds=self._request.budget.seconds)
-        if settings.training.freeze_encoder and not start:
-            raise InputError(
-                "The encoder is to be frozen (training.freeze_encoder), but it has learned nothing yet. "
-                "Start from an earlier model or from pretraining, or turn that setting off."
-            )
-        return ModelInfo.of(settings, raw).model_copy(update={"started_from": start.fingerprint if start else None})
 
     def _trainer(
         self,
@@ -192,9 +155,7 @@ class TrainingJob:
 
     def _brief_team(self, run: ScoredRun) -> None:
         if self._team.size > 1:
-            trainer, material = run.trainer, run.material
-            state = {name: tensor.cpu() for name, tensor in trainer.state().items()}
-            self._team.share(_Briefing(trainer.info, trainer.steps, state, material.held_back, material.class_cells))
+            brief_team(self._team, run.trainer, run.material)
             self._watcher.notice(f"{self._team.size} processes train together, each on patches of its own.")
 
     def _replace_loaded(self) -> None:
@@ -260,11 +221,3 @@ class TrainingJob:
             path = write_class_scores(self._project.folder, event.confusion)
             where = f" The confusion matrix is in {path}" if event.confusion else ""
             self._watcher.notice(describe_classes(event.confusion) + where)
-
-
-def _check_continuable(trained: ModelInfo, raw: Image) -> None:
-    if not trained.reads(raw):
-        raise InputError(
-            f"This project's network was trained on {len(trained.voxel_size)}D images with {trained.channels} "
-            f"channel(s), but {raw.name} is {raw.describe()}. Start training over, or use a new project."
-        )
