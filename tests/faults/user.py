@@ -1,0 +1,199 @@
+"""A user of the workbench whose work can be checked afterwards, from the files alone.
+
+A `lab` is a folder with `raw.zarr`, the `project`, the uncorrected objects in `objects.npy`, and the outputs.
+"""
+
+import os
+import random
+import time
+
+import numpy as np
+
+import affseg
+from affseg.analysis.correcting import edits
+from affseg.progress import Notice
+from affseg.store.opening import as_image
+from affseg.training.events import Budget, Started
+from affseg.workbench.jobs import Ended
+from affseg.workbench.review import CORRECTING, Review
+from affseg.workbench.workbench import Workbench
+
+#: With AFFSEG_LONG_TRIALS=1, every fault is tried at every place, and not at a few.
+IS_LONG = bool(os.environ.get("AFFSEG_LONG_TRIALS"))
+#: Wider than a chunk of a painting, and than one of an output.
+SHAPE = (64, 576)
+OUTPUTS = ("saved.zarr", "saved.tif")
+_DOTS = np.random.default_rng(0).permutation(list(np.ndindex(SHAPE[0] // 2, SHAPE[1] // 2))) * 2
+
+
+def dot(label):
+    """Where the stroke with this id goes."""
+    y, x = _DOTS[label]
+    return np.s_[y : y + 2, x : x + 2]
+
+
+class User:
+    """Methods that start a job wait for it, and return the sentence that it failed with, if it did."""
+
+    def __init__(self, lab, project="project"):
+        self.lab, self.bench, self.events = lab, Workbench(lab / project), []
+        self.bench.device = "cpu"
+        self.review = Review(self.bench)
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *error):
+        self.bench.close()
+
+    @property
+    def painting(self):
+        return self.bench.paintings[0]
+
+    @property
+    def notices(self):
+        return [event.text for _, event in self.events if isinstance(event, Notice)]
+
+    def poll(self):
+        self.events += self.bench.poll()
+        time.sleep(0.002)
+
+    def wait(self, condition):
+        deadline = time.monotonic() + 120
+        while not condition():
+            assert time.monotonic() < deadline, self.events[-10:]
+            self.poll()
+
+    def finish(self, job):
+        self.wait(lambda: not self.bench.jobs.is_running(job))
+        return next(event for kind, event in self.events[::-1] if kind == job and isinstance(event, Ended)).error
+
+    def annotate(self):
+        self.bench.start_annotating(as_image(self.lab / "raw.zarr"), None)
+        return self.finish("annotate")
+
+    def stroke(self):
+        """Paint a new object, mark its place as complete, and return its id."""
+        label = self.painting.unused_id()
+        self.painting.ids[dot(label)] = label
+        self.painting.known[dot(label)] = 1
+        return label
+
+    def train(self, steps=1):
+        self.bench.budget = Budget(steps=steps)
+        self.bench.train()
+        return self.finish("train")
+
+    def segment(self):
+        self.wait(lambda: self.bench.has_model)
+        self.bench.results.segment(self.painting.pair.raw)
+        error = self.finish("segment")
+        self.wait(lambda: not self.review.is_busy)
+        return error
+
+    def open_result(self):
+        self.bench.results.turn_to(self.painting.pair.raw)
+        self.wait(lambda: self.review.current)
+
+    def start_correcting(self, deleted):
+        """Have the first so many objects deleted, which is one more or one fewer than now."""
+        if deleted < self.deleted():
+            self.review.undo()
+        else:
+            self.review.do(lambda now, _: edits.delete(now, [int(_ids(self.lab)[deleted - 1])]))
+
+    def correct(self, deleted):
+        self.start_correcting(deleted)
+        return self.finish(CORRECTING)
+
+    def save(self, name):
+        self.bench.results.save(self.lab / name, overwrite=True)
+        return self.finish("save")
+
+    def deleted(self):
+        return deleted_in(self.review.current.objects.read(), self.lab)
+
+    def strokes(self):
+        """The ids that are painted, once the painting is seen to be sound."""
+        ids, known = self.painting.ids[...], self.painting.known[...]
+        expected, labels = np.zeros_like(ids), np.unique(ids[ids > 0]).tolist()
+        for label in labels:
+            expected[dot(label)] = label
+        assert np.array_equal(ids, expected)
+        assert not known[ids == 0].any(), "an object is taken for background"
+        assert self.painting.unused_id() > ids.max()
+        return set(labels)
+
+    def trains_on_from(self):
+        """The step from which training goes on, which it does without a word about damage."""
+        assert self.train() is None
+        assert not [text for text in self.notices if "damaged" in text]
+        return [event for _, event in self.events if isinstance(event, Started)][-1].step
+
+
+def _ids(lab):
+    return np.setdiff1d(np.load(lab / "objects.npy"), 0)
+
+
+def deleted_in(objects, lab):
+    """How many of the first objects are gone. Every other voxel must be as it was."""
+    original = np.load(lab / "objects.npy")
+    count = len(np.setdiff1d(_ids(lab), objects))
+    assert np.array_equal(objects, np.where(np.isin(original, _ids(lab)[:count]), 0, original))
+    return count
+
+
+def saved_in(lab, name):
+    """As `deleted_in`, of an output; or of the one before it, if saving was cut short and says so."""
+    try:
+        return deleted_in(affseg.open_labels(lab / name).read(), lab)
+    except affseg.InputError as error:
+        if "cut short" not in str(error):
+            raise
+        (earlier,) = (path for path in lab.glob(f"{name}?*") if path.name in str(error))
+        return deleted_in(affseg.open_labels(earlier.rename(lab / name)).read(), lab)
+
+
+def work_until_killed(lab, seed, pipe):
+    """Paint, checkpoint, correct and save all at once. Sends (what, value, time) when each is begun and done."""
+    from unittest import mock
+
+    from affseg.training.events import Paused
+
+    mock.patch("affseg.store.recent.data_directory", return_value=lab.parent / "user data").start()
+    user, chance, saving = User(lab), random.Random(seed), {}
+    bench, jobs = user.bench, user.bench.jobs
+
+    def tell(what, value):
+        pipe.send((what, value, time.time()))
+
+    user.open_result()
+    bench.train()
+    user.wait(lambda: any(isinstance(event, Started) for _, event in user.events))
+    tell("ready", None)
+    while True:
+        for kind, event in bench.poll():
+            if isinstance(event, Ended) and event.error:
+                tell("failed", event.error)
+            elif isinstance(event, Ended) and kind == "save":
+                tell(*saving.popitem())
+            elif isinstance(event, Ended) and kind == CORRECTING:
+                tell("corrections", user.deleted())
+            elif isinstance(event, Paused):
+                tell("checkpoint", event.step)
+                bench.control.resume()
+        if chance.random() < 0.5:
+            tell("stroke", user.stroke())
+        if chance.random() < 0.1:
+            bench.control.pause()
+        if not user.review.is_busy and chance.random() < 0.3:
+            deleted = user.deleted()
+            wanted = deleted + (1 if chance.random() > deleted / 8 else -1)
+            tell("corrections begun", wanted)
+            user.start_correcting(wanted)
+        if not jobs.is_running("save"):
+            name = chance.choice(OUTPUTS)
+            saving[name] = user.deleted()
+            tell(f"{name} begun", saving[name])
+            bench.results.save(lab / name, overwrite=True)
+        time.sleep(0.02)
