@@ -14,7 +14,7 @@ import affseg
 from affseg.cli.main import main
 from affseg.errors import InputError
 from affseg.inference import packaged
-from affseg.network.exchange.libraries import onnx_runtime
+from affseg.network.exchange.onnx_graphs import onnx_runtime
 from affseg.network.exchange.tiling import Side
 from affseg.progress import UNWATCHED
 from affseg.store.opening import as_image

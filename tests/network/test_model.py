@@ -4,7 +4,8 @@ from training.rig import dense, image_of, same_tensors, trainer_of
 
 from affseg.errors import InputError
 from affseg.network import devices
-from affseg.network.model import load_model, read_tensors, write_tensors
+from affseg.network.model import load_model
+from affseg.network.tensor_files import read_tensors, write_tensors
 
 from helpers import cells, nuclei
 
@@ -35,7 +36,7 @@ def test_a_model_from_a_newer_version_asks_for_an_upgrade(model, tmp_path):
     model.save(path := tmp_path / "model.safetensors")
     weights, metadata = read_tensors(path)
     write_tensors(path, weights, metadata | {"format_version": 999})
-    with pytest.raises(InputError, match="upgrade"):
+    with pytest.raises(InputError, match="Upgrade"):
         load_model(path, CPU)
 
 

@@ -57,6 +57,8 @@ def test_code_in_the_folder_is_not_run_and_pickles_are_not_read(tmp_path):
     assert type(PretrainedNetwork(str(tmp_path), CPU).network) is transformers.ResNetModel
     (tmp_path / "model.safetensors").unlink()
     torch.save(weights, tmp_path / "pytorch_model.bin")
+    index = {"metadata": {}, "weight_map": dict.fromkeys(weights, "pytorch_model.bin")}
+    (tmp_path / "model.safetensors.index.json").write_text(json.dumps(index))
     with pytest.raises(InputError, match=r"model\.safetensors"):
         PretrainedNetwork(str(tmp_path), CPU)
 
@@ -66,6 +68,7 @@ def test_code_in_the_folder_is_not_run_and_pickles_are_not_read(tmp_path):
     [
         ({"model_type": "bert"}, "not a ResNet or a DINOv2"),
         ({"depths": [10**9, 1]}, "too many layers"),
+        ({"depths": [10**9, -(10**9)]}, "too many layers"),
         ({"hidden_sizes": [10**5, 10**5]}, "too large"),
         ({"depths": [2, 1]}, "weights are missing"),
     ],

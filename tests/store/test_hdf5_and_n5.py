@@ -6,13 +6,14 @@ import h5py
 import numpy as np
 import pytest
 import tensorstore
+import tifffile
 
 import affseg
 from affseg import InputError, open_image, open_labels
 from affseg.geometry import Frame
 from affseg.store.browsing import levels_of, list_images
 
-from helpers import TINY, cells
+from helpers import TINY, cells, write_zarr
 
 
 def write_hdf5(path, name, data, compression="gzip", **attributes):
@@ -123,3 +124,13 @@ def test_a_truncated_n5_block_is_an_error(tmp_path, volume):
     block.write_bytes(block.read_bytes()[:40])
     with pytest.raises(InputError, match="damaged"):
         open_image(tmp_path / "a.n5").read()
+
+
+@pytest.mark.parametrize("name", ["a.n5", "a.zarr", "a.tif"])
+def test_an_image_that_has_vanished_is_named_and_never_read_as_zeros(tmp_path, volume, name):
+    (folder := tmp_path / "drive").mkdir()
+    {"a.n5": write_n5, "a.zarr": write_zarr, "a.tif": tifffile.imwrite}[name](folder / name, volume)
+    image = open_image(folder / name)
+    folder.rename(tmp_path / "elsewhere")
+    with pytest.raises(InputError, match=f"{name} is gone"):
+        image.read()

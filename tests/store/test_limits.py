@@ -79,3 +79,10 @@ def test_too_deep_too_many_and_too_long_are_refused_but_a_named_array_still_open
     monkeypatch.setattr(limits, "MOST_METADATA_BYTES", 1000)
     with pytest.raises(InputError, match="bytes of metadata"):
         open_image(tmp_path / "many.zarr" / "a")
+
+
+def test_a_coarser_level_that_is_larger_than_the_image_is_left_out(tmp_path, volume):
+    zarr.create_group(tmp_path, zarr_format=2, attributes={"multiscales": [{"datasets": [{"path": n} for n in "01"]}]})
+    write_zarr(tmp_path / "0", volume)
+    zarr.create_array(tmp_path / "1", shape=(10**5,) * 3, chunks=(8,) * 3, dtype="u2", zarr_format=2)
+    assert not open_image(tmp_path).stored.coarser_levels

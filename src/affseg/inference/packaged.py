@@ -11,14 +11,14 @@ from typing import Any
 
 import numpy as np
 
-from affseg.errors import InputError
+from affseg.errors import InputError, is_out_of_memory
 from affseg.geometry import Box, format_shape
 from affseg.inference.conventions import Layout, settle
 from affseg.inference.identity import key_of
 from affseg.inference.models import worker_device
 from affseg.inference.normalise import measured_boxes
 from affseg.inference.translation import Translated, announce, watershed_for
-from affseg.network.devices import choose_device, is_out_of_memory
+from affseg.network.devices import choose_device
 from affseg.network.exchange.description import Description, read_description, read_test_output
 from affseg.network.exchange.package import OWN_CONFIG, Package
 from affseg.network.exchange.processing import Operation, Step, operation_of

@@ -95,9 +95,3 @@ def to_device(values: np.ndarray, device: torch.device) -> torch.Tensor:
     """Through pinned memory for CUDA, so that the host need not wait for the work that the card still has to do."""
     tensor = torch.from_numpy(values)
     return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor.to(device)
-
-
-def is_out_of_memory(error: BaseException) -> bool:
-    # Only CUDA has an error type of its own for this.
-    phrases = ("out of memory", "can't allocate memory", "not enough memory")
-    return isinstance(error, torch.OutOfMemoryError | MemoryError) or any(p in str(error) for p in phrases)

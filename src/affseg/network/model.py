@@ -2,35 +2,39 @@
 
 from __future__ import annotations
 
-import json
-from collections.abc import Mapping
+import contextlib
+from collections.abc import Iterator, Mapping
+from math import inf
 from pathlib import Path
 from typing import Any
 
-import safetensors
-import safetensors.torch
 import torch
 from torch import Tensor
 
 from affseg.errors import InputError
+from affseg.geometry import NANOMETERS
 from affseg.network import unet
 from affseg.network.devices import on_device
 from affseg.network.exchange.package import Package, is_package
+from affseg.network.tensor_files import REMEDY, read_tensors, write_tensors
 from affseg.settings import layout
 from affseg.settings.choices import Choices, apply, watershed_choices
 from affseg.settings.schema import SETTINGS_VERSION, PretrainingObjective, Settings
-from affseg.store.atomic import write_bytes
 from affseg.store.image import Image
+from affseg.store.limits import MOST_CHANNELS
 from affseg.store.pretrained import pretrained_model
-from affseg.store.project import Project, Record, is_project
+from affseg.store.project import Project, is_project
+from affseg.store.records import Record, damaged, parse_record
 
-MODEL_VERSION = 1
-_METADATA_KEY = "affseg"
+_MOST_CLASSES = 255
 _EMBEDDING_SIZE = 16
+_TRAIN_AGAIN = "Train the project again, for a moment: that restores its model from the last checkpoint."
 
 
 class ModelInfo(Record):
-    format_version: int = MODEL_VERSION
+    """All that a model file holds beside its weights."""
+
+    format_version: int = 1
     settings_version: int = SETTINGS_VERSION
     settings: Settings
     channels: int
@@ -129,44 +133,76 @@ def load_any_model(path: Path, device: torch.device) -> Model:
     if is_project(path):
         project = Project(path)
         if not (found := project.model_path if project.model_path.exists() else pretrained_model(project)):
-            raise InputError(f"The project {path} has no model yet. Train it first.")
+            remedy = _TRAIN_AGAIN if _can_be_restored(project.model_path) else "Train it first."
+            raise InputError(f"The project {path} has no model yet. {remedy}")
         path = found
     if is_package(path):
-        with Package(path).own_model_file() as file:
-            weights, metadata = read_tensors(file)
-    elif path.is_file():
-        weights, metadata = read_tensors(path)
-    else:
+        with Package(path).own_model_file() as file, _rewording(str(file), str(path)):
+            return _read_model(file, device)
+    if not path.is_file():
         raise InputError(f"{path} is not a model. Choose a project folder, a .safetensors file or a bioimage.io zip.")
+    with _rewording(REMEDY, _TRAIN_AGAIN if _can_be_restored(path) else REMEDY):
+        return _read_model(path, device)
+
+
+def parse_info(facts: Any, path: Path) -> ModelInfo:
+    """What the file at `path` says about its model, once that is seen to make sense and to lie within the limits."""
+    info = parse_record(facts, path, ModelInfo, REMEDY)
+    if fault := _fault_of(info):
+        raise damaged(path, fault, REMEDY)
     try:
-        return Model(parse_info(metadata), weights, device)
-    except (ValueError, RuntimeError) as error:
-        raise unusable(path, error) from error
-
-
-def parse_info(metadata: Any) -> ModelInfo:
-    if metadata.get("format_version", 0) > MODEL_VERSION or metadata.get("settings_version", 0) > SETTINGS_VERSION:
-        raise ValueError("it was made by a newer napari-affseg, so upgrade to open it")
-    info = ModelInfo.model_validate(metadata)
-    layout.check_network(info.settings, info.settings.ndim)
+        layout.check_network(info.settings, info.settings.ndim)
+    except InputError as error:
+        # Its advice is for someone who can change the settings.
+        raise damaged(path, str(error).partition(". ")[0].rstrip("."), REMEDY) from error
     return info
 
 
-def write_tensors(path: Path, tensors: Mapping[str, Tensor], metadata: Any) -> None:
-    plain = {name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}
-    write_bytes(path, safetensors.torch.save(plain, {_METADATA_KEY: json.dumps(metadata)}))
+def check_weights(weights: Mapping[str, Tensor], info: ModelInfo, path: Path) -> None:
+    """Refuse weights, read from `path`, unless they are those of the network that `info` describes.
+
+    This takes no memory for that network, so a small file cannot pass itself off as a large one.
+    """
+    wanted = unet.build(info.settings, info.channels, info.side_heads).state_dict()
+    forms = [{name: (tensor.shape, tensor.dtype) for name, tensor in each.items()} for each in (weights, wanted)]
+    if forms[0] != forms[1]:
+        raise damaged(path, "its weights do not fit the network that it describes", REMEDY)
+    if not all(tensor.isfinite().all() for tensor in weights.values()):
+        raise damaged(path, "some of its weights are not finite numbers", REMEDY)
 
 
-def read_tensors(path: Path) -> tuple[dict[str, Tensor], Any]:
+def _read_model(path: Path, device: torch.device) -> Model:
+    weights, facts = read_tensors(path, lambda facts: parse_info(facts, path))
+    check_weights(weights, info := parse_info(facts, path), path)
+    return Model(info, weights, device)
+
+
+def _fault_of(info: ModelInfo) -> str | None:
+    ndim, by_plane, picked = info.settings.ndim, info.settings.data.by_plane, info.picked_channels
+    is_sound = {
+        "number of axes": ndim == 2 or (ndim == 3 and not by_plane),
+        "number of channels": 1 <= info.channels <= MOST_CHANNELS,
+        "choice of channels": not picked or (len(picked) == info.channels and min(picked) >= 0),
+        "number of classes": len(info.classes) <= _MOST_CLASSES,
+        "voxel size": len(info.voxel_size) in (ndim, ndim + by_plane) and all(0 < n < inf for n in info.voxel_size),
+        "unit": info.unit is None or info.unit in NANOMETERS,
+        "step": info.step >= 0,
+    }
+    return next((f"its {what} is impossible, or past the limit" for what in is_sound if not is_sound[what]), None)
+
+
+def _can_be_restored(path: Path) -> bool:
+    """Whether `path` is the place of a project's own model, and that project has a checkpoint."""
+    with contextlib.suppress(InputError):
+        if is_project(path.parent) and (project := Project(path.parent)).model_path == path.resolve():
+            return any(project.checkpoints.glob("*.safetensors"))
+    return False
+
+
+@contextlib.contextmanager
+def _rewording(old: str, new: str) -> Iterator[None]:
     try:
-        with safetensors.safe_open(path, "pt") as file:
-            # Copies, because Windows cannot replace a file that is still mapped.
-            tensors = {name: file.get_tensor(name).clone() for name in list(file.keys())}
-            return tensors, json.loads((file.metadata() or {})[_METADATA_KEY])
-    except (safetensors.SafetensorError, KeyError, ValueError) as error:
-        raise unusable(path, error) from error
-
-
-def unusable(path: Path, error: Exception) -> InputError:
-    reason = str(error).splitlines()[0]
-    return InputError(f"{path} is damaged, or is not a model that this version can use ({reason}). Choose another.")
+        yield
+    except InputError as error:
+        error.args = (str(error).replace(old, new),)
+        raise

@@ -1,11 +1,13 @@
 """An image that many threads or processes fill in, each with blocks of its own."""
 
+import contextlib
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Protocol
+from zlib import crc32
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -13,6 +15,7 @@ from numpy.typing import DTypeLike
 from affseg.geometry import Box, Shape
 from affseg.progress import Watcher
 from affseg.store.atomic import replacing, write_part
+from affseg.store.flushing import flush
 from affseg.store.image import Raster, standard_axes, standard_shape
 from affseg.store.pyramid import fill_level, level_factors, shrunk, steps_between
 from affseg.store.zarr_write import add_level, create_image, default_chunks, open_for_writing
@@ -29,8 +32,11 @@ class BlockImage(Protocol):
     @property
     def factors(self) -> list[Shape]: ...
 
-    def write(self, sample: int, box: Box, values: np.ndarray) -> None:
-        """Store one whole block, ([channels,] *space). Writing it again does no harm."""
+    def write(self, sample: int, box: Box, values: np.ndarray) -> int:
+        """Store one whole block, ([channels,] *space), in place of any earlier. Gives its `checksum`."""
+
+    def checksum(self, sample: int, box: Box) -> int:
+        """Of the files of a block as they are now. `write` does not wait for the disk, so a power cut may lose some."""
 
     def finish(self, watcher: Watcher) -> None:
         """Call this once all blocks are written."""
@@ -69,6 +75,7 @@ def block_image(
             create_image(scratch, axes, shape, dtype, like.frame, leading + chunks[0], **attributes)
             for number, level in enumerate(factors[1:], 1):
                 add_level(scratch, level, chunks[number] if number < len(chunks) else usual)
+            flush(scratch)
     return _InZarr(path.absolute(), factors, len(chunks), has_samples, "image-label" in attributes)
 
 
@@ -78,8 +85,12 @@ class _InMemory:
     factors: list[Shape]
     has_samples: bool
 
-    def write(self, sample: int, box: Box, values: np.ndarray) -> None:
+    def write(self, sample: int, box: Box, values: np.ndarray) -> int:
         self.levels[0][*(sample,) * self.has_samples, ..., *box.slices] = values
+        return 0
+
+    def checksum(self, sample: int, box: Box) -> int:
+        return 0
 
     def finish(self, watcher: Watcher) -> None:
         pass
@@ -98,26 +109,43 @@ class _InZarr:
     def levels(self) -> list[Any]:
         return [open_for_writing(self.path, level) for level in range(len(self.factors))]
 
-    def write(self, sample: int, box: Box, values: np.ndarray) -> None:
-        values, steps = values.astype(self.levels[0].dtype, copy=False), steps_between(self.factors)
-        for level, factors in enumerate(self.factors[: self.own_levels]):
+    def write(self, sample: int, box: Box, values: np.ndarray) -> int:
+        values, steps, total = values.astype(self.levels[0].dtype, copy=False), steps_between(self.factors), 0
+        for level in range(self.own_levels):
             values = shrunk(values, steps[level - 1], labels=self.is_labels) if level else values
-            corner = (*(0,) * (values.ndim - len(factors)), *np.floor_divide(box.start, factors))
-            self._write_chunks(level, (sample,) * self.has_samples, Box.at(corner, values.shape), values)
+            total += sum(self._write_chunk(level, file, values[part]) for file, part in self._files(level, sample, box))
+        return total
+
+    def checksum(self, sample: int, box: Box) -> int:
+        total = 0
+        for file, _ in (chunk for level in range(self.own_levels) for chunk in self._files(level, sample, box)):
+            with contextlib.suppress(FileNotFoundError):
+                total += crc32(file.read_bytes())
+        return total
 
     def finish(self, watcher: Watcher) -> None:
         for level, step in list(enumerate(steps_between(self.factors), 1))[self.own_levels - 1 :]:
             fill_level(self.levels[level], self.levels[level - 1], step, watcher, labels=self.is_labels)
 
-    def _write_chunks(self, level: int, leading: Shape, box: Box, values: np.ndarray) -> None:
-        """Straight to their files: zarr, with its copies and its event loop, takes several times as long."""
+    def _files(self, level: int, sample: int, box: Box) -> Iterator[tuple[Path, tuple[Any, ...]]]:
+        """The file of each chunk that a block has in a level, and the index of that chunk in the block's values."""
+        array, factors = self.levels[level], self.factors[level]
+        grid = array.chunks[-len(factors) :]
+        leading = (sample,) * self.has_samples + (0,) * (array.ndim - self.has_samples - len(factors))
+        own = Box.at(np.floor_divide(box.start, factors), np.ceil(np.divide(box.shape, factors)))
+        for cell in own.cells(grid):
+            key = array.metadata.encode_chunk_key((*leading, *np.floor_divide(cell.start, grid).tolist()))
+            yield self.path / str(level) / key, (..., *(cell & own).within(own))
+
+    def _write_chunk(self, level: int, file: Path, values: np.ndarray) -> int:
+        """Straight to its file: zarr, with its copies and its event loop, takes several times as long."""
         array = self.levels[level]
-        grid = array.chunks[len(leading) :]
-        for cell in box.cells(grid):
-            chunk = values[(cell & box).within(box)]
-            if chunk.size < math.prod(grid):
-                chunk = np.pad(chunk, [(0, want - have) for want, have in zip(grid, chunk.shape, strict=True)])
-            chunk = np.ascontiguousarray(chunk)
-            if chunk.flat[0] or chunk.any():
-                key = array.metadata.encode_chunk_key((*leading, *np.floor_divide(cell.start, grid).tolist()))
-                write_part(self.path / str(level) / key, array.metadata.compressor.encode(chunk))
+        grid = array.chunks[self.has_samples :]
+        if values.size < math.prod(grid):
+            values = np.pad(values, [(0, want - have) for want, have in zip(grid, values.shape, strict=True)])
+        values = np.ascontiguousarray(values)
+        if not (values.flat[0] or values.any()):
+            file.unlink(missing_ok=True)
+            return 0
+        write_part(file, content := array.metadata.compressor.encode(values))
+        return crc32(content)

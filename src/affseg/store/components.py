@@ -8,6 +8,7 @@ import scipy
 
 from affseg.geometry import Box
 from affseg.store.lazy import LazyArray
+from affseg.store.limits import past_limit
 
 #: A piece may reach anywhere, so a whole picture or volume is numbered at once, in memory.
 MOST_VOXELS = 2**29
@@ -26,4 +27,6 @@ class Components(LazyArray):
         return np.concatenate(parts, max(self._sample_axis, 0))
 
     def _number(self, sample: Box) -> np.ndarray:
+        if sample.size > MOST_VOXELS:
+            raise past_limit("The mask", "voxels to number at once", MOST_VOXELS, "Give each object an id of its own.")
         return scipy.ndimage.label(np.asarray(self._mask[sample.slices]) > 0, output=np.uint32)[0]

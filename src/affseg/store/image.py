@@ -11,7 +11,7 @@ import numpy as np
 from pydantic import BaseModel, ConfigDict
 
 from affseg.errors import InputError
-from affseg.geometry import UNIT_SYMBOLS, Box, Frame, Shape, format_shape
+from affseg.geometry import NANOMETERS, UNIT_SYMBOLS, Box, Frame, Shape, format_shape
 from affseg.store import limits
 from affseg.store.axes import guess_axes, parse_axes
 from affseg.store.components import Components
@@ -159,8 +159,10 @@ class Raster:
             raise InputError(f"The voxel size of {self.name} is {format_shape(self.voxel_size)}. Give one above 0.")
         if not all(abs(start) < 2**53 * size for start, size in zip(self.offset, self.voxel_size, strict=True)):
             raise InputError(f"The offset of {self.name} is {format_shape(self.offset)}. Correct it in the file.")
+        if self.unit and self.unit not in NANOMETERS:
+            raise InputError(f"The unit of {self.name} cannot be {self.unit!r}. Give one of: {', '.join(NANOMETERS)}.")
         advice = f"Its axes are read as {self.axes}: if that is wrong, set them."
-        if self._stored_channels > limits.MOST_CHANNELS:
+        if max(self._stored_channels, self.channels) > limits.MOST_CHANNELS:
             raise limits.past_limit(self.name, "channels", limits.MOST_CHANNELS, advice)
         if self.samples > limits.MOST_SAMPLES:
             raise limits.past_limit(self.name, "separate pictures", limits.MOST_SAMPLES, advice)

@@ -1,4 +1,4 @@
-"""The limits past which metadata is taken to be damaged, and refused before anything is read."""
+"""The limits past which a file is taken to be damaged, and is refused before memory is spent on it."""
 
 import math
 from collections.abc import Sequence
@@ -13,6 +13,10 @@ MOST_SAMPLES = 10**6
 #: A chunk, or a picture that has none, is decoded whole.
 MOST_CHUNK_BYTES = 2**32
 MOST_METADATA_BYTES = 2**26
+#: Of a file of weights or other arrays, which is read whole.
+MOST_TENSOR_BYTES = 2**33
+#: Of all the arrays of one snapshot.
+MOST_SNAPSHOT_BYTES = 2**30
 #: Groups within groups, and all the groups and arrays of one container.
 DEEPEST = 16
 MOST_ENTRIES = 20_000

@@ -1,4 +1,4 @@
-"""What can be told about a zarr array on the disk without reading it."""
+"""Zarr on the disk: opening our own images, and what can be told about an array without reading it."""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -8,14 +8,20 @@ import zarr
 from zarr.storage import LocalStore
 
 from affseg.geometry import Box
-from affseg.store.formats.containers import image_keys
+from affseg.store.formats.containers import image_keys, open_in
 from affseg.store.formats.zarr_folder import FolderArray
-from affseg.store.formats.zarr_tree import ZARR_METADATA, FolderTree
+from affseg.store.formats.zarr_tree import ZARR_METADATA, FolderTree, OwnTree
+from affseg.store.image import StoredArray
 from affseg.store.lazy import Window
 
 
 def is_zarr(path: Path) -> bool:
     return any((path / name).is_file() for name in ZARR_METADATA)
+
+
+def open_own(path: Path) -> StoredArray:
+    """An image that `create_image` made in a project. It is refused if it has since been stored in another way."""
+    return open_in(OwnTree(path.absolute()), ())
 
 
 def find_images(folder: Path) -> Iterator[Path]:

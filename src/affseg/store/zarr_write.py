@@ -8,7 +8,9 @@ import numpy as np
 import zarr
 from numpy.typing import DTypeLike
 
+from affseg.errors import InputError
 from affseg.geometry import NANOMETERS, UNIT_SYMBOLS, Frame, Shape
+from affseg.store.formats.zarr_tree import FolderStore, OwnTree
 
 # zstd through blosc releases the GIL, and every zarr v2 reader has it.
 _COMPRESSOR: Any = {"id": "blosc", "cname": "zstd", "clevel": 1, "shuffle": 1}
@@ -37,9 +39,9 @@ def create_array(path: Path, shape: Shape, dtype: DTypeLike, chunks: Shape, **at
     )
 
 
-def open_for_writing(path: Path, level: int = 0) -> zarr.Array:
+def open_for_writing(path: Path, level: int = 0, store: type[FolderStore] = FolderStore) -> zarr.Array:
     """A level of an image that `create_image` made."""
-    return zarr.open_array(path / str(level), mode="r+", zarr_format=2)
+    return OwnTree(path, store).zarr_array((str(level),))
 
 
 def create_group(path: Path, **attributes: Any) -> None:
@@ -47,7 +49,9 @@ def create_group(path: Path, **attributes: Any) -> None:
 
 
 def read_attributes(path: Path) -> dict[str, Any]:
-    return dict(zarr.open_group(path, mode="r", zarr_format=2).attrs)
+    if (node := OwnTree(path).node(())) is None:
+        raise InputError(f"{path} is missing. Restore it from a backup.")
+    return dict(node.attributes)
 
 
 def create_image(

@@ -16,6 +16,7 @@ from affseg.errors import InputError
 from affseg.network.exchange.package import Package
 from affseg.network.exchange.processing import Step, read_steps
 from affseg.network.exchange.tiling import Side
+from affseg.store.formats.faults import reading
 from affseg.store.limits import MOST_CHANNELS
 
 _FOREGROUND = re.compile(r"foreground|fg|fg_?bg|mask", re.IGNORECASE)
@@ -38,16 +39,18 @@ class Tensor:
 
     def arranged(self, values: np.ndarray) -> np.ndarray:
         """From (channels, *space) to its own axes."""
-        order = "bc" + self.space
-        lacking = tuple(place for place, axis in enumerate(order) if axis not in self.axes)
-        kept = [axis for axis in order if axis in self.axes]
-        return np.ascontiguousarray(values[None].squeeze(lacking).transpose([kept.index(a) for a in self.axes]))
+        kept = [axis for axis in "bczyx" if axis in self.axes]
+        return np.ascontiguousarray(values[None].squeeze(self._lacking).transpose([kept.index(a) for a in self.axes]))
 
     def standard(self, values: np.ndarray) -> np.ndarray:
         """From its own axes to (channels, *space), for the first of the batch."""
-        order = "bc" + self.space
-        lacking = tuple(place for place, axis in enumerate(order) if axis not in self.axes)
-        return np.expand_dims(values.transpose([self.axes.index(a) for a in order if a in self.axes]), lacking)[0]
+        places = [self.axes.index(axis) for axis in "bczyx" if axis in self.axes]
+        return np.expand_dims(values.transpose(places), self._lacking)[0]
+
+    @property
+    def _lacking(self) -> tuple[int, ...]:
+        """The places, in (batch, channels, *space), of the axes that it does not have."""
+        return tuple(place for place, axis in enumerate("bc") if axis not in self.axes)
 
 
 @dataclass(frozen=True)
@@ -74,16 +77,26 @@ def read_description(package: Package) -> Description:
 def read_test_output(package: Package, description: Description) -> np.ndarray | None:
     """What the makers of the package got from their own data, as (channels, *space), if it holds that."""
     # It is only a help, so a package whose test tensors were left behind is still of use.
-    with contextlib.suppress(ValueError, EOFError, MemoryError):
+    with contextlib.suppress(InputError), reading("A test tensor"):
         parts = [
-            tensor.standard(np.lib.format.read_array(io.BytesIO(package.read(file, most=_MOST_TEST_BYTES))))
+            tensor.standard(_from_npy(package.read(file, most=_MOST_TEST_BYTES)))
             for tensor in description.outputs.values()
             if (file := tensor.test_file)
         ]
         values = np.concatenate(parts)
-        if len(values) == description.output_channels and values.size and values.dtype.kind in "buif":
+        if len(values) == description.output_channels and values.size:
             return values
     return None
+
+
+def _from_npy(content: bytes) -> np.ndarray:
+    """`np.load` would first take the memory for whatever shape the file declares."""
+    file, npy = io.BytesIO(content), np.lib.format
+    read_header = npy.read_array_header_1_0 if npy.read_magic(file) == (1, 0) else npy.read_array_header_2_0
+    shape, is_fortran, dtype = read_header(file)
+    if dtype.kind not in "buif":
+        raise ValueError("it holds no numbers")
+    return np.frombuffer(content, dtype, offset=file.tell()).reshape(shape, order="F" if is_fortran else "C")
 
 
 def _description(fields: Mapping[str, Any]) -> Description:

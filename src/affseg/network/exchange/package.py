@@ -7,7 +7,6 @@ import contextlib
 import hashlib
 import tempfile
 import zipfile
-import zlib
 from collections.abc import Iterator
 from pathlib import Path, PurePosixPath, PureWindowsPath
 from typing import Any
@@ -15,16 +14,19 @@ from urllib.parse import unquote, urlsplit
 
 from affseg.errors import InputError
 from affseg.network.exchange.libraries import library
+from affseg.store.formats.faults import reading
 from affseg.store.limits import MOST_ENTRIES, past_limit
+from affseg.store.paths import is_url
+from affseg.store.records import refuse_newer
 
 DESCRIPTION = "rdf.yaml"
 #: The part of a description's `config` in which our own exports say more about themselves.
-OWN_CONFIG = "affseg"
+OWN_CONFIG, OWN_CONFIG_VERSION = "affseg", 1
 
 _DESCRIPTIONS = ("bioimageio.yaml", DESCRIPTION, "model.yaml")
 _MOST_BYTES = 2**31
 _MOST_DESCRIPTION_BYTES = 2**20
-_MOST_VALUES = 10**6
+_LONGEST_UNFOLDED = 2 * _MOST_DESCRIPTION_BYTES
 #: Weights hardly compress, so a large file that has shrunk more than this is not what it claims to be.
 _MOST_SHRINKING, _HARMLESS_BYTES = 100, 2**26
 _DAMAGED = "It is damaged. Get it again from whoever made it."
@@ -38,9 +40,14 @@ def is_zip(path: Path) -> bool:
     return path.suffix.lower() == ".zip" and not path.is_dir()
 
 
+def file_name(source: str) -> str:
+    """The last part of a path or of a web address. Zenodo's addresses go on after that."""
+    return (unquote(urlsplit(source).path).removesuffix("/content") if is_url(source) else source).rpartition("/")[2]
+
+
 def is_package(path: Path) -> bool:
     if path.is_dir():
-        return _description_among([file.name for file in path.glob("*.yaml")]) is not None
+        return _description_in(path) is not None
     return path.suffix.lower() in (".zip", ".yaml", ".yml") and path.is_file()
 
 
@@ -53,11 +60,12 @@ class Package:
         if self._is_zip:
             name = _description_among(self._members())
         else:
-            name = _description_among([file.name for file in path.glob("*.yaml")]) if path.is_dir() else path.name
+            name = _description_in(path) if path.is_dir() else path.name
         if name is None:
             raise InputError(f"{path} holds no {DESCRIPTION}, so it is not a bioimage.io model. Choose another.")
         self._inner_folder = PurePosixPath(name).parent
         self.fields = self._parse(self.read(PurePosixPath(name).name, most=_MOST_DESCRIPTION_BYTES))
+        refuse_newer(self.config(OWN_CONFIG).get("format_version"), OWN_CONFIG_VERSION, path)
 
     def config(self, section: str | None = None) -> dict[str, Any]:
         """What the description says beyond the specification; or of that, what it says for one program."""
@@ -71,6 +79,7 @@ class Package:
 
     @contextlib.contextmanager
     def own_model_file(self) -> Iterator[Path]:
+        """A temporary copy of the model file that it was exported from."""
         if not self.is_ours:
             raise InputError(
                 f"{self.path} holds another program's network. It can predict and segment, but it cannot be trained "
@@ -83,32 +92,32 @@ class Package:
 
     def read(self, source: str, sha256: str | None = None, *, most: int = _MOST_BYTES) -> bytes:
         """The file that the description calls `source`. Of a web address, only the last part counts."""
-        is_address = source.lower().startswith(("http://", "https://"))
-        # Zenodo's addresses go on after the file's name.
-        name = unquote(urlsplit(source).path).removesuffix("/content").rpartition("/")[2] if is_address else source
-        self._check_inside(name)
-        try:
+        with reading(str(self.path)):
+            name = file_name(source) if is_url(source) else source
+            self._check_inside(name)
             content = self._from_zip(name, most) if self._is_zip else self._from_folder(name, most)
-        except (KeyError, FileNotFoundError, IsADirectoryError):
-            remedy = "Nothing is downloaded: get the model as a complete zip." if is_address else _DAMAGED
-            raise InputError(f"{self.path} lacks its file {name}. {remedy}") from None
+        if content is None:
+            remedy = "Nothing is downloaded: get the model as a complete zip." if is_url(source) else _DAMAGED
+            raise InputError(f"{self.path} lacks its file {name}. {remedy}")
         if sha256 and hashlib.sha256(content).hexdigest() != sha256.lower():
             raise InputError(f"In {self.path}, {name} does not match its checksum. {_DAMAGED}")
         return content
 
-    def _from_folder(self, name: str, most: int) -> bytes:
+    def _from_folder(self, name: str, most: int) -> bytes | None:
         folder = self.path if self.path.is_dir() else self.path.parent
         file = (folder / name).resolve()
         if not file.is_relative_to(folder):
             raise self._leaves(name)
         if not file.is_file():
-            raise FileNotFoundError(name)
+            return None
         if file.stat().st_size > most:
             raise past_limit(str(file), "bytes", most, _DAMAGED)
         return file.read_bytes()
 
-    def _from_zip(self, name: str, most: int) -> bytes:
-        with self._zip() as archive:
+    def _from_zip(self, name: str, most: int) -> bytes | None:
+        with zipfile.ZipFile(self.path) as archive:
+            if str(self._inner_folder / name) not in archive.namelist():
+                return None
             member = archive.getinfo(str(self._inner_folder / name))
             most = min(most, max(_MOST_SHRINKING * self.path.stat().st_size, _HARMLESS_BYTES))
             if member.file_size > most:
@@ -120,21 +129,13 @@ class Package:
                 return file.read(member.file_size)
 
     def _members(self) -> list[str]:
-        with self._zip() as archive:
+        with reading(str(self.path)), zipfile.ZipFile(self.path) as archive:
             names = archive.namelist()
         if len(names) > MOST_ENTRIES:
             raise past_limit(str(self.path), "files", MOST_ENTRIES, "Choose a bioimage.io model.")
         for name in names:
             self._check_inside(name)
         return names
-
-    @contextlib.contextmanager
-    def _zip(self) -> Iterator[zipfile.ZipFile]:
-        try:
-            with zipfile.ZipFile(self.path) as archive:
-                yield archive
-        except (zipfile.BadZipFile, zlib.error, EOFError, RuntimeError, UnicodeError) as error:
-            raise InputError(f"{self.path} cannot be read ({error}). {_DAMAGED}") from error
 
     def _check_inside(self, name: str) -> None:
         # Windows' rules are the stricter: they know both slashes, and drives.
@@ -147,16 +148,17 @@ class Package:
 
     def _parse(self, text: bytes) -> dict[str, Any]:
         yaml = library("yaml")
-        try:
-            if _count_values(yaml.compose(text, yaml.SafeLoader), {}) > _MOST_VALUES:
+        with reading(f"The description of {self.path}"):
+            if _unfolded_length(yaml.compose(text, yaml.SafeLoader), {}) > _LONGEST_UNFOLDED:
                 raise ValueError("it repeats itself without end")
             fields = yaml.safe_load(text)
-        except (yaml.YAMLError, ValueError, RecursionError) as error:
-            reason = str(error).splitlines()[0]
-            raise InputError(f"The description of {self.path} cannot be read ({reason}). {_DAMAGED}") from error
         if not isinstance(fields, dict) or fields.get("type", "model") != "model" or "weights" not in fields:
             raise InputError(f"{self.path} does not describe a bioimage.io model. Choose another.")
         return fields
+
+
+def _description_in(folder: Path) -> str | None:
+    return _description_among([file.name for file in folder.glob("*.yaml")])
 
 
 def _description_among(names: list[str]) -> str | None:
@@ -170,10 +172,11 @@ def _description_among(names: list[str]) -> str | None:
     return min(found)[2] if found else None
 
 
-def _count_values(node: Any, counted: dict[int, int]) -> int:
-    """Once its aliases are written out, which a few lines of YAML can make billions."""
+def _unfolded_length(node: Any, counted: dict[int, int]) -> int:
+    """About the characters of a YAML node once its aliases are written out, which a few lines can make billions."""
     if id(node) not in counted:
-        items = node.value if node is not None and isinstance(node.value, list) else []
+        value = "" if node is None else node.value
+        items = value if isinstance(value, list) else []
         children = (child for item in items for child in (item if isinstance(item, tuple) else (item,)))
-        counted[id(node)] = 1 + sum(_count_values(child, counted) for child in children)
+        counted[id(node)] = 1 + len(value) + sum(_unfolded_length(child, counted) for child in children)
     return counted[id(node)]

@@ -50,7 +50,7 @@ def read_steps(described: Iterable[Mapping[str, Any]], channels: int, *, may_mea
         # Letters before version 0.5, and names since.
         axes = "".join(axis[0] for axis in options.get("axes") or "czyx")
         step = Step(name, numbers, axes, np.dtype(options.get("dtype", "float32")))
-        fits = all(len(n) == 1 or (len(n) == channels and "percentile" not in key) for key, n in numbers.items())
+        fits = all(_fits(key, values, channels) for key, values in numbers.items())
         is_known = name in _NEEDS and _NEEDS[name] <= numbers.keys() and step.dtype.kind in "buif"
         is_along_channels = options.get("axis", "channel") in ("c", "channel")
         can_measure = may_measure and "y" in axes and "x" in axes
@@ -78,6 +78,10 @@ def operation_of(steps: Sequence[Step], sample_for: Callable[[Step], np.ndarray]
         return np.moveaxis(values if keeps_type else values.astype(np.float32, copy=False), -1, 0)
 
     return apply
+
+
+def _fits(key: str, values: np.ndarray, channels: int) -> bool:
+    return len(values) == 1 and 0 <= values[0] <= 100 if "percentile" in key else len(values) in (1, channels)
 
 
 def _operation(step: Step, sample: np.ndarray | None) -> Operation:

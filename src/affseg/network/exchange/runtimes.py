@@ -1,5 +1,6 @@
-"""Running the weights of a bioimage.io package. Only ONNX is run without the user's trust: it is a graph of arithmetic,
-whereas TorchScript and an architecture are programs.
+"""Running the weights of a bioimage.io package.
+
+Only ONNX that is plain arithmetic is run without the user's trust. TorchScript and an architecture are programs.
 """
 
 import hashlib
@@ -18,8 +19,8 @@ import safetensors.torch
 import torch
 
 from affseg.errors import InputError
-from affseg.network.exchange.libraries import onnx_runtime
-from affseg.network.exchange.package import NeedsTrust, Package
+from affseg.network.exchange.onnx_graphs import NotPlain, open_session
+from affseg.network.exchange.package import NeedsTrust, Package, file_name
 
 #: In the order in which they are tried. Those that run in torch come first, since they can use a graphics card.
 _FORMATS = ("torchscript", "pytorch_script", "pytorch_state_dict", "onnx")
@@ -45,16 +46,19 @@ def load_runtime(package: Package, device: torch.device, *, trust: bool) -> Runt
         raise InputError(
             f"The weights of {package.path} ({kinds}) are neither ONNX nor for torch. Choose another model."
         )
-    faults = []
+    faults, trust_may_help = [], offered != ["onnx"]
     for name in (name for name in offered if trust or name == "onnx"):
         try:
-            return _load(package, name, weights[name], device)
+            return _load(package, name, weights[name], device, trust=trust)
         except InputError as error:
             faults.append(str(error))
+        except NotPlain as error:
+            trust_may_help = True
+            faults.append(f"Its ONNX weights are more than plain arithmetic: {error}.")
         except Exception as error:
             # A stranger's code, and each runtime, raise what they like.
             faults.append(f"The {name} weights of {package.path} cannot be loaded ({reason_of(error)}). Get it again.")
-    if not trust and offered != ["onnx"]:
+    if not trust and trust_may_help:
         raise NeedsTrust(
             f"{package.path} holds code, which could do anything on this computer that you can. If you trust where it "
             f"came from, allow it to run (--trust). {' '.join(faults)}".strip()
@@ -67,10 +71,10 @@ def reason_of(error: Exception) -> str:
     return (str(error).strip().splitlines() or [type(error).__name__])[-1][:300]
 
 
-def _load(package: Package, name: str, entry: Mapping[str, Any], device: torch.device) -> Runtime:
+def _load(package: Package, name: str, entry: Mapping[str, Any], device: torch.device, *, trust: bool) -> Runtime:
     content = package.read(entry["source"], entry.get("sha256"))
     if name == "onnx":
-        return _onnx(package, entry, content)
+        return _onnx(package, entry, content, trust=trust)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         if name == "pytorch_state_dict":
@@ -93,16 +97,12 @@ def _load(package: Package, name: str, entry: Mapping[str, Any], device: torch.d
     return Runtime(run, hashlib.sha256(content).hexdigest())
 
 
-def _onnx(package: Package, entry: Mapping[str, Any], content: bytes) -> Runtime:
-    runtime, digest = onnx_runtime(), hashlib.sha256(content)
-    options = runtime.SessionOptions()
-    options.intra_op_num_threads, options.log_severity_level = torch.get_num_threads(), 4
+def _onnx(package: Package, entry: Mapping[str, Any], content: bytes, *, trust: bool) -> Runtime:
+    digest, beside = hashlib.sha256(content), {}
     if apart := entry.get("external_data"):
-        data = package.read(apart["source"], apart.get("sha256"))
+        beside[file_name(apart["source"])] = data = package.read(apart["source"], apart.get("sha256"))
         digest.update(data)
-        name = apart["source"].rpartition("/")[2]
-        options.add_external_initializers_from_files_in_memory([name], [np.frombuffer(data, np.uint8)], [len(data)])
-    session = runtime.InferenceSession(content, options, providers=["CPUExecutionProvider"])
+    session = open_session(content, beside, torch.get_num_threads(), trust=trust)
     taken = session.get_inputs()[0]
     sizes = tuple(size if isinstance(size, int) else None for size in taken.shape)
     return Runtime(lambda values: session.run(None, {taken.name: values}), digest.hexdigest(), sizes)

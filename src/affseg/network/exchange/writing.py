@@ -12,7 +12,7 @@ import torch
 
 from affseg.network.exchange import showcase
 from affseg.network.exchange.libraries import library
-from affseg.network.exchange.package import DESCRIPTION, OWN_CONFIG, is_zip
+from affseg.network.exchange.package import DESCRIPTION, OWN_CONFIG, OWN_CONFIG_VERSION, is_zip
 from affseg.network.exchange.portable import INPUT, ONNX_OPSET, OUTPUT, Interface, torchscript_and_onnx
 from affseg.network.model import Model, ModelInfo
 from affseg.progress import UNWATCHED, Watcher
@@ -21,8 +21,6 @@ from affseg.store.atomic import replacing, scratch_beside, write_bytes
 
 #: One that leaves authors and licence to be added later. They are not ours to make up.
 _SPECIFICATION = "0.5.5"
-#: Of what we put in `config`.
-_CONFIG_VERSION = 1
 _MODEL, _SCRIPT, _ONNX = "model.safetensors", "weights.pt", "weights.onnx"
 _TEST_INPUT, _TEST_OUTPUT, _COVER, _CARD = "test_input.npy", "test_output.npy", "cover.png", "README.md"
 
@@ -73,7 +71,7 @@ def _description(name: str, info: ModelInfo, files: dict[str, bytes]) -> dict[st
         # Not under `mws`, whose readers take high values for boundaries, and the foreground to come first.
         "config": {
             OWN_CONFIG: {
-                "format_version": _CONFIG_VERSION,
+                "format_version": OWN_CONFIG_VERSION,
                 "offsets": [*offsets, "foreground"],
                 "polarity": "inside",
                 "model": _MODEL,

@@ -124,7 +124,11 @@ def _open_image(tree: Tree, key: Key) -> StoredArray:
     # A pyramid that was copied in part is still good as far as it goes.
     with contextlib.suppress(InputError):
         for level in range(number + 1, len(levels)):
-            coarser.append(_open_level(tree, owner, levels, level)[0])
+            candidate = _open_level(tree, owner, levels, level)[0]
+            # A viewer reads all of the coarsest level at once.
+            if candidate.ndim != array.ndim or candidate.size > array.size:
+                break
+            coarser.append(candidate)
     attributes = {**_existing(tree, levels[number]).attributes, **ome_attributes(_existing(tree, owner))}
     if (layer := webknossos.layer_at(tree, owner)) and layer.properties["category"] == "segmentation":
         attributes["image-label"] = {}

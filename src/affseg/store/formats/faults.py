@@ -3,6 +3,7 @@
 import contextlib
 import importlib
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 from affseg.errors import InputError
@@ -24,12 +25,24 @@ def reading(what: str) -> Iterator[None]:
         yield
     except (InputError, MemoryError):
         raise
+    except FileNotFoundError as error:
+        raise gone(error.filename or what) from error
     except PermissionError as error:
         raise InputError(f"{what} may not be read ({reason(error)}). Check its permissions.") from error
     except Exception as error:
         raise InputError(
             f"{what} cannot be read ({reason(error)}). It may be damaged or incomplete: copy it again."
         ) from error
+
+
+def check_still_there(metadata: Path) -> None:
+    """For after a read. A chunk that is absent counts as empty, so an array that has vanished would read as zeros."""
+    if not metadata.exists():
+        raise gone(metadata.parent)
+
+
+def gone(path: object) -> InputError:
+    return InputError(f"{path} is gone: it was deleted or moved, or its drive is no longer there. Put it back.")
 
 
 def reason(error: BaseException) -> str:

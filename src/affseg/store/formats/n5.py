@@ -9,7 +9,7 @@ import numpy as np
 
 from affseg.geometry import Box
 from affseg.store import limits
-from affseg.store.formats.faults import reading, require
+from affseg.store.formats.faults import check_still_there, reading, require
 from affseg.store.formats.tree import Node
 from affseg.store.lazy import LazyArray
 
@@ -26,12 +26,14 @@ class N5Array(LazyArray):
     """N5 lists x first. This is its transpose, as in every other Python reader."""
 
     def __init__(self, folder: Path) -> None:
-        tensorstore = require("tensorstore", "N5")
-        place = {"driver": "file", "path": f"{folder.resolve().as_posix()}/"}
+        self._folder, tensorstore = folder.resolve(), require("tensorstore", "N5")
+        place = {"driver": "file", "path": f"{self._folder.as_posix()}/"}
         with reading(f"The N5 array {folder}"):
             self._store = tensorstore.open({"driver": "n5", "kvstore": place}, read=True).result().T
         super().__init__(self._store.shape, self._store.dtype.numpy_dtype, self._store.chunk_layout.read_chunk.shape)
         limits.check_chunks(str(folder), self.chunks, self.dtype.itemsize)
 
     def read_box(self, box: Box) -> np.ndarray:
-        return self._store[box.slices].read().result()
+        values = self._store[box.slices].read().result()
+        check_still_there(self._folder / METADATA)
+        return values

@@ -12,10 +12,11 @@ from zarr.storage import ObjectStore
 
 from affseg.errors import InputError
 from affseg.geometry import Box
-from affseg.store import limits
+from affseg.store import consent, limits
 from affseg.store.formats.faults import reason, require
 from affseg.store.formats.tree import Key, Node
-from affseg.store.formats.zarr_tree import RefusesEmptyFiles, ZarrTree
+from affseg.store.formats.zarr_codecs import ChecksChunks
+from affseg.store.formats.zarr_tree import ZarrTree
 from affseg.store.lazy import LazyArray
 from affseg.store.paths import stem_of
 
@@ -26,7 +27,10 @@ _PATIENCE = timedelta(seconds=60)
 
 
 def remote_tree(url: str) -> tuple["RemoteTree", Key]:
-    """The server or bucket of an address, and the key that the address names in it."""
+    """The server or bucket of an address, and the key that the address names in it.
+
+    The address is one that the user has named. One that comes from a file passes `consent.check_recorded` first.
+    """
     try:
         parts = urlsplit(url)
     except ValueError as error:
@@ -38,6 +42,7 @@ def remote_tree(url: str) -> tuple["RemoteTree", Key]:
             "Only a zarr folder at a plain http://, https:// or s3:// address can be read from afar, "
             "without a password or a ? in the address. Download the data, and open it from the disk."
         )
+    consent.give(url)
     return RemoteTree(parts.scheme, parts.netloc), key
 
 
@@ -132,7 +137,7 @@ class RemoteTree(ZarrTree):
         return _Store(self._store, read_only=True), key
 
 
-class _Store(RefusesEmptyFiles, ObjectStore):
+class _Store(ChecksChunks, ObjectStore):
     pass
 
 

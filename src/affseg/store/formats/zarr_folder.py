@@ -6,12 +6,14 @@ import math
 import operator
 import os
 import re
+from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
 import zarr
 
 from affseg.geometry import Box
+from affseg.store.formats.faults import check_still_there, reading
 from affseg.store.lazy import LazyArray
 
 #: A read of fewer chunks is left to zarr.
@@ -24,8 +26,15 @@ class FolderArray(LazyArray):
     def __init__(self, array: zarr.Array, folder: Path) -> None:
         super().__init__(array.shape, array.dtype, array.chunks)
         self._array, self._folder, self._grid = array, folder, array.shards or array.chunks
+        self._metadata_file = folder / (".zarray" if array.metadata.zarr_format == 2 else "zarr.json")
 
     def read_box(self, box: Box) -> np.ndarray:
+        with reading(f"Part of {self._folder}"):
+            values = self._read(box)
+            check_still_there(self._metadata_file)
+        return values
+
+    def _read(self, box: Box) -> np.ndarray:
         spans = self._spans(box)
         if math.prod(map(len, spans)) < _FEW:
             return np.asarray(self._array[box.slices])
@@ -46,9 +55,8 @@ class FolderArray(LazyArray):
         """Boxes outside which the array is 0; None if its absent chunks stand for another value."""
         if self._array.fill_value:
             return None
-        walk = os.walk(self._folder, followlinks=True)
-        files = (Path(parent, name).relative_to(self._folder) for parent, _, names in walk for name in names)
-        keys = (re.sub(r"^c[./]", "", file.as_posix()) for file in files)
+        keys = [re.sub(r"^c[./]", "", file) for file in _files_in(self._folder, self.ndim)]
+        check_still_there(self._metadata_file)
         places = (re.split(r"[./]", key) for key in keys if re.fullmatch(r"\d+([./]\d+)*", key))
         return [self._cell(tuple(map(int, place))) for place in places if len(place) == self.ndim]
 
@@ -57,6 +65,15 @@ class FolderArray(LazyArray):
 
     def _cell(self, place: tuple[int, ...]) -> Box:
         return Box.at(map(operator.mul, place, self._grid), self._grid)
+
+
+def _files_in(folder: Path, deepest: int) -> Iterator[str]:
+    """With slashes. Links are followed, so only the limit on depth ends one that leads in a circle."""
+    for parent, folders, names in os.walk(folder, followlinks=True):
+        parts = Path(parent).relative_to(folder).parts
+        if len(parts) >= deepest:
+            folders.clear()
+        yield from ("/".join((*parts, name)) for name in names)
 
 
 def _may_exist(file: str) -> bool:

@@ -1,6 +1,7 @@
 """Zarr v2 and v3, in a folder or a zip file."""
 
 import json
+import math
 import operator
 import os
 import warnings
@@ -19,27 +20,18 @@ from affseg.store import limits
 from affseg.store.formats import n5
 from affseg.store.formats.faults import reading, reason
 from affseg.store.formats.tree import Key, Node, Tree
+from affseg.store.formats.zarr_codecs import ChecksChunks, check_codecs
 from affseg.store.formats.zarr_folder import FolderArray
 from affseg.store.paths import is_hidden
 
 ZARR_METADATA = ("zarr.json", ".zarray", ".zgroup")
 
 
-class RefusesEmptyFiles:
-    """For a store. A failed copy leaves files of no bytes, and zarr takes such a shard for one that is all zeros."""
-
-    async def get(self, key: str, *arguments: Any, **options: Any) -> Any:
-        content = await super().get(key, *arguments, **options)  # type: ignore[misc]
-        if content is not None and not len(content):
-            raise ValueError(f"the file {key} is empty")
-        return content
-
-
-class _FolderStore(RefusesEmptyFiles, LocalStore):
+class FolderStore(ChecksChunks, LocalStore):
     pass
 
 
-class _ZipStore(RefusesEmptyFiles, ZipStore):
+class _ZipStore(ChecksChunks, ZipStore):
     pass
 
 
@@ -64,16 +56,21 @@ class ZarrTree(Tree):
             ) from error
 
     def array(self, key: Key) -> Any:
+        metadata = self._metadata[key]
+        check_codecs(self.path(key), metadata)
         store, inner = self._store_of(key)
         try:
             with warnings.catch_warnings(action="ignore"):
-                array = zarr.Array.from_dict(StorePath(store, "/".join(inner)), self._metadata[key])
+                array = zarr.Array.from_dict(StorePath(store, "/".join(inner)), metadata)
         except Exception as error:  # Unknown codecs, types and fields all differ.
             raise InputError(
                 f"The zarr metadata of {self.path(key)} cannot be used ({reason(error)}). "
                 "Copy it again if it is damaged, or install the codec that it names."
             ) from error
         limits.check_chunks(self.path(key), array.chunks, array.dtype.itemsize)
+        if array.metadata.zarr_format == 2 and (metadata.get("compressor") or {}).get("id") == "blosc":
+            # A filter may store wider numbers than the array has.
+            store.blosc_bytes = None if array.filters else math.prod(array.chunks) * array.dtype.itemsize
         return array
 
     def _read_node(self, key: Key) -> Node | None:
@@ -140,7 +137,32 @@ class FolderTree(ZarrTree):
             return None
 
     def _store_of(self, key: Key) -> tuple[Any, Key]:
-        return _FolderStore(self._root.joinpath(*key).absolute(), read_only=True), ()
+        return FolderStore(self._root.joinpath(*key).absolute(), read_only=True), ()
+
+
+class OwnTree(FolderTree):
+    """An image in a project. It must be stored as we store ours, so that reading a part takes memory for no more."""
+
+    def __init__(self, root: Path, writing: type[FolderStore] | None = None) -> None:
+        """Its arrays are read-only, unless it is given a kind of store for `writing`."""
+        super().__init__(root)
+        self._writing = writing
+
+    def array(self, key: Key) -> Any:
+        return FolderArray(self.zarr_array(key), self._root.joinpath(*key).absolute())
+
+    def zarr_array(self, key: Key) -> zarr.Array:
+        if (node := self.node(key)) is None or node.shape is None or key not in self._metadata:
+            raise InputError(f"{self.path(key)} is missing or incomplete. Restore it from a backup.")
+        limits.check_shape(self.path(key), node.shape)
+        array = ZarrTree.array(self, key)
+        has_our_chunks = array.store.blosc_bytes and all(map(operator.le, array.chunks, array.shape))
+        if not (has_our_chunks and array.ndim > 1 and array.dtype.kind in "buif" and not array.fill_value):
+            raise InputError(f"{self.path(key)} is not stored as napari-affseg stored it. Restore it from a backup.")
+        return array
+
+    def _store_of(self, key: Key) -> tuple[Any, Key]:
+        return (self._writing(self._root.joinpath(*key).absolute()), ()) if self._writing else super()._store_of(key)
 
 
 class ZipTree(ZarrTree):

@@ -1,0 +1,60 @@
+"""Safetensors files, with facts about their tensors as JSON and a checksum of both."""
+
+import json
+import zlib
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+import safetensors
+import safetensors.torch
+from torch import Tensor
+
+from affseg.errors import InputError
+from affseg.store.atomic import write_bytes
+from affseg.store.formats.faults import reason
+from affseg.store.guarded import check_tensor_file
+from affseg.store.records import damaged, parse_json
+
+#: There is only one key, since safetensors writes several in an order that differs from run to run.
+_KEY = "affseg"
+_CHECKSUM = "crc32"
+
+REMEDY = "Copy it again, or restore it from a backup."
+
+
+def write_tensors(path: Path, tensors: Mapping[str, Tensor], facts: Mapping[str, Any]) -> None:
+    plain = {name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}
+    write_bytes(path, safetensors.torch.save(plain, {_KEY: json.dumps({**facts, _CHECKSUM: _checksum(plain, facts)})}))
+
+
+def read_tensors(
+    path: Path, check: Callable[[dict[str, Any]], object] | None = None
+) -> tuple[dict[str, Tensor], dict[str, Any]]:
+    """What `write_tensors` wrote. `check` may refuse the facts, as of a newer format, before any tensor is read."""
+    check_tensor_file(path, REMEDY)
+    try:
+        with safetensors.safe_open(path, "pt") as file:
+            facts = parse_json((file.metadata() or {}).get(_KEY, "null"), path, REMEDY)
+            if not isinstance(facts, dict):
+                raise InputError(f"{path} was not written by napari-affseg, or is damaged. Choose another file.")
+            stated = facts.pop(_CHECKSUM, None)
+            if check:
+                check(facts)
+            # Copies, because Windows cannot replace a file that is still mapped.
+            tensors = {name: file.get_tensor(name).clone() for name in list(file.keys())}
+        # A program that changes a file on purpose may leave the checksum out.
+        if stated is not None and stated != _checksum(tensors, facts):
+            raise damaged(path, "it does not match its checksum", REMEDY)
+    except (safetensors.SafetensorError, RuntimeError, TypeError) as error:
+        raise damaged(path, reason(error), REMEDY) from error
+    return tensors, facts
+
+
+def _checksum(tensors: Mapping[str, Tensor], facts: Mapping[str, Any]) -> int:
+    checksum = zlib.crc32(json.dumps(facts).encode())
+    for name in sorted(tensors):
+        values = tensors[name].numpy()
+        checksum = zlib.crc32(json.dumps([name, values.dtype.name, values.shape]).encode(), checksum)
+        checksum = zlib.crc32(values.tobytes(), checksum)
+    return checksum
