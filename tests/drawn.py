@@ -1,11 +1,12 @@
 """Segmentations that are drawn by a test, so that no network is needed and the right answer is known."""
 
 import numpy as np
+from scipy import ndimage
 
 from affseg.inference.result import Segmentation
 from affseg.ops.graph import Edges, FragmentGraph, Places, score_edges
 from affseg.settings.schema import DataSettings, Settings
-from affseg.store.image import Source, stored_like
+from affseg.store.image import Source, StoredArray, stored_like
 from affseg.store.opening import as_image
 
 
@@ -21,13 +22,13 @@ def drawn_result(fragments, table=None, *, seen=None, strength=1.0, raw=None, fi
     same = [(seen > 0) & (seen == np.roll(seen, 1, axis + 1)) for axis in range(ndim)]
     outputs = (np.stack([*same, seen > 0], axis=1) * np.asarray(strength)).astype(np.float32)
     places = Places(np.zeros(count, np.int32), *np.zeros((2, count, ndim), np.int32))
-    for fragment in range(1, count):
-        voxels = np.argwhere(pictures == fragment)
-        places.samples[fragment] = voxels[0, 0]
-        places.starts[fragment], places.stops[fragment] = voxels[:, 1:].min(0), voxels[:, 1:].max(0) + 1
+    for fragment, (sample, *space) in enumerate(ndimage.find_objects(pictures.astype(np.int64)), 1):
+        places.samples[fragment] = sample.start
+        places.starts[fragment], places.stops[fragment] = zip(*((part.start, part.stop) for part in space), strict=True)
     edges = Edges.join([score_edges(f, o[:ndim], offsets) for f, o in zip(pictures, outputs, strict=True)])
     graph = FragmentGraph(np.bincount(fragments.ravel().astype(int)), edges, places)
     raw = np.zeros(fragments.shape, np.float32) if raw is None else raw
+    raw = StoredArray(raw, "the image", is_volume=ndim == 3) if isinstance(raw, np.ndarray) else raw
     image = as_image(raw, Source(axes="s" * samples + "zyx"[-ndim:]))
     as_bytes = (255 * (outputs if samples else outputs[0])).astype(np.uint8)
     names = [*(f"affinity {offset}" for offset in offsets), "foreground"]

@@ -1,4 +1,5 @@
 import contextlib
+import itertools
 import json
 import subprocess
 import sys
@@ -7,6 +8,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 from drawn import ball, drawn_result, read_all, same_objects
+from faults import disk
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy import ndimage
@@ -207,11 +209,12 @@ os._exit(9)
 @pytest.mark.parametrize(
     ("name", "change", "complaint"),
     [
-        ("edit-000001.json", "{", "damaged"),
-        ("edit-000001.json", None, "missing"),
+        ("corrections.json", "{", "damaged.*delete the folder"),
+        ("corrections.json", "[1]", "damaged"),
+        ("corrections.json", None, "missing"),
         ("edit-000001.json", {"fragments": [1, 99]}, "do not fit"),
         ("edit-000001.json", {"verdicts": {"1": "corrected", "4000000000": "kept"}}, "do not fit"),
-        ("corrections.json", {"fragments": 1}, "do not fit"),
+        ("corrections.json", {"fragments_checksum": 1}, "do not fit"),
         ("corrections.json", {"format_version": 2, "more": 1}, "newer"),
     ],
 )
@@ -226,6 +229,73 @@ def test_damaged_corrections_are_refused(tmp_path, name, change, complaint):
         path.write_text(change if isinstance(change, str) else json.dumps(json.loads(path.read_text()) | change))
     with pytest.raises(InputError, match=complaint):
         Corrections(result, tmp_path / "c")
+
+
+def three_edits(folder):
+    """The result, and its labels before and after each of a merge, a stroke and a deletion."""
+    corrections = Corrections(result := stripes([0, 1, 2, 3, 4]), folder)
+    history = [read_all(corrections.current)]
+    for gesture in (
+        lambda now: edits.merge(now, [1, 2]),
+        lambda now: edits.paint(now, None, ball((9, 20), (4, 12), 3), now.box, 0),
+        lambda now: edits.delete(now, [4]),
+    ):
+        corrections.apply(gesture(corrections.current))
+        history.append(read_all(corrections.current))
+    return result, history
+
+
+def test_an_edit_that_is_cut_off_at_any_byte_costs_only_itself_and_those_after_it(tmp_path):
+    result, history = three_edits(tmp_path / "c")
+    whole = (path := tmp_path / "c/edit-000002.json").read_bytes()
+    bits = json.loads(whole)["patches"][0]["bits"].encode()
+    others = [bytes(len(whole)), whole.replace(bits, bits[:-4]), whole.replace(bits, bits[:8] + b"AAAA" + bits[12:])]
+    for content in [*(whole[:length] for length in range(len(whole))), *others]:
+        path.write_bytes(content)
+        corrections = Corrections(result, tmp_path / "c")
+        assert "first 1 of 3" in corrections.damage
+        np.testing.assert_array_equal(read_all(corrections.current), history[1])
+    path.write_bytes(whole)
+    (tmp_path / "c/edit-000002 (conflicted copy).json").write_bytes(whole)
+    restored = Corrections(result, tmp_path / "c")
+    assert restored.damage is None
+    np.testing.assert_array_equal(read_all(restored.current), history[3])
+
+
+@pytest.mark.parametrize("undoes", [False, True])
+def test_work_goes_on_after_a_lost_edit_and_the_later_ones_are_kept_aside(tmp_path, undoes):
+    result, _ = three_edits(folder := tmp_path / "c")
+    (folder / "edit-000002.json").unlink()
+    last, corrections = (folder / "edit-000003.json").read_bytes(), Corrections(result, folder)
+    corrections.undo() if undoes else corrections.apply(edits.delete(corrections.current, [3]))
+    reopened = Corrections(result, folder)
+    assert (reopened.damage, reopened.current.table.tolist()) == (None, [0, 1, 2, 3, 4] if undoes else [0, 1, 1, 0, 4])
+    assert (folder / "passed-over/edit-000003.json").read_bytes() == last
+
+
+def test_a_disk_that_fills_at_any_write_leaves_the_objects_and_the_journal_as_they_were(tmp_path):
+    corrections = Corrections(result := stripes([0, 1, 2, 3, 4]), folder := tmp_path / "c")
+    # The first edit makes the folder, and the one after the slider has moved writes the header again.
+    for table in (result.table, np.array([0, 1, 1, 2, 3], np.uint32)):
+        corrections.follow(moved := replace(result, table=table))
+        before, had_folder = corrections.current, folder.exists()
+        edit = edits.delete(before, [int(before.table[4 if had_folder else 1])])
+        for writes in itertools.count():
+            with contextlib.suppress(OSError), disk.full(tmp_path, after=writes):
+                corrections.apply(edit)
+                break
+            assert (corrections.current, folder.exists()) == (before, had_folder)
+            np.testing.assert_array_equal(Corrections(moved, folder).current.table, before.table)
+        assert writes > 1
+        assert Corrections(moved, folder).current.count == corrections.current.count == before.count - 1
+    assert not list(tmp_path.rglob("*.partial"))
+
+
+def test_discarding_the_corrections_does_not_switch_teaching_on():
+    corrections = Corrections(stripes([0, 1]))
+    corrections.apply(edits.teaching(False))
+    corrections.apply(edits.starting_over())
+    assert not corrections.current.teaches
 
 
 def test_an_edit_that_another_window_has_overtaken_is_refused_and_changes_nothing(tmp_path):

@@ -2,7 +2,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from affseg.analysis.measuring.colouring import Bins, Lookup
+from affseg.analysis.measuring.colouring import Bins, Lookup, derived_labels, overviews
 from affseg.analysis.measuring.judging import compare_objects
 from affseg.ops.metrics import Fate
 from affseg.progress import UNWATCHED
@@ -53,3 +53,18 @@ def test_a_lookup_tells_samples_and_neighbouring_large_ids_apart():
     lookup = Lookup(np.array([0, 1, 1]), np.array([2**63, 4, 2**63 + 1], np.uint64), np.array([1, 2, 3]))
     ids = np.array([0, 4, 2**63, 2**63 + 1], np.uint64)
     assert [lookup(ids, sample).tolist() for sample in range(3)] == [[0, 0, 1, 0], [0, 2, 0, 3], [0] * 4]
+
+
+@pytest.mark.parametrize(("axes", "shape"), [("yx", (37, 50)), ("szyx", (2, 2, 19, 26))])
+def test_the_pyramid_of_a_large_picture_holds_every_so_many_rows_and_columns(monkeypatch, axes, shape):
+    values = np.random.default_rng(0).integers(6, size=shape, dtype=np.uint8)
+    labels = as_labels(StoredArray(values, "values", axes))
+    picture = derived_labels(labels, "picture", labels.read)
+    assert overviews(picture, UNWATCHED) == []
+    blocks = [(sample, box) for sample in range(labels.samples) for box in labels.box.tiles((7,) * len(labels.shape))]
+    for name, value in {"_MOST_HELD": 200, "_COARSEST_SIDE": 6, "blocks_of": lambda _: blocks}.items():
+        monkeypatch.setattr(f"affseg.analysis.measuring.colouring.{name}", value)
+    levels = overviews(picture, UNWATCHED)
+    assert len(levels) > 1
+    for step, level in zip((4, 8, 16), levels, strict=False):
+        np.testing.assert_array_equal(level.stored.array, values[..., ::step, ::step])

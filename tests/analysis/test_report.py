@@ -81,7 +81,7 @@ def test_the_methods_tell_of_the_settings_that_were_used_and_cite_only_what_they
     usual = write_methods(facts_of())
     choices = {"training.optimiser": "adamw", "targets.descriptor_weight": 0, "segment.seeds": "mutex"}
     other = write_methods(
-        facts_of(choices | {"segment.threshold": 0.37, "augment.warped": 0, "data.objects_fill": True})
+        facts_of(choices | {"segment.threshold": 0.37, "augment.warped_share": 0, "data.objects_fill": True})
     )
     for words in ("Muon", "Sheridan", "elastic", "probability above 0.5", "affinity of 0.5", "were removed"):
         assert (words in usual, words in other) == (True, False), words

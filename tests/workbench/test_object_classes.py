@@ -1,6 +1,7 @@
 import contextlib
 import shutil
 import time
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -144,6 +145,10 @@ def test_another_network_takes_over_the_clicks_and_a_missing_one_is_reported(pro
         user.classes.use_network(str(tmp_path))
         user.wait()
         assert "cannot be used" in user.errors[0]
+        with mock.patch("affseg.analysis.classes.classifier.PretrainedNetwork", side_effect=AssertionError):
+            user.classes.use_network("someone/some-network")
+            user.wait()
+        assert "is not there" in user.errors[1]
     assert set(affseg.measure(own.now.objects.read(), raw=stained(1)[0], classes=project)["class"]) == {
         "dark",
         "bright",
@@ -172,3 +177,17 @@ def test_mistakes_are_taken_back_or_refused_and_lose_nothing(project):
     with contextlib.closing(User(project)) as user, pytest.raises(InputError, match="newer"):
         user.classes.add_class("dead")
     assert "99" in clicks.read_text()
+
+
+def test_corrections_that_cannot_be_opened_are_explained_and_do_not_block_a_new_result(project):
+    with contextlib.closing(User(project)) as user:
+        user.segment(1)
+        user.review.do(lambda now, _: edits.delete(now, [1]))
+        user.wait()
+        (header := user.bench.results.folder / "corrections/corrections.json").write_bytes(b"{")
+    with contextlib.closing(User(project)) as user:
+        user.bench.results.segment(as_image(stained(1)[0], Source()))
+        user.wait(lambda: user.review.fault)
+        assert str(header) in user.review.fault
+        user.segment(1, box=(slice(0, 80), slice(0, 80)))
+        assert (user.review.fault, header.read_bytes()) == (None, b"{")

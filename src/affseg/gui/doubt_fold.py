@@ -79,6 +79,5 @@ class DoubtFold(Fold):
             self.summary.say(f"Objects in doubt: {doubtful:,}. Yellow may be wrong, and red probably is.")
 
     def _update(self) -> None:
-        is_ready = self._review.shown() is not None
-        self.where.block(None if is_ready else "Press 'Whole image' first.")
-        self.shows.block(None if is_ready or self.shows.isChecked() else "Press 'Whole image' first.")
+        self.where.block(reason := self._review.blocker())
+        self.shows.block(None if self.shows.isChecked() else reason)

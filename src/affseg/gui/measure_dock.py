@@ -12,20 +12,12 @@ from qtpy.QtWidgets import QCheckBox, QLabel, QSplitter, QVBoxLayout, QWidget
 from superqt import QElidingLabel
 
 from affseg.analysis.correcting.corrected import Corrected
-from affseg.analysis.measuring.colouring import Bins
-from affseg.analysis.measuring.columns import NAMING, title_of
 from affseg.geometry import Frame
-from affseg.gui import measure_overlays as overlays
 from affseg.gui.context import Context
-from affseg.gui.measure_histogram import Histogram, colours_of
-from affseg.gui.measure_sources import (
-    IntensityChoice,
-    LabelsChoice,
-    Subject,
-    ask_where_to_save,
-    labels_layers,
-    subject_of,
-)
+from affseg.gui.dialogs import ask_where_to_save
+from affseg.gui.measure_histogram import Histogram
+from affseg.gui.measure_link import TableLink
+from affseg.gui.measure_sources import IntensityChoice, LabelsChoice, Subject, labels_layers, subject_of
 from affseg.gui.measure_table import ObjectTable
 from affseg.gui.outputs import OBJECTS
 from affseg.gui.widgets import Button, Choice, column, row, set_tooltip
@@ -37,11 +29,12 @@ _AFTER_A_STROKE_MILLISECONDS = 500
 
 
 class MeasureDock(QWidget):
+    """Decides what is measured, and when it is measured again."""
+
     def __init__(self, context: Context, measurer: Measurer, review: Review, intensities: IntensityChoice) -> None:
         super().__init__()
         self._context, self._measurer, self._review = context, measurer, review
         self.subject: Subject | None = None
-        self._chosen: tuple[int, int] | None = None
         self._dock: Any = None
         self._is_edited = False
         #: Whether the table was of our objects when another raw image was chosen, and so goes on with those of that.
@@ -60,16 +53,12 @@ class MeasureDock(QWidget):
         set_tooltip(self.colour, "In the viewer, give each object the colour of its bar in the histogram.")
         self._lay_out()
 
-        self._clicks = overlays.Clicks(context)
+        self._link = TableLink(context, self.table, self.histogram, self.column, self.colour)
         self._after_stroke = QTimer(self, singleShot=True, interval=_AFTER_A_STROKE_MILLISECONDS)
         self._after_stroke.timeout.connect(self._measure_unasked)
-        self._clicks.pointed.connect(self._point_out)
-        self.table.picked.connect(self._go_to)
         self.layer.currentIndexChanged.connect(lambda: self.measure())
         self.intensities.changed.connect(self._measure_unasked)
         context.stage.leaving.connect(self._leave_image)
-        self.column.currentIndexChanged.connect(lambda: self._show_column())
-        self.colour.toggled.connect(lambda: self._show_column())
         context.happened.connect(self._follow)
         context.changed.connect(self._follow_calibration)
         context.changed.connect(self._update)
@@ -165,14 +154,13 @@ class MeasureDock(QWidget):
         for event in subject.edit_events if subject else ():
             event.connect(self._note_edit)
         self.subject = subject
-        self._clicks.watch(subject)
+        self._link.watch(subject)
 
     def _let_go(self) -> None:
         self._after_stroke.stop()
         self._watch(None)
         self._measurer.forget()
-        self._chosen = None
-        self._show_table()
+        self._link.show(None)
 
     def _measure_unasked(self) -> None:
         """A layer that is deleted or left gives way to the next in the list, which may be another image's."""
@@ -192,8 +180,6 @@ class MeasureDock(QWidget):
             # napari cannot take other layers away while it is telling of this one.
             self._watch(None)
             self._after_stroke.start(0)
-        elif event.value is not None and self._context.outputs.is_dismissed(overlays.COLOURS):
-            QTimer.singleShot(0, lambda: self.colour.setChecked(False))
 
     def _follow_calibration(self) -> None:
         if self.subject and (anchor := self._context.anchor) and anchor.image.frame != self._raw_frame:
@@ -211,60 +197,15 @@ class MeasureDock(QWidget):
             self._context.bench.jobs.cancel(kind)
 
     def _ask_where_to_save(self) -> None:
-        if path := ask_where_to_save(self._context, "Save the table", "measurements.csv"):
-            self.save_to(path)
+        with self._context.reporting():
+            if path := ask_where_to_save(self, "Save the table", "measurements.csv", {"CSV (*.csv)": ".csv"}):
+                self.save_to(path)
 
     def _follow(self, kind: str, event: object) -> None:
         if isinstance(event, Progress) and kind in (MEASURING, WRITING):
             self._progress = f"{event.task}: {event.done / event.total:.0%}" if event.total > 1 else ""
         elif isinstance(event, Tabled):
-            self._show_table()
-
-    def _show_table(self) -> None:
-        table = self._measurer.table
-        self.table.show_table(table)
-        if table:
-            self.column.offer({title_of(name, table.unit): name for name in self.table.names if name not in NAMING})
-        self._show_column()
-        self._mark(scroll=False)
-
-    def _show_column(self) -> None:
-        table, outputs = self._measurer.table, self._context.outputs
-        self.histogram.draw(Bins.of(table.rows[self.column.value]) if table else None)
-        self.histogram.mark(self._chosen_row())
-        if table and self.subject and (bins := self.histogram.bins) and self.colour.isChecked():
-            layer = overlays.show_colours(self._context, self.subject, table, bins.number, colours_of(bins))
-            layer.name = f"colours: {self.column.currentText()}"
-        else:
-            outputs.remove(overlays.COLOURS)
-
-    def _chosen_row(self) -> int | None:
-        return self._measurer.table.find(*self._chosen) if self._measurer.table and self._chosen else None
-
-    def _point_out(self, sample: int, name: int) -> None:
-        if (sample, name) != self._chosen:
-            self._chosen = sample, name
-            self._mark(scroll=True)
-
-    def _go_to(self, number: int) -> None:
-        table, subject = self._measurer.table, self.subject
-        if table and subject:
-            overlays.go_to(self._context.viewer, subject, table, number)
-            sample, name = (int(table.rows[key].iat[number]) for key in ("sample", "id"))
-            self._point_out(sample, name)
-            if isinstance(subject.objects, Corrected):
-                subject.layer.selected_label = name
-
-    def _mark(self, *, scroll: bool) -> None:
-        table, number = self._measurer.table, self._chosen_row()
-        self.table.mark(number, scroll=scroll)
-        self.histogram.mark(number)
-        if table and self.subject and number is not None:
-            overlays.show_chosen(self._context, self.subject, table, number)
-        if self.subject:
-            self._context.outputs.set_visible(overlays.CHOSEN, number is not None)
-        else:
-            self._context.outputs.remove(overlays.CHOSEN)
+            self._link.show(self._measurer.table)
 
     def _update(self) -> None:
         jobs, table = self._context.bench.jobs, self._measurer.table

@@ -6,7 +6,8 @@ import pyqtgraph
 from affseg.analysis.measuring.colouring import Bins
 from affseg.gui.widgets import set_tooltip
 
-_AXIS, _MARK = "#8a8f98", "#ffffff"
+#: Both show on a dark and on a light theme.
+_AXIS, _MARK = "#8a8f98", "#ff3d7f"
 _LONGEST_NAME = 12
 
 

@@ -7,7 +7,8 @@ from qtpy.QtWidgets import QVBoxLayout, QWidget
 
 from affseg.errors import InputError
 from affseg.gui.context import Context
-from affseg.gui.measure_sources import IntensityChoice, ask_where_to_save, labels_layers, subject_of
+from affseg.gui.dialogs import ask_where_to_save
+from affseg.gui.measure_sources import IntensityChoice, labels_layers, subject_of
 from affseg.gui.measure_truth import TruthFold
 from affseg.gui.outputs import OBJECTS
 from affseg.gui.widgets import Button, row
@@ -75,8 +76,10 @@ class MeasureRow(QWidget):
     def _ask_to_report(self) -> None:
         if (jobs := self._context.bench.jobs).is_running(REPORTING):
             jobs.cancel(REPORTING)
-        elif path := ask_where_to_save(self._context, "Save the report", "report.html"):
-            self.report_to(path)
+            return
+        with self._context.reporting():
+            if path := ask_where_to_save(self, "Save the report", "report.html", {"HTML (*.html)": ".html"}):
+                self.report_to(path)
 
     def _follow(self, kind: str, event: object) -> None:
         match event:

@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 from napari.layers import Image as ImageLayer
 from napari.layers import Labels as LabelsLayer
 from qtpy.QtCore import QSignalBlocker, Signal
-from qtpy.QtWidgets import QFileDialog, QMenu, QPushButton
+from qtpy.QtWidgets import QMenu, QPushButton
 
 from affseg.analysis.correcting.corrected import Corrected
 from affseg.geometry import Shape
@@ -72,19 +71,6 @@ def labels_layers(context: Context) -> list[Any]:
     theirs = [layer for layer in context.viewer.layers if isinstance(layer, LabelsLayer) and not is_output(layer)]
     ours = context.outputs.get(OBJECTS)
     return [*([] if ours is None or context.stage.is_elsewhere(ours) else [ours]), *reversed(theirs)]
-
-
-def ask_where_to_save(context: Context, title: str, name: str) -> Path | None:
-    """A file with the suffix of `name`, which the user has agreed to replace if it exists."""
-    suffix = Path(name).suffix
-    typed = QFileDialog.getSaveFileName(context.window, title, name, f"{suffix[1:].upper()} (*{suffix})")[0]
-    if not typed or typed.lower().endswith(suffix):
-        return Path(typed) if typed else None
-    # The dialog has asked about replacing only the name as it was typed.
-    if (path := Path(typed + suffix)).exists():
-        context.message.emit(f"{path} exists already. Type its full name to replace it.", True)
-        return None
-    return path
 
 
 class LabelsChoice(Choice):

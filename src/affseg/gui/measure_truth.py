@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from qtpy.QtWidgets import QGridLayout, QLabel, QWidget
 
 from affseg.analysis.correcting.corrected import Corrected
+from affseg.analysis.measuring.colouring import overviews
 from affseg.analysis.measuring.judging import COLOURS, MEANINGS, Judgement, compare_objects
 from affseg.gui.context import Context
 from affseg.gui.layers import labels_of
@@ -28,6 +29,8 @@ class Compared(Event):
     subject: Subject
     truth: Labels
     judgement: Judgement
+    #: The pyramid of its picture.
+    levels: list[Labels]
 
 
 class TruthFold(Fold):
@@ -90,18 +93,20 @@ class TruthFold(Fold):
             truth = labels_of(self.truth.value, subject.labels)
 
             def work(watcher: Watcher) -> None:
-                watcher.report(Compared(subject, truth, compare_objects(subject.labels, truth, watcher)))
+                judgement = compare_objects(subject.labels, truth, watcher)
+                levels = [judgement.picture, *overviews(judgement.picture, watcher)]
+                watcher.report(Compared(subject, truth, judgement, levels))
 
             self._is_wanted = True
             self._context.bench.jobs.start(_JOB, work)
 
     def _follow(self, kind: str, event: object) -> None:
         match event:
-            case Progress(_, done, total) if kind == _JOB and done < total:
-                self.summary.say(f"Comparing: {done / total:.0%}")
-            case Compared(subject, _, judgement) if self._is_wanted:
+            case Progress(task, done, total) if kind == _JOB and done < total:
+                self.summary.say(f"{task}: {done / total:.0%}")
+            case Compared(subject, _, judgement, levels) if self._is_wanted:
                 self.compared = event
-                show_overlay(self._context, LAYER, subject, [judgement.picture], list(COLOURS.values()), opacity=0.6)
+                show_overlay(self._context, LAYER, subject, levels, list(COLOURS.values()), opacity=0.6)
                 self._context.outputs.set_visible(LAYER, True)
                 self._show_counts(judgement)
             case Ended() if kind == _JOB and event != Ended() and self._is_wanted:

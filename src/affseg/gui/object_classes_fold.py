@@ -190,7 +190,7 @@ class ObjectClassesFold(Fold):
 
     def _update(self) -> None:
         lessons, found = self.classes.lessons, self.classes.classified
-        reason = self.classes.fault or (None if self._review.shown() else "Press 'Whole image' first.")
+        reason = self.classes.fault or self._review.blocker()
         for control in (self.add, self.network, *self.buttons.values()):
             control.block(reason)
         for name, button in self.buttons.items():

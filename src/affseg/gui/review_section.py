@@ -28,7 +28,8 @@ _TEACH_TOOLTIP = (
     "Corrected and confirmed objects become annotation, and deleted ones background. Training picks them up as it "
     "runs. Objects that you have annotated already stay as you painted them."
 )
-_NOT_OPEN = "The corrections were not opened. Press 'Whole image' to try again."
+_ONLY_A_VIEW = "A result of 'This view' is only a trial, and is not kept. To correct objects, press 'Whole image'."
+_NOT_OPEN, _TRY_AGAIN = "The objects are without your corrections.", "Press 'Whole image' to try again."
 #: In the image's pixels: the least and the most that is shown around a place in question.
 _VIEW_WIDTHS = (96, 512)
 
@@ -93,6 +94,19 @@ class ReviewSection(Section):
         """The corrected objects, if they are of the chosen raw image."""
         anchor = self._context.anchor
         return self.review.current if anchor and self._context.bench.results.is_of(anchor.image) else None
+
+    def blocker(self) -> str | None:
+        """Why nothing can be corrected now."""
+        results = self._context.bench.results
+        if self.shown():
+            return None
+        if results.folder is None:
+            return _ONLY_A_VIEW if results.current else "Press 'Whole image' first."
+        if self.review.state:
+            return "Press 'Whole image', or choose the image that was segmented as Raw."
+        if self.review.is_busy:
+            return "The corrections are being opened."
+        return f"{_NOT_OPEN} {self.review.fault or _TRY_AGAIN}"
 
     def _next(self) -> None:
         with self._context.reporting():
@@ -180,15 +194,7 @@ class ReviewSection(Section):
             viewer.scene.camera.zoom = min(viewer.canvas.size) / width / abs(anchor.layer.scale[-1])
 
     def _update(self) -> None:
-        bench, state, now = self._context.bench, self.review.state, self.shown()
-        if now:
-            reason = None
-        elif bench.results.folder is None:
-            reason = "Press 'Whole image' first."
-        elif state:
-            reason = "Press 'Whole image', or choose the image that was segmented as Raw."
-        else:
-            reason = "The corrections are being opened." if self.review.is_busy else _NOT_OPEN
+        bench, state, now, reason = self._context.bench, self.review.state, self.shown(), self.blocker()
         if reason and self.tools.tool:
             self.tools.take_up(None)
         for button in self.tools.buttons.values():
@@ -206,7 +212,9 @@ class ReviewSection(Section):
         for button in (self.yes, self.no):
             button.block(reason or (None if proposal else "Press 'Next doubt' first."))
         # The last question stays until the next is there, so that no button moves from under the mouse.
-        if not self.questions.is_looking:
+        if reason:
+            self.question.say("" if self.review.is_busy else reason)
+        elif not self.questions.is_looking:
             self.question.say(proposal.sentence if proposal else "No more doubts." if asked else "")
         for button, edit, key in ((self.undo, state and state.to_undo, "Z"), (self.redo, state and state.to_redo, "Y")):
             if edit:

@@ -10,7 +10,6 @@ import numpy as np
 import pandas as pd
 
 from affseg.analysis.correcting.corrected import Corrected
-from affseg.analysis.correcting.corrections import Corrections
 from affseg.analysis.measuring.spreadsheet import check_csv_path, write_csv
 from affseg.analysis.measuring.tables import tabulate
 from affseg.annotation.binary import can_split, split_into_pieces
@@ -25,9 +24,10 @@ from affseg.store.browsing import stacking_note
 from affseg.store.image import Image, Labels, Source
 from affseg.store.opening import as_image, as_labels
 from affseg.store.paths import expand, split_existing
-from affseg.store.project import CORRECTIONS, Project, is_project
+from affseg.store.project import Project, is_project
 from affseg.store.zarr_read import is_zarr
 from affseg.workbench.results import THRESHOLD
+from affseg.workbench.review import open_corrections
 
 _Classify = Callable[[Labels, Image | None, pd.DataFrame, Watcher], dict[str, np.ndarray]]
 
@@ -86,7 +86,7 @@ def counts_path(out: Path) -> Path:
 def _gather(labels: Any, raw: Any, options: Source, watcher: Watcher) -> list[_Subject]:
     """Everything is opened now, so that a bad file is refused before the others are measured."""
     if _is_folder(labels) and is_segmentation(Path(labels).expanduser()):
-        return [_open_result(Path(labels).expanduser(), raw, options)]
+        return [_open_result(Path(labels).expanduser(), raw, options, watcher)]
     if _is_folder(labels) and any(Path(labels).expanduser().glob("*.zarr")):
         labels = Path(labels) / "*.zarr"
     named = expand(labels)
@@ -118,14 +118,14 @@ def _open(match: Match, root: Path | None, options: Source, watcher: Watcher) ->
     return _Subject(labels, raw, [name] * labels.samples if labels.source.path else [])
 
 
-def _open_result(folder: Path, raw: Any, options: Source) -> _Subject:
+def _open_result(folder: Path, raw: Any, options: Source, watcher: Watcher) -> _Subject:
     """A result in a project's folder, as the window shows it: with the slider's threshold, and corrected."""
     image = None if raw is None else as_image(raw, options)
     result = open_segmentation(folder, image)
     project = next(filter(is_project, folder.resolve().parents), None)
     if project and (threshold := checked(Project(project).manifest.choices).get(THRESHOLD)) is not None:
         result = result.with_threshold(threshold)
-    corrected = Corrections(result, folder / CORRECTIONS).current
+    corrected = open_corrections(result, folder, watcher).current
     return _Subject(corrected.objects, image or result.image, [], corrected)
 
 

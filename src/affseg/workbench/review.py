@@ -14,6 +14,7 @@ from affseg.analysis.correcting.journal import Edit
 from affseg.analysis.correcting.teaching import teach
 from affseg.annotation.painting import Painting
 from affseg.annotation.pair import Pair
+from affseg.errors import InputError
 from affseg.progress import Event, Watcher
 from affseg.store.project import CORRECTIONS
 from affseg.workbench.events import PaintingOpened, Segmented
@@ -53,6 +54,8 @@ class Review:
         self._bench = bench
         #: None while there is no whole-image result, or its corrections are being opened.
         self.state: Edited | None = None
+        #: Why the result's corrections could not be opened.
+        self.fault: str | None = None
         self._turns: collections.deque[Callable[[Watcher], object]] = collections.deque()
         self._is_lesson_due = self._resumes_training = False
         self._replaced: Pair | None = None
@@ -114,15 +117,20 @@ class Review:
             self._in_turn(work)
 
     def _open(self, result: Segmentation, folder: Path, watcher: Watcher) -> None:
-        corrections = Corrections(result, folder / CORRECTIONS)
-        if old := self._to_carry(result, folder):
-            corrections.take_over(old, watcher)
-        else:
+        corrections = open_corrections(result, folder, watcher)
+        try:
+            if old := self._to_carry(result, folder, watcher):
+                corrections.take_over(old, watcher)
+            else:
+                self._is_edited = False
+        except InputError as error:
+            # Otherwise one damaged result would keep every later one from being corrected.
+            watcher.notice(f"Your earlier corrections stay with their result, and were not carried over. {error}")
             self._is_edited = False
         self._corrections, self._folder = corrections, folder
         _report(corrections, None, watcher)
 
-    def _to_carry(self, result: Segmentation, folder: Path) -> Corrected | None:
+    def _to_carry(self, result: Segmentation, folder: Path, watcher: Watcher) -> Corrected | None:
         """The corrections of another result of the same image, if they are later than any that `folder` has."""
         from affseg.inference.kept import open_segmentation
 
@@ -133,7 +141,7 @@ class Review:
         if has_corrections(folder) or not (others := list(filter(has_corrections, results_in(folder.parent)))):
             return None
         latest = max(others, key=lambda other: (other / CORRECTIONS).stat().st_mtime_ns)
-        return Corrections(open_segmentation(latest, result.image), latest / CORRECTIONS).current
+        return open_corrections(open_segmentation(latest, result.image), latest, watcher).current
 
     def _follow_slider(self, watcher: Watcher) -> None:
         # Only the latest of many moves needs to be followed.
@@ -164,11 +172,11 @@ class Review:
             case Segmented() if kind == "table":
                 self._turns.append(self._follow_slider)
             case Segmented(result, folder):
-                self.state = None
+                self.state = self.fault = None
                 if folder:
                     self._turns.append(lambda watcher: self._open(result, folder, watcher))
             case Edited(now) if results.current and now.segmentation.fragments is results.current.fragments:
-                self.state, self._is_lesson_due = event, True
+                self.state, self.fault, self._is_lesson_due = event, None, True
                 results.corrected, results.corrected_count = now.objects, now.count
             case PaintingOpened():
                 self._is_lesson_due = True
@@ -176,11 +184,21 @@ class Review:
             case Ended() if kind == "annotate" and self._resumes_training:
                 self._resumes_training = False
                 self._bench.train()
+            case Ended(error) if kind == CORRECTING and not self.state:
+                self.fault = error or self.fault
             case Ended():
                 pass
             case _:
                 return
         self._start_what_is_due()
+
+
+def open_corrections(result: Segmentation, folder: Path, watcher: Watcher) -> Corrections:
+    """Those of the result that is kept in `folder`. The user is told if some of them cannot be read."""
+    corrections = Corrections(result, folder / CORRECTIONS)
+    if corrections.damage:
+        watcher.notice(corrections.damage)
+    return corrections
 
 
 def _report(corrections: Corrections, edit: Edit | None, watcher: Watcher) -> None:

@@ -13,26 +13,28 @@ import torch
 from affseg.analysis.classes.extractors import EncoderMeans, PictureEmbeddings
 from affseg.analysis.classes.features import Extractor, ObjectFeatures, describe_objects
 from affseg.analysis.classes.last_layer import Fit, LastLayer, Population, fit_last_layer
-from affseg.analysis.classes.lessons import ClassFiles, Click, Lessons, unreadable
+from affseg.analysis.classes.lessons import SUGGESTED_NETWORKS, ClassFiles, Click, Lessons
 from affseg.errors import InputError
 from affseg.geometry import Frame
 from affseg.network.devices import choose_device
-from affseg.network.model import load_any_model, read_tensors, write_tensors
+from affseg.network.model import load_any_model
 from affseg.network.pretrained import PretrainedNetwork
+from affseg.network.tensor_files import read_tensors, write_tensors
 from affseg.progress import Watcher
 from affseg.store.image import Image, Labels
-from affseg.store.project import Project, Record, is_project
+from affseg.store.project import Project, is_project
+from affseg.store.records import Record, damaged, parse_record
 
 if TYPE_CHECKING:
     import pandas as pd
 
-CLASSIFIER_VERSION = 1
+_REMEDY = "Open the project in the window, which teaches the classes again from your clicks."
 #: Voxel sizes that differ by a larger factor make objects look different.
 _TOLERATED = 1.2
 
 
 class ClassifierInfo(Record):
-    format_version: int = CLASSIFIER_VERSION
+    format_version: int = 1
     #: The classes that had examples, in the order of the layer's outputs.
     names: tuple[str, ...]
     network: str | None
@@ -66,16 +68,12 @@ class Classifier:
     @classmethod
     def load(cls, path: Path) -> Classifier:
         tensors, metadata = read_tensors(path)
-        try:
-            if metadata["format_version"] > CLASSIFIER_VERSION:
-                raise ValueError("it was made by a newer napari-affseg, so upgrade to open it")
-            info = ClassifierInfo.model_validate(metadata)
-            weights, bias, examples = (tensors[name].float().numpy() for name in ("weights", "bias", "examples"))
-            width, classes = len(weights), len(info.names)
-            if (weights.shape, bias.shape, examples.shape) != ((width, classes), (classes,), (len(info.clicks), width)):
-                raise ValueError("its parts do not fit together")
-        except (ValueError, KeyError, TypeError) as error:
-            raise unreadable(path, error) from error
+        info = parse_record(metadata, path, ClassifierInfo, _REMEDY)
+        shapes, classes = {name: tuple(tensor.shape) for name, tensor in tensors.items()}, len(info.names)
+        width = shapes.get("weights", ())[:1]
+        if shapes != {"weights": (*width, classes), "bias": (classes,), "examples": (len(info.clicks), *width)}:
+            raise damaged(path, "its parts do not fit together", _REMEDY)
+        weights, bias, examples = (tensors[name].float().numpy() for name in ("weights", "bias", "examples"))
         return cls(info, LastLayer(weights, bias), examples)
 
 
@@ -102,6 +100,9 @@ def teach(
 
 def open_extractor(files: ClassFiles, network: str | None, device: str | None) -> Extractor:
     if network:
+        # The name comes from a project's file, which must not be able to have anything else downloaded.
+        if network not in SUGGESTED_NETWORKS.values() and not Path(network).is_dir():
+            raise InputError(f"The network's folder {network} is not there. Choose it again under Classes of objects.")
         return PictureEmbeddings(PretrainedNetwork(network, choose_device(device)))
     return EncoderMeans(load_any_model(files.encoder, choose_device(device)))
 

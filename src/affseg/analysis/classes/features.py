@@ -129,10 +129,12 @@ def _sums(
         watcher.check()
         block, context = cell & region, cell.grow(rim) & region
         ids, window = labels.read(context, sample), [2 * reach + 1 for reach in rim]
-        is_inner = (ndimage.maximum_filter(ids, window) == ndimage.minimum_filter(ids, window))[block.within(context)]
+        # scipy filters in floats, which cannot tell large ids apart.
+        numbers = Runs(ids, labels.labels.name).numbered()[1]
+        is_inner = ndimage.maximum_filter(numbers, window) == ndimage.minimum_filter(numbers, window)
         ids, values = ids[block.within(context)], raw.read(block, sample)[0]
         runs = Runs(ids * np.isin(ids, names) if wanted else ids, labels.labels.name)
-        weights = np.where(is_inner, np.float32(1), np.float32(_WEIGHT_OF_RIM))
+        weights = np.where(is_inner[block.within(context)], np.float32(1), np.float32(_WEIGHT_OF_RIM))
         moments.append(Moments.of(runs, block.start))
         powers.append(Intensities.of(runs, np.concatenate([weights * values**power for power in range(3)])))
     return Moments.joined(moments, None).by_id(), Intensities.joined(powers, None).by_id()

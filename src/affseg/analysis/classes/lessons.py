@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import json
 from collections.abc import Collection
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Self
 
 import numpy as np
@@ -15,21 +13,25 @@ from affseg.analysis.correcting.corrected import Corrected
 from affseg.errors import InputError
 from affseg.geometry import Shape
 from affseg.store.atomic import write_bytes
-from affseg.store.project import Project, Record
+from affseg.store.project import Project
+from affseg.store.records import Record, read_record
 
-#: The pretrained networks that are offered by name. Any other of these two kinds can be named too.
+#: The only networks that are ever downloaded. Any other of these two kinds can be read from a folder.
 SUGGESTED_NETWORKS = {"DINOv2": "facebook/dinov2-small", "ResNet-50": "microsoft/resnet-50"}
-LESSONS_VERSION = 1
 MOST_CLASSES = 10
 _LONGEST_NAME = 40
+_REMEDY = "Restore it from a backup, or delete it, open the project again and teach the classes anew."
 
 
 class Click(Record):
     """A voxel, not an id, so that the example outlasts corrections and new segmentations."""
 
+    #: The name of the image's folder among the project's results.
     image: str
     sample: int
+    #: In the voxels of the whole image.
     voxel: Shape
+    #: Of the class.
     name: str
 
     def object_in(self, now: Corrected) -> int:
@@ -40,15 +42,16 @@ class Click(Record):
 
 
 class Lessons(Record):
-    format_version: int = LESSONS_VERSION
+    format_version: int = 1
     names: tuple[str, ...] = ()
     clicks: tuple[Click, ...] = ()
-    #: The hub's name or the folder of a pretrained network, or None for the project's own encoder.
+    #: One of `SUGGESTED_NETWORKS`, the folder of another pretrained network, or None for the project's own encoder.
     network: str | None = None
 
     @model_validator(mode="after")
     def _check_names(self) -> Self:
-        if len(self.names) > MOST_CLASSES or not {click.name for click in self.clicks} <= set(self.names):
+        names = set(self.names)
+        if not len(names) == len(self.names) <= MOST_CLASSES or any(click.name not in names for click in self.clicks):
             raise ValueError("its clicks do not fit its classes")
         return self
 
@@ -108,20 +111,7 @@ class ClassFiles:
         self._lessons = self.folder / "clicks.json"
 
     def read_lessons(self) -> Lessons:
-        if not self._lessons.exists():
-            return Lessons()
-        try:
-            content = json.loads(self._lessons.read_bytes())
-            if content["format_version"] > LESSONS_VERSION:
-                raise ValueError("it was made by a newer napari-affseg, so upgrade to open it")
-            return Lessons.model_validate(content)
-        except (ValueError, KeyError, TypeError) as error:
-            raise unreadable(self._lessons, error) from error
+        return read_record(self._lessons, Lessons, _REMEDY) if self._lessons.exists() else Lessons()
 
     def write_lessons(self, lessons: Lessons) -> None:
         write_bytes(self._lessons, lessons.model_dump_json(indent=1).encode())
-
-
-def unreadable(path: Path, error: Exception) -> InputError:
-    reason = str(error).splitlines()[0]
-    return InputError(f"{path} cannot be read ({reason}). Restore it, or delete it and teach the classes again.")

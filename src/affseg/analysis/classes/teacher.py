@@ -17,10 +17,11 @@ from affseg.analysis.correcting.corrected import Corrected
 from affseg.errors import InputError
 from affseg.geometry import Box
 from affseg.inference import kept
-from affseg.network.model import read_tensors, write_tensors
+from affseg.network.tensor_files import read_tensors, write_tensors
 from affseg.progress import Watcher
 from affseg.store.atomic import remove, write_bytes
 from affseg.store.image import Image
+from affseg.store.records import NewerFormat
 
 _CACHE, _CACHE_VERSION = "object-features.safetensors", 1
 
@@ -68,12 +69,7 @@ class ClassTeacher:
         self._population: Population | None = None
         #: The object under each click, in `_now`.
         self._clicked: dict[Click, int] = {}
-        self._examples: dict[Click, np.ndarray] = {}
-        # A classifier that is missing or damaged is taught again from the clicks.
-        with contextlib.suppress(InputError, OSError):
-            earlier = Classifier.load(files.classifier)
-            if earlier.info.fingerprint == self._extractor.fingerprint:
-                self._examples = dict(zip(earlier.info.clicks, earlier.examples, strict=True))
+        self._examples = _earlier_examples(files.classifier, self._extractor.fingerprint)
 
     def classify(self, now: Corrected, lessons: Lessons, image: str, watcher: Watcher) -> Classified:
         """Learn from the clicks, of which those on `image` lie on the objects `now`, and save the classifier."""
@@ -120,6 +116,19 @@ class ClassTeacher:
             self._described = _Described(features, now.table, now.sizes)
         self._population = self._described.features.population(raw.image.channels) if now.count else None
         self._now, self._clicked = now, {}
+
+
+def _earlier_examples(path: Path, fingerprint: str) -> dict[Click, np.ndarray]:
+    """None if the classifier is missing, damaged or of another network: it is then taught again from the clicks."""
+    try:
+        earlier = Classifier.load(path)
+    except NewerFormat:
+        raise
+    except (InputError, OSError):
+        return {}
+    return (
+        dict(zip(earlier.info.clicks, earlier.examples, strict=True)) if earlier.info.fingerprint == fingerprint else {}
+    )
 
 
 def _changed_objects(before: _Described, now: Corrected) -> np.ndarray:

@@ -37,7 +37,8 @@ class Corrected:
         self.patches = [patch for edit in self.edits for patch in edit.patches]
         self.verdicts = {name: verdict for edit in self.edits for name, verdict in edit.verdicts.items()}
         self.filters = next((edit.filters for edit in reversed(self.edits) if edit.filters), Filters())
-        self.teaches = next((edit.teaches for edit in reversed(self.edits) if edit.teaches is not None), True)
+        #: The one choice that outlasts starting over.
+        self.teaches = next((edit.teaches for edit in reversed(edits) if edit.teaches is not None), True)
         self.answered = frozenset(edit.answers for edit in self.edits if edit.answers)
         self.box = Box.of_shape(segmentation.box.shape)
         #: The id of the first patch.

@@ -12,7 +12,7 @@ import numpy as np
 
 from affseg.analysis.correcting.carrying import carry_over
 from affseg.analysis.correcting.corrected import Corrected
-from affseg.analysis.correcting.journal import Edit, Filters, Header, Journal
+from affseg.analysis.correcting.journal import REMEDY, Edit, Filters, Header, Journal
 from affseg.errors import InputError
 from affseg.geometry import Box
 from affseg.progress import UNWATCHED, Watcher
@@ -32,11 +32,13 @@ class Corrections:
         self._journal = Journal(folder) if folder else None
         self._done: list[Edit] = self._journal.read() if self._journal else []
         self._undone: list[Edit] = []
+        #: A sentence for the user, if some of the saved edits could not be read.
+        self.damage = self._journal.damage if self._journal else None
         stored = self._journal.header if self._journal else None
         fragments = _checksum(segmentation.graph.sizes)
-        if stored and not (stored.fragments == fragments and _fit(self._done, stored, segmentation)):
-            raise InputError(f"The corrections in {folder} do not fit its objects. Restore both from a backup.")
-        self._header = stored or Header(fragments=fragments, table=0)
+        if stored and not (stored.fragments_checksum == fragments and _fit(self._done, stored, segmentation)):
+            raise InputError(f"The corrections in {folder} do not fit its objects. {REMEDY}")
+        self._header = stored or Header(fragments_checksum=fragments, table_checksum=0)
         self.follow(segmentation)
 
     @property
@@ -50,7 +52,7 @@ class Corrections:
     def follow(self, segmentation: Segmentation) -> None:
         """Go on with the same fragments under another table. Corrected objects keep their fragments and their ids."""
         self._segmentation = segmentation
-        if _checksum(segmentation.table) != self._header.table:
+        if _checksum(segmentation.table) != self._header.table_checksum:
             self._make_room(())
         self._replay()
 
@@ -93,7 +95,7 @@ class Corrections:
         largest = int(self._segmentation.table.max())
         renamed = dict(zip(sorted(n for n in taken if n <= largest), itertools.count(max(largest, *taken, 0) + 1)))
         self._header = self._header.model_copy(
-            update={"table": _checksum(self._segmentation.table), "renamed": renamed}
+            update={"table_checksum": _checksum(self._segmentation.table), "renamed": renamed}
         )
 
     def _replay(self) -> None:

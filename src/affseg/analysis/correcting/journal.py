@@ -3,25 +3,26 @@
 from __future__ import annotations
 
 import enum
-import itertools
-import json
+import re
 from collections.abc import Iterable
 from functools import cached_property
 from pathlib import Path
-from typing import TypeVar
 
 import numpy as np
 from pydantic import Field
 
 from affseg.analysis.correcting.patches import Extent, Patch
 from affseg.errors import InputError
-from affseg.store.atomic import replacing, write_bytes
-from affseg.store.project import Record
+from affseg.store.atomic import remove, replace_file, replacing, write_bytes
+from affseg.store.limits import MOST_METADATA_BYTES
+from affseg.store.project import unused_path
+from affseg.store.records import Record, read_record
 
 FORMAT_VERSION = 1
 _HEADER = "corrections.json"
-
-_R = TypeVar("_R", bound=Record)
+_EDIT = re.compile(r"edit-([0-9]{6})\.json")
+#: The next step when none of a result's corrections can be used.
+REMEDY = "Restore it from a backup, or delete the folder 'corrections' to go on without them."
 
 
 class Verdict(enum.StrEnum):
@@ -81,58 +82,87 @@ class Edit(Record):
 
 
 class Header(Record):
+    #: It holds for the edits too.
     format_version: int = FORMAT_VERSION
-    #: Checksums of the fragments that the edits refer to, and of the table from which `renamed` was worked out.
-    fragments: int
-    table: int
+    #: Of the sizes of the fragments that the edits refer to, and of the table from which `renamed` was worked out.
+    fragments_checksum: int
+    table_checksum: int
     #: Objects of that table whose ids had been taken by corrected ones, and the ids that they have instead.
     renamed: dict[int, int] = Field(default_factory=dict)
 
 
 class Journal:
-    """Each change is one atomic write or one deletion, so a crash loses at most the gesture that was under way."""
+    """Each change is one atomic write or one deletion, so a crash loses at most the gesture that was under way.
+
+    An edit may still be cut off or lost, as by a copy that was interrupted. Those before it hold. Those after it build
+    on it, so they are passed over, and moved to a folder of their own before anything else is changed.
+    """
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
-        self.header = load_record(folder / _HEADER, Header) if folder.exists() else None
+        self.header = None
+        if folder.exists():
+            if not (folder / _HEADER).exists():
+                raise InputError(f"{folder / _HEADER} is missing. {REMEDY}")
+            self.header = read_record(folder / _HEADER, Header, REMEDY)
+        #: What the user should know, if `read` could not give all the edits.
+        self.damage: str | None = None
+        self._passed_over: list[Path] = []
 
     def read(self) -> list[Edit]:
-        paths = list(itertools.takewhile(Path.exists, map(self._path, itertools.count())))
-        if len(paths) != len(list(self.folder.glob("edit-*.json"))):
-            raise InputError(f"{self._path(len(paths))} is missing. Restore it from a backup.")
-        return [load_record(path, Edit) for path in paths]
+        """The edits up to the first that is missing or damaged."""
+        names = (_EDIT.fullmatch(path.name) for path in self.folder.iterdir()) if self.header else ()
+        numbers = sorted(int(name[1]) - 1 for name in names if name)
+        edits: list[Edit] = []
+        try:
+            while numbers and len(edits) <= numbers[-1]:
+                edits.append(read_record(self._path(len(edits)), Edit))
+        except (FileNotFoundError, InputError):
+            self._passed_over = [self._path(number) for number in numbers if number >= len(edits)]
+            self.damage = (
+                f"Only the first {len(edits):,} of {numbers[-1] + 1:,} corrections are used, because "
+                f"{self._path(len(edits))} is damaged or missing. Restore it from a backup, or make the others again."
+            )
+        return edits
 
     def write(self, number: int, edit: Edit, header: Header) -> None:
         """Store `edit` as the one that follows `number` others."""
-        self._check_length(number)
-        if not self.folder.exists():
+        path, content = self._path(number), edit.model_dump_json(exclude_defaults=True).encode()
+        if len(content) > MOST_METADATA_BYTES:
+            raise InputError("That changes too many objects to be saved as one correction. Work on fewer at a time.")
+        self._prepare(number)
+        if self.folder.exists():
+            if header != self.header:
+                write_bytes(self.folder / _HEADER, header.model_dump_json().encode())
+                self.header = header
+            write_bytes(path, content)
+        else:
+            # The folder is the sign that a result has corrections of its own, so it appears only with the first.
             with replacing(self.folder) as scratch:
                 write_bytes(scratch / _HEADER, header.model_dump_json().encode())
-        elif header != self.header:
-            write_bytes(self.folder / _HEADER, header.model_dump_json().encode())
-        self.header = header
-        write_bytes(self._path(number), edit.model_dump_json(exclude_defaults=True).encode())
+                write_bytes(scratch / path.name, content)
+            self.header = header
 
     def remove(self, number: int) -> None:
-        self._check_length(number + 1)
-        self._path(number).unlink()
+        self._prepare(number + 1)
+        remove(self._path(number))
 
-    def _check_length(self, length: int) -> None:
+    def _prepare(self, length: int) -> None:
+        """Make sure that the folder holds so many edits, and no others."""
+        if self._passed_over:
+            aside = unused_path(self.folder, "passed-over")
+            aside.mkdir()
+            # From the last back, so that a crash never leaves later edits without the damage that keeps them out.
+            while self._passed_over:
+                replace_file(self._passed_over[-1], aside / self._passed_over[-1].name)
+                self._passed_over.pop()
         if self._path(length).exists() or (length and not self._path(length - 1).exists()):
-            raise InputError("Another window has changed these corrections. Open the project again to see them.")
+            raise InputError(
+                f"Another window or program has changed the corrections in {self.folder}. Open the project again."
+            )
 
     def _path(self, number: int) -> Path:
         return self.folder / f"edit-{number + 1:06}.json"
-
-
-def load_record(path: Path, kind: type[_R]) -> _R:
-    try:
-        content = json.loads(path.read_bytes())
-        if content.get("format_version", 0) <= FORMAT_VERSION:
-            return kind.model_validate(content)
-    except (ValueError, TypeError, AttributeError, RecursionError) as error:
-        raise InputError(f"{path} is damaged. Restore it from a backup.") from error
-    raise InputError(f"The corrections in {path.parent} were made by a newer napari-affseg. Upgrade to open them.")
 
 
 def _rows(extents: Iterable[Extent]) -> np.ndarray:

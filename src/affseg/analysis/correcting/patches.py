@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import base64
+import contextlib
 import zlib
 from collections.abc import Iterator, Sequence
 from typing import Any, Self
@@ -11,10 +12,9 @@ import numpy as np
 import scipy
 from pydantic import model_validator
 
-from affseg.errors import InputError
 from affseg.geometry import Box, Shape
 from affseg.store.lazy import LazyArray
-from affseg.store.project import Record
+from affseg.store.records import Record
 
 #: The most that one patch spans, by the number of axes. Drawing any part of a patch unpacks all of it.
 TILE = {2: (1024, 1024), 3: (16, 256, 256)}
@@ -43,17 +43,19 @@ class Patch(Extent):
                 yield cls(sample=sample, box=tight, size=int(np.count_nonzero(part)), bits=bits)
 
     def mask(self) -> np.ndarray:
-        try:
-            packed = zlib.decompressobj().decompress(base64.b64decode(self.bits), -(-self.box.size // 8))
-        except (ValueError, zlib.error) as error:
-            raise InputError("A saved correction is damaged. Restore the project from a backup.") from error
-        return np.unpackbits(np.frombuffer(packed, np.uint8), count=self.box.size).view(bool).reshape(self.box.shape)
+        packed = np.frombuffer(zlib.decompress(base64.b64decode(self.bits)), np.uint8)
+        return np.unpackbits(packed, count=self.box.size).view(bool).reshape(self.box.shape)
 
     @model_validator(mode="after")
-    def _check_size(self) -> Self:
+    def _check_bits(self) -> Self:
+        """Now, so that damage is found when a file is read, and not while the objects are being drawn."""
         if not 0 < self.box.size <= _MOST_VOXELS:
             raise ValueError("a patch is empty or too large")
-        return self
+        length, stream = -(-self.box.size // 8), zlib.decompressobj()
+        with contextlib.suppress(zlib.error):
+            if len(stream.decompress(base64.b64decode(self.bits), length + 1)) == length and stream.eof:
+                return self
+        raise ValueError("a patch's mask does not fill its box")
 
 
 class Patched(LazyArray):
@@ -85,6 +87,12 @@ def box_around(mask: np.ndarray, box: Box) -> Box | None:
     """The smallest box that holds the true voxels of `mask`, which lies over `box`."""
     (slices,) = scipy.ndimage.find_objects(mask.view(np.uint8), 1)
     return slices and Box.of_slices(slices, mask.shape).shift(box.start)
+
+
+def inner_faces(box: Box, whole: Box) -> list[tuple[int, int]]:
+    """The axis and the index, 0 or -1, of each face of `box` at which `whole` goes on."""
+    low = [(axis, 0) for axis, (a, b) in enumerate(zip(box.start, whole.start, strict=True)) if a > b]
+    return low + [(axis, -1) for axis, (a, b) in enumerate(zip(box.stop, whole.stop, strict=True)) if a < b]
 
 
 def box_of_points(points: np.ndarray | Sequence[Shape]) -> Box:

@@ -12,7 +12,7 @@ from bioimage_cpp import distance, segmentation
 from affseg.analysis.correcting.corrected import Corrected
 from affseg.analysis.correcting.edits import Draft, paint
 from affseg.analysis.correcting.journal import Edit, Verdict
-from affseg.analysis.correcting.patches import box_of_points
+from affseg.analysis.correcting.patches import box_of_points, inner_faces
 from affseg.errors import InputError
 from affseg.geometry import Box, Shape
 from affseg.ops.forest import grow_seeds
@@ -166,12 +166,6 @@ def _blob(now: Corrected, candidates: np.ndarray, window: Box, centre: Shape) ->
     mask = pieces == pieces[centre]
     is_open = any(mask.take(face, axis).any() for axis, face in inner_faces(window, now.box))
     return scipy.ndimage.binary_fill_holes(mask) if pieces[centre] and not is_open else None
-
-
-def inner_faces(box: Box, whole: Box) -> list[tuple[int, int]]:
-    """The axis and the index, 0 or -1, of each face of `box` at which `whole` goes on."""
-    low = [(axis, 0) for axis, (a, b) in enumerate(zip(box.start, whole.start, strict=True)) if a > b]
-    return low + [(axis, -1) for axis, (a, b) in enumerate(zip(box.stop, whole.stop, strict=True)) if a < b]
 
 
 def _object_window(now: Corrected) -> Shape:

@@ -6,24 +6,24 @@ import numpy as np
 from pydantic import Field
 
 from affseg.analysis.correcting.corrected import APPROVED, Corrected
-from affseg.analysis.correcting.journal import FORMAT_VERSION, Verdict, load_record
-from affseg.analysis.correcting.patches import TILE
-from affseg.analysis.correcting.seeded import inner_faces
+from affseg.analysis.correcting.journal import FORMAT_VERSION, Verdict
+from affseg.analysis.correcting.patches import TILE, inner_faces
 from affseg.annotation.painting import Painting
 from affseg.geometry import Box
 from affseg.progress import UNWATCHED, Watcher
 from affseg.store.atomic import write_bytes
 from affseg.store.image import standard_index
-from affseg.store.project import Record
+from affseg.store.records import Record, read_record
 
 _FILE = "taught.json"
+_REMEDY = "Restore it from a backup, or delete it: what it has taught then stays as ordinary annotation."
 #: The value in the known mask of background that a deletion has taught. The brush paints 1.
 _TAUGHT_BACKGROUND = 2
 #: An object of which the user has painted more than this share is left to their painting.
 _MOST_PAINTED = 0.1
 
 
-class Lesson(Record):
+class _Lesson(Record):
     """What one object has put into the annotation."""
 
     #: Its id there; 0 if it is background, or was left out.
@@ -35,11 +35,11 @@ class Lesson(Record):
     boxes: tuple[Box, ...]
 
 
-class Lessons(Record):
+class _Lessons(Record):
     format_version: int = FORMAT_VERSION
     #: The name of the result that they come from.
     result: str = ""
-    by_object: dict[int, Lesson] = Field(default_factory=dict)
+    by_object: dict[int, _Lesson] = Field(default_factory=dict)
 
 
 def teach(painting: Painting, now: Corrected, result: str, watcher: Watcher = UNWATCHED) -> int:
@@ -49,7 +49,7 @@ def teach(painting: Painting, now: Corrected, result: str, watcher: Watcher = UN
     What an earlier result has taught, and this one knows nothing of, stays as ordinary annotation.
     """
     path, wanted = painting.folder / _FILE, _checksums(now) if now.teaches else {}
-    stored = load_record(path, Lessons) if path.exists() else Lessons()
+    stored = read_record(path, _Lessons, _REMEDY) if path.exists() else _Lessons()
     lessons = {name: lesson for name, lesson in stored.by_object.items() if stored.result == result or name in wanted}
     stale = {name: lesson for name, lesson in lessons.items() if lesson.checksum != wanted.get(name)}
     fresh = {
@@ -62,9 +62,9 @@ def teach(painting: Painting, now: Corrected, result: str, watcher: Watcher = UN
         doubtful = stale | {name: _doubtful(lesson, stale.get(name)) for name, lesson in fresh.items()}
         # Noted first, so that whatever a crash leaves half painted is found again.
         noted = lessons | {name: lesson.model_copy(update={"checksum": 0}) for name, lesson in doubtful.items()}
-        write_bytes(path, Lessons(result=result, by_object=noted).model_dump_json().encode())
+        write_bytes(path, _Lessons(result=result, by_object=noted).model_dump_json().encode())
         _repaint(painting, now, final, noted, list(doubtful.values()), watcher)
-        write_bytes(path, Lessons(result=result, by_object=final).model_dump_json().encode())
+        write_bytes(path, _Lessons(result=result, by_object=final).model_dump_json().encode())
     return sum(lesson.painted_as > 0 for lesson in final.values())
 
 
@@ -77,11 +77,11 @@ def _checksums(now: Corrected) -> dict[int, int]:
 
 
 def _lesson(
-    painting: Painting, now: Corrected, name: int, lessons: dict[int, Lesson], checksum: int, watcher: Watcher
-) -> Lesson:
+    painting: Painting, now: Corrected, name: int, lessons: dict[int, _Lesson], checksum: int, watcher: Watcher
+) -> _Lesson:
     (sample, around), members, region = now.place(name), now.members(name), now.segmentation.box
     boxes = [(tile & around).shift(region.start) for _, tile in now.tiles_of(members, TILE[len(around.shape)])]
-    lesson = Lesson(checksum=checksum, sample=sample, boxes=tuple(boxes))
+    lesson = _Lesson(checksum=checksum, sample=sample, boxes=tuple(boxes))
     # Where only a part of the image was segmented, its edge would be learned as the object's.
     is_cut_off = set(inner_faces(region, painting.pair.raw.box)) - set(inner_faces(around, now.box))
     if checksum < 0 or is_cut_off:
@@ -97,7 +97,7 @@ def _lesson(
     return lesson.model_copy(update={"painted_as": before or painting.reserve_ids(1)[0]})
 
 
-def _doubtful(fresh: Lesson, stale: Lesson | None) -> Lesson:
+def _doubtful(fresh: _Lesson, stale: _Lesson | None) -> _Lesson:
     """A lesson that covers all that either may have painted."""
     if stale is None:
         return fresh
@@ -108,9 +108,9 @@ def _doubtful(fresh: Lesson, stale: Lesson | None) -> Lesson:
 def _repaint(
     painting: Painting,
     now: Corrected,
-    final: dict[int, Lesson],
-    noted: dict[int, Lesson],
-    changed: list[Lesson],
+    final: dict[int, _Lesson],
+    noted: dict[int, _Lesson],
+    changed: list[_Lesson],
     watcher: Watcher,
 ) -> None:
     """Wherever a lesson has `changed`, wipe the ids of the `noted` lessons and paint the `final` ones."""

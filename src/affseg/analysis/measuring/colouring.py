@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 import numpy as np
 
 from affseg.geometry import Box
+from affseg.progress import Watcher
 from affseg.store.image import Labels, Source, standard_shape, stored_like
 from affseg.store.lazy import LazyArray
+from affseg.store.saving import blocks_of
 from affseg.store.zarr_write import default_chunks
 
 if TYPE_CHECKING:
@@ -21,6 +24,10 @@ _BINS = 32
 _MOST_CATEGORIES = 20
 #: This share of the values at either end falls into the outermost bins, so that a few giants do not decide the scale.
 _OUTLIERS = 0.005
+#: Values that differ by less than this share differ only by the rounding of their sums.
+_ROUNDING = 1e-9
+#: Labels of more voxels than the first get a pyramid, which ends with planes that are no wider than the second.
+_MOST_HELD, _COARSEST_SIDE = 2**24, 1024
 
 
 @dataclass(frozen=True)
@@ -57,7 +64,9 @@ def _edges(values: np.ndarray, *, whole: bool) -> np.ndarray:
     if not len(values):
         return np.array([0.0, 1.0])
     low, high = np.quantile(values, _OUTLIERS, method="lower"), np.quantile(values, 1 - _OUTLIERS, method="higher")
-    if low == high or (whole and high - low < _BINS):
+    if high - low <= _ROUNDING * abs(high):
+        return low + np.array([-1, 1]) * max(0.5, _ROUNDING * abs(high))
+    if whole and high - low < _BINS:
         return low - 0.5 + np.arange(high - low + 2)
     return np.linspace(low, high, int(np.clip(2 * np.sqrt(len(values)), 4, _BINS)) + 1)
 
@@ -82,6 +91,26 @@ class Lookup:
 def derived_labels(like: Labels, name: str, read: Callable[[Box, int], np.ndarray]) -> Labels:
     """Lazy uint8 labels in the place of `like`, whose values `read` gives for a box of a sample."""
     return Labels(stored_like(_Derived(like, read), like, name), Source())
+
+
+def overviews(labels: Labels, watcher: Watcher) -> list[Labels]:
+    """The coarser levels of a pyramid for large `derived_labels`: every so many rows and columns, held in memory."""
+    shape, step = standard_shape(labels), 1
+    while math.prod(shape[:-2]) * math.prod(-(-n // step) for n in shape[-2:]) > _MOST_HELD and step < max(shape[-2:]):
+        step *= 2
+    if step == 1:
+        return []
+    levels = [np.zeros((*shape[:-2], *(-(-n // step) for n in shape[-2:])), np.uint8)]
+    blocks = list(blocks_of(labels))
+    for done, (sample, box) in enumerate(blocks):
+        watcher.progress("Drawing", done, len(blocks))
+        coarse = [slice(-(-part.start // step), -(-part.stop // step)) for part in box.slices[-2:]]
+        picks = [slice(-start % step, None, step) for start in box.start[-2:]]
+        place = (*(sample,) * (labels.samples > 1), *box.slices[:-2], *coarse)
+        levels[0][place] = labels.read(box, sample)[..., *picks]
+    while max(levels[-1].shape[-2:]) > _COARSEST_SIDE:
+        levels.append(levels[-1][..., ::2, ::2])
+    return [Labels(replace(labels.stored, array=level), labels.source) for level in levels]
 
 
 class _Derived(LazyArray):

@@ -73,7 +73,8 @@ class Measurements:
 
         samples = itertools.groupby(self._plan, lambda block: block.sample)
         parts = [self._columns(sample, [self._known[b] for b in blocks], objects) for sample, blocks in samples]
-        table = pd.DataFrame({name: np.concatenate([part[name] for part in parts]) for name in parts[0]}, copy=False)
+        # The copy gathers the columns into a few arrays. With a hundred apart, pandas warns of each that is added.
+        table = pd.DataFrame({name: np.concatenate([part[name] for part in parts]) for name in parts[0]}, copy=True)
         table["unit"] = pd.Categorical.from_codes(np.zeros(len(table), np.int8), [unit_name(self.frame)])
         return table
 

@@ -129,9 +129,8 @@ class Contacts(_Sums):
         low, high = np.sort(np.searchsorted(ids, self.ids[:, is_between], "right"), axis=0)
         outline = sum(np.bincount(end, self.extent[is_between], size) for end in (low, high))
         touching = _Groups((low * size + high)[self.shares_face[is_between] & (low > 0)]).ids
-        return np.asarray(outline, float)[1:], np.bincount(np.concatenate(np.divmod(touching, size)), minlength=size)[
-            1:
-        ]
+        neighbours = np.bincount(np.concatenate(np.divmod(touching, size)), minlength=size)
+        return np.asarray(outline, float)[1:], neighbours[1:]
 
 
 class Runs:

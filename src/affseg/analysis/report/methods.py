@@ -75,13 +75,13 @@ _AUGMENTATIONS = {
     "mirror": "mirroring",
     "transpose": "transposition",
     **_WARPS,
-    "scale": "contrast",
-    "shift": "brightness",
+    "contrast": "contrast",
+    "brightness": "brightness",
     "gamma": "gamma",
     "noise": "noise",
     "blur": "blur",
-    "slips": "slipped planes",
-    "missing": "missing planes",
+    "slipped_planes": "slipped planes",
+    "missing_planes": "missing planes",
 }
 
 
@@ -139,7 +139,9 @@ def _augmentations(augment: AugmentSettings) -> list[str]:
     return [
         words
         for name, words in _AUGMENTATIONS.items()
-        if getattr(augment, name) and getattr(augment, f"{name}_strength") and (augment.warped or name not in _WARPS)
+        if getattr(augment, name)
+        and getattr(augment, f"{name}_strength")
+        and (augment.warped_share or name not in _WARPS)
     ]
 
 
