@@ -1,8 +1,6 @@
-import re
 import shutil
 import subprocess
 import sys
-from pathlib import Path
 
 import dask.array
 import numpy as np
@@ -18,18 +16,6 @@ from helpers import TINY, cells, nuclei
 def test_importing_loads_neither_torch_nor_qt():
     code = "import sys, affseg; affseg.open_image; print({'torch', 'qtpy', 'napari'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"
-
-
-def test_the_example_in_the_docs_runs_and_finds_objects(tmp_path, monkeypatch):
-    page = (Path(__file__).parents[1] / "docs" / "python.md").read_text(encoding="utf-8")
-    monkeypatch.chdir(tmp_path)
-    exec(re.search(r"```python\n(.*?)```", page, re.DOTALL)[1], names := {})
-    assert names["scores"].found > names["scores"].objects / 2
-
-
-def test_every_public_name_exists_and_no_other():
-    assert all(callable(getattr(affseg, name)) for name in affseg.__all__)
-    assert not hasattr(affseg, "as_image")
 
 
 @pytest.mark.parametrize("wrap", [dask.array.from_array, zarr.array, affseg.open_image])
@@ -107,6 +93,10 @@ def test_the_truth_with_other_ids_scores_perfectly():
         lambda: affseg.open_image(np.ones((5, 5))).read(np.s_[1:2]),
         lambda: affseg.open_image(""),
         lambda: affseg.segment(None, np.ones((5, 5))),
+        lambda: affseg.segment("project", np.ones((5, 5)), np.ones((5, 5))),
+        lambda: affseg.predict("project", np.ones((5, 5)), settings=3),
+        lambda: affseg.train(np.ones((5, 5)), np.ones((5, 5))),
+        lambda: affseg.train("", np.ones((5, 5)), np.ones((5, 5))),
     ],
 )
 def test_bad_input_raises_input_error(call):

@@ -1,7 +1,7 @@
 """Learn affinities from a few labelled objects, and segment the rest. Only the names below are public."""
 
 import importlib
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from affseg.errors import InputError
 
@@ -23,8 +23,15 @@ _MODULES = {
 }
 
 
-def __getattr__(name: str) -> Any:
-    # Loaded on first use, so that `affseg --help` and napari's plugin discovery stay quick.
-    if name not in _MODULES:
-        raise AttributeError(f"module 'affseg' has no attribute {name!r}")
-    return getattr(importlib.import_module(f"affseg.api.{_MODULES[name]}"), name)
+def __dir__() -> list[str]:
+    return __all__
+
+
+# A type checker that saw this would accept any name.
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> object:
+        """Loads a function on first use, so that `affseg --help` and napari's plugin discovery stay quick."""
+        if name not in _MODULES:
+            raise AttributeError(f"module 'affseg' has no attribute {name!r}")
+        return getattr(importlib.import_module(f"affseg.api.{_MODULES[name]}"), name)

@@ -22,11 +22,19 @@ def did_you_mean(word: str, options: Iterable[str]) -> str:
     return f" Did you mean '{close[0]}'?" if close else ""
 
 
+def is_out_of_memory(error: BaseException) -> bool:
+    """torch raises a RuntimeError for that, in words that differ from one device and system to the next."""
+    phrases = ("out of memory", "can't allocate memory", "not enough memory")
+    if isinstance(error, RuntimeError):
+        return type(error).__name__ == "OutOfMemoryError" or any(phrase in str(error).lower() for phrase in phrases)
+    return isinstance(error, MemoryError)
+
+
 def explain(error: BaseException) -> str:
     """What to tell the user about any failure."""
     if isinstance(error, UserError):
         return str(error)
-    if isinstance(error, MemoryError):
+    if is_out_of_memory(error):
         return "There is not enough memory. Close other programs, or work on a smaller part of the image."
     if isinstance(error, OSError):
         place = f" ({error.filename})" if error.filename else ""

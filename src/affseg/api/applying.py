@@ -2,19 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
-from affseg.api.arguments import LOGGING, PathLike, SettingsLike, choices_of
-from affseg.errors import InputError
+from affseg.api.arguments import LOGGING, PathLike, SettingsLike, choices_of, path_or_none
+from affseg.blockwise.events import Written
 from affseg.inference.conventions import Layout
+from affseg.store.image import Image, Labels
+from affseg.store.opening import as_image, as_labels
+from affseg.workbench.apply_request import ApplyRequest
 from affseg.workbench.arguments import reading_options
-from affseg.workbench.importing import reading_for
-from affseg.workbench.targets import Batch, gather_batch
 
 if TYPE_CHECKING:
     from affseg.network.model import Model
-    from affseg.workbench.applying import Product
+    from affseg.workbench.batches import Outcome
+
+_Output = TypeVar("_Output", Image, Labels)
 
 
 def predict(
@@ -24,18 +28,18 @@ def predict(
     *,
     box: Sequence[slice] | None = None,
     mask: Any = None,
-    dtype: str | None = None,
+    dtype: Literal["uint8", "float32"] | None = None,
     overwrite: bool = False,
     settings: SettingsLike = None,
     device: str | None = None,
     scheduler: str | None = None,
     trust: bool = False,
     offsets: Sequence[Sequence[int] | str] | None = None,
-    polarity: str | None = None,
+    polarity: Literal["inside", "boundary"] | None = None,
     axes: str | None = None,
     voxel_size: Sequence[float] | None = None,
     channels: Sequence[int] | None = None,
-) -> Any:
+) -> Image | list[Image]:
     """An image of the affinities, the foreground, the shape descriptors and any classes, as channels.
 
     It is written to `out`, as OME-Zarr or by its suffix as TIFF; without `out` it is kept in memory. `dtype` is "uint8"
@@ -47,12 +51,21 @@ def predict(
 
     A glob or a plate gives a list, and `out` is then a folder. Its bad images raise an error once the rest are done.
     """
-    from affseg.workbench.applying import Predicting
-
-    layout = Layout.given(offsets, polarity)
-    options = reading_for(model, image, layout, reading_options(axes, voxel_size, channels))
-    batch = gather_batch(image, out, box=box, mask=mask, overwrite=overwrite, options=options, watcher=LOGGING)
-    return _apply(model, batch, Predicting(dtype), settings, device, scheduler, layout, trust)
+    request = ApplyRequest(
+        model,
+        image,
+        path_or_none(out, "out"),
+        box,
+        mask,
+        overwrite,
+        reading_options(axes, voxel_size, channels),
+        choices_of(settings),
+        device,
+        scheduler,
+        Layout.given(offsets, polarity),
+        trust,
+    )
+    return _opened(request.predict(dtype, LOGGING), as_image)
 
 
 def segment(
@@ -69,39 +82,32 @@ def segment(
     scheduler: str | None = None,
     trust: bool = False,
     offsets: Sequence[Sequence[int] | str] | None = None,
-    polarity: str | None = None,
+    polarity: Literal["inside", "boundary"] | None = None,
     axes: str | None = None,
     voxel_size: Sequence[float] | None = None,
     channels: Sequence[int] | None = None,
-) -> Any:
+) -> Labels | list[Labels]:
     """The objects as labels, numbered from 1 across all samples.
 
     `keep_affinities` also writes what `predict` would, beside `out`. The other arguments are as for `predict`.
     """
-    from affseg.workbench.applying import Segmenting
+    request = ApplyRequest(
+        model,
+        image,
+        path_or_none(out, "out"),
+        box,
+        mask,
+        overwrite,
+        reading_options(axes, voxel_size, channels),
+        choices_of(settings),
+        device,
+        scheduler,
+        Layout.given(offsets, polarity),
+        trust,
+    )
+    return _opened(request.segment(LOGGING, keep_affinities=keep_affinities), as_labels)
 
-    layout = Layout.given(offsets, polarity)
-    options = reading_for(model, image, layout, reading_options(axes, voxel_size, channels))
-    batch = gather_batch(image, out, box=box, mask=mask, overwrite=overwrite, options=options, watcher=LOGGING)
-    return _apply(model, batch, Segmenting(keep_affinities), settings, device, scheduler, layout, trust)
 
-
-def _apply(
-    model: Model | PathLike | None,
-    batch: Batch,
-    product: Product,
-    settings: SettingsLike,
-    device: str | None,
-    scheduler: str | None,
-    layout: Layout,
-    trust: bool,
-) -> Any:
-    from affseg.workbench.applying import ready_model
-    from affseg.workbench.batches import apply_to_all
-
-    ready = ready_model(model, choices_of(settings), device, layout=layout, trust=trust, on_cluster=bool(scheduler))
-    outcome = apply_to_all(ready, batch, product, LOGGING, scheduler=scheduler)
-    if outcome.failures:
-        raise InputError(outcome.complaint)
-    results = [product.open(written.path) for written in outcome.written] or list(outcome.outputs.values())
-    return results if batch.is_many else results[0]
+def _opened(outcome: Outcome, open_file: Callable[[Path], _Output]) -> _Output | list[_Output]:
+    outputs = [open_file(made.path) if isinstance(made, Written) else made for made in outcome.outputs.values()]
+    return outputs if outcome.is_many else outputs[0]

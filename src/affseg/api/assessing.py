@@ -4,11 +4,10 @@ from __future__ import annotations
 
 import os
 from collections.abc import Sequence
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from affseg.annotation.comparison import compare
-from affseg.api.arguments import LOGGING, PathLike
+from affseg.api.arguments import LOGGING, PathLike, path_or_none
 from affseg.errors import InputError
 from affseg.ops.metrics import Scores
 from affseg.workbench.arguments import reading_options
@@ -43,8 +42,8 @@ def measure(
 
     if not isinstance(out, str | os.PathLike | None):
         raise InputError("The second argument is the path of a CSV file. Give the image as raw=...")
-    path, options = None if out is None else Path(out).expanduser(), reading_options(axes, voxel_size, channels)
-    project = None if classes is None else Path(classes)
+    path, project = path_or_none(out, "out"), path_or_none(classes, "classes")
+    options = reading_options(axes, voxel_size, channels)
     return measure_all(
         labels, raw, path, classes=project, overwrite=overwrite, options=options, watcher=LOGGING
     ).objects

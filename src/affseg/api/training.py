@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from affseg.api.arguments import LOGGING, PathLike, SettingsLike, choices_of, listed
+from affseg.api.arguments import LOGGING, PathLike, SettingsLike, choices_of, listed, path_of, path_or_none
 from affseg.settings.choices import checked
 from affseg.store.project import Project
 from affseg.training.events import Budget
@@ -44,7 +43,7 @@ def train(
     """
     from affseg.workbench.training_job import TrainingRequest, train_project
 
-    budget, folder = Budget(seconds, steps), Project(Path(project))
+    budget, folder = Budget(seconds, steps), Project(path_of(project, "project"))
     choices = checked(folder.manifest.choices) | choices_of(settings)
     choices |= {} if seed is None else checked({"training.seed": seed})
     data = gather_data(
@@ -55,7 +54,5 @@ def train(
         options=reading_options(axes, voxel_size, channels),
         watcher=LOGGING,
     )
-    request = TrainingRequest(
-        data, choices, budget, device, check_labels=True, start=None if start is None else Path(start)
-    )
+    request = TrainingRequest(data, choices, budget, device, check_labels=True, start=path_or_none(start, "start"))
     return train_project(folder, request, TrainingControl(), LOGGING.report)

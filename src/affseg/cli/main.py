@@ -7,7 +7,7 @@ import sys
 from collections.abc import Sequence
 
 from affseg.cli.parser import build_parser
-from affseg.errors import InputError, UserError, explain
+from affseg.errors import InputError, UserError, explain, is_out_of_memory
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -21,7 +21,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except BrokenPipeError:
         # The reader, such as `head`, has all that it wants. Python would complain again as it flushes at exit.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-    except (UserError, OSError, MemoryError) as error:
+    except Exception as error:
+        if not (isinstance(error, UserError | OSError) or is_out_of_memory(error)):
+            raise
         print("affseg:", *explain(error).splitlines(), file=sys.stderr)
         return 2 if isinstance(error, InputError | OSError) else 1
     except KeyboardInterrupt:

@@ -1,5 +1,12 @@
 """`affseg predict`."""
 
-from affseg.cli.applying import apply_model
+from argparse import Namespace
 
-run = apply_model
+from affseg.cli.applying import request_of
+from affseg.cli.console import Console
+from affseg.progress import Watcher
+
+
+def run(options: Namespace) -> None:
+    with Console() as console:
+        request_of(options).predict(options.dtype, Watcher(console))

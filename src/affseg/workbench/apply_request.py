@@ -1,0 +1,75 @@
+"""A call of `predict` or `segment`, as a command or from Python. torch is loaded once the input is accepted."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from affseg.errors import InputError
+from affseg.inference.conventions import Layout
+from affseg.progress import Watcher
+from affseg.settings.choices import Choices
+from affseg.store.image import Source
+from affseg.workbench.importing import reading_for
+from affseg.workbench.targets import Batch, gather_batch
+
+if TYPE_CHECKING:
+    from affseg.network.model import Model
+    from affseg.workbench.applying import Product
+    from affseg.workbench.batches import Outcome
+
+
+@dataclass(frozen=True)
+class ApplyRequest:
+    """Images of a batch that cannot be done raise an `InputError`, once the rest are."""
+
+    model: Model | str | os.PathLike[str] | None
+    images: Any
+    out: str | os.PathLike[str] | None
+    box: Sequence[slice] | None
+    mask: Any
+    overwrite: bool
+    options: Source
+    choices: Choices
+    device: str | None
+    scheduler: str | None
+    layout: Layout
+    trust: bool
+
+    def predict(self, dtype: str | None, watcher: Watcher) -> Outcome:
+        batch = self._gather(watcher)
+        from affseg.workbench.applying import Predicting
+
+        return self._apply(batch, Predicting(dtype), watcher)
+
+    def segment(self, watcher: Watcher, *, keep_affinities: bool) -> Outcome:
+        batch = self._gather(watcher)
+        from affseg.workbench.applying import Segmenting
+
+        return self._apply(batch, Segmenting(keep_affinities), watcher)
+
+    def _gather(self, watcher: Watcher) -> Batch:
+        options = reading_for(self.model, self.images, self.layout, self.options)
+        return gather_batch(
+            self.images,
+            self.out,
+            box=self.box,
+            mask=self.mask,
+            overwrite=self.overwrite,
+            options=options,
+            watcher=watcher,
+        )
+
+    def _apply(self, batch: Batch, product: Product, watcher: Watcher) -> Outcome:
+        from affseg.workbench.applying import ready_model
+        from affseg.workbench.batches import apply_to_all
+
+        model = ready_model(
+            self.model, self.choices, self.device, layout=self.layout, trust=self.trust, on_cluster=bool(self.scheduler)
+        )
+        outcome = apply_to_all(model, batch, product, watcher, scheduler=self.scheduler)
+        if outcome.failures:
+            raise InputError(outcome.complaint)
+        return outcome
