@@ -6,6 +6,7 @@ import pytest
 from affseg.blockwise.ledger import Ledger
 from affseg.blockwise.plan import Plan
 from affseg.blockwise.runner import InTurn, Threads
+from affseg.errors import InputError
 from affseg.geometry import Box
 from affseg.progress import UNWATCHED, Cancelled, CancelToken, Watcher, format_bytes, format_duration
 
@@ -63,6 +64,19 @@ def test_a_ledger_does_only_what_no_earlier_run_finished(tmp_path):
     assert sorted(done) == [0, 1, 2, 3, 5, 6, 7, 8]
     assert sorted(heard) == blocks
     assert [Ledger(tmp_path).read(n, "value")["value"].item() for n in (3, 4)] == [3, -1]
+
+
+def test_entries_since_the_input_was_last_confirmed_are_taken_back(tmp_path, monkeypatch):
+    monkeypatch.setattr("affseg.blockwise.ledger._CONFIRMING_SHARE", float("inf"))
+    ledger, heard = Ledger(tmp_path), []
+
+    def confirm():
+        if len(heard) == 3:
+            raise InputError("It has gone.")
+
+    with pytest.raises(InputError):
+        ledger.complete(lambda _: {}, list(Plan((9, 1), block=(1, 1))), InTurn(), UNWATCHED, "", heard.append, confirm)
+    assert ledger.finished() == {block.number for block in heard}
 
 
 def test_times_and_sizes_are_told_in_a_fitting_unit():

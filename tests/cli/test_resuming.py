@@ -1,9 +1,12 @@
 import itertools
+import os
 import shutil
 import subprocess
 import sys
+from pathlib import Path
 from types import SimpleNamespace
 
+import dask.array
 import numpy as np
 import pytest
 import tifffile
@@ -12,14 +15,22 @@ import zarr
 
 import affseg
 from affseg.blockwise import plan
+from affseg.blockwise.ledger import Ledger
 from affseg.cli.main import main
 from affseg.inference.blocks import MakeFragments, WriteOutputs
 from affseg.network.model import load_model
+from affseg.progress import UNWATCHED
 from affseg.store import atomic
+from affseg.store.image import Source
+from affseg.workbench.applying import Segmenting, ready_model
+from affseg.workbench.batches import apply_to_all
+from affseg.workbench.targets import gather_batch
 
 from helpers import cells, write_zarr
 
 BLOCK = (64, 96)
+#: With it, the power is cut after every block, and not only after the last of each pass.
+LONG = bool(os.environ.get("AFFSEG_LONG_TRIALS"))
 
 
 @pytest.fixture(autouse=True)
@@ -188,3 +199,102 @@ def test_outputs_beside_their_images_are_not_taken_for_images(run, trained, tmp_
     for _ in range(2):
         run("segment", trained, tmp_path / "*.tif", tmp_path / "*_objects.tif", "--overwrite")
     assert sorted(path.name for path in tmp_path.iterdir()) == ["a.tif", "a_objects.tif"]
+
+
+def test_a_batch_that_keeps_its_ledger_does_only_what_is_new(trained, tmp_path):
+    def press():
+        batch = gather_batch(
+            tmp_path / "*.tif", tmp_path / "out/*.tif", overwrite=False, options=Source(), watcher=UNWATCHED
+        )
+        return apply_to_all(ready_model(trained, {}, "cpu"), batch, Segmenting(), UNWATCHED, keep_ledger=True)
+
+    for name in "ab":
+        tifffile.imwrite(tmp_path / f"{name}.tif", cells().raw[:60, :90])
+    first, made = press(), (tmp_path / "out/a.tif").stat().st_mtime_ns
+    assert press() == first
+    for name in "bc":
+        tifffile.imwrite(tmp_path / f"{name}.tif", cells().raw[:50, :90])
+    outcome = press()
+    assert (list(outcome.outputs), list(outcome.failures)) == (["a", "c"], ["b"])
+    assert "made from another image" in outcome.complaint
+    assert (tmp_path / "out/a.tif").stat().st_mtime_ns == made
+
+
+def levels_of(path):
+    return {name: array[...] for name, array in zarr.open_group(path, mode="r").arrays()}
+
+
+@pytest.mark.parametrize("command", [("segment", "--keep-affinities"), ("predict",)], ids=lambda words: words[0])
+def test_what_a_power_cut_loses_is_done_again(run, trained, tmp_path, monkeypatch, command):
+    """The disk is copied at moments all through a run, and files that were never flushed are spoiled in the copies."""
+    monkeypatch.setitem(plan.BLOCK, 2, (64, 128))
+    raw, rng = write_zarr(tmp_path / "raw.zarr", cells(1, (64, 300)).raw), np.random.default_rng(0)
+    replace_file, fsync, flushed, remains = atomic.replace_file, os.fsync, set(), []
+
+    def flushing(descriptor):
+        status = os.fstat(descriptor)
+        flushed.add((status.st_ino, status.st_mtime_ns))
+        fsync(descriptor)
+
+    def cut_power():
+        remains.append(
+            shutil.copytree(tmp_path / "calm", tmp_path / f"cut {len(remains)}", ignore=lambda *_: [".lock"])
+        )
+        for file in sorted(filter(Path.is_file, (tmp_path / "calm").rglob("*"))):
+            status, copy = file.stat(), remains[-1] / file.relative_to(tmp_path / "calm")
+            if (status.st_ino, status.st_mtime_ns) not in flushed and rng.random() < 0.4:
+                content = copy.read_bytes() if copy.exists() else b""
+                copy.write_bytes(
+                    content[: rng.choice([0, len(content) - 9])].ljust(rng.choice([0, len(content)]), b"\0")
+                )
+                if rng.random() < 0.3:
+                    copy.unlink()
+
+    def moving(new, path):
+        replace_file(new, path)
+        if path.suffix == ".block" and (path.stem == "2" or LONG):
+            cut_power()
+
+    with monkeypatch.context() as patch:
+        patch.setattr("affseg.inference.models._MOST_BLOCKS", 1)
+        patch.setattr(atomic, "replace_file", moving)
+        patch.setattr(os, "fsync", flushing)
+        run(*command, trained, raw, tmp_path / "calm/out.zarr")
+    told = "".join(run(*command, trained, raw, folder / "out.zarr").err for folder in remains)
+    assert "were damaged" in told
+    cut_power()
+    for folder, output in itertools.product(remains, (tmp_path / "calm").iterdir()):
+        np.testing.assert_equal(levels_of(folder / output.name), levels_of(output))
+
+
+@pytest.mark.parametrize(
+    ("command", "gone"),
+    [("segment", "raw.zarr"), ("segment", "raw.zarr/2.0"), ("predict", "raw.zarr/2.0"), ("segment", "mask.zarr/2.0")],
+)
+def test_input_that_vanishes_stops_the_run_and_it_goes_on_when_that_is_back(
+    run, trained, tmp_path, monkeypatch, capsys, command, gone
+):
+    raw = write_zarr(tmp_path / "raw.zarr", cells().raw[:, :96], chunks=BLOCK)
+    mask = write_zarr(tmp_path / "mask.zarr", np.ones((192, 96), np.uint8), chunks=BLOCK)
+    arguments, enter = (command, trained, raw, tmp_path / "out.zarr", "--mask", mask), Ledger.enter
+
+    def vanishing(ledger, number, entry):
+        enter(ledger, number, entry)
+        if not (tmp_path / "away").exists():
+            (tmp_path / gone).rename(tmp_path / "away")
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Ledger, "enter", vanishing)
+        assert main(list(map(str, arguments))) == 2
+    assert "went away or changed" in capsys.readouterr().err.splitlines()[-1]
+    (tmp_path / "away").rename(tmp_path / gone)
+    run(*arguments)
+    expected = getattr(affseg, command)(trained, cells().raw[:, :96], tmp_path / "calm.zarr", mask=mask)
+    np.testing.assert_array_equal(affseg.open_image(tmp_path / "out.zarr").read().squeeze(), expected.read())
+
+
+def test_a_lazy_array_whose_files_vanish_is_noticed_too(trained, tmp_path, monkeypatch):
+    raw, enter = write_zarr(tmp_path / "raw.zarr", cells().raw), Ledger.enter
+    monkeypatch.setattr(Ledger, "enter", lambda *given: shutil.rmtree(raw, ignore_errors=True) or enter(*given))
+    with pytest.raises(affseg.InputError, match="went away or changed"):
+        affseg.segment(trained, dask.array.from_array(zarr.open_array(raw)))

@@ -1,28 +1,35 @@
-"""The ledger of finished blocks, by which a job that was stopped in any way goes on where it was."""
+"""The ledger of finished blocks, by which a job that was stopped in any way goes on where it was.
+
+Neither blocks nor entries wait for the disk, which would stall every thread. Each entry has checksums instead, so the
+next run finds what a power cut has lost.
+"""
 
 import contextlib
-import shutil
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import time
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
+from zlib import crc32
 
 import numpy as np
 import safetensors
 import safetensors.numpy
 
-from affseg.blockwise.events import Estimate
 from affseg.blockwise.plan import Block
 from affseg.blockwise.runner import Runner
 from affseg.errors import InputError
-from affseg.progress import Event, Progress, Watcher, format_bytes
-from affseg.store import unfinished
-from affseg.store.atomic import remove, write_part
-from affseg.store.locking import locked
-from affseg.store.paths import split_existing
+from affseg.progress import Watcher
+from affseg.store.atomic import write_part
+from affseg.store.block_image import BlockImage
+from affseg.store.guarded import check_tensor_file
 
 Entry = Mapping[str, np.ndarray]
 
-LOCK = ".lock"
 _SUFFIX = ".block"
+#: In an entry, the checksums of the block's files and of the entry's other arrays.
+_OF_FILES, _OF_ARRAYS = "checksum of files", "checksum of arrays"
+#: Confirming the input takes at most about this share of the time.
+_CONFIRMING_SHARE = 0.03
 
 
 class Ledger:
@@ -40,17 +47,46 @@ class Ledger:
         return {int(file.stem) for file in self._folder.glob(f"[0-9]*{_SUFFIX}")}
 
     def enter(self, number: int, entry: Entry) -> None:
-        if self._folder is None:
-            self._entries[number] = entry
+        if path := self._path(number):
+            write_part(path, packed({**entry, _OF_ARRAYS: np.array([_checksum(entry)])}))
         else:
-            write_part(self._folder / f"{number}{_SUFFIX}", packed(entry))
+            self._entries[number] = entry
 
     def read(self, number: int, *names: str) -> Entry:
         """Those of the named arrays that a block has. One that was skipped has none."""
-        if self._folder is None:
-            return {name: array for name, array in self._entries.get(number, {}).items() if name in names}
-        path = self._folder / f"{number}{_SUFFIX}"
-        return read_arrays(path, names) if path.exists() else {}
+        if path := self._path(number):
+            return read_arrays(path, names) if path.exists() else {}
+        return {name: array for name, array in self._entries.get(number, {}).items() if name in names}
+
+    def forget(self, numbers: Iterable[int]) -> None:
+        for number in numbers:
+            self._entries.pop(number, None)
+            if path := self._path(number):
+                path.unlink(missing_ok=True)
+
+    def forget_damaged(
+        self, blocks: Sequence[Block], images: Sequence[BlockImage], runner: Runner, watcher: Watcher
+    ) -> None:
+        """Have those blocks done again whose entry, or whose part of the `images`, is not as it was written."""
+        finished = self.finished()
+        if not (entered := [block for block in blocks if block.number in finished]):
+            return
+        with contextlib.closing(runner.map(_Checking(images, self), entered, watcher, "Checking blocks")) as checks:
+            damaged = [block.number for block, is_whole in checks if not is_whole]
+        self.forget(damaged)
+        if damaged:
+            watcher.notice(f"{len(damaged):,} block(s) were damaged, as by a power cut, and are done again.")
+
+    def is_whole(self, block: Block, images: Sequence[BlockImage]) -> bool:
+        if (path := self._path(block.number)) is None:
+            return True
+        try:
+            entry = safetensors.numpy.load(path.read_bytes())
+            of_arrays, of_files = entry.pop(_OF_ARRAYS)[0], entry.get(_OF_FILES, [0])[0]
+        except (safetensors.SafetensorError, KeyError):
+            return False
+        found = sum(image.checksum(block.sample, block.box) for image in images)
+        return bool(of_arrays == _checksum(entry) and of_files == found)
 
     def check_reach(self) -> None:
         if self._folder and not self._folder.is_dir():
@@ -63,34 +99,99 @@ class Ledger:
         runner: Runner,
         watcher: Watcher,
         title: str,
-        then: Callable[[Block], None] | None = None,
+        then: Callable[[Block], None] = lambda block: None,
+        confirm: Callable[[], None] = lambda: None,
     ) -> None:
-        """Enter what `task` gives for each block that has no entry. `then` hears of every block, once it has one."""
-        finished, then = self.finished(), then or (lambda block: None)
-        left = [block for block in blocks if block.number not in finished]
+        """Enter what `task` gives for each block that has no entry. `then` hears of every block, once it has one.
+
+        `confirm` raises if the input has gone or changed. The entries since it last passed are then taken back.
+        """
+        finished = self.finished()
         for block in blocks:
             if block.number in finished:
                 watcher.check()
                 then(block)
-        # The first blocks are timed, so they come from all over the image and not from one, often empty, corner.
-        stride = max(len(left) // runner.width, 1)
-        first = left[stride // 2 :: stride]
-        del left[stride // 2 :: stride]
-        work = runner.map(_Entering(task, self), first + left, watcher, title, done=len(blocks) - len(first + left))
-        with contextlib.closing(work):
+        left = _spread_first([block for block in blocks if block.number not in finished], runner.width)
+        work = runner.map(_Entering(task, self), left, watcher, title, done=len(blocks) - len(left))
+        with contextlib.closing(_Probation(self, finished, confirm)) as probation, contextlib.closing(work):
             for block, _ in work:
+                probation.add(block.number)
                 then(block)
 
+    def _path(self, number: int) -> Path | None:
+        return self._folder and self._folder / f"{number}{_SUFFIX}"
 
+
+class _Probation:
+    """An entry stands only if the input is confirmed after it, since zarr reads chunks that have gone as zeros."""
+
+    def __init__(self, ledger: Ledger, standing: set[int], confirm: Callable[[], None]) -> None:
+        self._ledger, self._standing, self._confirm = ledger, set(standing), confirm
+        self._waiting: list[int] = []
+        self._due, self._has_failed = time.monotonic(), False
+
+    def add(self, number: int) -> None:
+        self._waiting.append(number)
+        if time.monotonic() >= self._due:
+            self._try()
+
+    def close(self) -> None:
+        """Call this once no more entries are being made, however the work has ended."""
+        try:
+            if not self._has_failed:
+                self._try()
+        finally:
+            if self._has_failed:
+                self._ledger.forget(self._ledger.finished() - self._standing)
+
+    def _try(self) -> None:
+        began, self._has_failed = time.monotonic(), True
+        self._confirm()
+        self._standing.update(self._waiting)
+        self._waiting, self._has_failed = [], False
+        self._due = began + (time.monotonic() - began) / _CONFIRMING_SHARE
+
+
+@dataclass(frozen=True)
 class _Entering:
     """The worker makes the entry itself, so that a block counts even if nobody hears of it."""
 
-    def __init__(self, task: Callable[[Block], Entry], ledger: Ledger) -> None:
-        self._task, self._ledger = task, ledger
+    task: Callable[[Block], Entry]
+    ledger: Ledger
 
     def __call__(self, block: Block) -> None:
-        self._ledger.check_reach()
-        self._ledger.enter(block.number, self._task(block))
+        self.ledger.check_reach()
+        self.ledger.enter(block.number, self.task(block))
+
+
+@dataclass(frozen=True)
+class _Checking:
+    images: Sequence[BlockImage]
+    ledger: Ledger
+
+    def __call__(self, block: Block) -> bool:
+        self.ledger.check_reach()
+        return self.ledger.is_whole(block, self.images)
+
+
+def files_written(checksum: int) -> Entry:
+    """What a task that writes to images adds to its entry: the sum of what their `write` gave."""
+    return {_OF_FILES: np.array([checksum], np.int64)}
+
+
+def has_entries(folder: Path) -> bool:
+    """Whether any ledger below `folder` has."""
+    return any(folder.rglob(f"*{_SUFFIX}"))
+
+
+def _spread_first(blocks: list[Block], count: int) -> list[Block]:
+    """The first blocks are timed, so `count` of them come from all over the image and not from one empty corner."""
+    stride = max(len(blocks) // count, 1)
+    return blocks[stride // 2 :: stride] + [block for n, block in enumerate(blocks) if n % stride != stride // 2]
+
+
+def _checksum(entry: Entry) -> int:
+    return sum(crc32(array.tobytes(), crc32(name.encode())) for name, array in entry.items())
 
 
 def packed(arrays: Entry) -> bytes:
@@ -98,62 +199,9 @@ def packed(arrays: Entry) -> bytes:
 
 
 def read_arrays(path: Path, names: Sequence[str]) -> dict[str, np.ndarray]:
+    check_tensor_file(path, "Delete it, and start the job again.")
     try:
         with safetensors.safe_open(path, "np") as file:
             return {name: file.get_tensor(name) for name in set(names).intersection(file.keys())}
-    except safetensors.SafetensorError as error:
+    except (safetensors.SafetensorError, TypeError, AttributeError) as error:
         raise InputError(f"{path} is damaged ({error}). Delete it, and start the job again.") from error
-
-
-@contextlib.contextmanager
-def claimed(folder: Path, job: str, name: str, *, overwrite: bool = False) -> Iterator[bool]:
-    """Hold `folder` for the job with that key, and mark it as unfinished. Gives whether it has this job's work.
-
-    The mark stays unless the caller takes it off. `name` is what the user calls the result.
-    """
-    with locked(folder / LOCK, lambda holder: f"{name} is being made by {holder}. Wait for it, or stop it."):
-        earlier, was_empty = unfinished.marked_job(folder), {part.name for part in folder.iterdir()} == {LOCK}
-        if earlier not in (None, job) and not overwrite:
-            raise InputError(
-                f"{name} was begun with another model, input or settings, and is unfinished. Give the same ones to "
-                f"finish it, or start afresh (--overwrite, or delete {folder})."
-            )
-        if earlier != job:
-            unfinished.mark(folder, job)
-        try:
-            yield earlier == job
-        except BaseException:
-            if was_empty and not any(folder.rglob(f"*{_SUFFIX}")):
-                discard(folder)
-            raise
-
-
-def discard(folder: Path) -> None:
-    """Empty a claimed folder. It goes with its lock, if the claim made it."""
-    unfinished.unmark(folder)
-    for part in list(folder.iterdir()):
-        if part.name != LOCK:
-            remove(part)
-
-
-def check_room(path: Path, needed: float) -> None:
-    free = shutil.disk_usage(split_existing(path.absolute())[0]).free
-    if free < needed:
-        raise InputError(
-            f"The result may need {format_bytes(needed)} of disk space, and only {format_bytes(free)} are free at "
-            f"{path}. Make room, choose another disk, or do a part of the image (--box or --mask)."
-        )
-
-
-def estimating(watcher: Watcher, needed: float, things: str = "blocks") -> Watcher:
-    """A watcher that also reports an `Estimate`, as soon as progress comes with a time."""
-    is_told = False
-
-    def report(event: Event) -> None:
-        nonlocal is_told
-        if isinstance(event, Progress) and event.seconds_left and not is_told:
-            is_told = True
-            watcher.report(Estimate(event.seconds_left, round(needed), event.total - event.done, things))
-        watcher.report(event)
-
-    return Watcher(report, watcher.token)

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from affseg.blockwise.ledger import Entry, Ledger
+from affseg.blockwise.ledger import Entry, Ledger, files_written
 from affseg.blockwise.plan import Block, Plan
 from affseg.geometry import Box, Shape
 from affseg.inference.region import Region
@@ -27,9 +27,10 @@ class WriteOutputs:
     outputs: BlockImage
 
     def __call__(self, block: Block) -> Entry:
-        if not self.region.is_masked_out(block):
-            self.outputs.write(block.sample, block.box, self.region.outputs(block, self.outputs.levels[0].dtype))
-        return {}
+        if self.region.is_masked_out(block):
+            return {}
+        values = self.region.outputs(block, self.outputs.levels[0].dtype)
+        return files_written(self.outputs.write(block.sample, block.box, values))
 
 
 @dataclass(frozen=True)
@@ -46,17 +47,16 @@ class MakeFragments:
             return {}
         context = (box.grow(self._margin(box)) | reached(box, region.offsets)) & region.image.box
         prediction, inner = region.predict(context, block.sample, descriptors=bool(self.outputs)), box.within(context)
-        if self.outputs:
-            self.outputs.write(block.sample, box, as_bytes(prediction.values[:, *inner]))
+        checksum = self.outputs.write(block.sample, box, as_bytes(prediction.values[:, *inner])) if self.outputs else 0
         is_core = cores_of(prediction.affinities, region.offsets)
         # Planes that are only there for the offsets to reach need no fragments.
         flooded = box.grow(self._margin(box)) & context
         own = renumber(fragments_of(prediction.within(flooded), region.settings)[box.within(flooded)])
-        self.fragments.write(block.sample, box, own)
+        checksum += self.fragments.write(block.sample, box, own)
         places, sizes = Places.of(own), np.bincount(own.ravel().view(np.int64))
         edges = score_edges(own, prediction.affinities[:, *inner], region.offsets, is_core[inner])
-        notes = note_seams(box, prediction, is_core)
-        return {"sizes": sizes, "starts": places.starts, "stops": places.stops, "notes": notes, **_entry_of(edges)}
+        graph = {"sizes": sizes, "starts": places.starts, "stops": places.stops, **_entry_of(edges)}
+        return {**graph, "notes": note_seams(box, prediction, is_core), **files_written(checksum)}
 
     def _margin(self, box: Box) -> Shape:
         return (0 if is_flat(self.region.settings) else _MARGIN // 2, _MARGIN, _MARGIN)[-len(box.shape) :]
@@ -86,8 +86,7 @@ class CopyLabels:
     copy: BlockImage
 
     def __call__(self, block: Block) -> Entry:
-        self.copy.write(block.sample, block.box, self.labels.read(block.box, block.sample))
-        return {}
+        return files_written(self.copy.write(block.sample, block.box, self.labels.read(block.box, block.sample)))
 
 
 def _entry_of(edges: Edges) -> Entry:

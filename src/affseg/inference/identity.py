@@ -1,18 +1,21 @@
-"""Keys that tell whether an image is still the one that some work was begun on."""
+"""Telling whether an image is still the one that some work was begun on."""
 
+import contextlib
 import hashlib
 import itertools
 import json
 import os
 from collections.abc import Iterator
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from affseg.errors import InputError
 from affseg.inference.normalise import measured_boxes
 from affseg.store.image import Image, Labels
-from affseg.store.paths import is_hidden, is_url, split_existing
+from affseg.store.paths import is_hidden, is_present, is_url, split_existing
 
 #: Of an image with more files than this, only the first are looked at.
 _MOST_FILES = 100_000
@@ -23,32 +26,67 @@ def key_of(*parts: Any) -> str:
 
 
 def identity_of(image: Image | Labels) -> str:
-    """Changes with how the image is read, and with the size or time of any of its files; or else with its voxels."""
-    path, array, digest = image.source.path, image.stored.array, hashlib.sha256()
-    if path and not is_url(path):
-        for file in itertools.islice(_files(split_existing(Path(path))[0]), _MOST_FILES):
-            status = file.stat()
-            digest.update(f"{file.name} {status.st_size} {status.st_mtime_ns}".encode(errors="replace"))
-    elif isinstance(array, np.ndarray):
-        for part in array if array.ndim > 2 else [array]:
-            digest.update(part.tobytes())
-    else:
-        digest.update(likeness_of(image).encode())
-    return key_of(digest.hexdigest(), image.source.model_dump(), image.axes, array.shape, image.dtype, image.frame)
+    return Inventory(image).key
 
 
-def likeness_of(image: Image | Labels) -> str:
-    """From the shape and a few of the voxels, so that it is the same for a copy in any format."""
+class Inventory:
+    """An image as it is now: the size and time of each of its files; or, if it has none here, some of its voxels."""
+
+    def __init__(self, image: Image | Labels) -> None:
+        self._image, self._is_in_memory = image, isinstance(image.stored.array, np.ndarray)
+        self._files = dict(itertools.islice(_files_of(image), _MOST_FILES))
+        self._likeness = None if self._files or self._is_in_memory else _likeness(image)
+
+    @cached_property
+    def key(self) -> str:
+        """Changes with the image, and with how it is read."""
+        image, array, digest = self._image, self._image.stored.array, hashlib.sha256()
+        for file, state in self._files.items():
+            digest.update(f"{file.name} {state}".encode(errors="replace"))
+        if self._is_in_memory and not self._files:
+            for part in array if array.ndim > 2 else [array]:
+                digest.update(part.tobytes())
+        reading = (image.source.model_dump(), image.axes, array.shape, image.dtype, image.frame)
+        return key_of(digest.hexdigest(), self._likeness, *reading)
+
+    def confirm(self) -> None:
+        """Raise if any of it has gone or changed since."""
+        if self._is_in_memory:
+            return
+        changed = next((file for file, state in self._files.items() if _state(file) != state), None)
+        if changed or (self._likeness and self._likeness != _likeness(self._image)):
+            raise InputError(
+                f"{self._image.name} went away or changed while it was being read{f' ({changed})' if changed else ''}. "
+                "Bring it back and start the same job again, which goes on where it stopped."
+            )
+
+
+def _likeness(image: Image | Labels) -> str:
     digest = hashlib.sha256()
     for sample, box in itertools.product(sorted({0, image.samples - 1}), measured_boxes(image)):
         digest.update(image.read(box, sample).tobytes())
-    return key_of(digest.hexdigest(), image.samples, image.shape)
+    return digest.hexdigest()
 
 
-def _files(path: Path) -> Iterator[Path]:
-    if path.is_file():
-        yield path
-    for parent, folders, names in os.walk(path):
+def _files_of(image: Image | Labels) -> Iterator[tuple[Path, tuple[int, int]]]:
+    """Each with its `_state`, in a fixed order."""
+    if not (path := image.source.path) or is_url(path) or not is_present(Path(path)):
+        return
+    start = split_existing(Path(path))[0]
+    files = [start] if start.is_file() else _files_below(start, deep=not image.stored.files)
+    yield from ((file, state) for file in files if (state := _state(file)))
+
+
+def _files_below(folder: Path, *, deep: bool) -> Iterator[Path]:
+    for parent, folders, names in os.walk(folder):
         # Labels that are added to an OME-Zarr image do not change it.
-        folders[:] = sorted(name for name in folders if name != "labels" and not is_hidden(name))
-        yield from (file for name in sorted(names) if not is_hidden(name) and (file := Path(parent, name)).exists())
+        folders[:] = sorted(name for name in folders if deep and name != "labels" and not is_hidden(name))
+        yield from (Path(parent, name) for name in sorted(names) if not is_hidden(name))
+
+
+def _state(file: Path) -> tuple[int, int] | None:
+    """Its size and time; None if it is not there."""
+    with contextlib.suppress(OSError):
+        status = file.stat()
+        return status.st_size, status.st_mtime_ns
+    return None

@@ -5,7 +5,6 @@ numbers that start again in each block, the `outputs` if they were kept, and the
 """
 
 import functools
-import json
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -19,23 +18,24 @@ from affseg.geometry import Box, Shape
 from affseg.inference.numbering import numbered
 from affseg.inference.result import Segmentation
 from affseg.inference.source import AffinitySource
+from affseg.inference.stored import is_prediction
 from affseg.ops.graph import Edges, FragmentGraph, Places
 from affseg.progress import UNWATCHED
 from affseg.settings.schema import Settings
-from affseg.store import unfinished
+from affseg.store import consent, unfinished
 from affseg.store.atomic import replacing, write_bytes
 from affseg.store.block_image import BlockImage, block_image
-from affseg.store.formats.containers import open_in
-from affseg.store.formats.zarr_tree import FolderTree
+from affseg.store.flushing import flush
 from affseg.store.image import Image, Raster, Source, StoredArray
 from affseg.store.opening import as_image
-from affseg.store.project import Record
+from affseg.store.records import NewerFormat, Record, damaged, read_record
+from affseg.store.zarr_read import open_own
 
 FORMAT_VERSION = 1
 FRAGMENTS, OUTPUTS, MODEL = "fragments", "outputs", "model.safetensors"
 _MANIFEST, _GRAPH = "segmentation.json", "graph.safetensors"
 _ARRAYS = ("sizes", "pairs", "affinity", "support", "samples", "starts", "stops", "table", "earlier")
-_MOST_MANIFEST_BYTES = 2**20
+_REMEDY = "Restore it from a backup, or delete it and segment again."
 
 
 class _Manifest(Record):
@@ -59,6 +59,14 @@ def is_written(folder: Path) -> bool:
     return (folder / _MANIFEST).is_file()
 
 
+def is_of_newer_format(folder: Path) -> bool:
+    try:
+        _read_manifest(folder)
+    except InputError as error:
+        return isinstance(error, NewerFormat)
+    return False
+
+
 def fragments_image(folder: Path | None, like: Raster, block: Shape) -> BlockImage:
     # Small chunks, so that a view from far away fills in while the blocks are being made.
     return block_image(folder and folder / FRAGMENTS, like, block, np.uint32, {"image-label": {}}, smallest_chunk=32)
@@ -70,6 +78,9 @@ def outputs_image(path: Path | None, like: Raster, block: Shape, dtype: Any, att
 
 def write_graph(made: Segmentation, folder: Path, fragments: BlockImage, earlier: np.ndarray, block: Shape) -> None:
     """Complete a folder whose images are written. `earlier` and `block` are as for `Numbered`."""
+    # The manifest says that all is whole, so it must be the last to reach the disk.
+    for image in (FRAGMENTS, OUTPUTS):
+        flush(folder / image)
     arrays = vars(made.graph.edges) | vars(made.places) | {"sizes": made.graph.sizes, "table": made.table}
     write_bytes(folder / _GRAPH, packed(arrays | {"earlier": earlier}))
     manifest = _Manifest(
@@ -108,19 +119,22 @@ def open_segmentation(folder: Path, image: Image | None = None) -> Segmentation:
     manifest, arrays = _read_manifest(folder), read_arrays(folder / _GRAPH, _ARRAYS)
     if image is None and not manifest.image.path:
         raise InputError(f"The result in {folder} is of an image that had no file. Open that image first.")
-    image, box = image or as_image(manifest.image.path, manifest.image), Box(manifest.start, manifest.stop)
-    if len(box.shape) != len(image.shape) or (box & image.box) != box:
+    if image is None:
+        consent.check_recorded(manifest.image.path)
+        image = as_image(manifest.image.path, manifest.image)
+    if not _is_of(manifest, image):
         raise InputError(
             f"The result in {folder} is not of {image.name}, which is {image.describe()}. Segment it again."
         )
+    box, samples = Box(manifest.start, manifest.stop), image.samples if manifest.sample is None else 1
     local = _open_part(folder / FRAGMENTS)
-    if not _fit_together(arrays, manifest, local):
-        raise _damaged(folder, "its parts do not fit together")
+    outputs = _open_part(folder / OUTPUTS) if (folder / OUTPUTS).is_dir() else None
+    if not (_images_fit(local, outputs, manifest, samples) and _graph_fits(arrays, manifest, samples)):
+        raise damaged(folder, "its parts do not fit together", _REMEDY)
     levels = (local.array, *local.coarser_levels)
     fragments = numbered(replace(local, attributes={}), levels, manifest.factors, arrays["earlier"], manifest.block)
     edges = Edges(arrays["pairs"], arrays["affinity"], arrays["support"])
     graph = FragmentGraph(arrays["sizes"], edges, Places(arrays["samples"], arrays["starts"], arrays["stops"]))
-    outputs = _open_part(folder / OUTPUTS) if (folder / OUTPUTS).is_dir() else None
     source = (
         functools.cache(functools.partial(_kept_model, folder / MODEL, image)) if (folder / MODEL).is_file() else None
     )
@@ -130,47 +144,68 @@ def open_segmentation(folder: Path, image: Image | None = None) -> Segmentation:
 
 
 def _read_manifest(folder: Path) -> _Manifest:
-    try:
-        with (folder / _MANIFEST).open("rb") as file:
-            stated = json.loads(file.read(_MOST_MANIFEST_BYTES))
-        if stated["format_version"] > FORMAT_VERSION:
-            raise ValueError("it was made by a newer napari-affseg")
-        return _Manifest.model_validate(stated)
-    except FileNotFoundError:
-        raise InputError(f"{folder} holds no finished segmentation. Segment the image again.") from None
-    except (ValueError, LookupError, TypeError, RecursionError) as error:
-        raise _damaged(folder, str(error).splitlines()[0]) from error
+    if not is_written(folder):
+        raise InputError(f"{folder} holds no finished segmentation. Segment the image again.")
+    return read_record(folder / _MANIFEST, _Manifest, _REMEDY)
 
 
 def _open_part(path: Path) -> StoredArray:
-    stored = open_in(FolderTree(path.absolute()), ())
+    stored = open_own(path)
     return replace(stored, is_volume="z" in (stored.axes or ""))
 
 
-def _fit_together(arrays: dict[str, np.ndarray], manifest: _Manifest, local: StoredArray) -> bool:
-    if set(arrays) != set(_ARRAYS) or not manifest.factors:
+def _is_of(manifest: _Manifest, image: Image) -> bool:
+    if not len(manifest.start) == len(manifest.stop) == len(image.shape):
         return False
-    count, edges, shape = arrays["sizes"].size, arrays["support"].size, Box(manifest.start, manifest.stop).shape
-    if any(len(sides) != len(shape) or min(sides) < 1 for sides in (manifest.block, *manifest.factors)):
+    box = Box(manifest.start, manifest.stop)
+    return box.size > 0 and (box & image.box) == box and 0 <= (manifest.sample or 0) < image.samples
+
+
+def _images_fit(local: StoredArray, outputs: StoredArray | None, manifest: _Manifest, samples: int) -> bool:
+    """Whether the fragments, at each level, and the outputs have the shapes that the manifest gives."""
+    shape, leading = Box(manifest.start, manifest.stop).shape, (samples,) * (samples > 1)
+    sides, ndim = (manifest.block, *manifest.factors), len(shape)
+    if not manifest.factors or not all(len(side) == ndim and 0 < min(side) <= max(side) < 2**31 for side in sides):
         return False
-    grid = Plan(shape, local.array.shape[0] if local.array.ndim > len(shape) else 1, manifest.block).grid
-    expected = [
-        (count,),
-        (edges, 2),
-        (edges,),
-        (edges,),
-        (count,),
-        (count, len(shape)),
-        (count, len(shape)),
-        (count,),
-        grid,
-    ]
-    ids = (arrays[name] for name in ("pairs", "table", "earlier"))
-    return (
-        [arrays[name].shape for name in _ARRAYS] == expected
-        and local.array.shape[-len(shape) :] == shape
-        and all(a.dtype.kind in "iu" and 0 <= a.min(initial=0) <= a.max(initial=0) < count for a in ids)
+    levels = zip((local.array, *local.coarser_levels), manifest.factors, strict=False)
+    has_channels = outputs is None or (
+        outputs.array.shape[: -ndim - 1] + outputs.array.shape[-ndim:] == leading + shape
+        and is_prediction(Image(outputs, Source()))
     )
+    return (
+        has_channels
+        and max(manifest.factors[0]) == 1
+        and all(
+            level.shape == (*leading, *np.ceil(np.divide(shape, by))) and level.dtype == np.uint32
+            for level, by in levels
+        )
+    )
+
+
+def _graph_fits(arrays: dict[str, np.ndarray], manifest: _Manifest, samples: int) -> bool:
+    """Whether each array has its shape and type, and holds only ids, sizes and places that there can be."""
+    if set(arrays) != set(_ARRAYS):
+        return False
+    count, edges, box = arrays["sizes"].size, arrays["support"].size, Box(manifest.start, manifest.stop)
+    expected = {
+        "sizes": ((count,), "iu", samples * box.size),
+        "pairs": ((edges, 2), "iu", count - 1),
+        "affinity": ((edges,), "f", None),
+        "support": ((edges,), "iuf", None),
+        "samples": ((count,), "iu", samples - 1),
+        "starts": ((count, len(box.shape)), "iu", max(box.shape)),
+        "stops": ((count, len(box.shape)), "iu", max(box.shape)),
+        "table": ((count,), "iu", count - 1),
+        "earlier": (Plan(box.shape, samples, manifest.block).grid, "iu", count - 1),
+    }
+    return all(_array_fits(arrays[name], *limits) for name, limits in expected.items())
+
+
+def _array_fits(array: np.ndarray, shape: Shape, kinds: str, most: int | None) -> bool:
+    if array.shape != shape or array.dtype.kind not in kinds:
+        return False
+    # An affinity is NaN between the planes that a 2D network has read.
+    return not np.isinf(array).any() if most is None else bool(((array >= 0) & (array <= most)).all())
 
 
 def _kept_model(path: Path, image: Image) -> AffinitySource:
@@ -179,7 +214,3 @@ def _kept_model(path: Path, image: Image) -> AffinitySource:
     from affseg.network.model import load_model
 
     return predictor_for(load_model(path, choose_device(None)), image, UNWATCHED)
-
-
-def _damaged(folder: Path, reason: str) -> InputError:
-    return InputError(f"The result in {folder} cannot be opened ({reason}). Upgrade, or delete it and segment again.")

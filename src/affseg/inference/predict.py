@@ -5,10 +5,11 @@ import torch
 from numpy.typing import DTypeLike
 from torch.nn import functional
 
+from affseg.errors import is_out_of_memory
 from affseg.geometry import Box, Shape, format_shape
 from affseg.inference.normalise import NormalisedImage
 from affseg.inference.source import Prediction, scale_for_bytes
-from affseg.network.devices import is_out_of_memory, memory_format
+from affseg.network.devices import memory_format
 from affseg.network.model import Model
 from affseg.ops.descriptors import descriptor_names
 from affseg.progress import UNWATCHED, Watcher

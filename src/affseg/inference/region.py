@@ -1,5 +1,6 @@
 """The part of an image that a model is to work on: all of it, a box, the inside of a mask, or both."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
@@ -10,15 +11,18 @@ from numpy.typing import DTypeLike
 from affseg.annotation.placement import Placed
 from affseg.blockwise.plan import Block, Plan
 from affseg.geometry import Box
-from affseg.inference.identity import identity_of, key_of
+from affseg.inference.identity import Inventory, key_of
 from affseg.inference.models import AnyModel, OwnModel, applicable
+from affseg.inference.normalise import varies
 from affseg.inference.predict import Predictor
 from affseg.inference.source import Prediction, as_bytes
 from affseg.progress import UNWATCHED, Watcher
-from affseg.store.image import Image, Labels, Raster, cropped
+from affseg.store.image import Image, Labels, cropped
 
 #: Raised whenever blocks would be made in another way, so that no job is resumed with a mixture.
 _METHOD = 1
+#: The voxels at which a block is first looked, and how far around it one value must reach for it to be blank.
+_GLANCE, _AROUND = (1, 16, 16), (8, 128, 128)
 
 
 class Region:
@@ -47,14 +51,24 @@ class Region:
         return _on_worker, (self.model, self.raw, self.box, self._mask and self._mask.labels, self.sample)
 
     @property
-    def inputs(self) -> list[Raster]:
+    def inputs(self) -> list[Image | Labels]:
         return [self.raw, self._mask.labels] if self._mask else [self.raw]
 
     @cached_property
     def key(self) -> str:
         """Changes with the input, the model and the settings."""
-        mask = self._mask and identity_of(self._mask.labels)
-        return key_of(_METHOD, self.model.identity, identity_of(self.raw), self.box, self.sample, mask, self.plan.block)
+        inputs = [inventory.key for inventory in self._inventories]
+        return key_of(_METHOD, self.model.identity, inputs, self.box, self.sample, self.plan.block)
+
+    def confirmation(self) -> Callable[[], None]:
+        """A function that raises once the input is no longer as it is now, or was when the `key` was made."""
+        inventories = self._inventories
+
+        def confirm() -> None:
+            for inventory in inventories:
+                inventory.confirm()
+
+        return confirm
 
     @cached_property
     def blocks(self) -> list[Block]:
@@ -76,12 +90,16 @@ class Region:
         return self._mask is not None and not self._mask.covers(*self._in_raw(block.box, block.sample)).any()
 
     def is_blank(self, block: Block) -> bool:
-        """Whether the raw is all 0, as where nothing was imaged. One voxel settles that for most blocks."""
+        """Whether the raw is all 0, as where nothing was imaged; or has any one value here and far around."""
         if not isinstance(self.model, OwnModel):
             # The image may be affinities of the kind in which 0 is the inside of an object.
             return False
-        parts = (Box.at(block.box.centre, (1,) * len(block.box.shape)), block.box)
-        return not any(self.image.read(part, block.sample).any() for part in parts)
+        (box, sample), ndim = self._in_raw(block.box, block.sample), len(self.box.shape)
+        # A few voxels settle it for most blocks.
+        glance = Box.at(box.centre, _GLANCE[-ndim:]) & box
+        if varies(self.raw.read(glance, sample)) or varies(values := self.raw.read(box, sample)):
+            return False
+        return not values.any() or not varies(self.raw.read(box.grow(_AROUND[-ndim:]) & self.raw.box, sample))
 
     def predict(self, box: Box, sample: int, *, descriptors: bool = False) -> Prediction:
         prediction = replace(self.whole.predict(*self._in_raw(box, sample), descriptors=descriptors), box=box)
@@ -97,6 +115,10 @@ class Region:
             return self.whole.outputs(*self._in_raw(block.box, block.sample), dtype, descriptors=True)[0]
         values = self.predict(block.box, block.sample, descriptors=True).values
         return as_bytes(values) if np.dtype(dtype) == np.uint8 else values
+
+    @cached_property
+    def _inventories(self) -> list[Inventory]:
+        return list(map(Inventory, self.inputs))
 
     def _in_raw(self, box: Box, sample: int) -> tuple[Box, int]:
         return box.shift(self.box.start), sample + self._first

@@ -7,7 +7,8 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from affseg.blockwise.events import BlockDone, Growing
-from affseg.blockwise.ledger import Ledger, check_room, estimating
+from affseg.blockwise.forecast import check_room, estimating
+from affseg.blockwise.ledger import Ledger
 from affseg.blockwise.plan import Block, Plan
 from affseg.blockwise.runner import Runner
 from affseg.inference import kept
@@ -34,12 +35,13 @@ _LABEL_BYTES = 1.0
 
 def predict_image(region: Region, folder: Path | None, runner: Runner, watcher: Watcher, dtype: DTypeLike) -> Image:
     """Every output of the network, as float32 or uint8, in `folder` or in memory."""
-    attributes, ledger = attributes_of(region, descriptors=True), _ledger_of_image(folder)
+    attributes, ledger = attributes_of(region, descriptors=True), Ledger(folder and folder / _LEDGER)
     plan = _plan_for_bytes(region) if np.dtype(dtype) == np.uint8 else region.plan
     blocks = region.blocks_of(plan)
-    watcher = _begin(blocks, folder, ledger, output_bytes(region, dtype), watcher)
     outputs = kept.outputs_image(folder and folder / IMAGE, region.image, plan.block, dtype, attributes)
-    ledger.complete(WriteOutputs(region, outputs), blocks, runner, watcher, "Predicting")
+    ledger.forget_damaged(blocks, [outputs], runner, watcher)
+    timed = _begin(blocks, folder, ledger, output_bytes(region, dtype), watcher)
+    ledger.complete(WriteOutputs(region, outputs), blocks, runner, timed, "Predicting", confirm=region.confirmation())
     outputs.finish(watcher)
     return Image(stored_like(outputs.levels[0], region.image, "the prediction", **attributes), Source())
 
@@ -68,8 +70,9 @@ def segment_image(
 
 def write_objects(objects: Labels, region: Region, folder: Path, runner: Runner, watcher: Watcher) -> None:
     """The objects of a region, as OME-Zarr in `folder`."""
-    attributes, ledger = {"image-label": {"version": "0.4"}}, _ledger_of_image(folder)
+    attributes, ledger = {"image-label": {"version": "0.4"}}, Ledger(folder / _LEDGER)
     copy = block_image(folder / IMAGE, region.image, region.plan.block, objects.dtype, attributes)
+    ledger.forget_damaged(region.blocks, [copy], runner, watcher)
     ledger.complete(CopyLabels(objects, copy), region.blocks, runner, watcher, "Writing objects")
     copy.finish(watcher)
 
@@ -88,24 +91,33 @@ def _segment(
 ) -> Segmentation:
     image, plan, blocks = region.image, region.plan, region.blocks
     made, seams = (Ledger(folder and folder / _LEDGER / name) for name in ("fragments", "seams"))
-    timed = _begin(blocks, folder, made, segmentation_bytes(region, keep_outputs=keep_outputs), watcher)
     local, attributes = kept.fragments_image(folder, image, plan.block), attributes_of(region, descriptors=True)
     outputs = (
         kept.outputs_image(folder and folder / kept.OUTPUTS, image, plan.block, np.uint8, attributes)
         if keep_outputs
         else None
     )
+    images = [local, outputs] if outputs else [local]
+    made.forget_damaged(blocks, images, runner, watcher)
+    if len(made.finished()) < len(blocks):
+        # A block that is done again on another kind of device may get other fragments.
+        seams.forget(seams.finished())
+    seams.forget_damaged(blocks, [], runner, watcher)
+    timed = _begin(blocks, folder, made, segmentation_bytes(region, keep_outputs=keep_outputs), watcher)
     like = stored_like(local.levels[0], image, "the fragments")
     look = FirstLook(like, local, plan, region.settings)
     if live:
         watcher.report(Growing(look.objects, region.raw, region.box))
 
     def show(block: Block) -> None:
-        look.add(block, made)
-        watcher.report(BlockDone(block.sample, block.box.shift(region.box.start)))
+        if live:
+            look.add(block, made)
+            watcher.report(BlockDone(block.sample, block.box.shift(region.box.start)))
 
-    made.complete(MakeFragments(region, local, outputs), blocks, runner, timed, "Segmenting", show if live else None)
-    for written in filter(None, (local, outputs)):
+    made.complete(
+        MakeFragments(region, local, outputs), blocks, runner, timed, "Segmenting", show, region.confirmation()
+    )
+    for written in images:
         written.finish(watcher)
     earlier = count_earlier(plan, blocks, made)
     fragments = numbered(like, local.levels, local.factors, earlier, plan.block)
@@ -127,13 +139,6 @@ def _segment(
     if folder:
         kept.write_graph(segmentation, folder, local, earlier, plan.block)
     return segmentation
-
-
-def _ledger_of_image(folder: Path | None) -> Ledger:
-    # A run that died while it moved the finished image away leaves a ledger of blocks that are no longer there.
-    if folder and not (folder / IMAGE).exists():
-        remove(folder / _LEDGER)
-    return Ledger(folder and folder / _LEDGER)
 
 
 def _plan_for_bytes(region: Region) -> Plan:

@@ -8,8 +8,8 @@ from pathlib import Path
 import numpy as np
 
 from affseg.annotation.placement import Placed
+from affseg.blockwise.claims import claimed, discard
 from affseg.blockwise.events import Written
-from affseg.blockwise.ledger import claimed, discard
 from affseg.blockwise.runner import Runner, open_runner
 from affseg.errors import InputError
 from affseg.geometry import Box
@@ -25,9 +25,9 @@ from affseg.network.model import Model, load_model
 from affseg.progress import Watcher
 from affseg.settings.choices import Choices, checked, watershed_choices
 from affseg.store import unfinished
-from affseg.store.atomic import remove, replacing
+from affseg.store.atomic import put_in_place, remove
+from affseg.store.flushing import flush
 from affseg.store.image import Image, Labels
-from affseg.store.opening import as_image, as_labels
 from affseg.store.paths import stem_of
 from affseg.store.project import Project, is_project
 from affseg.store.saving import is_tiff, save
@@ -99,9 +99,6 @@ class Predicting:
         _move(work / (out.name if is_tiff(out) else whole.IMAGE), out)
         return Written(out, outputs.channels, "channels")
 
-    def open(self, out: Path) -> Image:
-        return as_image(out)
-
 
 @dataclass(frozen=True)
 class Segmenting:
@@ -132,9 +129,6 @@ class Segmenting:
             _move(folder / kept.OUTPUTS, self.paths(out)[1])
         _move(work / (out.name if is_tiff(out) else whole.IMAGE), out)
         return Written(out, made.count)
-
-    def open(self, out: Path) -> Labels:
-        return as_labels(out)
 
 
 Product = Predicting | Segmenting
@@ -192,5 +186,5 @@ def runner_for(scheduler: str | None, items: int) -> contextlib.AbstractContextM
 
 
 def _move(image: Path, out: Path) -> None:
-    with replacing(out) as scratch:
-        image.rename(scratch)
+    flush(image)
+    put_in_place(image, out)

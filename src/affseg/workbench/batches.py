@@ -3,13 +3,14 @@
 import contextlib
 import json
 from collections.abc import Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from affseg.annotation.matching import Match
+from affseg.blockwise.claims import LOCK, discard
 from affseg.blockwise.events import Written
-from affseg.blockwise.ledger import LOCK, check_room, discard, estimating
+from affseg.blockwise.forecast import check_room, estimating
 from affseg.blockwise.runner import InTurn
 from affseg.errors import InputError, UserError, explain
 from affseg.inference.identity import key_of
@@ -28,12 +29,13 @@ _FEW_BLOCKS = 2
 _MOST_TOLD = 20
 
 
-@dataclass
+@dataclass(frozen=True)
 class Outcome:
     """By the name of each image, in their order: its output, in a file or in memory; or why there is none."""
 
-    outputs: dict[str, Any] = field(default_factory=dict)
-    failures: dict[str, str] = field(default_factory=dict)
+    outputs: dict[str, Any]
+    failures: dict[str, str]
+    is_many: bool = True
 
     @property
     def written(self) -> list[Written]:
@@ -50,20 +52,29 @@ class Outcome:
 
 
 def apply_to_all(
-    model: AnyModel, batch: Batch, product: Product, watcher: Watcher, *, scheduler: str | None = None
+    model: AnyModel,
+    batch: Batch,
+    product: Product,
+    watcher: Watcher,
+    *,
+    scheduler: str | None = None,
+    keep_ledger: bool = False,
 ) -> Outcome:
-    """Reports each output as `Written`. The same call goes on with a batch that was stopped, or that had failures."""
+    """Reports each output as `Written`. The same call goes on with a batch that was stopped, or that had failures.
+
+    With `keep_ledger` it goes on with a finished one too, and an output that is in the way fails only its own image.
+    """
     if scheduler and batch.out is None:
         raise InputError("The workers of a cluster write to the disk, so give a path for the output.")
-    job = _Job(applicable(model), batch, product, scheduler)
+    job = _Job(applicable(model), batch, product, scheduler, keep_ledger)
     if not batch.is_many:
-        outcome = Outcome({"": job.make(batch.matches[0], watcher)})
+        outcome = Outcome({"": job.make(batch.matches[0], watcher)}, {}, is_many=False)
         for written in outcome.written:
             watcher.report(written)
         return outcome
     with job.holding():
         outcome = _apply_to_many(job, watcher.without_repeats())
-        if job.ledger and not (outcome.failures and outcome.outputs):
+        if job.ledger and not (keep_ledger or (outcome.failures and outcome.outputs)):
             discard(job.ledger)
     return outcome
 
@@ -74,15 +85,15 @@ class _Job:
     batch: Batch
     product: Product
     scheduler: str | None
+    keeps_ledger: bool
 
     @property
     def ledger(self) -> Path | None:
         """The folder that notes which outputs this batch has begun, and which it has finished."""
-        first, name = (
-            self.batch.output_of(self.batch.matches[0]),
-            key_of(self.batch.pattern, self.batch.out and self.batch.out.absolute().name)[:12],
-        )
-        return first.with_name(f".batch-{name}") if first and self.batch.is_many else None
+        batch = self.batch
+        if not (batch.is_many and batch.out and (first := batch.output_of(batch.matches[0]))):
+            return None
+        return first.with_name(f".batch-{key_of(batch.pattern, batch.out.absolute().name)[:12]}")
 
     @contextlib.contextmanager
     def holding(self) -> Iterator[None]:
@@ -99,6 +110,13 @@ class _Job:
     def region(self, match: Match, watcher: Watcher) -> Region:
         target = self.batch.open(match, watcher)
         return Region(self.model, target.image, target.box, target.mask, target.sample, watcher)
+
+    def obstacle(self, match: Match, region: Region) -> str:
+        """Why an image of a batch that keeps its ledger is left out; empty if it is not."""
+        out = self.batch.output_of(match)
+        if self.keeps_ledger and out and out.exists() and (note := self._note(out, region)) and not note.exists():
+            return f"{out} was made from another image, model or settings. Delete it, or save to another folder."
+        return ""
 
     def check(self, match: Match, region: Region) -> Written | None:
         """Refuse an output that may not be written. Gives it, if an earlier run of this batch has finished it."""
@@ -160,7 +178,9 @@ def _apply_to_many(job: _Job, watcher: Watcher) -> Outcome:
         except InputError as error:
             record(match, str(error))
             continue
-        if written := job.check(match, region):
+        if obstacle := job.obstacle(match, region):
+            record(match, obstacle)
+        elif written := job.check(match, region):
             record(match, written)
         else:
             (small if len(region.plan) <= _FEW_BLOCKS else large).append(match)
@@ -178,5 +198,6 @@ def _apply_to_many(job: _Job, watcher: Watcher) -> Outcome:
     for match in large:
         watcher.notice(f"Image {len(results) + 1} of {len(job.batch.matches)}: {match.name}")
         record(match, job.attempt(match, watcher, alone=False))
-    ordered = [(str(match.name), results[match.name]) for match in job.batch.matches]
-    return Outcome(*({name: r for name, r in ordered if isinstance(r, str) == failed} for failed in (False, True)))
+    ordered = {str(match.name): results[match.name] for match in job.batch.matches}
+    failures = {name: reason for name, reason in ordered.items() if isinstance(reason, str)}
+    return Outcome({name: output for name, output in ordered.items() if name not in failures}, failures)

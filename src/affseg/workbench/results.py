@@ -53,7 +53,8 @@ class Results:
         return self.corrected or (self.current.objects if self.current else None)
 
     def is_of(self, image: Image) -> bool:
-        return self.current is not None and self.current.image.stored is image.stored
+        own = self.current.image if self.current else None
+        return own is not None and own.stored is image.stored and own.axes == image.axes
 
     def segment(self, target: View | Image, model: AnyModel | None = None, options: RunOptions = _USUAL) -> None:
         """A whole image is segmented into the project, going on from where the same run was interrupted."""

@@ -5,8 +5,8 @@ import hashlib
 from dataclasses import dataclass
 from pathlib import Path
 
-from affseg.inference.kept import FRAGMENTS, is_segmentation
-from affseg.inference.normalise import measured_boxes
+from affseg.geometry import Box
+from affseg.inference.kept import FRAGMENTS, is_of_newer_format, is_segmentation
 from affseg.progress import Event
 from affseg.store.atomic import remove
 from affseg.store.image import Image
@@ -28,9 +28,24 @@ def shelf_of(project: Project, image: Image) -> Path:
     """The folder for the results of `image`. It is named by a sample of the voxels, so it is found after any move."""
     digest = hashlib.sha256(repr((image.samples, image.shape)).encode())
     for sample in sorted({0, image.samples - 1}):
-        for box in measured_boxes(image):
-            digest.update(image.read(box, sample).tobytes())
+        for box in _naming_boxes(image):
+            voxels = image.read(box, sample)
+            digest.update(voxels.astype(voxels.dtype.newbyteorder("<"), copy=False).tobytes())
     return project.results / f"image-{digest.hexdigest()[:12]}"
+
+
+def _naming_boxes(image: Image) -> list[Box]:
+    """All of a small image, and 32 tiles of a large one. This must never change, or projects lose their results."""
+    if image.box.size <= 2**22:
+        return [image.box]
+    ndim = len(image.shape)
+    tile, strides = (2, 128, 128)[-ndim:], (7, 13, 1)[-ndim:]
+    # Along each axis, the probes lie at the middles of 32 equal parts. The strides shuffle them.
+    voxels = [
+        [(2 * (probe * stride % 32) + 1) * length // 64 for stride, length in zip(strides, image.shape, strict=True)]
+        for probe in range(32)
+    ]
+    return [Box.at(voxel, (1,) * ndim).snap(tile) & image.box for voxel in voxels]
 
 
 def read_shelf(shelf: Path) -> Shelf:
@@ -59,7 +74,7 @@ def prune(shelf: Path, in_use: Path | None) -> None:
     finished = results_in(shelf)
     unfinished = [folder for folder in _runs_in(shelf) if folder not in finished]
     for folder in (*finished[KEPT:], *unfinished[1:]):
-        if not has_corrections(folder) and folder != in_use:
+        if folder != in_use and not (has_corrections(folder) or is_of_newer_format(folder)):
             remove(folder)
 
 

@@ -1,0 +1,32 @@
+"""The disk space and the time that a run will take."""
+
+import shutil
+from pathlib import Path
+
+from affseg.blockwise.events import Estimate
+from affseg.errors import InputError
+from affseg.progress import Event, Progress, Watcher, format_bytes
+from affseg.store.paths import split_existing
+
+
+def check_room(path: Path, needed: float) -> None:
+    free = shutil.disk_usage(split_existing(path.absolute())[0]).free
+    if free < needed:
+        raise InputError(
+            f"The result may need {format_bytes(needed)} of disk space, and only {format_bytes(free)} are free at "
+            f"{path}. Make room, choose another disk, or do a part of the image (--box or --mask)."
+        )
+
+
+def estimating(watcher: Watcher, needed: float, things: str = "blocks") -> Watcher:
+    """A watcher that also reports an `Estimate`, as soon as progress comes with a time."""
+    is_told = False
+
+    def report(event: Event) -> None:
+        nonlocal is_told
+        if isinstance(event, Progress) and event.seconds_left and not is_told:
+            is_told = True
+            watcher.report(Estimate(event.seconds_left, round(needed), event.total - event.done, things))
+        watcher.report(event)
+
+    return Watcher(report, watcher.token)
