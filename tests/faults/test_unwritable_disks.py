@@ -3,6 +3,7 @@
 import itertools
 import shutil
 
+import numpy as np
 import pytest
 from faults.disk import contents, full, read_only, windows_rules
 from faults.user import IS_LONG, OUTPUTS, User, saved_in
@@ -10,6 +11,8 @@ from faults.user import IS_LONG, OUTPUTS, User, saved_in
 import affseg
 from affseg.cli.main import main
 from affseg.errors import InputError
+from affseg.store.opening import as_labels
+from affseg.store.saving import save
 from affseg.workbench.autosave import NotSaved
 from affseg.workbench.preview import View
 
@@ -168,3 +171,18 @@ def test_a_file_that_another_program_has_open_stops_only_what_must_replace_it(la
             assert before.items() <= contents(lab).items()
             with min((project / "checkpoints").iterdir()).open("rb"):
                 assert user.train() is None
+
+
+@pytest.mark.parametrize("name", OUTPUTS)
+def test_a_file_that_lacks_room_for_its_last_byte_does_not_replace_a_whole_one(tmp_path, name):
+    resource = pytest.importorskip("resource", reason="Windows has no limit on the size of files")
+    labels = as_labels(np.random.default_rng(0).integers(0, 999, (61, 77), np.uint16))
+    save(labels, tmp_path / name)
+    before, usual = contents(tmp_path), resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (max(len(file or b"") for file in before.values()) - 1, usual[1]))
+    try:
+        with pytest.raises(OSError, match=name):
+            save(labels, tmp_path / name)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, usual)
+    assert contents(tmp_path) == before

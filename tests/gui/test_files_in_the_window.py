@@ -125,8 +125,9 @@ def test_two_folders_pair_by_name_and_the_unpaired_are_named(open_robot, tmp_pat
     raws = write_folder(tmp_path / "raw", {"a": large.raw, "b": small.raw, "lonely": large.raw})
     labels = write_folder(tmp_path / "labels", {"a_masks": large.labels, "b_masks": small.labels})
     robot = open_robot()
-    drop(robot, raws)
+    drop(robot, labels)
     assert "Add two folders" in robot.panel.message.text()
+    assert not robot.viewer.layers
     robot.desk.data.more.add_folders(raws, labels)
     robot.wait_until(lambda: len(robot.desk.bench.data.training) == 2, 20)
     assert [pair.labels.shape for pair in robot.desk.bench.data.training] == [(192, 192), (96, 128)]

@@ -1,3 +1,4 @@
+import contextlib
 import threading
 
 import numpy as np
@@ -8,6 +9,7 @@ from skimage.measure import regionprops
 
 import affseg
 from affseg.blockwise.plan import BLOCK
+from affseg.blockwise.runner import InTurn
 from affseg.gui.server_menu import GO_ON, ServerMenu
 from affseg.inference.blocks import MakeFragments
 from affseg.store.curves import read_curves
@@ -86,18 +88,31 @@ def test_a_box_a_mask_and_a_folder_with_a_bad_file(open_robot, project, tmp_path
     (folder / "broken.tif").write_bytes(b"II*\0")
     monkeypatch.setattr(QFileDialog, "getExistingDirectory", lambda *_: str(folder))
     robot.click(segment.folder)
-    robot.wait_until(segment.failures.isVisible)
-    assert segment.failures.body.toPlainText().startswith("broken: ")
+    robot.wait_until(segment.batch.failures.isVisible)
+    assert segment.batch.failures.body.toPlainText().startswith("broken: ")
     (place,) = tmp_path.glob("pictures-objects*")
-    assert str(place) in segment.note.text()
+    assert str(place) in segment.batch.summary.text()
     assert affseg.evaluate(place / "well 1.tif", cells(1).labels).ap50 > 0.5
     rows, counts = (pd.read_csv(place / name) for name in ("measurements.csv", "measurements-counts.csv"))
-    assert "measurements-counts.csv" in segment.note.text()
     assert counts["file"].tolist() == ["well 0.tif", "well 1.tif"]
     for seed, (name, own) in enumerate(rows.groupby("file")):
         regions = regionprops(tifffile.imread(place / name), cells(seed).raw)
         np.testing.assert_allclose(own["mean_intensity_0"], [region.intensity_mean for region in regions], rtol=1e-5)
         assert counts["objects"][seed] == len(regions)
+
+
+def test_the_cluster_field_hands_the_blocks_to_its_scheduler(open_robot, project, monkeypatch):
+    addresses = []
+
+    def connected(address):
+        addresses.append(address)
+        return contextlib.nullcontext(InTurn())
+
+    monkeypatch.setattr("affseg.blockwise.cluster.connected", connected)
+    robot = open_robot(project, choices={})
+    robot.type(robot.desk.segment.large.scheduler, " mock://scheduler ")
+    assert affseg.evaluate(robot.segment(robot.desk.segment.whole), cells().labels).ap50 > 0.5
+    assert addresses == ["mock://scheduler"]
 
 
 def test_packing_following_the_copy_and_bringing_its_model_back(open_robot, project, tmp_path, monkeypatch):

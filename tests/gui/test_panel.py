@@ -1,11 +1,14 @@
+from html import escape
+
 import numpy as np
 from qtpy.QtCore import QPoint, QPointF, Qt
-from qtpy.QtGui import QWheelEvent
+from qtpy.QtGui import QImage, QWheelEvent
 from qtpy.QtWidgets import (
     QAbstractButton,
     QAbstractSpinBox,
     QApplication,
     QComboBox,
+    QLabel,
     QLineEdit,
     QScrollArea,
     QSlider,
@@ -25,47 +28,87 @@ def controls(robot):
     return [control for control in found if not isinstance(control.parent(), QAbstractSpinBox | QTableView)]
 
 
-def test_every_control_has_a_tooltip_and_a_disabled_one_says_why(open_robot):
-    robot = open_robot()
-    assert [control for control in controls(robot) if not control.toolTip()] == []
-    disabled = [control for control in controls(robot) if not control.isEnabled()]
-    assert {robot.desk.train.train, robot.desk.segment.whole, robot.desk.segment.slider} <= set(disabled)
-    assert [control for control in disabled if control.explanation[:20] in control.toolTip()] == []
+def unexplained(robot):
+    """The controls that have no tooltip, or are disabled and still have their usual one."""
+    return [
+        control
+        for control in controls(robot)
+        if not control.toolTip()
+        or (not control.isEnabled() and escape(getattr(control, "explanation", "")) in control.toolTip())
+    ]
 
 
-def test_the_panel_fits_a_laptop_screen_with_all_steps_in_use(open_robot):
-    robot = open_robot(sample="epithelium", choices=TINY | {"snapshots.interval": 5, "validation.interval": 20})
+def texts(robot):
+    found = robot.desk.findChildren((QLabel, QAbstractButton))
+    return [widget for widget in found if widget.isVisible() and widget.text().strip()]
+
+
+def cut_off(robot):
+    def is_cut(widget):
+        if isinstance(widget, QLabel) and widget.wordWrap():
+            return widget.heightForWidth(widget.width()) > widget.height()
+        return widget.fontMetrics().horizontalAdvance(widget.text()) > widget.width() and "<" not in widget.text()
+
+    return [widget.text() for widget in texts(robot) if is_cut(widget)]
+
+
+def faint(robot):
+    """The enabled texts whose darkest and lightest pixels have a contrast, as WCAG defines it, below 3."""
+    image = robot.desk.grab().toImage().convertToFormat(QImage.Format.Format_RGBX8888)
+    pixels = np.frombuffer(image.constBits().asstring(image.sizeInBytes()), np.uint8).reshape(image.height(), -1, 4)
+    light = (pixels[..., :3] / 255) ** 2.2 @ (0.2126, 0.7152, 0.0722) + 0.05
+
+    def contrast(widget):
+        corner = widget.mapTo(robot.desk, QPoint())
+        box = corner.y(), corner.y() + widget.height(), corner.x(), corner.x() + widget.width()
+        top, bottom, left, right = (round(edge * image.devicePixelRatio()) for edge in box)
+        return (own := light[top:bottom, left:right]).max() / own.min()
+
+    return [widget.text() for widget in texts(robot) if widget.isEnabled() and contrast(widget) < 3]
+
+
+def test_the_panel_fits_a_laptop_screen_and_can_be_read_in_both_themes(open_robot):
+    robot = open_robot(choices=TINY | {"snapshots.interval": 5, "validation.interval": 20})
     robot.window.resize(1366, 768)
-    robot.start_annotating()
-    robot.train_until(lambda: robot.heard(Validated) and robot.heard(SnapshotTaken))
-    area, steps = robot.panel.findChild(QScrollArea), robot.desk.steps.sections
+    desk, area = robot.desk, robot.panel.findChild(QScrollArea)
+    steps = desk.steps.sections
+    assert not any(control.isEnabled() for control in (desk.train.train, desk.segment.whole, desk.segment.slider))
+    assert unexplained(robot) == []
 
     def fits():
         return (area.horizontalScrollBar().maximum(), area.verticalScrollBar().maximum()) == (0, 0)
 
+    labels = cells().labels.copy()
+    labels[150, 30] = 999
+    robot.viewer.add_image(cells().raw)
+    robot.viewer.add_labels(labels)
+    robot.start_annotating()
+    robot.wait_until(desk.annotate.checks.isVisible)
+    robot.train_until(lambda: robot.heard(Validated) and robot.heard(SnapshotTaken))
     robot.wait_until(fits)
-    assert [step.is_unfolded for step in steps] == [True, True, True, True, False]
-    robot.segment(robot.desk.segment.whole)
-    robot.wait_until(lambda: robot.desk.review.review.current and fits())
+    assert [step.is_unfolded for step in steps[1:]] == [True, True, True, False]
+    assert unexplained(robot) == []
+    robot.stop_training()
+    robot.segment(desk.segment.whole)
+    robot.wait_until(lambda: desk.review.review.current and fits())
     assert [step.is_unfolded for step in steps[3:]] == [True, True]
-    robot.click(robot.desk.data.whole_step.heading)
+    robot.click(desk.data.whole_step.heading)
     robot.wait(0.1)
     robot.wait_until(fits)
-    assert robot.desk.data.is_unfolded
-    assert (robot.window.width(), robot.window.height()) == (1366, 768)
+    assert desk.data.is_unfolded
 
-
-def test_with_every_fold_open_nothing_is_cut_off_at_the_side(open_robot):
-    robot = open_robot(sample="epithelium")
-    robot.window.resize(1366, 768)
-    area = robot.panel.findChild(QScrollArea)
-    for step in robot.desk.steps.sections:
-        for fold in step.findChildren(Fold):
-            fold.heading.setChecked(True)
+    for fold in desk.findChildren(Fold):
+        fold.heading.setChecked(True)
+    desk.annotate.question.show()
+    for theme in ("dark", "light"):
+        robot.viewer.theme = theme
         robot.wait(0.1)
-        robot.wait_until(lambda: robot.desk.width() <= area.viewport().width())
-        assert area.verticalScrollBar().isVisible() or step is not robot.desk.train
-    assert (area.width() < 420, robot.window.width()) == (True, 1366)
+        for step in steps:
+            step.whole_step.body.show()
+        robot.wait_until(lambda: area.verticalScrollBar().isVisible() and desk.width() <= area.viewport().width())
+        robot.wait(0.1)
+        assert (cut_off(robot), faint(robot), unexplained(robot)) == ([], [], [])
+        assert (area.width() < 420, robot.window.width(), robot.window.height()) == (True, 1366, 768)
 
 
 def test_every_setting_has_a_field_which_the_wheel_does_not_change(open_robot):

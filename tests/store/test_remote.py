@@ -11,11 +11,14 @@ from pathlib import Path
 import numpy as np
 import pytest
 import zarr
+from received.mutations import restate, unpack_example
 
 import affseg
 from affseg import InputError, open_image, open_labels
+from affseg.inference.kept import open_segmentation
 from affseg.store.browsing import levels_of, list_images
 from affseg.store.saving import save
+from affseg.workbench.workbench import Workbench
 
 from helpers import TINY, cells, write_zarr
 
@@ -40,6 +43,7 @@ class Handler(http.server.SimpleHTTPRequestHandler):
             Path(self.translate_path(self.path)),
             re.fullmatch(r"bytes=(\d*)-(\d*)", self.headers["Range"] or ""),
         )
+        self.server.asked += 1
         if self.server.faults:
             return self.send_error(self.server.faults.pop())
         if not (wanted and file.is_file()):
@@ -61,7 +65,7 @@ class Handler(http.server.SimpleHTTPRequestHandler):
 @pytest.fixture
 def web(tmp_path):
     server = http.server.ThreadingHTTPServer(("127.0.0.1", 0), functools.partial(Handler, directory=tmp_path))
-    server.faults, server.url = [], f"http://127.0.0.1:{server.server_port}"
+    server.asked, server.faults, server.url = 0, [], f"http://127.0.0.1:{server.server_port}"
     server.socket.listen(128)
     threading.Thread(target=server.serve_forever, args=(0.01,)).start()
     yield server
@@ -154,6 +158,22 @@ def test_a_project_remembers_an_address(web, tmp_path):
     affseg.train(tmp_path / "project", f"{web.url}/raw.zarr", cells().labels, steps=1, settings=TINY, device="cpu")
     assert affseg.train(tmp_path / "project", steps=1, device="cpu").info.step > 0
     assert not list(tmp_path.glob("project/data/raw*"))
+
+
+def test_a_server_that_only_a_project_names_is_not_contacted(web, tmp_path):
+    project, address = unpack_example(tmp_path) / "project", f"{web.url}/raw.zarr"
+    (result,) = project.glob("results/*/segmentation-*")
+    write_zarr(tmp_path / "raw.zarr", open_image(tmp_path / "cells.tif").read()[0])
+    restate(project / "project.json", {"training.0.raw.source.path": address})
+    restate(result / "segmentation.json", {"image.path": address})
+    openings = (lambda: Workbench(project).close(), lambda: open_segmentation(result))
+    for opening in (*openings, lambda: affseg.train(project, steps=1, device="cpu")):
+        with pytest.raises(InputError, match="not used that server"):
+            opening()
+    assert web.asked == 0
+    open_image(address)
+    for opening in openings:
+        opening()
 
 
 def test_a_public_bucket_is_read_and_listed_without_a_key(bucket, tmp_path, volume):

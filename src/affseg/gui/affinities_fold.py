@@ -11,6 +11,7 @@ from affseg.gui.data_section import DataSection
 from affseg.gui.layers import image_of, origin_of
 from affseg.gui.layout_form import LayoutForm
 from affseg.gui.outputs import is_output
+from affseg.gui.segment_section import busy_reason
 from affseg.gui.widgets import Button, Choice, Fold, column
 from affseg.inference.conventions import Layout
 from affseg.inference.given import axes_for
@@ -43,16 +44,14 @@ class AffinitiesFold(Fold):
         self.opened.connect(self._layers_changed)
         context.changed.connect(self._update)
         context.happened.connect(self._follow)
-        events = context.viewer.layers.events
-        for emitter in (events.inserted, events.removed, events.renamed):
-            context.listen(emitter, self._layers_changed)
+        context.listen_to_layers(self._layers_changed)
 
     def _follow(self, kind: str, event: object) -> None:
         # The slider and the Review step need the room now.
         if kind == "segment" and isinstance(event, Segmented):
             self.heading.setChecked(False)
 
-    def _layers_changed(self, event: Any = None) -> None:
+    def _layers_changed(self) -> None:
         if not self.heading.isChecked():
             return
         by_image: dict[Any, Any] = {}
@@ -73,9 +72,7 @@ class AffinitiesFold(Fold):
             self._described = layer
             if layer is not None and (stated := _stated(layer)).channels:
                 self.fields.show(stated)
-        is_busy = any(map(self._context.bench.jobs.is_running, ("segment", "folder", "save")))
-        busy = "Wait for it to finish, or cancel it." if is_busy else None
-        self.run.block(busy or ("Open the affinities first." if layer is None else None))
+        self.run.block(busy_reason(self._context) or ("Open the affinities first." if layer is None else None))
 
     def _segment(self) -> None:
         self._data.settle()

@@ -8,13 +8,13 @@ from qtpy.QtWidgets import QWidget
 
 from affseg.annotation.checks import Finding
 from affseg.geometry import Box
+from affseg.gui.background_question import BackgroundQuestion
 from affseg.gui.box_tool import BoxTool
 from affseg.gui.context import Context
 from affseg.gui.data_section import DataSection
 from affseg.gui.guides import Guides
 from affseg.gui.keys import bind_until_closed
-from affseg.gui.paint_layers import PaintLayers
-from affseg.gui.widgets import Button, Fold, Section, Text, column, row
+from affseg.gui.widgets import Button, Fold, Section, Text, column, counted, row, set_tone
 from affseg.progress import Progress
 from affseg.training.events import LabelsRead
 from affseg.workbench.events import Checked, PaintingOpened
@@ -23,6 +23,9 @@ from affseg.workbench.preview import View
 from affseg.workbench.review import Taught
 
 _RECHECK_MILLISECONDS = 700
+_FEW_OBJECTS = 5
+_HOW_TO_PAINT = "Paint one whole object, press N for a new colour, and paint the next. Five to ten are enough to start."
+_IN_A_VOLUME = " In a volume, do so on two or three planes that lie well apart."
 
 
 class AnnotateSection(Section):
@@ -38,22 +41,18 @@ class AnnotateSection(Section):
             "Make a layer to paint on that is saved as you go. Chosen labels are copied in; their file is not changed.",
             self._start,
         )
-        self.new_object = Button(
-            "New object", "Paint one more object, in a new colour. Key: N", self._on(PaintLayers.new_object)
-        )
-        self.background = Button(
-            "Background", "Brush where there is no object. Key: G", self._on(PaintLayers.background)
-        )
+        self.new_object = Button("New object", "Paint one more object, in a new colour. Key: N", self._new_object)
+        self.background = Button("Background", "Brush where there is no object. Key: G", self._brush_background)
         self.accept = Button(
             "Accept",
             "Click an outlined object that is right, or drag a box around several, to make them labels. "
             "Key: A. Shift-A accepts all in view.",
-            lambda: self._toggle(self.accept, "ids", self._accept),
+            lambda: self._toggle(self.accept, self._accept),
         )
         self.complete_box = Button(
             "Box is complete",
             "Drag a box in which you have painted every object. The rest of it becomes background. Key: C",
-            lambda: self._toggle(self.complete_box, "known", self._complete),
+            lambda: self._toggle(self.complete_box, self._complete),
         )
         self.complete_plane = Button(
             "Plane is complete",
@@ -65,12 +64,15 @@ class AnnotateSection(Section):
         self._tools = column(
             row(self.new_object, self.background, self.accept), row(self.complete_box, self.complete_plane)
         )
-        self.counts = Text()
+        self.counts, self.hint = Text(), Text()
+        self.question = BackgroundQuestion(self._brush_background)
+        # Whoever has trained this project before has been asked.
+        self.question.is_dropped = context.bench.project.model_path.exists()
         self.findings: list[tuple[Finding, Button]] = []
         self._advice = column()
         self.checks = Fold("", "Things in the labels that would teach the network something wrong.", self._advice)
-        self.fill("Annotate", self.counts, self.start, self._tools, self.checks)
-        self.checks.heading.setStyleSheet(self.checks.heading.styleSheet() + "QToolButton { color: #e0a030; }")
+        self.fill("Annotate", self.counts, self.start, self._tools, self.hint, self.question, self.checks)
+        set_tone(self.checks.heading, "warning")
         self.checks.hide()
 
         for key, action in {
@@ -91,27 +93,33 @@ class AnnotateSection(Section):
         self._recheck.start()
         self._check()
 
-    def _on(self, action: Callable[[PaintLayers], None]) -> Callable[[], None]:
-        def run() -> None:
-            if layers := self._data.paint_layers:
-                self._tool.release()
-                action(layers)
+    def _new_object(self) -> None:
+        if layers := self._data.paint_layers:
+            self._tool.release()
+            layers.new_object()
 
-        return run
+    def _brush_background(self) -> None:
+        if layers := self._data.paint_layers:
+            self._tool.release()
+            layers.background()
+            self.question.advise()
 
     def _start(self) -> None:
         self._data.settle()
         if anchor := self._context.anchor:
             with self._context.reporting():
                 self._is_asked_for = True
+                if self._data.pair and not self._data.pair.sparse:
+                    self.question.drop()
                 self._context.bench.start_annotating(anchor.image, self._data.pair)
 
-    def _toggle(self, button: Button, layer: str, action: Callable[[View], None]) -> None:
+    def _toggle(self, button: Button, action: Callable[[View], None]) -> None:
+        """Take up the tool of `button`, which hands `action` what is clicked or dragged over; or put it down."""
         if button.isChecked() and self._context.viewer.dims.ndisplay != 2:
             self._context.message.emit("This works on one plane at a time. Switch to the 2D view.", False)
             button.setChecked(False)
         elif button.isChecked() and (layers := self._data.paint_layers):
-            self._tool.take_up(getattr(layers, layer), action)
+            self._tool.take_up(layers.ids if button is self.accept else layers.known, action)
             button.setChecked(True)
         else:
             self._tool.release()
@@ -138,19 +146,29 @@ class AnnotateSection(Section):
             if layers := self._data.paint_layers:
                 self._context.viewer.layers.selection.active = layers.known
                 layers.mark_complete(region)
+                self.question.drop()
         self._tool.release()
 
     def _complete_plane(self) -> None:
         if view := self._context.view:
             spans = [
-                (a, a + 1) if n == 1 else (0, m)
-                for a, n, m in zip(view.box.start, view.box.shape, view.image.shape, strict=True)
+                (start, start + 1) if seen == 1 else (0, whole)
+                for start, seen, whole in zip(view.box.start, view.box.shape, view.image.shape, strict=True)
             ]
             self._complete(View(view.image, view.sample, Box(*zip(*spans, strict=True))))
 
+    @property
+    def _edits(self) -> int:
+        return sum(painting.edit_count for painting in self._context.bench.paintings)
+
+    @property
+    def _asks_for_background(self) -> bool:
+        bench = self._context.bench
+        return bool(bench.paintings) and "data.objects_fill" not in bench.choices
+
     def _check(self) -> None:
         bench = self._context.bench
-        self._checked_edits = sum(painting.edit_count for painting in bench.paintings)
+        self._checked_edits = self._edits
         if not bench.data.training:
             self.counts.say("no labels yet" if self._context.anchor else "")
             self._list(())
@@ -160,22 +178,25 @@ class AnnotateSection(Section):
     def _check_if_edited(self) -> None:
         bench = self._context.bench
         is_busy = bench.is_training or bench.jobs.is_running("check") or bench.is_closed
-        if not is_busy and self._checked_edits != sum(painting.edit_count for painting in bench.paintings):
+        if not is_busy and self._checked_edits != self._edits:
             self._check()
 
     def _follow(self, kind: str, event: object) -> None:
         match event:
             case Checked(facts=facts, findings=findings) if self._context.bench.data.training:
-                self.counts.say(f"{_objects(facts.objects)}, about {facts.diameter:.0f} px wide")
-                self._list(findings)
-            case LabelsRead(objects, held_back):
-                self.counts.say(_objects(objects) + "; yellow: kept to score" * bool(held_back))
-                if self._checked_edits != sum(painting.edit_count for painting in self._context.bench.paintings):
+                self.counts.say(f"{counted(facts.objects, 'object')}, about {facts.diameter:.0f} px wide")
+                self._guide(facts.objects, objects_fill=facts.objects_fill)
+                is_asked = self._asks_for_background
+                self._list(tuple(found for found in findings if not (is_asked and found.kind == "no background")))
+            case LabelsRead(objects, held_back, objects_fill):
+                self.counts.say(counted(objects, "object") + "; yellow: kept to score" * bool(held_back))
+                self._guide(objects, objects_fill=objects_fill)
+                if self._checked_edits != self._edits:
                     self._list(())
             case Ended(error=str(error)) if kind == "check" and self._context.bench.data.training:
-                self.counts.say(
-                    "paint a few objects, then press Train" if "empty" in error and self._data.paint_layers else error
-                )
+                is_blank = "empty" in error and self._data.paint_layers
+                self.counts.say("no objects yet" if is_blank else error)
+                self._guide(0)
                 self._list(())
             case Progress(task, done, total) if kind == "annotate":
                 self.counts.say(f"{task}: {done / total:.0%}")
@@ -183,7 +204,17 @@ class AnnotateSection(Section):
                 layers.redraw()
             case PaintingOpened() if self._is_asked_for:
                 self._is_asked_for = False
-                self.new_object.click()
+                self._new_object()
+                self._guide(0)
+
+    def _guide(self, objects: int, *, objects_fill: bool = False) -> None:
+        """Tell a user who is painting what to do next: first the objects, then their background."""
+        context = self._context
+        is_painting = self._data.paint_layers is not None
+        is_volume = context.anchor is not None and len(context.anchor.image.shape) == 3
+        is_starting = is_painting and objects < _FEW_OBJECTS and not context.bench.has_model
+        self.hint.say(_HOW_TO_PAINT + _IN_A_VOLUME * is_volume if is_starting else "")
+        self.question.consider(lacks_background=self._asks_for_background and objects > 0 and objects_fill)
 
     def _list(self, findings: tuple[Finding, ...]) -> None:
         if findings == tuple(finding for finding, _ in self.findings):
@@ -194,7 +225,7 @@ class AnnotateSection(Section):
         self.findings = [(finding, self._go_button(finding)) for finding in findings]
         for finding, button in self.findings:
             self._advice.layout().addWidget(row(Text(finding.text), button))
-        self.checks.retitle(f"⚠ {len(findings)} thing{'s' * (len(findings) != 1)} to check in the labels")
+        self.checks.retitle(f"⚠ {counted(len(findings), 'thing')} to check in the labels")
         self.checks.setVisible(bool(findings))
 
     def _go_button(self, finding: Finding) -> Button:
@@ -225,6 +256,7 @@ class AnnotateSection(Section):
         context, is_annotating = self._context, self._data.paint_layers is not None
         self.start.setVisible(not is_annotating)
         self._tools.setVisible(is_annotating)
+        self.question.yes.block(None if is_annotating else "Press 'Start annotating' first.")
         self.start.block(
             self._data.problem
             or ("Open an image first." if not context.anchor else None)
@@ -233,7 +265,3 @@ class AnnotateSection(Section):
         self.accept.block(
             None if context.bench.previewed else "There are no outlines to accept yet. Press Train first."
         )
-
-
-def _objects(count: int) -> str:
-    return f"{count} object{'s' * (count != 1)}"

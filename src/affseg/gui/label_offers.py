@@ -12,8 +12,8 @@ from affseg.errors import InputError
 from affseg.gui.context import Context
 from affseg.gui.layers import image_of, layers_of, replace_layers
 from affseg.gui.outputs import is_output
-from affseg.gui.widgets import Button, Text
-from affseg.store.image import Labels
+from affseg.gui.widgets import Button, Text, set_tone
+from affseg.store.image import Image, Labels
 from affseg.store.opening import as_labels, looks_like_labels
 from affseg.workbench.events import MaskFound
 
@@ -28,7 +28,7 @@ class LabelOffers(QWidget):
         self._layer: Any = None
         self._labels: Labels | None = None
         self.text = Text()
-        self.text.setStyleSheet("color: #e0a030;")
+        set_tone(self.text, "warning")
         self.button = Button("", "The file is not changed.", self._accept)
         layout = QHBoxLayout(self)
         layout.setContentsMargins(0, 0, 0, 0)
@@ -45,17 +45,17 @@ class LabelOffers(QWidget):
         if layer is None and (anchor := self._context.anchor):
             self._look_for_labels_among_images(anchor.layer, anchor.image)
 
-    def _look_for_labels_among_images(self, raw_layer: Any, raw: Any) -> None:
+    def _look_for_labels_among_images(self, raw_layer: Any, raw: Image) -> None:
         """napari's own reader takes a TIFF or PNG of 8 or 16 bits for an image, whatever it holds."""
         for layer in self._context.viewer.layers:
             if isinstance(layer, ImageLayer) and layer is not raw_layer and layer.source.path and not is_output(layer):
                 try:
                     if looks_like_labels(image := image_of(layer)):
                         self._layer, labels = layer, as_labels(image, like=raw)
-                        return self._offer(labels, f"'{layer.name}' opened as an image.", "Use as labels")
+                        self._offer(labels, f"'{layer.name}' opened as an image.", "Use as labels")
+                        return
                 except InputError:
                     continue
-        return None
 
     def _follow(self, kind: str, event: object) -> None:
         if isinstance(event, MaskFound):

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any, get_args
 
 import napari
-from qtpy.QtCore import QEvent, QSize, Qt, QTimer
+from qtpy.QtCore import QEvent, QSize, Qt
 from qtpy.QtWidgets import QApplication, QFileDialog, QFrame, QMenu, QPushButton, QScrollArea, QVBoxLayout, QWidget
 from superqt import QElidingLabel
 
@@ -14,7 +14,8 @@ from affseg.errors import UserError, explain
 from affseg.gui.context import MenuEntry, MenuGroup
 from affseg.gui.desk import Desk
 from affseg.gui.layers import image_name
-from affseg.gui.widgets import Button, Text, row, set_tooltip
+from affseg.gui.widgets import Button, Text, row, set_tone, set_tooltip
+from affseg.store.paths import is_present
 from affseg.store.project import Project, is_project
 from affseg.store.recent import recent_projects
 from affseg.workbench.data import MissingImage, relocate
@@ -22,7 +23,8 @@ from affseg.workbench.naming import title_of, with_image
 from affseg.workbench.workbench import Workbench
 
 _WIDTH = 364
-_FILES = (".tif", ".tiff", ".png", ".jpg", ".jpeg")
+_FILES = (".tif", ".tiff", ".png", ".jpg", ".jpeg", ".h5", ".hdf", ".hdf5", ".zip")
+_CONTAINERS = (".zarr", ".n5")
 
 
 class _Scroll(QScrollArea):
@@ -95,7 +97,7 @@ class Panel(QWidget):
         paths = [Path(url.toLocalFile()) for url in event.mimeData().urls() if url.isLocalFile()]
         event.acceptProposedAction()
         # A dialog that opened during the drop would freeze the file manager that it came from.
-        QTimer.singleShot(0, lambda: self._open_dropped(paths))
+        self.desk.context.soon(lambda: self._open_dropped(paths))
 
     def event(self, event: Any) -> bool:
         # This is all that napari does to a panel whose dock the user closes.
@@ -134,6 +136,7 @@ class Panel(QWidget):
         if folder and folder.resolve() == self.desk.bench.project.folder:
             self.desk.data.restore_paintings()
             return
+        self.desk.bench.check_saved()
         try:
             bench = Workbench(folder)
         except MissingImage as error:
@@ -181,8 +184,7 @@ class Panel(QWidget):
 
     def _say(self, text: str, is_error: bool) -> None:
         self.message.say(text)
-        colour = "#b23a29" if is_error else "#35618f"
-        self.message.setStyleSheet(f"background: {colour}; color: white; padding: 4px; border-radius: 3px;")
+        set_tone(self.message, "error" if is_error else "news")
 
     def _fill_menu(self) -> None:
         self.menu.clear()
@@ -225,10 +227,13 @@ class Panel(QWidget):
             self.save_as(Path(name))
 
     def _ask_for_missing(self) -> None:
-        was = (self._missing and self._missing[1].reference.source.path) or ""
-        if was.lower().endswith(_FILES):
-            name = QFileDialog.getOpenFileName(self, f"Where is {Path(was).name} now?")[0]
+        """Of an array in a container, the container is asked for, since a dialog cannot look into a file."""
+        was = Path((self._missing and self._missing[1].reference.source.path) or "the image")
+        outer = next((part for part in (was, *was.parents) if part.suffix.lower() in _FILES + _CONTAINERS), was)
+        if outer.suffix.lower() in _FILES:
+            name = QFileDialog.getOpenFileName(self, f"Where is {outer.name} now?")[0]
         else:
-            name = QFileDialog.getExistingDirectory(self, f"Where is {Path(was).name or 'the image'} now?")
+            name = QFileDialog.getExistingDirectory(self, f"Where is {outer.name} now?")
         if name:
-            self.find_missing(Path(name))
+            inner = Path(name) / was.relative_to(outer)
+            self.find_missing(inner if is_present(inner) else Path(name))

@@ -1,6 +1,6 @@
 """napari's reader, through which the panel opens files too."""
 
-import re
+import os
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
@@ -21,7 +21,12 @@ _MOST_UNASKED = 4
 _MOST_ARRAYS = 64
 _SUFFIXES = {".zarr", ".n5", ".h5", ".hdf", ".hdf5"}
 #: The store's advice for a folder that is no stack, which is for those who type paths.
-_TYPE_A_PATTERN = re.compile(r"give a pattern in quotes.*", re.DOTALL)
+_TYPE_A_PATTERN = "give a pattern in quotes"
+_SEPARATE = (
+    "Only {first} was opened. Train on it, and then 'Folder...' under Segment does all {count} pictures. "
+    "If they have labels, use 'Add two folders...' under More.\n\n{reason}."
+)
+_SEPARATE_LABELS = "{reason}. For separate pictures, use 'Add two folders...' under More in the AffSeg panel."
 
 
 def get_reader(path: str | list[str]) -> Callable[[str], list[Any]] | None:
@@ -36,7 +41,12 @@ def get_reader(path: str | list[str]) -> Callable[[str], list[Any]] | None:
 
 def read(path: str, warn: Callable[[str], object] = show_warning) -> list[LayerData]:
     """The images and labels at or below `path`, images first. Of many, those that the user picks."""
-    entries = _readable(path, warn)
+    try:
+        entries = _readable(path, warn)
+    except InputError as error:
+        if _TYPE_A_PATTERN not in str(error):
+            raise
+        return _first_picture(Path(path).resolve(), str(error), warn)
     if len(entries) > _MOST_UNASKED and napari.current_viewer():
         entries = pick(Path(path).name, entries, QApplication.activeWindow())
     if len(entries) > _MOST_ARRAYS:
@@ -69,8 +79,18 @@ def _readable(path: str, warn: Callable[[str], object]) -> Sequence[Entry]:
     if not entries:
         raise InputError(f"{path} holds no image. Open a container of arrays, or a folder of TIFF, PNG or JPEG files.")
     if faults := [entry.summary for entry in entries if entry.kind == "unreadable"]:
-        fault = _TYPE_A_PATTERN.sub("use 'Add two folders...' under 'More' in the AffSeg panel.", faults[0])
         if len(faults) == len(entries):
-            raise InputError(fault)
-        warn(fault)
+            raise InputError(faults[0])
+        warn(faults[0])
     return entries
+
+
+def _first_picture(folder: Path, fault: str, warn: Callable[[str], object]) -> list[LayerData]:
+    """For a folder whose pictures make no stack, as `fault` explains. They are most likely separate pictures."""
+    reason = fault.replace(f"{folder}{os.sep}", "").replace(str(folder), folder.name).partition(". ")[0]
+    pictures = [file for file in pictures_in(folder) if not is_named_as_labels(file.name)]
+    if not pictures or is_named_as_labels(folder.name):
+        raise InputError(_SEPARATE_LABELS.format(reason=reason))
+    layers = read(str(pictures[0]), warn)
+    warn(_SEPARATE.format(first=pictures[0].name, count=len(pictures), reason=reason))
+    return layers

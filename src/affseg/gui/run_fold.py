@@ -1,40 +1,36 @@
 """The fold of the Segment step for large images: where to save, which part, and on which computers."""
 
 from pathlib import Path
-from typing import Any
 
 from napari.layers import Labels as LabelsLayer
-from qtpy.QtWidgets import QLineEdit
 
 from affseg.errors import InputError
 from affseg.geometry import parse_slices
 from affseg.gui.context import Context
 from affseg.gui.layers import labels_of
 from affseg.gui.outputs import is_output
-from affseg.gui.widgets import Button, Choice, Fold, form, row, set_tooltip
+from affseg.gui.widgets import Button, Choice, Fold, Line, form, row
 from affseg.workbench.run_options import RunOptions
 
 
 class RunFold(Fold):
     def __init__(self, context: Context) -> None:
-        self.out = _line(
-            "only in the project",
+        self.out = Line(
             "For 'Whole image': the full path of a .zarr or .tif, to save the objects to when they are done. "
             "For 'Folder...': the folder for the results, or a pattern such as results/*.zarr",
+            "only in the project",
         )
-        self.box = _line(
-            "all of it", "Segment only these pixels: one range for each of (z,) y, x, as in 0:500, 200:700"
-        )
+        self.box = Line("Segment only these pixels: one range for each of (z,) y, x, as in 0:500, 200:700", "all of it")
         self.from_view = Button("In view", "Fill in what is on screen, through all planes.", self._take_view)
         self.mask = Choice("Segment only where this labels layer is painted. Blocks outside it take no time.")
         self.keep = Choice(
             "Kept affinities can be looked at, and make reviewing quicker. They take several times the image's disk.",
             {"kept if the image is small": None, "kept": True, "not kept": False},
         )
-        self.scheduler = _line(
-            "this computer",
+        self.scheduler = Line(
             "The address of a dask scheduler, such as tcp://node1:8786. "
             "Its workers must see the image and the project at the same paths.",
+            "this computer",
         )
         fields = {
             "Save to": self.out,
@@ -45,9 +41,7 @@ class RunFold(Fold):
         }
         super().__init__("Large images", "Where to save, which part to segment, and on which computers.", form(fields))
         self._context = context
-        events = context.viewer.layers.events
-        for emitter in (events.inserted, events.removed, events.renamed):
-            context.listen(emitter, self._offer_masks)
+        context.listen_to_layers(self._offer_masks)
         context.view_changed.connect(self._update)
         self._offer_masks()
         self._update()
@@ -67,15 +61,9 @@ class RunFold(Fold):
             spans = zip(view.box.start, view.box.stop, strict=True)
             self.box.setText(", ".join(f"{start}:{stop}" if stop - start > 1 else ":" for start, stop in spans))
 
-    def _offer_masks(self, event: Any = None) -> None:
+    def _offer_masks(self) -> None:
         layers = (layer for layer in self._context.viewer.layers if isinstance(layer, LabelsLayer))
         self.mask.offer({"(none)": None} | {layer.name: layer for layer in layers if not is_output(layer)})
 
     def _update(self) -> None:
         self.from_view.block(None if self._context.view else "The image is not in view.")
-
-
-def _line(placeholder: str, tooltip: str) -> QLineEdit:
-    line = QLineEdit(placeholderText=placeholder)
-    set_tooltip(line, tooltip)
-    return line

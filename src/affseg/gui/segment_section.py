@@ -1,30 +1,40 @@
 """The Segment step: running the model, merging or splitting, and saving the objects."""
 
+import re
 from pathlib import Path
 
-from qtpy.QtWidgets import QFileDialog, QLabel, QPlainTextEdit, QProgressBar, QWidget
+from qtpy.QtWidgets import QLabel, QProgressBar, QWidget
 
 from affseg.blockwise.events import Estimate
 from affseg.gui.context import Context
 from affseg.gui.data_section import DataSection
+from affseg.gui.dialogs import ask_where_to_save
+from affseg.gui.folder_run import FolderRun
 from affseg.gui.forms import SettingsForm
+from affseg.gui.layers import image_name
 from affseg.gui.live_view import LiveView
 from affseg.gui.objects_layer import ObjectsLayer
 from affseg.gui.run_fold import RunFold
-from affseg.gui.widgets import Button, Choice, Fold, Section, Slider, Text, column, form, row, side_by_side
+from affseg.gui.widgets import Button, Choice, Fold, Section, Slider, Text, column, counted, form, row, side_by_side
 from affseg.progress import Progress, format_duration
 from affseg.settings.choices import FIELDS
-from affseg.store.image import Image, Source
+from affseg.store.image import Image
 from affseg.training.events import Started, Validated
-from affseg.workbench.events import FolderSegmented, ModelReady, Segmented
+from affseg.workbench.events import ModelReady, Segmented
 from affseg.workbench.jobs import Ended
 from affseg.workbench.results import THRESHOLD
 from affseg.workbench.stored_results import Shelf
 
-_FORMATS = {"OME-Zarr (*.zarr)": ".zarr", "OME-TIFF (*.tif)": ".tif"}
+_TIFF, _ZARR = {"TIFF (*.tif)": ".tif"}, {"OME-Zarr (*.zarr)": ".zarr"}
+#: Objects with more voxels than this are too many for the programs that want a TIFF.
+_MOST_FOR_TIFF = 2**30
 _JOBS = ("segment", "folder", "save")
 _GOES_ON = "With the same model, '{}' goes on where it stopped."
-_TABLES = "\nThere, {} has a row for each object, and {} for each image."
+
+
+def busy_reason(context: Context) -> str | None:
+    """Why nothing more can be segmented or saved now."""
+    return "Wait for it to finish, or cancel it." if any(map(context.bench.jobs.is_running, _JOBS)) else None
 
 
 class SegmentSection(Section):
@@ -43,10 +53,10 @@ class SegmentSection(Section):
         )
         self.folder = Button(
             "Folder...",
-            "Segment and measure every image in a folder. The objects and their tables go into a new folder beside it.",
-            self._ask_for_folder,
+            "Segment, count and measure every image in a folder. The results go into a new folder beside it.",
+            self._segment_folder,
         )
-        self.save = Button("Save...", "Save the objects as OME-Zarr or TIFF.", self._ask_where_to_save)
+        self.save = Button("Save...", "Save the objects as TIFF or OME-Zarr.", self._ask_where_to_save)
         self.cancel = Button("Cancel", "Stop. What is done is kept, and the same button goes on with it.", self._cancel)
         self.progress = QProgressBar()
         self.slider = Slider("If objects are cut in pieces, move left. If neighbours run together, move right.")
@@ -61,15 +71,11 @@ class SegmentSection(Section):
         self.fold = Fold(
             "Watershed", "How affinities become objects. Tuned for you during training.", column(self.form.widget)
         )
-        self.failures = Fold(
-            "", "Mend these, and segment the folder again: only they are done.", QPlainTextEdit(readOnly=True)
-        )
-        self.failures.body.setFixedHeight(90)
+        self.batch = FolderRun(context)
         slider = row(QLabel("merge more"), self.slider, QLabel("split more"))
         buttons, folds = row(self.view, self.whole, self.folder), side_by_side(QWidget(), self.fold, self.large)
-        news = self._running, self.note, self.failures, self._outputs, self._kept
+        news = self._running, self.note, self.batch, self._outputs, self._kept
         self.fill("Segment", row(live.mode), slider, buttons, *news, folds)
-        self.failures.hide()
         self.slider.valueChanged.connect(lambda value: context.choose(context.bench.choices | {THRESHOLD: value / 100}))
         self.stored.currentIndexChanged.connect(self._reopen)
         context.happened.connect(self._follow)
@@ -93,11 +99,10 @@ class SegmentSection(Section):
                 self._results.segment(view)
             self._show_start()
 
-    def _ask_for_folder(self) -> None:
-        if name := QFileDialog.getExistingDirectory(self, "Segment every image in a folder"):
-            with self._context.reporting():
-                reading = Source(axes=self._data.axes.text().strip() or None)
-                self._results.segment_folder(Path(name), reading, self.large.options())
+    def _segment_folder(self) -> None:
+        self._data.settle()
+        with self._context.reporting():
+            if self.batch.ask_and_start(self._data.axes.text().strip(), self.large.options()):
                 self._show_start()
 
     def _reopen(self) -> None:
@@ -108,22 +113,19 @@ class SegmentSection(Section):
     def _show_start(self) -> None:
         self.progress.setRange(0, 0)
         self.note.say("")
-        self.failures.hide()
+        self.batch.hide()
 
     def _cancel(self) -> None:
         for kind in _JOBS:
             self._context.bench.jobs.cancel(kind)
 
     def _ask_where_to_save(self) -> None:
-        name, chosen = QFileDialog.getSaveFileName(self, "Save the objects", "objects", ";;".join(_FORMATS))
-        if name:
-            has_suffix = name.lower().endswith((".zarr", ".tif", ".tiff"))
-            path = Path(name if has_suffix else name + _FORMATS.get(chosen, ".zarr"))
-            # The dialog has asked about replacing only the name as it was typed.
-            if path.exists() and not has_suffix:
-                self._context.message.emit(f"{path} exists already. Type its full name to replace it.", True)
-            else:
-                self.save_to(path)
+        anchor, objects = self._context.anchor, self._results.objects
+        name = re.sub(r"[^\w -]+", "-", image_name(anchor.layer)) + "-objects" if anchor else "objects"
+        is_large = objects is not None and objects.samples * objects.box.size > _MOST_FOR_TIFF
+        with self._context.reporting():
+            if path := ask_where_to_save(self, "Save the objects", name, _ZARR | _TIFF if is_large else _TIFF | _ZARR):
+                self._results.save(path, overwrite=True)
 
     def _follow(self, kind: str, event: object) -> None:
         match event:
@@ -134,17 +136,9 @@ class SegmentSection(Section):
                 self.progress.setFormat(f"{task}: %p%{left}")
             case Estimate() if kind in _JOBS:
                 self.note.say(event.text)
-            case FolderSegmented(place, written, failures, tables):
-                objects = sum(output.count for output in written)
-                beside = _TABLES.format(*(table.name for table in tables)) if tables else ""
-                self.note.say(f"{len(written):,} image(s) with {objects:,} objects are in {place}{beside}")
-                self.failures.retitle(f"⚠ {len(failures):,} file(s) could not be segmented")
-                self.failures.body.setPlainText("\n".join(f"{name}: {why}" for name, why in failures.items()))
-                self.failures.setVisible(bool(failures))
-                self.failures.heading.setChecked(bool(failures))
             case Ended(cancelled=True) if kind == "folder":
                 self.note.say("Stopped. " + _GOES_ON.format(self.folder.text()))
-            case Ended(error) if kind == "segment" or (kind == "folder" and error):
+            case Ended() if kind in ("segment", "folder"):
                 self.note.say("")
             case Shelf(is_interrupted=True) if not self._context.bench.jobs.is_running("segment"):
                 self.note.say("The last run was not finished. " + _GOES_ON.format(self.whole.text()))
@@ -167,8 +161,7 @@ class SegmentSection(Section):
         if context.anchor and context.anchor.image is not self._image:
             self._image = context.anchor.image
             results.turn_to(self._image)
-        is_busy = any(map(bench.jobs.is_running, _JOBS))
-        busy = "Wait for it to finish, or cancel it." if is_busy else None
+        busy = busy_reason(context)
         untrained = None if bench.has_model else "Train a model first, or load one from the Project menu."
         self.slider.block(None if results.current else untrained)
         self.folder.block(busy or untrained)
@@ -179,8 +172,8 @@ class SegmentSection(Section):
         reading = "Your corrections are being read." if bench.jobs.is_running("corrections") else None
         self.save.block(busy or ("Segment this image first." if is_anothers else reading))
         self.stored.block(busy)
-        self._running.setVisible(is_busy)
-        self._outputs.setVisible(results.current is not None and not (is_busy or is_anothers))
+        self._running.setVisible(bool(busy))
+        self._outputs.setVisible(results.current is not None and not (busy or is_anothers))
         self._list_stored()
         self._count_objects()
         if not self.slider.isSliderDown():
@@ -191,7 +184,7 @@ class SegmentSection(Section):
     def _count_objects(self) -> None:
         if result := self._results.current:
             count = result.count if self._results.corrected_count is None else self._results.corrected_count
-            self.status.say(f"{count:,} objects" + " in view" * (result.sample is not None))
+            self.status.say(counted(count, "object") + " in view" * (result.sample is not None))
 
     def _list_stored(self) -> None:
         shown, kept = self._results.folder, self._results.shelf.results

@@ -8,8 +8,9 @@ from qtpy.QtWidgets import QDialog, QDialogButtonBox, QFileDialog, QVBoxLayout, 
 
 from affseg.errors import InputError
 from affseg.gui.context import Context
+from affseg.gui.dialogs import ask_where_to_save
 from affseg.gui.layout_form import LayoutForm
-from affseg.gui.widgets import Text
+from affseg.gui.widgets import Text, set_tone
 from affseg.workbench.sharing import Loading, OffsetsWanted, Sharing, TrustWanted
 
 _FORMATS = {"For AffSeg (*.safetensors)": ".safetensors", "For bioimage.io programs, and AffSeg (*.zip)": ".zip"}
@@ -23,7 +24,7 @@ class Question(QDialog):
         super().__init__(parent)
         self.setWindowTitle("Load a model")
         self._agreed, self.text, self.fault = agreed, Text(text), Text()
-        self.fault.setStyleSheet("color: #e5533d;")
+        set_tone(self.fault, "error")
         buttons = QDialogButtonBox()
         self.yes = buttons.addButton(yes, QDialogButtonBox.ButtonRole.AcceptRole)
         self.no = buttons.addButton(QDialogButtonBox.StandardButton.Cancel)
@@ -69,13 +70,7 @@ class SharingMenu:
 
     def _ask_where_to_export(self) -> None:
         window, suggested = self._context.window, self._context.bench.project.folder.name
-        name, chosen = QFileDialog.getSaveFileName(window, "Export the model", suggested, ";;".join(_FORMATS))
-        if name:
-            has_suffix = name.lower().endswith(tuple(_FORMATS.values()))
-            path = Path(name if has_suffix else name + _FORMATS.get(chosen, ".safetensors"))
-            # The dialog has asked about replacing only the name as it was typed.
-            if path.exists() and not has_suffix:
-                raise InputError(f"{path} exists already. Type its full name to replace it.")
+        if path := ask_where_to_save(window, "Export the model", suggested, _FORMATS):
             self.sharing.export(path)
 
     def _follow(self, kind: str, event: object) -> None:

@@ -13,6 +13,7 @@ from affseg.gui.widgets import Button, Choice, Fold, Section, Text, form, row, s
 from affseg.progress import Progress
 from affseg.store.curves import read_curves
 from affseg.training.events import Budget, Finished, Paused, Started, Stepped, Validated
+from affseg.training.thinning import thinned
 from affseg.workbench.events import EngineReady, ModelReady
 from affseg.workbench.following import Followed
 from affseg.workbench.jobs import Ended
@@ -61,8 +62,8 @@ class TrainSection(Section):
         folds = side_by_side(form({"Effort": self.effort}), self.settings.widget, self.timing)
         rows = buttons, self.outlook, self.elsewhere, self._figures, self.verdict, self.snapshots.controls, folds
         self.fill("Train", self.status, *rows)
-        self.device.currentIndexChanged.connect(lambda _: self._plan("device", self.device.value))
-        self.budget.currentIndexChanged.connect(lambda _: self._plan("budget", self.budget.value))
+        self.device.currentIndexChanged.connect(self._take_device)
+        self.budget.currentIndexChanged.connect(self._take_budget)
         context.happened.connect(self._follow)
         context.changed.connect(self._update)
         self._draw()
@@ -85,9 +86,13 @@ class TrainSection(Section):
         self.profile.say(_NO_PROFILE)
         self.snapshots.forget()
 
-    def _plan(self, name: str, value: object) -> None:
-        """The default settings follow the device and the time limit."""
-        setattr(self._context.bench, name, value)
+    def _take_device(self) -> None:
+        self._context.bench.device = self.device.value
+        # The default settings follow the device and the time limit.
+        self._context.choices_changed.emit()
+
+    def _take_budget(self) -> None:
+        self._context.bench.budget = self.budget.value
         self._context.choices_changed.emit()
 
     def _train(self) -> None:
@@ -102,7 +107,10 @@ class TrainSection(Section):
 
     def _pause_or_resume(self) -> None:
         control = self._context.bench.control
-        control.resume() if control.paused else control.pause()
+        if control.paused:
+            control.resume()
+        else:
+            control.pause()
         self._context.changed.emit()
 
     def _stop(self) -> None:
@@ -114,7 +122,7 @@ class TrainSection(Section):
         control = self._context.bench.control
         match event:
             case EngineReady(devices):
-                # Now, while nothing runs, and not at the first step.
+                # This makes the plot, which is slow, while nothing runs.
                 self.plot.draw(self._points, objects_fill=self._objects_fill)
                 chosen = self._context.bench.device
                 self.device.offer(
@@ -131,12 +139,12 @@ class TrainSection(Section):
                 self._points = [point for point in self._points if point.step <= step]
             case Stepped(point, rate, _, seconds_left, profile):
                 self.profile.say(describe_profile(profile) or _NO_PROFILE)
-                self._points.append(point)
+                self._points = thinned([*self._points, point])
                 self._draw()
                 if not (control.stopping or control.paused):
                     self.status.say(describe_pace(point.step, rate, self._device_name, seconds_left))
             case Validated(point=point, settings=settings):
-                self._points.append(point)
+                self._points = thinned([*self._points, point])
                 self._objects_fill = settings.data.objects_fill
                 self._draw()
                 self.verdict.say(describe_validation(event))

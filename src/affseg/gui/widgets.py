@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from html import escape
-from typing import Any
+from typing import Any, Literal
 
 from qtpy.QtCore import QEvent, QObject, Qt, Signal
 from qtpy.QtWidgets import (
@@ -11,6 +11,7 @@ from qtpy.QtWidgets import (
     QFormLayout,
     QHBoxLayout,
     QLabel,
+    QLineEdit,
     QPushButton,
     QSizePolicy,
     QSlider,
@@ -19,6 +20,18 @@ from qtpy.QtWidgets import (
     QVBoxLayout,
     QWidget,
 )
+
+Tone = Literal["news", "warning", "error"]
+
+#: Each brings its own background, since no colour of text can be read in both of napari's themes.
+_TONES = {"news": ("white", "#35618f"), "warning": ("black", "#f0c05a"), "error": ("white", "#b23a29")}
+
+
+def set_tone(widget: QWidget, tone: Tone | None) -> None:
+    """Make a text or the heading of a fold stand out; with None, plain again."""
+    style = "color: {}; background: {}; padding: 2px; border-radius: 3px;".format(*_TONES[tone]) if tone else ""
+    # Without a selector, the style would reach its tooltip too.
+    widget.setStyleSheet(f"{widget.metaObject().className()} {{ {style} }}")
 
 
 def set_tooltip(widget: QWidget, text: str) -> None:
@@ -77,6 +90,12 @@ class Slider(QSlider, _Blockable):
         self.explanation = tooltip
         ignore_wheel(self)
         self.block(None)
+
+
+class Line(QLineEdit):
+    def __init__(self, tooltip: str, placeholder: str = "") -> None:
+        super().__init__(placeholderText=placeholder)
+        set_tooltip(self, tooltip)
 
 
 class Text(QLabel):
@@ -185,6 +204,11 @@ class Section(QWidget):
 
     def fold_up(self) -> None:
         self.whole_step.heading.setChecked(False)
+
+
+def counted(number: int, thing: str) -> str:
+    """Such as "1 object" and "1,200 objects"."""
+    return f"{number:,} {thing}{'s' * (number != 1)}"
 
 
 def row(*widgets: QWidget) -> QWidget:

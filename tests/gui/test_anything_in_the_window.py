@@ -1,0 +1,65 @@
+"""Whatever the user does to layers, view and panel. benchmarks/walk.py takes the long walk."""
+
+import warnings
+
+import numpy as np
+import pytest
+from napari.layers._layer_actions import _duplicate_layer
+from wanderer import Wanderer
+
+from affseg.training.events import LabelsRead, SnapshotTaken
+
+from helpers import TINY, cells, nuclei
+
+
+def test_a_short_random_walk_during_training_meets_no_fault(open_robot, tmp_path):
+    wanderer = Wanderer(open_robot(), tmp_path, "3d", seed=0)
+    wanderer.walk(40)
+    assert not wanderer.faults, "\n".join(f"{kind}\n{account}" for kind, account in wanderer.faults.items())
+    assert wanderer.counts["in training"] > 0
+
+
+def test_what_belongs_to_one_image_is_not_drawn_on_another_that_is_chosen_during_training(open_robot):
+    robot = open_robot(choices=TINY | {"validation.share": 0.3})
+    desk, viewer = robot.desk, robot.viewer
+    viewer.add_image(cells().raw, name="first")
+    viewer.add_labels(cells().labels.copy())
+    desk.data.settle()
+    robot.train_until(lambda: robot.heard(LabelsRead) and len(viewer.layers["boxes"].data))
+
+    viewer.add_image(cells(seed=1).raw, name="second")
+    viewer.add_labels(cells(seed=1).labels.copy(), name="its labels")
+    robot.pick(desk.data.raw, "second")
+    robot.pick(desk.data.labels, "its labels")
+    desk.data.settle()
+    robot.click(desk.train.snapshots.take)
+    robot.wait_until(lambda: robot.heard(SnapshotTaken))
+    assert "of 'first'" in robot.panel.message.text()
+    assert not (viewer.layers["boxes"].visible and len(viewer.layers["boxes"].data))
+
+    robot.pick(desk.data.raw, "first")
+    robot.wait_until(lambda: viewer.layers["boxes"].visible and len(viewer.layers["boxes"].data))
+
+
+def test_typed_axes_stay_with_their_image_and_a_duplicate_is_a_plain_copy(open_robot):
+    robot = open_robot()
+    data, viewer = robot.desk.data, robot.viewer
+    viewer.add_image(nuclei().raw, name="pictures")
+    robot.type(data.axes, "syx")
+    robot.start_annotating()
+    viewer.add_image(cells().raw, name="other")
+    for name, samples in (("other", 1), ("pictures", 12)):
+        robot.pick(data.raw, name)
+        data.settle()
+        assert (data.problem, robot.desk.context.anchor.image.samples) == (None, samples)
+
+    viewer.layers.selection.active = annotation = viewer.layers["annotation"]
+    annotation.data[3, 4, 5] = 7
+    _duplicate_layer(viewer.layers)
+    copy = viewer.layers["annotation copy"].data
+    copy[0, 0, 0] = 1
+    assert (np.count_nonzero(copy), copy[3, 4, 5], np.count_nonzero(annotation.data)) == (2, 7, 1)
+
+    robot.close_panel()
+    with pytest.warns(UserWarning, match="Contours"):
+        warnings.warn_explicit("Contours are not displayed during 3D", UserWarning, "labels.py", 1, module="napari")

@@ -1,0 +1,122 @@
+"""What a new user meets on the way through the tutorial's jobs."""
+
+import shutil
+from pathlib import Path
+
+import h5py
+import numpy as np
+import pandas as pd
+import tifffile
+from qtpy.QtGui import QDesktopServices
+from qtpy.QtWidgets import QFileDialog
+from skimage.measure import regionprops
+
+import affseg
+from affseg import simulation
+from affseg.training.events import LabelsRead
+
+from helpers import cells
+
+
+def write_pictures(folder, pictures):
+    folder.mkdir()
+    for number, picture in enumerate(pictures, 1):
+        tifffile.imwrite(folder / f"well {number}.tif", picture)
+    return folder
+
+
+def visible(robot):
+    return [layer.name for layer in robot.viewer.layers if layer.visible]
+
+
+def test_the_picture_that_is_opened_is_the_one_that_is_seen_and_gets_no_labels_of_another(open_robot, tmp_path):
+    folder = write_pictures(tmp_path / "plate", [cells().raw, cells(1).raw, cells(2).raw, cells().raw[:90]])
+    robot = open_robot()
+    data = robot.desk.data
+    data.opener.open([folder])
+    assert visible(robot) == ["well 1"]
+    assert "does all 4 pictures" in robot.panel.message.text()
+    assert "\nwell 4.tif has the shape 90 x 192" in robot.panel.message.text()
+
+    robot.viewer.add_labels(cells().labels.copy(), name="first labels")
+    data.settle()
+    data.opener.open([folder / "well 2.tif", folder / "well 3.tif"])
+    assert (visible(robot), data.raw.currentText(), data.labels.value) == (["well 2"], "well 2", None)
+    robot.pick(data.raw, "well 1")
+    data.settle()
+    assert (visible(robot), data.labels.currentText()) == (["well 1", "first labels"], "first labels")
+
+
+def test_background_is_asked_for_until_enough_is_marked_also_while_training(open_robot):
+    specimen, robot = simulation.nuclei((128, 128), diameter=18, seed=0), open_robot()
+    robot.viewer.add_image(specimen.raw)
+    robot.start_annotating()
+    annotate, ids, known = robot.desk.annotate, robot.viewer.layers["annotation"], robot.viewer.layers["background"]
+    assert "press N" in annotate.hint.text()
+    assert not annotate.question.isVisible()
+    for region in regionprops(specimen.labels)[:6]:
+        ids.data_setitem(tuple(region.coords.T), region.label)
+    robot.wait_until(annotate.question.isVisible)
+    assert not annotate.hint.isVisible()
+
+    robot.train_until(lambda: robot.heard(LabelsRead))
+    robot.click(annotate.question.yes)
+    assert (robot.viewer.layers.selection.active, known.mode) == (known, "paint")
+    ground, heard = np.nonzero(specimen.labels == 0), len(robot.heard(LabelsRead))
+    known.data_setitem(tuple(axis[:5] for axis in ground), 1)
+    robot.wait_until(lambda: len(robot.heard(LabelsRead)) > heard)
+    assert annotate.question.isVisible()
+    known.data_setitem(ground, 1)
+    robot.wait_until(lambda: not annotate.question.isVisible())
+
+    known.undo()
+    robot.click(annotate.question.no)
+    heard = len(robot.heard(LabelsRead))
+    known.undo()
+    robot.wait_until(lambda: len(robot.heard(LabelsRead)) > heard)
+    assert not annotate.question.isVisible()
+
+
+def test_a_folder_is_read_as_the_chosen_image_is_and_its_counts_are_a_click_away(
+    open_robot, trained, tmp_path, monkeypatch
+):
+    """Here as separate pictures, of which only the second channel is used."""
+    raws = [cells(seed, (96, 96)).raw for seed in (1, 2)]
+    folder = write_pictures(tmp_path / "plate", [np.stack([0 * raw, raw, 0 * raw], -1) for raw in raws])
+    robot, opened = open_robot(choices={}), []
+    data, segment = robot.desk.data, robot.desk.segment
+    data.opener.open([folder])
+    data.set_axes("syxc")
+    robot.type(data.channels, "1")
+    data.settle()
+    robot.desk.bench.load_model(trained / "best.safetensors")
+    # The user agrees to the folder in which the dialog starts.
+    monkeypatch.setattr(QFileDialog, "getExistingDirectory", lambda parent, title, start: start)
+    monkeypatch.setattr(QDesktopServices, "openUrl", lambda url: opened.append(Path(url.toLocalFile())) or True)
+    robot.click(segment.folder)
+    robot.wait_until(segment.batch.isVisible)
+    assert not segment.batch.failures.isVisible()
+    robot.click(segment.batch.counts)
+    robot.click(segment.batch.place)
+    alone = [len(regionprops(affseg.segment(trained, raw, device="cpu").read())) for raw in raws]
+    assert pd.read_csv(opened[0])[["file", "objects"]].values.tolist() == [
+        [f"well {n + 1}.tif", alone[n]] for n in (0, 1)
+    ]
+    assert opened[1] == opened[0].parent
+
+
+def test_an_array_in_a_file_that_has_moved_is_found_by_its_file(open_robot, tmp_path, monkeypatch):
+    with h5py.File(tmp_path / "old.h5", "w") as file:
+        file["volumes/raw"], file["volumes/other"] = cells().raw, cells(1).raw
+    robot = open_robot(tmp_path / "project", raw=affseg.open_image(tmp_path / "old.h5" / "volumes" / "raw"))
+    robot.start_annotating()
+    folder = robot.desk.bench.project.folder
+    robot.panel.open_project(None)
+    moved = shutil.copytree(folder, tmp_path / "elsewhere" / "project")
+    manifest = moved / "project.json"
+    manifest.write_text(manifest.read_text("utf-8").replace("old.h5", "gone.h5"), "utf-8")
+    monkeypatch.setattr(QFileDialog, "getOpenFileName", lambda *_: (str(tmp_path / "old.h5"), ""))
+    robot.panel.open_project(moved)
+    robot.click(robot.panel.locate)
+    assert robot.desk.bench.project.folder == moved
+    np.testing.assert_array_equal(robot.desk.bench.data.training[0].raw.read()[0], cells().raw)
