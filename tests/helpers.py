@@ -1,5 +1,6 @@
 """Small simulated data, and settings that train quickly."""
 
+import dataclasses
 import functools
 
 import zarr
@@ -17,6 +18,13 @@ def cells(seed=0, shape=(192, 192)):
 @functools.cache
 def nuclei(seed=0, shape=(12, 80, 80)):
     return _frozen(simulation.nuclei(shape, diameter=18, seed=seed))
+
+
+@functools.cache
+def flat_nuclei():
+    """One plane of them, with a dozen or so."""
+    volume = nuclei(0, (12, 128, 128))
+    return dataclasses.replace(volume, raw=volume.raw[6], labels=volume.labels[6])
 
 
 def write_zarr(path, data, *, zarr_format=2, chunks="auto", **attributes):

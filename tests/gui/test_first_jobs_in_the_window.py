@@ -12,10 +12,9 @@ from qtpy.QtWidgets import QFileDialog
 from skimage.measure import regionprops
 
 import affseg
-from affseg import simulation
 from affseg.training.events import LabelsRead
 
-from helpers import cells
+from helpers import cells, flat_nuclei
 
 
 def write_pictures(folder, pictures):
@@ -48,7 +47,7 @@ def test_the_picture_that_is_opened_is_the_one_that_is_seen_and_gets_no_labels_o
 
 
 def test_background_is_asked_for_until_enough_is_marked_also_while_training(open_robot):
-    specimen, robot = simulation.nuclei((128, 128), diameter=18, seed=0), open_robot()
+    specimen, robot = flat_nuclei(), open_robot()
     robot.viewer.add_image(specimen.raw)
     robot.start_annotating()
     annotate, ids, known = robot.desk.annotate, robot.viewer.layers["annotation"], robot.viewer.layers["background"]

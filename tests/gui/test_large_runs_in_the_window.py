@@ -129,7 +129,7 @@ def test_packing_following_the_copy_and_bringing_its_model_back(open_robot, proj
     robot.wait_until(
         lambda: robot.desk.train.plot.loss.xData is not None and robot.desk.train.plot.loss.xData[-1] == 205
     )
-    assert "found" in robot.desk.train.verdict.text()
+    robot.wait_until(lambda: "found" in robot.desk.train.verdict.text())
 
     robot.choose_from_menu(project.name)
     robot.choose_from_menu("Bring the model back...")

@@ -40,7 +40,7 @@ def test_the_slider_merges_and_splits_without_the_network(robot, monkeypatch):
     assert not robot.panel.message.text()
 
 
-def test_outlines_lie_under_the_objects_and_napari_has_no_complaint_in_3d(robot, recwarn):
+def test_outlines_lie_under_the_objects_and_napari_has_no_complaint_in_3d(recwarn, robot):
     viewer, layers = robot.viewer, robot.viewer.layers
     viewer.add_image(np.stack([cells().raw] * 3), name="planes")
     robot.pick(robot.desk.data.raw, "planes")

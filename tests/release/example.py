@@ -93,9 +93,9 @@ def contents(folder):
             "class_clicks": [(number, *voxel) for number, _, voxel in marks.clicks],
             "choices": json.dumps(bench.choices, sort_keys=True),
             "curve": [(point.step, point.loss) for point in read_curves(bench.project.curves_path)],
-            "snapshot": snapshot.arrays["affinities"],
+            "snapshot": snapshot.arrays["affinities"][..., :16, :16],
             "corrected": user.review.current.objects.read(),
-            "object_classes": [classified.names[number] for number in classified.numbers],
+            "object_classes": classified.columns()["class"].tolist(),
         }
         while user.review.state.to_undo:
             user.review.undo()
@@ -124,7 +124,9 @@ def build(folder):
     shutil.rmtree(project / "pretraining" / "checkpoints")
     raws, labels = [raw, other.raw], [specimen.labels * (specimen.labels % 4 > 0), other.labels]
     data = {"sparse": True, "voxel_size": (0.5, 0.5), "device": "cpu"}
-    affseg.train(project, raws, labels, steps=1, settings=SMALL | {"snapshots.keep": 1}, **data)
+    affseg.train(
+        project, raws, labels, steps=1, settings=SMALL | {"snapshots.keep": 1, "training.patch": (48, 48)}, **data
+    )
     _paint(project)
     affseg.train(project, steps=300, device="cpu")
     _correct(project)

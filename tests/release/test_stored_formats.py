@@ -51,4 +51,4 @@ def test_the_stored_classifier_runs_without_a_window(example):
 def test_the_results_of_a_large_image_are_looked_for_where_they_were_put(tmp_path):
     """The example is small enough to be read whole, while a large image is known by a sample of its voxels."""
     image = as_image(np.add.outer(np.arange(2100, dtype=np.uint16), 7 * np.arange(2300, dtype=np.uint16)))
-    assert shelf_of(Project(tmp_path), image).name == "image-"
+    assert shelf_of(Project(tmp_path), image).name == "image-4f6d5ea3ae38"

@@ -52,7 +52,7 @@ def test_a_2d_model_starts_a_3d_one(tmp_path, trained):
     ("choices", "start", "cause"),
     [
         ({"network.width": 5}, "", "None of the weights of .* fits"),
-        ({}, "curves.csv", "is not a model"),
+        ({}, "curves.csv", "is not a safetensors file"),
         ({"training.freeze_encoder": True}, None, "has learned nothing yet"),
     ],
 )

@@ -31,6 +31,8 @@ class MeasureRow(QWidget):
         #: Made when it is first asked for.
         self.dock: MeasureDock | None = None
         self._intensities = IntensityChoice(context)
+        # It has no parent until there is a dock.
+        context.on_close(self._intensities.deleteLater)
         self.measure = Button("Measure", "Show a table of the objects' sizes, shapes and intensities.", self._measure)
         self.report = Button(
             _REPORT,
@@ -45,8 +47,7 @@ class MeasureRow(QWidget):
         layout.addWidget(self.truth)
         context.happened.connect(self._follow)
         context.changed.connect(self._update)
-        for emitter in (context.viewer.layers.events.inserted, context.viewer.layers.events.removed):
-            context.listen(emitter, self._update)
+        context.listen_to_layers(self._update)
 
     def report_to(self, path: Path) -> None:
         """Of the objects in the table; or, while that is closed, of those that Measure would show."""
@@ -90,7 +91,7 @@ class MeasureRow(QWidget):
             case Progress(_, done, total) if kind == REPORTING and total:
                 self.report.setText(f"Cancel report ({done / total:.0%})")
 
-    def _update(self, _: object = None) -> None:
+    def _update(self) -> None:
         reason = "Segment this image first, or choose its labels under Data." if self._layer() is None else None
         self.measure.block(reason)
         is_reporting = self._context.bench.jobs.is_running(REPORTING)

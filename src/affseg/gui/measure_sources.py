@@ -79,12 +79,11 @@ class LabelsChoice(Choice):
     def __init__(self, context: Context, tooltip: str) -> None:
         super().__init__(tooltip)
         self._context = context
-        for emitter in (context.viewer.layers.events.inserted, context.viewer.layers.events.removed):
-            context.listen(emitter, self.refresh)
+        context.listen_to_layers(self.refresh)
         context.stage.turned.connect(self.refresh)
         self.refresh()
 
-    def refresh(self, _: object = None) -> None:
+    def refresh(self) -> None:
         self.offer({layer.name: layer for layer in labels_layers(self._context)})
 
     def choose(self, layer: Any) -> None:

@@ -65,14 +65,13 @@ def list_snapshots(folder: Path) -> list[Path]:
     return sorted(folder.glob(f"step-{'[0-9]' * 8}.zarr"))
 
 
-def read_snapshot(path: Path) -> Snapshot:
+def read_snapshot(path: Path, output: str = "affinities") -> Snapshot:
+    """It must hold the raw, and the network's `output`."""
     stated = parse_record(read_attributes(path), path, _Stated, _REMEDY)
     stored = {name: open_own(path / name).array for name in stated.arrays}
     if sum(array.size * array.dtype.itemsize for array in stored.values()) > limits.MOST_SNAPSHOT_BYTES:
         raise limits.past_limit(str(path), "bytes", limits.MOST_SNAPSHOT_BYTES, _REMEDY)
-    if not {"raw", "affinities"} <= stored.keys() or {array.ndim for array in stored.values()} != {
-        len(stated.start) + 1
-    }:
+    if {"raw", output} - stored.keys() or any(array.ndim != len(stated.start) + 1 for array in stored.values()):
         raise damaged(path, "its parts do not fit together", _REMEDY)
     box, arrays = Box.at(stated.start, stored["raw"].shape[1:]), {name: array[...] for name, array in stored.items()}
     return Snapshot(stated.step, stated.pair, stated.sample, box, stated.offsets, arrays)

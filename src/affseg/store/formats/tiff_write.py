@@ -35,9 +35,11 @@ def write_tiff(
         metadata = {"Info": description, **_imagej_calibration(image.frame)}
     else:
         metadata = {"Description": description, **_ome_calibration(image.frame, math.prod(shape[:3]))}
+    typed = (part.astype(dtype, copy=False) for part in parts)
     with tifffile.TiffWriter(path, imagej=is_imagej, ome=not is_imagej, bigtiff=is_big) as file:
         file.write(
-            (part.astype(dtype, copy=False) for part in parts),
+            # A plane that is an array goes through numpy, which keeps quiet if the disk has no room for the end of it.
+            typed if tile else (plane.tobytes() for plane in typed),
             tile=tile,
             shape=shape,
             dtype=dtype,
