@@ -22,7 +22,7 @@ from robot import Robot, scratch_user
 import affseg
 from affseg import simulation
 from affseg.gui.launch import open_window
-from affseg.gui.live_view import OUTLINES
+from affseg.gui.viewer.live_view import OUTLINES
 from affseg.training.events import Stepped
 from affseg.workbench.events import EngineReady
 

@@ -15,10 +15,10 @@ from qtpy.QtTest import QTest
 from qtpy.QtWidgets import QApplication, QLineEdit, QScrollArea, QWidget
 from skimage import measure
 
+from affseg.gui.controls.widgets import Choice
 from affseg.gui.desk import Desk
 from affseg.gui.launch import add_panel
 from affseg.gui.panel import Panel
-from affseg.gui.widgets import Choice
 
 #: A position (y, x) in the raw image's pixels, on the plane in view.
 Pixel = Sequence[float]

@@ -41,7 +41,7 @@ from qtpy.QtWidgets import (
 from robot import Robot
 
 from affseg.errors import explain
-from affseg.gui.widgets import Fold
+from affseg.gui.controls.widgets import Fold
 from affseg.store.project import Project, is_project
 from affseg.training.events import Stepped
 

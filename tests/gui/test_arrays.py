@@ -3,7 +3,7 @@ from unittest import mock
 import numpy as np
 import pytest
 
-from affseg.gui.arrays import Deferred
+from affseg.gui.viewer.arrays import Deferred
 
 
 @pytest.mark.parametrize("second", [np.s_[2], np.s_[1, :, 3:], np.s_[:, 1:4], np.s_[-1, ::2, 0]])

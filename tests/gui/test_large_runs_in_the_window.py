@@ -27,7 +27,7 @@ def test_a_run_fills_in_goes_on_after_a_cancel_and_reopens_with_the_project(open
 
     monkeypatch.setitem(BLOCK, 2, (64, 64))
     monkeypatch.setattr(MakeFragments, "__call__", held_up)
-    monkeypatch.setattr("affseg.gui.objects_layer._MOST_AT_ONE_SCALE", 100)
+    monkeypatch.setattr("affseg.gui.segment.objects_layer._MOST_AT_ONE_SCALE", 100)
     robot = open_robot(project, choices={})
     segment, layers = robot.desk.segment, robot.viewer.layers
     robot.click(segment.whole)

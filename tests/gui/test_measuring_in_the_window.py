@@ -7,8 +7,8 @@ from qtpy.QtWidgets import QFileDialog
 from skimage import measure
 
 from affseg.analysis.correcting import edits
-from affseg.gui.measure_overlays import CHOSEN, COLOURS
-from affseg.gui.measure_truth import LAYER
+from affseg.gui.measure.overlays import CHOSEN, COLOURS
+from affseg.gui.measure.truth import LAYER
 
 from helpers import cells
 

@@ -15,7 +15,7 @@ from qtpy.QtWidgets import (
     QTableView,
 )
 
-from affseg.gui.widgets import Fold
+from affseg.gui.controls.widgets import Fold
 from affseg.settings.choices import FIELDS
 from affseg.training.events import SnapshotTaken, Validated
 from affseg.workbench.events import Augmented

@@ -12,10 +12,10 @@ from napari.components import ViewerModel
 
 import affseg
 from affseg.annotation.paint_cache import PaintCache
-from affseg.gui.anchor import Anchor
-from affseg.gui.arrays import rearranged
-from affseg.gui.layers import image_of, labels_of
 from affseg.gui.reader import get_reader
+from affseg.gui.viewer.anchor import Anchor
+from affseg.gui.viewer.arrays import rearranged
+from affseg.gui.viewer.layers import image_of, labels_of
 from affseg.gui.writer import write_image
 
 from helpers import cells, nuclei, write_zarr

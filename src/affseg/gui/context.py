@@ -9,9 +9,9 @@ from qtpy.QtCore import QObject, QTimer, Signal
 from qtpy.QtWidgets import QWidget
 
 from affseg.errors import UserError, explain
-from affseg.gui.anchor import Anchor
-from affseg.gui.outputs import OutputLayers
-from affseg.gui.stage import Stage
+from affseg.gui.viewer.anchor import Anchor
+from affseg.gui.viewer.outputs import OutputLayers
+from affseg.gui.viewer.stage import Stage
 from affseg.progress import Notice
 from affseg.settings.choices import Choices
 from affseg.workbench.autosave import NotSaved

@@ -4,22 +4,22 @@ from typing import Any
 
 from qtpy.QtWidgets import QWidget
 
-from affseg.gui.affinities_fold import AffinitiesFold
-from affseg.gui.annotate_section import AnnotateSection
+from affseg.gui.annotate.section import AnnotateSection
+from affseg.gui.annotate.voxel_classes_fold import VoxelClassesFold
 from affseg.gui.context import Context
-from affseg.gui.data_section import DataSection
-from affseg.gui.doubt_fold import DoubtFold
-from affseg.gui.guides import Guides
-from affseg.gui.live_view import LiveView
-from affseg.gui.measure_row import MeasureRow
-from affseg.gui.object_classes_fold import ObjectClassesFold
-from affseg.gui.review_section import ReviewSection
-from affseg.gui.segment_section import SegmentSection
+from affseg.gui.data.section import DataSection
+from affseg.gui.measure.row import MeasureRow
+from affseg.gui.review.doubt_fold import DoubtFold
+from affseg.gui.review.object_classes_fold import ObjectClassesFold
+from affseg.gui.review.section import ReviewSection
+from affseg.gui.segment.affinities_fold import AffinitiesFold
+from affseg.gui.segment.section import SegmentSection
 from affseg.gui.server_menu import ServerMenu
 from affseg.gui.sharing_menu import SharingMenu
 from affseg.gui.steps import Steps
-from affseg.gui.train_section import TrainSection
-from affseg.gui.voxel_classes_fold import VoxelClassesFold
+from affseg.gui.train.section import TrainSection
+from affseg.gui.viewer.guides import Guides
+from affseg.gui.viewer.live_view import LiveView
 from affseg.settings.choices import Choices
 from affseg.workbench.workbench import Workbench
 

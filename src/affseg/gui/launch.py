@@ -6,9 +6,9 @@ from typing import Any
 import napari
 from napari.layers import Layer
 
-from affseg.gui.layers import layers_of
 from affseg.gui.panel import Panel
 from affseg.gui.samples import sample_layers
+from affseg.gui.viewer.layers import layers_of
 from affseg.settings.choices import Choices
 from affseg.store.image import Image, Labels
 from affseg.workbench.naming import name_of

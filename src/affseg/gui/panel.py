@@ -12,9 +12,9 @@ from superqt import QElidingLabel
 
 from affseg.errors import UserError, explain
 from affseg.gui.context import MenuEntry, MenuGroup
+from affseg.gui.controls.widgets import Button, Text, row, set_tone, set_tooltip
 from affseg.gui.desk import Desk
-from affseg.gui.layers import image_name
-from affseg.gui.widgets import Button, Text, row, set_tone, set_tooltip
+from affseg.gui.viewer.layers import image_name
 from affseg.store.paths import is_present
 from affseg.store.project import Project, is_project
 from affseg.store.recent import recent_projects

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from qtpy.QtCore import Qt
 from qtpy.QtWidgets import QDialog, QDialogButtonBox, QTreeWidget, QTreeWidgetItem, QVBoxLayout, QWidget
 
-from affseg.gui.widgets import Text
+from affseg.gui.controls.widgets import Text
 from affseg.store.browsing import Entry
 
 _MOST_UNFOLDED = 40

@@ -10,8 +10,8 @@ from napari.utils.notifications import show_warning
 from qtpy.QtWidgets import QApplication
 
 from affseg.errors import InputError
-from affseg.gui.layers import LayerData, layers_of
 from affseg.gui.picker import pick
+from affseg.gui.viewer.layers import LayerData, layers_of
 from affseg.store.browsing import Entry, list_images
 from affseg.store.formats.containers import is_container
 from affseg.store.formats.folders import pictures_in

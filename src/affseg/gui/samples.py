@@ -3,7 +3,7 @@
 import numpy as np
 
 from affseg import simulation
-from affseg.gui.layers import LayerData, layers_of
+from affseg.gui.viewer.layers import LayerData, layers_of
 from affseg.ops.fragments import renumber
 from affseg.store.image import Image, Labels, Source, StoredArray
 

@@ -6,8 +6,8 @@ from pathlib import Path
 from qtpy.QtWidgets import QFileDialog, QMessageBox, QProgressBar
 
 from affseg.gui.context import Context
-from affseg.gui.data_section import DataSection
-from affseg.gui.widgets import Button, Section, row
+from affseg.gui.controls.widgets import Button, Section, row
+from affseg.gui.data.section import DataSection
 from affseg.progress import Progress
 from affseg.workbench.server import BRING_BACK, PACK, Server
 

@@ -8,9 +8,9 @@ from qtpy.QtWidgets import QDialog, QDialogButtonBox, QFileDialog, QVBoxLayout, 
 
 from affseg.errors import InputError
 from affseg.gui.context import Context
-from affseg.gui.dialogs import ask_where_to_save
-from affseg.gui.layout_form import LayoutForm
-from affseg.gui.widgets import Text, set_tone
+from affseg.gui.controls.dialogs import ask_where_to_save
+from affseg.gui.controls.layout_form import LayoutForm
+from affseg.gui.controls.widgets import Text, set_tone
 from affseg.workbench.sharing import Loading, OffsetsWanted, Sharing, TrustWanted
 
 _FORMATS = {"For AffSeg (*.safetensors)": ".safetensors", "For bioimage.io programs, and AffSeg (*.zip)": ".zip"}

@@ -5,7 +5,7 @@ from typing import Any
 from qtpy.QtCore import QEvent, QObject, QTimer
 from qtpy.QtWidgets import QAbstractButton, QApplication, QScrollArea, QVBoxLayout, QWidget
 
-from affseg.gui.widgets import Fold, Section
+from affseg.gui.controls.widgets import Fold, Section
 
 _SPACING = 5
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from napari.layers import Layer
 
-from affseg.gui.layers import image_of, labels_of, origin_of
+from affseg.gui.viewer.layers import image_of, labels_of, origin_of
 from affseg.store.image import Image, Labels, Source, StoredArray, standard_axes
 from affseg.store.saving import check_output, save
 

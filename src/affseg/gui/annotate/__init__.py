@@ -1,0 +1,1 @@
+"""The Annotate step: painting objects, background and classes."""

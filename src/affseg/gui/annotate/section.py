@@ -1,0 +1,267 @@
+"""The Annotate step: painting objects and background, and what the labels' checks found."""
+
+import itertools
+from collections.abc import Callable
+
+from qtpy.QtCore import QTimer
+from qtpy.QtWidgets import QWidget
+
+from affseg.annotation.checks import Finding
+from affseg.geometry import Box
+from affseg.gui.annotate.background_question import BackgroundQuestion
+from affseg.gui.context import Context
+from affseg.gui.controls.widgets import Button, Fold, Section, Text, column, counted, row, set_tone
+from affseg.gui.data.section import DataSection
+from affseg.gui.viewer.box_tool import BoxTool
+from affseg.gui.viewer.guides import Guides
+from affseg.gui.viewer.keys import bind_until_closed
+from affseg.progress import Progress
+from affseg.training.events import LabelsRead
+from affseg.workbench.events import Checked, PaintingOpened
+from affseg.workbench.jobs import Ended
+from affseg.workbench.preview import View
+from affseg.workbench.review import Taught
+
+_RECHECK_MILLISECONDS = 700
+_FEW_OBJECTS = 5
+_HOW_TO_PAINT = "Paint one whole object, press N for a new colour, and paint the next. Five to ten are enough to start."
+_IN_A_VOLUME = " In a volume, do so on two or three planes that lie well apart."
+
+
+class AnnotateSection(Section):
+    def __init__(self, context: Context, data: DataSection, guides: Guides) -> None:
+        super().__init__()
+        self._context, self._data = context, data
+        self._tool = BoxTool(context, guides)
+        self._checked_edits = 0
+        #: The Review step starts an annotation too, and then the brush should stay where it is.
+        self._is_asked_for = False
+        self.start = Button(
+            "Start annotating",
+            "Make a layer to paint on that is saved as you go. Chosen labels are copied in; their file is not changed.",
+            self._start,
+        )
+        self.new_object = Button("New object", "Paint one more object, in a new colour. Key: N", self._new_object)
+        self.background = Button("Background", "Brush where there is no object. Key: G", self._brush_background)
+        self.accept = Button(
+            "Accept",
+            "Click an outlined object that is right, or drag a box around several, to make them labels. "
+            "Key: A. Shift-A accepts all in view.",
+            lambda: self._toggle(self.accept, self._accept),
+        )
+        self.complete_box = Button(
+            "Box is complete",
+            "Drag a box in which you have painted every object. The rest of it becomes background. Key: C",
+            lambda: self._toggle(self.complete_box, self._complete),
+        )
+        self.complete_plane = Button(
+            "Plane is complete",
+            "You have painted every object on this plane. The rest of it becomes background.",
+            self._complete_plane,
+        )
+        for button in (self.accept, self.complete_box):
+            button.setCheckable(True)
+        self._tools = column(
+            row(self.new_object, self.background, self.accept), row(self.complete_box, self.complete_plane)
+        )
+        self.counts, self.hint = Text(), Text()
+        self.question = BackgroundQuestion(self._brush_background)
+        # Whoever has trained this project before has been asked.
+        self.question.is_dropped = context.bench.project.model_path.exists()
+        self.findings: list[tuple[Finding, Button]] = []
+        self._advice = column()
+        self.checks = Fold("", "Things in the labels that would teach the network something wrong.", self._advice)
+        self.fill("Annotate", self.counts, self.start, self._tools, self.hint, self.question, self.checks)
+        set_tone(self.checks.heading, "warning")
+        self.checks.hide()
+
+        for key, action in {
+            "N": self.new_object.click,
+            "G": self.background.click,
+            "A": self.accept.click,
+            "C": self.complete_box.click,
+            "Shift-A": self._accept_view,
+        }.items():
+            bind_until_closed(context, context.viewer, key, action)
+        self._tool.released.connect(self._tool_released)
+        context.happened.connect(self._follow)
+        context.changed.connect(self._update)
+        context.choices_changed.connect(self._check)
+        data.data_changed.connect(self._check)
+        self._recheck = QTimer(self, interval=_RECHECK_MILLISECONDS)
+        self._recheck.timeout.connect(self._check_if_edited)
+        self._recheck.start()
+        self._check()
+
+    def _new_object(self) -> None:
+        if layers := self._data.paint_layers:
+            self._tool.release()
+            layers.new_object()
+
+    def _brush_background(self) -> None:
+        if layers := self._data.paint_layers:
+            self._tool.release()
+            layers.background()
+            self.question.advise()
+
+    def _start(self) -> None:
+        self._data.settle()
+        if anchor := self._context.anchor:
+            with self._context.reporting():
+                self._is_asked_for = True
+                if self._data.pair and not self._data.pair.sparse:
+                    self.question.drop()
+                self._context.bench.start_annotating(anchor.image, self._data.pair)
+
+    def _toggle(self, button: Button, action: Callable[[View], None]) -> None:
+        """Take up the tool of `button`, which hands `action` what is clicked or dragged over; or put it down."""
+        if button.isChecked() and self._context.viewer.dims.ndisplay != 2:
+            self._context.message.emit("This works on one plane at a time. Switch to the 2D view.", False)
+            button.setChecked(False)
+        elif button.isChecked() and (layers := self._data.paint_layers):
+            self._tool.take_up(layers.ids if button is self.accept else layers.known, action)
+            button.setChecked(True)
+        else:
+            self._tool.release()
+            button.setChecked(False)
+
+    def _tool_released(self) -> None:
+        self.accept.setChecked(False)
+        self.complete_box.setChecked(False)
+
+    def _accept(self, chosen: View) -> None:
+        with self._context.reporting():
+            if (layers := self._data.paint_layers) and not layers.accept(chosen):
+                self._context.message.emit(
+                    "Nothing was accepted: it is painted already, or cut off by the view.", False
+                )
+
+    def _accept_view(self) -> None:
+        if self._context.view and (layers := self._data.paint_layers):
+            self._context.viewer.layers.selection.active = layers.ids
+            self._accept(self._context.view)
+
+    def _complete(self, region: View) -> None:
+        with self._context.reporting():
+            if layers := self._data.paint_layers:
+                self._context.viewer.layers.selection.active = layers.known
+                layers.mark_complete(region)
+                self.question.drop()
+        self._tool.release()
+
+    def _complete_plane(self) -> None:
+        if view := self._context.view:
+            spans = [
+                (start, start + 1) if seen == 1 else (0, whole)
+                for start, seen, whole in zip(view.box.start, view.box.shape, view.image.shape, strict=True)
+            ]
+            self._complete(View(view.image, view.sample, Box(*zip(*spans, strict=True))))
+
+    @property
+    def _edits(self) -> int:
+        return sum(painting.edit_count for painting in self._context.bench.paintings)
+
+    @property
+    def _asks_for_background(self) -> bool:
+        bench = self._context.bench
+        return bool(bench.paintings) and "data.objects_fill" not in bench.choices
+
+    def _check(self) -> None:
+        bench = self._context.bench
+        self._checked_edits = self._edits
+        if not bench.data.training:
+            self.counts.say("no labels yet" if self._context.anchor else "")
+            self._list(())
+        elif not bench.is_training:
+            bench.check_labels()
+
+    def _check_if_edited(self) -> None:
+        bench = self._context.bench
+        is_busy = bench.is_training or bench.jobs.is_running("check") or bench.is_closed
+        if not is_busy and self._checked_edits != self._edits:
+            self._check()
+
+    def _follow(self, kind: str, event: object) -> None:
+        match event:
+            case Checked(facts=facts, findings=findings) if self._context.bench.data.training:
+                self.counts.say(f"{counted(facts.objects, 'object')}, about {facts.diameter:.0f} px wide")
+                self._guide(facts.objects, objects_fill=facts.objects_fill)
+                is_asked = self._asks_for_background
+                self._list(tuple(found for found in findings if not (is_asked and found.kind == "no background")))
+            case LabelsRead(objects, held_back, objects_fill):
+                self.counts.say(counted(objects, "object") + "; yellow: kept to score" * bool(held_back))
+                self._guide(objects, objects_fill=objects_fill)
+                if self._checked_edits != self._edits:
+                    self._list(())
+            case Ended(error=str(error)) if kind == "check" and self._context.bench.data.training:
+                is_blank = "empty" in error and self._data.paint_layers
+                self.counts.say("no objects yet" if is_blank else error)
+                self._guide(0)
+                self._list(())
+            case Progress(task, done, total) if kind == "annotate":
+                self.counts.say(f"{task}: {done / total:.0%}")
+            case Taught() if layers := self._data.paint_layers:
+                layers.redraw()
+            case PaintingOpened() if self._is_asked_for:
+                self._is_asked_for = False
+                self._new_object()
+                self._guide(0)
+
+    def _guide(self, objects: int, *, objects_fill: bool = False) -> None:
+        """Tell a user who is painting what to do next: first the objects, then their background."""
+        context = self._context
+        is_painting = self._data.paint_layers is not None
+        is_volume = context.anchor is not None and len(context.anchor.image.shape) == 3
+        is_starting = is_painting and objects < _FEW_OBJECTS and not context.bench.has_model
+        self.hint.say(_HOW_TO_PAINT + _IN_A_VOLUME * is_volume if is_starting else "")
+        self.question.consider(lacks_background=self._asks_for_background and objects > 0 and objects_fill)
+
+    def _list(self, findings: tuple[Finding, ...]) -> None:
+        if findings == tuple(finding for finding, _ in self.findings):
+            return
+        for old in [child for child in self._advice.children() if isinstance(child, QWidget)]:
+            old.hide()
+            old.deleteLater()
+        self.findings = [(finding, self._go_button(finding)) for finding in findings]
+        for finding, button in self.findings:
+            self._advice.layout().addWidget(row(Text(finding.text), button))
+        self.checks.retitle(f"⚠ {counted(len(findings), 'thing')} to check in the labels")
+        self.checks.setVisible(bool(findings))
+
+    def _go_button(self, finding: Finding) -> Button:
+        places = itertools.cycle(finding.places)
+
+        def go() -> None:
+            number, sample, voxel = next(places)
+            context = self._context
+            raw = context.bench.data.training[number].raw
+            if context.anchor and context.anchor.image is raw:
+                context.anchor.go_to(context.viewer, voxel, sample)
+                self._zoom_in()
+            else:
+                context.message.emit(f"This is at {voxel} in {raw.name}, which is not the chosen raw image.", False)
+
+        button = Button("Show", "Go to the place. Press again for the next one.", go)
+        button.setFixedWidth(52)
+        return button
+
+    def _zoom_in(self) -> None:
+        viewer, anchor = self._context.viewer, self._context.anchor
+        if anchor:
+            viewer.scene.camera.zoom = max(
+                viewer.scene.camera.zoom, min(viewer.canvas.size) / 150 / anchor.layer.scale[-1]
+            )
+
+    def _update(self) -> None:
+        context, is_annotating = self._context, self._data.paint_layers is not None
+        self.start.setVisible(not is_annotating)
+        self._tools.setVisible(is_annotating)
+        self.question.yes.block(None if is_annotating else "Press 'Start annotating' first.")
+        self.start.block(
+            self._data.problem
+            or ("Open an image first." if not context.anchor else None)
+            or ("The layer is being made." if context.bench.jobs.is_running("annotate") else None)
+        )
+        self.accept.block(
+            None if context.bench.previewed else "There are no outlines to accept yet. Press Train first."
+        )

@@ -1,0 +1,180 @@
+"""Classes per voxel: naming them, marking them, and seeing how well the network tells them apart."""
+
+from qtpy.QtCore import QTimer
+from qtpy.QtGui import QColor, QIcon, QPixmap
+from qtpy.QtWidgets import QCheckBox, QHeaderView, QTableWidget, QTableWidgetItem
+
+from affseg.gui.context import Context
+from affseg.gui.controls.widgets import Button, Choice, Fold, Line, Text, column, row, set_tooltip
+from affseg.gui.data.section import DataSection
+from affseg.gui.viewer.class_layers import PREDICTED, MarkingLayers, colour_of, show_prediction
+from affseg.ops.confusion import Confusion
+from affseg.progress import Progress
+from affseg.training.events import ClassesScored
+from affseg.workbench.jobs import Ended
+from affseg.workbench.voxel_classes import JOB, ClassesPredicted, predict_classes
+from affseg.workbench.wording import describe_classes
+
+_REFRESH_MILLISECONDS = 1500
+_ROW_HEIGHT = 20
+_HOW = "Name two or more classes, mark each in a few places, and train. 'Other' makes a good class for all the rest."
+
+
+class VoxelClassesFold(Fold):
+    """It is offered once the image is being annotated, since marks are kept with the annotation."""
+
+    def __init__(self, context: Context, data: DataSection) -> None:
+        self._context, self._data, self._classes = context, data, context.bench.classes
+        self.layers: MarkingLayers | None = None
+        #: The view and the version of the weights that were last predicted.
+        self._predicted: object = None
+        self.name = Line("The name for a new class, or the new name of the chosen one.", "name, such as glia")
+        self.add = Button("Add", "Add a class of this name.", self._add)
+        self.rename = Button("Rename", "Give the chosen class this name.", self._rename)
+        self.chosen = Choice("The class that you are marking.")
+        self.brush = Button("Brush", "Paint strokes within things of this class. No outline is needed.", self._brush)
+        self.click = Button("Click", "Click on things of this class. Delete removes a selected point.", self._click)
+        self.remove = Button(
+            "Remove", "Remove the chosen class. Adding its name again brings its marks back.", self._remove
+        )
+        self.live = QCheckBox("Show predicted classes")
+        set_tooltip(self.live, "Colour what you see by class, again as you move and as the network learns.")
+        self.whole = Button("Whole image", "Predict the class of every voxel, as a layer.", self._whole)
+        self.scores, self.status, self.matrix = Text(_HOW), Text(), _Matrix()
+        body = column(
+            row(self.name, self.add, self.rename),
+            row(self.chosen, self.brush, self.click, self.remove),
+            row(self.live, self.whole),
+            self.status,
+            self.scores,
+            self.matrix,
+        )
+        super().__init__("Classes of tissue", "Also tell kinds of things apart, such as mitochondria and glia.", body)
+        self._refresh = QTimer(self, interval=_REFRESH_MILLISECONDS)
+        self._refresh.timeout.connect(self._predict_view)
+        self.name.returnPressed.connect(self.add.click)
+        self.chosen.currentIndexChanged.connect(lambda _: self._choose())
+        self.live.toggled.connect(self._toggle_live)
+        context.happened.connect(self._follow)
+        context.changed.connect(self._update)
+        self._offer()
+
+    def dismiss(self) -> None:
+        """Take away the layers on which marks would no longer be saved."""
+        if self.layers:
+            self.layers.remove()
+        self.layers = None
+
+    def _add(self) -> None:
+        with self._context.reporting():
+            self._offer(self._classes.add(self.name.text()))
+
+    def _rename(self) -> None:
+        with self._context.reporting():
+            self._classes.rename(self.chosen.value, self.name.text())
+            self._offer()
+
+    def _remove(self) -> None:
+        with self._context.reporting():
+            self._classes.remove(self.chosen.value)
+            self._offer()
+
+    def _offer(self, chosen: int | None = None) -> None:
+        self.name.clear()
+        self.chosen.offer({name: number for number, name in self._classes.names.items()})
+        for place, number in enumerate(self._classes.names):
+            (swatch := QPixmap(10, 10)).fill(QColor.fromRgbF(*colour_of(number)))
+            self.chosen.setItemIcon(place, QIcon(swatch))
+        self.chosen.value = chosen or self.chosen.value
+        if self.layers:
+            self.layers.redraw()
+        self._choose()
+
+    def _choose(self) -> None:
+        if self.layers:
+            self.layers.choose(self.chosen.value or 0)
+
+    def _brush(self) -> None:
+        if self.layers:
+            self.layers.brush()
+
+    def _click(self) -> None:
+        if self.layers:
+            self.layers.click()
+
+    def _toggle_live(self, is_on: bool) -> None:
+        self._predicted = None
+        self._context.outputs.set_visible(PREDICTED, is_on)
+        (self._refresh.start if is_on else self._refresh.stop)()
+        if is_on and (anchor := self._context.anchor):
+            self._context.outputs.reserve(PREDICTED, "labels", anchor, opacity=0.3)
+            self._predict_view()
+
+    def _predict_view(self) -> None:
+        context, bench = self._context, self._context.bench
+        if context.outputs.is_dismissed(PREDICTED):
+            self.live.setChecked(False)
+        elif context.view and bench.has_model and not bench.jobs.is_running(JOB):
+            before, self._predicted = self._predicted, (context.view, bench.model.version())
+            if before != self._predicted:
+                predict_classes(bench, context.view)
+
+    def _whole(self) -> None:
+        if anchor := self._context.anchor:
+            self.live.setChecked(False)
+            self._context.outputs.set_visible(PREDICTED, True)
+            with self._context.reporting():
+                predict_classes(self._context.bench, anchor.image)
+
+    def _follow(self, kind: str, event: object) -> None:
+        match event:
+            case ClassesScored(confusion):
+                self.scores.say(describe_classes(confusion))
+                self.matrix.fill(confusion)
+            case ClassesPredicted():
+                show_prediction(self._context, event)
+            case Progress(task, done, total) if kind == JOB and not self.live.isChecked():
+                self.status.say(f"{task}: {done / total:.0%}")
+            case Ended(error) if kind == JOB:
+                self.status.say("")
+                if error:
+                    self.live.setChecked(False)
+
+    def _update(self) -> None:
+        painted, anchor = self._data.paint_layers, self._context.anchor
+        marks = self._classes.marks_on(painted.painting.pair) if painted and anchor else None
+        shown = (self.layers.marks, self.layers.anchor) if self.layers else None
+        if shown != ((marks, anchor) if marks else None):
+            self.dismiss()
+            self.layers = MarkingLayers(self._context, marks, anchor) if marks and anchor else None
+            self._choose()
+        self.setVisible(self.layers is not None)
+        for control in (self.chosen, self.brush, self.click, self.rename, self.remove):
+            control.block(None if self._classes.names else "Type a name, and add a class first.")
+        self.whole.block(None if self._context.bench.has_model else "Mark at least two classes, and train first.")
+
+
+class _Matrix(QTableWidget):
+    def __init__(self) -> None:
+        super().__init__()
+        set_tooltip(
+            self, "Each row is a class as you marked it: the share of its held-back marks taken for each class."
+        )
+        self.setEditTriggers(QTableWidget.EditTrigger.NoEditTriggers)
+        self.horizontalHeader().setSectionResizeMode(QHeaderView.ResizeMode.Stretch)
+        self.verticalHeader().setDefaultSectionSize(_ROW_HEIGHT)
+        self.verticalHeader().setMaximumWidth(110)
+        self.hide()
+
+    def fill(self, confusion: Confusion | None) -> None:
+        self.setVisible(confusion is not None)
+        if confusion is None:
+            return
+        self.setRowCount(len(confusion.names))
+        self.setColumnCount(len(confusion.names))
+        self.setVerticalHeaderLabels(confusion.names)
+        self.setHorizontalHeaderLabels([f"as {name}" for name in confusion.names])
+        for marked, counts in enumerate(confusion.counts):
+            for predicted, count in enumerate(counts):
+                self.setItem(marked, predicted, QTableWidgetItem(f"{count / counts.sum():.0%}" if counts.any() else ""))
+        self.setFixedHeight(self.horizontalHeader().sizeHint().height() + self.verticalHeader().length() + 6)

@@ -1,0 +1,1 @@
+"""Plain Qt parts that every step is built from."""

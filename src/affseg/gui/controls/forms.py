@@ -1,0 +1,105 @@
+"""Forms made from the declarations of the settings."""
+
+from typing import Any, Literal, get_args, get_origin
+
+from magicgui.widgets import CheckBox, ComboBox, LineEdit, SpinBox
+from qtpy.QtWidgets import QLabel, QWidget
+
+from affseg.errors import InputError
+from affseg.gui.context import Context
+from affseg.gui.controls.widgets import Button, column, form, ignore_wheel, set_tooltip
+from affseg.settings.choices import FIELDS, apply, checked, format_value, value_of
+from affseg.settings.schema import Settings
+from affseg.training.events import Started, Validated
+from affseg.workbench.events import Checked, ModelReady
+
+
+class SettingsForm:
+    """The settings of one section, or one setting. It shows the values in force; changing one makes it a choice."""
+
+    def __init__(self, context: Context, section: str) -> None:
+        self._context, self._settings = context, Settings()
+        self.fields = {key: _field(key) for key in FIELDS if section in (key, key.partition(".")[0])}
+        for key, field in self.fields.items():
+            # Text counts once it is complete, not at every key.
+            signal = field.native.editingFinished if isinstance(field, LineEdit) else field.changed
+            signal.connect(lambda *_, key=key: self._edited(key))
+        self.reset = Button("Back to automatic", "Forget what you changed here.", self._reset)
+        self.widget: QWidget = column(_laid_out(self.fields), self.reset)
+        self.widget.setContentsMargins(10, 0, 0, 0)
+        context.happened.connect(self._follow)
+        context.choices_changed.connect(self._show)
+        self._show()
+
+    def _follow(self, kind: str, event: object) -> None:
+        if isinstance(event, Checked | Started | Validated | ModelReady):
+            self._settings = event.model.settings if isinstance(event, ModelReady) else event.settings
+            self._show()
+
+    def _in_force(self) -> dict[str, Any]:
+        """What each field should hold."""
+        settings = apply(self._settings, self._context.bench.choices)
+        values = {key: value_of(settings, key) for key in self.fields}
+        return {key: format_value(v) if isinstance(self.fields[key], LineEdit) else v for key, v in values.items()}
+
+    def _show(self) -> None:
+        choices, values = self._context.bench.choices, self._in_force()
+        for key, field in self.fields.items():
+            is_being_typed = isinstance(field, LineEdit) and field.native.hasFocus() and field.native.isModified()
+            if not is_being_typed and field.value != values[key]:
+                with field.changed.blocked():
+                    field.value = values[key]
+            if field.native.font().bold() != (key in choices):
+                field.native.setStyleSheet("font-weight: bold;" if key in choices else "")
+        self.reset.block(None if choices.keys() & self.fields.keys() else "All of these are automatic already.")
+
+    def _edited(self, key: str) -> None:
+        field = self.fields[key]
+        if isinstance(field, LineEdit):
+            field.native.setModified(False)
+        if field.value == self._in_force()[key]:
+            return
+        try:
+            self._context.choose(self._context.bench.choices | checked({key: field.value}))
+        except InputError as error:
+            self._context.message.emit(str(error), True)
+            self._show()
+
+    def _reset(self) -> None:
+        self._context.choose({key: v for key, v in self._context.bench.choices.items() if key not in self.fields})
+
+
+def _laid_out(fields: dict[str, Any]) -> QWidget:
+    """A row for each field, except that a strength stands beside its switch."""
+    rows: dict[QWidget, QWidget | None] = {}
+    for key, field in fields.items():
+        if isinstance(field, CheckBox):
+            rows[field.native] = None
+        elif (switch := key.removesuffix("_strength")) != key and switch in fields:
+            rows[fields[switch].native] = field.native
+        else:
+            rows[title := QLabel(field.label)] = field.native
+            title.setToolTip(field.native.toolTip())
+    return form(rows)
+
+
+def _field(key: str) -> Any:
+    declared = FIELDS[key]
+    kind, title = declared.annotation, declared.title or key
+    field: Any
+    if kind is bool:
+        field = CheckBox(text=title)
+    elif get_origin(kind) is Literal:
+        field = ComboBox(label=title, choices=get_args(kind))
+    elif kind is int:
+        limits = {
+            name: getattr(rule, name) for rule in declared.metadata for name in ("ge", "le") if hasattr(rule, name)
+        }
+        field = SpinBox(label=title, value=declared.default, min=limits["ge"], max=limits["le"])
+        field.native.setKeyboardTracking(False)
+    else:
+        field = LineEdit(label=title)
+    set_tooltip(field.native, f"{declared.description} ({key})")
+    field.native.setMinimumWidth(70)
+    ignore_wheel(field.native)
+    return field

@@ -1,0 +1,1 @@
+"""The Data step: opening files, and choosing raw and labels."""

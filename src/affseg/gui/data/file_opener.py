@@ -1,0 +1,73 @@
+"""Opening files from the panel, with their calibration, whichever reader napari would choose."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from napari.layers import Image as ImageLayer
+from napari.layers import Layer
+from qtpy.QtCore import Signal
+from qtpy.QtWidgets import QFileDialog, QMenu, QPushButton
+
+from affseg.gui.context import Context
+from affseg.gui.controls.dialogs import folder_of
+from affseg.gui.controls.widgets import set_tooltip
+from affseg.gui.reader import read
+from affseg.gui.viewer.layers import LayerData, image_of, layers_of
+from affseg.store.opening import as_labels
+from affseg.store.paths import stem_of
+
+_FILES = "Images (*.tif *.tiff *.png *.jpg *.jpeg *.h5 *.hdf *.hdf5 *.zip);;All files (*)"
+
+
+class FileOpener(QPushButton):
+    #: The layer of an image that the user has opened to work on.
+    opened = Signal(object)
+
+    def __init__(self, context: Context) -> None:
+        super().__init__("Open")
+        self._context = context
+        set_tooltip(self, "Open images and labels with their voxel size. Dropping them on this panel does the same.")
+        menu = QMenu(self)
+        menu.addAction("Image file...", lambda: self.open(self._ask_for_files("Open images")))
+        menu.addAction("Labels file...", lambda: self._open_labels(self._ask_for_files("Open labels")))
+        menu.addAction("Folder of pictures, zarr or N5...", self._ask_for_folder)
+        self.setMenu(menu)
+        self.setFixedWidth(64)
+
+    def open(self, paths: Sequence[str | Path]) -> None:
+        """The first image becomes the one to work on, and those of the other paths wait out of sight."""
+        context = self._context
+        with context.reporting():
+            added = [self._add(read(str(path), lambda note: context.message.emit(note, False))) for path in paths]
+            files = [images for layers in added if (images := [x for x in layers if isinstance(x, ImageLayer)])]
+            if files and not self._goes_with_raw(files[0][0]):
+                for images in files[1:]:
+                    for layer in images:
+                        context.stage.attach(layer, layer)
+                self.opened.emit(files[0][0])
+
+    def _goes_with_raw(self, layer: Any) -> bool:
+        """Such as its affinities, which have planes of the same size, but other channels or axes."""
+        if not (anchor := self._context.anchor) or anchor.layer not in self._context.viewer.layers:
+            return False
+        new, raw = image_of(layer), image_of(anchor.layer)
+        return new.shape[-2:] == raw.shape[-2:] and (new.channels, len(new.shape)) != (raw.channels, len(raw.shape))
+
+    def _open_labels(self, paths: Sequence[str]) -> None:
+        """As labels, whatever their name and type suggest."""
+        anchor = self._context.anchor
+        with self._context.reporting():
+            for path in paths:
+                self._add(layers_of(as_labels(path, like=anchor.image if anchor else None), stem_of(Path(path).name)))
+
+    def _add(self, layers: list[LayerData]) -> list[Any]:
+        return [self._context.viewer.add_layer(Layer.create(*data)) for data in layers]
+
+    def _ask_for_files(self, title: str) -> list[str]:
+        return QFileDialog.getOpenFileNames(self, title, folder_of(self._context.anchor), _FILES)[0]
+
+    def _ask_for_folder(self) -> None:
+        title = "Open a folder of pictures, a zarr or an N5"
+        if name := QFileDialog.getExistingDirectory(self, title, folder_of(self._context.anchor)):
+            self.open([name])

@@ -1,0 +1,75 @@
+"""The fields in which the user overrides the axes, voxel size and channels of the raw image."""
+
+import re
+import weakref
+from collections.abc import Callable, Iterable
+from typing import Any, TypeVar
+
+from napari.layers import Image as ImageLayer
+
+from affseg.errors import InputError
+from affseg.gui.controls.widgets import Line
+from affseg.gui.viewer.anchor import Anchor
+from affseg.gui.viewer.layers import image_of
+from affseg.store.image import Image
+
+_Number = TypeVar("_Number", int, float)
+
+
+class ImageFields:
+    """What is typed belongs to one raw layer, and comes back when that is chosen again."""
+
+    def __init__(self) -> None:
+        self.axes = Line("One letter for each axis, such as czyx: c for channels, s or t for separate pictures.")
+        self.voxel_size = Line("One number for each of (z,) y and x. The layers are rescaled to it.")
+        self.channels = Line("The channels to learn from, counted from 0, such as: 0, 2")
+        self._layer: Any = None
+        self._typed: weakref.WeakKeyDictionary[Any, tuple[str, str]] = weakref.WeakKeyDictionary()
+
+    @property
+    def texts(self) -> tuple[str, str]:
+        """The axes and the channels."""
+        return self.axes.text().strip(), self.channels.text()
+
+    @texts.setter
+    def texts(self, texts: tuple[str, str]) -> None:
+        self.axes.setText(texts[0])
+        self.channels.setText(texts[1])
+
+    def turn_to(self, layer: Any) -> None:
+        former, self._layer = self._layer, layer
+        if former is not None and former is not layer:
+            self._typed[former] = self.texts
+            self.texts = ("", "") if layer is None else self._typed.get(layer, ("", ""))
+
+    def read(self, layer: Any) -> Image:
+        axes, channels = self.texts
+        return image_of(layer, axes or None, tuple(_numbers(channels, int, "channels")) or None)
+
+    def describe(self, image: Image) -> None:
+        """Show what is in force where nothing is typed."""
+        self.axes.setPlaceholderText(image.axes)
+        self.voxel_size.setPlaceholderText(", ".join(f"{size:.4g}" for size in image.voxel_size))
+
+    def rescale(self, anchor: Anchor, layers: Iterable[Any]) -> None:
+        """Stretch `layers` alike, so that the anchor's has the typed voxel size."""
+        sizes = tuple(_numbers(self.voxel_size.text(), float, "voxel size"))
+        source = anchor.image.source.model_copy(update={"voxel_size": sizes, "axes": anchor.image.axes})
+        wanted, axes = Image(anchor.image.stored, source), anchor.axes
+        factors = {
+            axis: size / abs(anchor.layer.scale[axes.index(axis)])
+            for axis, size in zip(wanted.space, wanted.voxel_size, strict=True)
+        }
+        for layer in layers:
+            letters = axes if isinstance(layer, ImageLayer) else axes.replace("c", "")
+            factor = [factors.get(axis, 1) for axis in letters.rjust(layer.ndim)[-layer.ndim :]]
+            layer.scale, layer.translate = layer.scale * factor, layer.translate * factor
+        self.voxel_size.clear()
+
+
+def _numbers(text: str, kind: Callable[[str], _Number], what: str) -> list[_Number]:
+    try:
+        return [kind(part) for part in re.split(r"[,x\s]+", text) if part]
+    except ValueError:
+        numbers = "whole numbers" if kind is int else "numbers"
+        raise InputError(f"The {what} cannot be '{text}'. Type {numbers} with commas between them.") from None

@@ -1,0 +1,80 @@
+"""Offers to mend labels that cannot be learned from as they were opened."""
+
+from typing import Any
+
+from napari.layers import Image as ImageLayer
+from qtpy.QtCore import Signal
+from qtpy.QtWidgets import QHBoxLayout, QWidget
+
+from affseg.annotation.binary import split_into_pieces
+from affseg.annotation.pair import Pair
+from affseg.errors import InputError
+from affseg.gui.context import Context
+from affseg.gui.controls.widgets import Button, Text, set_tone
+from affseg.gui.viewer.layers import image_of, layers_of, replace_layers
+from affseg.gui.viewer.outputs import is_output
+from affseg.store.image import Image, Labels
+from affseg.store.opening import as_labels, looks_like_labels
+from affseg.workbench.events import MaskFound
+
+
+class LabelOffers(QWidget):
+    #: A labels layer was made, which is to be the chosen one.
+    made = Signal(object)
+
+    def __init__(self, context: Context) -> None:
+        super().__init__()
+        self._context = context
+        self._layer: Any = None
+        self._labels: Labels | None = None
+        self.text = Text()
+        set_tone(self.text, "warning")
+        self.button = Button("", "The file is not changed.", self._accept)
+        layout = QHBoxLayout(self)
+        layout.setContentsMargins(0, 0, 0, 0)
+        layout.addWidget(self.text, stretch=1)
+        layout.addWidget(self.button)
+        context.happened.connect(self._follow)
+
+    def consider(self, pair: Pair | None, layer: Any) -> None:
+        """`layer` is whatever holds the chosen labels, and None if there are none."""
+        self.hide()
+        self._layer = layer
+        # In sparse labels, a single id is the first object that was painted.
+        self._context.bench.look_for_mask(pair.labels if pair and not pair.sparse else None)
+        if layer is None and (anchor := self._context.anchor):
+            self._look_for_labels_among_images(anchor.layer, anchor.image)
+
+    def _look_for_labels_among_images(self, raw_layer: Any, raw: Image) -> None:
+        """napari's own reader takes a TIFF or PNG of 8 or 16 bits for an image, whatever it holds."""
+        for layer in self._context.viewer.layers:
+            if isinstance(layer, ImageLayer) and layer is not raw_layer and layer.source.path and not is_output(layer):
+                try:
+                    if looks_like_labels(image := image_of(layer)):
+                        self._layer, labels = layer, as_labels(image, like=raw)
+                        self._offer(labels, f"'{layer.name}' opened as an image.", "Use as labels")
+                        return
+                except InputError:
+                    continue
+
+    def _follow(self, kind: str, event: object) -> None:
+        if isinstance(event, MaskFound):
+            text = "All objects have one id: this is a mask."
+            self._offer(split_into_pieces(event.labels), text, "Split into pieces")
+
+    def _offer(self, labels: Labels, text: str, action: str) -> None:
+        self._labels = labels
+        self.text.say(text)
+        self.button.setText(action)
+        self.show()
+
+    def _accept(self) -> None:
+        self.hide()
+        viewer, layer = self._context.viewer, self._layer
+        if self._labels and layer in viewer.layers:
+            with self._context.reporting():
+                # Labels that exist only as a layer would be lost with it.
+                is_kept = not self._labels.source.path
+                layer.visible = False
+                name = layer.name + " pieces" * is_kept
+                self.made.emit(replace_layers(viewer, [] if is_kept else [layer], layers_of(self._labels, name)))

@@ -1,0 +1,68 @@
+"""The other ways to read the raw image: its axes where they are in doubt, and the levels of its pyramid."""
+
+from typing import Any
+
+from qtpy.QtCore import Signal
+from qtpy.QtWidgets import QLabel, QVBoxLayout, QWidget
+
+from affseg.geometry import format_shape
+from affseg.gui.controls.widgets import Choice, row, set_tone
+from affseg.gui.viewer.layers import origin_of
+from affseg.store.axes import other_axes
+from affseg.store.browsing import levels_of
+from affseg.store.image import Image, Raster
+
+_FIXED = "This cannot change once the image has been annotated."
+
+
+class Readings(QWidget):
+    axes_picked = Signal(str)
+    level_picked = Signal(object)
+
+    def __init__(self) -> None:
+        super().__init__()
+        #: For the path of each level that has been seen, all levels of its pyramid. A level knows only the coarser.
+        self._pyramids: dict[str | None, list[Raster]] = {}
+        self.question = QLabel()
+        self.axes = Choice("The file does not say what its axes are. If the guess is wrong, pick another reading.")
+        self.level = Choice("The level of the pyramid to learn from and to segment. A coarser one is faster.")
+        self._axes_row, self._level_row = row(self.question, self.axes), row(QLabel("Level"), self.level)
+        layout = QVBoxLayout(self)
+        layout.setContentsMargins(0, 0, 0, 0)
+        layout.setSpacing(3)
+        for part in (self._axes_row, self._level_row):
+            layout.addWidget(part)
+        self.axes.activated.connect(lambda _: self.axes_picked.emit(self.axes.value))
+        self.level.activated.connect(lambda _: self.level_picked.emit(self.level.value))
+
+    def offer(self, layer: Any, image: Image | None, *, is_fixed: bool) -> None:
+        in_doubt = image is not None and not is_fixed and self._offer_axes(image)
+        has_levels = image is not None and self._offer_levels(origin_of(layer) or image)
+        self.level.block(_FIXED if is_fixed else None)
+        self._axes_row.setVisible(in_doubt)
+        self._level_row.setVisible(has_levels)
+        self.setVisible(in_doubt or has_levels)
+
+    def _offer_axes(self, image: Image) -> bool:
+        shape, is_folder = image.stored.array.shape, bool(image.stored.files)
+        others = other_axes(image.axes, shape)
+        is_unstated = not image.stored.axes and (image.axes_are_guessed or image.source.axes)
+        if not (others and (is_folder or is_unstated)):
+            return False
+        # The words for the reading in force are among the alternatives of any other.
+        meanings = other_axes(next(iter(others)), shape) | others
+        self.axes.offer({f"{meanings[axes]} ({axes})": axes for axes in sorted(meanings, reverse=True)})
+        self.axes.value = image.axes
+        is_answered = bool(image.source.axes)
+        self.question.setText("Read as" if is_answered else "One stack, or not?" if is_folder else "A guess:")
+        set_tone(self.question, None if is_answered else "warning")
+        return True
+
+    def _offer_levels(self, image: Raster) -> bool:
+        if image.source.path not in self._pyramids and len(image.stored.level_paths) > 1:
+            levels = levels_of(image)
+            self._pyramids |= {level.source.path: levels for level in levels}
+        levels = self._pyramids.get(image.source.path, [])
+        self.level.offer({f"{n}: {format_shape(level.shape)}": level for n, level in enumerate(levels)})
+        self.level.value = next((level for level in levels if level.source.path == image.source.path), None)
+        return bool(levels)

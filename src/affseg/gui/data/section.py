@@ -1,0 +1,240 @@
+"""The Data step: reading the chosen layers into the workbench, and showing the images of a project as layers."""
+
+import math
+import weakref
+from typing import Any
+
+from napari.layers import Image as ImageLayer
+from qtpy.QtCore import QTimer, Signal
+from qtpy.QtWidgets import QCheckBox
+
+from affseg.annotation.pair import Pair
+from affseg.errors import InputError
+from affseg.gui.context import Context
+from affseg.gui.controls.widgets import Fold, Section, Text, column, form, row, set_tone, set_tooltip
+from affseg.gui.data.chosen_layers import ChosenLayers
+from affseg.gui.data.file_opener import FileOpener
+from affseg.gui.data.image_fields import ImageFields
+from affseg.gui.data.label_offers import LabelOffers
+from affseg.gui.data.more_images import MoreImages
+from affseg.gui.data.opened_layers import OpenedLayers
+from affseg.gui.data.painted_images import PaintedImages
+from affseg.gui.data.readings import Readings
+from affseg.gui.viewer.anchor import Anchor
+from affseg.gui.viewer.layers import image_name, labels_of, lay_over, layers_of, origin_of, replace_layers, same_image
+from affseg.gui.viewer.paint_layers import PaintLayers
+from affseg.store.image import Image, Raster
+from affseg.training.events import Started
+from affseg.workbench.data import COPY_LIMIT, Data
+from affseg.workbench.events import PaintingOpened, PairsOpened
+
+_SETTLE_MILLISECONDS = 100
+
+
+class DataSection(Section):
+    #: The workbench's data was read anew from the layers.
+    data_changed = Signal()
+
+    def __init__(self, context: Context) -> None:
+        super().__init__()
+        self._context = context
+        #: The chosen raw and labels, unless those are painted in the project.
+        self.pair: Pair | None = None
+        #: Why there is nothing to train on, if the layers cannot be used.
+        self.problem: str | None = None
+        #: How each raw layer was last read.
+        self._images: weakref.WeakKeyDictionary[Any, Image] = weakref.WeakKeyDictionary()
+        self.opened = OpenedLayers(context.viewer, context.bench.project)
+        self.painted = PaintedImages(context, self.opened)
+        self._chosen = chosen = ChosenLayers(context, self.painted)
+        self.raw, self.labels, self.mask = chosen.raw, chosen.labels, chosen.mask
+        self._fields = fields = ImageFields()
+        self.axes, self.voxel_size, self.channels = fields.axes, fields.voxel_size, fields.channels
+        self.sparse = QCheckBox("Only some objects are labelled")
+        set_tooltip(self.sparse, "Leave this off only if all that is unlabelled is background.")
+        self.copy = QCheckBox("Copy large layers into the project")
+        set_tooltip(self.copy, "A layer that has no file is copied if it is under 1 GB. Tick this to copy any.")
+        self.summary = Text()
+        self.opener, self.readings, self.offers = FileOpener(context), Readings(), LabelOffers(context)
+        self.more = MoreImages(context, chosen.candidates)
+        details = form({"Mask": self.mask, "Axes": self.axes, "Voxel size": self.voxel_size, "Channels": self.channels})
+        self.fold = Fold(
+            "More: mask, axes, channels, other images",
+            "For data that needs more than two layers.",
+            column(details, self.copy, self.more),
+        )
+        layers = form({"Raw": row(self.raw, self.opener), "Labels": self.labels})
+        self.fill("Data", self.summary, layers, self.readings, self.offers, self.sparse, self.fold)
+
+        self._settle = QTimer(self, singleShot=True, interval=_SETTLE_MILLISECONDS)
+        self._settle.timeout.connect(self.read_layers)
+        self.readings.axes_picked.connect(self.set_axes)
+        self.readings.level_picked.connect(self._reopen_raw)
+        self.opener.opened.connect(self._choose_raw)
+        self.offers.made.connect(chosen.choose_labels)
+        self.axes.editingFinished.connect(self._axes_typed)
+        self.voxel_size.editingFinished.connect(self._rescale)
+        chosen.changed.connect(lambda: fields.turn_to(self.raw.value))
+        typed = self.axes.editingFinished, self.channels.editingFinished
+        for signal in (*typed, self.sparse.toggled, self.more.changed, chosen.changed):
+            signal.connect(lambda *_: self._settle.start())
+        self.copy.toggled.connect(lambda on: setattr(context.bench, "copy_limit", math.inf if on else COPY_LIMIT))
+        context.happened.connect(self._follow)
+        context.listen_to_layers(self.more.offer_layers)
+        context.listen(context.viewer.layers.events.renamed, self._note_renaming)
+        self._show_project()
+        self.more.offer_layers()
+        self.read_layers()
+
+    @property
+    def paint_layers(self) -> PaintLayers | None:
+        """The project's own labels for the chosen raw."""
+        return self.painted.of(self.raw.value)
+
+    def restore_paintings(self) -> None:
+        """Bring back the layers of the painted images, where the user has deleted them."""
+        self.painted.restore()
+        self._chosen.offer()
+
+    def set_axes(self, axes: str) -> None:
+        self.axes.setText(axes)
+        self._axes_typed()
+        self.read_layers()
+
+    def settle(self) -> None:
+        """Take in any change that is still waiting, before the data is used."""
+        if self._settle.isActive():
+            self.read_layers()
+
+    def read_layers(self) -> None:
+        self._settle.stop()
+        context, layer, image = self._context, self.raw.value, None
+        self.pair = self.problem = None
+        try:
+            if layer is not None:
+                image = self._images[layer] = self._read_raw(layer)
+                self.pair = self._read_pair(layer, image)
+        except InputError as error:
+            self.problem = str(error)
+        context.anchor = Anchor(layer, image) if image else None
+        self._chosen.take_into_use()
+        self._note_names()
+        others = self.more.data
+        context.bench.given = Data([*filter(None, [self.pair]), *others.training], others.validation)
+        self._describe(layer, image)
+        self.data_changed.emit()
+        context.changed.emit()
+
+    def _read_raw(self, layer: Any) -> Image:
+        image, painted = self._fields.read(layer), self.paint_layers
+        # An image that has not changed stays the same object, by which running jobs know it.
+        known = painted.painting.pair.raw if painted else self._images.get(layer)
+        if known and _same_reading(known, image):
+            return known
+        if painted:
+            if (image.samples, image.shape) != (painted.painting.pair.raw.samples, painted.painting.pair.raw.shape):
+                raise InputError("The axes cannot change once the image has been annotated. Put them back.")
+            painted.painting.pair.raw = image
+            painted.follow(Anchor(layer, image))
+        return image
+
+    def _read_pair(self, layer: Any, image: Image) -> Pair | None:
+        if self.labels.value is None or self.paint_layers:
+            return None
+        mask = None if self.mask.value is None else labels_of(self.mask.value, image)
+        pair = Pair(image, labels_of(self.labels.value, image), mask, sparse=self.sparse.isChecked())
+        lay_over(self.labels.value, pair.labels, layer, image)
+        return pair
+
+    def _describe(self, layer: Any, image: Image | None) -> None:
+        self.summary.say(self.problem or (image.describe() if image else "Open an image, or drop it on this panel."))
+        set_tone(self.summary, "error" if self.problem else None)
+        self.readings.offer(layer, image, is_fixed=self.paint_layers is not None)
+        self.offers.consider(self.pair, self.paint_layers or self.labels.value)
+        self.sparse.setVisible(self.labels.value is not None and not self.paint_layers)
+        if image:
+            self._fields.describe(image)
+
+    def _choose_raw(self, layer: Any) -> None:
+        self._chosen.choose(layer)
+        self.read_layers()
+        self._context.stage.uncover()
+
+    def _note_renaming(self) -> None:
+        self._note_names()
+        self._context.changed.emit()
+
+    def _note_names(self) -> None:
+        bench, anchor = self._context.bench, self._context.anchor
+        if self.pair and self.labels.value is not None and not self._settle.isActive():
+            bench.name(self.pair.labels, self.labels.value.name)
+        if anchor:
+            bench.name(anchor.image, image_name(anchor.layer))
+
+    def _axes_typed(self) -> None:
+        """Layers of our own reader have channels split off and the axes in order, so other axes need other layers."""
+        axes = self.axes.text().strip()
+        origin = self.raw.value is not None and origin_of(self.raw.value)
+        if axes and origin and not self.paint_layers:
+            with self._context.reporting():
+                if (image := Image(origin.stored, origin.source.model_copy(update={"axes": axes}))).axes != origin.axes:
+                    self._reopen_raw(image)
+
+    def _reopen_raw(self, image: Raster) -> None:
+        """Show `image` in the place of the raw layer and of its other channels. All else that was chosen stays."""
+        old, labels, typed = self.raw.value, self.labels.value, self._fields.texts
+        with self._context.reporting():
+            new = replace_layers(self._context.viewer, self._channels_of(old), layers_of(image, image_name(old)))
+            self._chosen.replace_raw(old, new, labels)
+            self._fields.texts = typed
+        self.read_layers()
+
+    def _rescale(self) -> None:
+        self.settle()
+        if (anchor := self._context.anchor) and self.voxel_size.text().strip():
+            with self._context.reporting():
+                self._fields.rescale(anchor, {*self._chosen.layers, *self._channels_of(anchor.layer)})
+
+    def _channels_of(self, raw: Any) -> list[Any]:
+        return [layer for layer in self._chosen.candidates(ImageLayer).values() if same_image(layer, raw)]
+
+    def _follow(self, kind: str, event: object) -> None:
+        match event:
+            case Started():
+                self._chosen.note_owner()
+            case PairsOpened(pairs) if self.raw.value is None and not self.more.validates:
+                self._show_pair(pairs[0])
+                self.more.extend(pairs[1:])
+            case PairsOpened(pairs):
+                self.more.extend(pairs)
+            case PaintingOpened(painting):
+                self._chosen.note_owner()
+                if self.labels.value is not None:
+                    self.labels.value.visible = False
+                self.painted.show(painting)
+                self._chosen.offer()
+                self.read_layers()
+
+    def _show_project(self) -> None:
+        """Bring back the layers of a project that was opened. Further images are listed, not shown."""
+        bench, others = self._context.bench, list(self._context.bench.given.training)
+        raws = [self.painted.show(painting).raw for painting in bench.paintings]
+        for layer in raws[1:]:
+            layer.visible = False
+        self._chosen.offer()
+        if raws:
+            self._chosen.choose(raws[0])
+        elif others:
+            self._show_pair(others.pop(0))
+        self.more.list_pairs(Data(others, bench.given.validation))
+
+    def _show_pair(self, pair: Pair) -> None:
+        parts = {"raw": pair.raw, "labels": pair.labels, "mask": pair.mask}
+        self._chosen.choose(**{role: self.opened.show(raster, role) for role, raster in parts.items() if raster})
+        self.sparse.setChecked(pair.sparse)
+
+
+def _same_reading(first: Image, second: Image) -> bool:
+    is_same_file = first.source.path is not None and first.source.path == second.source.path
+    readings = [(image.axes, image.frame, image.source.channels) for image in (first, second)]
+    return (is_same_file or first.stored.array is second.stored.array) and readings[0] == readings[1]

@@ -1,0 +1,1 @@
+"""The table of measurements, and its link to the viewer."""

@@ -1,0 +1,221 @@
+"""The dock that holds the table of measurements, with its histogram."""
+
+from __future__ import annotations
+
+import contextlib
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from qtpy.QtCore import QEvent, QSize, Qt, QTimer
+from qtpy.QtWidgets import QCheckBox, QLabel, QSplitter, QVBoxLayout, QWidget
+from superqt import QElidingLabel
+
+from affseg.analysis.correcting.corrected import Corrected
+from affseg.geometry import Frame
+from affseg.gui.context import Context
+from affseg.gui.controls.dialogs import ask_where_to_save
+from affseg.gui.controls.widgets import Button, Choice, column, row, set_tooltip
+from affseg.gui.measure.histogram import Histogram
+from affseg.gui.measure.link import TableLink
+from affseg.gui.measure.sources import IntensityChoice, LabelsChoice, Subject, labels_layers, subject_of
+from affseg.gui.measure.table import ObjectTable
+from affseg.gui.viewer.outputs import OBJECTS
+from affseg.progress import Progress
+from affseg.workbench.measurer import MEASURING, WRITING, Measurer, Tabled
+from affseg.workbench.review import Review
+
+_AFTER_A_STROKE_MILLISECONDS = 500
+
+
+class MeasureDock(QWidget):
+    """Decides what is measured, and when it is measured again."""
+
+    def __init__(self, context: Context, measurer: Measurer, review: Review, intensities: IntensityChoice) -> None:
+        super().__init__()
+        self._context, self._measurer, self._review = context, measurer, review
+        self.subject: Subject | None = None
+        self._dock: Any = None
+        self._is_edited = False
+        #: Whether the table was of our objects when another raw image was chosen, and so goes on with those of that.
+        self._awaits_objects = False
+        self._progress = ""
+        self._raw_frame: Frame | None = None
+        self.layer = LabelsChoice(context, "The labels whose objects are measured.")
+        self.intensities = intensities
+        self.status = QElidingLabel()
+        self.status.setTextFormat(Qt.TextFormat.PlainText)
+        self.cancel = Button("Cancel", "Stop measuring.", self._cancel)
+        self.save = Button("Save CSV...", "Save the whole table for a spreadsheet.", self._ask_where_to_save)
+        self.table, self.histogram = ObjectTable(), Histogram()
+        self.column = Choice("The measurement that the histogram shows, and that the objects can be coloured by.")
+        self.colour = QCheckBox("Colour")
+        set_tooltip(self.colour, "In the viewer, give each object the colour of its bar in the histogram.")
+        self._lay_out()
+
+        self._link = TableLink(context, self.table, self.histogram, self.column, self.colour)
+        self._after_stroke = QTimer(self, singleShot=True, interval=_AFTER_A_STROKE_MILLISECONDS)
+        self._after_stroke.timeout.connect(self._measure_unasked)
+        self.layer.currentIndexChanged.connect(lambda: self.measure())
+        self.intensities.changed.connect(self._measure_unasked)
+        context.stage.leaving.connect(self._leave_image)
+        context.happened.connect(self._follow)
+        context.changed.connect(self._follow_calibration)
+        context.changed.connect(self._update)
+        context.listen(context.viewer.layers.events.removed, self._on_layer_removed)
+        context.on_close(self._undock)
+
+    def _lay_out(self) -> None:
+        top = row(QLabel("Objects of"), self.layer, self.intensities, self.status, self.cancel, self.save)
+        top.layout().setSpacing(8)
+        for part in (self.layer, self.status):
+            top.layout().setStretchFactor(part, 1)
+        self.layer.setMaximumWidth(170)
+        self.column.view().setMinimumWidth(220)
+        halves = QSplitter(childrenCollapsible=False)
+        halves.addWidget(self.table)
+        halves.addWidget(column(row(self.column, self.colour), self.histogram))
+        halves.setStretchFactor(0, 1)
+        halves.setSizes([700, 220])
+        layout = QVBoxLayout(self)
+        layout.setContentsMargins(4, 2, 4, 2)
+        layout.addWidget(top)
+        layout.addWidget(halves, stretch=1)
+
+    def sizeHint(self) -> QSize:
+        return QSize(700, 250)
+
+    def open(self, layer: Any) -> None:
+        if self.parent() is None:
+            self._dock = self._context.viewer.window.add_dock_widget(
+                self, name="Measurements", area="bottom", add_vertical_stretch=False
+            )
+            # Otherwise the table would run beneath the panel, which needs the full height of a small screen.
+            self._dock.parent().setCorner(Qt.Corner.BottomRightCorner, Qt.DockWidgetArea.RightDockWidgetArea)
+            self._dock.parent().setCorner(Qt.Corner.BottomLeftCorner, Qt.DockWidgetArea.LeftDockWidgetArea)
+        self._dock.show()
+        self._context.put_tools_down()
+        self.layer.choose(layer)
+        self.measure()
+
+    def measure(self) -> None:
+        context, layer = self._context, self.layer.value
+        self._is_edited, self._raw_frame = False, context.anchor.image.frame if context.anchor else None
+        self._awaits_objects = False
+        with context.reporting():
+            if layer is None or not self.subject or layer is not self.subject.layer:
+                self._let_go()
+            if layer is not None:
+                subject = subject_of(context, layer, self._review.current)
+                self._measurer.measure(subject.objects, self.intensities.images())
+                self._watch(subject)
+
+    def follow_corrections(self) -> None:
+        ours = self._context.outputs.get(OBJECTS)
+        if self._awaits_objects and self._dock is not None and ours in labels_layers(self._context):
+            self.layer.choose(ours)
+            self.measure()
+            return
+        if not self.subject or self.subject.layer is not ours:
+            return
+        now, before = self._review.current, self.subject.objects
+        if now and isinstance(before, Corrected) and now.patched_since(before) is not None:
+            self._watch(replace(self.subject, objects=now))
+            self._measurer.follow(now)
+            self._update()
+        else:
+            # Another result, which may be of another image.
+            self.measure()
+
+    def save_to(self, path: Path) -> None:
+        with self._context.reporting():
+            # napari does not tell of an undo, so labels that can be painted on may have changed unnoticed.
+            self._measurer.save(path, afresh=bool(self.subject and self.subject.can_be_painted))
+
+    def event(self, event: Any) -> bool:
+        # This is all that napari does to a widget whose dock is closed.
+        if event.type() == QEvent.Type.ParentChange and self.parent() is None and self._dock is not None:
+            self._dock = None
+            self._let_go()
+        return super().event(event)
+
+    def _undock(self) -> None:
+        dock, self._dock = self._dock, None
+        # The window may be gone already.
+        with contextlib.suppress(RuntimeError, AttributeError):
+            self._after_stroke.stop()
+            self._watch(None)
+            if dock is not None:
+                self._context.viewer.window.remove_dock_widget(dock)
+
+    def _watch(self, subject: Subject | None) -> None:
+        for event in self.subject.edit_events if self.subject else ():
+            event.disconnect(self._note_edit)
+        for event in subject.edit_events if subject else ():
+            event.connect(self._note_edit)
+        self.subject = subject
+        self._link.watch(subject)
+
+    def _let_go(self) -> None:
+        self._after_stroke.stop()
+        self._watch(None)
+        self._measurer.forget()
+        self._link.show(None)
+
+    def _measure_unasked(self) -> None:
+        """A layer that is deleted or left gives way to the next in the list, which may be another image's."""
+        if not self.subject and self._context.stage.is_elsewhere(self.layer.value):
+            self._let_go()
+            self._update()
+        else:
+            self.measure()
+
+    def _leave_image(self) -> None:
+        if self.subject:
+            self._awaits_objects = self.subject.layer is self._context.outputs.get(OBJECTS)
+        self._let_go()
+
+    def _on_layer_removed(self, event: Any) -> None:
+        if self.subject and event.value is self.subject.layer:
+            # napari cannot take other layers away while it is telling of this one.
+            self._watch(None)
+            self._after_stroke.start(0)
+
+    def _follow_calibration(self) -> None:
+        if self.subject and (anchor := self._context.anchor) and anchor.image.frame != self._raw_frame:
+            self._raw_frame = anchor.image.frame
+            self._note_edit()
+
+    def _note_edit(self, _: object = None) -> None:
+        self._is_edited = True
+        if self.subject and self.subject.is_small:
+            self._after_stroke.start(_AFTER_A_STROKE_MILLISECONDS)
+        self._update()
+
+    def _cancel(self) -> None:
+        for kind in (MEASURING, WRITING):
+            self._context.bench.jobs.cancel(kind)
+
+    def _ask_where_to_save(self) -> None:
+        with self._context.reporting():
+            if path := ask_where_to_save(self, "Save the table", "measurements.csv", {"CSV (*.csv)": ".csv"}):
+                self.save_to(path)
+
+    def _follow(self, kind: str, event: object) -> None:
+        if isinstance(event, Progress) and kind in (MEASURING, WRITING):
+            self._progress = f"{event.task}: {event.done / event.total:.0%}" if event.total > 1 else ""
+        elif isinstance(event, Tabled):
+            self._link.show(self._measurer.table)
+
+    def _update(self) -> None:
+        jobs, table = self._context.bench.jobs, self._measurer.table
+        is_busy = jobs.is_running(MEASURING) or jobs.is_running(WRITING)
+        self._progress *= is_busy
+        # One takes the place of the other, since there is no room for both on a small screen.
+        self.save.setVisible(not self._progress)
+        self.cancel.setVisible(bool(self._progress))
+        count = f"{len(table.rows):,} object{'s' * (len(table.rows) != 1)}" if table else ""
+        is_behind = not is_busy and (self._is_edited or not self._measurer.is_current)
+        outdated = ("Out of date: press Measure." if table else "Press Measure.") if is_behind else None
+        self.status.setText(outdated or self._progress or count or "Measuring...")
+        self.save.block("Wait for it to finish." if is_busy else outdated)

@@ -1,0 +1,1 @@
+"""The Review step: doubts, the tools that correct, and classes of objects."""

@@ -1,0 +1,46 @@
+"""A layer that gives each fragment of the corrected objects a colour, which is looked up as it is drawn."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+from napari import layers
+
+from affseg.analysis.correcting.corrected import Corrected
+from affseg.gui.context import Context
+from affseg.gui.measure.overlays import show_overlay
+from affseg.gui.measure.sources import subject_of
+from affseg.gui.viewer.outputs import OBJECTS, set_visible
+from affseg.inference.numbering import looked_up
+from affseg.store.image import Labels, Source
+
+
+def colour_fragments(
+    context: Context, role: str, now: Corrected, numbers: np.ndarray, colours: Sequence[str], **style: Any
+) -> Any:
+    """Number 1 is the first of the `colours`, and 0 is none. No layer is made unless the objects have one."""
+    objects, anchor = context.outputs.get(OBJECTS), context.anchor
+    if objects is None or not (anchor and context.bench.results.is_of(anchor.image)):
+        return None
+    stored = looked_up(now.fragments.stored, numbers.astype(np.uint8))
+    arrays = (stored.array, *stored.coarser_levels) if objects.multiscale else (stored.array,)
+    levels = [Labels(replace(stored, array=array), Source()) for array in arrays]
+    return show_overlay(context, role, subject_of(context, objects, now), levels, colours, cache=False, **style)
+
+
+class ClearView:
+    """Hides the other labels for a while, whose colours would be confused with those of such a layer."""
+
+    def __init__(self, context: Context, role: str) -> None:
+        self._context, self._role = context, role
+        self._hidden: list[Any] = []
+
+    def switch(self, *, is_on: bool) -> None:
+        present, own = self._context.viewer.layers, self._context.outputs.get(self._role)
+        if is_on:
+            self._hidden += [it for it in present if isinstance(it, layers.Labels) and it.visible and it is not own]
+        for layer in self._hidden:
+            if layer in present:
+                set_visible(layer, not is_on)
+        self._hidden = self._hidden if is_on else []

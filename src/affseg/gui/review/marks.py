@@ -1,0 +1,105 @@
+"""What the Review step draws over the objects: the outlines in question, seed points, and the stroke under way."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from napari.utils.colormaps import DirectLabelColormap
+
+from affseg.analysis.correcting.corrected import Corrected
+from affseg.geometry import Box, Shape
+from affseg.gui.context import Context
+from affseg.gui.viewer import live_view
+from affseg.gui.viewer.outputs import OBJECTS
+
+OUTLINES, POINTS = "in question", "clicks"
+_COLOURS = {0: "transparent", 1: "#ffe600", 2: "#00e5ff", None: "transparent"}
+#: With more voxels than this in view, an object is outlined only around the place in question.
+_MOST_OUTLINED = 2**21
+_FADED = 0.12
+
+_Part = Sequence[int] | np.ndarray
+
+
+class ReviewMarks:
+    """Boxes and points are in the voxels of the corrected objects."""
+
+    def __init__(self, context: Context) -> None:
+        self._context = context
+        self._outlined: tuple[Corrected, int, Sequence[_Part], Box] | None = None
+        self._drawn: Box | None = None
+        self._live_was: bool | None = None
+        self._opacity_was: float | None = None
+        context.view_changed.connect(self._draw)
+
+    def reserve(self, now: Corrected) -> None:
+        """Make the layers now, so that none is added in the middle of a gesture."""
+        if self._context.outputs.get(OUTLINES) is None:
+            self.outline_mask(
+                now, 0, np.zeros((1,) * len(now.box.shape), bool), Box.of_shape((1,) * len(now.box.shape))
+            )
+        if self._context.outputs.get(POINTS) is None:
+            self.dots(now, 0, [], 1)
+
+    def outline(self, now: Corrected, sample: int, parts: Sequence[_Part], point: Shape) -> None:
+        """Outline one or two sets of fragments, each in its own colour, wherever the view goes."""
+        around = Box.around(point, (32, 256, 256) if len(point) == 3 else (1024, 1024))
+        self._outlined, self._drawn = (now, sample, parts, around), None
+        self._draw()
+
+    def outline_mask(self, now: Corrected, sample: int, mask: np.ndarray, box: Box) -> None:
+        self._outlined = None
+        self._show(now, sample, mask.astype(np.uint8), box)
+
+    def dots(self, now: Corrected, sample: int, points: Sequence[Shape], width: float) -> None:
+        if anchor := self._context.anchor:
+            data = np.array([anchor.to_data(point, 0) for point in points]).reshape(-1, anchor.layer.ndim)
+            transforms = anchor.transforms(now.segmentation.box.start, sample)
+            layer = self._context.outputs.show(POINTS, "points", data, transforms, border_width=0, opacity=0.8)
+            layer.size, layer.editable = width, False
+            layer.selected_data = set()
+
+    def clear(self) -> None:
+        self._outlined = None
+        if (layer := self._context.outputs.get(OUTLINES)) is not None and layer.data.any():
+            layer.data = np.zeros((1,) * layer.ndim, np.uint8)
+        self.clear_dots()
+
+    def clear_dots(self) -> None:
+        if (layer := self._context.outputs.get(POINTS)) is not None and len(layer.data):
+            layer.data = np.empty((0, layer.ndim))
+
+    def make_way(self, *, for_work: bool, for_question: bool) -> None:
+        """Hide the live outlines, which know of no correction; and fade the objects, so that the image shows."""
+        outputs = self._context.outputs
+        if (live := outputs.get(live_view.OUTLINES)) is not None and for_work != (self._live_was is not None):
+            live.visible, self._live_was = (False, live.visible) if for_work else (self._live_was, None)
+        if (objects := outputs.get(OBJECTS)) is not None and for_question != (self._opacity_was is not None):
+            faded = min(objects.opacity, _FADED)
+            objects.opacity, self._opacity_was = (faded, objects.opacity) if for_question else (self._opacity_was, None)
+
+    def remove(self) -> None:
+        self._outlined = None
+        self._context.outputs.remove(OUTLINES, POINTS)
+
+    def _draw(self) -> None:
+        if not (self._outlined and (view := self._context.view)):
+            return
+        now, sample, parts, around = self._outlined
+        in_view = view.box.shift(-a for a in now.segmentation.box.start)
+        box = now.place_of(np.concatenate(parts))[1].grow((2,) * len(around.shape)) & now.box
+        for limit in (in_view, around):
+            box = box & limit if box.size > _MOST_OUTLINED else box
+        if box != self._drawn and 0 < box.size <= _MOST_OUTLINED:
+            colours = np.zeros(len(now.table), np.uint8)
+            for number, part in enumerate(parts, 1):
+                colours[list(part)] = number
+            self._drawn = box
+            self._show(now, sample, colours[now.fragments.read(box, sample)], box)
+
+    def _show(self, now: Corrected, sample: int, values: np.ndarray, box: Box) -> None:
+        if anchor := self._context.anchor:
+            transforms = anchor.transforms(box.shift(now.segmentation.box.start).start, sample)
+            style = {"opacity": 1, "colormap": DirectLabelColormap(color_dict=dict(_COLOURS))}
+            data = anchor.arranged(values, anchor.image.space)
+            layer = self._context.outputs.show(OUTLINES, "labels", data, transforms, **style)
+            layer.contour, layer.editable = 1, False

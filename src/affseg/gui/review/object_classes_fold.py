@@ -1,0 +1,217 @@
+"""Classes of objects: naming them, clicking a few examples of each, and seeing the rest classified."""
+
+from functools import partial
+
+import numpy as np
+from qtpy.QtGui import QColor, QIcon, QPixmap
+from qtpy.QtWidgets import QFileDialog, QLabel, QLineEdit, QVBoxLayout, QWidget
+
+from affseg.analysis.classes.lessons import MOST_CLASSES, SUGGESTED_NETWORKS
+from affseg.gui.context import Context
+from affseg.gui.controls.widgets import Button, Choice, Fold, Text, column, row, set_tooltip
+from affseg.gui.review.fragment_colours import ClearView, colour_fragments
+from affseg.gui.review.pointer import ReviewPointer, Touch
+from affseg.gui.review.section import ReviewSection
+from affseg.gui.viewer.class_layers import colour_of
+from affseg.progress import Progress
+from affseg.workbench.events import Segmented
+from affseg.workbench.jobs import Ended
+from affseg.workbench.measurer import Measurer
+from affseg.workbench.object_classes import CLASSIFYING, ObjectClasses, ObjectsClassified
+
+CLASSES, EXAMPLES = "object classes", "class examples"
+_COLOURS = [QColor.fromRgbF(*colour_of(number)).name() for number in range(1, MOST_CLASSES + 1)]
+_UNCLASSIFIED = "#b0b0b0"
+_FOLDER = "from a folder..."
+_DOT_PIXELS = 9
+
+
+class ObjectClassesFold(Fold):
+    def __init__(self, context: Context, review: ReviewSection, measurer: Measurer) -> None:
+        self._context, self._review, self._measurer = context, review, measurer
+        self.classes = ObjectClasses(context.bench, review.review)
+        #: The class that a click gives.
+        self.chosen: str | None = None
+        self.buttons: dict[str, Button] = {}
+        self._progress: Progress | None = None
+        self._view = ClearView(context, CLASSES)
+        self.name = QLineEdit(placeholderText="name, such as dividing")
+        set_tooltip(self.name, "The name of a new class of objects.")
+        self.add = Button("Add class", "Add a class of this name, and then click examples of it.", self._add)
+        self.cancel = Button("Cancel", "Stop looking at the objects. Your clicks are kept.", self.classes.cancel)
+        self.network = Choice(
+            "What describes the objects. This project's own network is the quickest. DINOv2 and ResNet have learned "
+            "from photographs, are downloaded once (about 100 MB), and may see differences that it does not."
+        )
+        self.status, self._rows = Text(), column()
+        status = row(self.status, self.cancel)
+        status.layout().setStretchFactor(self.status, 1)
+        body = column(row(self.name, self.add), self._rows, status, row(QLabel("Network"), self.network))
+        super().__init__("Classes of objects", "Click a few objects of each kind, and the rest are classified.", body)
+        self._list_classes()
+        self._offer_networks()
+        self.name.returnPressed.connect(self.add.click)
+        self.network.currentIndexChanged.connect(lambda _: self._choose_network())
+        self.heading.toggled.connect(self._fold)
+        ReviewPointer(context, lambda: review.shown() if self.chosen else None).clicked.connect(self._click)
+        for signal in (review.tools.taken_up, context.mouse_freed):
+            signal.connect(lambda: self._choose(None))
+        context.listen(context.viewer.layers.selection.events.active, self._check_layer)
+        context.happened.connect(self._follow)
+        context.changed.connect(self._update)
+
+    def _add(self) -> None:
+        with self._context.reporting():
+            self.classes.add_class(self.name.text())
+            self.name.clear()
+            self._list_classes()
+            self._choose(self.classes.lessons.names[-1])
+
+    def _remove(self, name: str) -> None:
+        with self._context.reporting():
+            self.classes.remove_class(name)
+            self._list_classes()
+            self._choose(None)
+
+    def _toggle_class(self, name: str) -> None:
+        self._choose(None if name == self.chosen else name)
+
+    def _choose(self, name: str | None) -> None:
+        """While examples are clicked, only their classes cover the objects, so that their looks can be judged."""
+        outputs, self.chosen = self._context.outputs, None
+        if name:
+            self._review.tools.take_up(None)
+        self._draw(unless_dismissed=not name)
+        if name and (layer := outputs.get(CLASSES)) is not None:
+            outputs.set_visible(CLASSES, True)
+            self._context.viewer.layers.selection.active = layer
+            self.chosen = name
+        self._view.switch(is_on=self.chosen is not None)
+        self._update()
+
+    def _check_layer(self, _: object) -> None:
+        active = self._context.viewer.layers.selection.active
+        if self.chosen and active is not None and active.mode != "pan_zoom":
+            self._choose(None)
+
+    def _click(self, touch: Touch) -> None:
+        with self._context.reporting():
+            self.classes.click(touch.sample, touch.path[0], self.chosen or "")
+            self._draw_examples()
+
+    def _choose_network(self) -> None:
+        network = self.network.value
+        if network == _FOLDER:
+            network = QFileDialog.getExistingDirectory(self, "A folder with config.json and model.safetensors")
+        if network != "":
+            with self._context.reporting():
+                self.classes.use_network(network)
+        self._offer_networks()
+
+    def _offer_networks(self) -> None:
+        used, options = self.classes.lessons.network, {"this project's": None, **SUGGESTED_NETWORKS}
+        self.network.blockSignals(True)
+        self.network.offer(options | ({} if used in options.values() else {str(used): used}) | {_FOLDER: _FOLDER})
+        self.network.value = used
+        self.network.blockSignals(False)
+
+    def _list_classes(self) -> None:
+        layout: QVBoxLayout = self._rows.layout()
+        while item := layout.takeAt(0):
+            item.widget().hide()
+            item.widget().deleteLater()
+        self.buttons = {}
+        for name, colour in zip(self.classes.lessons.names, _COLOURS, strict=False):
+            layout.addWidget(self._class_row(name, colour))
+
+    def _class_row(self, name: str, colour: str) -> QWidget:
+        hint = "Press this, then click objects of this class. Clicking an example again takes it back."
+        button = self.buttons[name] = Button("", hint, partial(self._toggle_class, name))
+        (swatch := QPixmap(12, 12)).fill(QColor(colour))
+        button.setIcon(QIcon(swatch))
+        button.setCheckable(True)
+        button.setMinimumWidth(1)
+        holder = row(button, Button("Remove", "Remove this class, with its examples.", partial(self._remove, name)))
+        holder.layout().setStretchFactor(button, 1)
+        return holder
+
+    def _fold(self, is_open: bool) -> None:
+        if is_open:
+            self._context.put_tools_down()
+        else:
+            self._choose(None)
+        for role in (CLASSES, EXAMPLES):
+            self._context.outputs.set_visible(role, is_open and self._review.shown() is not None)
+
+    def _follow(self, kind: str, event: object) -> None:
+        match event:
+            case Segmented() if kind != "table":
+                self._choose(None)
+                self._context.outputs.remove(CLASSES, EXAMPLES)
+                self._measurer.add_columns(None)
+            case ObjectsClassified(classified) if classified is self.classes.classified:
+                import pandas as pd
+
+                self._measurer.add_columns(pd.DataFrame(classified.columns()) if classified.names else None)
+                self._draw(unless_dismissed=True)
+            case Progress() if kind == CLASSIFYING:
+                self._progress = event
+            case Ended() if kind == CLASSIFYING:
+                self._progress = None
+
+    def _draw(self, *, unless_dismissed: bool) -> None:
+        context, found, now = self._context, self.classes.classified, self._review.shown()
+        if not (now and self.heading.isChecked()) or (unless_dismissed and context.outputs.is_dismissed(CLASSES)):
+            return
+        if not self.classes.lessons.names:
+            context.outputs.remove(CLASSES, EXAMPLES)
+            return
+        # The first colour is for objects that have no class yet.
+        now, numbers = (found.now, found.numbers[found.now.table] + 2) if found else (now, 1)
+        # Neighbours of one class would share an outline, so objects that fill the image are tinted instead.
+        is_tinted, is_new = now.segmentation.settings.data.objects_fill, context.outputs.get(CLASSES) is None
+        numbers, colours = numbers * (now.table > 0), [_UNCLASSIFIED, *_COLOURS]
+        layer = colour_fragments(context, CLASSES, now, numbers, colours, opacity=0.25 if is_tinted else 1)
+        if layer is not None and is_new and not is_tinted:
+            layer.contour = 1
+        self._draw_examples()
+
+    def _draw_examples(self) -> None:
+        context, clicks, names = self._context, self.classes.clicks_here, self.classes.lessons.names
+        if anchor := context.anchor:
+            points = np.reshape(
+                [anchor.to_data(click.voxel, click.sample) for click in clicks], (-1, anchor.layer.ndim)
+            )
+            layer = context.outputs.show(EXAMPLES, "points", points, anchor.transforms(), border_color="white")
+            layer.selected_data, layer.editable = set(), False
+            layer.size = _DOT_PIXELS / context.viewer.scene.camera.zoom / abs(anchor.layer.scale[-1])
+            if clicks:
+                layer.face_color = [_COLOURS[names.index(click.name)] for click in clicks]
+
+    def _update(self) -> None:
+        lessons, found = self.classes.lessons, self.classes.classified
+        reason = self.classes.fault or self._review.blocker()
+        for control in (self.add, self.network, *self.buttons.values()):
+            control.block(reason)
+        for name, button in self.buttons.items():
+            clicked = sum(click.name == name for click in lessons.clicks)
+            total = f", {found.count(name):,} in all" if found else ""
+            # Qt would take an ampersand for the mark of a shortcut.
+            button.setText(f"{name.replace('&', '&&')}: {clicked} clicked{total}")
+            button.setChecked(name == self.chosen)
+        self.cancel.setVisible(self._progress is not None)
+        self.status.say(reason or self._advice())
+
+    def _advice(self) -> str:
+        lessons, found = self.classes.lessons, self.classes.classified
+        if progress := self._progress:
+            return f"{progress.task}: {progress.done / progress.total:.0%}"
+        if len(lessons.names) < 2:
+            return "Add two or more classes, and click about five objects of each."
+        if not self.chosen and not lessons.clicks:
+            return "Press a class, then click about five objects of it."
+        if found and found.held_back:
+            return (
+                f"In a test on your examples, {found.right} of {found.held_back} were right. Click any that are wrong."
+            )
+        return f"Click about five objects that are {self.chosen}." if self.chosen else ""

@@ -1,0 +1,232 @@
+"""The Review step: going through the likely errors, and correcting objects by click."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from qtpy.QtCore import Qt
+
+from affseg.analysis.correcting import edits
+from affseg.analysis.correcting.corrected import Corrected
+from affseg.geometry import Box, Shape
+from affseg.gui.context import Context
+from affseg.gui.controls.widgets import Button, Section, Text, Tick, row
+from affseg.gui.review.filters import FiltersFold
+from affseg.gui.review.marks import ReviewMarks
+from affseg.gui.review.tools import ReviewTools
+from affseg.gui.segment.objects_layer import ObjectsLayer
+from affseg.gui.viewer.keys import bind_until_closed
+from affseg.gui.viewer.outputs import set_visible
+from affseg.progress import Progress
+from affseg.workbench.events import Segmented
+from affseg.workbench.jobs import Ended
+from affseg.workbench.review import CORRECTING, Edited, Review, Taught
+from affseg.workbench.review_questions import RANKING, Asked, Questions
+
+_TEACH = "Teach the network"
+_TEACH_TOOLTIP = (
+    "Corrected and confirmed objects become annotation, and deleted ones background. Training picks them up as it "
+    "runs. Objects that you have annotated already stay as you painted them."
+)
+_ONLY_A_VIEW = "A result of 'This view' is only a trial, and is not kept. To correct objects, press 'Whole image'."
+_NOT_OPEN, _TRY_AGAIN = "The objects are without your corrections.", "Press 'Whole image' to try again."
+#: In the image's pixels: the least and the most that is shown around a place in question.
+_VIEW_WIDTHS = (96, 512)
+
+
+class ReviewSection(Section):
+    def __init__(self, context: Context, objects: ObjectsLayer) -> None:
+        super().__init__()
+        self._context, self._objects = context, objects
+        self.review = review = Review(context.bench)
+        self.questions = Questions(context.bench, review)
+        self._marks = ReviewMarks(context)
+        self.tools = tools = ReviewTools(context, review, self._marks, self.shown)
+        self._progress: Progress | None = None
+        self._bound: Any = None
+        self.status, self.question = Text(), Text()
+        self.next = Button("Next doubt", "Go to the likeliest error, and see the fix for it. Key: J", self._next)
+        self.yes = Button("Yes", "Make this fix, and go on. Key: Y", lambda: self._answer(yes=True))
+        self.no = Button("No", "Leave it as it is, and go on. Key: U", lambda: self._answer(yes=False))
+        self.undo = Button("Undo", "Take back the last correction. Key: Ctrl-Z", self._undo)
+        self.redo = Button("Redo", "Make the correction that was taken back. Key: Ctrl-Y", review.redo)
+        self.cancel = Button("Cancel", "Stop, and change nothing.", self._cancel)
+        for button in (self.next, self.yes, self.no, self.undo, self.redo):
+            # One that had the focus would, on being disabled, pass it to a field that swallows the keys.
+            button.setFocusPolicy(Qt.FocusPolicy.NoFocus)
+            button.setMinimumWidth(48)
+        self.teach = Tick(_TEACH, _TEACH_TOOLTIP)
+        self.teach.clicked.connect(self._teach)
+        self.filters = FiltersFold(review)
+        buttons = list(tools.buttons.values())
+        hint = row(tools.hint, tools.width)
+        hint.layout().setStretchFactor(tools.hint, 1)
+        self.fill(
+            "Review",
+            row(self.status, self.cancel),
+            row(self.next, self.yes, self.no),
+            self.question,
+            row(*buttons[:4]),
+            row(*buttons[4:]),
+            hint,
+            row(self.undo, self.redo, self.teach),
+            self.filters,
+        )
+        self.fold_up()
+
+        self._keys: dict[str, Callable[[], object]] = {
+            "J": self.next.click,
+            "Y": self.yes.click,
+            "U": self.no.click,
+            "Escape": self._leave,
+            "Control-Z": self._undo,
+            "Control-Shift-Z": review.redo,
+            "Control-Y": review.redo,
+        }
+        for key, action in self._keys.items():
+            bind_until_closed(context, context.viewer, key, action)
+        for signal in (tools.taken_up, tools.put_down, tools.left, context.stage.leaving):
+            signal.connect(self._put_question_aside)
+        context.happened.connect(self._follow)
+        context.changed.connect(self._update)
+
+    def shown(self) -> Corrected | None:
+        """The corrected objects, if they are of the chosen raw image."""
+        anchor = self._context.anchor
+        return self.review.current if anchor and self._context.bench.results.is_of(anchor.image) else None
+
+    def blocker(self) -> str | None:
+        """Why nothing can be corrected now."""
+        results = self._context.bench.results
+        if self.shown():
+            return None
+        if results.folder is None:
+            return _ONLY_A_VIEW if results.current else "Press 'Whole image' first."
+        if self.review.state:
+            return "Press 'Whole image', or choose the image that was segmented as Raw."
+        if self.review.is_busy:
+            return "The corrections are being opened."
+        return f"{_NOT_OPEN} {self.review.fault or _TRY_AGAIN}"
+
+    def _next(self) -> None:
+        with self._context.reporting():
+            self.tools.take_up(None)
+            self.questions.next()
+
+    def _answer(self, *, yes: bool) -> None:
+        with self._context.reporting():
+            self.questions.answer(yes=yes)
+
+    def _undo(self) -> None:
+        if not self.tools.forget_clicks():
+            self.review.undo()
+
+    def _leave(self) -> None:
+        if not self.tools.forget_clicks():
+            self.tools.take_up(None)
+            self._put_question_aside()
+
+    def _cancel(self) -> None:
+        for kind in (CORRECTING, RANKING):
+            self._context.bench.jobs.cancel(kind)
+
+    def _teach(self, is_on: bool) -> None:
+        with self._context.reporting():
+            if (now := self.review.current) and now.teaches != is_on:
+                self.review.do(lambda *_: edits.teaching(is_on))
+            if is_on:
+                self.review.start_annotation()
+
+    def _put_question_aside(self) -> None:
+        self.questions.put_aside()
+        self._marks.clear()
+        self._update()
+
+    def _follow(self, kind: str, event: object) -> None:
+        match event:
+            case Segmented(folder=folder) if kind != "table":
+                self.tools.take_up(None)
+                self._marks.remove()
+                if folder:
+                    self.unfold()
+            case Edited() if event is self.review.state:
+                self._show_objects()
+            case Asked() if event is self.questions.asked:
+                self._show_question(event)
+            case Taught(count):
+                self.teach.setText(_TEACH + f" ({count:,})" * bool(count))
+            case Progress(done=done) if kind in (CORRECTING, RANKING) and done:
+                self._progress = event
+            case Ended() if kind in (CORRECTING, RANKING):
+                self._progress = None
+                self.tools.end_stroke()
+                if kind == CORRECTING and not self.review.is_busy and (now := self.review.current):
+                    self.filters.show_state(now)
+
+    def _show_objects(self) -> None:
+        self._objects.redraw()
+        self.tools.refresh()
+        if (layer := self._objects.layer) is not None and layer is not self._bound:
+            self._bound = layer
+            # A layer's keys come before the viewer's, and napari's own undo knows nothing of the corrections.
+            for key, action in self._keys.items():
+                bind_until_closed(self._context, layer, key, action)
+
+    def _show_question(self, asked: Asked) -> None:
+        now, proposal, layer = asked.queue.now, asked.proposal, self._objects.layer
+        if not proposal:
+            self._marks.clear()
+            return
+        self._go_to(now, proposal.sample, proposal.point, proposal.box)
+        if proposal.outline is None:
+            self._marks.outline(now, proposal.sample, proposal.parts, proposal.point)
+        else:
+            self._marks.outline_mask(now, proposal.sample, proposal.outline, proposal.box)
+        if layer is not None:
+            set_visible(layer, True)
+            self._context.stage.uncover()
+            self._context.viewer.layers.selection.active = layer
+
+    def _go_to(self, now: Corrected, sample: int, point: Shape, box: Box) -> None:
+        if anchor := self._context.anchor:
+            viewer, width = self._context.viewer, np.clip(1.5 * max(box.shape[-2:]), *_VIEW_WIDTHS)
+            anchor.go_to(viewer, np.add(point, now.segmentation.box.start).tolist(), sample)
+            viewer.scene.camera.zoom = min(viewer.canvas.size) / width / abs(anchor.layer.scale[-1])
+
+    def _update(self) -> None:
+        bench, state, now, reason = self._context.bench, self.review.state, self.shown(), self.blocker()
+        if reason and self.tools.tool:
+            self.tools.take_up(None)
+        for button in self.tools.buttons.values():
+            button.block(reason)
+        self.teach.block(reason)
+        self.filters.block(reason)
+        is_starting = bench.jobs.is_running("annotate")
+        if not self.review.is_busy:
+            self.teach.setChecked(bool(now and now.teaches and (self.review.painting or is_starting)))
+        self.next.block(reason or ("The next doubt is being looked for." if self.questions.is_looking else None))
+        asked = self.questions.asked
+        proposal = asked.proposal if asked else None
+        is_asking = bool(proposal or self.questions.is_looking)
+        self._marks.make_way(for_work=is_asking or bool(self.tools.tool), for_question=is_asking)
+        for button in (self.yes, self.no):
+            button.block(reason or (None if proposal else "Press 'Next doubt' first."))
+        # The last question stays until the next is there, so that no button moves from under the mouse.
+        if reason:
+            self.question.say("" if self.review.is_busy else reason)
+        elif not self.questions.is_looking:
+            self.question.say(proposal.sentence if proposal else "No more doubts." if asked else "")
+        for button, edit, key in ((self.undo, state and state.to_undo, "Z"), (self.redo, state and state.to_redo, "Y")):
+            if edit:
+                button.explanation = f"{button.text()}: {edit.name}. Key: Ctrl-{key}"
+            button.block(reason or (None if edit else f"There is nothing to {button.text().lower()}."))
+        self.cancel.setVisible(self._progress is not None)
+        if progress := self._progress:
+            self.status.say(f"{progress.task}: {progress.done / progress.total:.0%}")
+        else:
+            self.status.say(_summary(now) if now else "")
+
+
+def _summary(now: Corrected) -> str:
+    count = now.approved
+    return f"{count:,} of {now.count:,} corrected or confirmed" if count else "find and fix errors"

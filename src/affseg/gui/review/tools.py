@@ -1,0 +1,188 @@
+"""The Review step's tools: one is taken up at a time, and turns clicks and strokes into corrections."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from qtpy.QtCore import QObject, QTimer, Signal
+from qtpy.QtWidgets import QSpinBox
+
+from affseg.analysis.correcting import edits, holes, seeded
+from affseg.analysis.correcting.corrected import Corrected
+from affseg.analysis.correcting.journal import Edit
+from affseg.gui.context import Context
+from affseg.gui.controls.widgets import Button, Text, ignore_wheel, set_tooltip
+from affseg.gui.review.marks import ReviewMarks
+from affseg.gui.review.pointer import ReviewPointer, Touch
+from affseg.gui.viewer.outputs import OBJECTS, set_visible
+from affseg.workbench.review import Review
+
+_HINTS = {
+    "Merge": "Click two objects, to make them one.",
+    "Split": "Click in each of the two parts. For more parts, hold Shift for all but the last.",
+    "Delete": "Click what is not an object.",
+    "Add": "Click the middle of an object that was missed.",
+    "Confirm": "Click an object that is right. It then stays as it is, and teaches the network.",
+    "Paint": "Start inside an object to extend it, or outside for a new one. With Shift, go on with the last.",
+    "Erase": "Brush over what should be no object.",
+    "Fill": "Click an object, to fill its holes.",
+}
+_BRUSHES = ("Paint", "Erase")
+_SEED_PIXELS = 11
+
+
+class ReviewTools(QObject):
+    #: A tool was taken up.
+    taken_up = Signal()
+    put_down = Signal()
+    #: The user has selected another layer than the objects.
+    left = Signal()
+
+    def __init__(self, context: Context, review: Review, marks: ReviewMarks, shown: Callable[[], Corrected | None]):
+        """`shown` gives the corrected objects, if they are those on screen."""
+        super().__init__(context)
+        self._context, self._review, self._marks, self._shown = context, review, marks, shown
+        self.buttons = {name: Button(name, hint, self._toggler(name)) for name, hint in _HINTS.items()}
+        for button in self.buttons.values():
+            button.setCheckable(True)
+        self.hint = Text()
+        self.width = QSpinBox(minimum=1, maximum=200, value=7, suffix=" px", visible=False)
+        set_tooltip(self.width, "The width of the brush.")
+        ignore_wheel(self.width)
+        self.tool: str | None = None
+        self._layer: Any = None
+        #: The clicks so far of a merge or a split.
+        self._touches: list[Touch] = []
+        self._last: Touch | None = None
+        self._pointer = ReviewPointer(context, lambda: shown() if self.tool else None)
+        self._pointer.clicked.connect(self._click)
+        self._pointer.stroking.connect(lambda touch: self._dots([touch], self.width.value()))
+        self._pointer.stroked.connect(self._stroke)
+        # Adding a layer takes the selection away for a moment, so it is looked at only afterwards.
+        self._after_selecting = QTimer(self, singleShot=True, interval=0)
+        self._after_selecting.timeout.connect(self._check_layer)
+        context.listen(context.viewer.layers.selection.events.active, self._note_selection)
+        context.on_close(self._let_go)
+        context.mouse_freed.connect(lambda: self.take_up(None))
+
+    def take_up(self, tool: str | None) -> None:
+        """Select the objects, so that no other layer is painted on, and undo applies to them."""
+        had_one = self.tool is not None
+        self._let_go()
+        now, layer = self._shown(), self._context.outputs.get(OBJECTS)
+        self.forget_clicks()
+        if tool and now and layer is not None:
+            self._marks.reserve(now)
+            set_visible(layer, True)
+            self._context.stage.uncover()
+            self._context.viewer.layers.selection.active = layer
+            self.tool, self._layer, self._pointer.paints = tool, layer, tool in _BRUSHES
+            layer.mouse_pan = tool not in _BRUSHES
+        for name, button in self.buttons.items():
+            button.setChecked(name == self.tool)
+        self.hint.say(_HINTS.get(self.tool or "", ""))
+        self.width.setVisible(self.tool in _BRUSHES)
+        if self.tool:
+            self.taken_up.emit()
+        elif had_one:
+            self.put_down.emit()
+
+    def forget_clicks(self) -> bool:
+        """Give up a merge or a split that is under way, and say whether there was one."""
+        touches, self._touches = self._touches, []
+        if touches:
+            self._marks.clear()
+        return bool(touches)
+
+    def refresh(self) -> None:
+        """After the objects have been drawn anew: what was outlined may be gone, and napari has reset the mouse."""
+        if not self._touches:
+            self._marks.clear()
+        if self.tool:
+            self._layer.mouse_pan = self.tool not in _BRUSHES
+
+    def end_stroke(self) -> None:
+        """A stroke stays on screen until it has become part of the objects, or has been refused."""
+        if not self._touches:
+            self._marks.clear_dots()
+
+    def _toggler(self, name: str) -> Callable[[], None]:
+        return lambda: self.take_up(None if self.tool == name else name)
+
+    def _let_go(self) -> None:
+        if self._layer is not None:
+            self._layer.mouse_pan = True
+        self.tool = self._layer = None
+
+    def _note_selection(self, event: Any) -> None:
+        if not self._context.bench.is_closed:
+            self._after_selecting.start()
+
+    def _check_layer(self) -> None:
+        context = self._context
+        if not context.bench.is_closed and context.viewer.layers.selection.active is not context.outputs.get(OBJECTS):
+            self.take_up(None)
+            self.left.emit()
+
+    def _click(self, touch: Touch) -> None:
+        if not (now := self._shown()):
+            return
+        self._context.message.emit("", False)
+        tool, sample, point = self.tool, touch.sample, touch.path[0]
+        if tool in _BRUSHES:
+            self._context.message.emit("Painting works on one plane at a time. Switch to the 2D view.", False)
+        elif tool == "Add":
+            self._do(lambda now: seeded.add(now, sample, point))
+        elif not (name := now.object_at(sample, point)):
+            self._context.message.emit("There is no object here. Click on a coloured one.", False)
+        elif tool in ("Merge", "Split"):
+            self._gather(now, touch, name)
+        elif tool == "Fill":
+            self._review.do(lambda now, watcher: holes.fill_holes(now, _name(now, touch), watcher))
+        else:
+            judge = edits.delete if tool == "Delete" else edits.confirm
+            self._do(lambda now: judge(now, [_name(now, touch)]))
+
+    def _gather(self, now: Corrected, touch: Touch, name: int) -> None:
+        touches = self._touches = [*self._touches, touch]
+        if len(touches) == 1 or touch.has_shift:
+            members = [np.concatenate([now.members(_name(now, other) or name) for other in touches])]
+            self._marks.outline(now, touch.sample, members, touch.path[0])
+            zoom = self._context.viewer.scene.camera.zoom
+            self._dots(touches, _SEED_PIXELS / zoom / abs(self._layer.scale[-1]))
+            return
+        self.forget_clicks()
+        if self.tool == "Merge":
+            self._do(lambda now: edits.merge(now, [_name(now, touch) for touch in touches]))
+        else:
+            self._do(lambda now: seeded.split(now, touch.sample, [touch.path[0] for touch in touches]))
+
+    def _stroke(self, touch: Touch) -> None:
+        self._context.message.emit("", False)
+        if not (anchor := self._context.anchor):
+            return
+        dims, sizes = self._context.viewer.dims, np.array(anchor.image.voxel_size)
+        displayed = anchor.axes.rjust(dims.ndim)
+        in_plane = np.array([displayed.index(axis) in dims.displayed for axis in anchor.image.space])
+        radii = (in_plane * self.width.value() / 2 * sizes.min() / sizes).tolist()
+        is_erasing, start = self.tool == "Erase", self._last if touch.has_shift and self._last else touch
+        self._last = self._last if is_erasing else touch
+
+        def stroke(now: Corrected) -> Edit:
+            name = 0 if is_erasing else _name(now, start) or None
+            return edits.stroke(now, name, np.array(touch.path), radii, touch.sample)
+
+        self._do(stroke)
+
+    def _dots(self, touches: list[Touch], width: float) -> None:
+        if now := self._shown():
+            points = [point for touch in touches for point in touch.path[:: max(1, int(width / 4))]]
+            self._marks.dots(now, touches[0].sample, points, width)
+
+    def _do(self, gesture: Callable[[Corrected], Edit]) -> None:
+        self._review.do(lambda now, _: gesture(now))
+
+
+def _name(now: Corrected, touch: Touch) -> int:
+    """Looked up when a gesture's turn comes, since those before it may have changed what is there."""
+    return now.object_at(touch.sample, touch.path[0])

@@ -1,0 +1,1 @@
+"""The Segment step: live outlines, whole images and folders."""

@@ -1,0 +1,96 @@
+"""The fold of the Segment step in which a layer of affinities from another program is segmented."""
+
+from collections.abc import Callable
+from typing import Any
+
+from napari.layers import Image as ImageLayer
+
+from affseg.errors import InputError
+from affseg.gui.context import Context
+from affseg.gui.controls.layout_form import LayoutForm
+from affseg.gui.controls.widgets import Button, Choice, Fold, column
+from affseg.gui.data.section import DataSection
+from affseg.gui.segment.section import busy_reason
+from affseg.gui.viewer.layers import image_of, origin_of
+from affseg.gui.viewer.outputs import is_output
+from affseg.inference.conventions import Layout
+from affseg.inference.given import axes_for
+from affseg.workbench.events import Segmented
+from affseg.workbench.run_options import RunOptions
+from affseg.workbench.sharing import Sharing
+
+
+class AffinitiesFold(Fold):
+    def __init__(
+        self, context: Context, data: DataSection, sharing: Sharing, options: Callable[[], RunOptions]
+    ) -> None:
+        self._context, self._data, self._sharing, self._options = context, data, sharing, options
+        self.layer = Choice("The affinities. A file that opened as a layer for each channel is listed once.")
+        self.fields = LayoutForm()
+        self.filling = Choice(
+            "In tissue that fills the image, membranes are shared out among the objects.",
+            {"find out from the values": None, "fill the image": True, "lie on a background": False},
+        )
+        self.run = Button(
+            "Segment these affinities", "Find the objects in all of the layer. No model is needed.", self._segment
+        )
+        rows = self.fields.widget.layout()
+        rows.insertRow(0, "Layer", self.layer)
+        rows.addRow("Objects", self.filling)
+        tooltip = "Segment affinities that gunpowder, torch_em or another program has made."
+        super().__init__("Affinities made elsewhere", tooltip, column(self.fields.widget, self.run))
+        self._described: Any = None
+        self.layer.currentIndexChanged.connect(self._update)
+        self.opened.connect(self._layers_changed)
+        context.changed.connect(self._update)
+        context.happened.connect(self._follow)
+        context.listen_to_layers(self._layers_changed)
+
+    def _follow(self, kind: str, event: object) -> None:
+        # The slider and the Review step need the room now.
+        if kind == "segment" and isinstance(event, Segmented):
+            self.heading.setChecked(False)
+
+    def _layers_changed(self) -> None:
+        if not self.heading.isChecked():
+            return
+        by_image: dict[Any, Any] = {}
+        for layer in self._context.viewer.layers:
+            if isinstance(layer, ImageLayer) and not is_output(layer):
+                by_image.setdefault(origin_of(layer) or layer, layer)
+        layers, chosen = list(by_image.values()), self.layer.value
+        self.layer.offer({layer.name.removesuffix(" [0]"): layer for layer in layers})
+        if layers and (chosen not in layers or chosen is self._data.raw.value):
+            # The newest of those that state offsets, if any does.
+            self.layer.value = max(reversed(layers), key=lambda layer: bool(_stated(layer).channels))
+        self._update()
+
+    def _update(self) -> None:
+        if not self.heading.isChecked():
+            return
+        if (layer := self.layer.value) is not self._described:
+            self._described = layer
+            if layer is not None and (stated := _stated(layer)).channels:
+                self.fields.show(stated)
+        self.run.block(busy_reason(self._context) or ("Open the affinities first." if layer is None else None))
+
+    def _segment(self) -> None:
+        self._data.settle()
+        context, layer = self._context, self.layer.value
+        with context.reporting():
+            layout = self.fields.read() | _stated(layer)
+            raw, apart = self._data.raw.value, None
+            if (origin_of(raw) or raw) is not (origin_of(layer) or layer):
+                apart = image_of(layer, axes_for(image_of(layer), layout))
+            elif context.anchor and (axes := axes_for(context.anchor.image, layout)):
+                self._data.set_axes(axes)
+            if context.anchor is None:
+                raise InputError(f"The raw image under Data cannot be used. {self._data.problem}")
+            choices = {} if self.filling.value is None else {"data.objects_fill": self.filling.value}
+            self._sharing.segment(context.anchor.image, apart, layout, choices, self._options())
+
+
+def _stated(layer: Any) -> Layout:
+    # A layer of our own reader shows only some of its file's channels.
+    origin = origin_of(layer)
+    return Layout.stated_in(origin.stored.attributes if origin else layer.metadata)

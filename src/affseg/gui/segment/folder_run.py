@@ -1,0 +1,75 @@
+"""Segmenting a folder from the panel: asking for it, and telling what came of it."""
+
+from pathlib import Path
+
+from qtpy.QtCore import QUrl
+from qtpy.QtGui import QDesktopServices
+from qtpy.QtWidgets import QFileDialog, QPlainTextEdit, QVBoxLayout, QWidget
+
+from affseg.gui.context import Context
+from affseg.gui.controls.dialogs import folder_of
+from affseg.gui.controls.widgets import Button, Fold, Text, counted, row, set_tone, set_tooltip
+from affseg.store.image import Source
+from affseg.workbench.events import FolderSegmented
+from affseg.workbench.run_options import RunOptions
+
+
+class FolderRun(QWidget):
+    """Hidden until a folder has been segmented."""
+
+    def __init__(self, context: Context) -> None:
+        super().__init__()
+        self._context = context
+        self._place = self._counts = Path()
+        self.summary = Text()
+        self.counts = Button(
+            "Open the counts", "Open the spreadsheet with a row for each image.", lambda: self._open(self._counts)
+        )
+        self.place = Button(
+            "Show the folder",
+            "It holds the objects of each image, the counts, and a table with a row for each object.",
+            lambda: self._open(self._place),
+        )
+        self._reasons = QPlainTextEdit(readOnly=True)
+        self._reasons.setFixedHeight(90)
+        tooltip = "Mend these, and segment the folder again: only they are done."
+        set_tooltip(self._reasons, tooltip)
+        self.failures = Fold("", tooltip, self._reasons)
+        set_tone(self.failures.heading, "warning")
+        layout = QVBoxLayout(self)
+        layout.setContentsMargins(0, 0, 0, 0)
+        layout.setSpacing(3)
+        for part in (self.summary, row(self.counts, self.place), self.failures):
+            layout.addWidget(part)
+        self.hide()
+        context.happened.connect(self._follow)
+
+    def ask_and_start(self, axes: str, options: RunOptions) -> bool:
+        """Its files are read as the chosen image is, for which the user has typed `axes`. False if they cancel."""
+        anchor = self._context.anchor
+        name = QFileDialog.getExistingDirectory(self, "Segment every image in a folder", folder_of(anchor))
+        if not name:
+            return False
+        # The first axis of a folder that was opened as a stack runs over its files.
+        own_axes = axes[1:] if anchor and anchor.image.stored.files else axes
+        reading = Source(axes=own_axes or None, channels=anchor.image.source.channels if anchor else None)
+        self._context.bench.results.segment_folder(Path(name), reading, options)
+        return True
+
+    def _follow(self, kind: str, event: object) -> None:
+        if not isinstance(event, FolderSegmented):
+            return
+        self._place, self._counts = event.place, event.tables[-1] if event.tables else event.place
+        objects = counted(sum(output.count for output in event.written), "object")
+        self.summary.say(f"{objects} in {counted(len(event.written), 'image')}, saved in {event.place}")
+        self.counts.block(None if event.tables else "No image was measured.")
+        self.place.block(None if event.written else "No image was segmented.")
+        self._reasons.setPlainText("\n".join(f"{name}: {why}" for name, why in event.failures.items()))
+        self.failures.retitle(f"⚠ {counted(len(event.failures), 'file')} could not be segmented")
+        self.failures.setVisible(bool(event.failures))
+        self.failures.heading.setChecked(bool(event.failures))
+        self.show()
+
+    def _open(self, path: Path) -> None:
+        if not QDesktopServices.openUrl(QUrl.fromLocalFile(str(path))):
+            self._context.message.emit(f"No program offered to open {path}. Open it from your file manager.", True)

@@ -1,0 +1,126 @@
+"""The layers of a result: its objects, the network's outputs, and the objects so far while it is being made."""
+
+from typing import Any
+
+import numpy as np
+from qtpy.QtCore import QTimer
+
+from affseg.blockwise.events import BlockDone, Growing
+from affseg.geometry import Box
+from affseg.gui.context import Context
+from affseg.gui.controls.widgets import Choice
+from affseg.gui.train import snapshot_viewer
+from affseg.gui.viewer import live_view
+from affseg.gui.viewer.arrays import Deferred, Rearranged, as_colours, sliceable
+from affseg.gui.viewer.outputs import OBJECTS
+from affseg.store.image import Image, StoredArray
+from affseg.workbench.jobs import Ended
+
+AFFINITIES, OTHER, SO_FAR = "affinities", "other output", "objects so far"
+_BYTES = {"contrast_limits": (0, 255)}
+#: Without napari's cache, which would show what the layer held before.
+_STYLE = {"opacity": 0.45, "cache": False}
+_REFRESH_MILLISECONDS = 700
+#: Objects are shown through their pyramid only if they have more voxels than this.
+_MOST_AT_ONE_SCALE = 2**24
+
+
+class ObjectsLayer:
+    def __init__(self, context: Context) -> None:
+        self._context = context
+        self.output = Choice("Show the objects, or what the network predicted.")
+        self.output.currentIndexChanged.connect(self._show_output)
+        self._growing: Growing | None = None
+        self._refresh = QTimer(context, singleShot=True, interval=_REFRESH_MILLISECONDS)
+        self._refresh.timeout.connect(self._refresh_growing)
+        context.happened.connect(self._follow)
+
+    @property
+    def layer(self) -> Any:
+        return self._context.outputs.get(OBJECTS)
+
+    def redraw(self) -> None:
+        """Show the objects as they are now, if they are of the chosen raw image."""
+        results = self._context.bench.results
+        if (result := results.current) and (objects := results.objects) and self._is_chosen(result.image):
+            self._show(OBJECTS, objects.stored, result.box, result.sample)
+
+    def show_new(self) -> None:
+        context, result, anchor = self._context, self._context.bench.result, self._context.anchor
+        if not (result and anchor and anchor.shows(result.image)):
+            return
+        offered: dict[str, Any] = {"the objects": OBJECTS}
+        if outputs := result.outputs:
+            nearest, axes = result.settings.ndim, result.fragments.axes or ""
+            colours = anchor.arranged(as_colours(outputs.array, axes.count("s"), nearest), axes + "r")
+            transforms = anchor.transforms(result.box.start, result.sample)
+            layer = context.outputs.show(AFFINITIES, "image", colours, transforms, rgb=True, visible=False, **_BYTES)
+            layer.metadata["offsets"] = outputs.attributes["offsets"][:nearest]
+            names = list(enumerate(outputs.attributes["channel_names"]))[nearest:]
+            offered |= {"nearest affinities": AFFINITIES} | {name: number for number, name in names}
+        else:
+            context.outputs.remove(AFFINITIES, OTHER)
+        self.output.offer(offered)
+        self.redraw()
+        context.outputs.set_visible(snapshot_viewer.LAYER, False)
+        context.outputs.put_below(OBJECTS, live_view.AFFINITIES, live_view.OUTLINES)
+        context.stage.uncover()
+        self._show_output()
+
+    def _show(self, role: str, objects: StoredArray, box: Box, sample: int | None) -> None:
+        if not (anchor := self._context.anchor):
+            return
+        axes, data = objects.axes or "", objects.array
+        if data.size > _MOST_AT_ONE_SCALE and objects.coarser_levels:
+            data = [Deferred(Rearranged(level, axes, anchor.axes)) for level in (data, *objects.coarser_levels)]
+        elif sample is not None:
+            data = anchor.arranged(np.asarray(data[...]), axes)
+        else:
+            data = Rearranged(data, axes, anchor.axes)
+        transforms, multiscale = anchor.transforms(box.start, sample), isinstance(data, list)
+        self._context.outputs.show(role, "labels", data, transforms, multiscale=multiscale, **_STYLE).editable = False
+
+    def _show_output(self) -> None:
+        context, chosen = self._context, self.output.value
+        result, anchor = context.bench.result, context.anchor
+        if context.stage.is_elsewhere(self.layer):
+            return
+        if isinstance(chosen, int) and result and result.outputs and anchor and anchor.shows(result.image):
+            axes = result.fragments.axes or ""
+            channel = sliceable(result.outputs.array)[(slice(None),) * axes.count("s") + (chosen,)]
+            transforms = anchor.transforms(result.box.start, result.sample)
+            layer = context.outputs.show(
+                OTHER, "image", anchor.arranged(channel, axes), transforms, rgb=False, **_BYTES
+            )
+            layer.name = self.output.currentText()
+            layer.metadata["offsets"] = result.outputs.attributes["offsets"][chosen : chosen + 1]
+        for role in (OBJECTS, AFFINITIES, OTHER):
+            context.outputs.set_visible(role, role == (OTHER if isinstance(chosen, int) else chosen))
+
+    def _follow(self, kind: str, event: object) -> None:
+        context = self._context
+        match event:
+            case Growing(image=image) if kind == "segment" and self._is_chosen(image):
+                # A run that ends at once would only make the list of layers flicker.
+                self._growing = event
+                self._refresh.start()
+            case BlockDone() if kind == "segment" and not self._refresh.isActive():
+                self._refresh.start()
+            case Ended() if kind == "segment":
+                self._growing = None
+                if context.outputs.get(SO_FAR) is not None:
+                    self._show_output()
+                context.outputs.remove(SO_FAR)
+
+    def _refresh_growing(self) -> None:
+        outputs = self._context.outputs
+        if (layer := outputs.get(SO_FAR)) is not None:
+            layer.refresh()
+        elif (growing := self._growing) and self._is_chosen(growing.image) and not outputs.is_dismissed(SO_FAR):
+            self._show(SO_FAR, growing.objects, growing.box, None)
+            outputs.set_visible(OBJECTS, False)
+            self._context.stage.uncover()
+
+    def _is_chosen(self, image: Image) -> bool:
+        anchor = self._context.anchor
+        return anchor is not None and anchor.shows(image)

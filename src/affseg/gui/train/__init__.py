@@ -1,0 +1,1 @@
+"""The Train step: its buttons, curve, snapshots and settings."""

@@ -1,0 +1,30 @@
+"""The one choice of how large a network to train."""
+
+from affseg.gui.context import Context
+from affseg.gui.controls.widgets import Choice
+from affseg.settings.choices import FIELDS
+from affseg.workbench.workbench import EFFORT
+
+
+class EffortChoice(Choice):
+    """Follows the device and the time limit, until the user picks another effort than the one that suits them."""
+
+    def __init__(self, context: Context) -> None:
+        super().__init__(str(FIELDS[EFFORT].description), {name: name for name in ("quick", "standard", "thorough")})
+        self._context = context
+        self.activated.connect(self._picked)
+        context.changed.connect(self._update)
+        context.choices_changed.connect(self._update)
+
+    def _picked(self) -> None:
+        bench = self._context.bench
+        others = {key: value for key, value in bench.choices.items() if key != EFFORT}
+        self._context.choose(others if self.value == bench.usual_effort else others | {EFFORT: self.value})
+
+    def _update(self) -> None:
+        bench = self._context.bench
+        self.value = bench.trained.network.effort if bench.trained else bench.choices.get(EFFORT, bench.usual_effort)
+        fixed = (
+            "The effort sets the size of the network, which is fixed once it trains. See Project > Start training over."
+        )
+        self.block(fixed if bench.trained or bench.is_training else None)

@@ -1,0 +1,67 @@
+"""Boxes drawn over the image: what is held back, the preview's reach, where to label, and the box being dragged."""
+
+import numpy as np
+
+from affseg.geometry import Box
+from affseg.gui.context import Context
+from affseg.gui.viewer.anchor import Anchor
+from affseg.store.image import Image
+from affseg.workbench.preview import View
+
+_LAYER = "boxes"
+_COLOURS = {"held back": "#ffd23f", "preview": "#ffffff", "dragged": "#4aa3ff", "advised": "#3dff7a"}
+
+
+class Guides:
+    def __init__(self, context: Context) -> None:
+        self._context = context
+        #: By kind: the image that the boxes lie in, and each with its sample.
+        self._boxes: dict[str, tuple[Image, list[tuple[int, Box]]]] = {}
+        self._drawn: object = None
+        context.view_changed.connect(self.draw)
+
+    def set(self, kind: str, boxes: list[tuple[int, Box]]) -> None:
+        """Replace the boxes of one kind, each given with its sample. They are shown only over the chosen image."""
+        self._boxes.pop(kind, None)
+        if anchor := self._context.anchor:
+            self._boxes[kind] = anchor.image, boxes
+        self.draw()
+
+    def remove(self) -> None:
+        self._boxes.clear()
+        self._context.outputs.remove(_LAYER)
+
+    def draw(self, *, reserve: bool = False) -> None:
+        """With `reserve`, make the layer even if there is nothing to draw yet."""
+        context, view, anchor = self._context, self._context.view, self._context.anchor
+        if not (view and anchor and view.image is anchor.image):
+            return
+        is_plane = view.box.shape[:-2] in ((), (1,))
+        boxes = [
+            (kind, box & anchor.image.box)
+            for kind, (image, found) in self._boxes.items()
+            if is_plane and anchor.shows(image)
+            for sample, box in found
+            if sample == view.sample and (box & view.box).size
+        ]
+        # About a pixel and a half on screen, in steps, so that zooming does not redraw at every notch.
+        width = 2.0 ** round(np.log2(1.5 / context.viewer.scene.camera.zoom / abs(anchor.layer.scale[-1])))
+        state = boxes, boxes and (anchor, view.box.start[:-2], view.sample, width)
+        is_there = context.outputs.get(_LAYER) is not None
+        is_wanted = is_there or reserve or (boxes and not context.outputs.is_dismissed(_LAYER))
+        if (state == self._drawn and is_there) or not is_wanted:
+            return
+        self._drawn = state
+        lines = np.reshape([_sides(box, view, anchor) for _, box in boxes], (-1, 2, anchor.layer.ndim))
+        layer = context.outputs.show(_LAYER, "vectors", lines, anchor.transforms(), vector_style="line", opacity=0.8)
+        if boxes:
+            layer.edge_width = width
+            layer.edge_color = [_COLOURS[kind] for kind, _ in boxes for _ in range(4)]
+
+
+def _sides(box: Box, view: View, anchor: Anchor) -> np.ndarray:
+    """The box's four sides on the plane in view, each as its start and its direction: (4, 2, the layer's axes)."""
+    (top, left), (bottom, right) = box.start[-2:], np.subtract(box.stop[-2:], 1)
+    ring = [(top, left), (top, right), (bottom, right), (bottom, left), (top, left)]
+    points = np.array([anchor.to_data((*view.box.start[:-2], *corner), view.sample) for corner in ring])
+    return np.stack([points[:-1], np.diff(points, axis=0)], axis=1)
