@@ -56,6 +56,8 @@ _CONTROL, _SHIFT = Qt.KeyboardModifier.ControlModifier, Qt.KeyboardModifier.Shif
 _PLAIN = Qt.KeyboardModifier.NoModifier
 _KEYS = [*((key, _PLAIN) for key in (*"NGACJYUM", "Escape")), ("A", _SHIFT)]
 _UNDO_KEYS = [("Z", _CONTROL), ("Z", _CONTROL), ("Z", _CONTROL | _SHIFT), ("Y", _CONTROL)]
+#: napari's own way to say that the brush is on a plane that the layer does not have.
+_PAINTED_OUTSIDE = "for non-painted dimension"
 _MOST_LAYERS = 16
 #: After this many actions in a row without a training step, the user gives up and starts again from the sample.
 _MOST_IDLE = 60
@@ -492,6 +494,8 @@ class Wanderer:
             self._note_error(error)
 
     def _note_error(self, error: BaseException) -> None:
+        if isinstance(error, IndexError) and _PAINTED_OUTSIDE in str(error):
+            return
         frames = traceback.extract_tb(error.__traceback__)
         ours = [frame for frame in frames if "affseg" in Path(frame.filename).parts[-4:]]
         places = ", ".join(f"{Path(frame.filename).name}:{frame.name}" for frame in frames[-1:] + ours[-1:])

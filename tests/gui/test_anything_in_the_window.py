@@ -5,11 +5,17 @@ import warnings
 import numpy as np
 import pytest
 from napari.layers._layer_actions import _duplicate_layer
+from qtpy.QtGui import QOpenGLContext
+from vispy.gloo.context import GLContext
 from wanderer import Wanderer
 
 from affseg.training.events import LabelsRead, SnapshotTaken
 
 from helpers import TINY, cells, nuclei
+
+
+def shows_boxes(viewer):
+    return viewer.layers["boxes"].visible and viewer.layers["boxes"].data[:, 1].any()
 
 
 def test_a_short_random_walk_during_training_meets_no_fault(open_robot, tmp_path):
@@ -19,13 +25,37 @@ def test_a_short_random_walk_during_training_meets_no_fault(open_robot, tmp_path
     assert wanderer.counts["in training"] > 0
 
 
+def test_the_buffers_of_a_removed_layer_are_freed_in_the_context_that_drew_them(open_robot, monkeypatch):
+    robot, contexts = open_robot(), []
+    monkeypatch.setattr(GLContext, "finish", lambda _: contexts.append(QOpenGLContext.currentContext()))
+    robot.viewer.add_image(cells().raw)
+    robot.wait(0.1)
+    robot.canvas.doneCurrent()
+    robot.viewer.layers.remove_selected()
+    assert set(contexts) == {robot.canvas.context()}
+
+
+def test_a_flat_image_is_trained_on_and_segmented_in_the_3d_view(open_robot):
+    robot = open_robot(choices=TINY | {"validation.share": 0})
+    robot.viewer.add_image(cells().raw)
+    robot.viewer.add_labels(cells().labels.copy())
+    robot.wait(0.1)
+    robot.viewer.dims.ndisplay = 3
+    robot.train_until(lambda: robot.desk.bench.previewed)
+    assert robot.segment(robot.desk.segment.view).shape == cells().raw.shape
+    assert not robot.viewer.layers["affinities"].visible
+    for ndisplay in (2, 3):
+        robot.viewer.dims.ndisplay = ndisplay
+        robot.viewer.screenshot(flash=False)
+
+
 def test_what_belongs_to_one_image_is_not_drawn_on_another_that_is_chosen_during_training(open_robot):
     robot = open_robot(choices=TINY | {"validation.share": 0.3})
     desk, viewer = robot.desk, robot.viewer
     viewer.add_image(cells().raw, name="first")
     viewer.add_labels(cells().labels.copy())
     desk.data.settle()
-    robot.train_until(lambda: robot.heard(LabelsRead) and len(viewer.layers["boxes"].data))
+    robot.train_until(lambda: robot.heard(LabelsRead) and shows_boxes(viewer))
 
     viewer.add_image(cells(seed=1).raw, name="second")
     viewer.add_labels(cells(seed=1).labels.copy(), name="its labels")
@@ -35,10 +65,10 @@ def test_what_belongs_to_one_image_is_not_drawn_on_another_that_is_chosen_during
     robot.click(desk.train.snapshots.take)
     robot.wait_until(lambda: robot.heard(SnapshotTaken))
     assert "of 'first'" in robot.panel.message.text()
-    assert not (viewer.layers["boxes"].visible and len(viewer.layers["boxes"].data))
+    assert not shows_boxes(viewer)
 
     robot.pick(desk.data.raw, "first")
-    robot.wait_until(lambda: viewer.layers["boxes"].visible and len(viewer.layers["boxes"].data))
+    robot.wait_until(lambda: shows_boxes(viewer))
 
 
 def test_typed_axes_stay_with_their_image_and_a_duplicate_is_a_plain_copy(open_robot):

@@ -14,6 +14,7 @@ from affseg.errors import UserError, explain
 from affseg.gui.context import MenuEntry, MenuGroup
 from affseg.gui.controls.widgets import Button, Text, row, set_tone, set_tooltip
 from affseg.gui.desk import Desk
+from affseg.gui.viewer.graphics import guard_removals
 from affseg.gui.viewer.layers import image_name
 from affseg.store.paths import is_present
 from affseg.store.project import Project, is_project
@@ -42,6 +43,7 @@ class Panel(QWidget):
         super().__init__()
         # napari hands plugins a proxy, whose layers would compare unequal to the real ones.
         self._viewer: Any = getattr(napari_viewer, "__wrapped__", napari_viewer)
+        guard_removals(self._viewer)
         self._missing: tuple[Path, MissingImage] | None = None
         self.menu = QMenu(self)
         self.menu.setToolTipsVisible(True)

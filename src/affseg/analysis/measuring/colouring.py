@@ -106,7 +106,7 @@ def overviews(labels: Labels, watcher: Watcher) -> list[Labels]:
         watcher.progress("Drawing", done, len(blocks))
         coarse = [slice(-(-part.start // step), -(-part.stop // step)) for part in box.slices[-2:]]
         rows, columns = (slice(-start % step, None, step) for start in box.start[-2:])
-        place = (*(sample,) * (labels.samples > 1), *box.slices[:-2], *coarse)
+        place: tuple[int | slice, ...] = (*(sample,) * (labels.samples > 1), *box.slices[:-2], *coarse)
         levels[0][place] = labels.read(box, sample)[..., rows, columns]
     while max(levels[-1].shape[-2:]) > _COARSEST_SIDE:
         levels.append(levels[-1][..., ::2, ::2])

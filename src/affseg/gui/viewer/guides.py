@@ -52,7 +52,8 @@ class Guides:
         if (state == self._drawn and is_there) or not is_wanted:
             return
         self._drawn = state
-        lines = np.reshape([_sides(box, view, anchor) for _, box in boxes], (-1, 2, anchor.layer.ndim))
+        # napari's 3D view fails on a flat layer without vectors, so that gets one of no length.
+        lines = np.concatenate([_sides(box, view, anchor) for _, box in boxes] or [np.zeros((1, 2, anchor.layer.ndim))])
         layer = context.outputs.show(_LAYER, "vectors", lines, anchor.transforms(), vector_style="line", opacity=0.8)
         if boxes:
             layer.edge_width = width

@@ -64,8 +64,12 @@ class OutputLayers:
         layer = self._layers[role] = Layer.create(
             data, {"name": role, "metadata": {_ROLE: role}, **transforms, **first}, kind
         )
+        is_visible = layer.visible
+        # napari's 3D view fails on a flat picture in colour that is added out of sight.
+        set_visible(layer, is_visible or layer.ndim < self._viewer.dims.ndisplay)
         with _keeping_selection(self._viewer):
             self._viewer.add_layer(layer)
+        set_visible(layer, is_visible)
         self._drawn(layer)
         return layer
 
