@@ -56,8 +56,8 @@ _CONTROL, _SHIFT = Qt.KeyboardModifier.ControlModifier, Qt.KeyboardModifier.Shif
 _PLAIN = Qt.KeyboardModifier.NoModifier
 _KEYS = [*((key, _PLAIN) for key in (*"NGACJYUM", "Escape")), ("A", _SHIFT)]
 _UNDO_KEYS = [("Z", _CONTROL), ("Z", _CONTROL), ("Z", _CONTROL | _SHIFT), ("Y", _CONTROL)]
-#: napari's own way to say that the brush is on a plane that the layer does not have.
-_PAINTED_OUTSIDE = "for non-painted dimension"
+#: Where napari raises for any labels layer, if the brush is beyond its planes, or beyond its faces in the 3D view.
+_PAINTING_OUTSIDE = ("self._validate_non_painted_coord(", "self.data[tuple(np.round(c)")
 _MOST_LAYERS = 16
 #: After this many actions in a row without a training step, the user gives up and starts again from the sample.
 _MOST_IDLE = 60
@@ -334,6 +334,7 @@ class Wanderer:
         self._robot.forget_heard()
         self._idle += 1 if desk.bench.is_training else _MOST_IDLE // 10
         if self._idle > _MOST_IDLE:
+            del desk
             self._close_panel()
             self._viewer.layers.clear()
             self._robot.open_panel()
@@ -431,7 +432,7 @@ class Wanderer:
     @contextlib.contextmanager
     def _answering_dialogs(self) -> Iterator[None]:
         def existing(*_: Any) -> str:
-            kinds = ("*/*.tif", "**/*.safetensors", "*.zip")
+            kinds = ("*/*.tif", "*/*/*/*.safetensors", "*.safetensors", "*.zip")
             return str(self._pick(["", *sorted(self._folder.glob(self._pick(kinds)))]))
 
         def folder(*_: Any) -> str:
@@ -494,9 +495,9 @@ class Wanderer:
             self._note_error(error)
 
     def _note_error(self, error: BaseException) -> None:
-        if isinstance(error, IndexError) and _PAINTED_OUTSIDE in str(error):
-            return
         frames = traceback.extract_tb(error.__traceback__)
+        if isinstance(error, IndexError) and any(code in frame.line for frame in frames for code in _PAINTING_OUTSIDE):
+            return
         ours = [frame for frame in frames if "affseg" in Path(frame.filename).parts[-4:]]
         places = ", ".join(f"{Path(frame.filename).name}:{frame.name}" for frame in frames[-1:] + ours[-1:])
         self._fail(f"{type(error).__name__} in {places}", "".join(traceback.format_exception(error)))

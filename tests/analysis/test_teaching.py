@@ -7,6 +7,7 @@ from affseg.analysis.correcting.corrections import Corrections
 from affseg.analysis.correcting.journal import Filters
 from affseg.analysis.correcting.teaching import teach
 from affseg.annotation.painting import Painting, create_painting
+from affseg.annotation.survey import Survey
 from affseg.ops.codes import BACKGROUND, UNPAINTED
 from affseg.progress import UNWATCHED
 
@@ -34,7 +35,7 @@ def test_corrections_become_annotation_that_the_trainer_hears_of_and_undo_takes_
     corrections.apply(edits.filtering(Filters(smallest=60)))
     assert teach(painting, corrections.current, "a") == 2
     assert same_objects(codes(painting).clip(0), np.array([0, 1, 1, 2, 0, 0])[STRIPES])
-    assert codes(painting)[0, [0, 20, 25]].tolist() == [UNPAINTED, BACKGROUND, UNPAINTED]
+    assert codes(painting)[0, [0, 20, 25]].tolist() == [BACKGROUND, BACKGROUND, UNPAINTED]
     assert painting.pair.accepted == set(codes(painting)[0, [5, 15]])
     assert painting.take_edits()
     assert teach(painting, corrections.current, "a") == 2
@@ -71,7 +72,20 @@ def test_lessons_outlast_a_change_of_result(corrections, painting):
     carried.take_over(corrections.current)
     assert teach(painting, carried.current, "b") == 1
     teach(painting, Corrections(drawn_result(STRIPES)).current, "c")
-    np.testing.assert_array_equal(codes(painting), taught)
+    np.testing.assert_array_equal(codes(painting).clip(0), taught.clip(0))
+
+
+def test_objects_on_a_background_teach_that_too_and_so_are_not_taken_to_fill_the_image(tmp_path):
+    objects, expected = np.zeros((80, 600), int), np.full((80, 600), UNPAINTED)
+    objects[30:50, 490:510], objects[30:50, 515:540], objects[5:20, 5:20] = 1, 2, 3
+    corrections = Corrections(drawn_result(objects))
+    painting = create_painting(tmp_path, corrections.current.segmentation.image, None, UNWATCHED)
+    corrections.apply(edits.confirm(corrections.current, [int(corrections.current.objects.read()[40, 500])]))
+    teach(painting, corrections.current, "a")
+    expected[18:62, 478:522] = BACKGROUND
+    expected[objects == 1], expected[objects == 2] = codes(painting).max(), UNPAINTED
+    np.testing.assert_array_equal(codes(painting), expected)
+    assert not Survey([painting.pair], UNWATCHED).facts().objects_fill
 
 
 def test_deleting_teaches_no_background_where_objects_fill_the_image(painting):

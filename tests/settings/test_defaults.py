@@ -27,6 +27,13 @@ def test_any_data_gets_settings_that_fit_together(shape, ndim, spacing, diameter
     assert settings.ndim == (2 if facts.single_planes else ndim)
 
 
+def test_the_smallest_object_follows_smaller_labels_unless_it_was_chosen():
+    trained = choose_settings(FLAT, {})
+    sizes = [continue_settings(trained, replace(FLAT, small_object=n), {}).segment.min_size for n in (900, 100, 40)]
+    assert sizes == [50, 50, 10]
+    assert continue_settings(trained, replace(FLAT, small_object=40), {"segment.min_size": 70}).segment.min_size == 70
+
+
 def test_larger_objects_get_a_wider_view_and_longer_offsets():
     small, large = (choose_settings(replace(FLAT, object_size=(n, n)), {}) for n in (8, 150))
     assert layout.field_of_view(small.network)[0] < 150 < layout.field_of_view(large.network)[0]

@@ -6,8 +6,10 @@ from affseg.annotation.survey import Survey
 from affseg.geometry import Box
 from affseg.ops.codes import HIDDEN
 from affseg.progress import UNWATCHED
+from affseg.settings.defaults import choose_settings
 from affseg.store.project import HeldBackRecord
 from affseg.training.holdback import FEWEST_OBJECTS, decide_new_cells, held_boxes
+from affseg.training.material import Material, Surveys
 
 RAW, LABELS = discs((384, 384))
 GRID = HeldBackRecord(cell=(64, 64))
@@ -30,6 +32,20 @@ def test_about_the_share_that_was_asked_for_is_held_back(share):
 
 def test_with_very_few_objects_all_are_trained_on():
     assert not decided(LABELS * (LABELS < FEWEST_OBJECTS)).held
+
+
+def test_a_cell_with_only_the_edge_of_an_object_is_not_held_back():
+    labels = np.zeros_like(LABELS)
+    for number, (y, x) in enumerate(np.ndindex(6, 3), 1):
+        labels[64 * y + 20 : 64 * y + 40, 128 * x + 44 : 128 * x + 66] = number
+    assert {column % 2 for *_, column in decided(labels).held} == {0}
+
+
+def test_objects_that_are_all_learned_from_are_not_said_to_be_too_few():
+    surveys = Surveys([pair_of(RAW, LABELS)], (), UNWATCHED)
+    material = Material(surveys, choose_settings(surveys.facts, {}), decided(LABELS, share=0), (), UNWATCHED)
+    assert not material.validator.objects
+    assert "all your objects are learned from" in material.why_unscored
 
 
 def test_cells_keep_their_side_as_objects_are_painted_and_erased():

@@ -12,7 +12,6 @@ def scores(found, missed, merged=0, split=0, extra=0):
 @pytest.mark.parametrize(
     ("result", "stale", "step", "words"),
     [
-        (None, 0, 60, "No score yet. Paint about 20 objects, well spread: accepted ones are not scored"),
         (scores(2, 1), 9, 900, "Too few labels to tell"),
         (scores(41, 7), 1, 900, "Still improving"),
         (scores(0, 48), 0, 60, "Still improving"),

@@ -8,7 +8,7 @@ from affseg.errors import InputError
 from affseg.network.model import load_model
 from affseg.progress import Notice
 
-from helpers import cells, nuclei
+from helpers import cells, flat_nuclei, nuclei
 
 UNSCORED = {"validation.share": 0}
 SAME_WIDTH = UNSCORED | {"network.width": 12}
@@ -23,6 +23,20 @@ def test_fine_tuning_begins_where_the_model_was_and_takes_its_shape(tmp_path, tr
     settings = {"training.learning_rate": 1e-9, "network.effort": "thorough"} | UNSCORED
     model = affseg.train(tmp_path, other.raw, other.labels, start=trained, steps=1, settings=settings, device="cpu")
     torch.testing.assert_close(model.network.state_dict(), weights_of(trained))
+
+
+def test_a_model_of_like_objects_is_changed_gently_and_keeps_its_watershed(tmp_path, trained):
+    start, few, unlike = tmp_path / "start.safetensors", cells(1, (96, 96)), flat_nuclei()
+    load_model(trained, torch.device("cpu")).adjusted({"segment.threshold": 0.25}).save(start)
+
+    def used(name, specimen, settings=UNSCORED):
+        model = affseg.train(tmp_path / name, specimen.raw, specimen.labels, start=start, steps=1, settings=settings)
+        return model.settings.training.learning_rate, model.settings.segment.threshold
+
+    quick = UNSCORED | {"network.effort": "quick"}
+    assert used("like", few, quick) == used("like", few, quick) == (0.001, 0.25)
+    assert used("unlike", unlike, quick) == (0.018, 0.75)
+    assert used("chosen", few, UNSCORED | {"training.learning_rate": 0.02, "segment.threshold": 0.6}) == (0.02, 0.6)
 
 
 @pytest.mark.parametrize("optimiser", ["muon", "adamw", "sgd"])

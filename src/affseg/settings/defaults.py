@@ -57,7 +57,7 @@ _EFFORTS = {
 
 _DISTORTIONS = ("rotation", "zoom", "elastic", "noise", "blur")
 #: A network soon knows fewer objects than this by heart, unless they are changed more strongly.
-_FEW_OBJECTS = 100
+FEW_OBJECTS = 100
 _STRONGER = {
     "augment.warped_share": 0.85,
     "augment.zoom_strength": 0.6,
@@ -91,7 +91,7 @@ def choose_settings(
     thick = ndim == 3 and choices.get("data.thick_planes", spacing[0] > 3)
     grown = choices.get("targets.grow_boundary", int(facts.diameter >= 8))
     derived = {
-        **following_fill(facts.objects_fill),
+        **_following_fill(facts.objects_fill),
         "data.thick_planes": thick,
         "data.percentiles": (1.0, 99.0) if facts.objects_fill else (1.0, 99.8),
         "network.effort": effort_name,
@@ -100,7 +100,7 @@ def choose_settings(
         "targets.grow_boundary": grown,
         "targets.descriptor_sigma": float(f"{min(max(facts.diameter / 3, 2), 12) * facts.voxel_size[-1]:.2g}"),
         **{f"augment.{name}": effort.distorts for name in _DISTORTIONS},
-        **(_STRONGER if facts.objects < _FEW_OBJECTS and ndim == 2 else {}),
+        **(_STRONGER if facts.objects < FEW_OBJECTS and ndim == 2 else {}),
         "augment.slipped_planes": thick,
         "augment.missing_planes": thick,
         "training.batch": (effort.batch if ndim == 2 else 2) * (4 if accelerated else 1),
@@ -120,12 +120,11 @@ def choose_settings(
 
 def continue_settings(trained: Settings, facts: DataFacts, choices: Choices) -> Settings:
     """The settings for going on with a network that was trained with `trained`."""
-    fills = choices.get("data.objects_fill", facts.objects_fill)
-    derived = following_fill(fills) if fills != trained.data.objects_fill else {}
+    derived = following_labels(trained, facts, choices)
     if not _EFFORTS[trained.network.effort].distorts:
         # They were left out, and the rate raised, only because time was short.
         derived |= {f"augment.{name}": True for name in _DISTORTIONS}
-        derived["training.learning_rate"] = _EFFORTS["standard"].learning_rate
+        derived["training.learning_rate"] = min(trained.training.learning_rate, _EFFORTS["standard"].learning_rate)
     settings = apply(trained, derived | choices)
     for key in FIELDS:
         if has_trait(key, "fixed") and value_of(settings, key) != value_of(trained, key):
@@ -137,7 +136,17 @@ def continue_settings(trained: Settings, facts: DataFacts, choices: Choices) -> 
     return settings
 
 
-def following_fill(objects_fill: bool) -> Choices:
+def following_labels(settings: Settings, facts: DataFacts, choices: Choices) -> Choices:
+    """Those of the `settings` of a network in training that no longer suit its labels, unless they were chosen."""
+    fills = choices.get("data.objects_fill", facts.objects_fill)
+    changes = _following_fill(fills) if fills != settings.data.objects_fill else {}
+    # Up to half, it may have been tuned.
+    if settings.segment.min_size > facts.small_object // 2:
+        changes["segment.min_size"] = facts.small_object // 4
+    return {key: choices.get(key, value) for key, value in changes.items()}
+
+
+def _following_fill(objects_fill: bool) -> Choices:
     """The settings that change with whether objects fill the image, and that a trained network can still take."""
     return {
         "data.objects_fill": objects_fill,

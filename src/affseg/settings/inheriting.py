@@ -1,10 +1,12 @@
-"""Giving a new network the shape of the one that it starts from, so that the weights fit."""
+"""What a new network takes from the one that it starts from: its shape, and for like objects its watershed."""
 
 from affseg.settings.choices import Choices
-from affseg.settings.defaults import DataFacts, choose_settings
+from affseg.settings.defaults import FEW_OBJECTS, DataFacts, choose_settings
 from affseg.settings.schema import Settings
 
 _LEVELS = {"network.depth", "network.pooling", "network.kernels"}
+#: At the usual rate, a few objects make a network forget the many that it knew.
+_GENTLE_RATE = 0.001
 
 
 def with_shape_of(source: Settings, facts: DataFacts, choices: Choices) -> Choices:
@@ -23,3 +25,11 @@ def with_shape_of(source: Settings, facts: DataFacts, choices: Choices) -> Choic
         levels = zip(getattr(own, name), getattr(old, name), strict=True)
         shape[f"network.{name}"] = tuple(ours[:-2] + theirs[-2:] for ours, theirs in levels)
     return sizes | shape | choices
+
+
+def for_like_objects(source: Settings, own: Settings, facts: DataFacts) -> Choices:
+    """What to change in a network's `own` settings, if its `source` has learned labelled objects of the same kind."""
+    if (source.ndim, source.data.objects_fill) != (own.ndim, own.data.objects_fill):
+        return {}
+    watershed = {f"segment.{name}": getattr(source.segment, name) for name in ("threshold", "foreground", "certainty")}
+    return watershed | ({"training.learning_rate": _GENTLE_RATE} if facts.objects < FEW_OBJECTS else {})

@@ -16,6 +16,8 @@ from affseg.store.project import HeldBackRecord
 #: With fewer objects than this, all are needed for training.
 FEWEST_OBJECTS = 16
 _FEWEST_CELLS = 12
+#: In thousandths of an object. A cell with less than this has nothing to score on.
+_SLIVER = 500
 
 
 def plan_cells(survey: Survey, facts: DataFacts) -> HeldBackRecord:
@@ -38,11 +40,11 @@ def decide_new_cells(record: HeldBackRecord, survey: Survey, share: float) -> He
     """
     objects, drawn = (_count_per_cell(survey, record.cell, what) for what in ("objects", "drawn"))
     held, trained = (list(record.held), list(record.trained)) if share else ([], [*record.trained, *record.held])
-    wanted = share * drawn.total() if _has_enough_drawn(survey) else 0
+    wanted = share * drawn.total() if has_enough_drawn(survey) else 0
     have = sum(drawn[cell] for cell in held)
     for cell in sorted(objects.keys() - {*held, *trained}, key=_lot):
         # While painting, half the new cells are always learned, so that corrections are not ignored several in a row.
-        may_be_held = (not record.trained or _lot(cell) % 2) and drawn[cell] == objects[cell]
+        may_be_held = (not record.trained or _lot(cell) % 2) and drawn[cell] == objects[cell] >= _SLIVER
         if may_be_held and have < wanted and drawn[cell] <= 1.5 * wanted - have:
             held.append(cell)
             have += drawn[cell]
@@ -62,7 +64,7 @@ def _lot(cell: Shape) -> int:
     return int(np.random.default_rng(crc32(repr(cell).encode())).integers(2**31))
 
 
-def _has_enough_drawn(survey: Survey) -> bool:
+def has_enough_drawn(survey: Survey) -> bool:
     drawn, objects = (sum(getattr(b, what).sum() for b in survey.blocks.values()) for what in ("drawn", "objects"))
     return round(len(survey.object_sizes()) * drawn / max(objects, 1)) >= FEWEST_OBJECTS
 

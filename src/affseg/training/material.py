@@ -11,7 +11,7 @@ from affseg.geometry import Box, Shape
 from affseg.progress import Watcher
 from affseg.settings.schema import Settings
 from affseg.store.project import HeldBackRecord
-from affseg.training import holdback
+from affseg.training import holdback, verdict
 from affseg.training.cache import BlockCache
 from affseg.training.class_material import ClassMaterial
 from affseg.training.sampler import Sampler, find_spots
@@ -79,8 +79,11 @@ class Material:
         return self.facts.objects if self._survey.has_objects else 0
 
     @property
-    def wants_scores(self) -> bool:
-        return bool(self._given or self._share)
+    def why_unscored(self) -> str:
+        """What to tell the user while there are no objects to score on."""
+        if not (self._given or self._share):
+            return verdict.NOTHING_HELD_BACK
+        return verdict.ALL_LEARNED if holdback.has_enough_drawn(self._survey) else verdict.TOO_FEW
 
     @property
     def held_boxes(self) -> tuple[BlockKey, ...]:

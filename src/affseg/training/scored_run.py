@@ -8,7 +8,7 @@ from affseg.annotation.survey import BlockKey
 from affseg.network.model import Model, load_model
 from affseg.progress import Watcher
 from affseg.settings.choices import Choices
-from affseg.settings.defaults import following_fill
+from affseg.settings.defaults import following_labels
 from affseg.store.project import Project
 from affseg.store.snapshots import Snapshot
 from affseg.training.checkpoints import Checkpoint, Standing, saved_model
@@ -18,7 +18,7 @@ from affseg.training.run import Run
 from affseg.training.snapshot import snapshot_place, take_snapshot
 from affseg.training.trainer import Trainer
 from affseg.training.validation import Outcome
-from affseg.training.verdict import FEWEST_TO_COMPARE, NOT_SCORED, advice
+from affseg.training.verdict import FEWEST_TO_COMPARE, advice
 
 _FIRST_VALIDATION_STEP = 60
 
@@ -57,10 +57,8 @@ class ScoredRun(Run):
         material.absorb(edits, self.trainer.steps)
         if material.held_back != self.project.manifest.held_back:
             self.project.update(held_back=material.held_back)
-        fills = choices.get("data.objects_fill", material.facts.objects_fill)
-        if not material.is_empty and fills != self.trainer.settings.data.objects_fill:
-            # The loss and the watershed were set for the other kind of image.
-            self.trainer.change({key: choices.get(key, value) for key, value in following_fill(fills).items()})
+        if not material.is_empty and (changes := following_labels(self.trainer.settings, material.facts, choices)):
+            self.trainer.change(changes)
         self._begin_afresh()
         self._watcher.report(LabelsRead(material.objects, material.held_boxes, material.facts.objects_fill))
         if material.is_empty and not was_empty:
@@ -132,7 +130,7 @@ class ScoredRun(Run):
             point = replace(point, ap50=scores.ap50, voi=scores.voi)
             self._recorder.add(point)
         self._note_quality(quality)
-        verdict = advice(scores, self._standing.stale, point.step) if self.material.wants_scores else NOT_SCORED
+        verdict = advice(scores, self._standing.stale, point.step) if scores else self.material.why_unscored
         self._watcher.report(Validated(point, scores, verdict, self.trainer.settings))
         if self.trainer.info.classes and not thorough:
             self._score_classes(self.trainer.freeze(), is_final=False)

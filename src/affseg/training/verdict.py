@@ -7,13 +7,13 @@ FEWEST_TO_COMPARE = 12
 _FEWEST_TO_JUDGE = 5
 _LEVEL_AFTER = 3
 
-NOT_SCORED = "No score: nothing is held back, because the held-back share is 0."
+NOTHING_HELD_BACK = "No score: nothing is held back, because the held-back share is 0."
+TOO_FEW = "No score yet. Paint about 20 objects, well spread: accepted ones are not scored."
+ALL_LEARNED = "No score: all your objects are learned from. Judge by eye, or paint on further pictures or planes."
 
 
-def advice(scores: Scores | None, stale: int, step: int) -> str:
+def advice(scores: Scores, stale: int, step: int) -> str:
     """`stale` counts the validations since the last that was an improvement."""
-    if scores is None:
-        return "No score yet. Paint about 20 objects, well spread: accepted ones are not scored."
     if scores.objects < _FEWEST_TO_JUDGE:
         return "Too few labels to tell how good it is. Paint more objects, in new places."
     if not scores.found and (stale or step > 200):

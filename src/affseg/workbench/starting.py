@@ -8,9 +8,9 @@ import torch
 from affseg.errors import InputError
 from affseg.network.model import ModelInfo, load_any_model
 from affseg.network.transfer import Start, Transfer, layer_of, transfer
-from affseg.settings.choices import Choices
+from affseg.settings.choices import Choices, apply
 from affseg.settings.defaults import DataFacts, choose_settings, continue_settings
-from affseg.settings.inheriting import with_shape_of
+from affseg.settings.inheriting import for_like_objects, with_shape_of
 from affseg.store.image import Image
 from affseg.store.paths import listing
 from affseg.store.project import Project
@@ -45,8 +45,11 @@ def new_network(
     choices = with_shape_of(start.info.settings, facts, choices) if start and start.info else choices
     info = ModelInfo.of(choose_settings(facts, choices, accelerated=device.type != "cpu", seconds=seconds), raw)
     if start:
-        _check_fit(start, info)
-        return info.model_copy(update={"started_from": start.fingerprint})
+        settings, is_whole = info.settings, not _fitted(start, info).fresh
+        if is_whole and start.info and not start.info.pretraining and start.info.channels == info.channels:
+            inherited = for_like_objects(start.info.settings, settings, facts)
+            settings = apply(settings, {key: value for key, value in inherited.items() if key not in choices})
+        return info.model_copy(update={"settings": settings, "started_from": start.fingerprint})
     if info.settings.training.freeze_encoder:
         raise InputError(
             "The encoder is to be frozen (training.freeze_encoder), but it has learned nothing yet. "
@@ -66,12 +69,13 @@ def continued_network(trained: ModelInfo, raw: Image, facts: DataFacts, choices:
     return info.model_copy(update=trained.model_dump(include={"classes", "started_from"}))
 
 
-def _check_fit(start: Start, info: ModelInfo) -> None:
+def _fitted(start: Start, info: ModelInfo) -> Transfer:
     if not (taken := transfer(start, info)).copied + taken.adapted:
         raise InputError(
             f"None of the weights of {start.name} fits this network. "
             "Leave the network's settings on automatic, so that it takes that model's shape, or start from another."
         )
+    return taken
 
 
 def describe_transfer(start: Start, taken: Transfer) -> str:

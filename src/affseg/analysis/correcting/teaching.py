@@ -4,12 +4,13 @@ import functools
 
 import numpy as np
 from pydantic import Field
+from scipy import ndimage
 
 from affseg.analysis.correcting.corrected import APPROVED, Corrected
 from affseg.analysis.correcting.journal import FORMAT_VERSION, Verdict
 from affseg.analysis.correcting.patches import TILE, inner_faces
 from affseg.annotation.painting import Painting
-from affseg.geometry import Box
+from affseg.geometry import Box, Shape
 from affseg.progress import UNWATCHED, Watcher
 from affseg.store.atomic import write_bytes
 from affseg.store.image import standard_index
@@ -17,8 +18,10 @@ from affseg.store.records import Record, read_record
 
 _FILE = "taught.json"
 _REMEDY = "Restore it from a backup, or delete it: what it has taught then stays as ordinary annotation."
-#: The value in the known mask of background that a deletion has taught. The brush paints 1.
+#: The value in the known mask of background that a correction has taught. The brush paints 1.
 _TAUGHT_BACKGROUND = 2
+#: In pixels, the background that is taught around an object. Without any, objects would be learned to fill the image.
+_SURROUNDINGS = 12
 #: An object of which the user has painted more than this share is left to their painting.
 _MOST_PAINTED = 0.1
 
@@ -45,8 +48,9 @@ class _Lessons(Record):
 def teach(painting: Painting, now: Corrected, result: str, watcher: Watcher = UNWATCHED) -> int:
     """Annotate the corrected and confirmed objects of the result of that name, and return how many are annotated.
 
-    Where there is a background, deleted objects become part of it. Nothing that the user has painted is changed.
-    What an earlier result has taught, and this one knows nothing of, stays as ordinary annotation.
+    Where there is a background, it is marked around them, and deleted objects become part of it. Nothing that the
+    user has painted is changed. What an earlier result has taught, and this one knows nothing of, stays as ordinary
+    annotation.
     """
     path, wanted = painting.folder / _FILE, _checksums(now) if now.teaches else {}
     stored = read_record(path, _Lessons, _REMEDY) if path.exists() else _Lessons()
@@ -94,7 +98,14 @@ def _lesson(
     if painted > _MOST_PAINTED * now.fragment_sizes[members].sum():
         return lesson
     before = lessons[name].painted_as if name in lessons else 0
-    return lesson.model_copy(update={"painted_as": before or painting.reserve_ids(1)[0]})
+    reached = tuple(box.grow(_reach(now)) & region for box in boxes)
+    return lesson.model_copy(update={"painted_as": before or painting.reserve_ids(1)[0], "boxes": reached})
+
+
+def _reach(now: Corrected) -> Shape:
+    """How far from an object its background is taught, along each axis."""
+    pixels = 0 if now.segmentation.settings.data.objects_fill else _SURROUNDINGS
+    return (0, pixels, pixels)[-len(now.box.shape) :]
 
 
 def _doubtful(fresh: _Lesson, stale: _Lesson | None) -> _Lesson:
@@ -122,9 +133,12 @@ def _repaint(
     places = [(sample, part) for sample, box in sorted(boxes) if box.size for part in box.split(TILE[len(box.shape)])]
     for done, (sample, box) in enumerate(places):
         watcher.progress("Teaching", done, len(places))
-        owners, index = now.owners[_fragments(now, box, sample)], standard_index(painting.pair.raw, box, sample)
-        painting.ids.rewrite(index, functools.partial(_replaced, ours, ids[owners]))
-        painting.known.rewrite(index, functools.partial(_replaced, [0, _TAUGHT_BACKGROUND], known[owners]))
+        around, index = box.grow(_reach(now)) & now.segmentation.box, standard_index(painting.pair.raw, box, sample)
+        owners, inner = now.owners[_fragments(now, around, sample)], box.within(around)
+        is_near = ndimage.maximum_filter(ids[owners] > 0, [2 * pixels + 1 for pixels in _reach(now)])
+        background = np.where(is_near & (owners == 0), _TAUGHT_BACKGROUND, known[owners])
+        painting.ids.rewrite(index, functools.partial(_replaced, ours, ids[owners[inner]]))
+        painting.known.rewrite(index, functools.partial(_replaced, [0, _TAUGHT_BACKGROUND], background[inner]))
         painting.flush()
 
 
