@@ -154,3 +154,24 @@ def test_closing_the_panel_leaves_no_layer_on_which_strokes_would_be_lost(open_r
     robot.viewer.window.remove_dock_widget(robot.panel)
     assert [layer.name for layer in robot.viewer.layers] == ["raw"]
     assert on_disk(robot, "labels")[50, 50] == 1
+
+
+def test_the_lit_button_says_what_the_next_stroke_paints(open_robot):
+    robot = annotating(open_robot, cells().raw)
+    annotate, layers = robot.desk.annotate, robot.viewer.layers
+
+    def lit():
+        return [button.text() for button in (annotate.new_object, annotate.background) if button.isChecked()]
+
+    assert lit() == ["New object"]
+    for button in (annotate.new_object, annotate.background, annotate.background):
+        robot.click(button)
+        assert lit() == [button.text()]
+    for mode, expected in (("erase", []), ("fill", ["Background"])):
+        layers["background"].mode = mode
+        assert lit() == expected
+    layers.selection.active = layers["raw"]
+    assert lit() == []
+    layers.selection.active = layers["annotation"]
+    layers["annotation"].mode = "polygon"
+    assert lit() == ["New object"]

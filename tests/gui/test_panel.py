@@ -82,14 +82,22 @@ def test_the_panel_fits_a_laptop_screen_and_can_be_read_in_both_themes(open_robo
     labels[150, 30] = 999
     robot.viewer.add_image(cells().raw)
     robot.viewer.add_labels(labels)
+    robot.click(desk.data.fold.heading)
     robot.start_annotating()
+    assert desk.data.fold.body.isHidden()
     robot.wait_until(desk.annotate.checks.isVisible)
+    robot.click(desk.data.fold.heading)
     robot.train_until(lambda: robot.heard(Validated) and robot.heard(SnapshotTaken))
+    assert desk.data.fold.body.isHidden()
     robot.wait_until(fits)
     assert [step.is_unfolded for step in steps[1:]] == [True, True, True, False]
     assert unexplained(robot) == []
+    desk.segment.fold_up()
     robot.stop_training()
+    robot.wait_until(lambda: desk.segment.is_unfolded and fits())
+    assert desk.annotate.new_object.isChecked()
     robot.segment(desk.segment.whole)
+    assert robot.viewer.layers["annotation"].mode == "pan_zoom"
     robot.wait_until(lambda: desk.review.review.current and fits())
     assert [step.is_unfolded for step in steps[3:]] == [True, True]
     robot.click(desk.data.whole_step.heading)
@@ -109,6 +117,24 @@ def test_the_panel_fits_a_laptop_screen_and_can_be_read_in_both_themes(open_robo
         robot.wait(0.1)
         assert (cut_off(robot), faint(robot), unexplained(robot)) == ([], [], [])
         assert (area.width() < 420, robot.window.width(), robot.window.height()) == (True, 1366, 768)
+
+
+def test_teaching_brings_train_and_the_background_question_into_sight(open_robot, trained):
+    robot = open_robot(choices={})
+    desk, area = robot.desk, robot.panel.findChild(QScrollArea)
+    robot.viewer.add_image(cells().raw)
+    desk.bench.load_model(trained / "best.safetensors")
+    robot.segment(desk.segment.whole)
+    for step in (desk.annotate, desk.train):
+        step.fold_up()
+    robot.click(desk.review.teach)
+    robot.wait_until(lambda: desk.data.paint_layers)
+    assert desk.train.is_unfolded
+    desk.annotate.question.consider(lacks_background=True)
+    assert desk.annotate.question.isVisible()
+    robot.wait(0.1)
+    robot.wait_until(lambda: area.verticalScrollBar().maximum() == 0)
+    assert desk.train.is_unfolded and desk.annotate.is_unfolded
 
 
 def test_every_setting_has_a_field_which_the_wheel_does_not_change(open_robot):

@@ -33,6 +33,12 @@ class Steps(QObject):
         holder.installEventFilter(self)
         QTimer.singleShot(0, self._watch_controls)
 
+    def bring_forward(self, section: Section) -> None:
+        """Unfold `section`, and let the steps that were used before make room for it."""
+        section.unfold()
+        self._note_opening(section)
+        self._settle.start()
+
     def eventFilter(self, watched: Any, event: Any) -> bool:
         if event.type() in (QEvent.Type.LayoutRequest, QEvent.Type.Resize):
             self._settle.start()

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 
+from qtpy.QtCore import Signal
 from qtpy.QtWidgets import QVBoxLayout, QWidget
 
 from affseg.gui.controls.widgets import Button, Text, row, set_tone
@@ -12,6 +13,8 @@ _ADVICE = "Brush background, close to the objects and far from them, until this 
 
 class BackgroundQuestion(QWidget):
     """Shown while too little background is marked, unless the user has said that there is none."""
+
+    appeared = Signal()
 
     def __init__(self, brush: Callable[[], object]) -> None:
         super().__init__()
@@ -28,7 +31,10 @@ class BackgroundQuestion(QWidget):
         self.hide()
 
     def consider(self, *, lacks_background: bool) -> None:
+        was_hidden = self.isHidden()
         self.setVisible(lacks_background and not self.is_dropped)
+        if was_hidden and not self.isHidden():
+            self.appeared.emit()
 
     def advise(self) -> None:
         """The user has taken up the brush, so the answer is yes."""

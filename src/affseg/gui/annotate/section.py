@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Callable
+from typing import Any
 
 from qtpy.QtCore import QTimer
 from qtpy.QtWidgets import QWidget
@@ -34,6 +35,7 @@ class AnnotateSection(Section):
         self._context, self._data = context, data
         self._tool = BoxTool(context, guides)
         self._checked_edits = 0
+        self._selected: Any = None
         #: The Review step starts an annotation too, and then the brush should stay where it is.
         self._is_asked_for = False
         self.start = Button(
@@ -59,7 +61,7 @@ class AnnotateSection(Section):
             "You have painted every object on this plane. The rest of it becomes background.",
             self._complete_plane,
         )
-        for button in (self.accept, self.complete_box):
+        for button in (self.new_object, self.background, self.accept, self.complete_box):
             button.setCheckable(True)
         self._tools = column(
             row(self.new_object, self.background, self.accept), row(self.complete_box, self.complete_plane)
@@ -84,6 +86,9 @@ class AnnotateSection(Section):
         }.items():
             bind_until_closed(context, context.viewer, key, action)
         self._tool.released.connect(self._tool_released)
+        context.listen(context.viewer.layers.selection.events.active, self._watch_selected)
+        context.on_close(lambda: self._watch_tool_of(None))
+        self._watch_selected()
         context.happened.connect(self._follow)
         context.changed.connect(self._update)
         context.choices_changed.connect(self._check)
@@ -93,16 +98,38 @@ class AnnotateSection(Section):
         self._recheck.start()
         self._check()
 
+    def put_brush_down(self) -> None:
+        if any(layers.role_in_hand for layers in self._data.painted):
+            self._context.put_tools_down()
+
+    def _watch_selected(self, event: Any = None) -> None:
+        self._watch_tool_of(self._context.viewer.layers.selection.active)
+        self._show_brush()
+
+    def _watch_tool_of(self, layer: Any) -> None:
+        if self._selected is not None:
+            self._selected.events.mode.disconnect(self._show_brush)
+        if layer is not None:
+            layer.events.mode.connect(self._show_brush)
+        self._selected = layer
+
+    def _show_brush(self, event: Any = None) -> None:
+        role = layers.role_in_hand if (layers := self._data.paint_layers) else None
+        self.new_object.setChecked(role == "annotation")
+        self.background.setChecked(role == "background")
+
     def _new_object(self) -> None:
         if layers := self._data.paint_layers:
             self._tool.release()
             layers.new_object()
+        self._show_brush()
 
     def _brush_background(self) -> None:
         if layers := self._data.paint_layers:
             self._tool.release()
             layers.background()
             self.question.advise()
+        self._show_brush()
 
     def _start(self) -> None:
         self._data.settle()
@@ -256,6 +283,7 @@ class AnnotateSection(Section):
         context, is_annotating = self._context, self._data.paint_layers is not None
         self.start.setVisible(not is_annotating)
         self._tools.setVisible(is_annotating)
+        self._show_brush()
         self.question.yes.block(None if is_annotating else "Press 'Start annotating' first.")
         self.start.block(
             self._data.problem

@@ -41,6 +41,13 @@ class PaintLayers:
     def ids(self) -> Any:
         return self._layer("annotation", self.painting.ids, opacity=0.55)
 
+    @property
+    def role_in_hand(self) -> str | None:
+        """Which of "annotation" and "background" the next stroke would add to, if either."""
+        active = self._context.viewer.layers.selection.active
+        is_drawn_on = active in self._made.values() and active.mode in (*_DRAWING_TOOLS, "fill")
+        return self._role_of(active) if is_drawn_on else None
+
     def follow(self, anchor: Anchor) -> None:
         """Stay on the raw layer when it is moved or rescaled."""
         self._anchor, self.raw = anchor, anchor.layer
