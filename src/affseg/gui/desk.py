@@ -75,3 +75,4 @@ class Desk(QWidget):
             self.train.forget()
             self.live.forget()
             self.data.read_layers()
+            self.sharing.sharing.return_to_loaded()

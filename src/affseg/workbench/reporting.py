@@ -43,7 +43,6 @@ def _training_of(project: Project) -> Training:
 
 def _is_of_this_training(model: ModelInfo, kept: Path, project: Project, trained: Settings | None) -> bool:
     """Not if the model was loaded from elsewhere, or if training has been started over since."""
-    set_aside = project.folder / "earlier"
-    is_older = set_aside.exists() and kept.stat().st_mtime < set_aside.stat().st_mtime
+    is_older = any(kept.stat().st_mtime < aside.stat().st_mtime for aside in project.folder.glob("earlier/training*"))
     parts = ("network", "targets", "augment", "training")
     return bool(trained) and not is_older and all(getattr(trained, p) == getattr(model.settings, p) for p in parts)

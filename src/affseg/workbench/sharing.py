@@ -18,6 +18,7 @@ from affseg.store.project import LoadedRecord
 from affseg.workbench.events import ModelReady
 from affseg.workbench.importing import open_foreign
 from affseg.workbench.jobs import Ended
+from affseg.workbench.model_in_use import keep_spare_of_loaded, restore_loaded
 from affseg.workbench.results import THRESHOLD
 from affseg.workbench.run_options import RunOptions
 from affseg.workbench.starting_point import model_name
@@ -69,6 +70,16 @@ class Sharing:
         if (record := bench.project.manifest.loaded) and not (self._is_reload_due or bench.training_blocker):
             self.load(Loading(Path(record.foreign_path or bench.project.loaded_path)))
 
+    def return_to_loaded(self) -> None:
+        """Once the project's own network is set aside, the model that was last loaded is in use again."""
+        project = self._bench.project
+        restore_loaded(project)
+        # Another program's model that is still in use would only ask its questions again.
+        if (record := project.manifest.loaded) and not (record.foreign_path and self._bench.model.borrowed):
+            start = ", and Train starts from it" * (record.is_start and not self._bench.start)
+            news = f"Back to {record.name}, as it was loaded. Segment uses it{start}."
+            self.load(Loading(Path(record.foreign_path or project.loaded_path)), news)
+
     def export(self, out: Path) -> None:
         """The weights that Segment uses, with its watershed. The user has agreed to replace what is at `out`."""
         origin = self._bench.model.path
@@ -86,7 +97,7 @@ class Sharing:
 
         self._bench.start_job("export", work)
 
-    def load(self, loading: Loading) -> None:
+    def load(self, loading: Loading, news: str = "") -> None:
         """Ends in `ModelReady`; or in a question, and then the model in use stays."""
         project, device, path = self._bench.project, self._bench.device, loading.path.resolve()
         record = project.manifest.loaded if path == project.loaded_path else None
@@ -109,7 +120,7 @@ class Sharing:
                 watcher.check()
                 try:
                     self._keep(path, name, own)
-                    watcher.notice(f"Loaded {name}")
+                    watcher.notice(news or f"Loaded {name}")
                 except OSError as error:
                     watcher.notice(f"Loaded {name}, but it cannot be kept with the project. {explain(error)}")
                 watcher.report(Loaded(path, name, is_foreign=own is None))
@@ -138,6 +149,7 @@ class Sharing:
             own.save(project.loaded_path)
         project.update(loaded=LoadedRecord(name=name, foreign_path=None if own else str(path), is_start=bool(own)))
         recent.remember(project.folder)
+        keep_spare_of_loaded(project)
 
     def _follow(self, kind: str, event: Event) -> None:
         bench, model = self._bench, self._bench.model

@@ -31,7 +31,7 @@ from affseg.workbench.data import COPY_LIMIT, Data, open_data, record_data
 from affseg.workbench.events import EngineReady, ModelReady, PaintingOpened, Previewed
 from affseg.workbench.following import Followed, Follower
 from affseg.workbench.jobs import Ended, Jobs
-from affseg.workbench.model_in_use import ModelInUse
+from affseg.workbench.model_in_use import ModelInUse, keep_spare_of_loaded
 from affseg.workbench.ownership import WindowClaim, training_lock
 from affseg.workbench.preview import Preview, View
 from affseg.workbench.results import THRESHOLD, Results
@@ -237,6 +237,8 @@ class Workbench:
             # A number of steps must give the weights that the command line gives, which takes the same threads.
             if not has_steps:
                 tasks.leave_a_core()
+            # A packed project has no spare yet, and the choice of a start may have changed since loading.
+            keep_spare_of_loaded(self.project)
             request = TrainingRequest(*arguments, start=self.start, classes=self.classes)
             self.model.training = TrainingJob(self.project, request, control, watcher.report)
             watcher.report(ModelReady(self.model.training.run()))

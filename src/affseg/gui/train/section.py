@@ -191,7 +191,7 @@ class TrainSection(Section):
             return f"Train goes on with this project's own network, which then replaces {name}.{other_way}"
         start = starting_point(bench.project, bench.start)
         if start and start.path == bench.project.loaded_path:
-            return f"Train starts from {name}, and fine-tunes it on your labels."
+            return f"Train starts from {name}, and fine-tunes it. Project > Start training over returns to it."
         why = "Another program's model cannot be trained here. " * bench.model.is_foreign
         return f"{why}Train starts a new network from {start.name if start else 'nothing'}, which then replaces {name}."
 
