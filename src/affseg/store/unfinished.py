@@ -56,10 +56,10 @@ def notes_on_opening(path: Path, existing: Path) -> list[str]:
     """Refuse a path that is, or will be, unfinished work. `existing` is as much of it as is on the disk."""
     awaited = existing / path.relative_to(existing).parts[0] if existing != path else path
     is_awaited = awaited.name not in ("", "..") and is_marked(folder_for(awaited))
-    if any(map(is_marked, (existing, *existing.parents[:_DEEPEST]))) or (is_awaited and existing != path):
-        raise InputError(f"{path} is unfinished. {_ADVICE}")
     if existing != path and awaited.name not in ("", "..") and os.path.exists(old := replaced_at(awaited)):  # noqa: PTH110
         raise InputError(
             f"Saving {awaited} was cut short. Save it again, or give {old.name}, which is as it was before, that name."
         )
+    if any(map(is_marked, (existing, *existing.parents[:_DEEPEST]))) or (is_awaited and existing != path):
+        raise InputError(f"{path} is unfinished. {_ADVICE}")
     return [f"{path} is the earlier result: the one that is to replace it is unfinished."] * is_awaited
