@@ -119,3 +119,12 @@ def test_the_scores_are_those_of_the_step_that_made_the_objects(tmp_path, scored
 def test_labels_without_objects_still_get_a_report(tmp_path):
     table = tabulate(as_labels(np.zeros((5, 5), np.uint8)), {}, UNWATCHED)
     assert "0 objects were measured in pixels" in Page(Facts("t", table), tmp_path).text
+
+
+def test_only_the_projects_own_network_is_said_to_start_from_random_weights():
+    own = facts_of(training=Training([Pair(as_image(SQUARES), as_labels(SQUARES), None)], [], []))
+    tuned = replace(own, model=own.model.model_copy(update={"started_from": "0f"}), fine_tuned_from="lent.zip")
+    texts = [write_methods(facts) for facts in (own, tuned, facts_of(loaded_as="lent.zip"), facts_of())]
+    assert ["random weights" in text for text in texts] == [True, False, False, False]
+    assert ["loaded from the file lent.zip" in text for text in texts] == [False, True, True, False]
+    assert ["[state who trained it" in text for text in texts] == [False, True, True, True]

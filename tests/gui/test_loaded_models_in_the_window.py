@@ -9,16 +9,27 @@ from qtpy.QtWidgets import QFileDialog, QMessageBox
 from training.rig import same_tensors
 
 import affseg
+from affseg.analysis.measuring.tables import tabulate
 from affseg.gui.server_menu import GO_ON
 from affseg.network.model import load_model
-from affseg.store.project import Project
+from affseg.progress import UNWATCHED
+from affseg.store.project import LoadedRecord, Project
 from affseg.training.events import Started
+from affseg.workbench.reporting import report_on
 
 from helpers import cells
 
 
 def weights_of(path):
     return load_model(path, torch.device("cpu")).network.state_dict()
+
+
+def report(robot, path):
+    desk = robot.desk
+    robot.wait_until(lambda: desk.review.shown() and not desk.review.review.is_busy)
+    table = tabulate(desk.review.shown(), {}, UNWATCHED)
+    report_on(table, None, desk.bench.project, desk.bench.trained, path)
+    return path.read_text(encoding="utf-8")
 
 
 def load(robot, path, monkeypatch):
@@ -67,28 +78,21 @@ def test_a_loaded_model_is_kept_packed_and_fine_tuned(open_robot, trained, tmp_p
     robot.stop_training()
     assert desk.bench.current_model().info.started_from == on_server.info.started_from is not None
     assert (Project(folder).manifest.loaded, desk.train.outlook.text()) == (None, "")
+    assert "The model was loaded from the file lent.safetensors" in report(robot, tmp_path / "before.html")
+    robot.segment(desk.segment.whole)
+    assert "of a model that was loaded from the file lent.safetensors" in report(robot, tmp_path / "after.html")
 
+    robot.choose_from_menu("New")
+    robot.panel.open_project(folder)
+    desk = robot.desk
+    robot.wait_until(lambda: desk.bench.trained)
     robot.choose_from_menu("Start training over")
     robot.wait_until(
         lambda: "Back to lent.safetensors" in robot.panel.message.text() and desk.segment.whole.isEnabled()
     )
     assert same_tensors(desk.bench.current_model().network.state_dict(), lent_weights)
+    assert Project(folder).manifest.loaded == LoadedRecord(name="lent.safetensors", is_start=True)
     assert "starts from lent.safetensors" in desk.train.outlook.text()
-
-
-def test_starting_over_returns_to_the_loaded_model_after_reopening(open_robot, trained, tmp_path, monkeypatch):
-    robot = open_robot(folder := tmp_path / "mine", choices={})
-    load(robot, trained / "best.safetensors", monkeypatch)
-    robot.choose_from_menu("New")
-    affseg.train(folder, cells().raw, cells().labels, steps=1, device="cpu", settings={"validation.share": 0})
-    robot.panel.open_project(folder)
-    robot.wait_until(lambda: robot.desk.bench.trained)
-    robot.choose_from_menu("Start training over")
-    robot.choose_from_menu("New")
-    robot.panel.open_project(folder)
-    robot.wait_until(lambda: "starts from project/best.safetensors" in robot.desk.train.outlook.text())
-    robot.wait_until(robot.desk.segment.whole.isEnabled)
-    assert same_tensors(robot.desk.bench.current_model().network.state_dict(), weights_of(trained))
 
 
 def test_beside_the_projects_own_network_the_panel_says_what_train_will_do(open_robot, project, trained, monkeypatch):

@@ -1,5 +1,6 @@
 """Gathering what a report tells of. Importing this loads torch, so it is imported in the job's thread."""
 
+import contextlib
 from dataclasses import replace
 from pathlib import Path
 
@@ -10,13 +11,18 @@ from affseg.analysis.measuring.judging import Judgement
 from affseg.analysis.measuring.tables import Table
 from affseg.analysis.report.facts import Facts, Training
 from affseg.analysis.report.page import write_report
+from affseg.errors import InputError
 from affseg.inference.kept import MODEL
 from affseg.inference.predict import Predictor
-from affseg.network.model import ModelInfo, load_model
+from affseg.network.model import Model, ModelInfo, load_any_model, load_model
+from affseg.network.transfer import Start
 from affseg.settings.schema import Settings
 from affseg.store.curves import read_curves
 from affseg.store.project import Project
 from affseg.workbench.data import open_pair
+from affseg.workbench.model_in_use import spares_of_loaded
+
+_CPU = torch.device("cpu")
 
 
 def report_on(
@@ -27,11 +33,32 @@ def report_on(
     result = table.objects.segmentation if isinstance(table.objects, Corrected) else None
     # The copy that is kept with the result, since the project's model may have learned more since.
     if result and result.folder and result.source and (kept := result.folder / MODEL).is_file():
-        model = load_model(kept, torch.device("cpu")).info
-        facts = replace(facts, model=model, is_resampled=not isinstance(result.source(), Predictor))
-        if _is_of_this_training(model, kept, project, trained):
+        model, names = load_model(kept, _CPU), _names_of_loaded(project)
+        facts = replace(
+            facts,
+            model=model.info,
+            is_resampled=not isinstance(result.source(), Predictor),
+            loaded_as=names.get(_fingerprint(model)),
+            fine_tuned_from=names.get(model.info.started_from or ""),
+        )
+        if not facts.loaded_as and _is_of_this_training(model.info, kept, project, trained):
             facts = replace(facts, training=_training_of(project))
     write_report(facts, path)
+
+
+def _names_of_loaded(project: Project) -> dict[str, str]:
+    """Of every model of ours that has been loaded into the project, by its fingerprint."""
+    names: dict[str, str] = {}
+    for folder in (project.folder, *spares_of_loaded(project)):
+        # A damaged copy costs the report only that name.
+        with contextlib.suppress(InputError):
+            if (record := (holder := Project(folder)).manifest.loaded) and not record.foreign_path:
+                names.setdefault(_fingerprint(load_any_model(holder.loaded_path, _CPU)), record.name)
+    return names
+
+
+def _fingerprint(model: Model) -> str:
+    return Start("", model.network.state_dict()).fingerprint
 
 
 def _training_of(project: Project) -> Training:

@@ -44,6 +44,9 @@ class Facts:
     judgement: Judgement | None = None
     #: The network saw the image at the voxel size that it had learned on, and not at its own.
     is_resampled: bool = False
+    #: The name under which `model` was loaded from a file; or that of the loaded one that it was fine-tuned from.
+    loaded_as: str | None = None
+    fine_tuned_from: str | None = None
 
     @property
     def corrected(self) -> Corrected | None:

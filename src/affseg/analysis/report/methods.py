@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 
 from affseg.analysis.correcting.corrected import Corrected
 from affseg.analysis.correcting.journal import Verdict
-from affseg.analysis.report.facts import Facts, Training
+from affseg.analysis.report.facts import Facts
 from affseg.geometry import UNIT_SYMBOLS, format_shape
 from affseg.settings.schema import AugmentSettings, Settings
 
@@ -69,6 +69,7 @@ PAPERS = {
     ),
 }
 _OPTIMISERS = {"muon": "Muon (Jordan et al. 2024)", "adamw": "AdamW", "adam": "Adam", "radam": "RAdam", "sgd": "SGD"}
+_WHO_TRAINED_IT = "[state who trained it, and on what data]"
 _LOSSES = {"bce": "binary cross-entropy", "mse": "mean squared error"}
 _WARPS = {"rotation": "rotation", "zoom": "zoom", "elastic": "elastic deformation"}
 _AUGMENTATIONS = {
@@ -91,7 +92,7 @@ def write_methods(facts: Facts) -> str:
     sentences = [f"Objects were {work} with napari-affseg {version} in napari (napari contributors 2019)."]
     if corrected := facts.corrected:
         if facts.model:
-            sentences += [*_network(facts.model), *_training(facts.model, facts.training)]
+            sentences += [*_network(facts.model), *_training(facts.model, facts)]
             sentences += ["The image was resampled to the voxel size of the training data."] * facts.is_resampled
         else:
             sentences.append("Affinities (Turaga et al. 2010) came from [name and cite the model here].")
@@ -116,16 +117,17 @@ def _network(model: ModelInfo) -> Iterator[str]:
     )
 
 
-def _training(model: ModelInfo, training: Training | None) -> Iterator[str]:
-    settings, options = model.settings, model.settings.training
+def _training(model: ModelInfo, facts: Facts) -> Iterator[str]:
+    settings, options, training = model.settings, model.settings.training, facts.training
     data = " on simulated objects" if model.pretraining else ""
     if training and not model.pretraining:
         partly = "partly " * any(pair.sparse or pair.mask for pair in training.pairs)
         data = f" on {_count(sum(pair.raw.samples for pair in training.pairs), f'{partly}labelled image')}"
-    start = "random weights"
-    if model.started_from:
-        start = "the weights of an earlier model" + ", whose encoder was kept fixed" * options.freeze_encoder
-    yield f"It was trained{data} for {_count(model.step, 'step')}, starting from {start}."
+    course = f"trained{data} for {_count(model.step, 'step')}{_start(model, facts)}"
+    if facts.loaded_as:
+        yield f"The model was loaded from the file {facts.loaded_as}, and had been {course} {_WHO_TRAINED_IT}."
+    else:
+        yield f"It was {course}{f' {_WHO_TRAINED_IT}' * (training is None)}."
     yield (
         f"Each step used {_count(options.batch * options.accumulate, 'patch', 'patches')} of "
         f"{format_shape(options.patch)} {_elements(settings.ndim)}, a {_LOSSES[settings.targets.loss]} loss and the "
@@ -133,6 +135,17 @@ def _training(model: ModelInfo, training: Training | None) -> Iterator[str]:
     )
     if changes := _augmentations(settings.augment):
         yield f"Patches were augmented by random {_listing(changes)}."
+
+
+def _start(model: ModelInfo, facts: Facts) -> str:
+    if not model.started_from:
+        # Only of the project's own training is the beginning known.
+        return ", starting from random weights" * (facts.training is not None)
+    origin = "an earlier model"
+    if facts.fine_tuned_from:
+        origin = f"a model that was loaded from the file {facts.fine_tuned_from} {_WHO_TRAINED_IT}"
+    fixed = ", whose encoder was kept fixed" * model.settings.training.freeze_encoder
+    return f", starting from the weights of {origin}{fixed}"
 
 
 def _augmentations(augment: AugmentSettings) -> list[str]:
