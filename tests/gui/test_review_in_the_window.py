@@ -1,5 +1,6 @@
 import numpy as np
 import pandas as pd
+import tifffile
 from drawn import ball, drawn_result, same_objects
 from qtpy.QtCore import Qt
 from qtpy.QtTest import QTest
@@ -9,6 +10,7 @@ from scipy import ndimage
 import affseg
 from affseg.inference.kept import save_segmentation
 from affseg.training.events import LabelsRead
+from affseg.workbench.sharing import Loading
 
 from helpers import cells
 
@@ -179,3 +181,38 @@ def test_a_volume_is_corrected_across_planes_and_in_the_3d_view(open_robot):
     robot.click(filters.at_border)
     robot.click(filters.discard)
     np.testing.assert_array_equal(objects(robot), before)
+
+
+def test_neither_live_outlines_nor_a_folders_counts_pass_for_corrected_objects(
+    open_robot, trained, tmp_path, monkeypatch
+):
+    (folder := tmp_path / "wells").mkdir()
+    tifffile.imwrite(folder / "well.tif", cells().raw)
+    robot = open_robot(tmp_path / "mine", choices={})
+    robot.viewer.open(folder / "well.tif")
+    robot.desk.sharing.sharing.load(Loading(trained / "best.safetensors"))
+    robot.see_all()
+    robot.segment(robot.desk.segment.whole)
+    use(robot, "Delete", middles(objects(robot), 1))
+    robot.press("Escape")
+    assert not robot.viewer.layers["live outlines"].visible
+
+    monkeypatch.setattr(QFileDialog, "getExistingDirectory", lambda *_: str(folder))
+    robot.click(robot.desk.segment.folder)
+    robot.wait_until(lambda: "without your corrections of well.tif" in robot.desk.segment.batch.left_out.text())
+
+    robot.choose_from_menu("New")
+    robot.panel.open_project(tmp_path / "mine")
+    robot.wait_until(lambda: robot.desk.review.shown() and "live outlines" in robot.viewer.layers)
+    outlines, review = robot.viewer.layers["live outlines"], robot.desk.review
+    assert not outlines.visible
+    robot.click(review.undo)
+    robot.wait_until(lambda: outlines.visible)
+    robot.click(review.redo)
+    robot.viewer.add_labels(cells().labels.copy())
+    use(robot, "Merge")
+    assert not outlines.visible
+    robot.train_until(lambda: robot.desk.bench.trained)
+    assert outlines.visible
+    robot.stop_training()
+    assert not outlines.visible

@@ -111,6 +111,10 @@ def test_a_huge_image_is_outlined_in_a_box_and_its_segmentation_can_be_cancelled
     robot.wait_until(lambda: desk.bench.previewed.image.shape == huge.shape and len(layers["boxes"].data) == 4)
     assert max(layers["live outlines"].data.shape) < 1000
     np.testing.assert_array_equal(layers["boxes"].data[0, 0], layers["live outlines"].translate)
+    assert "white box" in desk.live.note.text()
+    robot.look_at((4000, 4000), 200)
+    robot.wait_for_outlines()
+    assert not desk.live.note.isVisible()
 
     robot.click(desk.segment.whole)
     robot.wait_until(lambda: desk.segment.progress.maximum() > 1)

@@ -43,7 +43,7 @@ class Desk(QWidget):
         self.sharing = SharingMenu(context)
         self.affinities = AffinitiesFold(context, self.data, self.sharing.sharing, self.segment.large.options)
         self.segment.add(self.affinities)
-        self.review = ReviewSection(context, self.segment.objects)
+        self.review = ReviewSection(context, self.segment.objects, self.live)
         self.measure = MeasureRow(context, self.review.review)
         self.doubt = DoubtFold(context, self.review, guides)
         self.object_classes = ObjectClassesFold(context, self.review, self.measure.measurer)

@@ -28,6 +28,8 @@ _SETTLE_SECONDS = 0.06
 _SHORTEST_REST = 0.7
 #: An untrained network outlines only noise, which is also slow to segment.
 _HEAD_START_SECONDS = 2.0
+#: While no training waits for it, a 2D network outlines all of a view with up to this many pixels: a camera's picture.
+_MOST_AT_LEISURE = 1_500_000
 
 
 @dataclass(frozen=True)
@@ -90,14 +92,18 @@ class Preview:
         from affseg.inference.view import with_stable_ids
 
         seen_view = seen_version = None
+        was_cut_short = False
         step, watcher = 0, watcher.without_repeats()
         while True:
             watcher.check()
             view, version, shown, threshold = self.view, self._version(), self._shown, self.threshold
+            # What was left out for the sake of training is made up for when that stops or pauses.
+            has_news = version != seen_version or (was_cut_short and not self.turn)
             if shown and threshold is not None and threshold != shown.settings.segment.threshold:
                 fresh = shown.with_threshold(threshold)
-            elif view and self._is_due(view != seen_view, version != seen_version) and (model := self._model()):
-                fresh = self._segment(view, model, watcher)
+            elif view and self._is_due(view != seen_view, has_news) and (model := self._model()):
+                fresh = self._segment(view, model, turn := self.turn, watcher)
+                was_cut_short = turn is not None and fresh.box != view.box
                 if view == seen_view != self.view:
                     # Drawing a refresh of the place that the user has just left would only delay the new one.
                     continue
@@ -116,15 +122,18 @@ class Preview:
             return True
         return has_moved and self._shown is not None and allowance.covers_move(now)
 
-    def _segment(self, view: View, model: LoadedModel, watcher: Watcher) -> Segmentation:
+    def _segment(self, view: View, model: LoadedModel, turn: threading.Event | None, watcher: Watcher) -> Segmentation:
         from affseg.inference.view import segment_box
         from affseg.network.model import Model
 
         # A 3D network reads some twenty planes to predict one.
         side = 640 if model.settings.ndim == 2 else 256
         is_accelerated = isinstance(model, Model) and model.device.type != "cpu"
-        view = view.bounded(side * (1 + is_accelerated), planes=8)
-        turn, start = self.turn, time.monotonic()
+        side *= 1 + is_accelerated
+        most = side**2 if turn or model.settings.ndim != 2 else max(side**2, _MOST_AT_LEISURE)
+        if view.box.size > most or view.box.shape[:-2] not in ((), (1,)):
+            view = view.bounded(side, planes=8)
+        start = time.monotonic()
         try:
             if turn:
                 turn.clear()

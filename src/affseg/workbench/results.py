@@ -4,19 +4,23 @@ from __future__ import annotations
 
 import contextlib
 import os
+from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from affseg.analysis.correcting.corrected import Corrected
+from affseg.analysis.correcting.corrections import Corrections
 from affseg.errors import InputError
 from affseg.inference.kept import open_segmentation
 from affseg.progress import Event, Watcher
 from affseg.store.image import Image, Labels, Source
+from affseg.store.project import CORRECTIONS, Project
 from affseg.store.saving import check_output, save
 from affseg.workbench.events import Segmented
 from affseg.workbench.jobs import Ended
 from affseg.workbench.preview import View
 from affseg.workbench.run_options import RunOptions
-from affseg.workbench.stored_results import Shelf, read_shelf, results_in, shelf_of
+from affseg.workbench.stored_results import Shelf, has_corrections, read_shelf, results_in, shelf_of
 
 if TYPE_CHECKING:
     from affseg.inference.models import AnyModel
@@ -27,6 +31,13 @@ THRESHOLD = "segment.threshold"
 _USUAL = RunOptions()
 #: The jobs that decide what the objects are.
 _SHAPING = ("segment", "table", "corrections")
+
+
+@dataclass(frozen=True)
+class CorrectionsLeftOut(Event):
+    """Follows a `FolderSegmented`: these images of its folder have corrections, which its files know nothing of."""
+
+    names: tuple[str, ...]
 
 
 class Results:
@@ -82,6 +93,8 @@ class Results:
 
         def work(tasks: Tasks, watcher: Watcher) -> None:
             tasks.segment_folder(self._model(), folder, reading, options, watcher)
+            if names := _corrected_images_in(folder, self._bench.project):
+                watcher.report(CorrectionsLeftOut(names))
 
         self._bench.start_job("folder", work)
 
@@ -176,3 +189,23 @@ class Results:
         if self._destination and is_complete:
             path, self._destination = self._destination, None
             self.save(path, overwrite=False)
+
+
+def is_corrected(objects: Corrected) -> bool:
+    """Not once every correction has been undone or discarded."""
+    return bool(objects.verdicts or objects.filtered)
+
+
+def _corrected_images_in(folder: Path, project: Project) -> tuple[str, ...]:
+    """The names of those whose latest result has corrections. Pictures that were opened as one stack have one name."""
+    names = set()
+    latest = (result for shelf in project.results.glob("*") for result in results_in(shelf)[:1])
+    for kept in filter(has_corrections, latest):
+        # A result whose image has gone, or had no file, is not of this folder.
+        with contextlib.suppress(InputError):
+            result = open_segmentation(kept)
+            path = Path(result.image.source.path or "")
+            is_inside = any(place.resolve() == folder.resolve() for place in (path, *path.parents))
+            if is_inside and is_corrected(Corrections(result, kept / CORRECTIONS).current):
+                names.add(path.name)
+    return tuple(sorted(names))

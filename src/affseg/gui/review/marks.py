@@ -8,7 +8,6 @@ from napari.utils.colormaps import DirectLabelColormap
 from affseg.analysis.correcting.corrected import Corrected
 from affseg.geometry import Box, Shape
 from affseg.gui.context import Context
-from affseg.gui.viewer import live_view
 from affseg.gui.viewer.outputs import OBJECTS
 
 OUTLINES, POINTS = "in question", "clicks"
@@ -27,7 +26,6 @@ class ReviewMarks:
         self._context = context
         self._outlined: tuple[Corrected, int, Sequence[_Part], Box] | None = None
         self._drawn: Box | None = None
-        self._live_was: bool | None = None
         self._opacity_was: float | None = None
         context.view_changed.connect(self._draw)
 
@@ -68,11 +66,9 @@ class ReviewMarks:
         if (layer := self._context.outputs.get(POINTS)) is not None and len(layer.data):
             layer.data = np.empty((0, layer.ndim))
 
-    def make_way(self, *, for_work: bool, for_question: bool) -> None:
-        """Hide the live outlines, which know of no correction; and fade the objects, so that the image shows."""
+    def make_way(self, *, for_question: bool) -> None:
+        """Fade the objects, so that the image shows."""
         outputs = self._context.outputs
-        if (live := outputs.get(live_view.OUTLINES)) is not None and for_work != (self._live_was is not None):
-            live.visible, self._live_was = (False, live.visible) if for_work else (self._live_was, None)
         if (objects := outputs.get(OBJECTS)) is not None and for_question != (self._opacity_was is not None):
             faded = min(objects.opacity, _FADED)
             objects.opacity, self._opacity_was = (faded, objects.opacity) if for_question else (self._opacity_was, None)

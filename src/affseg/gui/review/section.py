@@ -16,10 +16,12 @@ from affseg.gui.review.marks import ReviewMarks
 from affseg.gui.review.tools import ReviewTools
 from affseg.gui.segment.objects_layer import ObjectsLayer
 from affseg.gui.viewer.keys import bind_until_closed
+from affseg.gui.viewer.live_view import LiveView
 from affseg.gui.viewer.outputs import set_visible
 from affseg.progress import Progress
 from affseg.workbench.events import Segmented
 from affseg.workbench.jobs import Ended
+from affseg.workbench.results import is_corrected
 from affseg.workbench.review import CORRECTING, Edited, Review, Taught
 from affseg.workbench.review_questions import RANKING, Asked, Questions
 
@@ -35,9 +37,9 @@ _VIEW_WIDTHS = (96, 512)
 
 
 class ReviewSection(Section):
-    def __init__(self, context: Context, objects: ObjectsLayer) -> None:
+    def __init__(self, context: Context, objects: ObjectsLayer, live: LiveView) -> None:
         super().__init__()
-        self._context, self._objects = context, objects
+        self._context, self._objects, self._live = context, objects, live
         self.review = review = Review(context.bench)
         self.questions = Questions(context.bench, review)
         self._marks = ReviewMarks(context)
@@ -208,7 +210,11 @@ class ReviewSection(Section):
         asked = self.questions.asked
         proposal = asked.proposal if asked else None
         is_asking = bool(proposal or self.questions.is_looking)
-        self._marks.make_way(for_work=is_asking or bool(self.tools.tool), for_question=is_asking)
+        self._marks.make_way(for_question=is_asking)
+        # While corrections are being opened it is not known whether there are any, and the outlines would flash.
+        if now or not self.review.is_busy:
+            work = proposal or self.tools.tool or self.questions.is_looking
+            self._live.make_way(for_work=work, for_corrections=bool(now and is_corrected(now)))
         for button in (self.yes, self.no):
             button.block(reason or (None if proposal else "Press 'Next doubt' first."))
         # The last question stays until the next is there, so that no button moves from under the mouse.

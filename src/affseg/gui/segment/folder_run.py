@@ -10,7 +10,9 @@ from affseg.gui.context import Context
 from affseg.gui.controls.dialogs import folder_of
 from affseg.gui.controls.widgets import Button, Fold, Text, counted, row, set_tone, set_tooltip
 from affseg.store.image import Source
+from affseg.store.paths import listing
 from affseg.workbench.events import FolderSegmented
+from affseg.workbench.results import CorrectionsLeftOut
 from affseg.workbench.run_options import RunOptions
 
 
@@ -21,7 +23,8 @@ class FolderRun(QWidget):
         super().__init__()
         self._context = context
         self._place = self._counts = Path()
-        self.summary = Text()
+        self.summary, self.left_out = Text(), Text()
+        set_tone(self.left_out, "warning")
         self.counts = Button(
             "Open the counts", "Open the spreadsheet with a row for each image.", lambda: self._open(self._counts)
         )
@@ -39,7 +42,7 @@ class FolderRun(QWidget):
         layout = QVBoxLayout(self)
         layout.setContentsMargins(0, 0, 0, 0)
         layout.setSpacing(3)
-        for part in (self.summary, row(self.counts, self.place), self.failures):
+        for part in (self.summary, self.left_out, row(self.counts, self.place), self.failures):
             layout.addWidget(part)
         self.hide()
         context.happened.connect(self._follow)
@@ -57,8 +60,14 @@ class FolderRun(QWidget):
         return True
 
     def _follow(self, kind: str, event: object) -> None:
+        if isinstance(event, CorrectionsLeftOut):
+            self.left_out.say(
+                f"⚠ These files and counts are the model's own, without your corrections of {listing(event.names, 3)}. "
+                "'Save...' writes the corrected objects, and 'Measure' counts them."
+            )
         if not isinstance(event, FolderSegmented):
             return
+        self.left_out.say("")
         self._place, self._counts = event.place, event.tables[-1] if event.tables else event.place
         objects = counted(sum(output.count for output in event.written), "object")
         self.summary.say(f"{objects} in {counted(len(event.written), 'image')}, saved in {event.place}")

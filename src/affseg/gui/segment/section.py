@@ -87,7 +87,7 @@ class SegmentSection(Section):
         slider = row(QLabel("merge more"), self.slider, QLabel("split more"))
         buttons, folds = row(self.view, self.whole, self.folder), side_by_side(QWidget(), self.fold, self.large)
         news = self._running, self.note, self.batch, self._outputs, self._kept
-        self.fill("Segment", row(live.mode), slider, buttons, *news, folds)
+        self.fill("Segment", row(live.mode), live.note, slider, buttons, *news, folds)
         self.slider.valueChanged.connect(lambda value: context.choose(context.bench.choices | {THRESHOLD: value / 100}))
         self.stored.currentIndexChanged.connect(self._reopen)
         context.happened.connect(self._follow)

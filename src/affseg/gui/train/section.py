@@ -103,6 +103,7 @@ class TrainSection(Section):
                 # Over the place where the user paints, a snapshot would hide the image.
                 self.snapshots.prepare(visible=not self._data.paint_layers)
                 self._live.prepare()
+                self._live.come_forward()
                 self.status.say("starting...")
 
     def _pause_or_resume(self) -> None:

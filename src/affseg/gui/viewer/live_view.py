@@ -5,16 +5,16 @@ from __future__ import annotations
 import colorsys
 import contextlib
 import warnings
-from typing import TYPE_CHECKING, cast
+from typing import TYPE_CHECKING, Any, cast
 
 from napari.utils.colormaps import CyclicLabelColormap
 
 from affseg.geometry import Box
 from affseg.gui.context import Context
-from affseg.gui.controls.widgets import Choice
+from affseg.gui.controls.widgets import Choice, Text
 from affseg.gui.viewer.arrays import as_colours
 from affseg.gui.viewer.guides import Guides
-from affseg.gui.viewer.outputs import OBJECTS
+from affseg.gui.viewer.outputs import OBJECTS, set_visible
 from affseg.store.image import Image
 from affseg.training.events import LabelsRead
 from affseg.workbench.events import Previewed
@@ -27,18 +27,40 @@ OUTLINES, AFFINITIES = "live outlines", "live affinities"
 _BRIGHT = [(*colorsys.hsv_to_rgb(0.382 * n % 1, 0.75, 1), 1) for n in range(21)]
 _OUTLINE_STYLE = {"colormap": CyclicLabelColormap(colors=[(0, 0, 0, 0), *_BRIGHT])}
 _AFFINITY_STYLE = {"rgb": True, "contrast_limits": (0, 255), "opacity": 0.6, "visible": False}
+#: In the metadata of outlines that are making way for the review: whether they are to be seen afterwards.
+_AFTERWARDS = "affseg.visible_afterwards"
+_IN_THE_BOX, _MAKING_WAY = (
+    "Outlined only in the white box. Zoom in, or move.",
+    "The live outlines are hidden for the review.",
+)
+
+
+def set_visible_when_due(layer: Any, visible: bool) -> None:
+    """At once, unless it is the live outlines and they are making way."""
+    if _AFTERWARDS in layer.metadata:
+        layer.metadata[_AFTERWARDS] = visible
+    set_visible(layer, visible and _AFTERWARDS not in layer.metadata)
 
 
 class LiveView:
     def __init__(self, context: Context, guides: Guides) -> None:
         self._context, self._guides = context, guides
         self.mode = Choice(
-            "What is drawn over your view, and redrawn as you move and as the network learns.",
+            "What is drawn over your view, and redrawn as you move and as the network learns. "
+            "The outlines are hidden over corrected objects, unless training is running.",
             {"live outlines": (OUTLINES,), "live outlines and affinities": (OUTLINES, AFFINITIES), "no live view": ()},
         )
+        self.note = Text()
+        #: The part of the view that is outlined, with its sample; none if all of it is.
+        self._reach: list[tuple[int, Box]] = []
+        #: The doubt or tool that the review has in hand, and the one that it had when Train was pressed.
+        self._work: object = None
+        self._interrupted: object = None
+        self._is_corrected = False
         self.mode.currentIndexChanged.connect(self._mode_changed)
         context.happened.connect(self._follow)
         context.stage.turned.connect(self._show_held_back)
+        context.stage.turned.connect(lambda: self._show_reach([]))
         #: The layer of outlines that has been given its style.
         self._styled: object = None
         self._held_back: list[tuple[Image, int, Box]] = []
@@ -54,18 +76,62 @@ class LiveView:
             self._guides.draw(reserve=True)
             self._style_if_new()
 
+    def make_way(self, *, for_work: object, for_corrections: bool) -> None:
+        """The outlines know of no correction. `for_work` is the doubt or tool in hand, if there is one."""
+        if for_work is not self._interrupted or not self._context.bench.is_training:
+            self._interrupted = None
+        self._work, self._is_corrected = for_work, for_corrections
+        self._show_or_hide()
+
+    def come_forward(self) -> None:
+        """Training has started. Show the outlines, until the review takes up another doubt or tool."""
+        self._interrupted = self._work
+        self._show_or_hide()
+        if (layer := self._context.outputs.get(OUTLINES)) is not None and not self._context.stage.is_elsewhere(layer):
+            set_visible(layer, OUTLINES in self.mode.value)
+
     def forget(self) -> None:
         self._context.outputs.remove(OUTLINES, AFFINITIES)
         self._held_back = []
-        for kind in ("held back", "preview"):
-            self._guides.set(kind, [])
+        self._guides.set("held back", [])
+        self._show_reach([])
+
+    def _show_or_hide(self) -> None:
+        """Only when the reason comes or goes, so that the user may overrule it in the list of layers."""
+        context, layer = self._context, self._context.outputs.get(OUTLINES)
+        if layer is None or context.stage.is_elsewhere(layer):
+            return
+        is_at_work = bool(self._work) and self._work is not self._interrupted
+        is_in_the_way = is_at_work or (self._is_corrected and not context.bench.is_training)
+        if is_in_the_way == (_AFTERWARDS in layer.metadata):
+            return
+        if is_in_the_way:
+            layer.metadata[_AFTERWARDS] = layer.visible
+            set_visible(layer, False)
+        else:
+            was_visible = layer.metadata.pop(_AFTERWARDS)
+            set_visible(layer, (was_visible or layer.visible) and OUTLINES in self.mode.value)
+        self._show_reach(self._reach)
+
+    def _show_reach(self, reach: list[tuple[int, Box]]) -> None:
+        self._reach, layer = reach, self._context.outputs.get(OUTLINES)
+        is_making_way = layer is not None and _AFTERWARDS in layer.metadata and not layer.visible
+        self._guides.set("preview", [] if is_making_way else reach)
+        if not is_making_way:
+            is_boxed = any(box.shape[:-2] in ((), (1,)) for _, box in reach)
+            self.note.say(_IN_THE_BOX * is_boxed)
+        elif self.note.text():
+            # The line stays, or the review's buttons would move from under the mouse.
+            self.note.say(_MAKING_WAY)
 
     def _mode_changed(self) -> None:
         self._context.wants_preview = bool(self.mode.value)
         self.prepare()
         for role in (OUTLINES, AFFINITIES):
             self._context.outputs.set_visible(role, role in self.mode.value)
-        self._guides.set("preview", [])
+        if (layer := self._context.outputs.get(OUTLINES)) is not None and _AFTERWARDS in layer.metadata:
+            layer.metadata[_AFTERWARDS] = layer.visible
+        self._show_reach([])
         self._redraw()
 
     def _style_if_new(self) -> None:
@@ -115,7 +181,8 @@ class LiveView:
         context.outputs.show(OUTLINES, "labels", objects, transforms, **_OUTLINE_STYLE).editable = False
         self._style_if_new()
         is_partial = view is not None and shown.box.size < view.box.size
-        self._guides.set("preview", [(shown.sample or 0, shown.box)] if is_partial else [])
+        self._show_or_hide()
+        self._show_reach([(shown.sample or 0, shown.box)] if is_partial else [])
 
 
 def _mute_contour_warning(context: Context) -> None:
