@@ -6,6 +6,7 @@ from pathlib import Path
 import h5py
 import numpy as np
 import pandas as pd
+import pytest
 import tifffile
 from qtpy.QtGui import QDesktopServices
 from qtpy.QtWidgets import QFileDialog
@@ -14,7 +15,7 @@ from skimage.measure import regionprops
 import affseg
 from affseg.training.events import LabelsRead
 
-from helpers import cells, flat_nuclei
+from helpers import cells, flat_nuclei, nuclei
 
 
 def write_pictures(folder, pictures):
@@ -119,3 +120,38 @@ def test_an_array_in_a_file_that_has_moved_is_found_by_its_file(open_robot, tmp_
     robot.click(robot.panel.locate)
     assert robot.desk.bench.project.folder == moved
     np.testing.assert_array_equal(robot.desk.bench.data.training[0].raw.read()[0], cells().raw)
+
+
+def test_the_view_fits_an_image_that_is_opened_or_picked_unless_it_is_of_the_same_size(open_robot, tmp_path):
+    folder = write_pictures(tmp_path / "plate", [cells().raw, cells(1).raw[:60, :40], cells(2).raw[:60, :40]])
+    robot = open_robot()
+    data, camera = robot.desk.data, robot.viewer.scene.camera
+    robot.viewer.add_image(nuclei().raw)
+    for number in (1, 2, 3):
+        data.opener.open([folder / f"well {number}.tif"])
+    assert camera.center[-2:] == (29.5, 19.5)
+    assert camera.zoom == pytest.approx(0.95 * min(np.divide(robot.viewer.canvas.size, (60, 40))))
+    camera.center = (10, 10)
+    robot.pick(data.raw, "well 2")
+    data.settle()
+    assert camera.center[-2:] == (10, 10)
+    robot.pick(data.raw, "well 1")
+    assert camera.center[-2:] == (95.5, 95.5)
+
+
+def test_a_typed_voxel_size_keeps_its_unit_and_the_plane_in_view(open_robot, tmp_path):
+    tifffile.imwrite(tmp_path / "em.tif", nuclei().raw)
+    robot = open_robot()
+    data, viewer = robot.desk.data, robot.viewer
+    data.opener.open([tmp_path / "em.tif"])
+    viewer.dims.set_point(0, 7)
+    robot.type(data.voxel_size, "30, 6, 6 miles")
+    assert "cannot be 'miles'" in robot.panel.message.text()
+    robot.type(data.voxel_size, "1, 1, 1um")
+    assert robot.desk.context.anchor.image.unit == "micrometer"
+    robot.type(data.voxel_size, "30, 6, 6 nm")
+    assert viewer.dims.point[0] == pytest.approx(7 * 30)
+    assert viewer.scene.camera.center[-2:] == pytest.approx((6 * 39.5, 6 * 39.5))
+    robot.start_annotating()
+    image = affseg.open_labels(robot.desk.bench.paintings[0].folder / "labels")
+    assert (image.voxel_size, image.unit) == ((30, 6, 6), "nanometer")

@@ -134,7 +134,7 @@ def test_teaching_brings_train_and_the_background_question_into_sight(open_robot
     assert desk.annotate.question.isVisible()
     robot.wait(0.1)
     robot.wait_until(lambda: area.verticalScrollBar().maximum() == 0)
-    assert desk.train.is_unfolded and desk.annotate.is_unfolded
+    assert (desk.annotate.is_unfolded, desk.train.is_unfolded) == (True, True)
 
 
 def test_every_setting_has_a_field_which_the_wheel_does_not_change(open_robot):

@@ -88,3 +88,24 @@ def test_an_annotated_image_that_is_deleted_and_opened_again_has_its_annotation(
     robot.wait(0.2)
     assert names(robot) == ["raw", "background", "annotation"]
     assert len(robot.desk.bench.data.training) == 1
+
+
+def test_a_new_project_gets_nothing_of_the_old_one_and_deletes_nothing_unsaved(open_robot, tmp_path):
+    robot = open_robot()
+    layers = robot.viewer.layers
+    robot.desk.data.opener.open([write_zarr(tmp_path / "old.zarr", cells().raw)])
+    robot.viewer.add_image(cells(1).raw, name="unsaved")
+    robot.viewer.add_labels(cells().labels.copy(), name="drawn")
+    robot.desk.data.settle()
+    robot.choose_from_menu("New")
+    data = robot.desk.data
+    assert (names(robot), data.raw.value, data.labels.value) == (["unsaved", "drawn"], None, None)
+
+    data.opener.open([write_zarr(tmp_path / "next.zarr", cells(2).raw)])
+    assert [layer.name for layer in layers if layer.visible] == [data.raw.currentText()] == ["next"]
+    assert not robot.desk.bench.data.training
+
+    robot.pick(data.raw, "unsaved")
+    robot.pick(data.labels, "drawn")
+    data.settle()
+    assert [layer.name for layer in layers if layer.visible] == ["unsaved", "drawn"]

@@ -13,6 +13,7 @@ from superqt import QElidingLabel
 from affseg.errors import UserError, explain
 from affseg.gui.context import MenuEntry, MenuGroup
 from affseg.gui.controls.widgets import Button, Text, row, set_tone, set_tooltip
+from affseg.gui.data.former_layers import leave_behind
 from affseg.gui.desk import Desk
 from affseg.gui.viewer.graphics import guard_removals
 from affseg.gui.viewer.layers import image_name
@@ -177,11 +178,15 @@ class Panel(QWidget):
         old.dismiss()
         old.context.outputs.clear()
         bench.device = old.bench.device
-        if bench.data.training:
+        if folder is None:
+            leave_behind(self._viewer)
+        elif bench.data.training:
             old.data.opened.remove()
         self._missing = None
         self.locate.hide()
         self._show(bench)
+        if folder is None and self._viewer.layers:
+            self._say("The layers that are left are hidden. To use one again, choose it under Data.", False)
 
     def _show(self, bench: Workbench) -> None:
         try:

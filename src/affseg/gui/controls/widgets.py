@@ -137,13 +137,13 @@ class Choice(QComboBox, _Blockable):
     def value(self, value: Any) -> None:
         self.setCurrentIndex(self._values.index(value) if value in self._values else 0)
 
-    def offer(self, options: dict[str, Any]) -> None:
-        """Replace the options without a signal. The chosen one stays chosen, if it is still there."""
+    def offer(self, options: dict[str, Any], otherwise: Any = None) -> None:
+        """Replace the options without a signal. If the chosen one is gone, `otherwise` is chosen, or the first."""
         chosen, blocked = self.value, self.blockSignals(True)
         self._values = list(options.values())
         self.clear()
         self.addItems(list(options))
-        self.value = chosen
+        self.value = chosen if chosen in self._values else otherwise
         self.blockSignals(blocked)
 
 

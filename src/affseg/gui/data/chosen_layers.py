@@ -2,12 +2,14 @@
 
 from typing import Any
 
+import numpy as np
 from napari.layers import Image as ImageLayer
 from napari.layers import Labels as LabelsLayer
 from qtpy.QtCore import QObject, Signal
 
 from affseg.gui.context import Context
 from affseg.gui.controls.widgets import Choice
+from affseg.gui.data.former_layers import is_left_behind, take_back
 from affseg.gui.data.painted_images import PaintedImages
 from affseg.gui.viewer.arrays import ReadOnly
 from affseg.gui.viewer.outputs import is_output
@@ -54,14 +56,14 @@ class ChosenLayers(QObject):
         for layer in labels.values():
             if isinstance(layer.data, ReadOnly):
                 layer.editable = False
-        self.raw.offer(images)
+        self._offer_raws(images)
         is_painted = self._painted.of(self.raw.value) is not None
         self.mask.offer({"(none)": None} | labels)
         self.mask.block("The known background is the layer 'background'." if is_painted else None)
         self.labels.offer({"(painted in this project)": None} if is_painted else {"(none yet)": None} | labels)
         self.labels.block("This image's labels are the layer 'annotation'." if is_painted else None)
         if not is_painted and (self.labels.value is None or self.raw.value is not self._last_raw):
-            self._suggest_labels(list(labels.values()))
+            self._suggest_labels([layer for layer in labels.values() if not is_left_behind(layer)])
         self._last_raw = self.raw.value
         is_image_added = event is not None and event.type == "inserted" and event.value in images.values()
         if is_image_added and before[0] is not None and before[1] is not None:
@@ -99,6 +101,8 @@ class ChosenLayers(QObject):
     def take_into_use(self) -> None:
         """Show the chosen image with its own labels only, and from now on tell of edits to the chosen layers."""
         self._watch(self.layers)
+        for layer in self.layers:
+            take_back(layer)
         if (raw := self.raw.value) is not None:
             for labels, owner in (self._owners | {self.labels.value: raw}).items():
                 if labels is not None:
@@ -107,6 +111,12 @@ class ChosenLayers(QObject):
 
     def _values(self) -> list[Any]:
         return [self.raw.value, self.labels.value, self.mask.value]
+
+    def _offer_raws(self, images: dict[str, Any]) -> None:
+        raw = self.raw.value
+        if raw not in images.values():
+            raw = next((layer for layer in images.values() if not is_left_behind(layer)), None)
+        self.raw.offer({"(none yet)": None} | images if images and raw is None else images, raw)
 
     def _suggest_labels(self, layers: list[Any]) -> None:
         """Never pair an image with labels that are known to be another's."""
@@ -120,6 +130,8 @@ class ChosenLayers(QObject):
     def _raw_picked(self) -> None:
         if self.raw.value is self._last_raw:
             self._context.stage.uncover()
+        elif self.raw.value is not None and not _in_same_place(self.raw.value, self._last_raw):
+            self._context.stage.fit_view(self.raw.value)
         self.offer()
 
     def _watch(self, layers: list[Any]) -> None:
@@ -133,6 +145,10 @@ class ChosenLayers(QObject):
         if event.type == "paint":
             self._context.message.emit(_UNSAVED, False)
         self.changed.emit()
+
+
+def _in_same_place(layer: Any, other: Any) -> bool:
+    return other is not None and np.array_equal(layer.extent.world, other.extent.world)
 
 
 def _edit_events(layers: list[Any]) -> list[Any]:

@@ -10,7 +10,8 @@ from napari.layers import Image as ImageLayer
 from affseg.errors import InputError
 from affseg.gui.controls.widgets import Line
 from affseg.gui.viewer.anchor import Anchor
-from affseg.gui.viewer.layers import image_of
+from affseg.gui.viewer.layers import image_of, layer_axes
+from affseg.store.axes import unit_of
 from affseg.store.image import Image
 
 _Number = TypeVar("_Number", int, float)
@@ -21,7 +22,7 @@ class ImageFields:
 
     def __init__(self) -> None:
         self.axes = Line("One letter for each axis, such as czyx: c for channels, s or t for separate pictures.")
-        self.voxel_size = Line("One number for each of (z,) y and x. The layers are rescaled to it.")
+        self.voxel_size = Line("A number for each of (z,) y and x, and the unit: 30, 6, 6 nm. It rescales the layers.")
         self.channels = Line("The channels to learn from, counted from 0, such as: 0, 2")
         self._layer: Any = None
         self._typed: weakref.WeakKeyDictionary[Any, tuple[str, str]] = weakref.WeakKeyDictionary()
@@ -44,7 +45,13 @@ class ImageFields:
 
     def read(self, layer: Any) -> Image:
         axes, channels = self.texts
-        return image_of(layer, axes or None, tuple(_numbers(channels, int, "channels")) or None)
+        image = image_of(layer, axes or None, tuple(_numbers(channels, int, "channels")) or None)
+        across = layer_axes(layer, image).index("x")
+        unit = unit_of(layer.units[across])
+        # A unit that was typed holds even where the numbers are the file's own.
+        if unit and unit != image.unit and image.voxel_size[-1] == abs(layer.scale[across]):
+            return Image(image.stored, image.source.model_copy(update={"unit": unit}))
+        return image
 
     def describe(self, image: Image) -> None:
         """Show what is in force where nothing is typed."""
@@ -53,7 +60,8 @@ class ImageFields:
 
     def rescale(self, anchor: Anchor, layers: Iterable[Any]) -> None:
         """Stretch `layers` alike, so that the anchor's has the typed voxel size."""
-        sizes = tuple(_numbers(self.voxel_size.text(), float, "voxel size"))
+        numbers, unit = _split_off_unit(self.voxel_size.text())
+        sizes = tuple(_numbers(numbers, float, "voxel size"))
         source = anchor.image.source.model_copy(update={"voxel_size": sizes, "axes": anchor.image.axes})
         wanted, axes = Image(anchor.image.stored, source), anchor.axes
         factors = {
@@ -62,9 +70,20 @@ class ImageFields:
         }
         for layer in layers:
             letters = axes if isinstance(layer, ImageLayer) else axes.replace("c", "")
-            factor = [factors.get(axis, 1) for axis in letters.rjust(layer.ndim)[-layer.ndim :]]
+            letters = letters.rjust(layer.ndim)[-layer.ndim :]
+            factor = [factors.get(axis, 1) for axis in letters]
             layer.scale, layer.translate = layer.scale * factor, layer.translate * factor
+            if unit:
+                layer.units = [unit if axis in factors else own for axis, own in zip(letters, layer.units, strict=True)]
         self.voxel_size.clear()
+
+
+def _split_off_unit(text: str) -> tuple[str, str | None]:
+    if not (match := re.fullmatch(r"(.*[\d.])[,\s]*([^\W\d]+)\s*", text)):
+        return text, None
+    if not (unit := unit_of(match[2])):
+        raise InputError(f"The unit of the voxel size cannot be '{match[2]}'. Type nm, um or mm, or leave it out.")
+    return match[1], unit
 
 
 def _numbers(text: str, kind: Callable[[str], _Number], what: str) -> list[_Number]:

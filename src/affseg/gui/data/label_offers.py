@@ -11,6 +11,7 @@ from affseg.annotation.pair import Pair
 from affseg.errors import InputError
 from affseg.gui.context import Context
 from affseg.gui.controls.widgets import Button, Text, set_tone
+from affseg.gui.data.former_layers import is_left_behind
 from affseg.gui.viewer.layers import image_of, layers_of, replace_layers
 from affseg.gui.viewer.outputs import is_output
 from affseg.store.image import Image, Labels
@@ -47,7 +48,7 @@ class LabelOffers(QWidget):
 
     def _look_for_labels_among_images(self, raw_layer: Any, raw: Image) -> None:
         """napari's own reader takes a TIFF or PNG of 8 or 16 bits for an image, whatever it holds."""
-        for layer in self._context.viewer.layers:
+        for layer in (layer for layer in self._context.viewer.layers if not is_left_behind(layer)):
             if isinstance(layer, ImageLayer) and layer is not raw_layer and layer.source.path and not is_output(layer):
                 try:
                     if looks_like_labels(image := image_of(layer)):

@@ -8,6 +8,7 @@ from napari.layers import Labels as LabelsLayer
 from napari.layers import Layer
 
 from affseg.errors import InputError
+from affseg.gui.data.former_layers import take_back
 from affseg.gui.viewer.layers import image_of, labels_of, layers_of
 from affseg.gui.viewer.outputs import is_output
 from affseg.store.image import Image, Labels, Raster
@@ -29,6 +30,7 @@ class OpenedLayers:
     def show(self, raster: Raster, role: str) -> Any:
         """A layer of `raster`: one that is there already, or else a new one, called `role` if it never had a name."""
         if (layer := self.find(raster)) is not None:
+            take_back(layer)
             return layer
         name = name_of(self._project, raster) or role
         added = [self._viewer.add_layer(Layer.create(*data)) for data in layers_of(raster, name)]

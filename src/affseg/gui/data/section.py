@@ -107,6 +107,9 @@ class DataSection(Section):
             self.read_layers()
 
     def read_layers(self) -> None:
+        if self.raw.value is None:
+            # A layer may have been taken back from an earlier project, of which napari tells nothing.
+            self._chosen.offer()
         self._settle.stop()
         context, layer, image = self._context, self.raw.value, None
         self.pair = self.problem = None
@@ -159,6 +162,7 @@ class DataSection(Section):
         self._chosen.choose(layer)
         self.read_layers()
         self._context.stage.uncover()
+        self._context.stage.fit_view(layer)
 
     def _note_renaming(self) -> None:
         self._note_names()
@@ -193,7 +197,13 @@ class DataSection(Section):
         self.settle()
         if (anchor := self._context.anchor) and self.voxel_size.text().strip():
             with self._context.reporting():
-                self._fields.rescale(anchor, {*self._chosen.layers, *self._channels_of(anchor.layer)})
+                layer, dims = anchor.layer, self._context.viewer.dims
+                voxel = layer.world_to_data(dims.point)
+                self._fields.rescale(anchor, {*self._chosen.layers, *self._channels_of(layer)})
+                self.read_layers()
+                # The plane that was in view stays so.
+                dims.point = (*dims.point[: -layer.ndim], *layer.data_to_world(voxel))
+                self._context.stage.fit_view(layer)
 
     def _channels_of(self, raw: Any) -> list[Any]:
         return [layer for layer in self._chosen.candidates(ImageLayer).values() if same_image(layer, raw)]

@@ -2,11 +2,15 @@
 
 from typing import Any
 
+import numpy as np
 from napari.layers import Image as ImageLayer
 from qtpy.QtCore import QObject, Signal
 
 from affseg.gui.viewer.layers import origin_of, same_image
 from affseg.gui.viewer.outputs import is_output, move_below, set_visible
+
+#: The share of the canvas that a fitted image fills, as in napari.
+_FILLED = 0.95
 
 
 class Stage(QObject):
@@ -68,6 +72,24 @@ class Stage(QObject):
         for image in images:
             if image not in channels and image.visible and _is_opaque(image):
                 move_below(viewer, image, channels[0])
+
+    def fit_view(self, layer: Any) -> None:
+        """Fill the canvas with `layer`, and move any slider that is beyond it to its middle."""
+        # napari's own `fit_to_view(layers=...)` fails on a flat layer beside a volume, and ignores the others' units.
+        viewer, dims, extent = self._viewer, self._viewer.dims, layer.extent
+        shared = viewer.layers.extent.units
+        middle, size = np.array(dims.point, float), np.zeros(dims.ndim)
+        for axis in range(-layer.ndim, 0):
+            factor = (1 * layer.units[axis]).m_as(shared[axis]) if shared else 1
+            (low, high), step = extent.world[:, axis] * factor, abs(extent.step[axis]) * factor
+            middle[axis], size[axis] = (low + high) / 2, high - low + step
+            if dims.ndim + axis in dims.not_displayed and not low <= dims.point[axis] <= high:
+                dims.set_point(dims.ndim + axis, low + round((high - low) / step) // 2 * step)
+        displayed, camera = list(dims.displayed), viewer.scene.camera
+        # The 3D view may be turned any way.
+        needed = size[displayed] if len(displayed) == 2 else np.full(2, np.linalg.norm(size[displayed]))
+        camera.center = tuple(middle[displayed])
+        camera.zoom = _FILLED / max(needed / np.maximum(viewer.canvas.viewbox_size(viewer.layers), 1))
 
     def release(self) -> None:
         """Show again all that was hidden here."""
