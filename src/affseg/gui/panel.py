@@ -134,6 +134,8 @@ class Panel(QWidget):
         # This is all that napari does to a panel whose dock the user closes.
         if event.type() == QEvent.Type.ParentChange and self.parent() is None:
             self.desk.dismiss()
+            # Left to Python, it would be kept for good by its own connection to the application.
+            self.deleteLater()
         return super().event(event)
 
     def open_project(self, folder: Path | None) -> None:

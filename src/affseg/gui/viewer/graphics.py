@@ -1,6 +1,6 @@
 """Keeping napari from crashing after a layer is removed.
 
-napari 0.9 frees a removed layer's buffers in whichever OpenGL context is current, and after a button has been drawn that
+napari 0.9 frees a removed layer's buffers in whichever OpenGL context is current, which after a button has been drawn
 is the window's. The canvas's context then keeps a freed buffer, and a later frame ends the process.
 """
 
