@@ -5,7 +5,9 @@ import warnings
 import numpy as np
 import pytest
 from napari.layers._layer_actions import _duplicate_layer
+from qtpy.QtCore import QEvent
 from qtpy.QtGui import QOpenGLContext
+from qtpy.QtWidgets import QApplication
 from vispy.gloo.context import GLContext
 from wanderer import Wanderer
 
@@ -47,6 +49,18 @@ def test_a_flat_image_is_trained_on_and_segmented_in_the_3d_view(open_robot):
     for ndisplay in (2, 3):
         robot.viewer.dims.ndisplay = ndisplay
         robot.viewer.screenshot(flash=False)
+
+
+def test_nothing_is_left_of_a_closed_panel_that_has_shown_a_table(open_robot):
+    robot = open_robot()
+    robot.viewer.add_image(cells().raw)
+    robot.viewer.add_labels(cells().labels.copy())
+    robot.click(robot.desk.measure.measure)
+    robot.wait_until(lambda: robot.desk.measure.dock.isVisible())
+    held = robot.panel, robot.desk.measure.dock
+    robot.close_panel()
+    QApplication.sendPostedEvents(None, QEvent.Type.DeferredDelete)
+    assert not [widget for widget in QApplication.allWidgets() if widget in held]
 
 
 def test_what_belongs_to_one_image_is_not_drawn_on_another_that_is_chosen_during_training(open_robot):

@@ -21,6 +21,7 @@ from affseg.gui.train.section import TrainSection
 from affseg.gui.viewer.guides import Guides
 from affseg.gui.viewer.live_view import LiveView
 from affseg.settings.choices import Choices
+from affseg.training.events import Finished
 from affseg.workbench.workbench import Workbench
 
 #: The panel is given this long to be drawn before torch is loaded.
@@ -51,6 +52,7 @@ class Desk(QWidget):
             self.review.add(part)
         self.server = ServerMenu(context, self.data, self.train)
         self.steps = Steps(self, self.data, self.annotate, self.train, self.segment, self.review)
+        _lead_from_step_to_step(self)
         context.changed.emit()
         context.soon(bench.warm_up, _DRAWING_MILLISECONDS)
 
@@ -76,3 +78,30 @@ class Desk(QWidget):
             self.live.forget()
             self.data.read_layers()
             self.sharing.sharing.return_to_loaded()
+
+
+def _lead_from_step_to_step(desk: Desk) -> None:
+    """Have what is needed next in sight, and put away what is done with."""
+    steps, bench = desk.steps, desk.bench
+
+    def after_teach(is_on: bool) -> None:
+        if is_on:
+            if not desk.annotate.question.isHidden():
+                steps.bring_forward(desk.annotate)
+            steps.bring_forward(desk.train)
+
+    def after_event(kind: str, event: object) -> None:
+        if kind == "train" and isinstance(event, Finished):
+            steps.bring_forward(desk.segment)
+
+    def after_whole_image() -> None:
+        # While it trains, the user is likely to go on painting.
+        if not bench.is_training:
+            desk.annotate.put_brush_down()
+
+    for button in (desk.annotate.start, desk.train.train):
+        button.clicked.connect(lambda: desk.data.fold.heading.setChecked(False))
+    desk.annotate.question.appeared.connect(lambda: steps.bring_forward(desk.annotate))
+    desk.review.teach.clicked.connect(after_teach)
+    desk.context.happened.connect(after_event)
+    desk.segment.whole.clicked.connect(after_whole_image)

@@ -20,7 +20,6 @@ from affseg.gui.viewer.layers import image_name
 from affseg.store.paths import is_present
 from affseg.store.project import Project, is_project
 from affseg.store.recent import recent_projects
-from affseg.training.events import Finished
 from affseg.workbench.data import MissingImage, relocate
 from affseg.workbench.naming import title_of, with_image
 from affseg.workbench.workbench import Workbench
@@ -38,33 +37,6 @@ class _Scroll(QScrollArea):
             needed = held.minimumSizeHint().width() + self.verticalScrollBar().sizeHint().width()
             self.setMinimumWidth(max(_WIDTH, needed + 2 * self.frameWidth()))
         return super().event(event)
-
-
-def _lead_from_step_to_step(desk: Desk) -> None:
-    """Have what is needed next in sight, and put away what is done with."""
-    steps, bench = desk.steps, desk.bench
-
-    def after_teach(is_on: bool) -> None:
-        if is_on:
-            if not desk.annotate.question.isHidden():
-                steps.bring_forward(desk.annotate)
-            steps.bring_forward(desk.train)
-
-    def after_event(kind: str, event: object) -> None:
-        if kind == "train" and isinstance(event, Finished):
-            steps.bring_forward(desk.segment)
-
-    def after_whole_image() -> None:
-        # While it trains, the user is likely to go on painting.
-        if not bench.is_training:
-            desk.annotate.put_brush_down()
-
-    for button in (desk.annotate.start, desk.train.train):
-        button.clicked.connect(lambda: desk.data.fold.heading.setChecked(False))
-    desk.annotate.question.appeared.connect(lambda: steps.bring_forward(desk.annotate))
-    desk.review.teach.clicked.connect(after_teach)
-    desk.context.happened.connect(after_event)
-    desk.segment.whole.clicked.connect(after_whole_image)
 
 
 class Panel(QWidget):
@@ -198,7 +170,6 @@ class Panel(QWidget):
             raise
         self._current[:] = [desk]
         desk.context.message.connect(self._say)
-        _lead_from_step_to_step(desk)
         # Qt deletes a scroll area's widget at once when it is replaced, though one of its slots may be running.
         if old := self._scroll.takeWidget():
             old.deleteLater()
@@ -250,7 +221,7 @@ class Panel(QWidget):
         yield MenuEntry("Open...", "Go on with a project.", self._ask_to_open, None, "project")
         tooltip = "Go on in a copy of this project, in a folder that you choose."
         yield MenuEntry("Save as...", tooltip, self._ask_to_save_as, busy, "project")
-        tooltip = "Keep the labels, and set the trained network aside."
+        tooltip = "Keep the labels, and set the trained network aside. A model that you loaded is used again."
         yield MenuEntry("Start training over", tooltip, self.desk.start_over, busy, "model")
 
     def _ask_to_open(self) -> None:

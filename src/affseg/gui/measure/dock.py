@@ -143,6 +143,7 @@ class MeasureDock(QWidget):
         dock, self._dock = self._dock, None
         # The window may be gone already.
         with contextlib.suppress(RuntimeError, AttributeError):
+            self.deleteLater()
             self._after_stroke.stop()
             self._watch(None)
             if dock is not None:
