@@ -142,7 +142,10 @@ class Wanderer:
 
     def _duplicate_layer(self) -> None:
         self._select_layer()
-        _duplicate_layer(self._viewer.layers)
+        layer = self._viewer.layers.selection.active
+        # Also without any plugin, napari's 3D view fails on a flat picture in colour that is added out of sight.
+        if not (getattr(layer, "rgb", False) and not layer.visible and layer.ndim < self._viewer.dims.ndisplay):
+            _duplicate_layer(self._viewer.layers)
 
     def _delete_layer(self) -> None:
         layers = self._viewer.layers

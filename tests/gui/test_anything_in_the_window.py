@@ -44,7 +44,7 @@ def test_a_flat_image_is_trained_on_and_segmented_in_the_3d_view(open_robot):
     robot.wait(0.1)
     robot.viewer.dims.ndisplay = 3
     robot.train_until(lambda: robot.desk.bench.previewed)
-    assert robot.segment(robot.desk.segment.view).shape == cells().raw.shape
+    assert robot.segment(robot.desk.segment.whole).shape == cells().raw.shape
     assert not robot.viewer.layers["affinities"].visible
     for ndisplay in (2, 3):
         robot.viewer.dims.ndisplay = ndisplay

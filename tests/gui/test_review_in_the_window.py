@@ -91,6 +91,16 @@ def test_clicks_and_strokes_share_one_history_and_outlast_the_slider_a_restart_a
     np.testing.assert_array_equal(affseg.open_labels(tmp_path / "objects.tif").read(), objects(robot))
 
 
+def test_a_click_in_the_3d_view_of_a_flat_image_lands_on_its_object(open_robot, project):
+    robot = open_robot(project, choices={})
+    robot.segment(robot.desk.segment.whole)
+    before = objects(robot)
+    (pixel,) = middles(before, 1)
+    robot.viewer.dims.ndisplay = 3
+    robot.look_at(pixel, 100)
+    np.testing.assert_array_equal(use(robot, "Delete", [pixel]), np.where(before == before[pixel], 0, before))
+
+
 def test_from_the_queue_to_the_csv(open_robot, project, tmp_path, monkeypatch):
     """The user answers from the truth, by key and by click, and the table is of the objects as they then are."""
     robot, truth = open_robot(project, choices={"segment.threshold": 0.97}), cells().labels

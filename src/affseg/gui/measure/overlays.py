@@ -120,7 +120,7 @@ class Clicks(QObject):
             self.pointed.emit(sample, self._id_at(subject, sample, voxel, event))
 
     def _id_at(self, subject: Subject, sample: int, voxel: np.ndarray, event: Any) -> int:
-        if self._viewer.dims.ndisplay == 3:
+        if event.view_direction is not None:
             along = {"view_direction": event.view_direction, "dims_displayed": event.dims_displayed}
             value = subject.layer.get_value(event.position, **along, world=True)
             return int((value[-1] if isinstance(value, tuple) else value) or 0)

@@ -48,7 +48,8 @@ class ReviewPointer(QObject):
         now, anchor = self._current(), self._context.anchor
         if not (now and anchor) or event.button != 1:
             return
-        is_flat, has_shift, pressed = viewer.dims.ndisplay == 2, "Shift" in event.modifiers, np.array(event.pos)
+        # With only flat layers open, the 3D view has no line of sight either.
+        is_flat, has_shift, pressed = event.view_direction is None, "Shift" in event.modifiers, np.array(event.pos)
         sample, point = _voxel(now, anchor, event.position)
         path, is_stroke = [point], self.paints and is_flat
         if not 0 <= sample < now.objects.samples:
