@@ -97,7 +97,8 @@ class Robot:
         for step in self.desk.steps.sections:
             if step.whole_step.body.isAncestorOf(button) and not step.is_unfolded:
                 self.click(step.whole_step.heading)
-        self.wait_until(lambda: button.isVisible() and button.isEnabled())
+        # In a fold that has just opened, a button has no height yet.
+        self.wait_until(lambda: button.isVisible() and button.isEnabled() and button.height())
         self.panel.findChild(QScrollArea).ensureWidgetVisible(button)
         QTest.mouseClick(button, _LEFT, pos=QPoint(8, button.height() // 2))
 
