@@ -3,8 +3,8 @@
 import functools
 
 import numpy as np
+import scipy
 from pydantic import Field
-from scipy import ndimage
 
 from affseg.analysis.correcting.corrected import APPROVED, Corrected
 from affseg.analysis.correcting.journal import FORMAT_VERSION, Verdict
@@ -135,7 +135,7 @@ def _repaint(
         watcher.progress("Teaching", done, len(places))
         around, index = box.grow(_reach(now)) & now.segmentation.box, standard_index(painting.pair.raw, box, sample)
         owners, inner = now.owners[_fragments(now, around, sample)], box.within(around)
-        is_near = ndimage.maximum_filter(ids[owners] > 0, [2 * pixels + 1 for pixels in _reach(now)])
+        is_near = scipy.ndimage.maximum_filter(ids[owners] > 0, [2 * pixels + 1 for pixels in _reach(now)])
         background = np.where(is_near & (owners == 0), _TAUGHT_BACKGROUND, known[owners])
         painting.ids.rewrite(index, functools.partial(_replaced, ours, ids[owners[inner]]))
         painting.known.rewrite(index, functools.partial(_replaced, [0, _TAUGHT_BACKGROUND], background[inner]))
