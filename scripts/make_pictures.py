@@ -89,6 +89,7 @@ def paint_and_learn(robot: Robot) -> Film:
     for _ in range(8):
         paint_cell(robot, truth, unpainted.pop())
         film.shoot(0.35)
+    robot.click(desk.annotate.question.no)
 
     film.caption = "2. Press Train: the rest are outlined as it learns"
     robot.click(desk.train.train)
@@ -115,6 +116,7 @@ def paint_and_learn(robot: Robot) -> Film:
     robot.viewer.fit_to_view()
     robot.wait_for_outlines()
     robot.segment(desk.segment.whole)
+    robot.wait(1)  # for the earlier steps to fold up
     film.shoot(3)
     return film
 
