@@ -38,7 +38,7 @@ def main() -> int:
     if sys.version_info < (3, 11):  # noqa: UP036 - this script is how a newcomer finds out.
         sys.exit(f"napari-affseg needs Python 3.11 or newer, and this is {sys.version.split()[0]}.")
     try:
-        install_python_packages()
+        install_python_packages(precompile=options.command != "test")
     except subprocess.CalledProcessError as error:
         sys.exit(f"Setting up failed at: {shlex.join(map(str, error.cmd))}")
     if not has_display():
@@ -54,8 +54,11 @@ def has_display() -> bool:
     return sys.platform in ("win32", "darwin") or any(map(os.environ.get, ("DISPLAY", "WAYLAND_DISPLAY")))
 
 
-def install_python_packages() -> None:
-    """Does nothing if the last installation was made here, from this `pyproject.toml`."""
+def install_python_packages(*, precompile: bool) -> None:
+    """Does nothing if the last installation was made here, from this `pyproject.toml`.
+
+    To `precompile` every module takes much of the time, and few of them are ever imported.
+    """
     stamp = ENVIRONMENT / "installed.txt"
     wanted = hashlib.sha256((ROOT / "pyproject.toml").read_bytes() + f"{ROOT}{TORCH}{QT}".encode()).hexdigest()
     # An editable install finds the manifest through a link, which a clone on Windows may lack.
@@ -65,7 +68,8 @@ def install_python_packages() -> None:
     if not PYTHON.exists() or not succeeds(PYTHON, "-m", "pip", "--version"):
         print(f"Making {ENVIRONMENT}", flush=True)
         venv.create(ENVIRONMENT, with_pip=True, symlinks=os.name != "nt")
-    install = (PYTHON, "-m", "pip", "install", "--disable-pip-version-check")
+    compiling = "--compile" if precompile else "--no-compile"
+    install = (PYTHON, "-m", "pip", "install", "--disable-pip-version-check", compiling)
     # A build of torch that the developer chose, for a graphics card say, is left alone.
     if not succeeds(PYTHON, "-m", "pip", "show", "torch"):
         run(*install, TORCH)
@@ -97,6 +101,8 @@ def missing_debian_packages() -> list[str]:
 
 def run_checks(pytest_arguments: list[str]) -> int:
     """Every check runs, so that one pass shows all that is wrong."""
+    # Otherwise every process that the tests start would compile torch again.
+    os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
     # The tests' networks are too small to gain from threads, so the tests run side by side instead. Only on Linux does
     # each process get a screen of its own.
     if sys.platform == "linux":
