@@ -17,6 +17,8 @@ from affseg.workbench.starting_point import starting_point
 
 _BUDGETS = {"1 min": Budget(60), "30 s": Budget(30), "5 min": Budget(300), "until it levels off": Budget()}
 _PICTURE_WIDTH, _PICTURE_SIDE = 270, 192
+# This may say only what "Starting points" in docs/benchmarks.md shows.
+_ADVICE = "A model of similar images can help, and pretraining seldom does. Labelling more objects helps most."
 
 
 class StartFold:
@@ -49,7 +51,7 @@ class StartFold:
             "Let the network get to know your images before you label any.",
             column(self.form.widget, row(self.pretrain, self.stop, self.budget), self.status, self.picture),
         )
-        body = column(self.origin, row(self.model, self.nothing), self.freeze.widget, self.pretraining)
+        body = column(Text(_ADVICE), self.origin, row(self.model, self.nothing), self.freeze.widget, self.pretraining)
         body.setContentsMargins(10, 0, 0, 0)
         self.widget = Fold("Start from", "A network that has learned something before may need fewer labels.", body)
         context.happened.connect(self._follow)
