@@ -18,6 +18,9 @@ _ITERATIONS = 4
 _COEFFICIENTS = (3.4445, -4.775, 2.0315)
 #: The root mean square of AdamW's updates, in learning rates. Matching it lets one rate serve both.
 _ADAM_RMS = 0.2
+#: The momentum of a unit that no longer fires fades into subnormal numbers, which Intel's processors multiply 35 times
+#: as slowly. It is set to zero below this, where even its square is still a normal float32.
+_FADED = 1e-15
 
 
 class Muon(torch.optim.Optimizer):
@@ -41,6 +44,8 @@ class Muon(torch.optim.Optimizer):
     def _muon(self, kernels: list[Any], rate: float, decay: float) -> None:
         gradients, momenta = [kernel.grad for kernel in kernels], self._zeros(kernels, "momentum")
         torch._foreach_lerp_(momenta, gradients, 1 - _MOMENTUM)
+        for momentum in momenta:
+            torch.hardshrink(momentum, _FADED, out=momentum)
         # With the input channels last, the kernels' own layout, flattening needs no copy.
         ahead = torch.stack([update.movedim(1, -1) for update in torch._foreach_lerp(gradients, momenta, _MOMENTUM)])
         matrices = orthogonalised(ahead.flatten(2))
