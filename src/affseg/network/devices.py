@@ -83,12 +83,23 @@ def on_device(network: Network, device: torch.device, ndim: int) -> Network:
     return network.to(device, memory_format=memory_format(device, ndim))  # type: ignore[call-overload]
 
 
+def release_freed_memory() -> None:
+    """For long work to call now and then, since arrays of ever new sizes leave holes that are kept but not reused."""
+    if glibc := _glibc():
+        glibc.malloc_trim(ctypes.c_size_t(0))
+
+
 @functools.cache
 def _reuse_freed_memory() -> None:
     """glibc hands each large tensor's pages back to the system, and fetching them again can take a third of a pass."""
-    if platform.libc_ver()[0] == "glibc":
+    if glibc := _glibc():
         for option, size in _MALLOC_OPTIONS.items():
-            ctypes.CDLL(None).mallopt(option, size)
+            glibc.mallopt(option, size)
+
+
+@functools.cache
+def _glibc() -> ctypes.CDLL | None:
+    return ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
 
 
 def to_device(values: np.ndarray, device: torch.device) -> torch.Tensor:

@@ -10,6 +10,7 @@ import torch
 
 from affseg.annotation.survey import BlockKey
 from affseg.errors import InputError, TrainingError, is_out_of_memory
+from affseg.network.devices import release_freed_memory
 from affseg.network.model import Model
 from affseg.progress import Watcher
 from affseg.store.curves import CurvePoint
@@ -117,6 +118,7 @@ class Run(ABC):
         self._saved_step, self._checkpoint_due = self.trainer.steps, self._clock.seconds + _CHECKPOINT_SECONDS
         if self._is_latest_best or not self.project.model_path.exists():
             model.save(self.project.model_path)
+        release_freed_memory()
 
     @abstractmethod
     def finish(self) -> Model:
