@@ -25,7 +25,7 @@ def test_fine_tuning_begins_where_the_model_was_and_takes_its_shape(tmp_path, tr
     torch.testing.assert_close(model.network.state_dict(), weights_of(trained))
 
 
-def test_a_model_of_like_objects_is_changed_gently_and_keeps_its_watershed(tmp_path, trained):
+def test_a_model_of_like_objects_is_changed_gently_and_leaves_its_tuned_watershed_behind(tmp_path, trained):
     start, few, unlike = tmp_path / "start.safetensors", cells(1, (96, 96)), flat_nuclei()
     load_model(trained, torch.device("cpu")).adjusted({"segment.threshold": 0.25}).save(start)
 
@@ -34,7 +34,7 @@ def test_a_model_of_like_objects_is_changed_gently_and_keeps_its_watershed(tmp_p
         return model.settings.training.learning_rate, model.settings.segment.threshold
 
     quick = UNSCORED | {"network.effort": "quick"}
-    assert used("like", few, quick) == used("like", few, quick) == (0.001, 0.25)
+    assert used("like", few, quick) == used("like", few, quick) == (0.001, 0.55)
     assert used("unlike", unlike, quick) == (0.018, 0.75)
     assert used("chosen", few, UNSCORED | {"training.learning_rate": 0.02, "segment.threshold": 0.6}) == (0.02, 0.6)
 

@@ -1,4 +1,4 @@
-"""What a new network takes from the one that it starts from: its shape, and for like objects its watershed."""
+"""What a new network takes from the one that it starts from: its shape, and for like objects a gentler rate."""
 
 from affseg.settings.choices import Choices
 from affseg.settings.defaults import FEW_OBJECTS, DataFacts, choose_settings
@@ -28,8 +28,9 @@ def with_shape_of(source: Settings, facts: DataFacts, choices: Choices) -> Choic
 
 
 def for_like_objects(source: Settings, own: Settings, facts: DataFacts) -> Choices:
-    """What to change in a network's `own` settings, if its `source` has learned labelled objects of the same kind."""
-    if (source.ndim, source.data.objects_fill) != (own.ndim, own.data.objects_fill):
-        return {}
-    watershed = {f"segment.{name}": getattr(source.segment, name) for name in ("threshold", "foreground", "certainty")}
-    return watershed | ({"training.learning_rate": _GENTLE_RATE} if facts.objects < FEW_OBJECTS else {})
+    """What to change in a network's `own` settings, if its `source` has learned labelled objects of the same kind.
+
+    Not the watershed: it was tuned to the source's weights, and suits fine-tuned ones worse than an untuned one does.
+    """
+    is_alike = (source.ndim, source.data.objects_fill) == (own.ndim, own.data.objects_fill)
+    return {"training.learning_rate": _GENTLE_RATE} if is_alike and facts.objects < FEW_OBJECTS else {}
