@@ -18,7 +18,7 @@ from affseg.workbench.starting_point import starting_point
 _BUDGETS = {"1 min": Budget(60), "30 s": Budget(30), "5 min": Budget(300), "until it levels off": Budget()}
 _PICTURE_WIDTH, _PICTURE_SIDE = 270, 192
 # This may say only what "Starting points" in docs/benchmarks.md shows.
-_ADVICE = "A model of similar images can help, and pretraining seldom does. Labelling more objects helps most."
+_ADVICE = "A model of similar images can save labelling. Pretraining seldom helps: label more objects instead."
 
 
 class StartFold:
