@@ -10,6 +10,7 @@ Without a screen, start it through `xvfb-run -a -s "-screen 0 1400x900x24"`.
 import argparse
 import contextlib
 import itertools
+import os
 import sys
 import tempfile
 import threading
@@ -54,11 +55,11 @@ class Reading:
 
 def sizes_of_parts(project: Path) -> Counter[str]:
     sizes: Counter[str] = Counter()
-    # Training replaces files and folders meanwhile.
-    with contextlib.suppress(FileNotFoundError):
-        for file in project.rglob("*"):
+    # Training replaces files and folders meanwhile. os.walk goes on past a folder that has vanished.
+    for folder, _, names in os.walk(project):
+        for file in (Path(folder, name) for name in names):
             with contextlib.suppress(FileNotFoundError):
-                sizes[file.relative_to(project).parts[0]] += file.stat().st_size * file.is_file()
+                sizes[file.relative_to(project).parts[0]] += file.stat().st_size
     return sizes
 
 
