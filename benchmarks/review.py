@@ -28,13 +28,13 @@ from affseg.analysis.reviewing.clues import gather_clues
 from affseg.analysis.reviewing.queue import ReviewQueue
 from affseg.annotation.pair import Pair
 from affseg.inference.result import Segmentation
-from affseg.network.devices import choose_device
 from affseg.network.model import Model, load_model
 from affseg.ops.graph import Edges, FragmentGraph, Places
 from affseg.ops.metrics import Overlaps, Scores, score
 from affseg.progress import UNWATCHED
 from affseg.settings.schema import Settings
 from affseg.store.image import Image, Labels, Source, StoredArray
+from affseg.training.device_trial import choose_device
 from affseg.workbench.applying import segment_into
 
 FIRST, ANSWERS, RANDOM_PAIRS = 20, 50, 400

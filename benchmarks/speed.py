@@ -29,13 +29,14 @@ from affseg.annotation.pair import Pair
 from affseg.geometry import Box
 from affseg.inference.models import predictor_for
 from affseg.inference.segment import fragments_of, graph_of, object_table
-from affseg.network.devices import choose_device, memory_format
+from affseg.network.devices import memory_format
 from affseg.network.model import Model
 from affseg.progress import UNWATCHED
 from affseg.settings import layout
 from affseg.settings.choices import apply
 from affseg.store.project import Project
 from affseg.training.batches import Batches
+from affseg.training.device_trial import choose_device
 from affseg.training.events import Budget, Stepped
 from affseg.training.material import Material, Surveys
 from affseg.training.trainer import Trainer

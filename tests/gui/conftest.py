@@ -14,8 +14,8 @@ def open_robot(qtbot, data_directory):
     """Opens real windows. Through `qtbot`, an exception in a slot fails the test; so does a thread that is left."""
     robots = []
 
-    def start(project=None, *, choices=TINY, **shown):
-        robots.append(Robot(*open_window(project, choices=choices, device="cpu", **shown), size=(1100, 768)))
+    def start(project=None, *, choices=TINY, device="cpu", **shown):
+        robots.append(Robot(*open_window(project, choices=choices, device=device, **shown), size=(1100, 768)))
         return robots[-1]
 
     with scratch_user(data_directory):

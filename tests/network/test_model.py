@@ -3,7 +3,6 @@ import torch
 from training.rig import dense, image_of, same_tensors, trainer_of
 
 from affseg.errors import InputError
-from affseg.network import devices
 from affseg.network.model import load_model
 from affseg.network.tensor_files import read_tensors, write_tensors
 
@@ -51,18 +50,3 @@ def test_a_trained_model_takes_only_watershed_settings(model):
     assert model.adjusted({"segment.threshold": 0.2}).settings.segment.threshold == 0.2
     with pytest.raises(InputError, match="only on training"):
         model.adjusted({"training.batch": 3})
-
-
-def test_the_fastest_device_is_chosen_and_one_that_is_not_there_is_an_error(monkeypatch):
-    monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
-    assert [str(devices.choose_device(name)) for name in (None, "CUDA:1", "cpu")] == ["cuda:0", "cuda:1", "cpu"]
-    with pytest.raises(InputError, match="no device 'cuda:2' here\\. Choose from: cuda:0, cuda:1"):
-        devices.choose_device("cuda:2")
-
-
-@pytest.mark.parametrize("has_card", [False, True])
-def test_an_nvidia_card_beside_a_cpu_only_torch_gets_the_fix(monkeypatch, has_card):
-    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
-    monkeypatch.setattr(torch.version, "cuda", None)
-    monkeypatch.setattr("shutil.which", lambda name: name if has_card else None)
-    assert ("pytorch.org" in devices.driver_advice()) == has_card

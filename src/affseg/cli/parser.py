@@ -114,7 +114,7 @@ def _running(parser: argparse.ArgumentParser) -> None:
     group.add_argument(
         "--set", action="append", default=[], type=_assignment, metavar="KEY=VALUE", help="change one setting"
     )
-    group.add_argument("--device", help="cpu, mps, cuda or cuda:N (default: the fastest)")
+    group.add_argument("--device", help="cpu, mps, cuda or cuda:N (default: a working NVIDIA card, else the CPU)")
 
 
 def _overwrite(parser: argparse.ArgumentParser) -> None:

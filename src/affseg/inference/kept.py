@@ -209,8 +209,9 @@ def _array_fits(array: np.ndarray, shape: Shape, kinds: str, most: int | None) -
 
 
 def _kept_model(path: Path, image: Image) -> AffinitySource:
+    """On the CPU, whichever device is chosen: it predicts only the surroundings of one object at a time."""
     from affseg.inference.models import predictor_for
-    from affseg.network.devices import choose_device
+    from affseg.network.devices import CPU
     from affseg.network.model import load_model
 
-    return predictor_for(load_model(path, choose_device(None)), image, UNWATCHED)
+    return predictor_for(load_model(path, CPU), image, UNWATCHED)

@@ -18,9 +18,13 @@ from affseg.inference.normalise import NormalisedImage
 from affseg.inference.resample import predictor_at_own_scale
 from affseg.inference.source import AffinitySource, ForeignModel
 from affseg.inference.stored import StoredOutputs, is_prediction
-from affseg.network.devices import choose_device, take_cores
+from affseg.network import unet
+from affseg.network.device_lock import exclusive
+from affseg.network.device_search import fault_of, find_device
+from affseg.network.devices import take_cores
 from affseg.network.model import Model, ModelInfo
-from affseg.progress import Watcher
+from affseg.progress import UNWATCHED, Watcher
+from affseg.settings.schema import Settings
 from affseg.store.image import Image
 from affseg.store.locking import locked
 
@@ -34,7 +38,7 @@ _held_cards = contextlib.ExitStack()
 
 
 class OwnModel:
-    """One of our models as a `ForeignModel`. Workers put it on `device`, or else on the fastest that they have."""
+    """One of our models as a `ForeignModel`. Workers put it on `device`, or else on their default."""
 
     def __init__(self, model: Model, device: str | None = None) -> None:
         self.model, self._device = model, device
@@ -57,7 +61,8 @@ class OwnModel:
     @functools.cached_property
     def _weights(self) -> bytes:
         weights = self.model.network.state_dict()
-        return safetensors.torch.save({name: tensor.cpu().contiguous() for name, tensor in weights.items()})
+        with exclusive(self.model.device):
+            return safetensors.torch.save({name: tensor.cpu().contiguous() for name, tensor in weights.items()})
 
 
 def applicable(model: AnyModel) -> ForeignModel:
@@ -84,9 +89,19 @@ def _load_on_worker(info: str, weights: bytes, device: str | None) -> OwnModel:
 
 
 def worker_device(name: str | None) -> torch.device:
-    """As `choose_device`, but where no card is named, one that no other worker on this computer has taken."""
-    has_choice = name in (None, "auto", "cuda") and torch.cuda.device_count() > 1
-    return torch.device("cuda", _own_card()) if has_choice else choose_device(name)
+    """The device of that name; where no card is named, one that no other worker on this computer has taken."""
+    if name in (None, "auto", "cuda") and torch.cuda.device_count() > 1 and torch.cuda.is_available():
+        own = f"cuda:{_own_card()}"
+        if name == "cuda" or not fault_of(own, _predict_once):
+            name = own
+    return find_device(name, _predict_once, UNWATCHED)
+
+
+def _predict_once(device: torch.device) -> None:
+    """The trial of a worker's device. Workers never train."""
+    network = unet.initialised(Settings(), channels=1).to(device).requires_grad_(False)
+    if not network(torch.zeros(1, 1, 64, 64, device=device))[0].isfinite().all():
+        raise ArithmeticError("a prediction on it gave NaN")
 
 
 @functools.cache

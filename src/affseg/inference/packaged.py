@@ -10,6 +10,7 @@ from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
+import torch
 
 from affseg.errors import InputError, is_out_of_memory
 from affseg.geometry import Box, format_shape
@@ -18,7 +19,7 @@ from affseg.inference.identity import key_of
 from affseg.inference.models import worker_device
 from affseg.inference.normalise import measured_boxes
 from affseg.inference.translation import Translated, announce, watershed_for
-from affseg.network.devices import choose_device
+from affseg.network.device_lock import exclusive
 from affseg.network.exchange.description import Description, read_description, read_test_output
 from affseg.network.exchange.package import OWN_CONFIG, Package
 from affseg.network.exchange.processing import Operation, Step, operation_of
@@ -37,12 +38,21 @@ class PackagedModel:
     """A `ForeignModel`. `layout` is what the user says about its output, and counts for more than what it says."""
 
     def __init__(
-        self, package: Package, layout: Layout, choices: Choices, device: str | None, *, trust: bool, on_cluster: bool
+        self,
+        package: Package,
+        layout: Layout,
+        choices: Choices,
+        device: torch.device,
+        *,
+        trust: bool,
+        for_workers: str | None,
     ) -> None:
-        """`on_cluster`, the `device` is the workers', and this computer need not have one."""
-        self.package, self._trust, self._device = package, trust, device
+        """`for_workers` names the device on the workers of a cluster, which this computer need not have."""
+        self.package, self._trust, self._for_workers = package, trust, for_workers
         self.description = description = read_description(package)
-        self.runtime = load_runtime(package, choose_device("cpu" if on_cluster else device), trust=trust)
+        self.device = device
+        #: Shared with its adjusted copies, so that the weights are read once for each device.
+        self._runtimes: dict[torch.device, Runtime] = {}
         self.sides = _sides_of(package, description, self.runtime)
         stated, usual = _stated_layout(package, description)
         samples = [] if (example := read_test_output(package, description)) is None else [example]
@@ -53,10 +63,17 @@ class PackagedModel:
     def identity(self) -> str:
         return key_of(self.runtime.digest, self.description, self.convention, self.settings)
 
-    def adjusted(self, choices: Choices) -> PackagedModel:
-        """The same network with other watershed settings."""
+    @property
+    def runtime(self) -> Runtime:
+        with exclusive(self.device):
+            if self.device not in self._runtimes:
+                self._runtimes[self.device] = load_runtime(self.package, self.device, trust=self._trust)
+        return self._runtimes[self.device]
+
+    def adjusted(self, choices: Choices, device: torch.device | None = None) -> PackagedModel:
+        """The same network with other watershed settings, or on another device."""
         model = copy.copy(self)
-        model.settings = apply(self.settings, choices)
+        model.settings, model.device = apply(self.settings, choices), device or self.device
         return model
 
     def source_for(self, image: Image, watcher: Watcher) -> Translated:
@@ -73,15 +90,15 @@ class PackagedModel:
         return _restored(vars(self))
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _restored, (vars(self) | {"runtime": None},)
+        return _restored, (vars(self) | {"device": None, "_runtimes": {}},)
 
 
 def _restored(state: Mapping[str, Any]) -> PackagedModel:
     """On a worker of a cluster, the weights are read again from the package."""
     model = PackagedModel.__new__(PackagedModel)
     vars(model).update(state)
-    if state["runtime"] is None:
-        model.runtime = load_runtime(model.package, worker_device(state["_device"]), trust=state["_trust"])
+    if state["device"] is None:
+        model.device = worker_device(state["_for_workers"])
     return model
 
 
@@ -119,6 +136,7 @@ class _Tiles:
 
     def __init__(self, model: PackagedModel, image: Image, watcher: Watcher) -> None:
         self._model, self._image, self._watcher = model, image, watcher
+        self._runtime = model.runtime
         description, ndim = model.description, len(image.shape)
         self._sides = (Side(1, 0), *model.sides)[-ndim:]
         self._preferred = (1, *_PREFERRED[len(model.sides)])[-ndim:]
@@ -159,7 +177,8 @@ class _Tiles:
     def _run(self, raw: np.ndarray, given: Box) -> np.ndarray:
         description, path = self._model.description, self._model.package.path
         try:
-            results = self._model.runtime.run(description.input.arranged(raw[:, 0] if self._is_flat else raw))
+            with exclusive(self._model.device):
+                results = self._runtime.run(description.input.arranged(raw[:, 0] if self._is_flat else raw))
             parts = [self._after[n](tensor.standard(results[n])) for n, tensor in description.outputs.items()]
             values = np.concatenate(parts)[:, None] if self._is_flat else np.concatenate(parts)
             if values.shape != (description.output_channels, *given.shape):

@@ -9,6 +9,7 @@ from affseg.errors import is_out_of_memory
 from affseg.geometry import Box, Shape, format_shape
 from affseg.inference.normalise import NormalisedImage
 from affseg.inference.source import Prediction, scale_for_bytes
+from affseg.network.device_lock import exclusive
 from affseg.network.devices import memory_format
 from affseg.network.model import Model
 from affseg.ops.descriptors import descriptor_names
@@ -53,7 +54,8 @@ class Predictor:
             self._watcher.check()
             tile = tiles.pop()
             try:
-                self._run(tile, data[:, *self.context(tile).within(context)], values[:, *tile.within(box)])
+                with exclusive(self.model.device):
+                    self._run(tile, data[:, *self.context(tile).within(context)], values[:, *tile.within(box)])
             except (RuntimeError, MemoryError) as error:
                 if not is_out_of_memory(error) or max(tile.shape) <= 16:
                     raise

@@ -1,10 +1,8 @@
-"""Choosing the device, and what each kind of device does best."""
+"""What each kind of device does best, and how its memory is kept and handed back."""
 
 import ctypes
 import functools
 import platform
-import re
-import shutil
 import threading
 from typing import TypeVar
 
@@ -12,37 +10,14 @@ import numpy as np
 import torch
 from torch import nn
 
-from affseg.errors import InputError
+from affseg.network.device_lock import exclusive
 
 Network = TypeVar("Network", bound=nn.Module)
 
+CPU = torch.device("cpu")
+
 #: glibc's M_TRIM_THRESHOLD, M_TOP_PAD and M_MMAP_THRESHOLD, with their values in bytes.
 _MALLOC_OPTIONS = {-1: 2**28, -2: 2**26, -3: 2**25}
-
-
-def available_devices() -> list[str]:
-    """The names of the devices that are here, the fastest first."""
-    cuda = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
-    return [*cuda, *(["mps"] if torch.backends.mps.is_available() else []), "cpu"]
-
-
-def choose_device(name: str | None) -> torch.device:
-    """The device of that name, or the fastest if there is no name."""
-    here = available_devices()
-    wanted = re.sub(r"^cuda$", "cuda:0", (name or "auto").strip().lower())
-    if wanted != "auto" and wanted not in here:
-        raise InputError(f"There is no device '{name}' here. Choose from: {', '.join(here)}. {driver_advice()}".strip())
-    return torch.device(here[0] if wanted == "auto" else wanted)
-
-
-def driver_advice() -> str:
-    """How to put an NVIDIA card to use that torch cannot see; empty if there is no such card."""
-    if torch.cuda.is_available() or not shutil.which("nvidia-smi") or torch.version.cuda:
-        return ""
-    return (
-        "This computer has an NVIDIA card, but the installed torch is for the CPU only. To use the card, run "
-        "'pip uninstall torch', then the CUDA command from https://pytorch.org/get-started/locally/"
-    )
 
 
 def describe_device(device: torch.device) -> str:
@@ -81,6 +56,24 @@ def on_device(network: Network, device: torch.device, ndim: int) -> Network:
     if device.type == "cpu":
         _reuse_freed_memory()
     return network.to(device, memory_format=memory_format(device, ndim))  # type: ignore[call-overload]
+
+
+def synchronize(device: torch.device) -> None:
+    """Wait for the work that a GPU has been given."""
+    if device.type == "cuda":
+        torch.cuda.synchronize(device)
+    elif device.type == "mps":
+        torch.mps.synchronize()
+
+
+def release_gpu_memory(device: torch.device) -> None:
+    """Hand back to other programs what torch keeps for later tensors."""
+    if device.type == "cuda":
+        with torch.cuda.device(device):
+            torch.cuda.empty_cache()
+    elif device.type == "mps":
+        with exclusive(device):
+            torch.mps.empty_cache()
 
 
 def release_freed_memory() -> None:

@@ -14,6 +14,7 @@ from torch import Tensor
 from affseg.errors import InputError
 from affseg.geometry import NANOMETERS
 from affseg.network import unet
+from affseg.network.device_lock import exclusive
 from affseg.network.devices import on_device
 from affseg.network.exchange.package import Package, is_package
 from affseg.network.tensor_files import REMEDY, read_tensors, write_tensors
@@ -80,7 +81,8 @@ class Model:
         self.info, self.settings, self.device = info, info.settings, device
         network = unet.build(info.settings, info.channels, info.side_heads)
         network.load_state_dict(weights, assign=True)
-        self.network = on_device(network, device, info.settings.ndim).eval().requires_grad_(False)
+        with exclusive(device, next(network.parameters()).device):
+            self.network = on_device(network, device, info.settings.ndim).eval().requires_grad_(False)
 
     def __repr__(self) -> str:
         return f"<Model: {self.settings.ndim}D, {self.info.channels} channel(s), trained for {self.info.step} steps>"
@@ -114,7 +116,8 @@ class Model:
         return image
 
     def save(self, path: Path) -> None:
-        write_tensors(path, self.network.state_dict(), self.info.model_dump(mode="json"))
+        with exclusive(self.device):
+            write_tensors(path, self.network.state_dict(), self.info.model_dump(mode="json"))
 
 
 def load_model(path: Path, device: torch.device) -> Model:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from affseg.errors import InputError
+from affseg.network.device_lock import exclusive
 from affseg.store.formats.faults import reason
 from affseg.store.guarded import check_tensor_file
 
@@ -27,14 +28,17 @@ class PretrainedNetwork:
 
     def __init__(self, source: str, device: torch.device) -> None:
         """`source` is a folder, or the name of a repository on the hub."""
-        self.source, self._device = source, device
-        self.network = _load(source).to(device).eval().requires_grad_(False)
+        self.source, self.device = source, device
+        network = _load(source).eval().requires_grad_(False)
+        with exclusive(device):
+            self.network = network.to(device)
 
     @torch.inference_mode()
     def embed(self, pictures: Tensor) -> Tensor:
         """(batch, features) on the CPU, from (batch, 3, SIDE, SIDE) in 0-1."""
         mean, spread = (torch.tensor(values).view(3, 1, 1) for values in (_IMAGENET_MEAN, _IMAGENET_SPREAD))
-        return self.network(((pictures - mean) / spread).to(self._device)).pooler_output.flatten(1).cpu()
+        with exclusive(self.device):
+            return self.network(((pictures - mean) / spread).to(self.device)).pooler_output.flatten(1).cpu()
 
 
 def _load(source: str) -> Any:

@@ -36,6 +36,34 @@ class DataFacts:
         return math.sqrt(self.object_size[-1] * self.object_size[-2])
 
 
+#: A step of the standard effort on the two cores where the efforts were compared, by the network's axes.
+_CPU_STEP_SECONDS = {2: 1 / 38, 3: 1 / 18}
+#: Training without a time limit is taken to last about this long.
+_USUAL_SECONDS = 120
+#: A larger network or batch is taken wherever it makes a step no more than this much slower.
+_TOLERATED_SLOWING = 1.5
+LARGE_BATCH_FACTOR = 4
+
+
+@dataclass(frozen=True)
+class StepTimes:
+    """The seconds that a training step was measured to take on a GPU, for a network with `ndim` axes."""
+
+    ndim: int
+    standard: float
+    thorough: float
+    large_batch: float  #: the thorough effort, with `LARGE_BATCH_FACTOR` times its batch
+
+    @property
+    def batch_factor(self) -> int:
+        """How many times the usual batch the device takes in little more time."""
+        each_further = (self.large_batch - self.thorough) / (LARGE_BATCH_FACTOR - 1)
+        for factor in (LARGE_BATCH_FACTOR, 2):
+            if self.thorough + (factor - 1) * each_further < _TOLERATED_SLOWING * self.thorough:
+                return factor
+        return 1
+
+
 @dataclass(frozen=True)
 class _Effort:
     width: int
@@ -70,23 +98,32 @@ _STRONGER = {
 }
 
 
-def usual_effort(*, accelerated: bool, seconds: float | None) -> str:
-    """The effort that learns most on this kind of device within the training time, if there is a limit to that."""
-    if seconds is None:
-        return "thorough" if accelerated else "standard"
-    seconds *= 20 if accelerated else 1
-    return "quick" if seconds < 25 else "standard" if seconds < 300 else "thorough"
+def usual_effort(seconds: float | None, times: StepTimes | None = None) -> str:
+    """The effort that learns most within the training time: on the GPU that has these `times`, or else on a CPU."""
+    cpu_seconds = seconds or _USUAL_SECONDS
+    if times:
+        cpu_seconds *= _CPU_STEP_SECONDS[times.ndim] / times.standard
+    if cpu_seconds < 25:
+        return "quick"
+    is_as_fast = times is not None and times.thorough < _TOLERATED_SLOWING * times.standard
+    return "thorough" if cpu_seconds >= 300 or is_as_fast else "standard"
+
+
+def learns_by_plane(facts: DataFacts, choices: Choices) -> bool:
+    return len(facts.shape) == 3 and choices.get("data.by_plane", facts.single_planes)
+
+
+def network_ndim(facts: DataFacts, choices: Choices) -> int:
+    return 2 if learns_by_plane(facts, choices) else len(facts.shape)
 
 
 def choose_settings(
-    facts: DataFacts, choices: Choices, *, accelerated: bool = False, seconds: float | None = None
+    facts: DataFacts, choices: Choices, *, times: StepTimes | None = None, seconds: float | None = None
 ) -> Settings:
     """The settings of a new training run: the user's `choices`, and defaults that suit them and the data."""
-    effort_name = choices.get("network.effort", usual_effort(accelerated=accelerated, seconds=seconds))
+    effort_name = choices.get("network.effort", usual_effort(seconds, times))
     effort = _EFFORTS[effort_name]
-    is_volume = len(facts.shape) == 3
-    by_plane = is_volume and choices.get("data.by_plane", facts.single_planes)
-    ndim = 3 if is_volume and not by_plane else 2
+    by_plane, ndim = learns_by_plane(facts, choices), network_ndim(facts, choices)
     spacing = (facts.plane_spacing, 1.0, 1.0)[-ndim:]
     thick = ndim == 3 and choices.get("data.thick_planes", spacing[0] > 3)
     grown = choices.get("targets.grow_boundary", int(facts.diameter >= 8))
@@ -103,9 +140,9 @@ def choose_settings(
         **(_STRONGER if facts.objects < FEW_OBJECTS and ndim == 2 else {}),
         "augment.slipped_planes": thick,
         "augment.missing_planes": thick,
-        "training.batch": (effort.batch if ndim == 2 else 2) * (4 if accelerated else 1),
+        "training.batch": (effort.batch if ndim == 2 else 2) * (times.batch_factor if times else 1),
         "training.learning_rate": effort.learning_rate,
-        "snapshots.interval": 10 if ndim == 2 or accelerated else 30,
+        "snapshots.interval": 10 if ndim == 2 or times else 30,
         "segment.seeds": "distance" if grown else "mutex",
         "segment.certainty": 0.7 if grown else 0,
         "segment.min_size": facts.small_object // 4,

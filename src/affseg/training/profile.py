@@ -7,6 +7,8 @@ from collections.abc import Iterator
 
 import torch
 
+from affseg.network.devices import synchronize
+
 #: A GPU must be waited for to be timed, so only one step in this many is.
 _TIMED_EVERY = 25
 
@@ -54,8 +56,5 @@ class Profile:
         totals[name] += self._now() - start
 
     def _now(self) -> int:
-        if self._device.type == "cuda":
-            torch.cuda.synchronize(self._device)
-        elif self._device.type == "mps":
-            torch.mps.synchronize()
+        synchronize(self._device)
         return time.perf_counter_ns()

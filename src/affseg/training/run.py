@@ -10,7 +10,7 @@ import torch
 
 from affseg.annotation.survey import BlockKey
 from affseg.errors import InputError, TrainingError, is_out_of_memory
-from affseg.network.devices import release_freed_memory
+from affseg.network.devices import release_freed_memory, release_gpu_memory
 from affseg.network.model import Model
 from affseg.progress import Watcher
 from affseg.store.curves import CurvePoint
@@ -92,6 +92,7 @@ class Run(ABC):
         """Save, and stop the clock until the next step."""
         self.save()
         self._clock.pause()
+        release_gpu_memory(self.trainer.device)
 
     @property
     def end_reason(self) -> str | None:
@@ -144,6 +145,9 @@ class Run(ABC):
         finally:
             self._recorder.close()
             self.trainer.close()
+            # A card that has failed fails here too, and it is the first error that is told.
+            with contextlib.suppress(RuntimeError):
+                release_gpu_memory(self.trainer.device)
 
     @abstractmethod
     def _judging_due(self) -> int:

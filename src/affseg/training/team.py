@@ -12,7 +12,7 @@ from torch import distributed, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from affseg.errors import InputError, TrainingError
-from affseg.network.devices import choose_device
+from affseg.network.device_search import device_name
 
 #: Odd and large, so that the ranks of nearby seeds do not draw the same patches.
 _SEED_STRIDE = 0x3C6EF35F
@@ -61,34 +61,43 @@ class Team:
 ALONE = Team()
 
 
+def is_in_team() -> bool:
+    """Whether `torchrun` has started this process beside others."""
+    return int(os.environ.get("WORLD_SIZE", 1)) > 1 and "LOCAL_RANK" in os.environ
+
+
+def own_device(name: str | None) -> str | None:
+    """In a team, the name of the card that belongs to this process, if it is to use one. Otherwise `name`."""
+    wants_card = device_name(name).startswith(("auto", "cuda"))
+    if not (is_in_team() and wants_card and (cards := torch.cuda.device_count())):
+        return name
+    if ":" in (name or ""):
+        raise InputError("Each process takes a card of its own. Leave out --device, and set CUDA_VISIBLE_DEVICES.")
+    if (place := int(os.environ["LOCAL_RANK"])) >= cards:
+        raise InputError(f"This computer has {cards} card(s), and each process needs one. Lower --nproc-per-node.")
+    return f"cuda:{place}"
+
+
 @contextlib.contextmanager
-def joined_team(device_name: str | None) -> Iterator[tuple[Team, torch.device]]:
-    """Meet the other processes, if there are any, and take the card that belongs to this one."""
-    device, size = choose_device(device_name), int(os.environ.get("WORLD_SIZE", 1))
-    if size == 1 or "LOCAL_RANK" not in os.environ:
-        yield ALONE, device
+def joined_team(device: torch.device) -> Iterator[Team]:
+    """Meet the other processes, if there are any."""
+    if not is_in_team():
+        yield ALONE
         return
     if device.type == "cuda":
-        device = _own_card(device_name)
         torch.cuda.set_device(device)
     elif device.type != "cpu":
         raise InputError("Several processes can share NVIDIA cards or the CPU, but not an Apple GPU. Start just one.")
-    distributed.init_process_group("cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo")
+    # torch for Windows has no NCCL, and gloo serves cards too.
+    has_nccl = device.type == "cuda" and distributed.is_nccl_available()
+    distributed.init_process_group("cpu:gloo,cuda:nccl" if has_nccl else "gloo")
     try:
         # Nothing is written until all have read the project as it was.
         with _in_touch():
             distributed.all_reduce(torch.zeros(1))
-        yield Team(distributed.get_rank(), size), device
+        yield Team(distributed.get_rank(), distributed.get_world_size())
     finally:
         distributed.destroy_process_group()
-
-
-def _own_card(device_name: str | None) -> torch.device:
-    if ":" in (device_name or ""):
-        raise InputError("Each process takes a card of its own. Leave out --device, and set CUDA_VISIBLE_DEVICES.")
-    if (place := int(os.environ["LOCAL_RANK"])) >= (cards := torch.cuda.device_count()):
-        raise InputError(f"This computer has {cards} card(s), and each process needs one. Lower --nproc-per-node.")
-    return torch.device("cuda", place)
 
 
 @contextlib.contextmanager

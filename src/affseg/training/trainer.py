@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from affseg.errors import InputError, TrainingError, is_out_of_memory
 from affseg.geometry import format_shape, round_up
 from affseg.network import unet
+from affseg.network.device_lock import exclusive
 from affseg.network.devices import fast_dtype, on_device
 from affseg.network.model import Model, ModelInfo
 from affseg.network.transfer import Start, transfer
@@ -47,7 +48,7 @@ class Trainer:
         self._averaging = threading.Lock()
         self._build_network()
         self._dtype = fast_dtype(device) if info.settings.training.mixed_precision else None
-        self._scaler = torch.amp.GradScaler("cuda", enabled=self._dtype == torch.float16)
+        self._scaler = torch.amp.GradScaler(device.type, enabled=self._dtype == torch.float16)
         self.profile = Profile(device)
         self._classes: ClassMaterial | None = None
         #: What each step learns from.
@@ -59,7 +60,7 @@ class Trainer:
         return self.info.settings
 
     def step(self, budget_used: float | None = None, *, is_timed: bool = False) -> Tensor:
-        """Update the weights once. The loss stays on the device, so that a GPU need not be waited for."""
+        """Update the weights once. The loss stays on the device."""
         rate = learning_rate(self.settings.training, self.steps, budget_used, is_timed=is_timed)
         self._team.next_rate(rate)
         return self._update(rate)
@@ -89,7 +90,7 @@ class Trainer:
 
     def freeze(self) -> Model:
         """A copy of the averaged weights. Any thread may ask for one."""
-        with self._averaging:
+        with exclusive(self.device), self._averaging:
             weights = {name: tensor.clone() for name, tensor in self._averaged.state_dict().items()}
             info = self.info.model_copy(update={"step": self.steps})
         return Model(info, weights, self.device)
@@ -135,8 +136,9 @@ class Trainer:
         self.steps = steps
 
     def close(self) -> None:
-        for objective in self.objectives:
-            objective.close()
+        """Stop reading ahead, and let go of the data on the device."""
+        while self.objectives:
+            self.objectives.pop().close()
 
     def _build_network(self) -> None:
         info, settings = self.info, self.settings
@@ -162,8 +164,7 @@ class Trainer:
         self.learning_rate = rate
         for group in self._optimiser.param_groups:
             group["lr"] = rate
-        while (loss := self._gradients()) is None:
-            self._shrink()
+        loss = self._finite_gradients()
         with self.profile.part("update"), self._averaging:
             self._scaler.step(self._optimiser)
             self._scaler.update()
@@ -172,8 +173,41 @@ class Trainer:
             self.steps += 1
         return loss
 
-    def _gradients(self) -> Tensor | None:
-        """Compute the gradients of one step, and return its loss; None if memory ran out."""
+    def _finite_gradients(self) -> Tensor:
+        """As `_gradients`, but a step that fails in 16 bits is taken again before it can spoil the weights."""
+        loss = self._gradients()
+        # The gradients are the same in all processes of a team, so all decide alike.
+        while self._dtype and not self._are_gradients_finite():
+            if (scale := self._scaler.get_scale()) <= 1:
+                return self._gradients_in_float32()
+            # float16 overflows while the loss is scaled too far up, which is no fault.
+            self._scaler.update(scale / 2)
+            loss = self._gradients()
+        return loss
+
+    def _gradients_in_float32(self) -> Tensor:
+        self._dtype, self._scaler = None, torch.amp.GradScaler(self.device.type, enabled=False)
+        loss = self._gradients()
+        # Otherwise precision was not the cause, and the run will stop with the real one.
+        if self._are_gradients_finite():
+            self.change({"training.mixed_precision": False})
+            self._watcher.notice(
+                "16-bit numbers gave NaN on this device, so training goes on in float32 "
+                "(training.mixed_precision is now off)."
+            )
+        return loss
+
+    def _are_gradients_finite(self) -> bool:
+        gradients = [weight.grad for weight in self.network.parameters() if weight.grad is not None]
+        return bool(torch.stack(torch._foreach_norm(gradients)).isfinite().all())
+
+    def _gradients(self) -> Tensor:
+        """Compute the gradients of one step, with less at once if memory runs out, and return its loss."""
+        while (loss := self._gradients_if_they_fit()) is None:
+            self._shrink()
+        return loss
+
+    def _gradients_if_they_fit(self) -> Tensor | None:
         count = self.settings.training.accumulate
         self._optimiser.zero_grad()
         try:

@@ -67,7 +67,13 @@ class ApplyRequest:
         from affseg.workbench.batches import apply_to_all
 
         model = ready_model(
-            self.model, self.choices, self.device, layout=self.layout, trust=self.trust, on_cluster=bool(self.scheduler)
+            self.model,
+            self.choices,
+            self.device,
+            layout=self.layout,
+            trust=self.trust,
+            on_cluster=bool(self.scheduler),
+            watcher=watcher,
         )
         outcome = apply_to_all(model, batch, product, watcher, scheduler=self.scheduler)
         if outcome.failures:

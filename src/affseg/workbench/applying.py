@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
+import torch
 
 from affseg.annotation.placement import Placed
 from affseg.blockwise.claims import claimed, discard
@@ -20,9 +21,9 @@ from affseg.inference.identity import key_of
 from affseg.inference.models import AnyModel, OwnModel, local_runner
 from affseg.inference.region import Region
 from affseg.inference.result import Segmentation
-from affseg.network.devices import choose_device
+from affseg.network.devices import CPU
 from affseg.network.model import Model, load_model
-from affseg.progress import Watcher
+from affseg.progress import UNWATCHED, Watcher
 from affseg.settings.choices import Choices, checked, watershed_choices
 from affseg.store import unfinished
 from affseg.store.atomic import put_in_place, remove
@@ -31,6 +32,7 @@ from affseg.store.image import Image, Labels
 from affseg.store.paths import stem_of
 from affseg.store.project import Project, is_project
 from affseg.store.saving import is_tiff, save
+from affseg.training.device_trial import choose_device
 from affseg.workbench.importing import is_no_model, open_foreign
 
 _KEY_LETTERS = 12
@@ -45,6 +47,7 @@ def ready_model(
     layout: Layout = UNSAID,
     trust: bool = False,
     on_cluster: bool = False,
+    watcher: Watcher = UNWATCHED,
 ) -> AnyModel:
     """A model, or the one at a path, with the user's watershed settings and on their device.
 
@@ -57,20 +60,21 @@ def ready_model(
         raise InputError(f"Expected a model, or the path of one, not {type(model).__name__}.")
     here = "cpu" if on_cluster else device
     if isinstance(model, Model):
-        own = model.adjusted(choices, choose_device(here) if here else None)
-    elif foreign := open_foreign(Path(model).expanduser(), layout, choices, device, trust=trust, on_cluster=on_cluster):
-        return foreign
+        own = model.adjusted(choices, choose_device(here, watcher) if here else None)
     else:
-        own = own_model(Path(model).expanduser(), choices, here)
+        path, chosen = Path(model).expanduser(), choose_device(here, watcher)
+        if foreign := open_foreign(path, layout, choices, chosen, trust=trust, for_workers=device):
+            return foreign
+        own = own_model(path, choices, chosen)
     if layout != UNSAID:
         raise InputError("This model knows its own offsets and polarity. Leave those out, or give 'none' as the model.")
     return OwnModel(own, device)
 
 
-def own_model(path: Path, choices: Choices, device: str | None) -> Model:
+def own_model(path: Path, choices: Choices, device: torch.device = CPU) -> Model:
     """One of our own. A project's comes with the watershed settings that were chosen in it."""
     remembered = watershed_choices(checked(Project(path).manifest.choices)) if is_project(path) else {}
-    return load_model(path, choose_device(device)).adjusted(remembered | choices)
+    return load_model(path, device).adjusted(remembered | choices)
 
 
 @dataclass(frozen=True)

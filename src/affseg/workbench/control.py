@@ -14,7 +14,7 @@ class TrainingControl:
         self.stopping = False
         self.wants_snapshot = False
         self.focus: BlockKey | None = None
-        #: Cleared while the preview has the processor, so that the two do not fight over it.
+        #: Cleared while a preview on the CPU has the processor, so that the two do not fight over it.
         self.turn = threading.Event()
         self.turn.set()
         self._changed = threading.Event()

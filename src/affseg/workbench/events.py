@@ -14,7 +14,7 @@ from affseg.annotation.painting import Painting
 from affseg.annotation.pair import Pair
 from affseg.blockwise.events import Written
 from affseg.progress import Event
-from affseg.settings.defaults import DataFacts
+from affseg.settings.defaults import DataFacts, StepTimes
 from affseg.settings.schema import Settings
 from affseg.store.image import Labels
 
@@ -28,9 +28,14 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class EngineReady(Event):
-    """Torch has loaded. `devices` maps the name of each to its description, the fastest first."""
+    """Torch has loaded. `devices` maps the name of each that works to its description."""
 
     devices: dict[str, str]
+    default: str
+    #: The one that the window was opened with, if it works.
+    asked: str | None
+    #: Why others cannot be used, each with its fix.
+    faults: tuple[str, ...]
 
 
 @dataclass(frozen=True)
@@ -41,6 +46,8 @@ class Checked(Event):
     settings: Settings
     parameters: int
     findings: tuple[Finding, ...]
+    #: Of the GPU that the settings are for, if they are for one.
+    step_times: StepTimes | None
 
 
 @dataclass(frozen=True)

@@ -3,6 +3,7 @@
 from pathlib import Path
 
 from affseg.errors import InputError
+from affseg.network.devices import CPU
 from affseg.network.exchange.package import Package, is_package
 from affseg.network.exchange.writing import write_package
 from affseg.network.model import Model
@@ -33,6 +34,6 @@ def settle_format(out: Path, asked: str | None, origin: Path, *, overwrite: bool
 def export_model(model: Model, out: Path, kind: str, watcher: Watcher) -> None:
     """`kind` is what `settle_format` gave. The model's watershed settings go with it."""
     if kind == "bioimageio":
-        write_package(model, out, watcher)
+        write_package(model.adjusted({}, CPU), out, watcher)
     else:
         model.save(out)

@@ -14,6 +14,8 @@ from affseg.store.image import Source
 from affseg.store.opening import as_image
 
 if TYPE_CHECKING:
+    import torch
+
     from affseg.inference.packaged import PackagedModel
 
 #: In the place of a model, on the command line: the image holds affinities already.
@@ -35,11 +37,11 @@ def reading_for(model: Any, images: Any, layout: Layout, options: Source) -> Sou
 
 
 def open_foreign(
-    path: Path, layout: Layout, choices: Choices, device: str | None, *, trust: bool, on_cluster: bool = False
+    path: Path, layout: Layout, choices: Choices, device: "torch.device", *, trust: bool, for_workers: str | None = None
 ) -> "PackagedModel | None":
     """None unless `path` is a package from another program. Ours hold a model file, which needs no trust."""
     if not is_package(path) or (package := Package(path)).is_ours:
         return None
     from affseg.inference.packaged import PackagedModel
 
-    return PackagedModel(package, layout, choices, device, trust=trust, on_cluster=on_cluster)
+    return PackagedModel(package, layout, choices, device, trust=trust, for_workers=for_workers)

@@ -45,20 +45,30 @@ class ModelInUse:
         bench.listen(self._follow)
 
     def current(self, *, threshold: bool = True) -> LoadedModel | None:
-        """With the user's watershed settings, or with all but their threshold. Any thread may ask."""
+        """On the user's device, with their watershed settings or all but their threshold. For a job to ask."""
+        from affseg.training.device_trial import choose_device
+
         model = trainer.freeze() if (trainer := self._useful_trainer()) else self._loaded
-        choices = self._choices(threshold=threshold)
-        return model.adjusted(choices) if model and choices else model
+        if model is None:
+            return None
+        choices, device = self._choices(threshold=threshold), choose_device(self._bench.device)
+        return model.adjusted(choices, device) if choices or device != model.device else model
+
+    @property
+    def own_settings(self) -> Settings | None:
+        """The model's, without the user's choices. Asking touches no device, so the window's thread may."""
+        model = self._useful_trainer() or self._loaded
+        return model.settings if model else None
 
     def version(self) -> object:
         """Cheap to ask, and changes whenever `current` does. None while there is no model."""
         weights = trainer.steps if (trainer := self._useful_trainer()) else self._loaded
         # The preview follows a chosen threshold by itself, without the network.
-        return (weights, self._choices(threshold=False), self.threshold_resets) if weights else None
+        return (weights, self._choices(threshold=False), self.threshold_resets, self._bench.device) if weights else None
 
     def load(self, path: Path) -> None:
-        self.path, device = path, self._bench.device
-        self._bench.start_job("model", lambda tasks, watcher: tasks.load(path, device, watcher))
+        self.path = path
+        self._bench.start_job("model", lambda tasks, watcher: tasks.load(path, watcher))
 
     def forget(self) -> None:
         """The project's own network is gone. A model from elsewhere stays in use."""

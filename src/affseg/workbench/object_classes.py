@@ -98,7 +98,7 @@ class ObjectClasses:
 
     def _start_if_due(self) -> None:
         bench, now, lessons, image = self._bench, self._review.current, self.lessons, self._image
-        folder, device = bench.results.folder, bench.device
+        folder, device_name = bench.results.folder, bench.device
         if not (self._is_due and now and folder) or self._is_halted or self.is_busy or bench.is_closed:
             return
         if not (lessons.names or self.classified):
@@ -106,9 +106,10 @@ class ObjectClasses:
 
         def work(_: object, watcher: Watcher) -> None:
             from affseg.analysis.classes.teacher import ClassTeacher
+            from affseg.training.device_trial import choose_device
 
-            teacher = self._teacher
-            if not teacher or (teacher.result, teacher.network) != (folder, lessons.network):
+            teacher, device = self._teacher, choose_device(device_name)
+            if not teacher or (teacher.result, teacher.network, teacher.device) != (folder, lessons.network, device):
                 teacher = ClassTeacher(self._files, folder, now.segmentation.image, lessons, device)
                 self._teacher = teacher
             watcher.report(ObjectsClassified(teacher.classify(now, lessons, image, watcher)))

@@ -82,10 +82,10 @@ def known_boxes(pair: Pair, watcher: Watcher) -> Iterator[tuple[int, Box]]:
 
 
 def _pack_start(start: StartingPoint, copy: Project) -> None:
-    from affseg.network.devices import choose_device
+    from affseg.network.devices import CPU
     from affseg.network.model import load_any_model
 
-    load_any_model(start.path, choose_device("cpu")).save(copy.loaded_path)
+    load_any_model(start.path, CPU).save(copy.loaded_path)
     copy.update(loaded=LoadedRecord(name=start.name, is_start=True))
 
 

@@ -3,9 +3,11 @@
 from collections.abc import Sequence
 
 import numpy as np
+import torch
 
 from affseg.errors import InputError
-from affseg.network.devices import choose_device, describe_device
+from affseg.network.device_lock import exclusive, released
+from affseg.network.devices import describe_device
 from affseg.network.model import Model, ModelInfo
 from affseg.network.unet import count_parameters
 from affseg.progress import Report, Watcher
@@ -16,11 +18,13 @@ from affseg.store.image import Image
 from affseg.store.pretrained import pretraining_of
 from affseg.store.project import Project
 from affseg.training.checkpoints import Checkpoint, checkpoint_to_resume
+from affseg.training.device_trial import choose_device
 from affseg.training.events import Budget, Finished, Started
 from affseg.training.pretraining import PretrainingRun, raw_sampler
 from affseg.training.trainer import Trainer
 from affseg.workbench.control import TrainingControl
 from affseg.workbench.ownership import training_lock
+from affseg.workbench.starting import times_for
 
 #: Simulated objects, and the points of an image, are never few.
 _MANY_OBJECTS = 10**6
@@ -36,9 +40,10 @@ def pretrain_project(
     report: Report,
 ) -> Model:
     """Go on with the project's pretraining, or begin it. Bad input is refused before anything is written."""
-    watcher, device = Watcher(report, control.token), choose_device(device_name)
+    watcher = Watcher(report, control.token)
+    device = choose_device(device_name, watcher)
     choices = choices | {"training.freeze_encoder": False}
-    with training_lock(project):
+    with training_lock(project), exclusive(device):
         if project.model_path.exists() or any(project.checkpoints.glob("step-*")):
             raise InputError(
                 f"{project.folder} has been trained on labels already, and pretraining comes before that. "
@@ -47,7 +52,9 @@ def pretrain_project(
         inner = pretraining_of(project)
         earlier = checkpoint_to_resume(inner, watcher)
         checkpoint = earlier if earlier and _goes_on(earlier, raws[0], choices) else None
-        info = _model_info(raws, choices, checkpoint, accelerated=device.type != "cpu")
+        # Another thread may be timing the device, and is waited for.
+        with released():
+            info = _model_info(raws, choices, checkpoint, device, budget)
         trainer = Trainer(info, raw_sampler(raws, info.settings, watcher), device, watcher)
         project.update()
         inner.update(choices=choices)
@@ -60,7 +67,8 @@ def pretrain_project(
             parameters = count_parameters(info.settings, info.channels)
             report(Started(info.settings, describe_device(device), parameters, trainer.steps))
             while not (reason := "Stopped." if control.stopping and trainer.steps else run.end_reason):
-                watcher.check()
+                with released():
+                    watcher.check()
                 run.advance()
             model = run.finish()
     report(Finished(reason, trainer.steps, trainer.steps, model.settings))
@@ -73,14 +81,14 @@ def _goes_on(checkpoint: Checkpoint, raw: Image, choices: Choices) -> bool:
 
 
 def _model_info(
-    raws: Sequence[Image], choices: Choices, checkpoint: Checkpoint | None, *, accelerated: bool
+    raws: Sequence[Image], choices: Choices, checkpoint: Checkpoint | None, device: torch.device, budget: Budget
 ) -> ModelInfo:
     facts = _assumed_facts(raws, apply(checkpoint.info.settings if checkpoint else Settings(), choices))
     if checkpoint:
         settings = continue_settings(checkpoint.info.settings, facts, choices)
     else:
         # However short the pretraining, its network should suit the training that follows.
-        settings = choose_settings(facts, choices, accelerated=accelerated)
+        settings = choose_settings(facts, choices, times=times_for(facts, choices, device, budget))
     info = ModelInfo.of(settings, raws[0]).model_copy(update={"pretraining": settings.pretrain.objective})
     if odd := next((raw for raw in raws if not info.reads(raw)), None):
         raise InputError(

@@ -135,7 +135,8 @@ class Preview:
             view = view.bounded(side, planes=8)
         start = time.monotonic()
         try:
-            if turn:
+            # Beside a GPU the processor has time for both.
+            if turn and not is_accelerated:
                 turn.clear()
             return segment_box(self._source(model, view.image, watcher), view.box, view.sample, descriptors=False)
         finally:

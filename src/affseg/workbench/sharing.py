@@ -99,24 +99,24 @@ class Sharing:
 
     def load(self, loading: Loading, news: str = "") -> None:
         """Ends in `ModelReady`; or in a question, and then the model in use stays."""
-        project, device, path = self._bench.project, self._bench.device, loading.path.resolve()
+        project, path = self._bench.project, loading.path.resolve()
         record = project.manifest.loaded if path == project.loaded_path else None
         name = record.name if record else model_name(path)
         self._is_reload_due = False
         self._bench.claim()
 
         def work(tasks: Tasks, watcher: Watcher) -> None:
-            from affseg.network.devices import choose_device
+            from affseg.network.devices import CPU
             from affseg.network.model import load_model
 
             try:
-                foreign = open_foreign(path, loading.layout, {}, device, trust=loading.trust)
+                foreign = open_foreign(path, loading.layout, {}, CPU, trust=loading.trust)
             except NeedsTrust:
                 watcher.report(TrustWanted(loading))
             except NeedsOffsets as error:
                 watcher.report(OffsetsWanted(loading, str(error)))
             else:
-                own = None if foreign else load_model(path, choose_device(device))
+                own = None if foreign else load_model(path, CPU)
                 watcher.check()
                 try:
                     self._keep(path, name, own)

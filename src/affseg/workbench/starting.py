@@ -9,11 +9,13 @@ from affseg.errors import InputError
 from affseg.network.model import ModelInfo, load_any_model
 from affseg.network.transfer import Start, Transfer, layer_of, transfer
 from affseg.settings.choices import Choices, apply
-from affseg.settings.defaults import DataFacts, choose_settings, continue_settings
+from affseg.settings.defaults import DataFacts, StepTimes, choose_settings, continue_settings, network_ndim
 from affseg.settings.inheriting import for_like_objects, with_shape_of
 from affseg.store.image import Image
 from affseg.store.paths import listing
 from affseg.store.project import Project
+from affseg.training.device_trial import step_times
+from affseg.training.events import Budget
 from affseg.workbench.starting_point import starting_point
 
 
@@ -38,12 +40,18 @@ def _open_start(path: Path, name: str) -> Start:
     return Start(name, model.network.state_dict(), model.info)
 
 
+def times_for(facts: DataFacts, choices: Choices, device: torch.device, budget: Budget) -> StepTimes | None:
+    """What the defaults follow. A number of steps gives the CPU's defaults anywhere, so that no clock has a say."""
+    return None if budget.steps else step_times(device, network_ndim(facts, choices))
+
+
 def new_network(
-    start: Start | None, raw: Image, facts: DataFacts, choices: Choices, device: torch.device, seconds: float | None
+    start: Start | None, raw: Image, facts: DataFacts, choices: Choices, device: torch.device, budget: Budget
 ) -> ModelInfo:
     """One that suits the data, the device and any time limit, and that the weights of a `start` fit."""
     choices = with_shape_of(start.info.settings, facts, choices) if start and start.info else choices
-    info = ModelInfo.of(choose_settings(facts, choices, accelerated=device.type != "cpu", seconds=seconds), raw)
+    times = times_for(facts, choices, device, budget)
+    info = ModelInfo.of(choose_settings(facts, choices, times=times, seconds=budget.seconds), raw)
     if start:
         settings, is_whole = info.settings, not _fitted(start, info).fresh
         if is_whole and start.info and not start.info.pretraining and start.info.channels == info.channels:

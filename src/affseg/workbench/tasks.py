@@ -12,17 +12,20 @@ from affseg.inference.identity import identity_of, key_of
 from affseg.inference.models import AnyModel, applicable, predictor_for
 from affseg.inference.result import Segmentation
 from affseg.inference.view import segment_box
-from affseg.network.devices import available_devices, choose_device, describe_device, driver_advice, take_cores
+from affseg.network.device_search import cpu_build_advice, device_name
+from affseg.network.devices import CPU, describe_device, release_gpu_memory, take_cores
 from affseg.network.model import Model, load_model
 from affseg.network.unet import count_parameters
 from affseg.progress import Watcher
 from affseg.settings.choices import Choices, apply
-from affseg.settings.defaults import choose_settings, continue_settings
+from affseg.settings.defaults import StepTimes, choose_settings, continue_settings
 from affseg.settings.schema import Settings
 from affseg.store import recent
 from affseg.store.image import Image, Source
 from affseg.store.project import Project
 from affseg.training.batches import Batches
+from affseg.training.device_trial import choose_device, device_faults
+from affseg.training.events import Budget
 from affseg.training.material import Material, Surveys
 from affseg.workbench.applying import Segmenting, segment_into
 from affseg.workbench.batches import apply_to_all
@@ -32,6 +35,7 @@ from affseg.workbench.folder_tables import FolderTables
 from affseg.workbench.naming import name_of
 from affseg.workbench.preview import View
 from affseg.workbench.run_options import RunOptions
+from affseg.workbench.starting import times_for
 from affseg.workbench.stored_results import prune, shelf_of
 from affseg.workbench.targets import gather_batch
 
@@ -45,14 +49,19 @@ class Plan:
     trained: Settings | None
     choices: Choices
     device: str | None
-    seconds: float | None
+    budget: Budget
 
 
-def warm_up(watcher: Watcher) -> None:
-    """Load what the first step would, so that the user does not wait for it after pressing Train."""
-    watcher.report(EngineReady({name: describe_device(torch.device(name)) for name in available_devices()}))
-    if advice := driver_advice():
-        watcher.notice(advice)
+def warm_up(asked: str | None, watcher: Watcher) -> None:
+    """Try the devices, and load what the first step would, so that the user does not wait after pressing Train."""
+    faults, name = device_faults(), device_name(asked)
+    devices = {each: describe_device(torch.device(each)) for each, fault in faults.items() if not fault}
+    reasons = [reason for reason in (*faults.values(), cpu_build_advice()) if reason]
+    if name not in (*faults, "auto"):
+        reasons.insert(0, f"There is no device '{asked}' here. Choose one under Train > Settings.")
+    watcher.report(EngineReady(devices, str(choose_device(None)), name if name in devices else None, tuple(reasons)))
+    if reasons:
+        watcher.notice(" ".join(reasons))
     watcher.check()
     torch.optim.AdamW([torch.zeros(1, requires_grad=True)]).zero_grad()
 
@@ -63,8 +72,9 @@ def leave_a_core() -> None:
     take_cores(max(cores - 1, 1), cores)
 
 
-def load(path: Path, device: str | None, watcher: Watcher) -> None:
-    watcher.report(ModelReady(load_model(path, choose_device(device))))
+def load(path: Path, watcher: Watcher) -> None:
+    """On the CPU. Whoever uses the model takes it to the device that is chosen then."""
+    watcher.report(ModelReady(load_model(path, CPU)))
 
 
 def check(data: Data, plan: Plan, watcher: Watcher) -> None:
@@ -72,14 +82,14 @@ def check(data: Data, plan: Plan, watcher: Watcher) -> None:
     settings = _settings(surveys, plan)
     findings = tuple(check_labels(surveys.training, surveys.facts, settings, watcher))
     parameters = count_parameters(settings, data.training[0].raw.channels)
-    watcher.report(Checked(surveys.facts, settings, parameters, findings))
+    watcher.report(Checked(surveys.facts, settings, parameters, findings, _times(surveys, plan)))
 
 
 def augment(data: Data, plan: Plan, seed: int, watcher: Watcher) -> None:
     """One patch as it is, and then under several random augmentations."""
     surveys = Surveys(data.training, (), watcher.quiet())
     settings = apply(_settings(surveys, plan), {"training.batch": 1, "validation.share": 0})
-    batches = Batches(Material(surveys, settings, None, (), watcher).sampler, settings, torch.device("cpu"))
+    batches = Batches(Material(surveys, settings, None, (), watcher).sampler, settings, CPU)
     crop_raw, crop_codes, rng = batches.crops(seed)
     copies = (torch.from_numpy(np.repeat(crop, _EXAMPLES - 1, axis=0)) for crop in (crop_raw, crop_codes))
     raw, codes = batches.augmenter(next(copies), next(copies), rng)
@@ -119,6 +129,7 @@ def segment_whole(
         )
     finally:
         prune(shelf, in_use)
+        _release_memory(model)
 
 
 def segment_folder(model: AnyModel, folder: Path, reading: Source, options: RunOptions, watcher: Watcher) -> None:
@@ -134,12 +145,21 @@ def segment_folder(model: AnyModel, folder: Path, reading: Source, options: RunO
     )
     product, tables = Segmenting(keep_affinities=bool(options.keep_outputs)), FolderTables(batch, watcher)
     outcome = apply_to_all(model, batch, product, tables.watcher, scheduler=options.scheduler, keep_ledger=True)
+    _release_memory(model)
     files = tables.write(place, "measurements")
     watcher.report(FolderSegmented(place, tuple(outcome.written), outcome.failures, files))
+
+
+def _release_memory(model: AnyModel) -> None:
+    if isinstance(model, Model):
+        release_gpu_memory(model.device)
+
+
+def _times(surveys: Surveys, plan: Plan) -> StepTimes | None:
+    return None if plan.trained else times_for(surveys.facts, plan.choices, choose_device(plan.device), plan.budget)
 
 
 def _settings(surveys: Surveys, plan: Plan) -> Settings:
     if plan.trained:
         return continue_settings(plan.trained, surveys.facts, plan.choices)
-    accelerated = choose_device(plan.device).type != "cpu"
-    return choose_settings(surveys.facts, plan.choices, accelerated=accelerated, seconds=plan.seconds)
+    return choose_settings(surveys.facts, plan.choices, times=_times(surveys, plan), seconds=plan.budget.seconds)

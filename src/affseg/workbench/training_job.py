@@ -11,7 +11,8 @@ import torch
 from affseg.annotation.checks import check_labels
 from affseg.annotation.classes import ClassLabels
 from affseg.annotation.painting import Painting
-from affseg.network.devices import choose_device, describe_device, driver_advice
+from affseg.network.device_lock import exclusive, released
+from affseg.network.devices import describe_device
 from affseg.network.model import Model, ModelInfo
 from affseg.network.transfer import Start, transfer
 from affseg.network.unet import count_parameters
@@ -22,10 +23,11 @@ from affseg.store.class_scores import write_class_scores
 from affseg.store.project import Project
 from affseg.training.briefing import brief_team, follow_writer
 from affseg.training.checkpoints import Checkpoint, checkpoint_to_resume
+from affseg.training.device_trial import choose_device
 from affseg.training.events import Budget, ClassesScored, Finished, LabelsRead, Paused, Started
 from affseg.training.material import Material, Surveys
 from affseg.training.scored_run import ScoredRun
-from affseg.training.team import ALONE, Team, joined_team
+from affseg.training.team import ALONE, Team, joined_team, own_device
 from affseg.training.trainer import Trainer
 from affseg.workbench.control import TrainingControl
 from affseg.workbench.data import COPY_LIMIT, Data, record_data
@@ -62,7 +64,8 @@ class TrainingRequest:
 
 def train_project(project: Project, request: TrainingRequest, control: TrainingControl, report: Report) -> Model:
     """Run the job: alone, or with the other processes that `torchrun` has started."""
-    with joined_team(request.device) as (team, device):
+    device = choose_device(own_device(request.device), Watcher(report))
+    with joined_team(device) as team:
         if team.is_writer:
             return TrainingJob(project, replace(request, device=str(device)), control, report, team).run()
         return follow_writer(team, project, request.data.training, device)
@@ -85,8 +88,9 @@ class TrainingJob:
 
     def run(self) -> Model:
         """Returns the best model. Bad input is refused before anything is written."""
-        with training_lock(self._project), contextlib.ExitStack() as at_the_end:
-            with (run := self._prepare()).kept_safe():
+        device = choose_device(self._request.device, self._watcher)
+        with training_lock(self._project), exclusive(device), contextlib.ExitStack() as at_the_end:
+            with (run := self._prepare(device)).kept_safe():
                 at_the_end.callback(self._replace_loaded)
                 try:
                     self.trainer = run.trainer
@@ -100,22 +104,22 @@ class TrainingJob:
             self._report(Finished(reason, run.trainer.steps, model.info.step, model.settings))
         return model
 
-    def _prepare(self) -> ScoredRun:
+    def _prepare(self, device: torch.device) -> ScoredRun:
         project, request, watcher = self._project, self._request, self._watcher
-        device = choose_device(request.device)
-        if advice := driver_advice():
-            watcher.notice(advice)
         for painting in request.paintings:
             painting.finish_object()
             painting.take_edits()
-        surveys = Surveys(request.data.training, request.data.validation, watcher)
+        with released():
+            surveys = Surveys(request.data.training, request.data.validation, watcher)
         classes, checkpoint = request.classes or ClassLabels(project), checkpoint_to_resume(project, watcher)
         start = find_start(project, request.start, checkpoint.info if checkpoint else None)
         raw, facts, choices = request.data.training[0].raw, surveys.facts, request.choices
         if checkpoint:
             info = continued_network(checkpoint.info, raw, facts, choices)
         else:
-            info = new_network(start, raw, facts, choices, device, request.budget.seconds)
+            # Another thread may be timing the device, and is waited for.
+            with released():
+                info = new_network(start, raw, facts, choices, device, request.budget)
         settings = info.settings
         project.update(choices=request.choices)
         record_data(project, request.data, watcher, request.copy_limit)
@@ -189,7 +193,7 @@ class TrainingJob:
                 self._rest(run, is_paused)
             else:
                 self._resting = None
-                with run.trainer.profile.between_steps("preview"):
+                with run.trainer.profile.between_steps("preview"), released():
                     control.turn.wait()
                 run.advance()
         return reason
@@ -202,7 +206,8 @@ class TrainingJob:
             run.pause()
             if is_paused:
                 self._report(Paused(run.trainer.steps))
-        self._control.wait()
+        with released():
+            self._control.wait()
 
     def _absorb_edits(self, run: ScoredRun) -> None:
         pairs = list(self._request.data.training)

@@ -18,7 +18,7 @@ from affseg.annotation.pair import Pair
 from affseg.errors import InputError
 from affseg.progress import UNWATCHED, CancelToken, Event, Watcher
 from affseg.settings.choices import Choices, checked
-from affseg.settings.defaults import usual_effort
+from affseg.settings.defaults import StepTimes, usual_effort
 from affseg.settings.schema import Settings
 from affseg.store import recent
 from affseg.store.image import Image, Labels, Raster, Source
@@ -28,7 +28,7 @@ from affseg.workbench import intake
 from affseg.workbench.autosave import Autosave
 from affseg.workbench.control import TrainingControl
 from affseg.workbench.data import COPY_LIMIT, Data, open_data, record_data
-from affseg.workbench.events import EngineReady, ModelReady, PaintingOpened, Previewed
+from affseg.workbench.events import Checked, EngineReady, ModelReady, PaintingOpened, Previewed
 from affseg.workbench.following import Followed, Follower
 from affseg.workbench.jobs import Ended, Jobs
 from affseg.workbench.model_in_use import ModelInUse, keep_spare_of_loaded
@@ -70,7 +70,7 @@ class Workbench:
         self._autosave = Autosave(project, self._claim, self.paintings, self.classes)
         self.device: str | None = None
         self.budget = Budget()
-        self._fastest_device = "cpu"
+        self._step_times: StepTimes | None = None
         self.copy_limit: float = COPY_LIMIT
         #: The model whose weights a new network starts from, in the place of the project's own starting point.
         self.start: Path | None = None
@@ -127,16 +127,16 @@ class Workbench:
 
     @property
     def usual_effort(self) -> str:
-        """The effort that suits the device and the time limit. Until torch has loaded, the fastest is the CPU."""
-        return usual_effort(accelerated=(self.device or self._fastest_device) != "cpu", seconds=self.budget.seconds)
+        """The effort that suits the device and the time limit. A GPU counts once the labels have been checked."""
+        return usual_effort(self.budget.seconds, self._step_times)
 
     def warm_up(self) -> None:
         """Load torch ahead of need. This slows every other thread down, so a window should be drawn first."""
         if not self.is_closed:
-            self.start_job("engine", lambda tasks, watcher: tasks.warm_up(watcher))
+            self.start_job("engine", lambda tasks, watcher: tasks.warm_up(self.device, watcher))
 
     def current_model(self) -> LoadedModel | None:
-        """The weights that the preview shows and Segment uses, with the user's watershed. Any thread may ask."""
+        """The weights that the preview shows and Segment uses, with the user's watershed. For a job to ask."""
         return self.model.current()
 
     def listen(self, listener: Callable[[str, Event], object]) -> None:
@@ -164,9 +164,9 @@ class Workbench:
         before, self.choices = self.choices.get(THRESHOLD), choices
         self._autosave.keep_choices(choices)
         self.preview.threshold = choices.get(THRESHOLD)
-        if before is not None and THRESHOLD not in choices and (model := self.current_model()):
+        if before is not None and THRESHOLD not in choices and (own := self.model.own_settings):
             self.model.threshold_resets += 1
-            self.results.apply_threshold(model.settings.segment.threshold)
+            self.results.apply_threshold(own.segment.threshold)
         else:
             self.results.apply_threshold()
 
@@ -184,11 +184,11 @@ class Workbench:
             self.project.update(loaded=loaded.model_copy(update={"is_start": False}))
 
     def check_labels(self) -> None:
-        data, plan = self.data, (self.trained, self.choices, self.device, self.budget.seconds)
+        data, plan = self.data, (self.trained, self.choices, self.device, self.budget)
         self.start_job("check", lambda tasks, watcher: tasks.check(data, tasks.Plan(*plan), watcher))
 
     def show_augmentation(self, seed: int) -> None:
-        data, plan = self.data, (self.trained, self.choices, self.device, self.budget.seconds)
+        data, plan = self.data, (self.trained, self.choices, self.device, self.budget)
         self.start_job("augment", lambda tasks, watcher: tasks.augment(data, tasks.Plan(*plan), seed, watcher))
 
     def look_for_mask(self, labels: Labels | None) -> None:
@@ -313,8 +313,10 @@ class Workbench:
     def _follow(self, kind: str, event: Event) -> None:
         project = self.project
         match event:
-            case EngineReady(devices):
-                self._fastest_device = next(iter(devices))
+            case EngineReady(devices, asked=asked) if self.device and self.device not in devices:
+                self.device = asked
+            case Checked(step_times=times):
+                self._step_times = times
             case Ended() if kind == "engine":
                 # Loading torch makes a full collection due, which would otherwise freeze a stroke later on.
                 gc.collect()

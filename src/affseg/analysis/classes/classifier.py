@@ -16,7 +16,7 @@ from affseg.analysis.classes.last_layer import Fit, LastLayer, Population, fit_l
 from affseg.analysis.classes.lessons import SUGGESTED_NETWORKS, ClassFiles, Click, Lessons
 from affseg.errors import InputError
 from affseg.geometry import Frame
-from affseg.network.devices import choose_device
+from affseg.network.devices import CPU
 from affseg.network.model import load_any_model
 from affseg.network.pretrained import PretrainedNetwork
 from affseg.network.tensor_files import read_tensors, write_tensors
@@ -98,13 +98,13 @@ def teach(
     return Classifier(info, fit.layer, features), fit
 
 
-def open_extractor(files: ClassFiles, network: str | None, device: str | None) -> Extractor:
+def open_extractor(files: ClassFiles, network: str | None, device: torch.device) -> Extractor:
     if network:
         # The name comes from a project's file, which must not be able to have anything else downloaded.
         if network not in SUGGESTED_NETWORKS.values() and not Path(network).is_dir():
             raise InputError(f"The network's folder {network} is not there. Choose it again under Classes of objects.")
-        return PictureEmbeddings(PretrainedNetwork(network, choose_device(device)))
-    return EncoderMeans(load_any_model(files.encoder, choose_device(device)))
+        return PictureEmbeddings(PretrainedNetwork(network, device))
+    return EncoderMeans(load_any_model(files.encoder, device))
 
 
 def class_columns(project: Path) -> Callable[[Labels, Image | None, pd.DataFrame, Watcher], dict[str, np.ndarray]]:
@@ -114,7 +114,8 @@ def class_columns(project: Path) -> Callable[[Labels, Image | None, pd.DataFrame
             f"{project} is not a project with classes of objects. Teach them in the window, under Review > Classes."
         )
     classifier = Classifier.load(files.classifier)
-    extractor = open_extractor(files, classifier.info.network, None)
+    # Measuring has no choice of device, so it takes the one that always works.
+    extractor = open_extractor(files, classifier.info.network, CPU)
     if extractor.fingerprint != classifier.info.fingerprint:
         raise InputError(
             f"The network that the classes in {project} were taught with has changed since. "

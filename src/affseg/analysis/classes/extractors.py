@@ -11,6 +11,7 @@ from affseg.analysis.classes.features import Found
 from affseg.geometry import Box
 from affseg.inference.normalise import NormalisedImage
 from affseg.inference.predict import Predictor
+from affseg.network.device_lock import exclusive
 from affseg.network.model import Model
 from affseg.network.pretrained import SIDE, PretrainedNetwork
 from affseg.network.transfer import Start
@@ -30,7 +31,8 @@ class EncoderMeans:
 
     def __init__(self, model: Model) -> None:
         self.model = model
-        self.fingerprint = Start("", model.network.state_dict()).fingerprint
+        with exclusive(model.device):
+            self.fingerprint = Start("", model.network.state_dict()).fingerprint
 
     def prepare(self, raw: Image) -> NormalisedImage:
         return NormalisedImage(self.model.fitted_to(raw), self.model.settings.data.percentiles)
@@ -45,7 +47,8 @@ class EncoderMeans:
         sums = np.zeros((len(found.ids), sum(layout.widths(self.model.settings.network))))
         counts = np.zeros((len(found.ids), 1))
         for done, (cell, box) in enumerate(tiles.items(), 1):
-            rows, tile_sums, tile_counts = self._pool(predictor, found, cell & box & region)
+            with exclusive(self.model.device):
+                rows, tile_sums, tile_counts = self._pool(predictor, found, cell & box & region)
             sums[rows] += tile_sums
             counts[rows, 0] += tile_counts
             tell(done / len(tiles))
@@ -76,7 +79,8 @@ class PictureEmbeddings:
 
     def __init__(self, network: PretrainedNetwork) -> None:
         self._network = network
-        self.fingerprint = Start("", network.network.state_dict()).fingerprint
+        with exclusive(network.device):
+            self.fingerprint = Start("", network.network.state_dict()).fingerprint
 
     def prepare(self, raw: Image) -> NormalisedImage:
         return NormalisedImage(raw, DataSettings().percentiles)

@@ -56,8 +56,8 @@ class _Described:
 class ClassTeacher:
     """For one stored result and one network. An object is looked at once, and again only if it is corrected."""
 
-    def __init__(self, files: ClassFiles, result: Path, raw: Image, lessons: Lessons, device: str | None) -> None:
-        self.result, self.network, self._files = result, lessons.network, files
+    def __init__(self, files: ClassFiles, result: Path, raw: Image, lessons: Lessons, device: torch.device) -> None:
+        self.result, self.network, self.device, self._files = result, lessons.network, device, files
         if not self.network and not (lessons.clicks and files.encoder.exists()):
             if not (result / kept.MODEL).exists():
                 raise InputError("These objects were not made by a network of this project. Choose another network.")

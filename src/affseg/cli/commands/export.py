@@ -13,5 +13,5 @@ def run(options: Namespace) -> None:
     origin, out = options.model.expanduser(), options.out.expanduser()
     with Console() as console:
         kind = settle_format(out, options.format, origin, overwrite=options.overwrite)
-        export_model(own_model(origin, {}, "cpu"), out, kind, Watcher(console))
+        export_model(own_model(origin, {}), out, kind, Watcher(console))
         console.result(f"Wrote {out}")

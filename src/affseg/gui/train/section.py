@@ -4,8 +4,9 @@ import functools
 from typing import TYPE_CHECKING
 
 from affseg.gui.context import Context
-from affseg.gui.controls.widgets import Button, Choice, Fold, Section, Text, form, row, side_by_side
+from affseg.gui.controls.widgets import Button, Choice, Fold, Section, Text, column, form, row, side_by_side
 from affseg.gui.data.section import DataSection
+from affseg.gui.train.device import DeviceChoice
 from affseg.gui.train.effort import EffortChoice
 from affseg.gui.train.settings_folds import SettingsFolds
 from affseg.gui.train.snapshot_viewer import SnapshotViewer
@@ -50,11 +51,11 @@ class TrainSection(Section):
             "How long to train. With no limit it stops when it levels off, unless you are annotating.", _BUDGETS
         )
         self.effort = EffortChoice(context)
-        self.device = Choice("Where the network runs.", {"the fastest": None})
+        self.device = DeviceChoice(context)
         self.status, self.verdict = Text(), Text(read_status(context.bench.project.status_path).verdict)
         self.elsewhere, self.outlook = Text(), Text()
         self.snapshots = SnapshotViewer(context)
-        self.settings = SettingsFolds(context, form({"Device": self.device}))
+        self.settings = SettingsFolds(context, column(form({"Device": self.device}), self.device.faults))
         self._figures = row(self.snapshots.thumbnail)
         self.profile = Text(_NO_PROFILE)
         self.timing = Fold("Timing", "Where the time of a training step goes, on average.", self.profile)
@@ -62,7 +63,6 @@ class TrainSection(Section):
         folds = side_by_side(form({"Effort": self.effort}), self.settings.widget, self.timing)
         rows = buttons, self.outlook, self.elsewhere, self._figures, self.verdict, self.snapshots.controls, folds
         self.fill("Train", self.status, *rows)
-        self.device.currentIndexChanged.connect(self._take_device)
         self.budget.currentIndexChanged.connect(self._take_budget)
         context.happened.connect(self._follow)
         context.changed.connect(self._update)
@@ -86,13 +86,9 @@ class TrainSection(Section):
         self.profile.say(_NO_PROFILE)
         self.snapshots.forget()
 
-    def _take_device(self) -> None:
-        self._context.bench.device = self.device.value
-        # The default settings follow the device and the time limit.
-        self._context.choices_changed.emit()
-
     def _take_budget(self) -> None:
         self._context.bench.budget = self.budget.value
+        # The default settings follow the time limit.
         self._context.choices_changed.emit()
 
     def _train(self) -> None:
@@ -122,17 +118,11 @@ class TrainSection(Section):
     def _follow(self, kind: str, event: object) -> None:
         control = self._context.bench.control
         match event:
-            case EngineReady(devices):
+            case EngineReady(devices, default):
                 # This makes the plot, which is slow, while nothing runs.
                 self.plot.draw(self._points, objects_fill=self._objects_fill)
-                chosen = self._context.bench.device
-                self.device.offer(
-                    {f"the fastest: {next(iter(devices.values()))}": None} | {t: name for name, t in devices.items()}
-                )
-                if chosen in devices:
-                    self.device.value = chosen
                 if not self.status.text():
-                    self.status.say(f"on {devices.get(chosen or '', next(iter(devices.values())))}")
+                    self.status.say(f"on {devices[self._context.bench.device or default]}")
             case Progress(task, done, total) if kind == "train":
                 self.status.say(f"{task}: {done / total:.0%}")
             case Started(settings, device, _, step):

@@ -1,0 +1,100 @@
+"""Finding the devices that work. A GPU that torch lists may not, so each must pass a trial before it is used."""
+
+import functools
+import re
+import shutil
+import threading
+from collections.abc import Callable
+
+import torch
+
+from affseg.errors import InputError, is_out_of_memory
+from affseg.network.device_lock import exclusive
+from affseg.network.devices import CPU, release_gpu_memory
+from affseg.progress import Watcher
+
+#: Does on a device what is to be done there, and raises if that fails.
+Trial = Callable[[torch.device], None]
+
+_TORCH_BUILDS = "https://pytorch.org/get-started/locally/"
+_TRYING = threading.Lock()
+
+
+def listed_devices() -> list[str]:
+    """The names of all that torch knows of, whether they work or not."""
+    cuda = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
+    return [*cuda, *(["mps"] if torch.backends.mps.is_available() else []), "cpu"]
+
+
+def device_name(name: str | None) -> str:
+    """What the user typed, as `listed_devices` spells it; "auto" for no choice."""
+    return re.sub(r"^cuda$", "cuda:0", (name or "auto").strip().lower())
+
+
+def find_device(name: str | None, trial: Trial, watcher: Watcher) -> torch.device:
+    """The device of that name. Without a name, the first NVIDIA card that passes the `trial`, or else the CPU."""
+    wanted = device_name(name)
+    if wanted == "cpu":
+        return CPU
+    if wanted == "auto":
+        return _default_device(trial, watcher)
+    if wanted not in (listed := listed_devices()):
+        missing = f"There is no device '{name}' here. Choose from: {', '.join(listed)}. {cpu_build_advice()}"
+        raise InputError(missing.strip())
+    if fault := fault_of(wanted, trial):
+        raise InputError(f"{fault} Until then, choose the CPU (--device cpu).")
+    return torch.device(wanted)
+
+
+def fault_of(name: str, trial: Trial) -> str | None:
+    """Why a listed device cannot be used, with the fix; None if it can. A GPU is tried once, and the CPU never."""
+    if name == "cpu":
+        return None
+    with _TRYING:
+        return _try(name, trial)
+
+
+def cpu_build_advice() -> str:
+    """How to put an NVIDIA card to use that torch cannot see; empty if there is no such card."""
+    if torch.version.cuda or torch.cuda.device_count() or not shutil.which("nvidia-smi"):
+        return ""
+    return (
+        "This computer has an NVIDIA card, but the installed torch is for the CPU only. To use the card, run "
+        f"'pip uninstall torch', then the CUDA command from {_TORCH_BUILDS}"
+    )
+
+
+def _default_device(trial: Trial, watcher: Watcher) -> torch.device:
+    # Never Apple's GPU: it is unmeasured, and its 3D convolutions are reported to be slow (pytorch#192213).
+    for index in range(torch.cuda.device_count()):
+        if not (fault := fault_of(f"cuda:{index}", trial)):
+            return torch.device("cuda", index)
+        watcher.notice(fault)
+    if advice := cpu_build_advice():
+        watcher.notice(advice)
+    return CPU
+
+
+@functools.cache
+def _try(name: str, trial: Trial) -> str | None:
+    device = torch.device(name)
+    try:
+        with exclusive(device):
+            trial(device)
+            release_gpu_memory(device)
+    # torch tells of a missing driver, kernel or operation with errors of many types.
+    except Exception as error:
+        kind = "The Apple GPU" if device.type == "mps" else "The NVIDIA card"
+        reason = re.split(r"\n|\. ", str(error).strip())[0].rstrip(".") or type(error).__name__
+        return f"{kind} ({name}) cannot be used: {reason}. {_remedy(device, error)}"
+    return None
+
+
+def _remedy(device: torch.device, error: Exception) -> str:
+    if is_out_of_memory(error):
+        return "Close other programs that use it, and start again."
+    if device.type == "mps":
+        return "It needs torch 2.11 or later: run 'pip install --upgrade torch'."
+    if "no kernel image" in str(error):
+        return f"This torch was not built for it. Install the build for another CUDA version, from {_TORCH_BUILDS}"
+    return f"Update the NVIDIA driver, or install the torch for an older CUDA version, from {_TORCH_BUILDS}"

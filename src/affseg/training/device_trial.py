@@ -1,0 +1,119 @@
+"""Choosing a device by training and predicting on it, and timing its steps. Both use simulated data."""
+
+import contextlib
+import functools
+import math
+import threading
+import time
+from collections.abc import Iterator
+
+import numpy as np
+import torch
+
+from affseg import simulation
+from affseg.annotation.pair import Pair
+from affseg.inference.models import predictor_for
+from affseg.network.device_lock import exclusive
+from affseg.network.device_search import fault_of, find_device, listed_devices
+from affseg.network.devices import CPU, release_gpu_memory, synchronize
+from affseg.network.model import ModelInfo
+from affseg.progress import UNWATCHED, Watcher
+from affseg.settings.choices import FIELDS, Choices
+from affseg.settings.defaults import LARGE_BATCH_FACTOR, StepTimes, choose_settings
+from affseg.store.image import Source
+from affseg.store.opening import as_image, as_labels
+from affseg.training.material import Material, Surveys
+from affseg.training.trainer import Trainer
+
+#: Of outputs in 0-1. A card convolves float32 with fewer digits than a CPU does.
+_TOLERANCE = 0.05
+_EVERY_AUGMENTATION = {key: True for key in FIELDS if f"{key}_strength" in FIELDS}
+#: Batches are made up to this many at a time, so this many steps always pay for their own.
+_TIMED_STEPS = 8
+_TIMED_ROUNDS = 3
+#: A device that has taken this long over one network is slow enough to be judged by fewer rounds.
+_ENOUGH_SECONDS = 1.0
+_TIMING = threading.Lock()
+
+
+def choose_device(name: str | None, watcher: Watcher = UNWATCHED) -> torch.device:
+    """The device of that name, or the default. The `watcher` is told why any card was passed over."""
+    return find_device(name, train_and_predict, watcher)
+
+
+def device_faults() -> dict[str, str | None]:
+    """For each device that torch lists, why it cannot be used; or None."""
+    return {name: fault_of(name, train_and_predict) for name in listed_devices()}
+
+
+def train_and_predict(device: torch.device) -> None:
+    """Take a step and predict, in 2D and in 3D. Raises if either fails, or gives what the CPU would not."""
+    for ndim in (2, 3):
+        with _trainer(device, ndim, _EVERY_AUGMENTATION) as trainer:
+            if not math.isfinite(trainer.step()) or trainer.has_exploded():
+                raise ArithmeticError("a training step on it gave NaN")
+            model, raw = trainer.freeze(), _pair(ndim).raw
+        found, expected = (
+            predictor_for(each, raw, UNWATCHED).predict(raw.box, 0, descriptors=True).values
+            for each in (model, model.adjusted({}, CPU))
+        )
+        if not np.allclose(found, expected, rtol=0, atol=_TOLERANCE):
+            raise ArithmeticError("its prediction differs from the CPU's")
+
+
+def step_times(device: torch.device, ndim: int) -> StepTimes | None:
+    """Measured once for each GPU. None for the CPU, whose defaults do not depend on a clock."""
+    if device.type == "cpu":
+        return None
+    with _TIMING:
+        return measure_step_times(device, ndim)
+
+
+@functools.cache
+def measure_step_times(device: torch.device, ndim: int) -> StepTimes:
+    batch = choose_settings(_surveys(ndim).facts, {"network.effort": "thorough"}).training.batch
+    with exclusive(device):
+        times = StepTimes(
+            ndim,
+            standard=_step_seconds(device, ndim, {"network.effort": "standard"}),
+            thorough=_step_seconds(device, ndim, {"network.effort": "thorough"}),
+            large_batch=_step_seconds(
+                device, ndim, {"network.effort": "thorough", "training.batch": LARGE_BATCH_FACTOR * batch}
+            ),
+        )
+        release_gpu_memory(device)
+    return times
+
+
+def _step_seconds(device: torch.device, ndim: int, choices: Choices) -> float:
+    """Of the fastest round, since the first chooses kernels and any may be disturbed."""
+    rounds: list[float] = []
+    with _trainer(device, ndim, choices) as trainer:
+        while len(rounds) < _TIMED_ROUNDS and sum(rounds[1:]) < _ENOUGH_SECONDS:
+            start = time.perf_counter()
+            for _ in range(_TIMED_STEPS):
+                trainer.step()
+            synchronize(device)
+            rounds.append(time.perf_counter() - start)
+    return min(rounds) / _TIMED_STEPS
+
+
+@contextlib.contextmanager
+def _trainer(device: torch.device, ndim: int, choices: Choices) -> Iterator[Trainer]:
+    surveys = _surveys(ndim)
+    settings = choose_settings(surveys.facts, choices | {"validation.share": 0})
+    sampler = Material(surveys, settings, None, (), UNWATCHED).sampler
+    with contextlib.closing(Trainer(ModelInfo.of(settings, _pair(ndim).raw), sampler, device, UNWATCHED)) as trainer:
+        yield trainer
+
+
+@functools.cache
+def _surveys(ndim: int) -> Surveys:
+    return Surveys([_pair(ndim)], (), UNWATCHED)
+
+
+@functools.cache
+def _pair(ndim: int) -> Pair:
+    specimen = simulation.epithelium((192, 192)) if ndim == 2 else simulation.nuclei((16, 96, 96))
+    raw = as_image(specimen.raw, Source(axes="zyx"[-ndim:], voxel_size=specimen.frame.voxel_size))
+    return Pair(raw, as_labels(specimen.labels, like=raw))
