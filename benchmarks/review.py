@@ -34,7 +34,7 @@ from affseg.ops.metrics import Overlaps, Scores, score
 from affseg.progress import UNWATCHED
 from affseg.settings.schema import Settings
 from affseg.store.image import Image, Labels, Source, StoredArray
-from affseg.training.device_trial import choose_device
+from affseg.training.device_choice import choose_device
 from affseg.workbench.applying import segment_into
 
 FIRST, ANSWERS, RANDOM_PAIRS = 20, 50, 400

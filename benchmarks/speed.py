@@ -36,7 +36,7 @@ from affseg.settings import layout
 from affseg.settings.choices import apply
 from affseg.store.project import Project
 from affseg.training.batches import Batches
-from affseg.training.device_trial import choose_device
+from affseg.training.device_choice import choose_device
 from affseg.training.events import Budget, Stepped
 from affseg.training.material import Material, Surveys
 from affseg.training.trainer import Trainer

@@ -105,8 +105,10 @@ def test_an_nvidia_card_beside_a_cpu_only_torch_gets_the_fix(monkeypatch, has_ca
     assert ("pytorch.org" in cpu_build_advice()) == has_card
 
 
-def test_the_trial_is_passed_by_a_device_that_works():
-    device_trial.train_and_predict(CPU)
+@pytest.mark.parametrize("callers_mode", [torch.no_grad, torch.inference_mode])
+def test_the_trial_is_passed_by_a_device_that_works(callers_mode):
+    with callers_mode():
+        device_trial.train_and_predict(CPU)
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,4 @@
-"""Choosing a device by training and predicting on it, and timing its steps. Both use simulated data."""
+"""Trying a device by training and predicting on it, and timing its steps. Both use simulated data."""
 
 import contextlib
 import functools
@@ -14,10 +14,9 @@ from affseg import simulation
 from affseg.annotation.pair import Pair
 from affseg.inference.models import predictor_for
 from affseg.network.device_lock import exclusive
-from affseg.network.device_search import fault_of, find_device, listed_devices
 from affseg.network.devices import CPU, release_gpu_memory, synchronize
 from affseg.network.model import ModelInfo
-from affseg.progress import UNWATCHED, Watcher
+from affseg.progress import UNWATCHED
 from affseg.settings.choices import FIELDS, Choices
 from affseg.settings.defaults import LARGE_BATCH_FACTOR, StepTimes, choose_settings
 from affseg.store.image import Source
@@ -36,16 +35,9 @@ _ENOUGH_SECONDS = 1.0
 _TIMING = threading.Lock()
 
 
-def choose_device(name: str | None, watcher: Watcher = UNWATCHED) -> torch.device:
-    """The device of that name, or the default. The `watcher` is told why any card was passed over."""
-    return find_device(name, train_and_predict, watcher)
-
-
-def device_faults() -> dict[str, str | None]:
-    """For each device that torch lists, why it cannot be used; or None."""
-    return {name: fault_of(name, train_and_predict) for name in listed_devices()}
-
-
+# The caller may only be predicting, with gradients off.
+@torch.inference_mode(False)
+@torch.enable_grad()
 def train_and_predict(device: torch.device) -> None:
     """Take a step and predict, in 2D and in 3D. Raises if either fails, or gives what the CPU would not."""
     for ndim in (2, 3):

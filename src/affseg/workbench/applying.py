@@ -32,7 +32,7 @@ from affseg.store.image import Image, Labels
 from affseg.store.paths import stem_of
 from affseg.store.project import Project, is_project
 from affseg.store.saving import is_tiff, save
-from affseg.training.device_trial import choose_device
+from affseg.training.device_choice import choose_device
 from affseg.workbench.importing import is_no_model, open_foreign
 
 _KEY_LETTERS = 12

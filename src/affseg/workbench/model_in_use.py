@@ -46,7 +46,7 @@ class ModelInUse:
 
     def current(self, *, threshold: bool = True) -> LoadedModel | None:
         """On the user's device, with their watershed settings or all but their threshold. For a job to ask."""
-        from affseg.training.device_trial import choose_device
+        from affseg.training.device_choice import choose_device
 
         model = trainer.freeze() if (trainer := self._useful_trainer()) else self._loaded
         if model is None:

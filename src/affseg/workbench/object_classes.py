@@ -106,7 +106,7 @@ class ObjectClasses:
 
         def work(_: object, watcher: Watcher) -> None:
             from affseg.analysis.classes.teacher import ClassTeacher
-            from affseg.training.device_trial import choose_device
+            from affseg.training.device_choice import choose_device
 
             teacher, device = self._teacher, choose_device(device_name)
             if not teacher or (teacher.result, teacher.network, teacher.device) != (folder, lessons.network, device):

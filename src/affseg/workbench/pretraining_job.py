@@ -18,7 +18,7 @@ from affseg.store.image import Image
 from affseg.store.pretrained import pretraining_of
 from affseg.store.project import Project
 from affseg.training.checkpoints import Checkpoint, checkpoint_to_resume
-from affseg.training.device_trial import choose_device
+from affseg.training.device_choice import choose_device
 from affseg.training.events import Budget, Finished, Started
 from affseg.training.pretraining import PretrainingRun, raw_sampler
 from affseg.training.trainer import Trainer

@@ -24,7 +24,7 @@ from affseg.store import recent
 from affseg.store.image import Image, Source
 from affseg.store.project import Project
 from affseg.training.batches import Batches
-from affseg.training.device_trial import choose_device, device_faults
+from affseg.training.device_choice import choose_device, device_faults
 from affseg.training.events import Budget
 from affseg.training.material import Material, Surveys
 from affseg.workbench.applying import Segmenting, segment_into

@@ -23,7 +23,7 @@ from affseg.store.class_scores import write_class_scores
 from affseg.store.project import Project
 from affseg.training.briefing import brief_team, follow_writer
 from affseg.training.checkpoints import Checkpoint, checkpoint_to_resume
-from affseg.training.device_trial import choose_device
+from affseg.training.device_choice import choose_device
 from affseg.training.events import Budget, ClassesScored, Finished, LabelsRead, Paused, Started
 from affseg.training.material import Material, Surveys
 from affseg.training.scored_run import ScoredRun
