@@ -60,7 +60,8 @@ def saved(network, kind, example, *, free=(2, 3)):
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         if kind == "torchscript":
-            torch.jit.save(torch.jit.trace(network, example, check_trace=False), file)
+            # The public names are gone since torch 2.16.
+            torch.jit._serialization.save(torch.jit._trace.trace(network, example, check_trace=False), file)
         elif kind == "onnx":
             sizes = {"raw": {axis: f"axis{axis}" for axis in free}}
             torch.onnx.export(network, (example,), file, dynamo=False, input_names=["raw"], dynamic_axes=sizes)

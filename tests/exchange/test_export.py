@@ -83,6 +83,19 @@ def test_bioimageio_core_passes_the_package_and_predicts_what_we_do(case):
     assert np.abs(tiled.members["prediction"].data[0] - ours)[:, *inner].max() < 1e-3
 
 
+def test_with_a_torch_that_has_no_torchscript_a_package_holds_onnx_alone(trained, tmp_path, monkeypatch):
+    import bioimageio.core
+
+    for name in ("save", "trace", "load"):
+        monkeypatch.delattr(torch.jit, name, raising=False)
+    assert export(trained, tmp_path / "cells.zip") == 0
+    description = bioimageio.core.load_description_and_test(tmp_path / "cells.zip", devices=["cpu"])
+    summary = description.validation_summary
+    assert summary.status == "passed", summary.format()
+    assert "test inputs (onnx)" in " ".join(detail.name for detail in summary.details)
+    assert description.weights.torchscript is None
+
+
 def test_a_package_states_its_offsets_and_has_a_card_and_a_cover(package, trained):
     with zipfile.ZipFile(package) as archive:
         description, card = yaml.safe_load(archive.read("rdf.yaml")), archive.read("README.md").decode()

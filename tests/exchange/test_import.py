@@ -102,6 +102,15 @@ def test_no_code_runs_without_trust(tmp_path, capsys):
     assert same_objects(affseg.open_labels(tmp_path / "b.tif").read(), LABELS)
 
 
+def test_torchscript_runs_without_torchs_public_loader_and_without_any_the_file_is_not_blamed(tmp_path, monkeypatch):
+    path = package_of(tmp_path, "torchscript")
+    monkeypatch.delattr(torch.jit, "load", raising=False)
+    assert same_objects(affseg.segment(path, LABELS, trust=True).read(), LABELS)
+    monkeypatch.delattr(torch.jit._serialization, "load")
+    with pytest.raises(InputError, match=r"TorchScript, which torch \S+ cannot run"):
+        affseg.segment(path, LABELS, trust=True)
+
+
 def test_what_a_package_does_not_state_is_asked_of_the_user(tmp_path):
     path = package_of(tmp_path, "onnx", config={}, test_outputs=[])
     with pytest.raises(InputError, match="Give the offsets"):

@@ -73,27 +73,41 @@ class Probabilities(nn.Module):
         return torch.cat([boundaries, self.network.classify(features).softmax(1)], 1)
 
 
-def torchscript_and_onnx(model: Model) -> tuple[bytes, bytes]:
-    """Both take a batch of any size, with sides that are any multiple of the interface's step."""
+def to_torchscript(model: Model) -> bytes | None:
+    """For any batch, with sides that are any multiple of the interface's step. None since torch 2.16 dropped it."""
+    if not hasattr(torch.jit, "save"):
+        return None
+    network, example = _traceable(model)
+    file = io.BytesIO()
+    # torch discourages tracing, but bioimage.io knows no successor of TorchScript.
+    with warnings.catch_warnings(action="ignore"):
+        torch.jit.save(torch.jit.trace(network, example, check_trace=False), file)
+    return file.getvalue()
+
+
+def to_onnx(model: Model) -> bytes:
+    """For any batch, with sides that are any multiple of the interface's step."""
     library("onnx")
-    interface = Interface.of(model.info)
-    network = Probabilities(with_plain_convolutions(model.network), model.info).eval()
-    example = torch.zeros(1, model.info.channels, *(2 * step for step in interface.step))
-    free = {0: "batch", **dict(enumerate(interface.axes, 2))}
-    script, graph = io.BytesIO(), io.BytesIO()
-    with warnings.catch_warnings():
-        # torch discourages tracing, but bioimage.io knows no successor of TorchScript, and torch's other way to ONNX
-        # needs two more libraries.
-        warnings.simplefilter("ignore")
-        torch.jit.save(torch.jit.trace(network, example, check_trace=False), script)
+    network, example = _traceable(model)
+    free = {0: "batch", **dict(enumerate(Interface.of(model.info).axes, 2))}
+    file = io.BytesIO()
+    # torch discourages this exporter, but its other one needs two more libraries.
+    with warnings.catch_warnings(action="ignore"):
         torch.onnx.export(
             network,
             (example,),
-            graph,  # type: ignore[arg-type]
+            file,  # type: ignore[arg-type]
             dynamo=False,
             opset_version=ONNX_OPSET,
             input_names=[INPUT],
             output_names=[OUTPUT],
             dynamic_axes={INPUT: free, OUTPUT: free},
         )
-    return script.getvalue(), graph.getvalue()
+    return file.getvalue()
+
+
+def _traceable(model: Model) -> tuple[nn.Module, Tensor]:
+    """The network, and an input to trace it with."""
+    network = Probabilities(with_plain_convolutions(model.network), model.info).eval()
+    sides = (2 * step for step in Interface.of(model.info).step)
+    return network, torch.zeros(1, model.info.channels, *sides)

@@ -81,7 +81,7 @@ def _load(package: Package, name: str, entry: Mapping[str, Any], device: torch.d
             network = _architecture(package, entry)
             network.load_state_dict(_state(content, entry["source"]))
         else:
-            network = torch.jit.load(io.BytesIO(content), map_location="cpu")
+            network = _torchscript(package, content)
     network = network.to(device).eval()
     # Nothing is known of its state or of the memory that it takes, so it runs on one tile at a time.
     turn = threading.Lock()
@@ -106,6 +106,18 @@ def _onnx(package: Package, entry: Mapping[str, Any], content: bytes, *, trust: 
     taken = session.get_inputs()[0]
     sizes = tuple(size if isinstance(size, int) else None for size in taken.shape)
     return Runtime(lambda values: session.run(None, {taken.name: values}), digest.hexdigest(), sizes)
+
+
+def _torchscript(package: Package, content: bytes) -> Any:
+    try:
+        # Since torch 2.16, this is the only name of what was `torch.jit.load`.
+        from torch.jit._serialization import load
+    except ImportError:
+        raise InputError(
+            f"The weights of {package.path} are TorchScript, which torch {torch.__version__} cannot run. "
+            'Choose a model with ONNX weights, or run: pip install "torch<2.16"'
+        ) from None
+    return load(io.BytesIO(content), map_location="cpu")
 
 
 def _state(content: bytes, name: str) -> Any:

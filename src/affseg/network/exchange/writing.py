@@ -13,7 +13,7 @@ import torch
 from affseg.network.exchange import showcase
 from affseg.network.exchange.libraries import library
 from affseg.network.exchange.package import DESCRIPTION, OWN_CONFIG, OWN_CONFIG_VERSION, is_zip
-from affseg.network.exchange.portable import INPUT, ONNX_OPSET, OUTPUT, Interface, torchscript_and_onnx
+from affseg.network.exchange.portable import INPUT, ONNX_OPSET, OUTPUT, Interface, to_onnx, to_torchscript
 from affseg.network.model import Model, ModelInfo
 from affseg.progress import UNWATCHED, Watcher
 from affseg.settings import layout
@@ -28,12 +28,14 @@ _TEST_INPUT, _TEST_OUTPUT, _COVER, _CARD = "test_input.npy", "test_output.npy", 
 def write_package(model: Model, path: Path, watcher: Watcher = UNWATCHED) -> None:
     """Write a zip, or without that suffix a folder. Its name is also the model's."""
     yaml, name = library("yaml"), _allowed_name(path.stem)
-    script, graph = torchscript_and_onnx(model)
+    files = {_ONNX: to_onnx(model)}
+    if script := to_torchscript(model):
+        files[_SCRIPT] = script
     watcher.check()
     raw, output = showcase.worked_example(model)
     with scratch_beside(path) as scratch:
         model.save(scratch)
-        files = {_MODEL: scratch.read_bytes(), _SCRIPT: script, _ONNX: graph}
+        files[_MODEL] = scratch.read_bytes()
     files[_TEST_INPUT], files[_TEST_OUTPUT] = _as_npy(raw), _as_npy(output)
     files[_COVER] = showcase.cover(raw, output, model.settings.ndim)
     files[_CARD] = showcase.model_card(name, model.info).encode()
@@ -53,6 +55,11 @@ def _description(name: str, info: ModelInfo, files: dict[str, bytes]) -> dict[st
 
     interface = Interface.of(info)
     offsets = [list(offset) for offset in interface.offsets]
+    weights = {"onnx": {**described(_ONNX), "opset_version": ONNX_OPSET}}
+    if _SCRIPT in files:
+        weights["torchscript"] = {**described(_SCRIPT), "pytorch_version": str(torch.__version__).partition("+")[0]}
+        # The specification allows only one kind of weights without a parent.
+        weights["onnx"]["parent"] = "torchscript"
     return {
         "type": "model",
         "format_version": _SPECIFICATION,
@@ -63,10 +70,7 @@ def _description(name: str, info: ModelInfo, files: dict[str, bytes]) -> dict[st
         "tags": ["affinities", "instance-segmentation", "unet", "pytorch", f"{len(interface.axes)}d", "napari-affseg"],
         "inputs": [_input(info, interface) | {"test_tensor": described(_TEST_INPUT)}],
         "outputs": [_output(info, interface) | {"test_tensor": described(_TEST_OUTPUT)}],
-        "weights": {
-            "torchscript": described(_SCRIPT) | {"pytorch_version": str(torch.__version__).partition("+")[0]},
-            "onnx": described(_ONNX) | {"opset_version": ONNX_OPSET, "parent": "torchscript"},
-        },
+        "weights": weights,
         "attachments": [described(_MODEL)],
         # Not under `mws`, whose readers take high values for boundaries, and the foreground to come first.
         "config": {
