@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 import numpy as np
+from scipy import ndimage
 
 from affseg.errors import InputError
 from affseg.geometry import Shape
@@ -26,6 +27,10 @@ _ENOUGH_VOXELS = 2**18
 _SLACK = 0.3
 #: A smaller difference between the means of near and far affinities says nothing about their polarity.
 _TELLING = 0.01
+#: Nearest-neighbour affinities of one plane differ only along boundaries, and hardly ever over a square this wide.
+_SOLID_WIDTH = 5
+_MAX_SOLID_SHARE = 0.01
+_NOT_AFFINITIES = "Only affinities can be segmented. Choose an affinity model, or train one on labels."
 
 
 class NeedsOffsets(InputError):
@@ -115,6 +120,11 @@ def settle(
     thinned = (part.reshape(count, -1)[list(offsets), ::every] for part in samples)
     values = np.nan_to_num(np.concatenate([np.empty((len(offsets), 0), np.float32), *thinned], axis=1))
     full_scale = _full_scale(values, any(part.dtype == np.uint8 for part in samples), name)
+    if count == 2 and _differ_within_objects(samples, full_scale):
+        raise InputError(
+            f"The two channels of {name} differ over whole objects, as a foreground and a boundary map do. "
+            f"{_NOT_AFFINITIES}"
+        )
     polarity = layout.polarity or _evident_polarity(values / full_scale, list(offsets.values())) or usual
     foreground = layout.channels.index(FOREGROUND) if FOREGROUND in layout.channels else None
     return Convention(offsets, foreground, polarity == "boundary", full_scale)
@@ -136,9 +146,20 @@ def _channels(offsets: Any) -> tuple[Any, ...]:
 
 
 def _check_count(layout: Layout, count: int, name: str) -> None:
+    if count == 1:
+        raise InputError(
+            f"{name} has one channel, as a boundary map has, but affinities have one for each axis. {_NOT_AFFINITIES} "
+            "If the channels of an array were taken for something else, set the axes (such as czyx)."
+        )
+    if count == 2 and not layout.channels:
+        raise NeedsOffsets(
+            f"{name} does not say what its two channels hold. Most often they are a foreground and a boundary map, "
+            "which cannot be segmented here. Give the offsets (--offsets) only if they are affinities, "
+            'as in "(-1, 0), (0, -1)".'
+        )
     if not layout.channels:
         raise NeedsOffsets(
-            f"{name} does not say which neighbour each of its {count} channel(s) is for. Give the offsets (--offsets), "
+            f"{name} does not say which neighbour each of its {count} channels is for. Give the offsets (--offsets), "
             'one for each channel, as in "(-1, 0), (0, -1)".'
         )
     if len(layout.channels) > count:
@@ -179,6 +200,15 @@ def _full_scale(values: np.ndarray, are_bytes: bool, name: str) -> float:
         f"The values of {name} run from {low:.3g} to {high:.3g}, but affinities lie in 0-1 or 0-255. "
         "Choose the affinities, and if they are logits, apply a sigmoid first."
     )
+
+
+def _differ_within_objects(samples: Sequence[np.ndarray], full_scale: float) -> bool:
+    """Whether the two channels of `samples` are far apart over whole areas, and not only along lines."""
+    solid = 0
+    for first, second in samples:
+        differs = np.abs(first.astype(np.float32) - second) > full_scale / 2
+        solid += ndimage.minimum_filter(differs, _SOLID_WIDTH, mode="constant", axes=(-2, -1)).sum()
+    return solid > _MAX_SOLID_SHARE * sum(part[0].size for part in samples)
 
 
 def _evident_polarity(values: np.ndarray, offsets: Sequence[Shape]) -> str | None:
