@@ -188,3 +188,33 @@ def test_a_private_bucket_needs_a_key(bucket, tmp_path, volume, monkeypatch):
     for name in ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY"):
         monkeypatch.setenv(name, "dummy")
     assert np.array_equal(open_image(address).read()[0], volume)
+
+
+class Regional(Handler):
+    """As S3 is for a bucket in Frankfurt: it names the region, and serves only requests that are signed for it."""
+
+    def do_HEAD(self):
+        self.send_response(301)
+        self.send_header("x-amz-bucket-region", "eu-central-1")
+        self.end_headers()
+
+    def do_GET(self):
+        if "/eu-central-1/s3/" not in self.headers["Authorization"]:
+            return self.send_error(400)
+        if "list-type" not in self.path:
+            return super().do_GET()
+        self.send_response(200)
+        self.end_headers()
+        return self.wfile.write(b"<ListBucketResult></ListBucketResult>")
+
+
+def test_the_region_of_a_bucket_is_asked_of_its_server_unless_it_is_set(web, tmp_path, volume, monkeypatch):
+    write_zarr(tmp_path / "lab" / "a.zarr", volume)
+    web.RequestHandlerClass = functools.partial(Regional, directory=tmp_path)
+    monkeypatch.setenv("AWS_ENDPOINT_URL", web.url)
+    for name in ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY"):
+        monkeypatch.setenv(name, "dummy")
+    assert np.array_equal(open_image("s3://lab/a.zarr").read()[0], volume)
+    monkeypatch.setenv("AWS_REGION", "us-west-2")
+    with pytest.raises(InputError, match="AWS_REGION"):
+        open_image("s3://lab/a.zarr")

@@ -248,3 +248,31 @@ def test_two_axes_of_one_kind_are_not_guessed_to_be_something_else(tmp_path, vol
 def test_a_voxel_size_that_is_not_understood_is_told_of(tmp_path, attributes, note):
     image = open_image(write_zarr(tmp_path / "a.zarr", np.zeros((8, 8), np.uint8), **attributes))
     assert note in " ".join(image.stored.notes)
+
+
+def write_ome_06(path, volume, output):
+    axes = [{"name": name, "type": "space", "unit": "micrometer"} for name in "zyx"]
+    atlas = {"name": "atlas", "axes": [axis | {"unit": "millimeter"} for axis in axes]}
+    steps = [{"type": "scale", "scale": [2, 0.5, 0.5]}, {"type": "translation", "translation": [10, 1, 3]}]
+    placement = {"type": "sequence", "transformations": steps, "input": {"path": "0"}, "output": output}
+    to_atlas = {"type": "affine", "affine": np.eye(3, 4).tolist(), "input": output, "output": {"name": "atlas"}}
+    multiscale = {
+        "coordinateSystems": [atlas, {"name": "stage", "axes": axes}],
+        "datasets": [{"path": "0", "coordinateTransformations": [placement]}],
+        "coordinateTransformations": [to_atlas],
+    }
+    write_zarr(path / "0", volume, zarr_format=3)
+    zarr.create_group(path, attributes={"ome": {"version": "0.6", "multiscales": [multiscale]}})
+    return path
+
+
+@pytest.mark.parametrize("output", [{"name": "stage"}, "stage"])
+def test_ome_zarr_06_is_placed_in_the_system_that_its_levels_lead_to(tmp_path, volume, output):
+    image = open_image(write_ome_06(tmp_path / "a.zarr", volume, output))
+    assert image.frame == Frame((2, 0.5, 0.5), (10, 1, 3), "micrometer")
+    assert np.array_equal(image.read()[0], volume)
+
+
+def test_ome_zarr_06_without_the_system_of_its_levels_is_refused(tmp_path, volume):
+    with pytest.raises(InputError, match="lacks the coordinate system 'slide'"):
+        open_image(write_ome_06(tmp_path / "a.zarr", volume, {"name": "slide"}))

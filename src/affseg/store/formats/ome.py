@@ -1,4 +1,4 @@
-"""OME-Zarr's metadata, from 0.1 to 0.5. It is read leniently, since every validator refuses some real files."""
+"""OME-Zarr's metadata, from 0.1 to 0.6. It is read leniently, since every validator refuses some real files."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -12,7 +12,7 @@ from affseg.store.formats.tree import Node
 
 
 def ome_attributes(node: Node) -> Mapping[str, Any]:
-    """Version 0.5 nests them under one key."""
+    """Versions since 0.5 nest them under one key."""
     nested = node.attributes.get("ome")
     return {**node.attributes, **nested} if isinstance(nested, Mapping) else node.attributes
 
@@ -23,16 +23,19 @@ def multiscale_of(node: Node) -> Any:
 
 def stated_by_ome(multiscale: Any, level: int, array: Node, name: str) -> Stated:
     ndim = len(array.shape or ())
+    transforms = multiscale["datasets"][level].get("coordinateTransformations") or []
     if "coordinateSystems" in multiscale:
-        raise InputError(f"{name} is an OME-Zarr newer than version 0.5. Export it as 0.4 or 0.5.")
-    axes = [{"name": a} if isinstance(a, str) else a for a in multiscale.get("axes", "tczyx" if ndim == 5 else ())]
+        # Since 0.6, the multiscale's own transforms lead to further systems, such as an atlas's, which we do not use.
+        axes = _output_system(multiscale["coordinateSystems"], transforms[0])["axes"]
+    else:
+        axes = [{"name": a} if isinstance(a, str) else a for a in multiscale.get("axes", "tczyx" if ndim == 5 else ())]
+        transforms = [*transforms, *(multiscale.get("coordinateTransformations") or ())]
     if axes and len(axes) != ndim:
         raise ValueError(f"it names {len(axes)} axes, and the array has {ndim}")
     size = offset = None
-    # The multiscale's own transforms apply after those of the level.
-    for owner in (multiscale["datasets"][level], multiscale):
-        for transform in owner.get("coordinateTransformations") or ():
-            size, offset = _transformed(size, offset, transform, ndim, name)
+    for transform in transforms:
+        for step in transform["transformations"] if transform["type"] == "sequence" else [transform]:
+            size, offset = _transformed(size, offset, step, ndim, name)
     order = slice(None, None, -1 if array.is_reversed and axes and axes[0]["name"] == "x" else 1)
     axes = axes[order]
     return Stated(
@@ -42,6 +45,16 @@ def stated_by_ome(multiscale: Any, level: int, array: Node, name: str) -> Stated
         [axis.get("unit") for axis in axes],
         offset_is_centre=True,
     )
+
+
+def _output_system(systems: Any, transform: Any) -> Any:
+    """The coordinate system that a level's transform leads to. Drafts of 0.6 name it by a bare string."""
+    output = transform["output"]
+    name = output if isinstance(output, str) else output["name"]
+    for system in systems:
+        if system["name"] == name:
+            return system
+    raise ValueError(f"it lacks the coordinate system '{name}'")
 
 
 def _transformed(size: Any, offset: Any, transform: Any, ndim: int, name: str) -> tuple[Any, Any]:

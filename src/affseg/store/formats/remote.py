@@ -1,11 +1,14 @@
 """Read-only zarr over HTTP and S3."""
 
 import contextlib
+import http.client
 import os
+import re
 from collections.abc import Iterator
 from datetime import timedelta
 from typing import Any
 from urllib.parse import quote, unquote, urlsplit
+from urllib.request import HTTPHandler, HTTPSHandler, OpenerDirector, ProxyHandler, Request, UnknownHandler
 
 import numpy as np
 from zarr.storage import ObjectStore
@@ -24,6 +27,8 @@ RETRIES = 6
 #: Each further wait is about twice as long.
 FIRST_WAIT = timedelta(seconds=0.2)
 _PATIENCE = timedelta(seconds=60)
+_REGION_TIMEOUT_SECONDS = 5
+_AMAZON = "https://s3.amazonaws.com"
 
 
 def remote_tree(url: str) -> tuple["RemoteTree", Key]:
@@ -165,4 +170,22 @@ def _connect(scheme: str, host: str) -> Any:
     # Without a key, public buckets are read unsigned, and no service is asked for credentials.
     has_key = all(map(os.environ.get, ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY")))
     endpoint = os.environ.get("AWS_ENDPOINT_URL")
-    return stores.S3Store(host, skip_signature=not has_key, **({"endpoint": endpoint} if endpoint else {}), **options)
+    region = os.environ.get("AWS_REGION") or _region_of(host, endpoint or _AMAZON)
+    place = {key: value for key, value in {"endpoint": endpoint, "region": region}.items() if value}
+    return stores.S3Store(host, skip_signature=not has_key, **place, **options)
+
+
+def _region_of(bucket: str, endpoint: str) -> str | None:
+    """S3 names a bucket's region in its answer, even in a refusal or a redirection. obstore does not read that."""
+    # Unlike `urlopen`, this follows no redirection, and raises no error for a status.
+    opener = OpenerDirector()
+    for handler in (ProxyHandler(), HTTPHandler(), HTTPSHandler(), UnknownHandler()):
+        opener.add_handler(handler)
+    try:
+        request = Request(f"{endpoint.rstrip('/')}/{quote(bucket)}", method="HEAD")
+        with opener.open(request, timeout=_REGION_TIMEOUT_SECONDS) as answer:
+            region = answer.headers.get("x-amz-bucket-region", "")
+    except (OSError, ValueError, http.client.HTTPException):
+        return None  # The first read says what is wrong.
+    # It becomes part of a host's name.
+    return region if re.fullmatch(r"[a-z0-9-]+", region) else None

@@ -107,7 +107,7 @@ def _tag_codes(file: tifffile.TiffFile) -> list[int]:
     form, handle = file.tiff, file.filehandle
     handle.seek(file.pages.first.offset)
     (count,) = struct.unpack(form.tagnoformat, handle.read(form.tagnosize))
-    return [struct.unpack(form.tagheaderformat, handle.read(form.tagsize))[0] for _ in range(count)]
+    return [struct.unpack_from(f"{form.byteorder}H", handle.read(form.tagsize))[0] for _ in range(count)]
 
 
 def _array(path: Path, file: tifffile.TiffFile, number: int, level: int) -> FileArray:
