@@ -3,6 +3,8 @@
 import difflib
 from collections.abc import Iterable
 
+_WINDOWS_DLL_INIT_FAILED = 1114
+
 
 class UserError(Exception):
     """A failure whose message is fit to show as it is, without a traceback."""
@@ -24,7 +26,13 @@ def did_you_mean(word: str, options: Iterable[str]) -> str:
 
 def is_out_of_memory(error: BaseException) -> bool:
     """torch raises a RuntimeError for that, in words that differ from one device and system to the next."""
-    phrases = ("out of memory", "can't allocate memory", "not enough memory")
+    phrases = (
+        "out of memory",
+        "can't allocate memory",
+        "not enough memory",
+        "cublas_status_alloc_failed",
+        "cudnn_status_alloc_failed",
+    )
     if isinstance(error, RuntimeError):
         return type(error).__name__ == "OutOfMemoryError" or any(phrase in str(error).lower() for phrase in phrases)
     return isinstance(error, MemoryError)
@@ -36,6 +44,11 @@ def explain(error: BaseException) -> str:
         return str(error)
     if is_out_of_memory(error):
         return "There is not enough memory. Close other programs, or work on a smaller part of the image."
+    if getattr(error, "winerror", None) == _WINDOWS_DLL_INIT_FAILED:
+        return (
+            "A library cannot start (WinError 1114). On Windows, torch 2.9 to 2.14 cannot be loaded after PyQt5. "
+            'Run napari with PyQt6, or run pip install "torch>=2.15", and then start napari again.'
+        )
     if isinstance(error, OSError):
         place = f" ({error.filename})" if error.filename else ""
         return f"{error.strerror or error}{place}. Check that the disk is there, has room and may be written to."
