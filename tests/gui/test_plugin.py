@@ -1,5 +1,7 @@
 """The reader, the writers and the samples, through napari's own calls. None of this needs a window."""
 
+import tomllib
+from pathlib import Path
 from unittest import mock
 
 import h5py
@@ -12,6 +14,8 @@ from napari.components import ViewerModel
 
 import affseg
 from affseg.annotation.paint_cache import PaintCache
+from affseg.gui.launch import open_window
+from affseg.gui.panel import MIN_NAPARI, Panel
 from affseg.gui.reader import get_reader
 from affseg.gui.viewer.anchor import Anchor
 from affseg.gui.viewer.arrays import rearranged
@@ -121,3 +125,17 @@ def test_the_first_plane_of_a_rearranged_painting_is_read_only_when_it_is_used(t
     with mock.patch.object(PaintCache, "__getitem__", side_effect=AssertionError):
         assert shown[0].dtype == stored.dtype
     np.testing.assert_array_equal(shown[0], nuclei().labels)
+
+
+def test_in_an_older_napari_a_sentence_takes_the_place_of_the_panel(qtbot, monkeypatch):
+    monkeypatch.setattr("napari.__version__", "0.8.0")
+    qtbot.addWidget(shown := Panel(napari_viewer=ViewerModel()))
+    assert f"needs napari {MIN_NAPARI} or newer, and this is 0.8.0" in shown.text()
+    with pytest.raises(affseg.InputError, match="needs napari"):
+        open_window()
+
+
+def test_the_extras_ask_for_the_napari_that_the_panel_needs():
+    project = tomllib.loads((Path(__file__).parents[2] / "pyproject.toml").read_text(encoding="utf-8"))["project"]
+    for binding in ("pyqt5", "pyqt6"):
+        assert f">={MIN_NAPARI}" in project["optional-dependencies"][binding][0]

@@ -6,7 +6,8 @@ from typing import Any
 import napari
 from napari.layers import Layer
 
-from affseg.gui.panel import Panel
+from affseg.errors import InputError
+from affseg.gui.panel import Panel, napari_problem
 from affseg.gui.samples import sample_layers
 from affseg.gui.viewer.layers import layers_of
 from affseg.settings.choices import Choices
@@ -23,6 +24,8 @@ def open_window(
     device: str | None = None,
 ) -> tuple[Any, Panel]:
     """The viewer and its panel, showing what was given."""
+    if problem := napari_problem():
+        raise InputError(problem)
     viewer = napari.Viewer(title="napari-affseg")
     panel = add_panel(viewer)
     if project:

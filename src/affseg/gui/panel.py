@@ -6,8 +6,19 @@ from pathlib import Path
 from typing import Any, get_args
 
 import napari
+from packaging.version import Version
 from qtpy.QtCore import QEvent, QSize, Qt
-from qtpy.QtWidgets import QApplication, QFileDialog, QFrame, QMenu, QPushButton, QScrollArea, QVBoxLayout, QWidget
+from qtpy.QtWidgets import (
+    QApplication,
+    QFileDialog,
+    QFrame,
+    QLabel,
+    QMenu,
+    QPushButton,
+    QScrollArea,
+    QVBoxLayout,
+    QWidget,
+)
 from superqt import QElidingLabel
 
 from affseg.errors import UserError, explain
@@ -24,9 +35,20 @@ from affseg.workbench.data import MissingImage, relocate
 from affseg.workbench.naming import title_of, with_image
 from affseg.workbench.workbench import Workbench
 
+MIN_NAPARI = "0.9.2"
 _WIDTH = 364
 _FILES = (".tif", ".tiff", ".png", ".jpg", ".jpeg", ".h5", ".hdf", ".hdf5", ".zip")
 _CONTAINERS = (".zarr", ".n5")
+
+
+def napari_problem() -> str | None:
+    """Why this napari cannot show the panel. napari's plugin manager installs no extras, and so checks no version."""
+    if Version(napari.__version__).release >= Version(MIN_NAPARI).release:
+        return None
+    return (
+        f"AffSeg needs napari {MIN_NAPARI} or newer, and this is {napari.__version__}. "
+        "Update napari, and start it again."
+    )
 
 
 class _Scroll(QScrollArea):
@@ -40,6 +62,12 @@ class _Scroll(QScrollArea):
 
 
 class Panel(QWidget):
+    def __new__(cls, *args: Any, **kwargs: Any) -> Any:
+        """In a napari that is too old, a sentence takes the panel's place."""
+        if problem := napari_problem():
+            return QLabel(problem, wordWrap=True, alignment=Qt.AlignmentFlag.AlignTop, margin=8)
+        return super().__new__(cls)
+
     def __init__(self, napari_viewer: "napari.viewer.Viewer") -> None:
         super().__init__()
         # napari hands plugins a proxy, whose layers would compare unequal to the real ones.

@@ -12,7 +12,7 @@ from affseg.store.project import Project
 
 def run(options: Namespace) -> None:
     if not importlib.util.find_spec("napari"):
-        raise InputError("The window needs napari and Qt. Install them with: pip install 'napari-affseg[pyqt5]'")
+        raise InputError('The window needs napari and Qt. Install them with: pip install "napari-affseg[pyqt6]"')
     from affseg.gui.launch import open_window, run_window
 
     raw = as_image(options.raw, reading(options)) if options.raw else None
