@@ -3,6 +3,7 @@
 import argparse
 import hashlib
 import os
+import platform
 import shlex
 import shutil
 import subprocess
@@ -15,12 +16,14 @@ ENVIRONMENT = ROOT / ".venv"
 PROGRAMS = ENVIRONMENT / ("Scripts" if os.name == "nt" else "bin")
 PYTHON = PROGRAMS / ("python.exe" if os.name == "nt" else "python")
 
-# Installed first: left to the package's version range, pip may pick a CUDA build of several GB.
-TORCH = "torch==2.13.0"
-#: The Qt binding, by the name that both qtpy and the package's extras give it.
-QT = "pyqt6" if os.environ.get("QT_API", "").lower() == "pyqt6" else "pyqt5"
+PIP_INSTALL = (PYTHON, "-m", "pip", "install", "--disable-pip-version-check")
+CONSTRAINTS = ROOT / "constraints.txt"
+STAMP = ENVIRONMENT / "installed.txt"
+#: Qt's bindings, by the names that both qtpy and the package's extras give them. The first is the default.
+BINDINGS = ("pyqt5", "pyqt6") if sys.platform == "linux" else ("pyqt6", "pyqt5")
+QT = next((name for name in BINDINGS if name == os.environ.get("QT_API", "").lower()), BINDINGS[0])
 DEBIAN_PACKAGES = """
-    xvfb xauth libgl1 libglx-mesa0 libgl1-mesa-dri libegl1 libopengl0 libglib2.0-0 libdbus-1-3 libfontconfig1
+    xvfb xauth xdotool libgl1 libglx-mesa0 libgl1-mesa-dri libegl1 libopengl0 libglib2.0-0 libdbus-1-3 libfontconfig1
     fonts-dejavu-core libx11-xcb1 libxkbcommon-x11-0 libxcb-icccm4 libxcb-image0 libxcb-keysyms1 libxcb-randr0
     libxcb-render-util0 libxcb-shape0 libxcb-xfixes0 libxcb-xinerama0 libxcb-cursor0
 """
@@ -32,21 +35,27 @@ def main() -> int:
     commands.add_parser("setup", help="only install")
     commands.add_parser("demo", help="train on a sample, in napari if there is a display", add_help=False)
     commands.add_parser("test", help="run ruff, mypy, import-linter and pytest, which gets any further arguments")
+    commands.add_parser("versions", help="check the wheel with the newest and the lowest dependencies", add_help=False)
+    commands.add_parser("record", help="write constraints.txt; --upgrade moves to the newest versions", add_help=False)
     options, rest = parser.parse_known_args()
     if options.command == "setup" and rest:
         parser.error(f"unrecognized arguments: {shlex.join(rest)}")
     if sys.version_info < (3, 11):  # noqa: UP036 - this script is how a newcomer finds out.
         sys.exit(f"napari-affseg needs Python 3.11 or newer, and this is {sys.version.split()[0]}.")
+    if (sys.platform, platform.machine()) == ("darwin", "x86_64"):
+        sys.exit("torch no longer supports Intel Macs. On Apple Silicon, use a Python that is built for arm64.")
     try:
-        install_python_packages(precompile=options.command != "test")
+        if options.command == "record":
+            return record_versions(rest)
+        install_python_packages(precompile=options.command in ("setup", "demo"))
     except subprocess.CalledProcessError as error:
         sys.exit(f"Setting up failed at: {shlex.join(map(str, error.cmd))}")
-    if not has_display():
+    if not has_display() or options.command in ("test", "versions"):
         install_window_libraries()
-    # Both bindings may be installed, and qtpy and pytest-qt would then choose different ones.
+    # Both bindings are installed, and qtpy and pytest-qt would then choose different ones.
     os.environ.update(QT_API=QT, PYTEST_QT_API=QT)
-    if options.command == "demo":
-        return run(PYTHON, ROOT / "scripts" / "demo.py", *rest, check=False)
+    if options.command in ("demo", "versions"):
+        return run(PYTHON, ROOT / "scripts" / f"{options.command}.py", *rest, check=False)
     return run_checks(rest) if options.command == "test" else 0
 
 
@@ -55,26 +64,53 @@ def has_display() -> bool:
 
 
 def install_python_packages(*, precompile: bool) -> None:
-    """Does nothing if the last installation was made here, from this `pyproject.toml`.
+    """Install the recorded versions. A build of torch that is there, for a graphics card say, stays if it has that one.
 
     To `precompile` every module takes much of the time, and few of them are ever imported.
     """
-    stamp = ENVIRONMENT / "installed.txt"
-    wanted = hashlib.sha256((ROOT / "pyproject.toml").read_bytes() + f"{ROOT}{TORCH}{QT}".encode()).hexdigest()
-    # An editable install finds the manifest through a link, which a clone on Windows may lack.
-    is_editable = (ROOT / "src" / "affseg" / "plugin.yaml").is_symlink()
-    if is_editable and PYTHON.exists() and stamp.is_file() and stamp.read_text() == wanted:
+    if is_installed():
         return
+    make_environment()
+    install = (*PIP_INSTALL, "--compile" if precompile else "--no-compile")
+    run(*install, "--constraint", CONSTRAINTS, *requirements())
+    # An isolated build would fetch the newest hatchling, whatever is recorded.
+    run(*install, "--no-deps", "--no-build-isolation", *(["--editable"] if is_editable() else []), ".")
+    STAMP.write_text(fingerprint())
+
+
+def record_versions(arguments: list[str]) -> int:
+    """Installs only uv, since the rest may not fit the recorded versions until this has run."""
+    make_environment()
+    run(*PIP_INSTALL, "--constraint", CONSTRAINTS, "uv")
+    return run(PYTHON, ROOT / "scripts" / "record.py", *arguments, check=False)
+
+
+def make_environment() -> None:
     if not PYTHON.exists() or not succeeds(PYTHON, "-m", "pip", "--version"):
         print(f"Making {ENVIRONMENT}", flush=True)
         venv.create(ENVIRONMENT, with_pip=True, symlinks=os.name != "nt")
-    compiling = "--compile" if precompile else "--no-compile"
-    install = (PYTHON, "-m", "pip", "install", "--disable-pip-version-check", compiling)
-    # A build of torch that the developer chose, for a graphics card say, is left alone.
-    if not succeeds(PYTHON, "-m", "pip", "show", "torch"):
-        run(*install, TORCH)
-    run(*install, *(["--editable"] if is_editable else []), f".[{QT},dev]")
-    stamp.write_text(wanted)
+
+
+def requirements() -> list[str]:
+    import tomllib  # Not at the top, so that an older Python gets as far as being told.
+
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text(encoding="utf-8"))["project"]
+    extras = project["optional-dependencies"]
+    return [*project["dependencies"], *(line for extra in (*BINDINGS, "dev") for line in extras[extra])]
+
+
+def is_editable() -> bool:
+    """An editable install finds the manifest through a link, which a clone on Windows may lack."""
+    return (ROOT / "src" / "affseg" / "plugin.yaml").is_symlink()
+
+
+def is_installed() -> bool:
+    return is_editable() and PYTHON.exists() and STAMP.is_file() and STAMP.read_text() == fingerprint()
+
+
+def fingerprint() -> str:
+    files = (ROOT / "pyproject.toml", CONSTRAINTS)
+    return hashlib.sha256(b"".join(file.read_bytes() for file in files) + os.fsencode(ROOT)).hexdigest()
 
 
 def install_window_libraries() -> None:
@@ -87,7 +123,7 @@ def install_window_libraries() -> None:
         statuses = [run(*as_root, "env", "DEBIAN_FRONTEND=noninteractive", *c, check=False) for c in commands]
         if statuses[-1] == 0:
             return
-    print("The window tests need Xvfb and Qt's libraries. Install them with:")
+    print("The window tests need Xvfb, xdotool and Qt's libraries. Install them with:")
     print("  " + " && ".join(f"sudo {shlex.join(command)}" for command in commands), flush=True)
 
 

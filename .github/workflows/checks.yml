@@ -45,5 +45,5 @@ jobs:
         if: runner.os == 'Linux'
         run: |
           python -m venv .venv
-          .venv/bin/pip install torch --index-url https://download.pytorch.org/whl/cpu
+          .venv/bin/pip install torch --no-deps --constraint constraints.txt --index-url https://download.pytorch.org/whl/cpu
       - run: python scripts/dev.py test

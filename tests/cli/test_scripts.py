@@ -4,6 +4,8 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from packaging.requirements import Requirement
+from packaging.utils import canonicalize_name
 from PIL import Image
 
 
@@ -40,3 +42,17 @@ def test_a_user_who_may_not_install_libraries_is_told_the_command(script, monkey
     monkeypatch.setattr(dev, "run", lambda *command, **_: pytest.fail(f"ran {command}"))
     dev.install_window_libraries()
     assert "sudo apt-get install --yes --no-install-recommends xvfb" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("platform", ["linux", "win32", "darwin"])
+def test_every_requirement_has_one_recorded_version_which_it_allows(script, platform):
+    def on_platform(lines):
+        parsed = [Requirement(line) for line in lines if not line.startswith("#")]
+        return [each for each in parsed if not each.marker or each.marker.evaluate({"sys_platform": platform})]
+
+    dev = script("dev")
+    recorded = on_platform(dev.CONSTRAINTS.read_text(encoding="utf-8").splitlines())
+    for wanted in on_platform(dev.requirements()):
+        versions = [next(iter(pin.specifier)).version for pin in recorded if pin.name == canonicalize_name(wanted.name)]
+        assert len(versions) == 1, f"{wanted} is not recorded. Run: python scripts/dev.py record"
+        assert versions[0] in wanted.specifier, f"{wanted} rules out {versions[0]}. Run: python scripts/dev.py record"
