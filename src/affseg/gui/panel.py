@@ -28,6 +28,7 @@ from affseg.gui.data.former_layers import leave_behind
 from affseg.gui.desk import Desk
 from affseg.gui.viewer.graphics import guard_removals
 from affseg.gui.viewer.layers import image_name
+from affseg.gui.viewer.llvm import isolate_triton
 from affseg.store.paths import is_present
 from affseg.store.project import Project, is_project
 from affseg.store.recent import recent_projects
@@ -73,6 +74,7 @@ class Panel(QWidget):
         # napari hands plugins a proxy, whose layers would compare unequal to the real ones.
         self._viewer: Any = getattr(napari_viewer, "__wrapped__", napari_viewer)
         guard_removals(self._viewer)
+        isolate_triton()
         self._missing: tuple[Path, MissingImage] | None = None
         self.menu = QMenu(self)
         self.menu.setToolTipsVisible(True)
