@@ -1,7 +1,10 @@
 """Scoring whole segmentations against the truth, block by block."""
 
 import itertools
+import math
 from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -9,19 +12,56 @@ import numpy as np
 from affseg.annotation.matching import match_images
 from affseg.annotation.placement import Placed
 from affseg.errors import InputError
-from affseg.geometry import Box
+from affseg.geometry import NANOMETERS, Box
 from affseg.ops.codes import HIDDEN, IdCoder
-from affseg.ops.metrics import Overlaps, Scores, score
+from affseg.ops.metrics import Overlaps, Scores, matches_of, score
+from affseg.ops.surfaces import SurfaceDistances
 from affseg.progress import Watcher
 from affseg.store.browsing import stacking_note
 from affseg.store.opening import as_labels
 from affseg.store.saving import blocks_of
 
 
-def compare(found: Any, expected: Any, watcher: Watcher) -> Scores:
+@dataclass(frozen=True)
+class Evaluation(Scores):
+    """The scores, with the one that takes a second pass over the voxels.
+
+    `surface_distance` is the mean symmetric surface distance, averaged over the found objects, or NaN without any.
+    It is in `unit`; where that is None, in the numbers of the voxel size, which are 1 unless a file gives them.
+    """
+
+    surface_distance: float
+    unit: str | None
+
+
+def compare(found: Any, expected: Any, watcher: Watcher) -> Evaluation:
     """The scores over the part of a segmentation that the truth covers. Both are paths, globs, arrays or labels."""
-    matches = match_images(found, expected, None, watcher)
-    return scores_of([table for match in matches for table in Comparison(match.image, match.labels).overlaps(watcher)])
+    tables = []
+    distances = []
+    for match in match_images(found, expected, None, watcher):
+        comparison = Comparison(match.image, match.labels)
+        for sample, parts in comparison.block_overlaps(watcher):
+            table = Overlaps.join(list(parts.values()))
+            tables.append(table)
+            distances.append((comparison.surface_distances(sample, parts, matches_of(table), watcher), comparison.unit))
+    scores = scores_of(tables)
+    surface_distance, unit = _mean_distance(distances, watcher)
+    return Evaluation(**vars(scores), surface_distance=surface_distance, unit=unit)
+
+
+def _mean_distance(samples: list[tuple[np.ndarray, str | None]], watcher: Watcher) -> tuple[float, str | None]:
+    """The mean of the distances of all samples, each given with its unit, and the unit of that mean: the first."""
+    samples = [(distances, unit) for distances, unit in samples if len(distances)]
+    if not samples:
+        return math.nan, None
+    if len({unit is None for _, unit in samples}) > 1:
+        watcher.notice("Only some of the images have a unit, so there is no surface distance. Score them separately.")
+        return math.nan, None
+    first = samples[0][1]
+    converted = [
+        distances * (NANOMETERS[unit] / NANOMETERS[first] if unit and first else 1) for distances, unit in samples
+    ]
+    return float(np.concatenate(converted).mean()), first
 
 
 def scores_of(tables: list[Overlaps]) -> Scores:
@@ -41,6 +81,11 @@ class Comparison:
         self._note = stacking_note(truth)
         self._truth = Placed(as_labels(truth, like=self.segmentation), self.segmentation)
         self._true_ids, self._segment_ids = IdCoder(truth.name), IdCoder(segmentation.name)
+        frame = self.segmentation.frame
+        # A plain array has no voxel size, but lies on the grid of the truth, which may have one.
+        if frame.unit is None and set(frame.voxel_size) == {1}:
+            frame = self._truth.labels.frame_along(self.segmentation.space)
+        self._voxel_size, self.unit = frame.voxel_size, frame.unit
 
     def codes(self, box: Box, sample: int) -> tuple[np.ndarray, np.ndarray]:
         """The codes of the truth, which are hidden where it does not reach, and those of the segments."""
@@ -51,14 +96,37 @@ class Comparison:
 
     def overlaps(self, watcher: Watcher) -> Iterator[Overlaps]:
         """One table for each sample."""
+        for _, parts in self.block_overlaps(watcher):
+            yield Overlaps.join(list(parts.values()))
+
+    def block_overlaps(self, watcher: Watcher) -> Iterator[tuple[int, dict[Box, Overlaps]]]:
+        """Each sample, with a table for each of its blocks."""
         if self._note:
             watcher.notice(self._note)
         blocks = [
             (sample, part) for sample, box in blocks_of(self.segmentation) if (part := box & self._truth.box).size
         ]
         for sample, numbered in itertools.groupby(enumerate(blocks, 1), key=lambda entry: entry[1][0]):
-            parts = []
+            parts = {}
             for done, (_, box) in numbered:
-                parts.append(Overlaps.count(*self.codes(box, sample)))
+                parts[box] = Overlaps.count(*self.codes(box, sample))
                 watcher.progress("Comparing", done, len(blocks))
-            yield Overlaps.join(parts)
+            yield sample, parts
+
+    def surface_distances(
+        self, sample: int, parts: dict[Box, Overlaps], matches: np.ndarray, watcher: Watcher
+    ) -> np.ndarray:
+        """The mean symmetric surface distances, in `unit`, of the `matches` in a sample with the tables `parts`."""
+        distances = SurfaceDistances(
+            partial(self.codes, sample=sample),
+            self.segmentation.box & self._truth.box,
+            self._voxel_size,
+            matches,
+            {box: (table.truth, table.segment) for box, table in parts.items()},
+        )
+        for done, box in enumerate(parts, 1):
+            distances.add(box)
+            # A bar for each of many small pictures would only flicker.
+            if len(parts) > 1:
+                watcher.progress("Comparing surfaces", done, len(parts))
+        return distances.means()

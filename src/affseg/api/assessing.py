@@ -6,17 +6,16 @@ import os
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-from affseg.annotation.comparison import compare
+from affseg.annotation.comparison import Evaluation, compare
 from affseg.api.arguments import LOGGING, PathLike, path_or_none
 from affseg.errors import InputError
-from affseg.ops.metrics import Scores
 from affseg.workbench.arguments import reading_options
 
 if TYPE_CHECKING:
     import pandas as pd
 
 
-def evaluate(segmentation: Any, truth: Any) -> Scores:
+def evaluate(segmentation: Any, truth: Any) -> Evaluation:
     """Score a segmentation against the truth, over the part of it that the truth covers."""
     return compare(segmentation, truth, LOGGING)
 

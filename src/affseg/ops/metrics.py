@@ -130,6 +130,11 @@ def judge(table: Overlaps) -> Fates:
     return _Tally(table).fates
 
 
+def matches_of(table: Overlaps) -> np.ndarray:
+    """The true codes and the segments, (2, n), that overlap with an IoU above 0.5."""
+    return _Tally(table).matches
+
+
 class _Tally:
     """The counts of one sample. Its arrays have an entry for each overlap of a true object."""
 
@@ -149,6 +154,7 @@ class _Tally:
         self.iou = real * shared / (self.object_size + segment_size - shared)
 
         matched = self.iou > 0.5
+        self.matches = np.stack([objects[row[matched]], ids[segment[matched]]])
         judged = segment_sizes(table.truth >= 0) > segment_sizes(True) / 2
         judged[segment[matched]] = True
         self.objects, self.segments = len(objects), int((judged & (ids > 0)).sum())
