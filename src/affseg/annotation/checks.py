@@ -1,5 +1,6 @@
 """Checks of the labels before training. Each finding says what to do, and where."""
 
+import itertools
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -8,6 +9,7 @@ import numpy as np
 import scipy
 from bioimage_cpp.segmentation import label
 
+from affseg.annotation.scribbles import MARGIN, Scribble, find_scribble
 from affseg.annotation.survey import SPOT, BlockKey, Survey
 from affseg.geometry import Box, Shape
 from affseg.ops.codes import BACKGROUND, HIDDEN, UNFINISHED
@@ -18,7 +20,11 @@ from affseg.settings.schema import Settings
 
 _MOST_BLOCKS = 24
 _SMALLEST_DIAMETER = 4
+#: No more painted pieces than this are compared with the image, since the checks run as the user paints.
+_MAX_SCRIBBLE_CHECKS = 100
 _FLAWS = {
+    "strokes": "{} label(s) look like a stroke or dab inside a larger object. Paint each object out to its edge.",
+    "outlines": "{} label(s) look like only the outline of an object. Fill them, unless the objects are hollow.",
     "unpainted": "{} place(s) look like objects, but are marked as background. Paint them, or say that only some "
     "objects are labelled.",
     "reused": "{} id(s) are used for separate objects. Give each object an id of its own.",
@@ -85,6 +91,7 @@ def _flaws(survey: Survey, facts: DataFacts, watcher: Watcher) -> dict[str, list
     speck = min(max(3.0, typical / 50), 20.0)
     flaws: dict[str, list[Place]] = defaultdict(list)
     pieces_of_id: dict[tuple[int, ...], list[tuple[bool, Place]]] = defaultdict(list)
+    examined: list[tuple[Place, Scribble | None]] = []
     for block in _blocks(survey, keys, facts):
         watcher.check()
         pieces, sizes, first, whole = block.pieces(np.maximum(block.codes, 0))
@@ -94,6 +101,12 @@ def _flaws(survey: Survey, facts: DataFacts, watcher: Watcher) -> dict[str, list
         flaws["specks"] += map(block.place, first[whole & (sizes < speck) & ~_at_the_rim(pieces)])
         flaws["holes"] += _holes(block, typical)
         flaws["unpainted"] += _unpainted(block, survey, facts, typical)
+        examined += itertools.islice(_examine(block, pieces, survey, speck), _MAX_SCRIBBLE_CHECKS - len(examined))
+    flaws["strokes"] = _scribbled(examined, "strokes")
+    flaws["outlines"] = _scribbled(examined, "outlines")
+    # Outlines enclose holes, which would be reported twice. Other holes come up once the outlines are filled.
+    if flaws["outlines"]:
+        flaws["holes"].clear()
     # Pieces may join up out of sight, unless one of them is seen whole.
     flaws["reused"] = [max(parts)[1] for parts in pieces_of_id.values() if len(parts) > 1 and max(parts)[0]]
     # A few stray blobs are debris; as many as a quarter of the objects are not.
@@ -135,8 +148,45 @@ def _holes(block: _Block, typical: float) -> Iterator[Place]:
         around = Box.of_slices(boxes[gap - 1], gaps.shape).grow([int(n > 1) for n in gaps.shape])
         if around & Box.of_shape(gaps.shape) == around:
             inside = gaps[around.slices] == gap
-            if len(np.unique(block.codes[around.slices][scipy.ndimage.binary_dilation(inside) & ~inside])) == 1:
+            walls = np.unique(block.codes[around.slices][scipy.ndimage.binary_dilation(inside) & ~inside])
+            if len(walls) == 1 and walls[0] != UNFINISHED:
                 yield block.place(first[gap])
+
+
+def _examine(
+    block: _Block, pieces: np.ndarray, survey: Survey, speck: float
+) -> Iterator[tuple[Place, Scribble | None]]:
+    """A place on each finished piece that is seen whole in its widest plane, with the scribble that it looks like."""
+    raw = None
+    plane_box = Box.of_shape(pieces.shape[-2:])
+    for piece, slices in enumerate(scipy.ndimage.find_objects(pieces), 1):
+        plane: Shape = ()
+        if pieces.ndim == 3:
+            plane = (slices[0].start + int((pieces[slices] == piece).sum((1, 2)).argmax()),)
+            # This may be the blurred tip of an object in the next block.
+            if len(pieces) > 1 and plane[0] in (0, len(pieces) - 1):
+                continue
+        bounds = Box.of_slices(slices[-2:], plane_box.shape)
+        window = bounds.grow((MARGIN, MARGIN)) & plane_box
+        paint = pieces[*plane, *window.slices] == piece
+        codes = block.codes[*plane, *window.slices]
+        with_rim = bounds.grow((1, 1))
+        is_cut = with_rim & plane_box != with_rim or (block.codes[*plane, *with_rim.slices] == HIDDEN).any()
+        if is_cut or paint.sum() < speck or codes[paint][0] == UNFINISHED:
+            continue
+        if raw is None:
+            raw = survey.pairs[block.key[0]].raw.read(block.box, block.key[1])
+        around = np.nan_to_num(raw[:, *plane, *window.slices].astype(np.float32), posinf=0, neginf=0)
+        pixels = np.argwhere(paint) + window.start
+        middle = int(np.ravel_multi_index((*plane, *pixels[len(pixels) // 2]), pieces.shape))
+        yield block.place(middle), find_scribble(paint, codes, around)
+
+
+def _scribbled(examined: list[tuple[Place, Scribble | None]], kind: str) -> list[Place]:
+    """The places of one kind of scribble: all if they are many, and otherwise the clear ones."""
+    found = [(place, scribble) for place, scribble in examined if scribble and scribble.kind == kind]
+    is_habit = len(found) >= max(3, len(examined) / 4)
+    return [place for place, scribble in found if is_habit or scribble.is_clear]
 
 
 def _unpainted(block: _Block, survey: Survey, facts: DataFacts, typical: float) -> Iterator[Place]:
