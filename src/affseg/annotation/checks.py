@@ -168,15 +168,16 @@ def _examine(
                 continue
         bounds = Box.of_slices(slices[-2:], plane_box.shape)
         window = bounds.grow((MARGIN, MARGIN)) & plane_box
-        paint = pieces[*plane, *window.slices] == piece
-        codes = block.codes[*plane, *window.slices]
+        index: tuple[int | slice, ...] = (*plane, *window.slices)
+        paint = pieces[index] == piece
+        codes = block.codes[index]
         with_rim = bounds.grow((1, 1))
-        is_cut = with_rim & plane_box != with_rim or (block.codes[*plane, *with_rim.slices] == HIDDEN).any()
+        is_cut = with_rim & plane_box != with_rim or (codes[with_rim.within(window)] == HIDDEN).any()
         if is_cut or paint.sum() < speck or codes[paint][0] == UNFINISHED:
             continue
         if raw is None:
             raw = survey.pairs[block.key[0]].raw.read(block.box, block.key[1])
-        around = np.nan_to_num(raw[:, *plane, *window.slices].astype(np.float32), posinf=0, neginf=0)
+        around = np.nan_to_num(np.array([channel[index] for channel in raw], np.float32), posinf=0, neginf=0)
         pixels = np.argwhere(paint) + window.start
         middle = int(np.ravel_multi_index((*plane, *pixels[len(pixels) // 2]), pieces.shape))
         yield block.place(middle), find_scribble(paint, codes, around)

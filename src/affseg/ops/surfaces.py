@@ -76,7 +76,7 @@ class SurfaceDistances:
         """The distance from each point to the nearest target of the same match; infinite where there is none."""
         # One tree serves all matches, since its first axis sets them further apart than any two voxels are.
         scale = np.array([2 * self._diagonal, *self._voxel_size])
-        tree = scipy.spatial.KDTree(targets * scale, balanced_tree=False, compact_nodes=False)
+        tree = scipy.spatial.KDTree(targets * scale, leafsize=32, balanced_tree=False)
         return np.asarray(tree.query(points * scale, distance_upper_bound=self._diagonal)[0])
 
     def _search_other_blocks(self, block: Box, points: np.ndarray, distances: np.ndarray, side: int) -> None:
