@@ -1,6 +1,7 @@
 """What a newer version has stored is refused with a sentence, and stays as it is."""
 
 import json
+import re
 
 import pytest
 from faults.disk import contents
@@ -20,8 +21,8 @@ NEWER = {"format_version": 2, "novelty": True}
 def make_newer(path):
     """Only the version is raised, in place, which works for the header of a safetensors file too."""
     content = path.read_bytes()
-    place = content.index(b"1", content.index(b"format_version"))
-    path.write_bytes(content[:place] + b"2" + content[place + 1 :])
+    place = re.search(rb"format_version\D+", content).end()
+    path.write_bytes(content[:place] + b"9" + content[place + 1 :])
 
 
 @pytest.mark.parametrize(("text", "said"), [(json.dumps(NEWER), "newer"), ('{"format_ver', "damaged")])

@@ -37,7 +37,7 @@ def test_resampling_matches_torch_and_does_not_depend_on_the_box(shape):
 def test_finer_pixels_are_resampled_and_it_says_so(model, caplog):
     raw, truth = rescale(cells(1).raw, 3, preserve_range=True), rescale(cells(1).labels, 3, order=0)
     unaware = affseg.evaluate(affseg.segment(model, raw), truth).ap50
-    assert not caplog.text
+    assert "resampled" not in caplog.text
     aware = affseg.evaluate(affseg.segment(model, with_pixels(raw, 500 / 3, "nanometer")), truth).ap50
     assert "0.33 x 0.33 times the model's, so the network sees it resampled" in caplog.text
     assert aware > 0.75 > unaware

@@ -38,6 +38,11 @@ CPU = torch.device("cpu")
         ("voxel_size", [float("nan"), 1], "voxel size"),
         ("voxel_size", [1], "voxel size"),
         ("unit", "furlong", "unit"),
+        ("contrast", [[0.1, float("nan")]], "contrast"),
+        ("contrast", [[0.1, 0.1]] * 2, "channels"),
+        ("appearance", [[[0, 1], [0, 1], [0, 1]]], "appearance"),
+        ("channel_names", ["a" * 1000], "name"),
+        ("diameter", -3, "diameter"),
         ("format_version", "one", "format version"),
     ],
     ids=lambda value: str(value)[:24],
@@ -100,7 +105,7 @@ def test_a_projects_damaged_model_is_to_be_restored_by_training(project):
 
 
 def test_a_newer_model_is_not_called_damaged_whatever_its_checksum(model):
-    restate(model, {"format_version": 2, "crc32": 0})
+    restate(model, {"format_version": 3, "crc32": 0})
     with pytest.raises(NewerFormat):
         load_model(model, CPU)
 

@@ -145,7 +145,7 @@ def test_only_the_stored_chunks_of_coarse_labels_are_looked_at(tmp_path):
     ids = np.zeros((64, 64), np.uint8)
     ids[40, 9] = 1
     labels = open_labels(write_zarr(tmp_path, ids, chunks=(8, 8), resolution=[2, 2]))
-    pair = Pair(as_image(placed(np.ones((128, 128)), (1, 1))), labels)
+    pair = Pair(as_image(placed(np.ones((128, 128)), (1, 1))), labels, sparse=True)
     assert pair.labelled_cells((16, 16)) == [(0, Box((80, 16), (96, 32)))]
 
 

@@ -1,6 +1,8 @@
 """A raw image with all that is known about its objects."""
 
-from collections.abc import Sequence
+import itertools
+import math
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
@@ -8,7 +10,12 @@ from affseg.annotation.placement import Placed
 from affseg.errors import InputError
 from affseg.geometry import Box, Shape
 from affseg.ops.codes import BACKGROUND, HIDDEN, UNFINISHED, UNPAINTED, IdCoder
-from affseg.store.image import Image, Labels
+from affseg.store.image import Image, Labels, are_misplaced
+
+#: The attribute of labels in which every chunk that is to be learned from is stored, even if it is all 0.
+KEEPS_ZEROS = "keeps_zeros"
+#: Of the cells for which complete labels have no chunk, at most this many teach background.
+_MAX_EMPTY_CELLS = 128
 
 
 class Pair:
@@ -47,12 +54,37 @@ class Pair:
         return codes
 
     def labelled_cells(self, grid: Shape) -> list[tuple[int, Box]]:
-        """The samples, and cells of `grid`, in which there may be something to learn. Absent chunks are not read."""
-        cells = set()
-        for layer in (self._labels, *([self._mask] if self.sparse and self._mask else [])):
-            for samples, box in layer.occupied():
-                cells |= {(sample, cell) for sample in samples for cell in (box & self.region).cells(grid)}
+        """The samples, and cells of `grid`, in which there may be something to learn. No voxel is read."""
+        cells = self._occupied_cells(self._labels, grid)
+        if self.sparse:
+            cells |= self._occupied_cells(self._mask, grid) if self._mask else set()
+        elif not self.labels.stored.attributes.get(KEEPS_ZEROS):
+            # zarr stores no chunk that is all 0, but an empty field is background as it is in any other format.
+            cells |= set(itertools.islice((c for c in self._shuffled_cells(grid) if c not in cells), _MAX_EMPTY_CELLS))
         return sorted(cells)
+
+    def _occupied_cells(self, layer: Placed, grid: Shape) -> set[tuple[int, Box]]:
+        parts = layer.occupied()
+        return {
+            (sample, cell) for samples, box in parts for sample in samples for cell in (box & self.region).cells(grid)
+        }
+
+    def _shuffled_cells(self, grid: Shape) -> Iterator[tuple[int, Box]]:
+        """Cells in which 0 is background, in a seeded order: all of them, or some thousands of a huge image."""
+        rng = np.random.default_rng(0)
+        if self._mask:
+            cells = sorted(self._occupied_cells(self._mask, grid))
+            yield from (cells[n] for n in rng.permutation(len(cells)))
+            return
+        whole = self.region.snap(grid)
+        counts = (self.raw.samples, *(n // side for n, side in zip(whole.shape, grid, strict=True)))
+        total = min(math.prod(counts), 2**62)
+        for flat in rng.choice(total, min(total, 32 * _MAX_EMPTY_CELLS), replace=False).tolist():
+            position = []
+            for count in reversed(counts[1:]):
+                flat, index = divmod(flat, count)
+                position.append(index)
+            yield flat, Box.at(np.multiply(position[::-1], grid) + whole.start, grid)
 
     def _read_mask(self, box: Box, sample: int) -> np.ndarray:
         return self._mask.covers(box, sample) if self._mask else np.zeros(box.shape, bool)
@@ -66,4 +98,11 @@ def check_alike(pairs: Sequence[Pair]) -> None:
             raise InputError(
                 f"{raw.name} is {raw.describe()}, but {first.name} is {first.describe()}. All images of a project "
                 "need the same dimensions and number of channels: choose the channels, or set the axes."
+            )
+    named = [(raw.name, names) for raw in (pair.raw for pair in pairs) if (names := raw.channel_names)]
+    for name, names in named[1:]:
+        if are_misplaced(names, named[0][1]):
+            raise InputError(
+                f"{name} has the channels {', '.join(names)}, but {named[0][0]} has {', '.join(named[0][1])}. "
+                "All images of a project need their channels in one order: save them so, or correct the names."
             )

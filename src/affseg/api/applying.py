@@ -28,6 +28,7 @@ def predict(
     *,
     box: Sequence[slice] | None = None,
     mask: Any = None,
+    diameter: float | None = None,
     dtype: Literal["uint8", "float32"] | None = None,
     overwrite: bool = False,
     settings: SettingsLike = None,
@@ -45,6 +46,9 @@ def predict(
     It is written to `out`, as OME-Zarr or by its suffix as TIFF; without `out` it is kept in memory. `dtype` is "uint8"
     (0-255), the default in a file, or "float32" (0-1), the default in memory. It covers `box`, one slice for each
     spatial axis, and is 0 outside `mask`. With the address of a dask `scheduler`, that cluster does the work.
+
+    `diameter` is the width of a typical object of `image` in pixels. The network then sees the image resampled, so
+    that its objects are as large as those that it learned on.
 
     `trust` lets a bioimage.io `model` run the code that it holds. With None for a model, `image` holds affinities. For
     either, `offsets` has one for each channel, or the word "foreground", and `polarity` is "inside" or "boundary".
@@ -64,6 +68,7 @@ def predict(
         scheduler,
         Layout.given(offsets, polarity),
         trust,
+        diameter,
     )
     return _opened(request.predict(dtype, LOGGING), as_image)
 
@@ -75,6 +80,7 @@ def segment(
     *,
     box: Sequence[slice] | None = None,
     mask: Any = None,
+    diameter: float | None = None,
     keep_affinities: bool = False,
     overwrite: bool = False,
     settings: SettingsLike = None,
@@ -104,6 +110,7 @@ def segment(
         scheduler,
         Layout.given(offsets, polarity),
         trust,
+        diameter,
     )
     return _opened(request.segment(LOGGING, keep_affinities=keep_affinities), as_labels)
 

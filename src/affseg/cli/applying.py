@@ -28,6 +28,7 @@ def request_of(options: Namespace) -> ApplyRequest:
         options.scheduler,
         Layout.given(options.offsets, options.polarity),
         options.trust,
+        options.diameter,
     )
 
 

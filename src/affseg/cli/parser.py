@@ -75,6 +75,9 @@ def build_parser() -> argparse.ArgumentParser:
         )
         applying.add_argument("--box", type=_box, metavar="A:B,A:B", help="only these voxels, along (z,) y and x")
         applying.add_argument("--mask", metavar="PATH", help="leave the result 0 wherever this is 0")
+        applying.add_argument(
+            "--diameter", type=float, metavar="N", help="of a typical object in pixels, if it is not as in training"
+        )
         applying.add_argument("--scheduler", metavar="ADDRESS", help="run on this dask cluster, not on local threads")
         if name == "predict":
             applying.add_argument(

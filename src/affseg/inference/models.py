@@ -25,7 +25,7 @@ from affseg.network.devices import take_cores
 from affseg.network.model import Model, ModelInfo
 from affseg.progress import UNWATCHED, Watcher
 from affseg.settings.schema import Settings
-from affseg.store.image import Image
+from affseg.store.image import Image, are_misplaced
 from affseg.store.locking import locked
 
 AnyModel = Model | ForeignModel
@@ -38,31 +38,50 @@ _held_cards = contextlib.ExitStack()
 
 
 class OwnModel:
-    """One of our models as a `ForeignModel`. Workers put it on `device`, or else on their default."""
+    """One of our models as a `ForeignModel`. Workers put it on `device`, or else on their default.
 
-    def __init__(self, model: Model, device: str | None = None) -> None:
-        self.model, self._device = model, device
+    `diameter` is that of the objects in the images that it is to segment, in pixels.
+    """
+
+    def __init__(self, model: Model, device: str | None = None, diameter: float | None = None) -> None:
+        self.model, self._device, self.diameter = model, device, diameter
 
     @functools.cached_property
     def identity(self) -> str:
-        return hashlib.sha256(self.model.info.model_dump_json().encode() + self._weights).hexdigest()
+        digest = hashlib.sha256(self.model.info.model_dump_json().encode() + self._weights)
+        if self.diameter:
+            digest.update(f"diameter {self.diameter}".encode())
+        return digest.hexdigest()
 
     def source_for(self, image: Image, watcher: Watcher) -> AffinitySource:
         model = self.model
         if is_prediction(image) and image.channels != model.info.channels:
             return StoredOutputs(image, model.settings)
-        return predictor_at_own_scale(
-            model, NormalisedImage(model.fitted_to(image), model.settings.data.percentiles), watcher
-        )
+        return predictor_at_own_scale(model, normalised_for(model, image, watcher), watcher, self.diameter)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _load_on_worker, (self.model.info.model_dump_json(), self._weights, self._device)
+        info = self.model.info.model_dump_json()
+        return _load_on_worker, (info, self._weights, self.model.chosen, self._device, self.diameter)
 
     @functools.cached_property
     def _weights(self) -> bytes:
         weights = self.model.network.state_dict()
         with exclusive(self.model.device):
             return safetensors.torch.save({name: tensor.cpu().contiguous() for name, tensor in weights.items()})
+
+
+def normalised_for(model: Model, image: Image, watcher: Watcher = UNWATCHED) -> NormalisedImage:
+    """`image` as `model` reads it. Says so if the names of its channels are not where they were in training."""
+    fitted, expected = model.fitted_to(image), model.info.channel_names
+    if expected and (names := fitted.channel_names):
+        if are_misplaced(names, expected):
+            watcher.notice(
+                f"The model learned on the channels {', '.join(expected)}, but is given {', '.join(names)} of "
+                f"{image.name}. Choose the channels in the order of training."
+            )
+        elif fitted is not image and fitted.source.channels != model.info.picked_channels:
+            watcher.notice(f"The channels {', '.join(names)} are taken by their names, in the order of training.")
+    return NormalisedImage(fitted, model.settings.data.percentiles, model.info.contrast)
 
 
 def applicable(model: AnyModel) -> ForeignModel:
@@ -84,8 +103,11 @@ def local_runner(blocks: int) -> Runner:
 
 
 @functools.lru_cache(maxsize=1)
-def _load_on_worker(info: str, weights: bytes, device: str | None) -> OwnModel:
-    return OwnModel(Model(ModelInfo.model_validate_json(info), safetensors.torch.load(weights), worker_device(device)))
+def _load_on_worker(
+    info: str, weights: bytes, chosen: frozenset[str], device: str | None, diameter: float | None
+) -> OwnModel:
+    model = Model(ModelInfo.model_validate_json(info), safetensors.torch.load(weights), worker_device(device), chosen)
+    return OwnModel(model, diameter=diameter)
 
 
 def worker_device(name: str | None) -> torch.device:

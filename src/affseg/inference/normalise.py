@@ -1,73 +1,119 @@
 """Reading raw as the network sees it: scaled per image and channel, never per block, and without hot pixels."""
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
 from affseg.geometry import Box
+from affseg.ops.background import FILL_REACH, fill_mask
+from affseg.ops.contrast import Contrast, specimen_scale
+from affseg.ops.noise import shows_something
 from affseg.ops.outliers import mended, suspects_in
-from affseg.ops.scaling import scale_of
+from affseg.ops.scaling import Scale, scale_of
 from affseg.settings.layout import RAW_LIMITS
+from affseg.store.excerpt import scaling_boxes_in
 from affseg.store.image import Image, Raster
 from affseg.store.zarr_read import stored_boxes
 
-_MOST_VOXELS = 2**22
+_MAX_VOXELS = 2**22
 _PROBES, _PROBE = 32, (2, 128, 128)
-#: Where fewer probes than this meet anything but one value, more are looked for, among at most that many voxels.
-_FEWEST_USEFUL, _MOST_SEARCHED = 4, 2**28
+#: Where fewer probes than this meet the specimen, more are looked for, among at most that many voxels.
+_MIN_USEFUL, _MAX_SEARCHED = 4, 2**28
+
+#: For each channel, that of the training data; or None for a channel whose contrast is being measured.
+Contrasts = Sequence[Contrast | None]
 
 
 class NormalisedImage:
-    """An image whose `percentiles` become 0 and 1, in each sample and channel. No value depends on the box."""
+    """An image whose specimen lies in about 0-1, in each sample and channel. No value depends on the box.
 
-    def __init__(self, image: Image, percentiles: tuple[float, float]) -> None:
-        self.image, self._percentiles = image, percentiles
-        self._scales: dict[int, np.ndarray] = {}
+    Without `contrast`, which a model of format 1 lacks, it is scaled by its `percentiles` alone.
+    """
+
+    def __init__(self, image: Image, percentiles: tuple[float, float], contrast: Contrasts | None = None) -> None:
+        self.image, self._percentiles, self._contrast = image, percentiles, contrast
+        self._measured: dict[int, tuple[list[Box], list[Scale]]] = {}
 
     def read(self, box: Box, sample: int) -> tuple[np.ndarray, np.ndarray]:
         """Float32 (channels, *space), and a mask (*space) of the voxels that hold numbers; the others are 0."""
-        stored = self.image.read(box, sample)
-        if sample not in self._scales:
-            self._scales[sample] = self._measure(sample, {box: stored})
-        data, valid = self._scaled(stored, sample), np.ones(box.shape, bool)
+        data, valid = self._scaled(box, sample), np.ones(box.shape, bool)
         if (suspects := suspects_in(data)) is None:
             return data, valid
-        around = box.grow((0, 1, 1)[-len(box.shape) :]) & self.image.box
+        around = self._around(box, 1)
         if around != box and (suspects[..., [0, -1]].any() or suspects[..., [0, -1], :].any()):
-            data = self._scaled(self.image.read(around, sample), sample)
-            data = mended(data, _within(suspects, box, around))[:, *box.within(around)].copy()
+            data = mended(self._scaled(around, sample), _within(suspects, box, around))[:, *box.within(around)].copy()
         else:
             data = mended(data, suspects)
         if (gaps := np.isnan(data)).any():
             data[gaps], valid = 0, ~gaps.any(0)
         return np.clip(data, *RAW_LIMITS, out=data), valid
 
-    def _scaled(self, stored: np.ndarray, sample: int) -> np.ndarray:
-        black, span, is_padded = self._scales[sample].reshape(3, -1, *(1,) * (stored.ndim - 1))
-        # What is too large for float32 becomes infinite, and so is a gap.
-        with np.errstate(over="ignore"):
-            shifted = stored - black
-            data = np.divide(shifted, span, out=shifted).astype(np.float32, copy=False)
-        if is_padded.any():
-            data[(stored == 0) & (is_padded > 0)] = 0
+    def scales(self, sample: int) -> list[Scale]:
+        """One for each channel."""
+        return self._measure(sample, {})[1]
+
+    def scaling_boxes(self, sample: int) -> list[Box]:
+        """The boxes from which the `scales` are measured."""
+        return self._measure(sample, {})[0]
+
+    @property
+    def _dtype(self) -> np.dtype:
+        return np.result_type(self.image.dtype, np.float32)
+
+    def _around(self, box: Box, pixels: int) -> Box:
+        return box.grow((0, pixels, pixels)[-len(box.shape) :]) & self.image.box
+
+    def _scaled(self, box: Box, sample: int) -> np.ndarray:
+        stored = self.image.read(box, sample)
+        scales = self._measure(sample, {box: stored})[1]
+        data, around, wider = np.empty(stored.shape, np.float32), self._around(box, FILL_REACH), None
+        for channel, (values, scale) in enumerate(zip(stored, scales, strict=True)):
+            # What is too large for float32 becomes infinite, and so is a gap.
+            with np.errstate(over="ignore"):
+                shifted = values.astype(self._dtype)
+                if scale.shading:
+                    shifted -= scale.shading.within(box.start, box.shape)
+                if scale.fill is not None and (values == scale.fill).any():
+                    wider = self.image.read(around, sample) if wider is None else wider
+                    shifted[fill_mask(wider[channel], scale.fill)[box.within(around)]] = scale.level
+                shifted -= self._dtype.type(scale.black)
+                data[channel] = np.divide(shifted, self._dtype.type(scale.span), out=shifted)
+            if scale.is_padded:
+                data[channel][values == 0] = 0
         return data
 
-    def _measure(self, sample: int, known: dict[Box, np.ndarray]) -> np.ndarray:
-        """(3, channels): each channel's `Scale`."""
-        image, dtype = self.image, np.result_type(self.image.dtype, np.float32)
-        parts = [known[box] if box in known else image.read(box, sample) for box in measured_boxes(image)]
-        if len(parts) > 1 and sum(map(varies, parts)) < _FEWEST_USEFUL:
-            parts += itertools.islice(_varying_parts(image, sample), _PROBES)
-        channels = ([part[channel].astype(dtype) for part in parts] for channel in range(image.channels))
-        with np.errstate(over="ignore"):
-            return np.array([scale_of(channel, self._percentiles) for channel in channels], dtype).T
+    def _measure(self, sample: int, known: dict[Box, np.ndarray]) -> tuple[list[Box], list[Scale]]:
+        if sample not in self._measured:
+            boxes, parts = zip(*scaling_parts(self.image, sample, known), strict=True)
+            corners, scales = [box.start for box in boxes], []
+            for channel in range(self.image.channels):
+                floats = [part[channel].astype(self._dtype) for part in parts]
+                with np.errstate(over="ignore", invalid="ignore"):
+                    if self._contrast is None:
+                        scales.append(scale_of(floats, self._percentiles))
+                    else:
+                        trained = self._contrast[channel]
+                        scales.append(specimen_scale(floats, corners, self.image.shape, self._percentiles, trained))
+            self._measured[sample] = list(boxes), scales
+        return self._measured[sample]
+
+
+def scaling_parts(image: Image, sample: int, known: dict[Box, np.ndarray]) -> list[tuple[Box, np.ndarray]]:
+    """The boxes that stand for a sample, each with its values (channels, *space). Those `known` are not read again."""
+    stated = scaling_boxes_in(image, sample)
+    parts = [(box, known[box] if box in known else image.read(box, sample)) for box in stated or measured_boxes(image)]
+    if len(parts) > 1 and not stated:
+        useful = (values for _, values in parts if _shows_specimen(values))
+        if len(list(itertools.islice(useful, _MIN_USEFUL))) < _MIN_USEFUL:
+            parts += itertools.islice(_specimen_parts(image, sample), _PROBES)
+    return parts
 
 
 def measured_boxes(image: Raster) -> list[Box]:
-    """The parts of each sample whose percentiles stand for all of it."""
+    """Probes that stand for each sample, whatever it holds."""
     whole = image.box
-    if whole.size <= _MOST_VOXELS:
+    if whole.size <= _MAX_VOXELS:
         return [whole]
     # Many small boxes stand for the image better than a few large ones, and each costs only a chunk or two.
     tiles, rng = _PROBE[-len(whole.shape) :], np.random.default_rng(0)
@@ -81,8 +127,14 @@ def varies(values: np.ndarray) -> bool:
     return bool((np.fmin.reduce(values, space) < np.fmax.reduce(values, space)).any())
 
 
-def _varying_parts(image: Image, sample: int) -> Iterator[np.ndarray]:
-    """Probes that hold something, of an image that is nearly all blank: at most four from each piece that is read."""
+def _shows_specimen(values: np.ndarray) -> bool:
+    """Whether any channel of a probe, (channels, *space), holds more than noise."""
+    with np.errstate(over="ignore", invalid="ignore"):
+        return any(map(shows_something, values.astype(np.result_type(values.dtype, np.float32))))
+
+
+def _specimen_parts(image: Image, sample: int) -> Iterator[tuple[Box, np.ndarray]]:
+    """Probes that hold something, of an image that is nearly all background: at most four from each piece read."""
     ndim, searched = len(image.shape), 0
     chunks = stored_boxes(image.stored.array)
     places = [(range(image.samples), image.box)] if chunks is None else map(image.split_box, chunks)
@@ -91,10 +143,10 @@ def _varying_parts(image: Image, sample: int) -> Iterator[np.ndarray]:
     rng = np.random.default_rng(0)
     for piece in (pieces[n] for n in rng.permutation(len(pieces))):
         if varies(values := image.read(piece, sample)):
-            probes = (values[:, *tile.within(piece)] for tile in piece.tiles(_PROBE[-ndim:]))
-            found = list(filter(varies, probes))
+            probes = ((tile, values[:, *tile.within(piece)]) for tile in piece.tiles(_PROBE[-ndim:]))
+            found = [(tile, probe) for tile, probe in probes if _shows_specimen(probe)]
             yield from (found[n] for n in rng.permutation(len(found))[:4])
-        if (searched := searched + piece.size) > _MOST_SEARCHED:
+        if (searched := searched + piece.size) > _MAX_SEARCHED:
             return
 
 

@@ -12,15 +12,17 @@ from affseg.annotation.placement import Placed
 from affseg.blockwise.plan import Block, Plan
 from affseg.geometry import Box
 from affseg.inference.identity import Inventory, key_of
+from affseg.inference.likeness import differences
 from affseg.inference.models import AnyModel, OwnModel, applicable
 from affseg.inference.normalise import varies
 from affseg.inference.predict import Predictor
+from affseg.inference.resample import Resampling, shrink_factor
 from affseg.inference.source import Prediction, as_bytes
 from affseg.progress import UNWATCHED, Watcher
 from affseg.store.image import Image, Labels, cropped
 
 #: Raised whenever blocks would be made in another way, so that no job is resumed with a mixture.
-_METHOD = 1
+_METHOD = 2
 #: The voxels at which a block is first looked, and how far around it one value must reach for it to be blank.
 _GLANCE, _AROUND = (1, 16, 16), (8, 128, 128)
 
@@ -85,6 +87,14 @@ class Region:
 
     def channel_names(self, *, descriptors: bool) -> list[str]:
         return self.whole.channel_names(descriptors=descriptors)
+
+    def tell_differences(self, watcher: Watcher) -> None:
+        """Give a notice for each way in which the image is unlike those that the model has learned from."""
+        if isinstance(self.model, OwnModel) and isinstance(self.whole, Predictor | Resampling):
+            model, raw = self.model.model, self.whole.raw
+            samples = range(self.raw.samples) if self.sample is None else [self.sample]
+            for text in differences(model.info, raw, samples, shrink_factor(model, raw.image, self.model.diameter)):
+                watcher.notice(text)
 
     def is_masked_out(self, block: Block) -> bool:
         return self._mask is not None and not self._mask.covers(*self._in_raw(block.box, block.sample)).any()

@@ -6,6 +6,7 @@ from collections.abc import Callable
 import numpy as np
 from scipy import sparse
 
+from affseg.errors import InputError
 from affseg.geometry import Box, Frame, Shape, format_shape
 from affseg.inference.normalise import NormalisedImage
 from affseg.inference.predict import Predictor
@@ -21,17 +22,57 @@ _TOLERATED = 1.2
 _LARGEST = 8
 
 
-def predictor_at_own_scale(model: Model, raw: NormalisedImage, watcher: Watcher) -> AffinitySource:
-    """A predictor that shows the network voxels of the size that it knows, and says so if that takes resampling."""
-    image, ratios = raw.image, _ratios(model, raw.image)
+def predictor_at_own_scale(
+    model: Model, raw: NormalisedImage, watcher: Watcher, diameter: float | None = None
+) -> AffinitySource:
+    """A predictor that shows the network objects of the size that it knows, and says so if that takes resampling.
+
+    `diameter` is that of the image's objects in pixels, and overrules the voxel sizes.
+    """
+    image, ratios = raw.image, _ratios(model, raw.image, diameter)
+    if diameter and set(ratios) != {1}:
+        sizes = f"The model learned on objects of about {trained_diameter(model):.0f} pixels across"
+        if not _is_feasible(ratios):
+            raise InputError(
+                f"{sizes}, and {diameter:g} is more than {_LARGEST} times larger or smaller. "
+                "Give the diameter in pixels, or train a model on data like this."
+            )
+        watcher.notice(f"{sizes}, so it sees those of {diameter:g} pixels resampled to that size.")
+        return Resampling(model, raw, ratios, watcher)
+    is_given = set((image.source.voxel_size or (1,))[-2:]) != {1}
+    if is_given and not diameter and _voxel_ratios(model, image) is None:
+        watcher.notice(
+            f"The voxel size of {image.name} cannot be compared with that of the training data, since only one is "
+            "known or has a unit. If the magnification differs, give the objects' diameter in pixels (--diameter)."
+        )
     if set(ratios) == {1}:
         return Predictor(model, raw, watcher)
     sizes = f"The voxels of {image.name} are {format_shape(np.round(np.reciprocal(ratios), 2))} times the model's"
-    if not all(1 / _LARGEST <= ratio <= _LARGEST for ratio in ratios):
+    if not _is_feasible(ratios):
         watcher.notice(f"{sizes}, which is too far to resample. Check the voxel size, and the result.")
         return Predictor(model, raw, watcher)
     watcher.notice(f"{sizes}, so the network sees it resampled. If that size is wrong, set the voxel size.")
-    return _Resampling(model, raw, ratios, watcher)
+    return Resampling(model, raw, ratios, watcher)
+
+
+def shrink_factor(model: Model, image: Image, diameter: float | None) -> float:
+    """How many pixels of `image`, along x, become one of those that the network sees."""
+    ratios = _ratios(model, image, diameter)
+    return ratios[-1] if _is_feasible(ratios) else 1.0
+
+
+def trained_diameter(model: Model) -> float:
+    """Of the objects that `model` learned on, in pixels."""
+    if model.info.diameter:
+        return model.info.diameter
+    # Format 1 has no diameter, but made the descriptors' sigma a third of it, within these limits.
+    sigma = model.settings.targets.descriptor_sigma / model.info.voxel_size[-1]
+    if not 2.1 < sigma < 11.5:
+        raise InputError(
+            "This model does not know the size of the objects that it learned on, so it cannot take a diameter. "
+            "Train its project again, for a moment, or leave the diameter out."
+        )
+    return 3 * sigma
 
 
 def resampled(read: Callable[[Box], np.ndarray], shape: Shape, box: Box, ratios: tuple[float, ...]) -> np.ndarray:
@@ -58,15 +99,29 @@ def _interpolation(start: int, stop: int, ratio: float, length: int) -> tuple[in
     return first, sparse.csr_array(((weights / weights.sum(1)[:, None]).ravel(), (rows.ravel(), taps.ravel() - first)))
 
 
-def _ratios(model: Model, image: Image) -> tuple[float, ...]:
-    """Per axis, the model's voxel over the image's; 1 where they are alike, or where either size is not known."""
+def _is_feasible(ratios: tuple[float, ...]) -> bool:
+    return all(1 / _LARGEST <= ratio <= _LARGEST for ratio in ratios)
+
+
+def _ratios(model: Model, image: Image, diameter: float | None) -> tuple[float, ...]:
+    """Per axis, the image's voxels in one of the model's; 1 where they are alike, or where that is not known."""
+    ndim, ratios, by_voxels = model.settings.ndim, np.ones(len(image.shape)), _voxel_ratios(model, image)
+    if by_voxels is not None:
+        ratios[-ndim:] = by_voxels
+    if diameter:
+        # The voxel sizes still tell how the axes compare with one another.
+        ratios[-ndim:] *= diameter / trained_diameter(model) / np.sqrt(ratios[-2:].prod())
+    return tuple(1.0 if 1 / _TOLERATED <= ratio <= _TOLERATED else float(ratio) for ratio in ratios)
+
+
+def _voxel_ratios(model: Model, image: Image) -> np.ndarray | None:
+    """Along the network's axes, the model's voxel over the image's. None if they cannot be compared."""
     ndim, info = model.settings.ndim, model.info
     trained = Frame(info.voxel_size, (0.0,) * len(info.voxel_size), info.unit)
     is_stated = all(frame.unit or set(frame.voxel_size) != {1} for frame in (trained, image.frame))
-    ratios = np.ones(len(image.shape))
-    if is_stated and bool(trained.unit) == bool(image.unit):
-        ratios[-ndim:] = np.divide(trained.in_unit(image.unit).voxel_size[-ndim:], image.voxel_size[-ndim:])
-    return tuple(1.0 if 1 / _TOLERATED <= ratio <= _TOLERATED else float(ratio) for ratio in ratios)
+    if not is_stated or bool(trained.unit) != bool(image.unit):
+        return None
+    return np.divide(trained.in_unit(image.unit).voxel_size[-ndim:], image.voxel_size[-ndim:])
 
 
 class _ResampledImage(NormalisedImage):
@@ -81,16 +136,18 @@ class _ResampledImage(NormalisedImage):
         return data, np.ones(box.shape, bool)
 
 
-class _Resampling:
+class Resampling:
     """An `AffinitySource` that predicts on the model's grid, and gives the outputs on the image's.
 
-    Its long offsets and its smallest object are stretched to match.
+    Its long offsets are stretched to match, and so is its smallest object unless the user has given that.
     """
 
     def __init__(self, model: Model, raw: NormalisedImage, ratios: tuple[float, ...], watcher: Watcher) -> None:
-        self._inner, self._raw = Predictor(model, _ResampledImage(raw, ratios), watcher), raw
+        self._inner, self.raw = Predictor(model, _ResampledImage(raw, ratios), watcher), raw
         self._back = tuple(1 / ratio for ratio in ratios)
-        min_size = round(model.settings.segment.min_size * math.prod(ratios))
+        min_size = model.settings.segment.min_size
+        if "segment.min_size" not in model.chosen:
+            min_size = round(min_size * math.prod(ratios))
         self.image, self.settings = raw.image, apply(model.settings, {"segment.min_size": min_size})
         own, ndim = self._inner.offsets, model.settings.ndim
         stretched = np.sign(own) * np.maximum(np.abs(np.multiply(own, ratios)).round(), 1)
@@ -108,6 +165,6 @@ class _Resampling:
         values = np.empty((len(self.channel_names(descriptors=descriptors)), *box.shape), np.float32)
         for part in parts:
             values[:, *part.within(box)] = resampled(outputs, self._inner.image.shape, part, self._back)
-        valid = self._raw.read(box, sample)[1]
+        valid = self.raw.read(box, sample)[1]
         values *= valid
         return Prediction(box, self.offsets, values, valid)

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterator, Mapping
-from math import inf
+from math import inf, isfinite
 from pathlib import Path
 from typing import Any
 
 import torch
+from pydantic import SerializerFunctionWrapHandler, model_serializer
 from torch import Tensor
 
 from affseg.errors import InputError
@@ -18,10 +19,12 @@ from affseg.network.device_lock import exclusive
 from affseg.network.devices import on_device
 from affseg.network.exchange.package import Package, is_package
 from affseg.network.tensor_files import REMEDY, read_tensors, write_tensors
+from affseg.ops.appearance import AppearanceRange
+from affseg.ops.contrast import Contrast
 from affseg.settings import layout
 from affseg.settings.choices import Choices, apply, watershed_choices
 from affseg.settings.schema import SETTINGS_VERSION, PretrainingObjective, Settings
-from affseg.store.image import Image
+from affseg.store.image import MAX_NAME_LENGTH, Image
 from affseg.store.limits import MOST_CHANNELS
 from affseg.store.pretrained import pretrained_model
 from affseg.store.project import Project, is_project
@@ -29,13 +32,14 @@ from affseg.store.records import Record, damaged, parse_record
 
 _MOST_CLASSES = 255
 _EMBEDDING_SIZE = 16
+_ADDED_IN_FORMAT_2 = ("contrast", "appearance", "channel_names", "diameter")
 _TRAIN_AGAIN = "Train the project again, for a moment: that restores its model from the last checkpoint."
 
 
 class ModelInfo(Record):
     """All that a model file holds beside its weights."""
 
-    format_version: int = 1
+    format_version: int = 2
     settings_version: int = SETTINGS_VERSION
     settings: Settings
     channels: int
@@ -50,12 +54,30 @@ class ModelInfo(Record):
     pretraining: PretrainingObjective | None = None
     #: The fingerprint of the weights that its training began with, unless those were random.
     started_from: str | None = None
+    #: For each channel, the background and noise of the scaled training pictures, and how those pictures look.
+    contrast: tuple[Contrast, ...] | None = None
+    appearance: tuple[AppearanceRange, ...] | None = None
+    channel_names: tuple[str, ...] | None = None
+    #: In pixels: that of a disc with the median training object's area in a plane.
+    diameter: float | None = None
+
+    @model_serializer(mode="wrap")
+    def _without_absent(self, serialise: SerializerFunctionWrapHandler) -> dict[str, Any]:
+        """A model of format 1 is written and hashed as it always was, so that its results are found again."""
+        fields = serialise(self)
+        return {name: value for name, value in fields.items() if value is not None or name not in _ADDED_IN_FORMAT_2}
 
     @classmethod
     def of(cls, settings: Settings, raw: Image) -> ModelInfo:
         """Of a network that is about to learn from `raw`."""
-        picked, size = raw.source.channels, raw.voxel_size
-        return cls(settings=settings, channels=raw.channels, picked_channels=picked, voxel_size=size, unit=raw.unit)
+        return cls(
+            settings=settings,
+            channels=raw.channels,
+            picked_channels=raw.source.channels,
+            voxel_size=raw.voxel_size,
+            unit=raw.unit,
+            channel_names=raw.channel_names,
+        )
 
     def reads(self, raw: Image) -> bool:
         """Whether `raw` has the axes and channels of the images that it learned from."""
@@ -77,8 +99,12 @@ class ModelInfo(Record):
 class Model:
     """A trained network. Its weights never change, so any thread may use it."""
 
-    def __init__(self, info: ModelInfo, weights: Mapping[str, Tensor], device: torch.device) -> None:
+    def __init__(
+        self, info: ModelInfo, weights: Mapping[str, Tensor], device: torch.device, chosen: frozenset[str] = frozenset()
+    ) -> None:
         self.info, self.settings, self.device = info, info.settings, device
+        #: The keys of the settings that the user has given for the images at hand.
+        self.chosen = chosen
         network = unet.build(info.settings, info.channels, info.side_heads)
         network.load_state_dict(weights, assign=True)
         with exclusive(device, next(network.parameters()).device):
@@ -95,12 +121,17 @@ class Model:
                 "A trained model takes data.objects_fill and the settings that start with 'segment.'"
             )
         info = self.info.model_copy(update={"settings": apply(self.settings, choices)})
-        return Model(info, self.network.state_dict(), device or self.device)
+        return Model(info, self.network.state_dict(), device or self.device, self.chosen.union(choices))
 
     def fitted_to(self, image: Image) -> Image:
         """`image` with the channels that the model was trained on. Refuses one that the model cannot read."""
-        picked = self.info.picked_channels
-        if picked and not image.source.channels and image.channels > max(picked):
+        picked = self._channels_by_name(image) or self.info.picked_channels
+        if (
+            picked
+            and picked != tuple(range(image.channels))
+            and not image.source.channels
+            and image.channels > max(picked)
+        ):
             image = Image(image.stored, image.source.model_copy(update={"channels": picked}))
         if len(image.shape) != self.settings.ndim and not self.settings.data.by_plane:
             remedy = "If its planes are separate pictures, set the axes to syx; otherwise" * (len(image.shape) == 3)
@@ -114,6 +145,12 @@ class Model:
                 "Choose the channels that it was trained on, or train a model on data like this."
             )
         return image
+
+    def _channels_by_name(self, image: Image) -> tuple[int, ...] | None:
+        """Where `image` has each of the channels of the training data, if it names them all."""
+        ours = [name.casefold() for name in self.info.channel_names or ()]
+        theirs = [name.casefold() for name in image.stored_channel_names or ()]
+        return tuple(map(theirs.index, ours)) if ours and all(theirs.count(name) == 1 for name in ours) else None
 
     def save(self, path: Path) -> None:
         with exclusive(self.device):
@@ -182,6 +219,7 @@ def _read_model(path: Path, device: torch.device) -> Model:
 
 def _fault_of(info: ModelInfo) -> str | None:
     ndim, by_plane, picked = info.settings.ndim, info.settings.data.by_plane, info.picked_channels
+    per_channel = (info.contrast, info.appearance, info.channel_names)
     is_sound = {
         "number of axes": ndim == 2 or (ndim == 3 and not by_plane),
         "number of channels": 1 <= info.channels <= MOST_CHANNELS,
@@ -190,6 +228,14 @@ def _fault_of(info: ModelInfo) -> str | None:
         "voxel size": len(info.voxel_size) in (ndim, ndim + by_plane) and all(0 < n < inf for n in info.voxel_size),
         "unit": info.unit is None or info.unit in NANOMETERS,
         "step": info.step >= 0,
+        "account of the channels": all(each is None or len(each) == info.channels for each in per_channel),
+        "name of a channel": all(len(name) <= MAX_NAME_LENGTH for name in info.channel_names or ()),
+        "contrast": all(0 <= n <= 1 for contrast in info.contrast or () for n in contrast),
+        "appearance": all(
+            min(each.grain) > 0 and all(isfinite(n) for limits in each for n in limits)
+            for each in info.appearance or ()
+        ),
+        "diameter": info.diameter is None or 0 < info.diameter < inf,
     }
     return next((f"its {what} is impossible, or past the limit" for what in is_sound if not is_sound[what]), None)
 

@@ -4,10 +4,11 @@ Each function takes the `parts` of one channel that stand for an image: floats, 
 """
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from dataclasses import dataclass, replace
 
 import numpy as np
 
+from affseg.ops.background import Shading
 from affseg.ops.outliers import are_hot
 
 Parts = Sequence[np.ndarray]
@@ -22,22 +23,35 @@ _NEARLY_BLANK = 80
 _SMALLEST_OBJECT = 16
 
 
-class Scale(NamedTuple):
-    """`black` becomes 0, and `black + span` becomes 1. If it `is_padded`, a stored 0 stays 0."""
+@dataclass(frozen=True)
+class Scale:
+    """`black` becomes 0, and `black + span` becomes 1. If it `is_padded`, a stored 0 stays 0.
+
+    The other fields are set by `ops.contrast` alone.
+    """
 
     black: float
     span: float
     is_padded: bool = False
+    #: It is subtracted first.
+    shading: Shading | None = None
+    #: Wide areas of this stored value are shown as the `level`.
+    fill: float | None = None
+    #: The median and the standard deviation of the noise, in grey values.
+    level: float = 0
+    noise: float = 0
+    #: Whether nothing stands out from the noise.
+    is_empty: bool = False
 
 
 def scale_of(parts: Parts, percentiles: tuple[float, float]) -> Scale:
-    values = _numbers_in(parts)
+    values = numbers_in(parts)
     if not len(values):
         return Scale(0, 1)
     black, white = np.percentile(values, percentiles)
     if black == 0 and _is_padded(parts):
         inner = scale_of([np.where(part == 0, np.nan, part) for part in parts], percentiles)
-        return inner._replace(is_padded=True)
+        return replace(inner, is_padded=True)
     if _are_mostly_hot(parts, black, white) and ((kept := _without_hot(parts, black)) > black).any():
         values, (black, white) = kept, np.percentile(kept, percentiles)
     lit = np.count_nonzero(values > black)
@@ -46,7 +60,7 @@ def scale_of(parts: Parts, percentiles: tuple[float, float]) -> Scale:
         return Scale(values.min(), (black - values.min()) or 1)
     if white == black or lit * (100 - _NEARLY_BLANK) < len(values) * (100 - percentiles[1]):
         white = np.percentile(values[values > black], percentiles[1])
-    elif values.max() - white > white - black and _is_noise(parts, black, white):
+    elif values.max() - white > white - black and is_white_noise(parts, black, white):
         # The objects are too few to reach the percentile.
         bright = _without_hot(parts, black)
         if len(bright := bright[bright - white > white - black]) >= _SMALLEST_OBJECT:
@@ -54,7 +68,8 @@ def scale_of(parts: Parts, percentiles: tuple[float, float]) -> Scale:
     return Scale(black, white - black)
 
 
-def _numbers_in(parts: Parts) -> np.ndarray:
+def numbers_in(parts: Parts) -> np.ndarray:
+    """The finite values, (n,)."""
     return np.concatenate([part[np.isfinite(part)] for part in parts])
 
 
@@ -67,11 +82,11 @@ def _is_padded(parts: Parts) -> bool:
     return bool(2 * lit > _SHORTEST_PICTURE * edges and blank > 2 * edges and 4 * changes > lit)
 
 
-def _is_noise(parts: Parts, black: float, white: float) -> bool:
+def is_white_noise(parts: Parts, black: float, white: float) -> bool:
     """Whether, between these two levels, a pixel tells next to nothing about its neighbour."""
     scaled = [(part.clip(black, white) - black) / (white - black) for part in parts]
-    steps = _numbers_in([np.diff(part) for part in scaled])
-    return bool(len(steps) and np.mean(steps**2) / 2 > 0.8 * _numbers_in(scaled).var())
+    steps = numbers_in([np.diff(part) for part in scaled])
+    return bool(len(steps) and np.mean(steps**2) / 2 > 0.8 * numbers_in(scaled).var())
 
 
 def _are_mostly_hot(parts: Parts, black: float, white: float) -> bool:

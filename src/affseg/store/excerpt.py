@@ -1,9 +1,10 @@
 """Images of which only some parts are stored. They keep their size and place, and read as 0 elsewhere."""
 
+import contextlib
 import functools
 import operator
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,20 +15,33 @@ from affseg.progress import Watcher
 from affseg.store.image import Image, Source, standard_axes, standard_shape
 from affseg.store.zarr_write import create_image
 
+_SCALING_BOXES = "scaling_boxes"
+_MAX_SCALING_BOXES, _MAX_SCALING_VOXELS = 64, 2**22
+
 
 def write_excerpt(
-    image: Image, parts: Iterable[tuple[int, Box]], path: Path, chunks: Shape, watcher: Watcher
+    image: Image,
+    parts: Iterable[tuple[int, Box]],
+    scaling_boxes: Mapping[int, Sequence[Box]],
+    path: Path,
+    chunks: Shape,
+    watcher: Watcher,
 ) -> Source:
     """Write at least these samples and boxes of `image` as OME-Zarr, and return how to open it as `image` is.
 
-    Channels that were picked keep their numbers, so that a model picks the same ones from either.
+    Channels that were picked keep their numbers, so that a model picks the same ones from either. The `scaling_boxes`
+    of each sample are written too, and are noted, since a search of the excerpt would find others.
     """
     picked = image.source.channels or range(image.channels)
     channels = max(picked) + 1
     axes, shape = standard_axes(image, channels=True), standard_shape(image, channels)
-    array: Any = create_image(path, axes, shape, image.dtype, image.frame, chunks)
+    noted = {str(sample): [[box.start, box.stop] for box in boxes] for sample, boxes in scaling_boxes.items()}
+    attributes: dict[str, Any] = {_SCALING_BOXES: noted}
+    if names := image.stored_channel_names:
+        attributes["channel_names"] = list(names[:channels])
+    array: Any = create_image(path, axes, shape, image.dtype, image.frame, chunks, **attributes)
     by_chunk: dict[tuple[int, Box], list[Box]] = defaultdict(list)
-    for sample, box in parts:
+    for sample, box in [*parts, *((sample, box) for sample, boxes in scaling_boxes.items() for box in boxes)]:
         for chunk in (box & image.box).cells(chunks):
             by_chunk[sample, chunk].append(box & chunk & image.box)
     for done, ((sample, _), boxes) in enumerate(sorted(by_chunk.items()), 1):
@@ -36,6 +50,16 @@ def write_excerpt(
             array[*(sample,) * (image.samples > 1), channel, *box.slices] = values
         watcher.progress(f"Copying {Path(image.name).name}", done, len(by_chunk))
     return Source(path=str(path), channels=image.source.channels)
+
+
+def scaling_boxes_in(image: Image, sample: int) -> list[Box] | None:
+    """The boxes by which the original of an excerpt is scaled. None for other images, and if they make no sense."""
+    with contextlib.suppress(KeyError, TypeError, ValueError, OverflowError):
+        noted = image.stored.attributes[_SCALING_BOXES][str(sample)][:_MAX_SCALING_BOXES]
+        boxes = [Box(tuple(map(int, start)), tuple(map(int, stop))) for start, stop in noted]
+        if all(box.size and box & image.box == box for box in boxes):
+            return boxes if sum(box.size for box in boxes) <= _MAX_SCALING_VOXELS else None
+    return None
 
 
 def keeping_zeros(array: zarr.Array) -> zarr.Array:

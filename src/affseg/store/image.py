@@ -18,6 +18,9 @@ from affseg.store.components import Components
 from affseg.store.formats.faults import reading
 from affseg.store.lazy import Window, native
 
+#: Letters in the name of a channel.
+MAX_NAME_LENGTH = 100
+
 
 class Source(BaseModel):
     """How to open an image: its path, and whatever the user said that overrides the file."""
@@ -59,6 +62,8 @@ class StoredArray:
     known_axes: str | None = None
     #: It is 3D even if it has one plane, having been cut from a volume.
     is_volume: bool = False
+    #: What the file calls its channels, where that is not among its `attributes`.
+    channel_names: Sequence[str] = ()
 
 
 class Raster:
@@ -210,6 +215,22 @@ class Image(Raster):
                     f"{self.name} has no channel {channel}: its channels are 0 to {self._stored_channels - 1}."
                 )
 
+    @property
+    def stored_channel_names(self) -> tuple[str, ...] | None:
+        """Of all the file's channels, if it gives each a name of its own."""
+        attributes = self.stored.attributes
+        names = self.stored.channel_names or attributes.get("channel_names") or _omero_labels(attributes)
+        if not isinstance(names, list | tuple) or not all(isinstance(name, str) and name.strip() for name in names):
+            return None
+        names = tuple(name.strip()[:MAX_NAME_LENGTH] for name in names)
+        return names if len(names) == len(set(names)) == self._stored_channels else None
+
+    @property
+    def channel_names(self) -> tuple[str, ...] | None:
+        """Of the channels that are read."""
+        names = self.stored_channel_names
+        return names and tuple(names[channel] for channel in self.source.channels or range(len(names)))
+
     def read(self, box: Box | Sequence[slice] | None = None, sample: int = 0) -> np.ndarray:
         """The stored values, (channels, *space), in `box`: one slice for each spatial axis."""
         return self._read(box, sample)
@@ -236,6 +257,20 @@ class Labels(Raster):
     def read(self, box: Box | Sequence[slice] | None = None, sample: int = 0) -> np.ndarray:
         """The stored ids, (*space), in `box`: one slice for each spatial axis."""
         return self._read(box, sample)[0]
+
+
+def are_misplaced(names: Sequence[str], expected: Sequence[str]) -> bool:
+    """Whether any of the channel `names` is among those `expected`, but in another place. Case is ignored."""
+    ours, theirs = ([name.casefold() for name in each] for each in (names, expected))
+    return any(name != other and name in theirs for name, other in zip(ours, theirs, strict=True))
+
+
+def _omero_labels(attributes: Mapping[str, Any]) -> list[Any]:
+    """The names of the channels of an OME-Zarr."""
+    try:
+        return [channel["label"] for channel in attributes["omero"]["channels"]]
+    except (KeyError, TypeError):
+        return []
 
 
 def cropped(image: Image, box: Box, sample: int | None = None) -> Image:

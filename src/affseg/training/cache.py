@@ -12,7 +12,7 @@ from affseg.annotation.pair import Pair
 from affseg.annotation.survey import BlockKey, block_grid
 from affseg.errors import InputError
 from affseg.geometry import Box
-from affseg.inference.normalise import NormalisedImage
+from affseg.inference.normalise import Contrasts, NormalisedImage
 from affseg.ops.codes import HIDDEN, UNFINISHED
 from affseg.store.image import Raster
 
@@ -22,9 +22,11 @@ MEMORY_BUDGET = 2**30
 class BlockCache:
     """Reads crops of normalised raw and of codes, in which held-back cells and NaN are hidden."""
 
-    def __init__(self, pairs: Sequence[Pair], percentiles: tuple[float, float]) -> None:
+    def __init__(
+        self, pairs: Sequence[Pair], percentiles: tuple[float, float], contrast: Contrasts | None = None
+    ) -> None:
         self.pairs = pairs
-        self.raws = [NormalisedImage(pair.raw, percentiles) for pair in pairs]
+        self.raws = [NormalisedImage(pair.raw, percentiles, contrast) for pair in pairs]
         self.grid = block_grid(len(pairs[0].raw.shape))
         self._held: dict[tuple[int, int], set[Box]] = {}
         self._blocks: OrderedDict[BlockKey, tuple[np.ndarray, np.ndarray, np.ndarray | None]] = OrderedDict()

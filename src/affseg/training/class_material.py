@@ -9,6 +9,7 @@ import numpy as np
 from affseg.annotation.classes import LAST_NUMBER, ClassLabels, ClassMarks
 from affseg.annotation.survey import SPOT, BlockKey
 from affseg.geometry import Box, Shape
+from affseg.inference.normalise import Contrasts
 from affseg.inference.predict import Predictor
 from affseg.network.model import Model
 from affseg.ops.confusion import Confusion
@@ -29,9 +30,15 @@ class ClassMaterial:
     """Marks have held-back cells of their own, since they need not lie where objects are labelled."""
 
     def __init__(
-        self, labels: ClassLabels, marks: Sequence[ClassMarks], settings: Settings, held_back: HeldBackRecord | None
+        self,
+        labels: ClassLabels,
+        marks: Sequence[ClassMarks],
+        settings: Settings,
+        held_back: HeldBackRecord | None,
+        contrast: Contrasts | None = None,
     ) -> None:
         self._labels, self._marks, self._settings = labels, marks, settings
+        self._contrast = contrast
         self.held_back = held_back or HeldBackRecord(cell=_CELL[-len(marks[0].raw.shape) :])
         self.sampler = self._new_sampler()
         #: The classes that are being learned, by their numbers: those with marks, once there are two.
@@ -88,7 +95,7 @@ class ClassMaterial:
         return Confusion.count(names, np.concatenate(marked), np.concatenate(predicted))
 
     def _new_sampler(self) -> Sampler:
-        cache = BlockCache(self._marks, self._settings.data.percentiles)
+        cache = BlockCache(self._marks, self._settings.data.percentiles, self._contrast)
         # A click marks next to nothing of a patch.
         return Sampler(cache, Spots(np.empty(0), np.empty(0)), least_known=0)
 

@@ -15,6 +15,7 @@ from affseg.training import holdback, verdict
 from affseg.training.cache import BlockCache
 from affseg.training.class_material import ClassMaterial
 from affseg.training.sampler import Sampler, find_spots
+from affseg.training.traits import TrainingTraits
 from affseg.training.validation import Validator, given_pieces, held_back_pieces
 
 _FRESH_STEPS = 250
@@ -48,7 +49,8 @@ class Material:
     ) -> None:
         self._survey, self._given, self.facts = surveys.training, surveys.validation, surveys.facts
         self._settings, self._chosen, self._watcher = settings, chosen, watcher
-        self.cache = BlockCache(self._survey.pairs, settings.data.percentiles)
+        self.traits = TrainingTraits(self._survey, settings.data.percentiles)
+        self.cache = BlockCache(self._survey.pairs, settings.data.percentiles, self.traits.contrast)
         self._share = 0.0 if self._given else settings.validation.share
         self.held_back = held_back or holdback.plan_cells(self._survey, self.facts)
         self._decide_held_back()
@@ -62,7 +64,7 @@ class Material:
     def add_classes(self, labels: ClassLabels, held_back: HeldBackRecord | None) -> None:
         """Take in the classes that are marked, now or later, on the images that are painted in the project."""
         if marks := list(filter(None, map(labels.marks_on, self._survey.pairs))):
-            self.classes = ClassMaterial(labels, marks, self._settings, held_back)
+            self.classes = ClassMaterial(labels, marks, self._settings, held_back, self.traits.contrast)
 
     @property
     def class_cells(self) -> HeldBackRecord | None:
@@ -93,7 +95,7 @@ class Material:
     def validator(self) -> Validator:
         if self._validator is None:
             if self._given:
-                pieces = given_pieces(self._given, self._settings.data.percentiles, self.facts)
+                pieces = given_pieces(self._given, self._settings.data.percentiles, self.traits.contrast, self.facts)
             else:
                 pieces = held_back_pieces(self._survey.pairs, self.cache.raws, self.held_boxes, self.facts)
             self._validator = Validator(pieces, self.facts, self._chosen, self._watcher)

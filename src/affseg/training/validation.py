@@ -12,7 +12,7 @@ from bioimage_cpp.segmentation import label
 from affseg.annotation.pair import Pair
 from affseg.annotation.survey import BlockKey, Survey
 from affseg.geometry import Box
-from affseg.inference.normalise import NormalisedImage
+from affseg.inference.normalise import Contrasts, NormalisedImage
 from affseg.inference.predict import Predictor
 from affseg.inference.segment import fragments_of, graph_of, object_table
 from affseg.inference.source import Prediction
@@ -52,9 +52,11 @@ class Outcome:
     tuned: Choices
 
 
-def given_pieces(survey: Survey, percentiles: tuple[float, float], facts: DataFacts) -> list[Piece]:
+def given_pieces(
+    survey: Survey, percentiles: tuple[float, float], contrast: Contrasts, facts: DataFacts
+) -> list[Piece]:
     """Pieces of data that was given for validation."""
-    raws = [NormalisedImage(pair.raw, percentiles) for pair in survey.pairs]
+    raws = [NormalisedImage(pair.raw, percentiles, contrast) for pair in survey.pairs]
     labelled = [key for key, block in survey.blocks.items() if len(block.ids)]
     shape = (1, 512, 512) if facts.single_planes and survey.facts().single_planes else _PIECE[len(survey.grid)]
     tiles = [pair.region.split(shape) for pair in survey.pairs]

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import math
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass
+from numbers import Real
 from typing import TYPE_CHECKING, Any
 
 from affseg.errors import InputError
@@ -37,6 +39,14 @@ class ApplyRequest:
     scheduler: str | None
     layout: Layout
     trust: bool
+    diameter: float | None
+
+    def __post_init__(self) -> None:
+        given = self.diameter
+        if given is not None and (isinstance(given, bool) or not isinstance(given, Real) or not 0 < given < math.inf):
+            raise InputError(
+                f"The diameter cannot be {given!r}. Give the width of a typical object in pixels, above 0."
+            )
 
     def predict(self, dtype: str | None, watcher: Watcher) -> Outcome:
         batch = self._gather(watcher)
@@ -70,6 +80,7 @@ class ApplyRequest:
             self.model,
             self.choices,
             self.device,
+            diameter=self.diameter and float(self.diameter),
             layout=self.layout,
             trust=self.trust,
             on_cluster=bool(self.scheduler),

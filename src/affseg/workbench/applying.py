@@ -44,6 +44,7 @@ def ready_model(
     choices: Choices,
     device: str | None,
     *,
+    diameter: float | None = None,
     layout: Layout = UNSAID,
     trust: bool = False,
     on_cluster: bool = False,
@@ -51,10 +52,11 @@ def ready_model(
 ) -> AnyModel:
     """A model, or the one at a path, with the user's watershed settings and on their device.
 
-    `layout` and `trust` are for other programs' models. `on_cluster`, the device is the workers', and this computer
-    need not have one.
+    `diameter` is that of the objects to be found, in pixels. `layout` and `trust` are for other programs' models.
+    `on_cluster`, the device is the workers', and this computer need not have one.
     """
     if model is None or is_no_model(model):
+        _refuse_diameter(diameter, "Affinities that are given")
         return GivenAffinities(layout, choices)
     if not isinstance(model, Model | str | os.PathLike):
         raise InputError(f"Expected a model, or the path of one, not {type(model).__name__}.")
@@ -64,11 +66,17 @@ def ready_model(
     else:
         path, chosen = Path(model).expanduser(), choose_device(here, watcher)
         if foreign := open_foreign(path, layout, choices, chosen, trust=trust, for_workers=device):
+            _refuse_diameter(diameter, "Other programs' models")
             return foreign
         own = own_model(path, choices, chosen)
     if layout != UNSAID:
         raise InputError("This model knows its own offsets and polarity. Leave those out, or give 'none' as the model.")
-    return OwnModel(own, device)
+    return OwnModel(own, device, diameter)
+
+
+def _refuse_diameter(diameter: float | None, subject: str) -> None:
+    if diameter:
+        raise InputError(f"{subject} state no size of objects to resample to. Leave the diameter out.")
 
 
 def own_model(path: Path, choices: Choices, device: torch.device = CPU) -> Model:
@@ -174,6 +182,7 @@ def segment_into(
     folder = results / f"segmentation-{key[:_KEY_LETTERS]}"
     if kept.is_segmentation(folder):
         return replace(kept.open_segmentation(folder, image), source=lambda: region.whole)
+    region.tell_differences(watcher)
     with (
         runner_for(scheduler, len(region.blocks)) as runner,
         claimed(folder, key, "This segmentation", overwrite=True),

@@ -14,6 +14,7 @@ from affseg.blockwise.forecast import check_room, estimating
 from affseg.blockwise.runner import InTurn
 from affseg.errors import InputError, UserError, explain
 from affseg.inference.identity import key_of
+from affseg.inference.likeness import evenly
 from affseg.inference.models import AnyModel, applicable
 from affseg.inference.region import Region
 from affseg.progress import UNWATCHED, Cancelled, Watcher
@@ -27,6 +28,8 @@ from affseg.workbench.targets import Batch
 #: Images with no more blocks than this are shared out whole; larger ones, block by block.
 _FEW_BLOCKS = 2
 _MOST_TOLD = 20
+#: Of a batch, so many images are compared with the training data. Each is read for that before any work begins.
+_MAX_COMPARED = 48
 
 
 @dataclass(frozen=True)
@@ -134,6 +137,8 @@ class _Job:
         """`alone`, it takes one thread of the computer that it is on."""
         region, out = self.region(match, watcher), self.batch.output_of(match)
         self.check(match, region)
+        if not self.batch.is_many:
+            region.tell_differences(watcher)
         with contextlib.nullcontext(InTurn()) if alone else runner_for(self.scheduler, len(region.blocks)) as runner:
             if out is None:
                 return self.product.in_memory(region, runner, watcher)
@@ -163,7 +168,7 @@ def _apply_to_many(job: _Job, watcher: Watcher) -> Outcome:
     results: dict[str | None, Any] = {}
     small: list[Match] = []
     large: list[Match] = []
-    needed = 0.0
+    needed, compared = 0.0, evenly(range(len(job.batch.matches)), _MAX_COMPARED)
 
     def record(match: Match, result: Any) -> None:
         if isinstance(result, Written):
@@ -175,6 +180,8 @@ def _apply_to_many(job: _Job, watcher: Watcher) -> Outcome:
         watcher.progress("Checking the images", done, len(job.batch.matches))
         try:
             region = job.region(match, watcher)
+            if done in compared:
+                region.tell_differences(watcher)
         except InputError as error:
             record(match, str(error))
             continue

@@ -7,15 +7,16 @@ which intensities are measured. So they are normalised alike, and held-back cell
 import math
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from affseg.annotation.classes import ClassLabels
 from affseg.annotation.painting import Painting
-from affseg.annotation.pair import Pair
+from affseg.annotation.pair import KEEPS_ZEROS, Pair
 from affseg.annotation.survey import block_grid
 from affseg.geometry import Box, Shape
-from affseg.inference.normalise import measured_boxes
+from affseg.inference.normalise import scaling_parts
 from affseg.ops.codes import BACKGROUND, UNPAINTED
 from affseg.progress import Watcher
 from affseg.settings.choices import Choices
@@ -100,8 +101,8 @@ def _pack_pair(pair: Pair, project: Project, copy: Project, name: str, watcher: 
         known = list(known_boxes(pair, watcher))
         sources = _write_labels(pair, known, copy.copies, name, watcher)
     parts = [(sample, box.grow(_margin(raw))) for sample, box in known]
-    parts += [(sample, box) for sample in {sample for sample, _ in known} for box in measured_boxes(raw)]
-    excerpt = write_excerpt(raw, parts, copy.copies / f"{name}-raw.zarr", block_grid(len(raw.shape)), watcher)
+    scaling = {sample: [box for box, _ in scaling_parts(raw, sample, {})] for sample in {sample for sample, _ in known}}
+    excerpt = write_excerpt(raw, parts, scaling, copy.copies / f"{name}-raw.zarr", block_grid(len(raw.shape)), watcher)
     references = [copy.refer_to(source) for source in (excerpt, *sources)]
     return PairRecord(raw=references[0], labels=references[1], mask=references[2], sparse=pair.sparse)
 
@@ -113,7 +114,8 @@ def _write_labels(pair: Pair, known: list[tuple[int, Box]], folder: Path, name: 
     axes, frame = standard_axes(raw), raw.frame.starting_at(region.start)
     shape = (raw.samples,) * (raw.samples > 1) + region.shape
     accepted = sorted(map(pair.coder.code_of, pair.accepted))
-    ids = create_image(paths[0], axes, shape, np.int32, frame, grid, accepted=accepted, **{"image-label": {}})
+    attributes: dict[str, Any] = {"accepted": accepted, KEEPS_ZEROS: True, "image-label": {}}
+    ids = create_image(paths[0], axes, shape, np.int32, frame, grid, **attributes)
     mask = create_image(paths[1], axes, shape, np.uint8, frame, grid)
     labelled = set(pair.labelled_cells(grid))
     for done, (sample, box) in enumerate(known, 1):

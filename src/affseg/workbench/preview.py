@@ -80,6 +80,8 @@ class Preview:
         self.allowance = Allowance()
         self._moved_at = 0.0
         self._raws: dict[object, NormalisedImage] = {}
+        #: The samples of that image that have been compared with the training data.
+        self._compared: set[int] = set()
         self._shown: Segmentation | None = None
 
     def look_at(self, view: View | None) -> None:
@@ -138,25 +140,32 @@ class Preview:
             # Beside a GPU the processor has time for both.
             if turn and not is_accelerated:
                 turn.clear()
-            return segment_box(self._source(model, view.image, watcher), view.box, view.sample, descriptors=False)
+            return segment_box(self._source(model, view, watcher), view.box, view.sample, descriptors=False)
         finally:
             if turn:
                 turn.set()
                 self.allowance.charge(start, time.monotonic())
 
-    def _source(self, model: LoadedModel, image: Image, watcher: Watcher) -> AffinitySource:
+    def _source(self, model: LoadedModel, view: View, watcher: Watcher) -> AffinitySource:
         """The intensities of an image are measured once, and not again for each new set of weights."""
-        from affseg.inference.models import predictor_for
-        from affseg.inference.normalise import NormalisedImage
-        from affseg.inference.resample import predictor_at_own_scale
+        from affseg.inference.likeness import differences
+        from affseg.inference.models import normalised_for, predictor_for
+        from affseg.inference.resample import predictor_at_own_scale, shrink_factor
         from affseg.network.model import Model
 
         if not isinstance(model, Model):
-            return predictor_for(model, image, watcher)
-        key = (image, model.settings.data.percentiles, model.info.picked_channels, model.info.channels)
+            return predictor_for(model, view.image, watcher)
+        info = model.info
+        channels = (info.channels, info.picked_channels, info.channel_names)
+        key = (view.image, model.settings.data.percentiles, info.contrast, channels)
         if key not in self._raws:
-            self._raws = {key: NormalisedImage(model.fitted_to(image), model.settings.data.percentiles)}
-        return predictor_at_own_scale(model, self._raws[key], watcher)
+            self._raws, self._compared = {key: normalised_for(model, view.image, watcher)}, set()
+        raw = self._raws[key]
+        if view.sample not in self._compared:
+            self._compared.add(view.sample)
+            for text in differences(info, raw, [view.sample], shrink_factor(model, raw.image, None)):
+                watcher.notice(text)
+        return predictor_at_own_scale(model, raw, watcher)
 
 
 def steps_of(model: LoadedModel) -> int | None:

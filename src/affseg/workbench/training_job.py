@@ -129,7 +129,7 @@ class TrainingJob:
         material = Material(surveys, settings, held_back, request.choices, watcher)
         material.add_classes(classes, checkpoint.class_cells if checkpoint else None)
         project.update(held_back=material.held_back)
-        trainer = self._trainer(info, material, checkpoint, start, device)
+        trainer = self._trainer(material.traits.added_to(info), material, checkpoint, start, device)
         run = ScoredRun(project, material, trainer, checkpoint, request.budget, watcher)
         run.is_annotating = bool(request.paintings)
         parameters = count_parameters(settings, info.channels)
@@ -214,6 +214,7 @@ class TrainingJob:
         edits = [(pairs.index(p.pair), *edit) for p in self._request.paintings for edit in p.take_edits()]
         if edits:
             run.absorb(edits, self._request.choices)
+            run.trainer.info = run.material.traits.added_to(run.trainer.info)
         run.absorb_classes()
         self._edits_due = time.monotonic() + _EDIT_SECONDS
 

@@ -9,6 +9,7 @@ from torch.nn import functional
 
 from affseg.analysis.classes.features import Found
 from affseg.geometry import Box
+from affseg.inference.models import normalised_for
 from affseg.inference.normalise import NormalisedImage
 from affseg.inference.predict import Predictor
 from affseg.network.device_lock import exclusive
@@ -35,7 +36,7 @@ class EncoderMeans:
             self.fingerprint = Start("", model.network.state_dict()).fingerprint
 
     def prepare(self, raw: Image) -> NormalisedImage:
-        return NormalisedImage(self.model.fitted_to(raw), self.model.settings.data.percentiles)
+        return normalised_for(self.model, raw)
 
     def extract(self, raw: NormalisedImage, found: Found, tell: Callable[[float], None]) -> np.ndarray:
         predictor, region = Predictor(self.model, raw), found.labels.box & raw.image.box

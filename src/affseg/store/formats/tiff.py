@@ -16,7 +16,7 @@ from affseg.errors import InputError
 from affseg.store import limits
 from affseg.store.formats.decoding import MOST_KEPT_BYTES, FileArray, kept
 from affseg.store.formats.faults import reading
-from affseg.store.formats.tiff_metadata import own_attributes, stated_by_tiff
+from affseg.store.formats.tiff_metadata import channel_names, own_attributes, stated_by_tiff
 from affseg.store.formats.tree import Key
 from affseg.store.image import StoredArray
 from affseg.store.lazy import Stack
@@ -59,6 +59,7 @@ def open_tiff(path: Path, inner: Key = ()) -> StoredArray:
             arrays[0],
             name,
             attributes=own_attributes(file),
+            channel_names=channel_names(file, number),
             coarser_levels=arrays[1:],
             level_paths=[name, *(str(path / f"{number}/{n}") for n in range(level + 1, len(series.levels)))],
             is_lossy=series.keyframe.compression in _JPEG,

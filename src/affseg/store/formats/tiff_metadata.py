@@ -60,6 +60,16 @@ def own_attributes(file: tifffile.TiffFile) -> dict[str, Any]:
     return {}
 
 
+def channel_names(file: tifffile.TiffFile, number: int) -> list[str]:
+    """As OME names them, or as ImageJ labels the first slices. Empty if neither does."""
+    series = file.series[number]
+    if series.kind == "ome":
+        pixels = ElementTree.fromstring(file.ome_metadata or "").findall("{*}Image/{*}Pixels")[number]
+        return [channel.get("Name", "") for channel in pixels.iterfind("{*}Channel")]
+    labels = (file.imagej_metadata or {}).get("Labels")
+    return labels[: series.shape[series.axes.index("C")]] if isinstance(labels, list) and "C" in series.axes else []
+
+
 def _axes(series: Any) -> str:
     letters = series.axes
     # tifffile stores any array whose first axis is 3 or 4 long as planes of colour, whatever they are.
