@@ -19,6 +19,7 @@ _T = TypeVar("_T")
 _MAX_TRAINING_PICTURES, _MAX_SAMPLES = 24, 4
 #: A picture's appearance is measured on at most so many planes, with at most that many pixels on a side.
 _MAX_PLANES, _MAX_SIDE = 4, 768
+_SIDE_AROUND_PROBE = 256
 #: Smaller pictures show too little to be compared.
 _MIN_SIDE = 64
 
@@ -89,22 +90,24 @@ def evenly(items: Sequence[_T], count: int) -> Sequence[_T]:
 
 def _appearances(raw: NormalisedImage, sample: int) -> list[Appearance]:
     """Of each channel."""
-    planes = [raw.read(box, sample)[0].reshape(-1, *box.shape[-2:]) for box in _telling_planes(raw, sample)]
+    boxes = appearance_boxes(raw.image, sample, raw.scaling_boxes(sample))
+    planes = [raw.read(box, sample)[0].reshape(-1, *box.shape[-2:]) for box in boxes]
     # Where there is shading, the level is what is left without it.
     levels = np.array([s.level + (s.shading.coefficients[0, 0] if s.shading else 0) for s in raw.scales(sample)])
     brightness = np.nan_to_num((levels - levels.min()) / (np.ptp(levels) or 1))
     return [appearance_of([plane[n] for plane in planes], float(share)) for n, share in enumerate(brightness)]
 
 
-def _telling_planes(raw: NormalisedImage, sample: int) -> list[Box]:
+def appearance_boxes(image: Image, sample: int, scaling_boxes: Sequence[Box]) -> list[Box]:
     """Boxes of one plane each: around the probes of a large image that vary most, or in the middle of a small one."""
-    whole, boxes = raw.image.box, raw.scaling_boxes(sample)
-    if len(boxes) > 1:
-        centres = [box.centre for box in sorted(boxes, key=lambda box: -raw.read(box, sample)[0].std())[:_MAX_PLANES]]
+    whole, side = image.box, _MAX_SIDE
+    if len(scaling_boxes) > 1:
+        spreads = [np.nan_to_num(image.read(box, sample)[0].astype(float)).std() for box in scaling_boxes]
+        centres = [scaling_boxes[n].centre for n in np.argsort(spreads, kind="stable")[-_MAX_PLANES:]]
+        side = _SIDE_AROUND_PROBE
     elif len(whole.shape) == 3:
         depths = np.unique((np.arange(_MAX_PLANES) + 1) * whole.shape[0] // (_MAX_PLANES + 1)).tolist()
         centres = [(z, *whole.centre[1:]) for z in depths]
     else:
         centres = [whole.centre]
-    shape = (1, _MAX_SIDE, _MAX_SIDE)[-len(whole.shape) :]
-    return [Box.around(centre, shape).moved_into(whole) & whole for centre in centres]
+    return [Box.around(centre, (1, side, side)[-len(whole.shape) :]).moved_into(whole) & whole for centre in centres]

@@ -48,14 +48,14 @@ def _surrounds_picture(parts: Sequence[np.ndarray], value: float) -> bool:
     fill = picture = strays = changes = edges = straight = 0
     for part in parts:
         mask = fill_mask(part, value)
-        fill += np.count_nonzero(mask)
-        picture += np.count_nonzero(~mask)
-        strays += np.count_nonzero((part == value) & ~mask)
-        changes += np.count_nonzero(part[..., 1:] != part[..., :-1])
+        fill += int(np.count_nonzero(mask))
+        picture += int(np.count_nonzero(~mask))
+        strays += int(np.count_nonzero((part == value) & ~mask))
+        changes += int(np.count_nonzero(part[..., 1:] != part[..., :-1]))
         for lines in (mask, mask.swapaxes(-1, -2)):
             edge = lines[..., 1:] != lines[..., :-1]
-            edges += np.count_nonzero(edge)
-            straight += np.count_nonzero(edge[..., _STRAIGHT_RUN:, :] & edge[..., :-_STRAIGHT_RUN, :])
+            edges += int(np.count_nonzero(edge))
+            straight += int(np.count_nonzero(edge[..., _STRAIGHT_RUN:, :] & edge[..., :-_STRAIGHT_RUN, :]))
     is_wide = 4 * picture > _MIN_PICTURE_RUN * edges or straight > 0.6 * edges
     # A smooth background also has constant strips, but narrow ones, and many more pixels of their value.
     is_distinct = 100 * strays < picture or (fill > 16 * edges and 4 * strays < picture)

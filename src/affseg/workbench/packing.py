@@ -16,7 +16,9 @@ from affseg.annotation.painting import Painting
 from affseg.annotation.pair import KEEPS_ZEROS, Pair
 from affseg.annotation.survey import block_grid
 from affseg.geometry import Box, Shape
+from affseg.inference.likeness import appearance_boxes
 from affseg.inference.normalise import scaling_parts
+from affseg.ops.background import FILL_REACH
 from affseg.ops.codes import BACKGROUND, UNPAINTED
 from affseg.progress import Watcher
 from affseg.settings.choices import Choices
@@ -102,6 +104,9 @@ def _pack_pair(pair: Pair, project: Project, copy: Project, name: str, watcher: 
         sources = _write_labels(pair, known, copy.copies, name, watcher)
     parts = [(sample, box.grow(_margin(raw))) for sample, box in known]
     scaling = {sample: [box for box, _ in scaling_parts(raw, sample, {})] for sample in {sample for sample, _ in known}}
+    for sample, boxes in scaling.items():
+        reach = (0, FILL_REACH, FILL_REACH)[-len(raw.shape) :]
+        parts += [(sample, box.grow(reach)) for box in appearance_boxes(raw, sample, boxes)]
     excerpt = write_excerpt(raw, parts, scaling, copy.copies / f"{name}-raw.zarr", block_grid(len(raw.shape)), watcher)
     references = [copy.refer_to(source) for source in (excerpt, *sources)]
     return PairRecord(raw=references[0], labels=references[1], mask=references[2], sparse=pair.sparse)

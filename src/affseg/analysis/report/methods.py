@@ -108,7 +108,8 @@ def papers_in(text: str) -> list[Paper]:
 def _network(model: ModelInfo) -> Iterator[str]:
     settings, network = model.settings, model.settings.network
     low, high = settings.data.percentiles
-    yield f"Each channel was scaled so that its percentiles {low:g} and {high:g} became 0 and 1."
+    exception = ", unless those measured noise, debris, shading or fill and not the specimen" if model.contrast else ""
+    yield f"Each channel was scaled so that its percentiles {low:g} and {high:g} became 0 and 1{exception}."
     side_task = ", with local shape descriptors (Sheridan et al. 2023) as an auxiliary task"
     yield (
         f"A {settings.ndim}D U-Net (Ronneberger et al. 2015) with {_count(network.depth, 'level')} and "

@@ -70,6 +70,8 @@ def model_card(name: str, info: ModelInfo) -> str:
     is_calibrated = info.unit or set(info.voxel_size) != {1}
     voxel = f"{format_shape(info.voxel_size)} {UNIT_SYMBOLS.get(info.unit or '', '')}" if is_calibrated else "not known"
     picked = f" (channels {format_value(info.picked_channels)} of the training images)" if info.picked_channels else ""
+    names = f" In training the channels were {', '.join(info.channel_names)}." if info.channel_names else ""
+    diameter = f"\n- Diameter of the median object in training: {info.diameter:.0f} pixels." if info.diameter else ""
     meanings = [
         *(f"affinity at offset {offset}" for offset in interface.offsets),
         "chance of lying in an object",
@@ -85,10 +87,11 @@ It was trained with napari-affseg for {info.step:,} steps.
 
 ## Input
 
-- {info.channels} channel(s){picked}, and the axes {axes}.
+- {info.channels} channel(s){picked}, and the axes {axes}.{names}{diameter}
 - Voxel size in training: {voxel.strip()}. Resample images whose voxels differ by more than a fifth.
 - In each image and channel, the percentiles {low:g} and {high:g} become 0 and 1. Take them from the whole image, and
-  not from each tile.
+  not from each tile. napari-affseg departs from them for an empty field, a few objects, a bright speck, vignetting or
+  fill around a mosaic, which this package's own preprocessing cannot do.
 - Tiles start on multiples of {format_shape(interface.step)}. With a halo of {format_shape(interface.halo)} cut off,
   they fit together exactly.
 
