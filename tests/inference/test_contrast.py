@@ -102,6 +102,7 @@ def test_what_outshines_the_objects_does_not_dim_them(kind, brightness):
     clear = ~ndimage.binary_dilation(debris > 1e-4)
     found = seen(photo(TRUTH) + 500 * brightness * debris)
     np.testing.assert_allclose(found[clear], seen(photo(TRUTH))[clear], atol=0.1)
+    assert found.max() <= 1.5
 
 
 def test_a_few_bright_objects_on_a_texture_are_no_specks():

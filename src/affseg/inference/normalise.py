@@ -20,6 +20,8 @@ _MAX_VOXELS = 2**22
 _PROBES, _PROBE = 32, (2, 128, 128)
 #: Where fewer probes than this meet the specimen, more are looked for, among at most that many voxels.
 _MIN_USEFUL, _MAX_SEARCHED = 4, 2**28
+#: At its full brightness a speck would be ringed by false objects. `suspects_in` passes what is within these.
+_LIMITS_WITH_SPECKS = (-0.5, 1.5)
 
 #: For each channel, that of the training data; or None for a channel whose contrast is being measured.
 Contrasts = Sequence[Contrast | None]
@@ -47,7 +49,9 @@ class NormalisedImage:
             data = mended(data, suspects)
         if (gaps := np.isnan(data)).any():
             data[gaps], valid = 0, ~gaps.any(0)
-        return np.clip(data, *RAW_LIMITS, out=data), valid
+        for values, scale in zip(data, self.scales(sample), strict=True):
+            np.clip(values, *(_LIMITS_WITH_SPECKS if scale.has_specks else RAW_LIMITS), out=values)
+        return data, valid
 
     def scales(self, sample: int) -> list[Scale]:
         """One for each channel."""

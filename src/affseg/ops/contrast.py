@@ -61,7 +61,8 @@ def specimen_scale(
 
     if (scale := measured(parts)).is_padded:
         return scale
-    if (rest := _without_specks(parts, scale, percentiles, trained)) and len(_sample(rest)):
+    rest = _without_specks(parts, scale, percentiles, trained) or []
+    if has_specks := any(np.isfinite(part).any() for part in rest):
         parts, scale = rest, measured(rest)
     if shading := shading_of(parts, corners, shape, scale.span, noise):
         parts = [part - shading.within(corner, part.shape) for part, corner in zip(parts, corners, strict=True)]
@@ -69,7 +70,7 @@ def specimen_scale(
     # Without noise, whatever varies is the specimen.
     if is_mostly_noise(parts, noise) and (noise or not np.ptp(numbers_in(parts))):
         scale = _sparse_scale(scale, *spot_heights(parts, scale.level, noise), trained)
-    return replace(scale, fill=fill, shading=shading)
+    return replace(scale, fill=fill, shading=shading, has_specks=has_specks)
 
 
 def contrast_of(scale: Scale) -> Contrast:

@@ -42,6 +42,8 @@ class Scale:
     noise: float = 0
     #: Whether nothing stands out from the noise.
     is_empty: bool = False
+    #: Whether debris was left out, and so lies far beyond 0-1.
+    has_specks: bool = False
 
 
 def scale_of(parts: Parts, percentiles: tuple[float, float]) -> Scale:
