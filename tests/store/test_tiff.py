@@ -44,7 +44,7 @@ def test_a_stack_written_in_a_loop_is_one_volume(path, volume):
 def test_an_imagej_hyperstack_has_samples_channels_and_a_place(path):
     data = np.arange(2 * 5 * 3 * 8 * 9, dtype=np.uint16).reshape(2, 5, 3, 8, 9)
     metadata = {"axes": "TZCYX", "unit": "nm", "zunit": "\\u00B5m", "spacing": 0.5, "xorigin": -3}
-    tifffile.imwrite(path, data, imagej=True, resolution=(1 / 20, 1 / 30), metadata=metadata)
+    tifffile.imwrite(path, data, imagej=True, resolution=((1, 20), (1, 30)), metadata=metadata)
     image = open_image(path)
     assert image.frame == Frame((500, 30, 20), (0, 0, 60), "nanometer")
     assert np.array_equal(image.read(sample=1), data[1].swapaxes(0, 1))
