@@ -13,6 +13,8 @@ from affseg.analysis.reviewing.queue import ReviewQueue
 from affseg.annotation.pair import Pair
 from affseg.geometry import Box
 from affseg.ops.graph import Edges
+from affseg.settings.choices import apply
+from affseg.settings.schema import Settings, TypicalObject
 from affseg.store.image import Source
 from affseg.store.opening import as_labels
 
@@ -158,3 +160,13 @@ def test_nothing_is_proposed_for_an_empty_or_a_full_picture(fragments):
     corrections.apply(edits.answering(None, "split 99999999999999999999999 x"))
     corrections.apply(edits.answering(None, "merge 1 99999999999999999999999"))
     assert ReviewQueue(corrections.current, gather_clues(result)).best() is None
+
+
+def test_objects_as_sure_as_the_labelled_ones_are_not_doubted_however_faint_all_are():
+    sure, doubtful = (ball((64, 64), centre, 6) for centre in ((10, 10), (50, 12)))
+    result = drawn_result(sure + 2 * doubtful, strength=0.7)
+    settings = apply(Settings(typical=TypicalObject(size=113, area=113)), {"segment.certainty": 0.3})
+    judged = replace(result, settings=settings, graph=replace(result.graph, peaks=np.array([0, 0.9, 0.35])))
+    by_foreground, by_evidence = (ReviewQueue(Corrections(r).current, gather_clues(r)) for r in (result, judged))
+    assert {proposal.objects for proposal in by_foreground.proposals()} == {(1,), (2,)}
+    assert [proposal.objects for proposal in by_evidence.proposals()] == [(2,)]

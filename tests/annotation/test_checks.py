@@ -39,8 +39,8 @@ def test_a_few_objects_with_some_background_give_no_finding():
 def test_no_background_marked():
     pair = pair_of(*discs(), sparse=True)
     assert list(findings(pair)) == ["no background"]
-    assert "taken to fill the image" in findings(pair)["no background"].text
-    assert "cannot learn" in findings(pair, {"data.objects_fill": False})["no background"].text
+    assert "has to guess" in findings(pair)["no background"].text
+    assert "taken to fill the image" in findings(pair, {"data.objects_fill": True})["no background"].text
 
 
 def test_one_id_for_separate_objects():

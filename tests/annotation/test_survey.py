@@ -26,10 +26,10 @@ def test_one_id_for_all_objects_does_not_pass_for_one_huge_object():
     assert facts_of(raw, labels > 0).small_object < 2 * (labels == 1).sum()
 
 
-def test_objects_fill_the_image_unless_some_background_is_known():
+def test_objects_fill_the_image_unless_some_background_is_known_or_seen():
     raw, labels = discs()
     assert Survey([dense()], UNWATCHED).facts().objects_fill
-    assert facts_of(raw, labels, sparse=True).objects_fill
+    assert not facts_of(raw, labels, sparse=True).objects_fill
     assert not facts_of(raw, labels, np.indices(raw.shape)[0] < 40, sparse=True).objects_fill
 
 

@@ -1,5 +1,6 @@
 """Which device is used, with GPUs that are mocked, and the defaults that follow from its speed."""
 
+import functools
 import math
 
 import numpy as np
@@ -42,7 +43,7 @@ def broken_card(monkeypatch):
 
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
     monkeypatch.setattr(torch.cuda, "_lazy_init", initialise)
-    monkeypatch.setattr(torch.backends.mps, "is_available", lambda: False)
+    monkeypatch.setattr(torch.backends.mps, "is_available", functools.cache(lambda: False))
 
 
 def failing(faults, tried=None):
@@ -82,7 +83,7 @@ def test_a_card_that_fails_is_passed_over_with_the_reason_and_the_fix(two_cards,
 
 def test_the_apple_gpu_is_used_only_when_it_is_asked_for_and_works(monkeypatch):
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 0)
-    monkeypatch.setattr(torch.backends.mps, "is_available", lambda: True)
+    monkeypatch.setattr(torch.backends.mps, "is_available", functools.cache(lambda: True))
     monkeypatch.setattr(torch.mps, "empty_cache", lambda: None)
     assert [str(find_device(name, failing({}), UNWATCHED)) for name in (None, "mps")] == ["cpu", "mps"]
     with pytest.raises(InputError, match=r"Border padding mode\. It needs torch 2\.11"):

@@ -1,5 +1,7 @@
 """The Device list, beside NVIDIA cards that are mocked."""
 
+import functools
+
 import pytest
 import torch
 
@@ -23,7 +25,7 @@ def cards(monkeypatch):
 
     monkeypatch.setattr(torch.cuda, "device_count", lambda: len(faults))
     monkeypatch.setattr(torch.cuda, "get_device_name", lambda device: "A card")
-    monkeypatch.setattr(torch.backends.mps, "is_available", lambda: False)
+    monkeypatch.setattr(torch.backends.mps, "is_available", functools.cache(lambda: False))
     monkeypatch.setattr(device_search, "release_gpu_memory", lambda device: None)
     monkeypatch.setattr(device_trial, "train_and_predict", trial)
     monkeypatch.setattr(device_trial, "measure_step_times", lambda device, ndim: StepTimes(ndim, 0.006, 0.007, 0.008))

@@ -1,51 +1,29 @@
 import numpy as np
 import pytest
 import torch
+from inference.given import Given, segmented
 from scipy import ndimage
 
 import affseg
-from affseg.annotation.placement import Placed
 from affseg.blockwise import plan
 from affseg.blockwise.runner import Threads
-from affseg.inference import whole
 from affseg.inference.models import local_runner
 from affseg.inference.predict import Predictor
-from affseg.inference.region import Region
 from affseg.inference.stored import StoredOutputs
 from affseg.network.model import load_model
 from affseg.ops.graph import score_edges
 from affseg.progress import UNWATCHED, Cancelled, CancelToken, Watcher
-from affseg.settings.choices import apply
-from affseg.settings.schema import Settings
 from affseg.store.image import Source
-from affseg.store.opening import as_image, as_labels
+from affseg.store.opening import as_image
 
 from helpers import cells
 
 NEAREST = [(-1, 0, 0), (0, -1, 0), (0, 0, -1)]
 
 
-class Given:
-    """A foreign model whose outputs are the image itself."""
-
-    identity = "given"
-
-    def __init__(self, offsets, **choices):
-        self._offsets, self._settings = offsets, apply(Settings(), {"segment.min_size": 0} | choices)
-
-    def source_for(self, image, watcher):
-        return StoredOutputs(image, self._settings, self._offsets)
-
-
 @pytest.fixture
 def model(trained):
     return load_model(trained, torch.device("cpu"))
-
-
-def segmented(model, data, watcher=UNWATCHED, axes=None, mask=None):
-    image = as_image(data, Source(axes=axes))
-    region = Region(model, image, mask=None if mask is None else Placed(as_labels(mask), image))
-    return whole.segment_image(region, None, Threads(2), watcher)
 
 
 def test_objects_that_cross_blocks_come_out_whole(model, monkeypatch):

@@ -44,3 +44,12 @@ def test_the_cross_entropy_and_its_slope_are_torchs_own():
     loss = total_loss(logits, None, Targets(truth, weights, None, None), settings)
     torch.testing.assert_close(loss, expected, rtol=1e-4, atol=0)
     torch.testing.assert_close(*(torch.autograd.grad(value, logits)[0] for value in (loss, expected)))
+
+
+def test_unlabelled_voxels_lean_to_background_unless_the_network_is_sure_of_an_object():
+    settings = Settings()
+    logits = torch.tensor([0.0, 9.0, 0.0]).expand(1, len(settings.offsets) + 1, 1, 3).clone().requires_grad_()
+    nothing, unlabelled = torch.zeros_like(logits), torch.tensor([[[1.0, 1.0, 0.0]]])
+    loss = total_loss(logits, None, Targets(nothing, nothing, None, None, unlabelled=unlabelled), settings)
+    doubtful, sure, hidden = torch.autograd.grad(loss, logits)[0][0, -1, 0]
+    assert doubtful > 1000 * sure > hidden == 0

@@ -53,7 +53,7 @@ def discs(shape=(256, 256), spacing=32, radius=9):
 def material_of(pair, choices=None):
     surveys = Surveys([pair], (), UNWATCHED)
     settings = choose_settings(surveys.facts, checked(QUICK | (choices or {})))
-    return Material(surveys, settings, None, (), UNWATCHED), settings
+    return Material(surveys, settings, None, choices or (), UNWATCHED), settings
 
 
 def drawn_codes(sampler, count):

@@ -81,7 +81,9 @@ def test_reading_ahead_gives_the_same_batches_and_leaves_no_thread(monkeypatch):
     assert not reader.is_alive()
 
 
-def test_unpainted_objects_are_never_learned_as_background():
+def test_unpainted_objects_are_never_labelled_as_background(monkeypatch):
+    # A pasted object may land beside an unpainted one, which then lies in its rim.
+    monkeypatch.setattr("affseg.training.batches._PASTED_SHARE", 0)
     _, labels = discs()
     painted = labels % 3 == 1
     mask = (labels == 0) & (np.indices(labels.shape)[0] < 100)

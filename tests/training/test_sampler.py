@@ -11,10 +11,13 @@ from affseg.training.sampler import Sampler
 ALL = {"validation.share": 0}
 
 
-def test_every_patch_holds_labels_however_few_there_are():
+@pytest.mark.parametrize("fills", [True, False])
+def test_patches_hold_labels_however_few_there_are_except_some_that_roam_the_background(fills):
     raw, labels = discs((640, 640))
-    sampler = material_of(pair_of(raw, labels * np.isin(labels, [1, 210, 400]), sparse=True))[0].sampler
-    assert set(drawn_codes(sampler, 50).max((1, 2))) == {1, 210, 400}
+    pair = pair_of(raw, labels * np.isin(labels, [1, 210, 400]), sparse=True)
+    drawn = drawn_codes(material_of(pair, {"data.objects_fill": fills})[0].sampler, 200).max((1, 2))
+    assert set(drawn[drawn > 0]) == {1, 210, 400}
+    assert np.mean(drawn < 0) == (0 if fills else pytest.approx(0.23, abs=0.08))
 
 
 def test_near_empty_patches_are_drawn_less_often_but_not_never():

@@ -35,7 +35,7 @@ def test_a_model_of_like_objects_is_changed_gently_and_leaves_its_tuned_watershe
 
     quick = UNSCORED | {"network.effort": "quick"}
     assert used("like", few, quick) == used("like", few, quick) == (0.001, 0.55)
-    assert used("unlike", unlike, quick) == (0.018, 0.75)
+    assert used("unlike", unlike, quick) == (0.018, 0.65)
     assert used("chosen", few, UNSCORED | {"training.learning_rate": 0.02, "segment.threshold": 0.6}) == (0.02, 0.6)
 
 

@@ -43,6 +43,9 @@ def drawn(monkeypatch):
 
     monkeypatch.setattr(batches, "make_targets", keep_codes)
     monkeypatch.setattr(batches.Batches, "get", record)
+    # Every patch then lies on labels, and holds no copies of others.
+    monkeypatch.setattr(batches, "_PASTED_SHARE", 0)
+    monkeypatch.setattr("affseg.training.sampler._ROAMING_SHARE", 0)
     return crops
 
 
@@ -180,7 +183,9 @@ def test_a_score_appears_as_painting_goes_on_and_its_cells_outlast_the_run(paint
     assert session_on(painting, steps=1).run().told(LabelsRead)[0].held_back == after.held_back
 
 
-def test_marking_background_tells_the_model_that_objects_do_not_fill_the_image(painting):
+def test_marking_background_tells_the_model_that_objects_do_not_fill_the_image(painting, monkeypatch):
+    # As where the objects look just like their background.
+    monkeypatch.setattr("affseg.annotation.survey._MIN_RESEMBLANCE", 0)
     paint(painting, 1, 2)
     session = session_on(painting, {"validation.interval": 1}, steps=3)
     session.run(script(step1=lambda: painting.known.__setitem__(np.s_[:32, :64], 1)))

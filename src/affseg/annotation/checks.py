@@ -211,7 +211,7 @@ def _no_background(survey: Survey, settings: Settings) -> Iterator[Finding]:
     if any(pair.sparse for pair in survey.pairs) and not any(b.background.any() for b in survey.blocks.values()):
         text = "No background is marked, so objects are taken to fill the image. If they do not, brush some background."
         if not settings.data.objects_fill:
-            text = "No background is marked, so the network cannot learn what it looks like. Brush some background."
+            text = "No background is marked, so the network has to guess it. Brush some, most of all on debris."
         yield Finding("no background", text, (_any_object(survey),))
 
 

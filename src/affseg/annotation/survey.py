@@ -8,11 +8,12 @@ from zlib import crc32
 
 import numpy as np
 from bioimage_cpp.distance import distance_transform
+from bioimage_cpp.filters import gaussian_smoothing
 
 from affseg.annotation.pair import Pair
 from affseg.errors import InputError
 from affseg.geometry import Box, Shape
-from affseg.ops.codes import BACKGROUND
+from affseg.ops.codes import BACKGROUND, UNPAINTED
 from affseg.progress import Watcher
 from affseg.settings.defaults import DataFacts
 
@@ -20,6 +21,10 @@ from affseg.settings.defaults import DataFacts
 SPOT = 16
 #: Of larger labels, a seeded choice of this many blocks is used.
 MOST_BLOCKS = 1024
+#: Without known background, objects fill the image if the rest of it looks at least this much like them.
+_MIN_RESEMBLANCE = 0.68
+#: In pixels. Less background than this is no stroke.
+_MIN_STROKE = 100
 
 #: The number of a pair, a sample, and a cell of the block grid.
 BlockKey = tuple[int, int, Box]
@@ -39,11 +44,12 @@ class BlockSummary:
     voxels: np.ndarray  #: (n,): the voxels of objects in each spot
     background: np.ndarray  #: (n,): the voxels of known background in each spot
     steps: np.ndarray  #: (2, axes): the steps from a voxel of an object to a neighbour, and those that leave the object
-    gaps: np.ndarray  #: on one plane: known voxels, then those of background at each distance from an object
+    gaps: np.ndarray  #: on one plane: known voxels, unpainted ones, then background by its distance from objects
     checksum: int
+    resemblance: float | None  #: of the unpainted rest to the objects, where no background is known
 
     @classmethod
-    def of(cls, codes: np.ndarray, start: Shape, accepted: Sequence[int]) -> BlockSummary:
+    def of(cls, codes: np.ndarray, start: Shape, accepted: Sequence[int], resemblance: float | None) -> BlockSummary:
         is_object = codes > 0
         inside = codes[is_object]
         ids, sizes = np.unique(inside, return_counts=True)
@@ -63,6 +69,7 @@ class BlockSummary:
             steps=np.transpose([_steps(codes, is_object, axis) for axis in range(codes.ndim)]),
             gaps=_gaps(codes),
             checksum=crc32(np.ascontiguousarray(codes).data),
+            resemblance=resemblance,
         )
 
 
@@ -89,7 +96,10 @@ class Survey:
         number, sample, cell = key
         pair = self.pairs[number]
         box, accepted = cell & pair.raw.box, list(map(pair.coder.code_of, pair.accepted))
-        summary = BlockSummary.of(pair.read_codes(box, sample), box.start, accepted)
+        codes, resemblance = pair.read_codes(box, sample), None
+        if pair.sparse and (codes > 0).any() and not (codes == BACKGROUND).any():
+            resemblance = _resemblance(pair.raw.read(box, sample), codes)
+        summary = BlockSummary.of(codes, box.start, accepted, resemblance)
         self.blocks.pop(key, None)
         if len(summary.spots):
             self.blocks[key] = summary
@@ -145,8 +155,6 @@ class Survey:
         chords = np.maximum(steps, 1) / np.maximum(leaving, 1)
         # The mean chord of a disc is pi / 4 of its diameter.
         object_size = np.minimum(chords * 4 / np.pi, shape)
-        known, *by_distance = np.sum([block.gaps for block in self.blocks.values()], axis=0)
-        far_background = sum(by_distance[max(2, round(min(object_size[-2:].mean() / 8, 8))) + 1 :])
         return DataFacts(
             shape=shape,
             voxel_size=raw.voxel_size,
@@ -155,10 +163,59 @@ class Survey:
             # One id that is used for many objects must not pass for one large object.
             small_object=int(min(np.percentile(sizes, 10), object_size.prod())),
             objects=len(sizes),
-            # Membranes and narrow gaps lie close to an object; a true background does not.
-            objects_fill=bool(far_background < 0.08 * known),
+            objects_fill=self._objects_fill(object_size[-2:].mean()),
             single_planes=len(shape) == 3 and bool(chords[0] < 1.2),
+            median_object=float(np.median(sizes)),
+            sparse=self._is_sparse,
         )
+
+    @property
+    def _is_sparse(self) -> bool:
+        """Whether much is unpainted beside the objects, which is not so on planes that are labelled completely."""
+        known, unpainted = np.sum([block.gaps[:2] for block in self.blocks.values()], axis=0)
+        return bool(unpainted > known / 4)
+
+    def _objects_fill(self, diameter: float) -> bool:
+        """Whether objects of `diameter` pixels fill the image, as in tissue, or lie on a background."""
+        blocks = self.blocks.values()
+        known, _, *by_distance = np.sum([block.gaps for block in blocks], axis=0)
+        background = sum(by_distance)
+        compared = [(block.resemblance, block.sizes.sum()) for block in blocks if block.resemblance is not None]
+        if compared and not background:
+            resemblances, voxels = zip(*compared, strict=True)
+            return bool(np.average(resemblances, weights=voxels) > _MIN_RESEMBLANCE)
+        # Membranes and narrow gaps lie close to an object; a true background does not.
+        far = sum(by_distance[max(2, round(min(diameter / 8, 8))) + 1 :])
+        # Strokes are small beside large objects, but keep clear of them.
+        has_strokes = self._is_sparse and far > max(0.7 * background, _MIN_STROKE)
+        return bool(far < 0.08 * known and not has_strokes)
+
+
+def _resemblance(raw: np.ndarray, codes: np.ndarray) -> float | None:
+    """The overlap, in 0-1, of the histograms of the painted objects and of the unpainted rest.
+
+    `raw` is (channels, *space). Of each channel's brightness and texture, that which tells them apart best counts.
+    Of a volume, one plane is used.
+    """
+    if codes.ndim == 3:
+        plane = np.argmax((codes > 0).sum((1, 2)))
+        raw, codes = raw[:, plane], codes[plane]
+    # With their membranes, the cells of a tissue are a fair sample of it.
+    is_painted = distance_transform(codes <= 0) <= 3
+    is_rest = (codes == UNPAINTED) & ~is_painted
+    if not is_rest.any():
+        return None
+    overlaps = []
+    for channel in np.nan_to_num(raw.astype(np.float32), posinf=0, neginf=0):
+        brightness = gaussian_smoothing(channel, 1.4)
+        for feature in (brightness, gaussian_smoothing(np.abs(channel - brightness), 3.0)):
+            edges = np.quantile(feature[is_painted], [0.2, 0.4, 0.6, 0.8])
+            painted, rest = (
+                np.bincount(np.searchsorted(edges, feature[where]), minlength=5) / where.sum()
+                for where in (is_painted, is_rest)
+            )
+            overlaps.append(np.minimum(painted, rest).sum())
+    return float(min(overlaps))
 
 
 def _per_spot(values: np.ndarray) -> np.ndarray:
@@ -179,4 +236,4 @@ def _gaps(codes: np.ndarray, farthest: int = 9) -> np.ndarray:
     plane = codes if codes.ndim == 2 else codes[np.argmax((codes >= 0).sum((1, 2)) + (codes > 0).any((1, 2)))]
     distance = distance_transform(plane <= 0) if (plane > 0).any() else np.full(plane.shape, farthest)
     counts = np.bincount(np.minimum(distance[plane == BACKGROUND], farthest).astype(int), minlength=farthest + 1)
-    return np.array([np.count_nonzero(plane >= 0), *counts])
+    return np.array([np.count_nonzero(plane >= 0), np.count_nonzero(plane == UNPAINTED), *counts])

@@ -51,7 +51,7 @@ class Console:
                 self._say(f"Step {point.step}: {advice}")
             case Validated(point, Scores() as scores, advice, _):
                 figures = f"ap50 {scores.ap50:.3f}, voi {scores.voi:.3f}"
-                self._say(f"Step {point.step}: {describe_scores(scores)} ({figures}). {advice}")
+                self._say(f"Step {point.step}: {describe_scores(scores)} ({figures}). {advice}".strip())
             case Finished(reason, step, model_step, _):
                 self._close()
                 self._say(f"{reason} After {step} steps, the best model is that of step {model_step}.")

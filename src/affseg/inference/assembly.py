@@ -27,11 +27,12 @@ def whole_graph(blocks: Sequence[Block], earlier: np.ndarray, made: Ledger, seam
     """It depends on nothing but the entries, whoever made them and in whichever order."""
     nowhere = np.zeros((1, earlier.ndim - 1), np.int32)
     sizes, samples, starts, stops = [np.zeros(1, np.int64)], [np.zeros(1, np.int32)], [nowhere], [nowhere]
-    parts = [Edges.join([])]
+    parts, peaks = [Edges.join([])], [np.zeros(1, np.float32)]
     for block in blocks:
-        if entry := made.read(block.number, "sizes", "starts", "stops", *EDGES):
+        if entry := made.read(block.number, "sizes", "peaks", "starts", "stops", *EDGES):
             corner = np.array(block.box.start, np.int32)
             sizes.append(entry["sizes"][1:])
+            peaks.append(entry["peaks"][1:])
             samples.append(np.full(len(sizes[-1]), block.sample, np.int32))
             starts.append(entry["starts"][1:] + corner)
             stops.append(entry["stops"][1:] + corner)
@@ -43,7 +44,7 @@ def whole_graph(blocks: Sequence[Block], earlier: np.ndarray, made: Ledger, seam
     # No pair occurs twice, so sorting is all that is left of joining them.
     edges = edges.where(np.lexsort(edges.pairs.T[::-1]))
     places = Places(np.concatenate(samples), np.concatenate(starts), np.concatenate(stops))
-    return FragmentGraph(np.concatenate(sizes), edges, places)
+    return FragmentGraph(np.concatenate(sizes), edges, places, np.concatenate(peaks))
 
 
 class FirstLook:
@@ -57,9 +58,10 @@ class FirstLook:
         )
 
     def add(self, block: Block, made: Ledger) -> None:
-        if not (entry := dict(made.read(block.number, "sizes", *EDGES))):
+        if not (entry := dict(made.read(block.number, "sizes", "peaks", *EDGES))):
             return
-        table = object_table(FragmentGraph(entry.pop("sizes"), Edges(**entry)), self._settings)[1:]
+        sizes, peaks = entry.pop("sizes"), entry.pop("peaks")
+        table = object_table(FragmentGraph(sizes, Edges(**entry), peaks=peaks), self._settings)[1:]
         if len(self._table) <= self._count + len(table):
             self._table = np.pad(self._table, (0, self._count + len(table)))
             for level in (self.objects.array, *self.objects.coarser_levels):

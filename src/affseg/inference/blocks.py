@@ -9,10 +9,10 @@ from affseg.blockwise.plan import Block, Plan
 from affseg.geometry import Box, Shape
 from affseg.inference.region import Region
 from affseg.inference.seams import note_seams, reached, score_seams
-from affseg.inference.segment import fragments_of, is_flat
+from affseg.inference.segment import fragments_of, is_flat, lifted
 from affseg.inference.source import as_bytes
-from affseg.ops.fragments import renumber
-from affseg.ops.graph import Edges, Places, cores_of, score_edges
+from affseg.ops.fragments import insideness, renumber
+from affseg.ops.graph import Edges, Places, cores_of, peaks_of, score_edges
 from affseg.store.block_image import BlockImage
 from affseg.store.image import Labels
 
@@ -48,15 +48,22 @@ class MakeFragments:
         context = (box.grow(self._margin(box)) | reached(box, region.offsets)) & region.image.box
         prediction, inner = region.predict(context, block.sample, descriptors=bool(self.outputs)), box.within(context)
         checksum = self.outputs.write(block.sample, box, as_bytes(prediction.values[:, *inner])) if self.outputs else 0
-        is_core = cores_of(prediction.affinities, region.offsets)
+        prediction = lifted(prediction, region.settings)
+        inside = insideness(prediction.affinities, prediction.offsets, in_plane=True)
+        is_core = cores_of(inside)
         # Planes that are only there for the offsets to reach need no fragments.
         flooded = box.grow(self._margin(box)) & context
-        own = renumber(fragments_of(prediction.within(flooded), region.settings)[box.within(flooded)])
+        fragments = np.zeros(context.shape, np.uint64)
+        fragments[flooded.within(context)] = fragments_of(prediction.within(flooded), region.settings)
+        own = renumber(fragments[inner])
         checksum += self.fragments.write(block.sample, box, own)
         places, sizes = Places.of(own), np.bincount(own.ravel().view(np.int64))
-        edges = score_edges(own, prediction.affinities[:, *inner], region.offsets, is_core[inner])
-        graph = {"sizes": sizes, "starts": places.starts, "stops": places.stops, **_entry_of(edges)}
-        return {**graph, "notes": note_seams(box, prediction, is_core), **files_written(checksum)}
+        edges = score_edges(own, prediction.affinities[:, *inner], prediction.offsets, is_core[inner])
+        graph = {"sizes": sizes, "peaks": peaks_of(own, inside[inner]), **_entry_of(edges)}
+        graph |= {"starts": places.starts, "stops": places.stops}
+        has_rims = region.settings.typical and not region.settings.data.objects_fill
+        notes = note_seams(box, prediction, is_core, fragments if has_rims else None)
+        return {**graph, "notes": notes, **files_written(checksum)}
 
     def _margin(self, box: Box) -> Shape:
         return (0 if is_flat(self.region.settings) else _MARGIN // 2, _MARGIN, _MARGIN)[-len(box.shape) :]

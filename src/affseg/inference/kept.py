@@ -31,7 +31,7 @@ from affseg.store.opening import as_image
 from affseg.store.records import NewerFormat, Record, damaged, read_record
 from affseg.store.zarr_read import open_own
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 FRAGMENTS, OUTPUTS, MODEL = "fragments", "outputs", "model.safetensors"
 _MANIFEST, _GRAPH = "segmentation.json", "graph.safetensors"
 _ARRAYS = ("sizes", "pairs", "affinity", "support", "samples", "starts", "stops", "table", "earlier")
@@ -82,6 +82,8 @@ def write_graph(made: Segmentation, folder: Path, fragments: BlockImage, earlier
     for image in (FRAGMENTS, OUTPUTS):
         flush(folder / image)
     arrays = vars(made.graph.edges) | vars(made.places) | {"sizes": made.graph.sizes, "table": made.table}
+    if made.graph.peaks is not None:
+        arrays["peaks"] = made.graph.peaks
     write_bytes(folder / _GRAPH, packed(arrays | {"earlier": earlier}))
     manifest = _Manifest(
         image=made.image.source,
@@ -116,7 +118,7 @@ def save_segmentation(made: Segmentation, folder: Path) -> Segmentation:
 
 def open_segmentation(folder: Path, image: Image | None = None) -> Segmentation:
     """`image` is the raw that it was made from; without it, that is opened from where it was then."""
-    manifest, arrays = _read_manifest(folder), read_arrays(folder / _GRAPH, _ARRAYS)
+    manifest, arrays = _read_manifest(folder), read_arrays(folder / _GRAPH, (*_ARRAYS, "peaks"))
     if image is None and not manifest.image.path:
         raise InputError(f"The result in {folder} is of an image that had no file. Open that image first.")
     if image is None:
@@ -134,7 +136,8 @@ def open_segmentation(folder: Path, image: Image | None = None) -> Segmentation:
     levels = (local.array, *local.coarser_levels)
     fragments = numbered(replace(local, attributes={}), levels, manifest.factors, arrays["earlier"], manifest.block)
     edges = Edges(arrays["pairs"], arrays["affinity"], arrays["support"])
-    graph = FragmentGraph(arrays["sizes"], edges, Places(arrays["samples"], arrays["starts"], arrays["stops"]))
+    places = Places(arrays["samples"], arrays["starts"], arrays["stops"])
+    graph = FragmentGraph(arrays["sizes"], edges, places, arrays.get("peaks"))
     source = (
         functools.cache(functools.partial(_kept_model, folder / MODEL, image)) if (folder / MODEL).is_file() else None
     )
@@ -184,11 +187,12 @@ def _images_fit(local: StoredArray, outputs: StoredArray | None, manifest: _Mani
 
 def _graph_fits(arrays: dict[str, np.ndarray], manifest: _Manifest, samples: int) -> bool:
     """Whether each array has its shape and type, and holds only ids, sizes and places that there can be."""
-    if set(arrays) != set(_ARRAYS):
+    if not set(arrays) >= set(_ARRAYS):
         return False
     count, edges, box = arrays["sizes"].size, arrays["support"].size, Box(manifest.start, manifest.stop)
     expected = {
         "sizes": ((count,), "iu", samples * box.size),
+        "peaks": ((count,), "f", None),
         "pairs": ((edges, 2), "iu", count - 1),
         "affinity": ((edges,), "f", None),
         "support": ((edges,), "iuf", None),
@@ -198,7 +202,7 @@ def _graph_fits(arrays: dict[str, np.ndarray], manifest: _Manifest, samples: int
         "table": ((count,), "iu", count - 1),
         "earlier": (Plan(box.shape, samples, manifest.block).grid, "iu", count - 1),
     }
-    return all(_array_fits(arrays[name], *limits) for name, limits in expected.items())
+    return all(_array_fits(arrays[name], *limits) for name, limits in expected.items() if name in arrays)
 
 
 def _array_fits(array: np.ndarray, shape: Shape, kinds: str, most: int | None) -> bool:

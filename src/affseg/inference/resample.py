@@ -14,6 +14,7 @@ from affseg.inference.source import AffinitySource, Prediction
 from affseg.network.model import Model
 from affseg.progress import Watcher
 from affseg.settings.choices import apply
+from affseg.settings.schema import TypicalObject
 from affseg.store.image import Image, Source, StoredArray
 
 #: Training zooms by about this much, so smaller differences need no resampling.
@@ -149,6 +150,11 @@ class Resampling:
         if "segment.min_size" not in model.chosen:
             min_size = round(min_size * math.prod(ratios))
         self.image, self.settings = raw.image, apply(model.settings, {"segment.min_size": min_size})
+        if typical := model.settings.typical:
+            stretched_object = TypicalObject(
+                size=typical.size * math.prod(ratios), area=typical.area * math.prod(ratios[-2:])
+            )
+            self.settings = self.settings.model_copy(update={"typical": stretched_object})
         own, ndim = self._inner.offsets, model.settings.ndim
         stretched = np.sign(own) * np.maximum(np.abs(np.multiply(own, ratios)).round(), 1)
         self.offsets: tuple[Shape, ...] = (*own[:ndim], *map(tuple, stretched[ndim:].astype(int).tolist()))

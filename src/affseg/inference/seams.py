@@ -23,14 +23,21 @@ def reached(box: Box, offsets: Sequence[Shape]) -> Box:
     return functools.reduce(operator.or_, map(box.shift, [(-1,) * len(box.shape), *offsets]), box)
 
 
-def note_seams(box: Box, prediction: Prediction, is_core: np.ndarray) -> np.ndarray:
-    """The notes of the block `box`, (n,) uint8. Its `prediction` and `is_core` cover all that its offsets reach."""
+def note_seams(box: Box, prediction: Prediction, is_core: np.ndarray, fragments: np.ndarray | None) -> np.ndarray:
+    """The notes of the block `box`, (n,) uint8. The arrays cover its `prediction`, and all that its offsets reach.
+
+    With `fragments`, which were flooded beyond the block, two voxels of one fragment get full affinity: the face cuts
+    it through its faint rim too, and the mean over that cut might not join it again.
+    """
     context, codes = prediction.box, [np.empty(0, np.uint8)]
     for channel, slab in _crossing(box, prediction.offsets, context):
         offset, here = prediction.offsets[channel], slab.within(context)
         code = (prediction.affinities[channel][here] * _STEPS + 1.5).astype(np.uint8)
+        there = slab.shift(offset).within(context)
         if not counts_everywhere(offset):
-            code *= is_core[here] & is_core[slab.shift(offset).within(context)]
+            code *= is_core[here] & is_core[there]
+        if fragments is not None:
+            code[(fragments[here] == fragments[there]) & (fragments[here] > 0)] = _STEPS + 1
         codes.append(code.ravel())
     return np.concatenate(codes)
 

@@ -1,35 +1,108 @@
 """From a prediction to a segmentation: fragments, a scored graph, and a table from fragment to object."""
 
-import numpy as np
+from dataclasses import replace
 
+import numpy as np
+import scipy
+from bioimage_cpp.filters import gaussian_smoothing
+
+from affseg.geometry import Shape
 from affseg.inference.source import Prediction
-from affseg.ops.fragments import make_fragments, without_faint_islands
-from affseg.ops.graph import FragmentGraph, cluster, score_edges
-from affseg.settings.schema import Settings
+from affseg.ops.certainty import object_evidence
+from affseg.ops.fragments import insideness, make_fragments, without_faint_islands
+from affseg.ops.graph import FragmentGraph, cluster, cores_of, links_by_overlap, peaks_of, score_edges
+from affseg.settings.choices import apply
+from affseg.settings.schema import Settings, TypicalObject
+
+#: The sigma, per pixel that the network's stem pools, which takes the pooling's grid out of an outline.
+_OUTLINE_SIGMA = 0.35
+#: In planes. Outputs that were predicted plane by plane flicker along z.
+_PLANE_SIGMA = 1.0
 
 
 def fragments_of(prediction: Prediction, settings: Settings) -> np.ndarray:
-    """Uint64 (*space), numbered from 1."""
+    """Uint64 (*space), numbered from 1. The `prediction` has been `lifted`."""
     inside = prediction.valid
     if not settings.data.objects_fill:
-        inside = inside & (prediction.foreground > settings.segment.foreground)
-        if least := settings.segment.certainty:
-            inside = without_faint_islands(inside, prediction.affinities, prediction.offsets, least)
+        inside = inside & _foreground(prediction, settings)
     return make_fragments(
         prediction.affinities, prediction.offsets, inside, seeding=settings.segment.seeds, by_plane=is_flat(settings)
     )
 
 
-def is_flat(settings: Settings) -> bool:
-    """Whether each fragment of a volume lies in one plane."""
-    return settings.data.by_plane or settings.data.thick_planes
-
-
 def graph_of(fragments: np.ndarray, prediction: Prediction) -> FragmentGraph:
-    edges = score_edges(fragments, prediction.affinities, prediction.offsets)
-    return FragmentGraph(np.bincount(fragments.ravel().view(np.int64)), edges)
+    inside = insideness(prediction.affinities, prediction.offsets, in_plane=True)
+    edges = score_edges(fragments, prediction.affinities, prediction.offsets, cores_of(inside))
+    return FragmentGraph(np.bincount(fragments.ravel().view(np.int64)), edges, peaks=peaks_of(fragments, inside))
 
 
 def object_table(graph: FragmentGraph, settings: Settings) -> np.ndarray:
+    """The object of each fragment. Objects are numbered from 1 without gaps, and 0 is the background."""
     options = settings.segment
-    return cluster(graph, options.threshold, options.min_size, keep_small=settings.data.objects_fill)
+    table = cluster(graph, options.threshold, options.min_size, keep_small=settings.data.objects_fill)
+    if (evidence := evidence_of(graph, table, settings)) is None:
+        return table
+    is_kept = evidence >= 0
+    is_kept[0] = False
+    return (is_kept.cumsum() * is_kept).astype(table.dtype)[table]
+
+
+def evidence_of(graph: FragmentGraph, table: np.ndarray, settings: Settings) -> np.ndarray | None:
+    """The `object_evidence` of each object of `table`, by id. None where objects are not decided by it."""
+    certainty = settings.segment.certainty
+    if settings.typical is None or graph.peaks is None or settings.data.objects_fill or not certainty:
+        return None
+    sizes = np.bincount(table, graph.sizes)
+    return object_evidence(peaks_of(table, graph.peaks), sizes, settings.typical.size, certainty)
+
+
+def is_flat(settings: Settings) -> bool:
+    """Whether each fragment of a volume lies in one plane."""
+    data = settings.data
+    return data.thick_planes or (data.by_plane and (data.objects_fill or settings.typical is None))
+
+
+def lifted_offsets(offsets: tuple[Shape, ...], settings: Settings) -> tuple[Shape, ...]:
+    """The offsets of a prediction once it has been `lifted`."""
+    if links_by_overlap(offsets) and settings.data.by_plane and not is_flat(settings):
+        return ((-1, 0, 0), *offsets)
+    return offsets
+
+
+def lifted(prediction: Prediction, settings: Settings) -> Prediction:
+    """A 2D network's prediction of objects on a background, as that of a 3D network. Any other stays as it is.
+
+    Two voxels above one another are as likely to lie in one object as the less likely is to lie inside any. Fragments
+    are then 3D, and end at the waist between two objects, which linking sections by their overlap would pass through.
+    """
+    offsets = lifted_offsets(prediction.offsets, settings)
+    if offsets == prediction.offsets:
+        return prediction
+    values = np.empty((len(offsets) + 1, *prediction.box.shape), np.float32)
+    scipy.ndimage.gaussian_filter1d(prediction.values[: len(offsets)], _PLANE_SIGMA, axis=1, output=values[1:])
+    inside = insideness(values[1:-1], prediction.offsets, in_plane=True)
+    values[0, 0] = inside[0]
+    values[0, 1:] = np.minimum(inside[1:], inside[:-1])
+    return replace(prediction, offsets=offsets, values=values)
+
+
+def for_box(settings: Settings, shape: Shape) -> Settings:
+    """`settings` for a box of this shape. In a single slice of a volume, objects are only as large as sections."""
+    typical = settings.typical
+    if typical is None or len(shape) == 2 or min(shape) > 1:
+        return settings
+    min_size = round(settings.segment.min_size * typical.area / typical.size)
+    section = TypicalObject(size=typical.area, area=typical.area)
+    return apply(settings, {"segment.min_size": min_size}).model_copy(update={"typical": section})
+
+
+def _foreground(prediction: Prediction, settings: Settings) -> np.ndarray:
+    chances, options = prediction.foreground, settings.segment
+    if settings.typical is None:
+        inside = prediction.valid & (chances > options.foreground)
+        if options.certainty:
+            return without_faint_islands(inside, prediction.affinities, prediction.offsets, options.certainty)
+        return inside
+    sigma = _OUTLINE_SIGMA * settings.network.stem[-1]
+    planes = [gaussian_smoothing(plane, sigma) for plane in chances.reshape(-1, *chances.shape[-2:])]
+    return np.reshape(planes, chances.shape) > options.foreground

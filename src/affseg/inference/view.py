@@ -6,7 +6,7 @@ import numpy as np
 
 from affseg.geometry import Box
 from affseg.inference.result import Segmentation
-from affseg.inference.segment import fragments_of, graph_of, object_table
+from affseg.inference.segment import for_box, fragments_of, graph_of, lifted, object_table
 from affseg.inference.source import AffinitySource, as_bytes, attributes_of
 from affseg.ops.graph import Places
 from affseg.ops.metrics import Overlaps
@@ -14,10 +14,11 @@ from affseg.store.image import StoredArray
 
 
 def segment_box(source: AffinitySource, box: Box, sample: int, *, descriptors: bool = True) -> Segmentation:
-    image, settings = source.image, source.settings
+    image, settings = source.image, for_box(source.settings, box.shape)
     prediction = source.predict(box, sample, descriptors=descriptors)
-    fragments = fragments_of(prediction, settings)
-    graph = replace(graph_of(fragments, prediction), places=Places.of(fragments))
+    volumetric = lifted(prediction, settings)
+    fragments = fragments_of(volumetric, settings)
+    graph = replace(graph_of(fragments, volumetric), places=Places.of(fragments))
     frame = image.frame.starting_at(box.start)
     stored = StoredArray(fragments, "the fragments", image.space, frame.voxel_size, frame.offset, frame.unit)
     stored = replace(stored, is_volume=image.space == "zyx")

@@ -17,7 +17,7 @@ from affseg.inference.blocks import CopyLabels, MakeFragments, ScoreSeams, Write
 from affseg.inference.numbering import numbered
 from affseg.inference.region import Region
 from affseg.inference.result import Segmentation
-from affseg.inference.segment import is_flat, object_table
+from affseg.inference.segment import is_flat, lifted_offsets, object_table
 from affseg.inference.source import attributes_of
 from affseg.progress import Watcher
 from affseg.store.atomic import remove
@@ -121,7 +121,7 @@ def _segment(
         written.finish(watcher)
     earlier = count_earlier(plan, blocks, made)
     fragments = numbered(like, local.levels, local.factors, earlier, plan.block)
-    joining = ScoreSeams(plan, region.offsets, Labels(fragments, Source()), made)
+    joining = ScoreSeams(plan, lifted_offsets(region.offsets, region.settings), Labels(fragments, Source()), made)
     seams.complete(joining, blocks, runner, watcher, "Joining blocks")
     watcher.progress("Finding objects", 0, 1)
     graph = whole_graph(blocks, earlier, made, seams)

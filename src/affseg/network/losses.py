@@ -9,6 +9,9 @@ from torch.nn import functional
 
 from affseg.settings.schema import Settings
 
+#: Of the pull of unlabelled voxels towards background.
+_PRIOR_WEIGHT = 0.5
+
 
 @dataclass(frozen=True)
 class Targets:
@@ -19,6 +22,8 @@ class Targets:
     descriptors: Tensor | None
     descriptor_weights: Tensor | None
     descriptor_step: int = 1  #: the descriptors are those of every such pixel of the head's output
+    #: (batch, *space): 1 where nothing is known, if most of that is likely to be background.
+    unlabelled: Tensor | None = None
 
     def of(self, patches: slice) -> "Targets":
         tensors = {name: value[patches] for name, value in vars(self).items() if isinstance(value, Tensor)}
@@ -63,12 +68,24 @@ def total_loss(logits: Tensor, descriptor_logits: Tensor, targets: Targets, sett
         (slice(-1, None), options.foreground_weight),
     )
     terms = [weight * error[head].sum() / known[head].sum().clamp(min=1) for head, weight in heads]
+    if targets.unlabelled is not None:
+        terms.append(_PRIOR_WEIGHT * background_prior(logits, targets.unlabelled, ndim))
     if targets.descriptors is not None and targets.descriptor_weights is not None:
         compared = descriptor_logits[..., :: targets.descriptor_step, :: targets.descriptor_step]
         squares = (compared.float().sigmoid() - targets.descriptors).square() * targets.descriptor_weights
         count = targets.descriptor_weights.sum().clamp(min=1) * squares.shape[1]
         terms.append(options.descriptor_weight * squares.sum() / count)
     return torch.stack(terms).sum()
+
+
+def background_prior(logits: Tensor, unlabelled: Tensor, ndim: int) -> Tensor:
+    """The mean of the nearest affinities and the foreground over the `unlabelled` voxels, (batch, *space).
+
+    This is the sigmoid loss of positive-unlabelled learning (Kiryo et al. 2017). Its slope vanishes where the network
+    is sure of an object, so it clears what is doubtful and leaves unpainted objects standing.
+    """
+    chances = logits[:, :ndim].float().sigmoid().sum(1) + logits[:, -1].float().sigmoid()
+    return (chances * unlabelled).sum() / ((ndim + 1) * unlabelled.sum().clamp(min=1))
 
 
 def class_loss(logits: Tensor, places: Tensor) -> Tensor:

@@ -122,7 +122,18 @@ def initialised(settings: Settings, channels: int, side_heads: SideHeads | None 
             nn.init.constant_(parameter, _BRANCH_GAIN if name.endswith("second.gain") else _RELU_GAIN)
         else:
             nn.init.zeros_(parameter)
+    _start_without_checkerboard(network, math.prod(settings.network.stem))
     return network
+
+
+@torch.no_grad()
+def _start_without_checkerboard(network: UNet, pooled: int) -> None:
+    """Give all voxels that one coarser voxel is spread over the same first weights (Aitken et al. 2017)."""
+    head = network.boundary_head.get_parameter("weight")
+    head.copy_(head[::pooled].repeat_interleave(pooled, dim=0))
+    for layer in network.up:
+        kernels = layer.get_parameter("weight").flatten(2)
+        kernels.copy_(kernels[..., :1].clone())
 
 
 def with_plain_convolutions(network: UNet) -> UNet:

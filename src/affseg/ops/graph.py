@@ -95,11 +95,20 @@ class FragmentGraph:
     edges: Edges
     #: In the voxels of the array of fragments. A graph that is only to be scored has none.
     places: Places | None = None
+    #: The highest `insideness` in each fragment. Results of format 1 have none.
+    peaks: np.ndarray | None = None
 
 
-def cores_of(affinities: np.ndarray, offsets: Sequence[Shape]) -> np.ndarray:
-    """(*space): the voxels that are inside an object, and not in a membrane."""
-    return insideness(affinities, offsets, in_plane=True) > 0.5
+def cores_of(inside: np.ndarray) -> np.ndarray:
+    """(*space): the voxels that are inside an object, and not in a membrane, by their `insideness` in plane."""
+    return inside > 0.5
+
+
+def peaks_of(labels: np.ndarray, values: np.ndarray) -> np.ndarray:
+    """For each label from 0 on, the highest of its `values`, which are in 0-1 and have the shape of `labels`."""
+    peaks = np.zeros(int(labels.max(initial=0)) + 1, np.float32)
+    np.maximum.at(peaks, labels.ravel().astype(np.intp, copy=False), values.ravel())
+    return peaks
 
 
 def counts_everywhere(offset: Shape) -> bool:
@@ -123,7 +132,9 @@ def score_edges(
     touching = graphs.region_adjacency_graph(fragments, number_of_threads=1)
     if not touching.number_of_edges:
         return Edges.join([])
-    cores = fragments * (cores_of(affinities, offsets) if is_core is None else is_core)
+    if is_core is None:
+        is_core = cores_of(insideness(affinities, offsets, in_plane=True))
+    cores = fragments * is_core
     total, count = np.zeros((2, touching.number_of_edges))
     for channel, offset in enumerate(offsets):
         ends = fragments if counts_everywhere(offset) else cores

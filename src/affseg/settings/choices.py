@@ -18,8 +18,9 @@ Choices = dict[str, Any]
 
 FIELDS: dict[str, FieldInfo] = {
     f"{section}.{name}": field
-    for section in Settings.model_fields
-    for name, field in type(getattr(Settings(), section)).model_fields.items()
+    for section, defaults in Settings()
+    if defaults is not None
+    for name, field in type(defaults).model_fields.items()
 }
 
 #: What word processors and web pages put in place of quotes, spaces and minus signs.

@@ -7,7 +7,7 @@ from affseg.errors import InputError
 from affseg.geometry import Shape, round_up
 from affseg.settings import layout
 from affseg.settings.choices import FIELDS, Choices, apply, format_value, has_trait, value_of
-from affseg.settings.schema import Settings
+from affseg.settings.schema import Settings, TypicalObject
 
 
 @dataclass(frozen=True)
@@ -22,6 +22,8 @@ class DataFacts:
     objects: int
     objects_fill: bool
     single_planes: bool  #: whether hardly any object goes on from one plane to the next
+    median_object: float = 1.0  #: the voxels of the median object, which on single planes is a section
+    sparse: bool = False  #: whether only some objects are painted, among unpainted ones
 
     @property
     def plane_spacing(self) -> float:
@@ -34,6 +36,21 @@ class DataFacts:
     def diameter(self) -> float:
         """The typical diameter within a plane, in pixels."""
         return math.sqrt(self.object_size[-1] * self.object_size[-2])
+
+    @property
+    def planes_per_object(self) -> float:
+        """How many planes the median object spans. If only its sections are labelled, it is taken to be round."""
+        if len(self.shape) == 2:
+            return 1.0
+        if not self.single_planes:
+            return max(self.object_size[0] * math.pi / 4, 1)
+        return max(self.diameter / self.plane_spacing if self.calibrated else self.diameter / 2, 1)
+
+    @property
+    def typical(self) -> TypicalObject:
+        if self.single_planes:
+            return TypicalObject(size=self.median_object * self.planes_per_object, area=self.median_object)
+        return TypicalObject(size=self.median_object, area=self.median_object / self.planes_per_object)
 
 
 #: A step of the standard effort on the two cores where the efforts were compared, by the network's axes.
@@ -86,6 +103,8 @@ _EFFORTS = {
 _DISTORTIONS = ("rotation", "zoom", "elastic", "noise", "blur")
 #: A network soon knows fewer objects than this by heart, unless they are changed more strongly.
 FEW_OBJECTS = 100
+#: Objects that span fewer planes than this have no shape along z by which to tell them apart.
+_MIN_PLANES_FOR_SHAPE = 3
 _STRONGER = {
     "augment.warped_share": 0.85,
     "augment.zoom_strength": 0.6,
@@ -127,9 +146,13 @@ def choose_settings(
     spacing = (facts.plane_spacing, 1.0, 1.0)[-ndim:]
     thick = ndim == 3 and choices.get("data.thick_planes", spacing[0] > 3)
     grown = choices.get("targets.grow_boundary", int(facts.diameter >= 8))
+    fills = choices.get("data.objects_fill", facts.objects_fill)
+    # More and smaller patches teach more in a step, unless they are full of labelled tissue anyway.
+    small_patches = not thick and (not fills or (facts.sparse and ndim == 2))
+    batch = effort.batch * (1 + small_patches) if ndim == 2 else 2 + small_patches
     derived = {
-        **_following_fill(facts.objects_fill),
-        "data.thick_planes": thick,
+        **_following_fill(fills, facts),
+        "data.thick_planes": facts.planes_per_object < _MIN_PLANES_FOR_SHAPE if by_plane else thick,
         "data.percentiles": (1.0, 99.0) if facts.objects_fill else (1.0, 99.8),
         "network.effort": effort_name,
         **_network(facts, spacing, effort, choices),
@@ -140,17 +163,16 @@ def choose_settings(
         **(_STRONGER if facts.objects < FEW_OBJECTS and ndim == 2 else {}),
         "augment.slipped_planes": thick,
         "augment.missing_planes": thick,
-        "training.batch": (effort.batch if ndim == 2 else 2) * (times.batch_factor if times else 1),
+        "training.batch": batch * (times.batch_factor if times else 1),
         "training.learning_rate": effort.learning_rate,
         "snapshots.interval": 10 if ndim == 2 or times else 30,
         "segment.seeds": "distance" if grown else "mutex",
-        "segment.certainty": 0.7 if grown else 0,
-        "segment.min_size": facts.small_object // 4,
+        "segment.min_size": untuned_min_size(facts, fills),
     }
-    settings = apply(Settings(), derived | choices | {"data.by_plane": by_plane})
+    settings = apply(Settings(typical=facts.typical), derived | choices | {"data.by_plane": by_plane})
     layout.check_network(settings, ndim)
     if "training.patch" not in choices:
-        settings = apply(settings, {"training.patch": _patch(facts, spacing, settings)})
+        settings = apply(settings, {"training.patch": _patch(facts, spacing, settings, small_patches)})
     layout.check_patch(settings)
     return settings
 
@@ -176,25 +198,43 @@ def continue_settings(trained: Settings, facts: DataFacts, choices: Choices) -> 
 def following_labels(settings: Settings, facts: DataFacts, choices: Choices) -> Choices:
     """Those of the `settings` of a network in training that no longer suit its labels, unless they were chosen."""
     fills = choices.get("data.objects_fill", facts.objects_fill)
-    changes = _following_fill(fills) if fills != settings.data.objects_fill else {}
-    # Up to half, it may have been tuned.
-    if settings.segment.min_size > facts.small_object // 2:
-        changes["segment.min_size"] = facts.small_object // 4
+    changes = _following_fill(fills, facts) if fills != settings.data.objects_fill else {}
+    usual = untuned_min_size(facts, fills)
+    # Up to twice that, it may have been tuned.
+    if settings.segment.min_size > 2 * usual + 1:
+        changes["segment.min_size"] = usual
     return {key: choices.get(key, value) for key, value in changes.items()}
 
 
-def _following_fill(objects_fill: bool) -> Choices:
+def _following_fill(objects_fill: bool, facts: DataFacts) -> Choices:
     """The settings that change with whether objects fill the image, and that a trained network can still take."""
     return {
         "data.objects_fill": objects_fill,
         "targets.contact_weight": 1.0 if objects_fill else 4.0,
-        "segment.threshold": untuned_threshold(objects_fill),
+        "segment.threshold": untuned_threshold(objects_fill, facts),
+        # Few background voxels are known then, which leaves the foreground a little too wide.
+        "segment.foreground": 0.6 if facts.sparse else 0.5,
     }
 
 
-def untuned_threshold(objects_fill: bool) -> float:
-    """Objects on a background are mostly convex, so a neck between two fragments is likelier to be a boundary."""
-    return 0.55 if objects_fill else 0.75
+def untuned_threshold(objects_fill: bool, facts: DataFacts | None = None) -> float:
+    """Objects on a background are mostly convex, so a neck between two fragments is likelier to be a boundary.
+
+    That holds less in flat images, with their long cells. A network that has seen only a few painted objects is less
+    sure of their insides.
+    """
+    if facts and facts.sparse:
+        return 0.45 if objects_fill else 0.55
+    if objects_fill:
+        return 0.55
+    return 0.65 if facts and len(facts.shape) == 2 else 0.75
+
+
+def untuned_min_size(facts: DataFacts, objects_fill: bool) -> int:
+    """In voxels: a quarter of a small labelled object. Sections that an object's tip leaves are no measure of that."""
+    if facts.single_planes and not objects_fill:
+        return round(facts.typical.size / 10)
+    return facts.small_object // 4
 
 
 def _network(facts: DataFacts, spacing: tuple[float, ...], effort: _Effort, choices: Choices) -> Choices:
@@ -246,11 +286,14 @@ def _long_offsets(facts: DataFacts, spacing: tuple[float, ...]) -> list[Shape]:
     return list(dict.fromkeys(offsets))
 
 
-def _patch(facts: DataFacts, spacing: tuple[float, ...], settings: Settings) -> Shape:
+def _patch(facts: DataFacts, spacing: tuple[float, ...], settings: Settings, is_small: bool) -> Shape:
     step, factor = settings.network.stem[-1], _EFFORTS[settings.network.effort].patch_factor
     side = 48.0 * min(step, 2)
-    if len(spacing) == 2:
-        wanted: tuple[float, ...] = (max(side, 32 * step),) * 2
+    wanted: tuple[float, ...]
+    if is_small:
+        wanted = (max(32 * step, 48),) * 2 if len(spacing) == 2 else (16, *(max(16 * step, 32),) * 2)
+    elif len(spacing) == 2:
+        wanted = (max(side, 32 * step),) * 2
     elif spacing[0] > 3:
         wanted = (round(6 * factor), side * factor, side * factor)
     else:

@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, ConfigDict, Field, SerializerFunctionWrapHandler, model_serializer
 
 from affseg.geometry import Shape
 
@@ -41,7 +41,7 @@ class DataSettings(Section):
     thick_planes: bool = _setting(
         False,
         "Thick planes",
-        "Planes lie more than three pixels apart, so boundaries are grown and fragments are made within each plane.",
+        "Planes lie far apart, so boundaries are grown and fragments are made within each plane.",
         derived=True,
     )
     by_plane: bool = _setting(
@@ -260,7 +260,8 @@ class SegmentSettings(Section):
     certainty: float = _setting(
         0.0,
         "Least certainty",
-        "A patch of foreground is dropped unless its affinities are above this somewhere. Raise it to lose specks.",
+        "An object is dropped unless its affinities are above this somewhere; a small one needs more. "
+        "Raise it to lose specks.",
         derived=True,
         ge=0,
         le=1,
@@ -282,6 +283,13 @@ class SegmentSettings(Section):
     )
 
 
+class TypicalObject(Section):
+    """The median labelled object, with which found objects are compared. It is measured, and is no setting."""
+
+    size: float = Field(gt=0)  #: in voxels
+    area: float = Field(gt=0)  #: of its section with a plane, in pixels
+
+
 class Settings(Section):
     data: DataSettings = Field(default=DataSettings(), title="Data")
     network: NetworkSettings = Field(default=NetworkSettings(), title="Network")
@@ -292,6 +300,13 @@ class Settings(Section):
     validation: ValidationSettings = Field(default=ValidationSettings(), title="Validation")
     snapshots: SnapshotSettings = Field(default=SnapshotSettings(), title="Snapshots")
     segment: SegmentSettings = Field(default=SegmentSettings(), title="Watershed")
+    #: None for a model of format 1 or of another program, whose objects are made without it.
+    typical: TypicalObject | None = None
+
+    @model_serializer(mode="wrap")
+    def _without_absent(self, serialise: SerializerFunctionWrapHandler) -> dict[str, Any]:
+        """Settings of format 1 are written and hashed as they always were."""
+        return {name: value for name, value in serialise(self).items() if value is not None}
 
     @property
     def ndim(self) -> int:

@@ -14,6 +14,7 @@ from affseg.network.losses import Targets
 from affseg.ops.affinities import affinities, balance, grow_boundaries, known_edges, neighbours
 from affseg.ops.codes import HIDDEN, UNPAINTED
 from affseg.ops.descriptors import known_descriptors, shape_descriptors
+from affseg.ops.sparse_labels import paste_objects, rim_edges
 from affseg.settings.schema import Settings
 from affseg.training.augment import Augmenter
 from affseg.training.profile import Profile
@@ -25,6 +26,10 @@ DESCRIPTOR_STEP = 3
 #: A small batch costs mostly the calls that make it, so batches are made in lots of about this many voxels on a CPU.
 _LOT_VOXELS = 500_000
 _LARGEST_LOT = 8
+#: The rim of a painted object is mostly background, but may be an unpainted neighbour, so it weighs less than labels.
+_RIM_WIDTH, _RIM_WEIGHT = 4, 0.3
+#: With sparse labels, the share of patches into which the objects of another are pasted.
+_PASTED_SHARE = 0.6
 
 _Crops = tuple[np.ndarray, np.ndarray, np.random.Generator]
 #: The number of a lot's first batch, and the sampler's version.
@@ -46,15 +51,19 @@ def make_targets(
     if options.contact_weight > 1:
         edges = weights[:, :-1]
         edges.addcmul_(edges, _contacts(codes, settings), value=options.contact_weight - 1)
+    unlabelled = None
+    if sparse and not data.objects_fill:
+        weights.add_(rim_edges(codes, settings.offsets, _RIM_WIDTH) & (weights == 0), alpha=_RIM_WEIGHT)
+        unlabelled = ((codes == UNPAINTED) & (weights[:, -1] == 0)).float()
     if not options.descriptor_weight:
-        return Targets(target, weights, None, None)
+        return Targets(target, weights, None, None, unlabelled=unlabelled)
     sigma = [options.descriptor_sigma / size for size in voxel_size[-settings.ndim :]]
     stem = settings.network.stem
     stride = (*stem[:-2], *(descriptor_step * factor for factor in stem[-2:]))
     # In a volume, an object that may go on into unpainted planes has no known shape near them.
     settled = codes.masked_fill(codes == UNPAINTED, HIDDEN) if has_open_ends and settings.ndim == 3 else codes
     descriptors, is_known = shape_descriptors(codes, sigma, stride), known_descriptors(settled, sigma, stride)
-    return Targets(target, weights, descriptors, is_known.float(), descriptor_step)
+    return Targets(target, weights, descriptors, is_known.float(), descriptor_step, unlabelled)
 
 
 def _contacts(codes: Tensor, settings: Settings) -> Tensor:
@@ -133,11 +142,19 @@ class Batches:
         rng = np.random.default_rng([options.seed, number])
         return [self._sampler.choose(rng, options.patch, crop) for _ in range(count * options.batch)], rng
 
+    def _pasted(self, patches: Tensor, codes: Tensor, rng: np.random.Generator) -> tuple[Tensor, Tensor]:
+        count = len(patches)
+        sources = np.where(rng.random(count) < _PASTED_SHARE, rng.permutation(count), np.arange(count))
+        patches, codes = paste_objects(patches, codes, to_device(sources, self._device))
+        return patches.contiguous(memory_format=memory_format(self._device, 2)), codes
+
     def _make_lot(self, first: int) -> tuple[Tensor, Targets]:
         with self._profile.between_steps("reading"):
             crops = self.crops_on_device(first, self._lot_size)
         with self._profile.between_steps("augmentation"):
             patches, codes = self.augmented(*crops)
+            if self._sparse and self._settings.ndim == 2 and not self._settings.data.objects_fill:
+                patches, codes = self._pasted(patches, codes, crops[2])
         with self._profile.between_steps("targets"):
             return patches, make_targets(
                 codes, self._settings, self._voxel_size, sparse=self._sparse, descriptor_step=DESCRIPTOR_STEP

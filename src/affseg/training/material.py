@@ -14,7 +14,7 @@ from affseg.store.project import HeldBackRecord
 from affseg.training import holdback, verdict
 from affseg.training.cache import BlockCache
 from affseg.training.class_material import ClassMaterial
-from affseg.training.sampler import Sampler, find_spots
+from affseg.training.sampler import Sampler, Spots, find_spots
 from affseg.training.traits import TrainingTraits
 from affseg.training.validation import Validator, given_pieces, held_back_pieces
 
@@ -48,13 +48,13 @@ class Material:
         watcher: Watcher,
     ) -> None:
         self._survey, self._given, self.facts = surveys.training, surveys.validation, surveys.facts
-        self._settings, self._chosen, self._watcher = settings, chosen, watcher
+        self._settings, self.chosen, self._watcher = settings, chosen, watcher
         self.traits = TrainingTraits(self._survey, settings.data.percentiles)
         self.cache = BlockCache(self._survey.pairs, settings.data.percentiles, self.traits.contrast)
         self._share = 0.0 if self._given else settings.validation.share
         self.held_back = held_back or holdback.plan_cells(self._survey, self.facts)
         self._decide_held_back()
-        self.sampler = Sampler(self.cache, find_spots(self._survey, self.held_back))
+        self.sampler = Sampler(self.cache, self._find_spots())
         self._validator: Validator | None = None
         self._fresh: list[tuple[int, BlockKey]] = []
         #: Whether edits have left no object to learn from.
@@ -98,7 +98,7 @@ class Material:
                 pieces = given_pieces(self._given, self._settings.data.percentiles, self.traits.contrast, self.facts)
             else:
                 pieces = held_back_pieces(self._survey.pairs, self.cache.raws, self.held_boxes, self.facts)
-            self._validator = Validator(pieces, self.facts, self._chosen, self._watcher)
+            self._validator = Validator(pieces, self.facts, self.chosen, self._watcher)
         return self._validator
 
     def absorb(self, edits: Collection[BlockKey], step: int) -> None:
@@ -111,7 +111,7 @@ class Material:
         try:
             self.facts = self._survey.facts()
             self._decide_held_back()
-            self.sampler.spots = find_spots(self._survey, self.held_back)
+            self.sampler.spots = self._find_spots()
         except InputError:
             self.is_empty = True
         else:
@@ -125,6 +125,12 @@ class Material:
         """Let strokes that have been learned for long enough count as any other."""
         if self._fresh and self._fresh[0][0] + _FRESH_STEPS < step:
             self._update_fresh(step)
+
+    def _find_spots(self) -> Spots:
+        fills = self.facts.objects_fill
+        if "data.objects_fill" in self.chosen:
+            fills = self._settings.data.objects_fill
+        return find_spots(self._survey, self.held_back, roams=self.facts.sparse and not fills)
 
     def _update_fresh(self, step: int) -> None:
         self._fresh = [(since, place) for since, place in self._fresh[-_MOST_FRESH:] if since + _FRESH_STEPS >= step]

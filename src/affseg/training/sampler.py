@@ -13,6 +13,10 @@ from affseg.training.cache import BlockCache
 
 #: The share of patches that are centred on known background, so that empty places are learned too.
 _BACKGROUND_SHARE = 0.1
+#: The same for sparse labels, whose few strokes are all that is known of the background.
+_STROKE_SHARE = 0.5
+#: Between sparse objects on a background, this share of patches lies up to so many pixels from any label.
+_ROAMING_SHARE, _ROAMING_REACH = 0.25, 160
 #: The share of patches that are drawn where the user has just painted.
 _FRESH_SHARE = 0.35
 #: A patch of which less than this share is known is mostly drawn again.
@@ -26,6 +30,8 @@ class Spots:
 
     rows: np.ndarray
     cumulative: np.ndarray
+    #: Whether some patches are drawn from the unlabelled surroundings too.
+    roams: bool = False
 
     def draw(self, rng: np.random.Generator) -> list[int]:
         return self.rows[np.searchsorted(self.cumulative, rng.random() * self.cumulative[-1], "right")].tolist()
@@ -39,8 +45,8 @@ class Spots:
         return Spots(self.rows[chosen], np.arange(1.0, chosen.sum() + 1)) if chosen.any() else None
 
 
-def find_spots(survey: Survey, held_back: HeldBackRecord) -> Spots:
-    """Every labelled spot outside the held-back cells."""
+def find_spots(survey: Survey, held_back: HeldBackRecord, *, roams: bool = False) -> Spots:
+    """Every labelled spot outside the held-back cells. `roams` is for sparse labels of objects on a background."""
     rows, objects, background = [], [], []
     held = set(held_back.held)
     for (pair, sample, _), block in sorted(survey.blocks.items(), key=lambda item: item[0]):
@@ -55,8 +61,9 @@ def find_spots(survey: Survey, held_back: HeldBackRecord) -> Spots:
     on_objects, on_background = (np.concatenate([[], *parts]) for parts in (objects, background))
     if not on_objects.any():
         raise InputError("No labelled object is left to learn from, outside the held-back areas. Label a few more.")
-    chances = on_objects / on_objects.sum() + _BACKGROUND_SHARE * on_background / max(on_background.sum(), 1)
-    return Spots(np.concatenate(rows), np.cumsum(chances))
+    share = _STROKE_SHARE if roams else _BACKGROUND_SHARE
+    chances = on_objects / on_objects.sum() + share * on_background / max(on_background.sum(), 1)
+    return Spots(np.concatenate(rows), np.cumsum(chances), roams)
 
 
 class Sampler:
@@ -83,9 +90,13 @@ class Sampler:
         A near-empty patch is mostly drawn again; not always, or a small object on its own would never be learned.
         """
         fresh = self._fresh if self._fresh and rng.random() < _FRESH_SHARE else None
+        roams = self.spots.roams and not fresh and rng.random() < _ROAMING_SHARE
         for _ in range(_TRIES):
             number, sample, box = self._place(rng, patch, fresh or self.spots)
-            if fresh or self.cache.known_share(number, sample, box) >= self._least_known * rng.random():
+            if roams and len(box.shape) == 2:
+                shift = rng.integers(-_ROAMING_REACH, _ROAMING_REACH + 1, 2).tolist()
+                box = box.shift(shift).moved_into(self.cache.pairs[number].raw.box)
+            if fresh or roams or self.cache.known_share(number, sample, box) >= self._least_known * rng.random():
                 break
         margin = [(c - p) // 2 for c, p in zip(crop, patch, strict=True)]
         return number, sample, box.grow([0, *margin][-len(box.shape) :])

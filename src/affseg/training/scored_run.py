@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from affseg.annotation.survey import BlockKey
 from affseg.network.model import Model, load_model
+from affseg.ops.metrics import Scores
 from affseg.progress import Watcher
 from affseg.settings.choices import Choices
 from affseg.settings.defaults import following_labels
@@ -15,10 +16,11 @@ from affseg.training.checkpoints import Checkpoint, Standing, saved_model
 from affseg.training.events import Budget, ClassesScored, LabelsRead, Validated
 from affseg.training.material import Material
 from affseg.training.run import Run
+from affseg.training.self_check import SelfCheck
 from affseg.training.snapshot import snapshot_place, take_snapshot
 from affseg.training.trainer import Trainer
 from affseg.training.validation import Outcome
-from affseg.training.verdict import FEWEST_TO_COMPARE, advice
+from affseg.training.verdict import FEWEST_TO_COMPARE, advice, trend_of, warning
 
 _FIRST_VALIDATION_STEP = 60
 
@@ -38,6 +40,8 @@ class ScoredRun(Run):
         super().__init__(project, trainer, checkpoint, budget, watcher)
         self.material, self._edited_step = material, 0
         self._standing = Standing(checksum=material.checksum)
+        #: Of each validation since the labels last changed.
+        self._qualities: list[float] = []
         if checkpoint and saved_model(project):
             self._take_up_standing(checkpoint)
         elif checkpoint:
@@ -81,6 +85,7 @@ class ScoredRun(Run):
 
     def _begin_afresh(self) -> None:
         self.trainer.shorten_memory()
+        self._qualities.clear()
         self._standing, self._edited_step = Standing(checksum=self.material.checksum), self.trainer.steps
 
     def _take_up_standing(self, checkpoint: Checkpoint) -> None:
@@ -123,18 +128,39 @@ class ScoredRun(Run):
     def _judge(self, *, thorough: bool = False) -> None:
         # With too few objects to compare scores, it is the loss that tells when training has levelled off.
         quality = self._quality_of_loss()
-        point, scores = self._point, None
+        point, scores, check = self._point, None, self._calibrate()
         if self.material.validator.objects:
             outcome = self._score(thorough)
             quality, scores = outcome.quality if self._can_compare else quality, outcome.scores
             point = replace(point, ap50=scores.ap50, voi=scores.voi)
             self._recorder.add(point)
+            self._qualities.append(outcome.quality)
         self._note_quality(quality)
-        verdict = advice(scores, self._standing.stale, point.step) if scores else self.material.why_unscored
-        self._watcher.report(Validated(point, scores, verdict, self.trainer.settings))
+        self._watcher.report(Validated(point, scores, self._verdict(scores, check), self.trainer.settings))
         if self.trainer.info.classes and not thorough:
             self._score_classes(self.trainer.freeze(), is_final=False)
         self.save()
+
+    def _calibrate(self) -> SelfCheck | None:
+        """Set the least certainty by the labelled objects. Where objects fill the image, none is ever dropped."""
+        material = self.material
+        if self.trainer.settings.data.objects_fill or material.is_empty:
+            return None
+        check = SelfCheck(self.trainer.freeze(), material.sampler, material.facts, self._watcher)
+        if "segment.certainty" not in material.chosen and (certainty := check.least_certainty()) is not None:
+            self.trainer.change({"segment.certainty": certainty})
+        return check
+
+    def _verdict(self, scores: Scores | None, check: SelfCheck | None) -> str:
+        validator, settings, step = self.material.validator, self.trainer.settings, self.trainer.steps
+        sentences = [warning(check.likeness(settings), step) if check else ""]
+        if scores:
+            trend = trend_of(self._qualities, validator.noise, self._standing.stale)
+            is_complete, on_planes = validator.is_complete, self.material.facts.single_planes
+            sentences.append(advice(scores, trend, step, is_complete=is_complete, on_planes=on_planes))
+        else:
+            sentences.append(self.material.why_unscored)
+        return " ".join(filter(None, sentences))
 
     def _score(self, thorough: bool) -> Outcome:
         """Score the weights as they are, take up the tuned watershed, and keep the model if it is the best."""

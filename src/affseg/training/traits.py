@@ -1,4 +1,4 @@
-"""What a model carries of its training data: contrast, appearance and the objects' diameter."""
+"""What a model carries of its training data: contrast, appearance and the objects' size."""
 
 from affseg.annotation.diameter import DiameterGauge
 from affseg.annotation.survey import Survey
@@ -17,7 +17,9 @@ class TrainingTraits:
         self.contrast, self._appearance = measure_pictures(pictures, percentiles)
 
     def added_to(self, info: ModelInfo) -> ModelInfo:
-        """`info` with the traits, and with the diameter of the objects that are labelled by now."""
-        diameter = self._gauge.diameter() if self._survey.has_objects else info.diameter
-        traits = {"contrast": self.contrast, "appearance": self._appearance, "diameter": diameter}
+        """`info` with the traits, and with the size of the objects that are labelled by now."""
+        traits: dict[str, object] = {"contrast": self.contrast, "appearance": self._appearance}
+        if self._survey.has_objects:
+            traits["diameter"] = self._gauge.diameter()
+            traits["settings"] = info.settings.model_copy(update={"typical": self._survey.facts().typical})
         return info.model_copy(update=traits)

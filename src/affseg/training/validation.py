@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -14,15 +14,16 @@ from affseg.annotation.survey import BlockKey, Survey
 from affseg.geometry import Box
 from affseg.inference.normalise import Contrasts, NormalisedImage
 from affseg.inference.predict import Predictor
-from affseg.inference.segment import fragments_of, graph_of, object_table
+from affseg.inference.segment import for_box, fragments_of, graph_of, lifted, object_table
 from affseg.inference.source import Prediction
 from affseg.network.model import Model
-from affseg.ops.codes import HIDDEN, UNFINISHED
+from affseg.ops.certainty import shifted_certainty
+from affseg.ops.codes import HIDDEN, UNFINISHED, UNPAINTED
 from affseg.ops.graph import FragmentGraph
 from affseg.ops.metrics import Overlaps, Scores, score
 from affseg.progress import Watcher
 from affseg.settings.choices import Choices, apply, value_of
-from affseg.settings.defaults import DataFacts, untuned_threshold
+from affseg.settings.defaults import DataFacts, untuned_min_size, untuned_threshold
 from affseg.settings.schema import Settings
 from affseg.training.verdict import FEWEST_TO_COMPARE
 
@@ -30,7 +31,11 @@ from affseg.training.verdict import FEWEST_TO_COMPARE
 MOST_VOXELS = 2_500_000
 _PIECE = {2: (512, 512), 3: (32, 256, 256)}
 _THRESHOLDS = (0.25, 0.35, 0.45, 0.55, 0.65, 0.75, 0.85, 0.95)
-_FRAGMENT_SWEEPS = {"segment.certainty": (0.0, 0.88), "segment.foreground": (0.35, 0.65)}
+_FOREGROUNDS = (0.35, 0.65)
+#: In logits, from the certainty that the training objects suggest.
+_CERTAINTY_SHIFTS = (-4.0, -3.0, -2.0, -1.0, 0.0, 0.7, 1.4)
+#: With more of their voxels unpainted than this, labels do not show the extra objects.
+_MAX_UNPAINTED = 0.1
 
 
 @dataclass(frozen=True)
@@ -81,6 +86,10 @@ class Validator:
         self.pieces, self._facts, self._chosen, self._watcher = pieces, facts, chosen, watcher
         self.objects = sum(len(np.unique(piece.truth[piece.truth > 0])) for piece in pieces)
         self.voxels = sum(piece.box.size for piece in pieces)
+        unpainted = sum(np.count_nonzero(piece.truth == UNPAINTED) for piece in pieces)
+        scored = sum(np.count_nonzero(piece.truth != HIDDEN) for piece in pieces)
+        #: Whether the pieces are labelled completely, so that extra objects count.
+        self.is_complete = bool(unpainted <= _MAX_UNPAINTED * scored)
 
     @property
     def noise(self) -> float:
@@ -90,14 +99,13 @@ class Validator:
     def validate(self, model: Model, *, thorough: bool = False) -> Outcome:
         """Score `model` with the best table that its fragments allow. If `thorough`, try other fragments too."""
         quiet = self._watcher.quiet()
-        predictions = [Predictor(model, p.raw, quiet).predict(p.box, p.sample) for p in self.pieces]
         settings = model.settings
+        predictions = [lifted(Predictor(model, p.raw, quiet).predict(p.box, p.sample), settings) for p in self.pieces]
         best = self._tune_table(predictions, settings)
         if thorough and not settings.data.objects_fill:
-            for key, values in _FRAGMENT_SWEEPS.items():
-                for value in self._options(key, values, settings):
-                    other = self._tune_table(predictions, apply(settings, best.tuned | {key: value}))
-                    best = other if other.quality > best.quality + self.noise / 2 else best
+            for value in self._options("segment.foreground", _FOREGROUNDS, settings):
+                other = self._tune_table(predictions, apply(settings, {"segment.foreground": value}))
+                best = other if other.quality > best.quality + self.noise / 2 else best
         return best
 
     def _options(self, key: str, values: Iterable[float], settings: Settings) -> list[float]:
@@ -113,16 +121,16 @@ class Validator:
 
         def outcome(key: str, value: float) -> Outcome:
             tried = apply(settings, {key: value})
-            scores = score([overlaps.merged(object_table(graph, tried)) for graph, overlaps in tables])
+            scores = score(
+                [
+                    overlaps.merged(object_table(graph, for_box(tried, piece.box.shape)))
+                    for piece, (graph, overlaps) in zip(self.pieces, tables, strict=True)
+                ]
+            )
             quality = -scores.voi if tried.data.objects_fill else (scores.ap50 + scores.ap[0.7]) / 2
             return Outcome(scores, quality, {f"segment.{name}": v for name, v in tried.segment})
 
-        small = self._facts.small_object
-        sweeps = (
-            ("segment.threshold", untuned_threshold(settings.data.objects_fill), _THRESHOLDS),
-            ("segment.min_size", small // 4, (small // 8, small // 4, small // 2)),
-        )
-        for key, usual, values in sweeps:
+        for key, usual, values in self._sweeps(settings):
             tried = sorted([value_of(settings, key), *self._options(key, values, settings)])
             outcomes = [outcome(key, value) for value in tried]
             # A value is judged with its neighbours, since a lone peak beside a cliff rarely holds on other data.
@@ -132,6 +140,17 @@ class Validator:
             best = outcomes[int(np.argmax(smoothed - self.noise * distance))]
             settings = apply(settings, best.tuned)
         return best
+
+    def _sweeps(self, settings: Settings) -> Iterator[tuple[str, float, Sequence[float]]]:
+        """The settings that change only the table, each with its usual value and the values to try."""
+        fills, certainty = settings.data.objects_fill, settings.segment.certainty
+        yield "segment.threshold", untuned_threshold(fills, self._facts), _THRESHOLDS
+        # Labels that hide extra objects would always favour keeping more, and sections say little about volumes.
+        if fills or (self.is_complete and not self._facts.single_planes):
+            size = untuned_min_size(self._facts, fills)
+            yield "segment.min_size", size, (size // 2, size, 2 * size)
+        if self.is_complete and not fills:
+            yield "segment.certainty", certainty, [shifted_certainty(certainty, n) for n in _CERTAINTY_SHIFTS]
 
 
 def _cut(

@@ -1,4 +1,8 @@
-"""One sentence of advice from the latest scores."""
+"""The verdict: what the latest scores say, what they cannot see, and what to do next."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from enum import Enum, auto
 
 from affseg.ops.metrics import Scores
 
@@ -6,23 +10,82 @@ from affseg.ops.metrics import Scores
 FEWEST_TO_COMPARE = 12
 _FEWEST_TO_JUDGE = 5
 _LEVEL_AFTER = 3
+#: Before this step a network may well find nothing, or nonsense.
+_SETTLED_STEP = 200
+#: Found objects are unlike the labelled ones beyond these factors, either way.
+_MAX_SIZE_FACTOR, _MAX_COUNT_FACTOR = 2.5, 1.6
 
 NOTHING_HELD_BACK = "No score: nothing is held back, because the held-back share is 0."
 TOO_FEW = "No score yet. Paint about 20 objects, well spread: accepted ones are not scored."
 ALL_LEARNED = "No score: all your objects are learned from. Judge by eye, or paint on further pictures or planes."
 
 
-def advice(scores: Scores, stale: int, step: int) -> str:
-    """`stale` counts the validations since the last that was an improvement."""
+class Trend(Enum):
+    UNCLEAR = auto()
+    RISING = auto()
+    FALLING = auto()
+    LEVEL = auto()
+
+
+@dataclass(frozen=True)
+class Likeness:
+    """How the found objects compare with those that the network learns from, in a few boxes around those."""
+
+    labelled: int
+    #: The found objects that lie mostly on labelled voxels, of objects or of background.
+    found_on_labels: int
+    #: The median size of all found objects over that of the labelled ones; None if none was found.
+    size_ratio: float | None
+
+
+def trend_of(qualities: Sequence[float], noise: float, stale: int) -> Trend:
+    """Of the scores since the labels last changed, higher being better. A change within their `noise` is none.
+
+    `stale` counts the validations since the last that was an improvement.
+    """
+    if len(qualities) > 1 and qualities[-1] < max(qualities) - 2 * noise:
+        return Trend.FALLING
+    if len(qualities) > 1 and qualities[-1] > max(qualities[:-1]) + noise:
+        return Trend.RISING
+    return Trend.LEVEL if stale >= _LEVEL_AFTER else Trend.UNCLEAR
+
+
+def advice(scores: Scores, trend: Trend, step: int, *, is_complete: bool, on_planes: bool) -> str:
+    """`is_complete` tells whether the scored labels show extra objects, and `on_planes` whether they are sections."""
     if scores.objects < _FEWEST_TO_JUDGE:
         return "Too few labels to tell how good it is. Paint more objects, in new places."
-    if not scores.found and (stale or step > 200):
+    if not scores.found and step > _SETTLED_STEP:
         return f"It finds nothing. {_likely_reason(scores)}"
-    if stale < _LEVEL_AFTER:
-        return "Still improving."
-    if not scores.missed and not scores.extra:
-        return "It finds all held-back objects. Look over the image, and segment it."
-    return "It has levelled off: label more, where it is wrong."
+    sentences = []
+    if scores.objects < FEWEST_TO_COMPARE:
+        sentences.append("So few objects give only a rough idea.")
+    elif trend is Trend.RISING:
+        sentences.append("Still improving.")
+    elif trend is Trend.FALLING:
+        sentences.append("The score has fallen, so an earlier model is kept.")
+    elif trend is Trend.LEVEL and (scores.missed or scores.extra):
+        sentences.append("It has levelled off: label more, where it is wrong.")
+    elif trend is Trend.LEVEL:
+        sentences.append("It finds all held-back objects.")
+    if not is_complete:
+        sentences.append("Extra objects in unpainted areas are not counted: look for them.")
+    if on_planes:
+        sentences.append("This scores single planes, not the volume.")
+    return " ".join(sentences)
+
+
+def warning(likeness: Likeness, step: int) -> str:
+    """A sentence if the found objects are unlike the labelled ones in number or size, and otherwise empty."""
+    labelled, found, ratio = likeness.labelled, likeness.found_on_labels, likeness.size_ratio
+    if step <= _SETTLED_STEP or labelled < _FEWEST_TO_JUDGE:
+        return ""
+    if not labelled / _MAX_COUNT_FACTOR <= found <= labelled * _MAX_COUNT_FACTOR:
+        return f"Do not trust the count: where you labelled {labelled} objects, it finds {found}."
+    if ratio and ratio < 1 / _MAX_SIZE_FACTOR:
+        return "Do not trust the count: most objects found are far smaller than yours. Mark specks as background."
+    if ratio and ratio > _MAX_SIZE_FACTOR:
+        return "Do not trust the count: most objects found are far larger than yours. Paint some that touch."
+    return ""
 
 
 def _likely_reason(scores: Scores) -> str:

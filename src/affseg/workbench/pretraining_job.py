@@ -111,4 +111,5 @@ def _assumed_facts(raws: Sequence[Image], settings: Settings) -> DataFacts:
         objects=_MANY_OBJECTS,
         objects_fill=options.objects == "filling",
         single_planes=False,
+        median_object=float(np.prod(size) * np.pi / (2 * len(size))),
     )

@@ -29,7 +29,7 @@ class Status(BaseModel, frozen=True):
 
 
 def describe_validation(event: Validated) -> str:
-    return f"{describe_scores(event.scores)}. {event.advice}" if event.scores else event.advice
+    return f"{describe_scores(event.scores)}. {event.advice}".strip() if event.scores else event.advice
 
 
 def describe_ending(event: Finished) -> str:

@@ -12,6 +12,7 @@ from affseg.analysis.correcting.corrected import Corrected
 from affseg.analysis.correcting.journal import Verdict
 from affseg.analysis.report.facts import Facts
 from affseg.geometry import UNIT_SYMBOLS, format_shape
+from affseg.inference.segment import is_flat
 from affseg.settings.schema import AugmentSettings, Settings
 
 if TYPE_CHECKING:
@@ -165,15 +166,25 @@ def _watershed(settings: Settings, ndim: int) -> Iterator[str]:
     seeds = "maxima of the distance from the boundaries"
     if options.seeds == "mutex":
         seeds = "segments of a mutex watershed (Wolf et al. 2018)"
-    planes = ", plane by plane," * (ndim == 3 and (data.by_plane or data.thick_planes))
+    planes = ", plane by plane," * (ndim == 3 and is_flat(settings))
     yield f"{region} was cut into fragments{planes} by a watershed seeded at the {seeds}."
-    if options.certainty and not data.objects_fill:
+    drops_uncertain = options.certainty and not data.objects_fill
+    if drops_uncertain and settings.typical is None:
         yield f"Patches of foreground whose affinities nowhere exceeded {options.certainty:g} were left out."
-    linking = ", and the planes were linked by their overlap" * (ndim > settings.ndim)
+    linking = ""
+    if ndim > settings.ndim and is_flat(settings):
+        linking = ", and the planes were linked by their overlap"
+    elif ndim > settings.ndim:
+        linking = ", with affinities between planes taken from the smoothed predictions within them"
     yield (
         "Fragments were joined by average linkage (Bailoni et al. 2022) down to a mean affinity of "
         f"{options.threshold:.3g}{linking}."
     )
+    if drops_uncertain and settings.typical:
+        yield (
+            f"Objects whose affinities nowhere exceeded {options.certainty:g}, or a higher value for those smaller "
+            "than the median labelled object, were removed."
+        )
     if options.min_size > 1:
         fate = "joined to a neighbour" if data.objects_fill else "removed"
         yield f"Objects of fewer than {options.min_size:,} {_elements(ndim)} were {fate}."

@@ -137,14 +137,21 @@ def tree_cuts(edges: Edges) -> tuple[np.ndarray, TreeCuts]:
     return fragments, TreeCuts(len(fragments), nodes.reshape(-1, 2), strength(edges))
 
 
-def likely_deletions(around: Neighbourhood, is_open: np.ndarray, foreground: np.ndarray | None) -> Doubts:
-    """For each object that `is_open`. Without each fragment's mean `foreground`, only sizes tell."""
+def likely_deletions(
+    around: Neighbourhood, is_open: np.ndarray, evidence: np.ndarray | None, foreground: np.ndarray | None
+) -> Doubts:
+    """For each object that `is_open`, from the `evidence` by which it was kept, which is by object id.
+
+    Results of other programs and of format 1 have none. Each fragment's mean `foreground` tells then, or else its size.
+    """
     members = np.flatnonzero(is_open[around.table])
     largest = members[_highest_of_each(around.table[members], around.sizes[members])]
     objects = around.table[largest]
     sizes = np.bincount(around.table, around.sizes)[objects]
     relative = np.log(sizes / around.usual_size)
-    if foreground is None:
+    if evidence is not None:
+        logit = -0.4 - 1.8 * evidence[objects]
+    elif foreground is None:
         logit = -3.75 - 2.25 * relative
     else:
         mean = np.bincount(around.table[members], around.sizes[members] * foreground[members])[objects] / sizes

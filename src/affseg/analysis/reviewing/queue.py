@@ -14,6 +14,7 @@ from affseg.analysis.reviewing import doubts as scoring
 from affseg.analysis.reviewing.clues import Clues, Spot
 from affseg.analysis.reviewing.doubts import Doubts, Neighbourhood
 from affseg.analysis.reviewing.proposals import Fix, Proposal, meeting_place, middle_of, surroundings
+from affseg.inference.segment import evidence_of
 from affseg.ops.graph import Edges, FragmentGraph, cluster, scored_by_overlap
 
 
@@ -118,7 +119,10 @@ class ReviewQueue:
         ]
         if not settings.data.objects_fill:
             is_open[now.with_verdict(*APPROVED)] = is_open[table[answered[answered[:, 0] == answered[:, 1], 0]]] = False
-            found.append(scoring.likely_deletions(around, is_open, self._clues.foreground))
+            evidence = evidence_of(now.segmentation.graph, table[:stored], settings)
+            if evidence is not None:
+                evidence = _padded(evidence, len(is_open))
+            found.append(scoring.likely_deletions(around, is_open, evidence, self._clues.foreground))
         self._doubts: Doubts = Doubts.join([kept, *found] if kept else found)
 
     def _open_additions(self) -> Doubts:

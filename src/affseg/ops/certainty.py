@@ -1,0 +1,34 @@
+"""How much a found object looks like a real one, from the network's peak affinity in it and from its size.
+
+The weights were chosen once, on the validation splits of fourteen kinds of image, with simulated painting.
+"""
+
+import numpy as np
+import scipy
+from numpy.typing import ArrayLike
+
+#: Affinities are trusted only this far, since beyond it their logits differ by chance.
+_MAX_AFFINITY = 0.996
+#: The logits that an object loses for each factor of e by which it is smaller than the typical one.
+_SIZE_WEIGHT = 0.4
+#: An object is dropped if it lies this many logits below the median labelled object.
+_MARGIN = 1.8
+
+
+def log_odds(affinity: ArrayLike) -> np.ndarray:
+    return scipy.special.logit(np.clip(affinity, 1 - _MAX_AFFINITY, _MAX_AFFINITY))
+
+
+def object_evidence(peaks: np.ndarray, sizes: np.ndarray, typical_size: float, least_certainty: float) -> np.ndarray:
+    """In logits, for objects with these `peaks` of insideness and `sizes` in voxels. Below 0, an object is dropped."""
+    smallness = np.log(np.maximum(sizes, 1) / typical_size).clip(max=0)
+    return log_odds(peaks) + _SIZE_WEIGHT * smallness - log_odds(least_certainty)
+
+
+def least_certainty(labelled_peaks: np.ndarray) -> float:
+    """The `segment.certainty` that suits a network which has these peaks of insideness in its labelled objects."""
+    return shifted_certainty(float(np.median(labelled_peaks)), -_MARGIN)
+
+
+def shifted_certainty(certainty: float, logits: float) -> float:
+    return round(float(scipy.special.expit(log_odds(certainty) + logits)), 3)

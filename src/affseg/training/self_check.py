@@ -1,0 +1,91 @@
+"""What a model makes of the objects that it learns from, and of their surroundings. It needs no validation data."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from affseg.annotation.survey import SPOT, BlockKey
+from affseg.geometry import Box
+from affseg.inference.predict import Predictor
+from affseg.inference.segment import for_box, fragments_of, graph_of, lifted, object_table
+from affseg.network.model import Model
+from affseg.ops.certainty import least_certainty
+from affseg.ops.codes import UNFINISHED, UNPAINTED
+from affseg.ops.fragments import insideness, renumber
+from affseg.ops.graph import peaks_of
+from affseg.progress import Watcher
+from affseg.settings.defaults import DataFacts
+from affseg.settings.schema import Settings
+from affseg.training.sampler import Sampler
+from affseg.training.verdict import Likeness
+
+#: Boxes are looked at until they hold this many labelled objects or voxels.
+_ENOUGH_OBJECTS, _MAX_VOXELS = 40, 300_000
+_DRAWS = 24
+
+
+@dataclass(frozen=True)
+class _Probe:
+    """A box with its labelled objects, numbered from 1, and the mask of its labelled voxels."""
+
+    place: BlockKey
+    objects: np.ndarray
+    is_known: np.ndarray
+
+
+class SelfCheck:
+    """A model's prediction in a few boxes around labelled objects, which are the same while the labels are."""
+
+    def __init__(self, model: Model, sampler: Sampler, facts: DataFacts, watcher: Watcher) -> None:
+        self._probes, self._predictions = _choose_probes(sampler, facts), []
+        for probe in self._probes:
+            number, sample, box = probe.place
+            prediction = Predictor(model, sampler.cache.raws[number], watcher.quiet()).predict(box, sample)
+            self._predictions.append(lifted(prediction, model.settings))
+
+    def least_certainty(self) -> float | None:
+        """The `segment.certainty` that suits the model. None if no finished object was seen."""
+        peaks = [
+            peaks_of(probe.objects, insideness(prediction.affinities, prediction.offsets, in_plane=True))[1:]
+            for probe, prediction in zip(self._probes, self._predictions, strict=True)
+        ]
+        return least_certainty(np.concatenate(peaks)) if peaks else None
+
+    def likeness(self, settings: Settings) -> Likeness:
+        """How the objects that these `settings` give compare with the labelled ones."""
+        labelled: list[float] = []
+        found: list[float] = []
+        on_labels = 0
+        for probe, prediction in zip(self._probes, self._predictions, strict=True):
+            fragments = fragments_of(prediction, settings)
+            table = object_table(graph_of(fragments, prediction), for_box(settings, fragments.shape))
+            objects = table[fragments].ravel()
+            sizes, known = np.bincount(objects)[1:], np.bincount(objects, probe.is_known.ravel())[1:]
+            found += sizes.tolist()
+            on_labels += int(np.count_nonzero(2 * known > sizes))
+            labelled += np.bincount(probe.objects.ravel())[1:].tolist()
+        size_ratio = float(np.median(found) / np.median(labelled)) if found else None
+        return Likeness(len(labelled), on_labels, size_ratio)
+
+
+def _choose_probes(sampler: Sampler, facts: DataFacts) -> list[_Probe]:
+    side = int(np.clip(8 * facts.diameter, 128, 320))
+    shape = (1, side, side)[-len(facts.shape) :]
+    if len(facts.shape) == 3 and not facts.single_planes:
+        shape = (int(np.clip(2 * facts.object_size[0], 4, 32)), side // 2, side // 2)
+    rng = np.random.default_rng(0)
+    probes: list[_Probe] = []
+    for _ in range(_DRAWS):
+        number, sample, *corner = sampler.spots.draw(rng)
+        whole = sampler.cache.pairs[number].raw.box
+        centre = np.add(corner, (0, SPOT // 2, SPOT // 2)[-len(corner) :])
+        box = Box.around(centre, shape).moved_into(whole) & whole
+        if any(p.place[:2] == (number, sample) and 4 * (p.place[2] & box).size > box.size for p in probes):
+            continue
+        codes = sampler.cache.read(number, sample, box)[1]
+        codes[codes == UNFINISHED] = UNPAINTED
+        if (codes > 0).any():
+            probes.append(_Probe((number, sample, box), renumber(codes.clip(0)).view(np.int64), codes >= 0))
+        if sum(p.objects.max() for p in probes) >= _ENOUGH_OBJECTS or len(probes) * box.size >= _MAX_VOXELS:
+            break
+    return probes
