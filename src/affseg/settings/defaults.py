@@ -211,6 +211,8 @@ def _following_fill(objects_fill: bool, facts: DataFacts) -> Choices:
     return {
         "data.objects_fill": objects_fill,
         "targets.contact_weight": 1.0 if objects_fill else 4.0,
+        # A few painted cells of a tissue show little boundary for all their inside.
+        "targets.balance": objects_fill and facts.sparse,
         "segment.threshold": untuned_threshold(objects_fill, facts),
         # Few background voxels are known then, which leaves the foreground a little too wide.
         "segment.foreground": 0.6 if facts.sparse else 0.5,

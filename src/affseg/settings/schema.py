@@ -104,7 +104,9 @@ class TargetSettings(Section):
     grow_boundary: int = _setting(
         1, "Grow boundaries", "Voxels taken off each object's outline for training.", derived=True, ge=0, le=8
     )
-    balance: bool = _setting(False, "Balance classes", "Give rare boundaries as much weight as common insides.")
+    balance: bool = _setting(
+        False, "Balance classes", "Give rare boundaries as much weight as common insides.", derived=True
+    )
     contact_weight: float = _setting(
         4.0, "Contacts", "How much more an edge between two objects counts than any other.", derived=True, ge=1, le=100
     )
