@@ -47,7 +47,9 @@ def test_the_picture_that_is_opened_is_the_one_that_is_seen_and_gets_no_labels_o
     assert (visible(robot), data.labels.currentText()) == (["well 1", "first labels"], "first labels")
 
 
-def test_background_is_asked_for_until_enough_is_marked_also_while_training(open_robot):
+def test_background_is_asked_for_until_enough_is_marked_also_while_training(open_robot, monkeypatch):
+    # As where the objects look just like their background.
+    monkeypatch.setattr("affseg.annotation.survey._MIN_RESEMBLANCE", 0)
     specimen, robot = flat_nuclei(), open_robot()
     robot.viewer.add_image(specimen.raw)
     robot.start_annotating()

@@ -9,7 +9,7 @@ from affseg.blockwise.plan import Block, Plan
 from affseg.geometry import Box, Shape
 from affseg.inference.region import Region
 from affseg.inference.seams import note_seams, reached, score_seams
-from affseg.inference.segment import fragments_of, is_flat, lifted
+from affseg.inference.segment import fragments_of, lifted
 from affseg.inference.source import as_bytes
 from affseg.ops.fragments import insideness, renumber
 from affseg.ops.graph import Edges, Places, cores_of, peaks_of, score_edges
@@ -66,7 +66,7 @@ class MakeFragments:
         return {**graph, "notes": notes, **files_written(checksum)}
 
     def _margin(self, box: Box) -> Shape:
-        return (0 if is_flat(self.region.settings) else _MARGIN // 2, _MARGIN, _MARGIN)[-len(box.shape) :]
+        return (0 if self.region.settings.has_flat_fragments else _MARGIN // 2, _MARGIN, _MARGIN)[-len(box.shape) :]
 
 
 @dataclass(frozen=True)

@@ -26,7 +26,11 @@ def fragments_of(prediction: Prediction, settings: Settings) -> np.ndarray:
     if not settings.data.objects_fill:
         inside = inside & _foreground(prediction, settings)
     return make_fragments(
-        prediction.affinities, prediction.offsets, inside, seeding=settings.segment.seeds, by_plane=is_flat(settings)
+        prediction.affinities,
+        prediction.offsets,
+        inside,
+        seeding=settings.segment.seeds,
+        by_plane=settings.has_flat_fragments,
     )
 
 
@@ -56,15 +60,9 @@ def evidence_of(graph: FragmentGraph, table: np.ndarray, settings: Settings) -> 
     return object_evidence(peaks_of(table, graph.peaks), sizes, settings.typical.size, certainty)
 
 
-def is_flat(settings: Settings) -> bool:
-    """Whether each fragment of a volume lies in one plane."""
-    data = settings.data
-    return data.thick_planes or (data.by_plane and (data.objects_fill or settings.typical is None))
-
-
 def lifted_offsets(offsets: tuple[Shape, ...], settings: Settings) -> tuple[Shape, ...]:
     """The offsets of a prediction once it has been `lifted`."""
-    if links_by_overlap(offsets) and settings.data.by_plane and not is_flat(settings):
+    if links_by_overlap(offsets) and settings.data.by_plane and not settings.has_flat_fragments:
         return ((-1, 0, 0), *offsets)
     return offsets
 

@@ -17,7 +17,7 @@ from affseg.inference.blocks import CopyLabels, MakeFragments, ScoreSeams, Write
 from affseg.inference.numbering import numbered
 from affseg.inference.region import Region
 from affseg.inference.result import Segmentation
-from affseg.inference.segment import is_flat, lifted_offsets, object_table
+from affseg.inference.segment import lifted_offsets, object_table
 from affseg.inference.source import attributes_of
 from affseg.progress import Watcher
 from affseg.store.atomic import remove
@@ -146,7 +146,11 @@ def _plan_for_bytes(region: Region) -> Plan:
     block = region.plan.block
     if len(block) == 3:
         depth, rows, columns = block
-        block = (-(-depth // 2), 2 * rows, 2 * columns) if is_flat(region.settings) else (2 * depth, rows, columns)
+        block = (
+            (-(-depth // 2), 2 * rows, 2 * columns)
+            if region.settings.has_flat_fragments
+            else (2 * depth, rows, columns)
+        )
     return Plan(region.image.shape, region.image.samples, block)
 
 

@@ -316,6 +316,12 @@ class Settings(Section):
         return len(self.network.stem)
 
     @property
+    def has_flat_fragments(self) -> bool:
+        """Whether each fragment of a volume lies in one plane."""
+        data = self.data
+        return data.thick_planes or (data.by_plane and (data.objects_fill or self.typical is None))
+
+    @property
     def offsets(self) -> tuple[Shape, ...]:
         """One offset for each affinity channel: the nearest neighbours first, in axis order."""
         nearest = (tuple(-(a == axis) for a in range(self.ndim)) for axis in range(self.ndim))

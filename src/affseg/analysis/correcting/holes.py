@@ -10,7 +10,6 @@ from affseg.analysis.correcting.edits import Draft
 from affseg.analysis.correcting.journal import Edit, Verdict
 from affseg.errors import InputError
 from affseg.geometry import Box
-from affseg.inference.segment import is_flat
 from affseg.progress import UNWATCHED, Watcher
 
 _BLOCK = {2: (2048, 2048), 3: (64, 256, 256)}
@@ -26,7 +25,7 @@ def fill_holes(now: Corrected, name: int | None = None, watcher: Watcher = UNWAT
     ndim, draft = len(now.box.shape), Draft(now)
     structure = scipy.ndimage.generate_binary_structure(ndim, 1)
     margin = _MARGIN[ndim]
-    if ndim == 3 and is_flat(now.segmentation.settings):
+    if ndim == 3 and now.segmentation.settings.has_flat_fragments:
         structure[0] = structure[2] = False
         margin = (0, *margin[1:])
     blocks = now.tiles_of(now.members(name) if name else np.flatnonzero(now.table), _BLOCK[ndim])

@@ -12,7 +12,6 @@ from affseg.analysis.correcting.corrected import Corrected
 from affseg.analysis.correcting.journal import Verdict
 from affseg.analysis.report.facts import Facts
 from affseg.geometry import UNIT_SYMBOLS, format_shape
-from affseg.inference.segment import is_flat
 from affseg.settings.schema import AugmentSettings, Settings
 
 if TYPE_CHECKING:
@@ -166,13 +165,13 @@ def _watershed(settings: Settings, ndim: int) -> Iterator[str]:
     seeds = "maxima of the distance from the boundaries"
     if options.seeds == "mutex":
         seeds = "segments of a mutex watershed (Wolf et al. 2018)"
-    planes = ", plane by plane," * (ndim == 3 and is_flat(settings))
+    planes = ", plane by plane," * (ndim == 3 and settings.has_flat_fragments)
     yield f"{region} was cut into fragments{planes} by a watershed seeded at the {seeds}."
     drops_uncertain = options.certainty and not data.objects_fill
     if drops_uncertain and settings.typical is None:
         yield f"Patches of foreground whose affinities nowhere exceeded {options.certainty:g} were left out."
     linking = ""
-    if ndim > settings.ndim and is_flat(settings):
+    if ndim > settings.ndim and settings.has_flat_fragments:
         linking = ", and the planes were linked by their overlap"
     elif ndim > settings.ndim:
         linking = ", with affinities between planes taken from the smoothed predictions within them"

@@ -1,4 +1,4 @@
-"""The question that leads the user to mark background, without which objects are taken to fill the image."""
+"""The question that leads the user to mark background, while objects are taken to fill the image."""
 
 from collections.abc import Callable
 

@@ -213,7 +213,7 @@ class AnnotateSection(Section):
             case Checked(facts=facts, findings=findings) if self._context.bench.data.training:
                 self.counts.say(f"{counted(facts.objects, 'object')}, about {facts.diameter:.0f} px wide")
                 self._guide(facts.objects, objects_fill=facts.objects_fill)
-                is_asked = self._asks_for_background
+                is_asked = self._asks_for_background and facts.objects_fill
                 self._list(tuple(found for found in findings if not (is_asked and found.kind == "no background")))
             case LabelsRead(objects, held_back, objects_fill):
                 self.counts.say(counted(objects, "object") + "; yellow: kept to score" * bool(held_back))
