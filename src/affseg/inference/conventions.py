@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 import numpy as np
-from scipy import ndimage
+import scipy
 
 from affseg.errors import InputError
 from affseg.geometry import Shape
@@ -207,7 +207,7 @@ def _differ_within_objects(samples: Sequence[np.ndarray], full_scale: float) -> 
     solid = 0
     for first, second in samples:
         differs = np.abs(first.astype(np.float32) - second) > full_scale / 2
-        solid += ndimage.minimum_filter(differs, _SOLID_WIDTH, mode="constant", axes=(-2, -1)).sum()
+        solid += scipy.ndimage.minimum_filter(differs, _SOLID_WIDTH, mode="constant", axes=(-2, -1)).sum()
     return solid > _MAX_SOLID_SHARE * sum(part[0].size for part in samples)
 
 

@@ -1,17 +1,21 @@
 """Measuring how the training pictures look, and telling the user of a picture that looks otherwise."""
 
+from __future__ import annotations
+
 import math
 from collections.abc import Iterator, Sequence
-from typing import TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
 import numpy as np
 
 from affseg.geometry import Box
 from affseg.inference.normalise import NormalisedImage
-from affseg.network.model import ModelInfo
 from affseg.ops.appearance import Appearance, AppearanceRange, appearance_of, is_inverted, likelier_order, magnification
 from affseg.ops.contrast import Contrast, contrast_of
 from affseg.store.image import Image
+
+if TYPE_CHECKING:
+    from affseg.network.model import ModelInfo
 
 _T = TypeVar("_T")
 

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
-from scipy import ndimage, optimize
+import scipy
 
 #: The lowest and the highest value among the training pictures.
 Range = tuple[float, float]
@@ -45,8 +45,8 @@ class AppearanceRange(NamedTuple):
 
 def appearance_of(planes: Sequence[np.ndarray], brightness: float) -> Appearance:
     """Of some `planes` (y, x) of one channel, scaled to about 0-1."""
-    smooth = [ndimage.uniform_filter(plane.clip(-0.25, 1.25), 3) for plane in planes]
-    details = np.concatenate([(plane - ndimage.uniform_filter(plane, _SURROUNDINGS)).ravel() for plane in smooth])
+    smooth = [scipy.ndimage.uniform_filter(plane.clip(-0.25, 1.25), 3) for plane in planes]
+    details = np.concatenate([(plane - scipy.ndimage.uniform_filter(plane, _SURROUNDINGS)).ravel() for plane in smooth])
     details -= details.mean()
     skew = np.mean(details * details * details) / (np.mean(details * details) ** 1.5 or 1)
     return Appearance(float(skew), _grain(smooth), brightness)
@@ -74,7 +74,7 @@ def magnification(found: Sequence[Appearance], trained: Sequence[AppearanceRange
 def likelier_order(found: Sequence[Appearance], trained: Sequence[AppearanceRange], shrink: float) -> list[int] | None:
     """For each channel of the training data the picture's channel that is like it, if the given order clearly fails."""
     misfits = np.array([[_misfit(channel, known, shrink) for channel in found] for known in trained])
-    rows, order = optimize.linear_sum_assignment(misfits - 1e-6 * np.eye(len(found)))
+    rows, order = scipy.optimize.linear_sum_assignment(misfits - 1e-6 * np.eye(len(found)))
     given, best = misfits.trace(), misfits[rows, order].sum()
     return order.tolist() if given >= _MIN_MISFIT and best <= _MAX_MISFIT_LEFT * given else None
 

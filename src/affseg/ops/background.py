@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
+import scipy
 from numpy.polynomial import legendre
-from scipy import ndimage
 
 #: Fill is made of constant strips of this many pixels across and along, which neither noise nor a small object holds.
 _STRIP = (5, 49)
@@ -39,7 +39,7 @@ def fill_mask(planes: np.ndarray, value: float) -> np.ndarray:
     is_equal, mask = planes == value, np.zeros(planes.shape, bool)
     for strip in (_STRIP, _STRIP[::-1]) if is_equal.any() else ():
         size = (1,) * (planes.ndim - 2) + strip
-        mask |= ndimage.maximum_filter(ndimage.minimum_filter(is_equal, size), size)
+        mask |= scipy.ndimage.maximum_filter(scipy.ndimage.minimum_filter(is_equal, size), size)
     return mask
 
 

@@ -9,7 +9,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
-from scipy import ndimage
+import scipy
 
 from affseg.ops.background import fill_mask, fill_value, shading_of
 from affseg.ops.noise import is_mostly_noise, noise_of, spot_heights
@@ -115,7 +115,7 @@ def _without_specks(
             if not 0 < (share := np.mean(sign * (values - scale.level) > cut)) <= _MAX_SPECK_SHARE:
                 break
             masks = [_with_rim(sign * (part - scale.level) > cut) for part in parts]
-            specks = sum(ndimage.label(mask)[1] for mask in masks if mask.any())
+            specks = sum(scipy.ndimage.label(mask)[1] for mask in masks if mask.any())
             rest = [np.where(mask, np.nan, part) for mask, part in zip(masks, parts, strict=True)]
             if specks > _MAX_SPECKS or not len(kept := _sample(rest)):
                 break
@@ -155,7 +155,7 @@ def _distance(one: Contrast, other: Contrast) -> float:
 
 def _with_rim(mask: np.ndarray) -> np.ndarray:
     size = (1,) * (mask.ndim - 2) + (2 * _SPECK_RIM + 1,) * 2
-    return ndimage.maximum_filter(mask, size) if mask.any() else mask
+    return scipy.ndimage.maximum_filter(mask, size) if mask.any() else mask
 
 
 def _sample(parts: Parts) -> np.ndarray:

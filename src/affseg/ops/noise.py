@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from statistics import NormalDist
 
 import numpy as np
-from scipy import ndimage
+import scipy
 
 from affseg.ops.scaling import Parts, is_white_noise, numbers_in
 
@@ -120,7 +120,7 @@ def _median_peak(binned: Sequence[np.ndarray], threshold: float) -> float:
     peaks = [np.empty(0)]
     for bins in binned:
         if (is_spot := bins > threshold).any():
-            spots, count = ndimage.label(is_spot)
+            spots, count = scipy.ndimage.label(is_spot)
             peak = np.zeros(count + 1)
             np.maximum.at(peak, spots[is_spot], bins[is_spot])
             peaks.append(peak[spots[is_spot]])

@@ -58,7 +58,7 @@ def advice(scores: Scores, trend: Trend, step: int, *, is_complete: bool, on_pla
         return f"It finds nothing. {_likely_reason(scores)}"
     sentences = []
     if scores.objects < FEWEST_TO_COMPARE:
-        sentences.append("So few objects give only a rough idea.")
+        sentences.append("That is only a rough idea.")
     elif trend is Trend.RISING:
         sentences.append("Still improving.")
     elif trend is Trend.FALLING:
@@ -68,7 +68,7 @@ def advice(scores: Scores, trend: Trend, step: int, *, is_complete: bool, on_pla
     elif trend is Trend.LEVEL:
         sentences.append("It finds all held-back objects.")
     if not is_complete:
-        sentences.append("Extra objects in unpainted areas are not counted: look for them.")
+        sentences.append("Extra objects are not counted: look for them.")
     if on_planes:
         sentences.append("This scores single planes, not the volume.")
     return " ".join(sentences)
