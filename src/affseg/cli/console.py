@@ -11,7 +11,7 @@ from affseg.blockwise.events import Estimate, Written
 from affseg.geometry import format_shape
 from affseg.ops.metrics import Scores
 from affseg.progress import Event, Notice, Progress, format_duration
-from affseg.training.events import Finished, Started, Stepped, Validated
+from affseg.training.events import Finished, LabelsRead, Started, Stepped, Validated
 from affseg.workbench.wording import describe_network, describe_profile, describe_scores
 
 
@@ -47,6 +47,9 @@ class Console:
                 self._say(
                     f"{describe_network(settings, parameters)}; patches of {format_shape(settings.training.patch)}."
                 )
+            case LabelsRead(objects, held_back, _):
+                scoring = ", and those in a few areas are held back for scoring" if held_back else ""
+                self._say(f"Labelled objects: {objects}{scoring}.")
             case Validated(point, None, advice, _):
                 self._say(f"Step {point.step}: {advice}")
             case Validated(point, Scores() as scores, advice, _):

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from affseg.blockwise.ledger import Ledger
+from affseg.blockwise.ledger import Entry, Ledger
 from affseg.blockwise.plan import Block, Plan
 from affseg.inference.blocks import EDGES
 from affseg.inference.numbering import UNNUMBERED, looked_up, numbered
@@ -32,7 +32,7 @@ def whole_graph(blocks: Sequence[Block], earlier: np.ndarray, made: Ledger, seam
         if entry := made.read(block.number, "sizes", "peaks", "starts", "stops", *EDGES):
             corner = np.array(block.box.start, np.int32)
             sizes.append(entry["sizes"][1:])
-            peaks.append(entry["peaks"][1:])
+            peaks.append(_peaks_in(entry)[1:])
             samples.append(np.full(len(sizes[-1]), block.sample, np.int32))
             starts.append(entry["starts"][1:] + corner)
             stops.append(entry["stops"][1:] + corner)
@@ -47,6 +47,11 @@ def whole_graph(blocks: Sequence[Block], earlier: np.ndarray, made: Ledger, seam
     return FragmentGraph(np.concatenate(sizes), edges, places, np.concatenate(peaks))
 
 
+def _peaks_in(entry: Entry) -> np.ndarray:
+    """Blocks that format 1 left behind have none, and its models make no use of them."""
+    return entry["peaks"] if "peaks" in entry else np.ones(len(entry["sizes"]), np.float32)
+
+
 class FirstLook:
     """`objects` shows the blocks that have been added, each clustered by itself. Any thread may read it meanwhile."""
 
@@ -58,10 +63,10 @@ class FirstLook:
         )
 
     def add(self, block: Block, made: Ledger) -> None:
-        if not (entry := dict(made.read(block.number, "sizes", "peaks", *EDGES))):
+        if not (entry := made.read(block.number, "sizes", "peaks", *EDGES)):
             return
-        sizes, peaks = entry.pop("sizes"), entry.pop("peaks")
-        table = object_table(FragmentGraph(sizes, Edges(**entry), peaks=peaks), self._settings)[1:]
+        graph = FragmentGraph(entry["sizes"], Edges(*(entry[name] for name in EDGES)), peaks=_peaks_in(entry))
+        table = object_table(graph, self._settings)[1:]
         if len(self._table) <= self._count + len(table):
             self._table = np.pad(self._table, (0, self._count + len(table)))
             for level in (self.objects.array, *self.objects.coarser_levels):

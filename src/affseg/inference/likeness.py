@@ -80,10 +80,14 @@ def differences(info: ModelInfo, raw: NormalisedImage, samples: Sequence[int], s
                 "Invert it, or train on pictures like it."
             )
         elif factor := magnification([found[n] for n in lit], [trained[n] for n in lit], shrink):
+            looks = f"looks much {'coarser' if factor > 1 else 'finer'} than the training data"
+            if shrink != 1:
+                yield f"Resampled, {name} {looks}. Check the diameter or the voxel size that it was resampled by."
+                continue
             size = f", which was {info.diameter:.0f} in training" if info.diameter else ""
             yield (
-                f"{name} looks much {'coarser' if factor > 1 else 'finer'} than the training data, as at another "
-                f"magnification. If so, give the objects' diameter in pixels (--diameter){size}, or train on it too."
+                f"{name} {looks}, as at another magnification. "
+                f"If so, give the objects' diameter in pixels (--diameter){size}, or train on it too."
             )
 
 

@@ -22,7 +22,7 @@ from affseg.progress import UNWATCHED, Watcher
 from affseg.store.image import Image, Labels, cropped
 
 #: Raised whenever blocks would be made in another way, so that no job is resumed with a mixture.
-_METHOD = 3
+_METHOD = 1
 #: The voxels at which a block is first looked, and how far around it one value must reach for it to be blank.
 _GLANCE, _AROUND = (1, 16, 16), (8, 128, 128)
 
