@@ -179,4 +179,4 @@ def test_the_preview_resamples_for_another_voxel_size_and_says_so_once(open_robo
     for centre in (60, 120):
         robot.look_at((centre, centre), 80)
         robot.wait_for_outlines()
-    assert sum("resampled" in notice.text for notice in robot.heard(Notice)) == 1
+    assert sum("sees it resampled" in notice.text for notice in robot.heard(Notice)) == 1
