@@ -44,6 +44,7 @@ class Box:
 
     start: Shape
     stop: Shape
+    key_name = "Box"
 
     @classmethod
     def of_shape(cls, shape: Sequence[int]) -> Box:
@@ -139,6 +140,7 @@ class Frame:
     voxel_size: tuple[float, ...]
     offset: tuple[float, ...]
     unit: str | None = None
+    key_name = "Frame"
 
     @classmethod
     def plain(cls, ndim: int) -> Frame:

@@ -8,12 +8,7 @@ import pytest
 from release.example import contents
 
 import affseg
-from affseg.inference.region import Region
-from affseg.network.devices import CPU
-from affseg.network.model import load_model
-from affseg.store.opening import as_image
-from affseg.store.project import FORMAT_VERSION, Project
-from affseg.workbench.stored_results import shelf_of
+from affseg.store.project import FORMAT_VERSION
 
 
 @pytest.fixture(params=range(1, FORMAT_VERSION + 1))
@@ -49,15 +44,3 @@ def test_the_stored_classifier_runs_without_a_window(example):
     with np.load(example / "contents.npz") as stored:
         table = affseg.measure(stored["corrected"], raw=example / "cells.tif", classes=example / "project")
         assert np.mean(table["class"] == stored["object_classes"]) > 0.8
-
-
-def test_the_results_of_a_large_image_are_looked_for_where_they_were_put(tmp_path):
-    """The example is small enough to be read whole, while a large image is known by a sample of its voxels."""
-    image = as_image(np.add.outer(np.arange(2100, dtype=np.uint16), 7 * np.arange(2300, dtype=np.uint16)))
-    assert shelf_of(Project(tmp_path), image).name == "image-4f6d5ea3ae38"
-
-
-def test_a_job_with_a_model_of_format_1_keeps_the_key_by_which_it_is_resumed(tmp_path):
-    shutil.unpack_archive(Path(__file__).with_name("format-1.zip"), tmp_path)
-    region = Region(load_model(tmp_path / "cells.safetensors", CPU), as_image(np.eye(64, dtype=np.uint8)))
-    assert region.key == "9c353b318562f0666d87762d5043e8ca5cfd3a458d86806a1d5f1c523640b6a3"

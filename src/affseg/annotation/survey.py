@@ -16,6 +16,7 @@ from affseg.geometry import Box, Shape
 from affseg.ops.codes import BACKGROUND, UNPAINTED
 from affseg.progress import Watcher
 from affseg.settings.defaults import DataFacts
+from affseg.store.keys import key_text
 
 #: The side, in pixels, of the squares within a plane by which labels are located.
 SPOT = 16
@@ -108,7 +109,7 @@ class Survey:
     @property
     def checksum(self) -> int:
         """Changes when any label does."""
-        return crc32(repr(sorted((key, block.checksum) for key, block in self.blocks.items())).encode())
+        return crc32(key_text(sorted((key, block.checksum) for key, block in self.blocks.items())).encode())
 
     def object_sizes(self) -> np.ndarray:
         """The voxels of each object."""

@@ -43,6 +43,7 @@ class Layout:
 
     channels: tuple[Shape | Literal["foreground"], ...] = ()
     polarity: str | None = None
+    key_name = "Layout"
 
     @classmethod
     def given(cls, offsets: Any = None, polarity: str | None = None) -> Layout:
@@ -98,6 +99,7 @@ class Convention:
     inverted: bool
     #: The value that stands for 1.
     full_scale: float
+    key_name = "Convention"
 
     @property
     def ndim(self) -> int:

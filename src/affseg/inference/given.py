@@ -8,13 +8,14 @@ from affseg.annotation.placement import Placed
 from affseg.errors import InputError
 from affseg.geometry import Box
 from affseg.inference.conventions import Layout, settle
-from affseg.inference.identity import identity_of, key_of
+from affseg.inference.identity import identity_of
 from affseg.inference.normalise import measured_boxes
 from affseg.inference.stored import is_prediction
 from affseg.inference.translation import Translated, announce, watershed_for
 from affseg.progress import Watcher
 from affseg.settings.choices import Choices
 from affseg.store.image import Image, Labels
+from affseg.store.keys import key_of
 
 
 @dataclass(frozen=True)

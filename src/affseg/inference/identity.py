@@ -3,26 +3,21 @@
 import contextlib
 import hashlib
 import itertools
-import json
 import os
 from collections.abc import Iterator
 from functools import cached_property
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
 from affseg.errors import InputError
 from affseg.inference.normalise import measured_boxes
 from affseg.store.image import Image, Labels
+from affseg.store.keys import key_of
 from affseg.store.paths import is_hidden, is_present, is_url, split_existing
 
 #: Of an image with more files than this, only the first are looked at.
 _MOST_FILES = 100_000
-
-
-def key_of(*parts: Any) -> str:
-    return hashlib.sha256(json.dumps(parts, sort_keys=True, default=repr).encode()).hexdigest()
 
 
 def identity_of(image: Image | Labels) -> str:

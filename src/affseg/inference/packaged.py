@@ -15,7 +15,6 @@ import torch
 from affseg.errors import InputError, is_out_of_memory
 from affseg.geometry import Box, format_shape
 from affseg.inference.conventions import Layout, settle
-from affseg.inference.identity import key_of
 from affseg.inference.models import worker_device
 from affseg.inference.normalise import measured_boxes
 from affseg.inference.translation import Translated, announce, watershed_for
@@ -27,7 +26,9 @@ from affseg.network.exchange.runtimes import Runtime, load_runtime, reason_of
 from affseg.network.exchange.tiling import Side, Window
 from affseg.progress import Watcher
 from affseg.settings.choices import Choices, apply
+from affseg.settings.schema import Settings
 from affseg.store.image import Image, cropped
+from affseg.store.keys import key_of
 
 #: The size of an input, by the number of its spatial axes, where the package leaves a choice.
 _PREFERRED = {2: (640, 640), 3: (40, 224, 224)}
@@ -61,7 +62,7 @@ class PackagedModel:
 
     @property
     def identity(self) -> str:
-        return key_of(self.runtime.digest, self.description, self.convention, self.settings)
+        return key_of(self.runtime.digest, self.description, self.convention, _key_text(self.settings))
 
     @property
     def runtime(self) -> Runtime:
@@ -218,3 +219,12 @@ def _box_of(ranges: list[range]) -> Box:
 def _mirrored(voxels: range, length: int) -> np.ndarray:
     folded = np.arange(voxels.start, voxels.stop) % (2 * length)
     return np.minimum(folded, 2 * length - 1 - folded)
+
+
+def _key_text(settings: Settings) -> str:
+    """The settings as the keys of stored jobs spell them."""
+    sections = []
+    for name, values in settings.model_dump().items():
+        fields = ", ".join(f"{key}={value!r}" for key, value in values.items())
+        sections.append(f"{name}={name.removesuffix('s').title()}Settings({fields})")
+    return f"Settings({', '.join(sections)})"

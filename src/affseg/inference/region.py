@@ -11,7 +11,7 @@ from numpy.typing import DTypeLike
 from affseg.annotation.placement import Placed
 from affseg.blockwise.plan import Block, Plan
 from affseg.geometry import Box
-from affseg.inference.identity import Inventory, key_of
+from affseg.inference.identity import Inventory
 from affseg.inference.likeness import differences
 from affseg.inference.models import AnyModel, OwnModel, applicable
 from affseg.inference.normalise import varies
@@ -20,6 +20,7 @@ from affseg.inference.resample import Resampling, shrink_factor
 from affseg.inference.source import Prediction, as_bytes
 from affseg.progress import UNWATCHED, Watcher
 from affseg.store.image import Image, Labels, cropped
+from affseg.store.keys import key_of
 
 #: Raised whenever blocks would be made in another way, so that no job is resumed with a mixture.
 _METHOD = 1

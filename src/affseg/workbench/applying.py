@@ -17,7 +17,6 @@ from affseg.geometry import Box
 from affseg.inference import kept, whole
 from affseg.inference.conventions import UNSAID, Layout
 from affseg.inference.given import GivenAffinities
-from affseg.inference.identity import key_of
 from affseg.inference.models import AnyModel, OwnModel, local_runner
 from affseg.inference.region import Region
 from affseg.inference.result import Segmentation
@@ -29,6 +28,7 @@ from affseg.store import unfinished
 from affseg.store.atomic import put_in_place, remove
 from affseg.store.flushing import flush
 from affseg.store.image import Image, Labels
+from affseg.store.keys import key_of
 from affseg.store.paths import stem_of
 from affseg.store.project import Project, is_project
 from affseg.store.saving import is_tiff, save
@@ -90,6 +90,7 @@ class Predicting:
     """Making the network's outputs. Without a `dtype` they are uint8 in a file, and float32 in memory."""
 
     dtype: str | None = None
+    key_name = "Predicting"
 
     def __post_init__(self) -> None:
         if self.dtype not in (None, "uint8", "float32"):
@@ -117,6 +118,7 @@ class Segmenting:
     """Making objects. With `keep_affinities`, the network's outputs are written beside them, as 8 bits."""
 
     keep_affinities: bool = False
+    key_name = "Segmenting"
 
     def paths(self, out: Path) -> list[Path]:
         return [out, out.with_name(f"{stem_of(out.name)}_affinities.zarr")][: 1 + self.keep_affinities]

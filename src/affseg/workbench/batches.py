@@ -13,13 +13,13 @@ from affseg.blockwise.events import Written
 from affseg.blockwise.forecast import check_room, estimating
 from affseg.blockwise.runner import InTurn
 from affseg.errors import InputError, UserError, explain
-from affseg.inference.identity import key_of
 from affseg.inference.likeness import evenly
 from affseg.inference.models import AnyModel, applicable
 from affseg.inference.region import Region
 from affseg.progress import UNWATCHED, Cancelled, Watcher
 from affseg.store import unfinished
 from affseg.store.atomic import write_part
+from affseg.store.keys import key_of
 from affseg.store.locking import locked
 from affseg.store.saving import check_output
 from affseg.workbench.applying import Product, runner_for, write_to

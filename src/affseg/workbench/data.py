@@ -13,6 +13,7 @@ from affseg.errors import InputError
 from affseg.progress import Watcher
 from affseg.store import consent
 from affseg.store.image import Image, Labels, Source
+from affseg.store.keys import key_text
 from affseg.store.opening import as_image, as_labels
 from affseg.store.project import Manifest, PairRecord, Project, Reference
 from affseg.store.saving import blocks_of, save
@@ -125,7 +126,7 @@ def _located(project: Project, reference: Reference, role: str) -> tuple[object,
 
 
 def _digest(image: Image | Labels) -> str:
-    digest = hashlib.sha256(repr((image.describe(), image.frame, image.dtype)).encode())
+    digest = hashlib.sha256(key_text((image.describe(), image.frame, image.dtype)).encode())
     for sample, box in blocks_of(image):
         digest.update(image.read(box, sample).tobytes())
     return digest.hexdigest()[:12]

@@ -8,7 +8,7 @@ import torch
 
 from affseg.annotation.checks import check_labels
 from affseg.errors import InputError
-from affseg.inference.identity import identity_of, key_of
+from affseg.inference.identity import identity_of
 from affseg.inference.models import AnyModel, applicable, predictor_for
 from affseg.inference.result import Segmentation
 from affseg.inference.view import segment_box
@@ -22,6 +22,7 @@ from affseg.settings.defaults import StepTimes, choose_settings, continue_settin
 from affseg.settings.schema import Settings
 from affseg.store import recent
 from affseg.store.image import Image, Source
+from affseg.store.keys import key_of
 from affseg.store.project import Project
 from affseg.training.batches import Batches
 from affseg.training.device_choice import choose_device, device_faults

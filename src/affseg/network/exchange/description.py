@@ -32,6 +32,7 @@ class Tensor:
     channels: int
     steps: tuple[Step, ...]
     test_file: str | None
+    key_name = "Tensor"
 
     @property
     def space(self) -> str:
@@ -60,6 +61,7 @@ class Description:
     outputs: Mapping[int, Tensor]
     #: For the axes (z,) y, x.
     sides: tuple[Side, ...]
+    key_name = "Description"
 
     @property
     def output_channels(self) -> int:

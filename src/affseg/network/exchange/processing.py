@@ -31,6 +31,7 @@ class Step:
     #: The letters of the axes that its statistics are taken over.
     axes: str
     dtype: np.dtype
+    key_name = "Step"
 
     @property
     def measures(self) -> bool:

@@ -30,6 +30,7 @@ class Side:
     step: int
     halo: int = 0
     shrink: int = 0
+    key_name = "Side"
 
     def __post_init__(self) -> None:
         if self.least < 1 or min(self.step, self.halo) < 0 or (not self.step and self.least <= 2 * self.margin):
