@@ -20,12 +20,12 @@ from affseg.analysis.correcting.corrections import Corrections
 from affseg.analysis.correcting.journal import Edit, Filters
 from affseg.blockwise.plan import Plan
 from affseg.geometry import Box
-from affseg.inference import kept
+from affseg.inference import result_io
 from affseg.inference.result import Segmentation
 from affseg.ops.graph import Edges, FragmentGraph, Places
-from affseg.progress import UNWATCHED
+from affseg.progress import NO_MONITOR
 from affseg.settings.schema import DataSettings, Settings
-from affseg.store.image import Source, stored_like
+from affseg.store.image import ImageSpec, stored_like
 from affseg.store.opening import as_image
 
 FRAGMENT = (4, 16, 16)
@@ -88,7 +88,7 @@ def measure(corrections: Corrections) -> None:
 
 def simulate(folder: Path, shape: tuple[int, ...]) -> Segmentation:
     """Every block holds the same wavy bricks, under ids of its own."""
-    plan, image = Plan(shape), as_image(np.broadcast_to(np.uint8(0), shape), Source(axes="zyx"))
+    plan, image = Plan(shape), as_image(np.broadcast_to(np.uint8(0), shape), ImageSpec(axes="zyx"))
     per_block = np.floor_divide(plan.block, FRAGMENT)
     z, y, x = np.indices(plan.block, sparse=True)
     wavy = (z, y + 2 * np.sin(x / 7 + z), x + 2 * np.sin(y / 5 + z))
@@ -96,15 +96,15 @@ def simulate(folder: Path, shape: tuple[int, ...]) -> Segmentation:
         np.clip(along // n, 0, most - 1).astype(int) for along, n, most in zip(wavy, FRAGMENT, per_block, strict=True)
     ]
     local = np.ravel_multi_index(bricks, per_block).astype(np.uint32) + 1
-    fragments = kept.fragments_image(folder, image, plan.block)
+    fragments = result_io.fragments_image(folder, image, plan.block)
     for block in plan:
         fragments.write(0, block.box, local)
-    fragments.finish(UNWATCHED)
+    fragments.finish(NO_MONITOR)
 
     rng = np.random.default_rng(0)
     names = [*(f"affinity {offset}" for offset in OFFSETS), "foreground"]
-    outputs = kept.outputs_image(
-        folder / kept.OUTPUTS, image, plan.block, np.uint8, {"offsets": OFFSETS, "channel_names": names}
+    outputs = result_io.outputs_image(
+        folder / result_io.OUTPUTS, image, plan.block, np.uint8, {"offsets": OFFSETS, "channel_names": names}
     )
     same = np.stack([*(local == np.roll(local, 1, axis) for axis in range(3)), local > 0])
     outputs.write(0, plan[0].box, (130 + 100 * same + rng.integers(0, 25, same.shape)).astype(np.uint8))
@@ -126,8 +126,8 @@ def simulate(folder: Path, shape: tuple[int, ...]) -> Segmentation:
     table[ids] = objects_of(ids.shape)
     settings = Settings(data=DataSettings(objects_fill=True))
     made = Segmentation(image, image.box, None, stored_like(fragments.levels[0], image, ""), graph, settings, table)
-    kept.write_graph(made, folder, fragments, earlier, plan.block)
-    return kept.open_segmentation(folder, image)
+    result_io.write_graph(made, folder, fragments, earlier, plan.block)
+    return result_io.open_segmentation(folder, image)
 
 
 def objects_of(shape: tuple[int, ...]) -> np.ndarray:

@@ -27,20 +27,20 @@ from affseg.blockwise.plan import Plan
 from affseg.inference.models import predictor_for
 from affseg.network.devices import CPU, describe_device, fast_dtype, synchronize
 from affseg.network.model import Model, ModelInfo
-from affseg.progress import UNWATCHED, Event, Notice, Watcher
+from affseg.pipelines.project_data import Data
+from affseg.progress import NO_MONITOR, Event, Monitor, Notice
+from affseg.session.events import Previewed
+from affseg.session.jobs import Ended
+from affseg.session.preview import View
+from affseg.session.session import Session
 from affseg.settings.choices import apply
 from affseg.settings.defaults import choose_settings
 from affseg.settings.schema import Settings
 from affseg.training.device_choice import choose_device
 from affseg.training.device_trial import measure_step_times, train_and_predict
 from affseg.training.events import Paused, Stepped
-from affseg.training.material import Material, Surveys
 from affseg.training.trainer import Trainer
-from affseg.workbench.data import Data
-from affseg.workbench.events import Previewed
-from affseg.workbench.jobs import Ended
-from affseg.workbench.preview import View
-from affseg.workbench.workbench import Workbench
+from affseg.training.training_set import Surveys, TrainingSet
 
 #: What was checked, what was found, and whether that is good; None for a figure that has no bound.
 Row = tuple[str, str, bool | None]
@@ -48,7 +48,7 @@ Row = tuple[str, str, bool | None]
 SIMULATIONS = {2: simulation.epithelium, 3: simulation.nuclei}
 #: Four blocks, three of them small.
 LARGE = {2: (1100, 2100), 3: (40, 300, 200)}
-FEWEST_STEPS = 200
+MIN_STEPS = 200
 #: A card should take in this many times the patches a second of two cores.
 WANTED_GAIN = 30
 PATIENCE_SECONDS = 100
@@ -60,7 +60,7 @@ class Checks:
     def __init__(self, device: torch.device, ndim: int, folder: Path, seconds: float) -> None:
         self.device, self.ndim, self.folder, self.seconds = device, ndim, folder, seconds
         self.pair, self.unseen = (pair_of(SIMULATIONS[ndim](seed=seed)) for seed in (0, 1))
-        self.surveys = Surveys([self.pair], (), UNWATCHED)
+        self.surveys = Surveys([self.pair], (), NO_MONITOR)
         self.model: Model | None = None
 
     def step_times(self) -> Iterator[Row]:
@@ -71,28 +71,28 @@ class Checks:
 
     def training(self) -> Iterator[Row]:
         """As the window does it: in a thread, with the preview in another."""
-        with contextlib.closing(Workbench(self.folder / f"{self.ndim}D")) as bench:
-            bench.given, bench.device = Data([self.pair]), str(self.device)
+        with contextlib.closing(Session(self.folder / f"{self.ndim}D")) as session:
+            session.given, session.device = Data([self.pair]), str(self.device)
             # Or a fast card could level off, and end, in the middle of the check.
-            bench.choose({"validation.patience": 10**6})
-            window = Window(bench, View(self.pair.raw, 0, self.pair.raw.box))
-            bench.train()
-            window.wait_until(lambda: window.step >= FEWEST_STEPS / 2 and window.heard(Previewed))
-            bench.control.pause()
+            session.choose({"validation.patience": 10**6})
+            window = Window(session, View(self.pair.raw, 0, self.pair.raw.box))
+            session.train()
+            window.wait_until(lambda: window.step >= MIN_STEPS / 2 and window.heard(Previewed))
+            session.control.pause()
             window.wait_until(lambda: window.heard(Paused))
             paused_at, resume_at = window.step, time.monotonic() + 1
             window.wait_until(lambda: time.monotonic() > resume_at)
-            stood_still = bench.model.training.trainer.steps == paused_at
-            bench.control.resume()
-            window.wait_until(lambda: window.step > max(FEWEST_STEPS, paused_at) and window.seconds >= self.seconds)
+            stood_still = session.model.training.trainer.steps == paused_at
+            session.control.resume()
+            window.wait_until(lambda: window.step > max(MIN_STEPS, paused_at) and window.seconds >= self.seconds)
             yield "pause and resume", f"at step {paused_at}", stood_still
             shown = sorted({preview.step for preview in window.heard(Previewed)})
             yield "preview beside training", f"{len(shown)} sets of weights", len(shown) > 1
             window.view = None
             reserved = reserved_megabytes(self.device)
-            bench.control.stop()
-            window.wait_until(lambda: not bench.is_training)
-            self.model = bench.current_model()
+            session.control.stop()
+            window.wait_until(lambda: not session.is_training)
+            self.model = session.current_model()
         if self.device.type == "cuda":
             left = reserved_megabytes(self.device)
             yield "memory handed back", f"{reserved:.0f} MB, then {left:.0f} MB", left < reserved
@@ -119,9 +119,9 @@ class Checks:
 
     def out_of_memory(self) -> Iterator[Row]:
         notices: list[Event] = []
-        watcher, how = Watcher(notices.append), "real" if self.device.type == "cuda" else "simulated"
+        monitor, how = Monitor(notices.append), "real" if self.device.type == "cuda" else "simulated"
         settings = apply(self.model.settings, {"training.batch": 64 if self.device.type == "cuda" else 4})
-        with self._trainer(settings, self.device, watcher) as trainer:
+        with self._trainer(settings, self.device, monitor) as trainer:
             trainer.step()
             with short_of_memory(self.device, trainer.network, trainer.step):
                 loss = trainer.step()
@@ -131,7 +131,7 @@ class Checks:
         notices.clear()
         whole = self._predict(self.model)
         with short_of_memory(self.device, self.model.network, functools.partial(self._predict, self.model)):
-            difference = np.abs(self._predict(self.model, watcher) - whole).max()
+            difference = np.abs(self._predict(self.model, monitor) - whole).max()
         found = f"tiles halved {len(notices)} time(s), differs by up to {difference:.1e}"
         yield f"prediction out of memory ({how})", found, bool(notices) and difference < 0.05
 
@@ -152,19 +152,19 @@ class Checks:
         is_enough = gain >= WANTED_GAIN if self.device.type == "cuda" else None
         yield f"patches a second, against the {name}", f"{gain:.1f} times", is_enough
 
-    def _predict(self, model: Model, watcher: Watcher = UNWATCHED) -> np.ndarray:
-        return predictor_for(model, self.unseen.raw, watcher).predict(self.unseen.raw.box, 0).values
+    def _predict(self, model: Model, monitor: Monitor = NO_MONITOR) -> np.ndarray:
+        return predictor_for(model, self.unseen.raw, monitor).predict(self.unseen.raw.box, 0).values
 
-    def _trainer(self, settings: Settings, device: torch.device, watcher: Watcher = UNWATCHED) -> contextlib.closing:
-        sampler = Material(self.surveys, settings, None, (), UNWATCHED).sampler
-        return contextlib.closing(Trainer(ModelInfo.of(settings, self.pair.raw), sampler, device, watcher))
+    def _trainer(self, settings: Settings, device: torch.device, monitor: Monitor = NO_MONITOR) -> contextlib.closing:
+        sampler = TrainingSet(self.surveys, settings, None, (), NO_MONITOR).sampler
+        return contextlib.closing(Trainer(ModelInfo.of(settings, self.pair.raw), sampler, device, monitor))
 
 
 class Window:
     """Does for a workbench what the panel does: tells it the view, and hears its events."""
 
-    def __init__(self, bench: Workbench, view: View | None) -> None:
-        self._bench, self.view = bench, view
+    def __init__(self, session: Session, view: View | None) -> None:
+        self._session, self.view = session, view
         self._events: list[Event] = []
         self.step, self.seconds = 0, 0.0
 
@@ -177,8 +177,8 @@ class Window:
             if time.monotonic() > deadline:
                 raise TimeoutError(f"Nothing came of {PATIENCE_SECONDS} s of waiting, at step {self.step}.")
             time.sleep(0.03)
-            self._bench.look_at(self.view, preview=self._bench.has_model)
-            for kind, event in self._bench.poll():
+            self._session.look_at(self.view, preview=self._session.has_model)
+            for kind, event in self._session.poll():
                 self._events.append(event)
                 if isinstance(event, Ended) and event.error:
                     raise RuntimeError(f"The job '{kind}' failed. {event.error}")
@@ -270,7 +270,7 @@ def main() -> int:
     parser.add_argument("--ndim", type=int, nargs="+", choices=(2, 3), default=(2, 3), help="the images' axes")
     parser.add_argument("--seconds", type=float, default=20, help="of each training, at least")
     options, start = parser.parse_args(), time.perf_counter()
-    device = choose_device(options.device, Watcher(lambda notice: print(notice.text)))
+    device = choose_device(options.device, Monitor(lambda notice: print(notice.text)))
     print(f"{describe_machine()}; on {describe_device(device)}\n\n| Check | Found | |\n|---|---|---|")
     results = [passes(functools.partial(trial, device))]
     # The projects are kept out of the user's list of recent ones.

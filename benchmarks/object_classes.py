@@ -22,12 +22,12 @@ import affseg
 from affseg.analysis.correcting.corrected import Corrected
 from affseg.analysis.reviewing.proposals import middle_of
 from affseg.ops.metrics import Overlaps
+from affseg.session.object_classes import ObjectClasses
+from affseg.session.review import Review
+from affseg.session.session import Session
 from affseg.simulation.culture import KINDS, Culture, culture
-from affseg.store.image import Source
+from affseg.store.image import ImageSpec
 from affseg.store.opening import as_image
-from affseg.workbench.object_classes import ObjectClasses
-from affseg.workbench.review import Review
-from affseg.workbench.workbench import Workbench
 
 CLICKS, TRAINING_STEPS = 5, 300
 
@@ -40,10 +40,10 @@ def true_kinds(now: Corrected, specimen: Culture) -> np.ndarray:
     return np.append(-1, kinds[1:])
 
 
-def seconds_until(bench: Workbench, is_done: Callable[[], object]) -> float:
+def seconds_until(session: Session, is_done: Callable[[], object]) -> float:
     began = time.perf_counter()
     while not is_done():
-        for _, event in bench.poll():
+        for _, event in session.poll():
             if error := getattr(event, "error", None):
                 raise SystemExit(error)
         time.sleep(0.002)
@@ -51,7 +51,7 @@ def seconds_until(bench: Workbench, is_done: Callable[[], object]) -> float:
 
 
 def trial(
-    bench: Workbench, classes: ObjectClasses, now: Corrected, kinds: np.ndarray, seed: int
+    session: Session, classes: ObjectClasses, now: Corrected, kinds: np.ndarray, seed: int
 ) -> tuple[float, float]:
     """The share that is right after five clicks a class, and the slowest refresh after a click."""
     for name in classes.lessons.names:
@@ -61,10 +61,10 @@ def trial(
     rng, is_scored, seconds = np.random.default_rng(seed), kinds >= 0, []
     for number, name in enumerate(KINDS):
         for label in rng.choice(np.flatnonzero(kinds == number), CLICKS, replace=False).tolist():
-            seconds_until(bench, lambda: not classes.is_busy)
+            seconds_until(session, lambda: not classes.is_busy)
             box, began = now.place(label)[1], time.perf_counter()
             classes.click(0, middle_of(now.objects.read(box) == label, box), name)
-            seconds_until(bench, lambda: not classes.is_busy)
+            seconds_until(session, lambda: not classes.is_busy)
             seconds.append(time.perf_counter() - began)
             is_scored[label] = False
     return float(np.mean((classes.classified.numbers == kinds)[is_scored])), max(seconds)
@@ -79,12 +79,12 @@ def main() -> None:
     taught, specimen = culture((384, 384), seed=options.seed), culture((768, 768), seed=options.seed + 1)
     with tempfile.TemporaryDirectory() as scratch, mock.patch("affseg.store.recent.remember"):
         affseg.train(project := Path(scratch) / "project", taught.raw, taught.labels, steps=TRAINING_STEPS)
-        with contextlib.closing(Workbench(project)) as bench:
-            review = Review(bench)
-            classes = ObjectClasses(bench, review)
-            seconds_until(bench, lambda: bench.has_model)
-            bench.results.segment(as_image(specimen.raw, Source()))
-            seconds_until(bench, lambda: review.current)
+        with contextlib.closing(Session(project)) as session:
+            review = Review(session)
+            classes = ObjectClasses(session, review)
+            seconds_until(session, lambda: session.has_model)
+            session.results.segment(as_image(specimen.raw, ImageSpec()))
+            seconds_until(session, lambda: review.current)
             kinds = true_kinds(now := review.current, specimen)
             print(f"{describe_machine()}. {now.count} simulated objects, {options.trials} draws of the clicks.\n")
             print(f"| Network | Right, mean | Right, worst | Features | Slowest refresh |\n{'|---' * 5}|")
@@ -92,8 +92,8 @@ def main() -> None:
             for network in (None, *options.networks):
                 if network:
                     classes.use_network(network)
-                features = seconds_until(bench, lambda: not classes.is_busy)
-                right, slowest = np.transpose([trial(bench, classes, now, kinds, n) for n in range(options.trials)])
+                features = seconds_until(session, lambda: not classes.is_busy)
+                right, slowest = np.transpose([trial(session, classes, now, kinds, n) for n in range(options.trials)])
                 cells = f"{right.mean():.1%} | {right.min():.1%} | {features:.1f} s | {slowest.max():.2f} s"
                 print(f"| {network or 'our encoder'} | {cells} |", flush=True)
 

@@ -66,7 +66,7 @@ def write_absurd(folder: Path) -> dict[str, Path]:
     zarr.create_array(size, shape=(1, 1, 1), dtype="u1", zarr_format=2)
     (size / ".zarray").write_text(json.dumps(json.loads((size / ".zarray").read_text()) | {"shape": [10**18] * 3}))
     depth.joinpath(*"g" * 60).mkdir(parents=True)
-    for number in range(limits.MOST_ENTRIES + 1):
+    for number in range(limits.MAX_ENTRIES + 1):
         (count / str(number)).mkdir(parents=True)
     return {"an absurd size": size, "an absurd depth": depth, "an absurd count": count}
 

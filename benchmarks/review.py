@@ -24,18 +24,18 @@ from affseg.analysis.correcting import edits
 from affseg.analysis.correcting.corrected import Corrected
 from affseg.analysis.correcting.corrections import Corrections
 from affseg.analysis.reviewing.advice import places_to_label
-from affseg.analysis.reviewing.clues import gather_clues
+from affseg.analysis.reviewing.foreground_stats import measure_foreground
 from affseg.analysis.reviewing.queue import ReviewQueue
 from affseg.annotation.pair import Pair
 from affseg.inference.result import Segmentation
 from affseg.network.model import Model, load_model
 from affseg.ops.graph import Edges, FragmentGraph, Places
 from affseg.ops.metrics import Overlaps, Scores, score
-from affseg.progress import UNWATCHED
+from affseg.pipelines.segment import segment_into
+from affseg.progress import NO_MONITOR
 from affseg.settings.schema import Settings
-from affseg.store.image import Image, Labels, Source, StoredArray
+from affseg.store.image import Image, ImageSpec, Labels, StoredArray
 from affseg.training.device_choice import choose_device
-from affseg.workbench.applying import segment_into
 
 FIRST, ANSWERS, RANDOM_PAIRS = 20, 50, 400
 #: Nuclei are labelled in groups of neighbours, with the background around them.
@@ -64,7 +64,7 @@ class Judge:
 
 
 def segmented(model: Model, raw: Path, scratch: Path) -> Corrections:
-    return Corrections(segment_into(model, affseg.open_image(raw), scratch / "results", UNWATCHED, keep_outputs=True))
+    return Corrections(segment_into(model, affseg.open_image(raw), scratch / "results", NO_MONITOR, keep_outputs=True))
 
 
 def is_kept(corrections: Corrections, edit: edits.Edit, judge: Judge) -> bool:
@@ -96,7 +96,7 @@ def review(store: Path, split: str, models: Path | None, scratch: Path) -> str:
     corrections = segmented(model, store / split / "raw", scratch)
     judge, start = Judge(affseg.open_labels(store / split / "labels")), corrections.current
     chance = share_of_random_merges(corrections, judge)
-    queue, answers = ReviewQueue(start, gather_clues(start.segmentation)), []
+    queue, answers = ReviewQueue(start, measure_foreground(start.segmentation)), []
     while len(answers) < ANSWERS and (proposal := queue.best()):
         answers.append((proposal.fix, is_kept(corrections, queue.accepting(proposal), judge)))
         if not answers[-1][1]:
@@ -143,8 +143,8 @@ class Labeller:
 
     def advised_places(self, model: Model, raw: Path, scratch: Path) -> Iterator[tuple[int, tuple[float, ...]]]:
         now = segmented(model, raw, scratch).current
-        labels = Labels(StoredArray(self.labels, "labels", "syx"), Source())
-        queue, pair = ReviewQueue(now, gather_clues(now.segmentation)), Pair(now.segmentation.image, labels)
+        labels = Labels(StoredArray(self.labels, "labels", "syx"), ImageSpec())
+        queue, pair = ReviewQueue(now, measure_foreground(now.segmentation)), Pair(now.segmentation.image, labels)
         return ((sample, box.centre) for sample, box in places_to_label(queue, pair))
 
 
@@ -174,7 +174,7 @@ def scale(objects: int) -> None:
     places = Places(np.zeros(len(table), np.int32), starts, starts + 8)
     graph = FragmentGraph(np.full(len(table), 512), Edges(pairs, affinity, np.full(len(pairs), 64.0)), places)
     voxels = StoredArray(np.broadcast_to(np.uint64(0), (8 * side,) * 3), "made up", "zyx")
-    image = Image(voxels, Source())
+    image = Image(voxels, ImageSpec())
     corrections = Corrections(Segmentation(image, image.box, None, voxels, graph, Settings(), table))
     began = time.perf_counter()
     queue, seconds = ReviewQueue(corrections.current), []

@@ -30,13 +30,13 @@ from robot import Robot, scratch_user
 
 from affseg import simulation
 from affseg.gui.launch import open_window
+from affseg.session.events import Previewed
 from affseg.training.events import LabelsRead, SnapshotTaken, Stepped, Validated
-from affseg.workbench.events import Previewed
 
 MOVE_SECONDS = 5
 MOVES_PER_EDIT = 4
 WARM_UP_SHARE = 0.2
-MOST_GROWTH = 0.1
+MAX_GROWTH = 0.1
 COUNTED = {Previewed: "previews", SnapshotTaken: "snapshots", Validated: "scores", LabelsRead: "readings of labels"}
 
 
@@ -81,18 +81,18 @@ def moves(robot: Robot) -> Iterator[None]:
 def soak(robot: Robot, minutes: float, counts: Counter[str]) -> Iterator[Reading]:
     """One reading after each move. `counts` gains what the panel hears of."""
     robot.start_annotating()
-    robot.desk.data.paint_layers.ids.mode = "polygon"
+    robot.ui.data.paint_layers.ids.mode = "polygon"
     robot.train_until(lambda: robot.heard(Stepped))
-    bench, start, step = robot.desk.bench, time.monotonic(), 0
+    session, start, step = robot.ui.session, time.monotonic(), 0
     for _ in moves(robot):
         robot.wait(MOVE_SECONDS)
-        if not bench.is_training:
+        if not session.is_training:
             raise RuntimeError(f"Training has ended. The panel says: {robot.panel.message.text()!r}")
         step = max([step, *(event.point.step for event in robot.heard(Stepped))])
         counts.update({name: len(robot.heard(kind)) for kind, name in COUNTED.items()})
         robot.forget_heard()
         passed, memory = (time.monotonic() - start) / 60, psutil.Process().memory_info().rss
-        yield Reading(passed, step, memory, threading.active_count(), sizes_of_parts(bench.project.folder))
+        yield Reading(passed, step, memory, threading.active_count(), sizes_of_parts(session.project.folder))
         if passed >= minutes:
             return
 
@@ -119,7 +119,7 @@ def main() -> None:
     low, high = (extreme(reading.memory for reading in warm) for extreme in (min, max))
     print(f"\n{last.step} steps, with {', '.join(f'{count} {name}' for name, count in counts.items())}.")
     print(f"After warm-up, memory lay between {low / 1e6:.0f} and {high / 1e6:.0f} MB, {high / low - 1:.1%} apart.")
-    sys.exit(high > (1 + MOST_GROWTH) * low)
+    sys.exit(high > (1 + MAX_GROWTH) * low)
 
 
 if __name__ == "__main__":

@@ -31,18 +31,18 @@ from affseg.inference.models import predictor_for
 from affseg.inference.segment import fragments_of, graph_of, object_table
 from affseg.network.devices import memory_format
 from affseg.network.model import Model
-from affseg.progress import UNWATCHED
+from affseg.pipelines.project_data import Data
+from affseg.pipelines.train import TrainingJob, TrainingRequest
+from affseg.progress import NO_MONITOR
 from affseg.settings import layout
 from affseg.settings.choices import apply
 from affseg.store.project import Project
 from affseg.training.batches import Batches
+from affseg.training.control import TrainingControl
 from affseg.training.device_choice import choose_device
 from affseg.training.events import Budget, Stepped
-from affseg.training.material import Material, Surveys
 from affseg.training.trainer import Trainer
-from affseg.workbench.control import TrainingControl
-from affseg.workbench.data import Data
-from affseg.workbench.training_job import TrainingJob, TrainingRequest
+from affseg.training.training_set import Surveys, TrainingSet
 
 #: What was measured, our figure, the figure that it is compared with, and their unit.
 Row = tuple[str, float, float, str]
@@ -80,12 +80,12 @@ def train(pair: Pair, folder: Path, device: torch.device) -> tuple[Model, float]
     return model, last.step / last.seconds
 
 
-def material_of(pair: Pair, model: Model) -> Material:
-    return Material(Surveys([pair], (), UNWATCHED), model.settings, None, (), UNWATCHED)
+def training_set_of(pair: Pair, model: Model) -> TrainingSet:
+    return TrainingSet(Surveys([pair], (), NO_MONITOR), model.settings, None, (), NO_MONITOR)
 
 
 def steps_on_a_fixed_batch(pair: Pair, model: Model) -> float:
-    trainer = Trainer(model.info, material_of(pair, model).sampler, model.device, UNWATCHED)
+    trainer = Trainer(model.info, training_set_of(pair, model).sampler, model.device, NO_MONITOR)
     batch = trainer.objectives[0].get(0)
     trainer.objectives[0].get = lambda number: batch
     return rate(trainer.step, model.device, 10)
@@ -94,7 +94,7 @@ def steps_on_a_fixed_batch(pair: Pair, model: Model) -> float:
 def batch_rates(pair: Pair, model: Model, out: Path) -> tuple[float, float]:
     """Ours and gunpowder's, for the same patches, offsets and descriptors, with every augmentation on."""
     settings = apply(model.settings, {"augment.slipped_planes": True, "augment.missing_planes": True})
-    batches, numbers = Batches(material_of(pair, model).sampler, settings, model.device), iter(range(10**9))
+    batches, numbers = Batches(training_set_of(pair, model).sampler, settings, model.device), iter(range(10**9))
     job = {
         "patch": settings.training.patch,
         "batch": settings.training.batch,
@@ -131,7 +131,7 @@ def zarr_to_zarr(command: Callable, pair: Pair, model: Model, folder: Path) -> f
 
 def watersheds(pair: Pair, model: Model) -> Iterator[Row]:
     """Ours against one `mwatershed.agglom` call, which is given its best bias and an untimed clean-up."""
-    prediction, truth = predictor_for(model, pair.raw, UNWATCHED).predict(pair.raw.box, 0), pair.labels.read()
+    prediction, truth = predictor_for(model, pair.raw, NO_MONITOR).predict(pair.raw.box, 0), pair.labels.read()
     start = time.perf_counter()
     fragments = fragments_of(prediction, model.settings)
     objects = object_table(graph_of(fragments, prediction), model.settings)[fragments]

@@ -26,12 +26,12 @@ from robot import Robot, scratch_user
 from affseg.analysis.correcting import edits
 from affseg.geometry import Box
 from affseg.gui.launch import open_window
-from affseg.inference.kept import save_segmentation
 from affseg.inference.result import Segmentation
+from affseg.inference.result_io import save_segmentation
 from affseg.ops.graph import Edges, FragmentGraph, Places
+from affseg.session.events import Segmented
 from affseg.settings.schema import Settings
 from affseg.store.image import Image, stored_like
-from affseg.workbench.events import Segmented
 
 SIDE, REPEATS = 10, 5
 
@@ -73,13 +73,13 @@ def report(robot: Robot, name: str, action: Callable[[int], object], done: Calla
 
 
 def run(robot: Robot, count: int, folder: Path) -> None:
-    ids, desk, bench = squares(count), robot.desk, robot.desk.bench
+    ids, ui, session = squares(count), robot.ui, robot.ui.session
     robot.viewer.add_image((ids % 200 + 50 * (ids > 0)).astype(np.uint8), name="raw")
-    desk.data.settle()
-    robot.wait_until(lambda: desk.context.anchor and not bench.jobs.is_running("engine"))
-    result = save_segmentation(result_of(ids, desk.context.anchor.image), folder / "image" / "segmentation")
-    bench.jobs.start("segment", lambda watcher: watcher.report(Segmented(result, result.folder)))
-    review, measurer = desk.review.review, desk.measure.measurer
+    ui.data.settle()
+    robot.wait_until(lambda: ui.context.reference and not session.jobs.is_running("engine"))
+    result = save_segmentation(result_of(ids, ui.context.reference.image), folder / "image" / "segmentation")
+    session.jobs.start("segment", lambda monitor: monitor.report(Segmented(result, result.folder)))
+    review, measurer = ui.review.review, ui.measure.measurer
     robot.wait_until(lambda: review.current)
     robot.look_at((len(ids) / 2,) * 2, 300)
     robot.wait(2)
@@ -88,8 +88,8 @@ def run(robot: Robot, count: int, folder: Path) -> None:
     def is_current() -> bool:
         return measurer.is_current and not review.is_busy
 
-    report(robot, "Measure", lambda _: robot.click(desk.measure.measure), is_current, 1)
-    dock, left = desk.measure.dock, Qt.MouseButton.LeftButton
+    report(robot, "Measure", lambda _: robot.click(ui.measure.measure), is_current, 1)
+    dock, left = ui.measure.dock, Qt.MouseButton.LeftButton
     table, header, bar = dock.table, dock.table.horizontalHeader(), dock.table.verticalScrollBar()
     area, stroke = QPoint(header.sectionViewportPosition(1) + 20, 5), np.ones((8, 8), bool)
     actions = {

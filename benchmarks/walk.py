@@ -15,8 +15,8 @@ from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 
+from random_user import SAMPLES, RandomUser
 from robot import Robot, scratch_user
-from wanderer import SAMPLES, Wanderer
 
 from affseg.gui.launch import open_window
 
@@ -33,20 +33,20 @@ def main() -> int:
     def tell(action: str) -> None:
         faulthandler.dump_traceback_later(HANG_SECONDS, exit=True)
         print(action, flush=True)
-        for kind in list(wanderer.faults):
+        for kind in list(user.faults):
             if kind not in told:
                 told.add(kind)
-                print(f"FAULT: {kind}\n{wanderer.faults[kind]}", flush=True)
+                print(f"FAULT: {kind}\n{user.faults[kind]}", flush=True)
 
     faulthandler.enable()
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name).resolve()
         with scratch_user(folder / "user"), Robot(*open_window(device="cpu"), size=(900, 700)) as robot:
-            wanderer = Wanderer(robot, folder, arguments.sample, arguments.seed)
-            wanderer.walk(arguments.actions, tell)
-    tell(", ".join(f"{name}: {count}" for name, count in wanderer.counts.most_common()))
-    print(f"{len(wanderer.faults)} distinct faults in {arguments.actions} actions")
-    return int(bool(wanderer.faults))
+            user = RandomUser(robot, folder, arguments.sample, arguments.seed)
+            user.walk(arguments.actions, tell)
+    tell(", ".join(f"{name}: {count}" for name, count in user.counts.most_common()))
+    print(f"{len(user.faults)} distinct faults in {arguments.actions} actions")
+    return int(bool(user.faults))
 
 
 if __name__ == "__main__":

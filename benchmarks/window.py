@@ -23,8 +23,8 @@ import affseg
 from affseg import simulation
 from affseg.gui.launch import open_window
 from affseg.gui.viewer.live_view import OUTLINES
+from affseg.session.events import EngineReady
 from affseg.training.events import Stepped
-from affseg.workbench.events import EngineReady
 
 TRAINING_SECONDS = 15
 HUGE = (1000, 4096, 4096)
@@ -61,15 +61,15 @@ def next_step(robot: Robot) -> tuple[int, float]:
 def loading_seconds(robot: Robot) -> float:
     """How long torch goes on loading in the background. A Train that is pressed meanwhile waits for it."""
     opened = time.perf_counter()
-    robot.wait_until(lambda: robot.heard(EngineReady) and not robot.desk.bench.jobs.is_running("engine"))
+    robot.wait_until(lambda: robot.heard(EngineReady) and not robot.ui.session.jobs.is_running("engine"))
     return time.perf_counter() - opened
 
 
 def first_outlines(robot: Robot) -> float:
     """Seconds from pressing Train until the outlines layer has objects in it."""
-    robot.wait_until(lambda: "objects" in robot.desk.annotate.counts.text())
+    robot.wait_until(lambda: "objects" in robot.ui.annotate.counts.text())
     pressed = time.perf_counter()
-    robot.click(robot.desk.train.train)
+    robot.click(robot.ui.train.train)
     robot.wait_until(lambda: robot.viewer.layers[OUTLINES].data.any())
     return time.perf_counter() - pressed
 
@@ -79,7 +79,7 @@ def timer_gaps(robot: Robot) -> tuple[np.ndarray, float]:
     ticks, timer, preview = (
         [],
         QTimer(interval=10, timerType=Qt.TimerType.PreciseTimer),
-        robot.desk.bench.preview.allowance,
+        robot.ui.session.preview.allowance,
     )
     timer.timeout.connect(lambda: ticks.append(time.perf_counter()))
     taken = preview.seconds_taken
@@ -91,11 +91,11 @@ def timer_gaps(robot: Robot) -> tuple[np.ndarray, float]:
 
 def pan_delays(robot: Robot) -> list[float]:
     """Seconds from each pan until a 512 x 512 view is outlined. The image is the sample, tiled to make room to pan."""
-    desk, sample = robot.desk, robot.desk.data.raw.value
+    ui, sample = robot.ui, robot.ui.data.raw.value
     robot.viewer.add_image(
         np.tile(simulation.epithelium().raw, (3, 3)), name="tiled", scale=sample.scale, units=sample.units
     )
-    robot.pick(desk.data.raw, "tiled")
+    robot.pick(ui.data.raw, "tiled")
     delays = []
     for centre in [(700, 700), (400, 900), (1000, 500), (600, 1100), (1100, 1100), (400, 400)]:
         robot.wait(2)
@@ -127,7 +127,7 @@ def stroke_times(folder: Path) -> tuple[float, float]:
     with Robot(*open_window(raw=affseg.open_image(folder / "huge.zarr"))) as robot:
         robot.start_annotating()
         loading_seconds(robot)
-        ours = stroke_seconds(robot, robot.desk.data.paint_layers.ids)
+        ours = stroke_seconds(robot, robot.ui.data.paint_layers.ids)
         return ours, stroke_seconds(robot, robot.viewer.add_labels(np.zeros((3, *HUGE[1:]), np.uint32)))
 
 
@@ -139,7 +139,7 @@ def main() -> None:
             before = next_step(robot)
             gaps, share = timer_gaps(robot)
             pace = np.divide(*np.subtract(next_step(robot), before))
-            pair, model = robot.desk.bench.data.training[0], robot.desk.bench.current_model()
+            pair, model = robot.ui.session.data.training[0], robot.ui.session.current_model()
             pans = pan_delays(robot)
         # Only now, since importing it loads torch, whose loading is timed above.
         from speed import steps_on_a_fixed_batch

@@ -10,8 +10,8 @@ from PIL import Image
 from scipy import ndimage
 
 import affseg
+from affseg.pipelines.messages import describe_scores
 from affseg.simulation import SAMPLES
-from affseg.workbench.wording import describe_scores
 
 
 def main() -> None:
@@ -32,8 +32,8 @@ def train_in_window(sample: str) -> None:
 
     _viewer, panel = open_window(sample=sample)
     # The panel reads new layers after a moment's delay, and Train is disabled until it has.
-    panel.desk.data.settle()
-    panel.desk.train.train.click()
+    panel.ui.data.settle()
+    panel.ui.train.train.click()
     run_window()
 
 

@@ -66,7 +66,7 @@ def cells_in_view(truth: np.ndarray) -> list[int]:
 
 def worst_cell(robot: Robot, truth: np.ndarray, candidates: list[int]) -> int:
     """The one that the live outlines match least well."""
-    shown = robot.desk.bench.previewed
+    shown = robot.ui.session.previewed
     objects, true = shown.objects.read(), truth[shown.box.slices]
 
     def overlap(label: int) -> float:
@@ -77,7 +77,7 @@ def worst_cell(robot: Robot, truth: np.ndarray, candidates: list[int]) -> int:
 
 
 def paint_and_learn(robot: Robot) -> Film:
-    desk, film, truth = robot.desk, Film(robot), simulation.epithelium().labels
+    ui, film, truth = robot.ui, Film(robot), simulation.epithelium().labels
     robot.viewer.layers.remove("epithelium labels")
     robot.start_annotating()
     robot.look_at(CENTRE, HEIGHT)
@@ -89,12 +89,12 @@ def paint_and_learn(robot: Robot) -> Film:
     for _ in range(8):
         paint_cell(robot, truth, unpainted.pop())
         film.shoot(0.35)
-    robot.click(desk.annotate.question.no)
+    robot.click(ui.annotate.question.no)
 
     film.caption = "2. Press Train: the rest are outlined as it learns"
-    robot.click(desk.train.train)
+    robot.click(ui.train.train)
     film.shoot(1)
-    robot.wait_until(lambda: desk.bench.previewed)
+    robot.wait_until(lambda: ui.session.previewed)
     for _ in range(4):
         film.shoot(0.8)
         robot.wait(2)
@@ -107,7 +107,7 @@ def paint_and_learn(robot: Robot) -> Film:
         robot.wait(2.5)
 
     film.caption = "4. Accept the outlines that are right"
-    robot.click(desk.annotate.accept)
+    robot.click(ui.annotate.accept)
     robot.drag((270, 130), (330, 200), (390, 290))
     film.shoot(2)
 
@@ -115,7 +115,7 @@ def paint_and_learn(robot: Robot) -> Film:
     robot.stop_training()
     robot.viewer.fit_to_view()
     robot.wait_for_outlines()
-    robot.segment(desk.segment.whole)
+    robot.segment(ui.segment.whole)
     robot.wait(1)  # for the earlier steps to fold up
     film.shoot(3)
     return film
@@ -123,7 +123,7 @@ def paint_and_learn(robot: Robot) -> Film:
 
 def train_from_labels(robot: Robot) -> Image.Image:
     robot.train_until(lambda: robot.heard(Validated))
-    robot.desk.context.outputs.set_visible("snapshot", False)
+    robot.ui.context.outputs.set_visible("snapshot", False)
     robot.wait(12)
     return Image.fromarray(robot.screenshot())
 

@@ -16,9 +16,9 @@ from qtpy.QtWidgets import QApplication, QLineEdit, QScrollArea, QWidget
 from skimage import measure
 
 from affseg.gui.controls.widgets import Choice
-from affseg.gui.desk import Desk
 from affseg.gui.launch import add_panel
 from affseg.gui.panel import Panel
+from affseg.gui.project_panel import ProjectPanel
 
 #: A position (y, x) in the raw image's pixels, on the plane in view.
 Pixel = Sequence[float]
@@ -70,8 +70,8 @@ class Robot:
             QApplication.sendPostedEvents(None, QEvent.Type.DeferredDelete)
 
     @property
-    def desk(self) -> Desk:
-        return self.panel.desk
+    def ui(self) -> ProjectPanel:
+        return self.panel.ui
 
     def close_panel(self) -> None:
         self.viewer.window.remove_dock_widget(self.panel)
@@ -94,7 +94,7 @@ class Robot:
 
     def click(self, button: QWidget) -> None:
         """Click as soon as the button can be clicked, and first on the title of its step if that is folded up."""
-        for step in self.desk.steps.sections:
+        for step in self.ui.steps.sections:
             if step.whole_step.body.isAncestorOf(button) and not step.is_unfolded:
                 self.click(step.whole_step.heading)
         # In a fold that has just opened, a button has no height yet.
@@ -150,21 +150,21 @@ class Robot:
         self.polygon(*measure.approximate_polygon(contour, 0.9)[:-1])
 
     def start_annotating(self) -> None:
-        self.click(self.desk.annotate.start)
-        self.wait_until(lambda: self.desk.data.paint_layers)
+        self.click(self.ui.annotate.start)
+        self.wait_until(lambda: self.ui.data.paint_layers)
 
     def train_until(self, condition: Callable[[], object]) -> None:
-        self.click(self.desk.train.train)
+        self.click(self.ui.train.train)
         self.wait_until(condition)
 
     def stop_training(self) -> None:
-        self.click(self.desk.train.stop)
-        self.wait_until(lambda: not self.desk.bench.is_training)
+        self.click(self.ui.train.stop)
+        self.wait_until(lambda: not self.ui.session.is_training)
 
     def segment(self, button: QWidget) -> np.ndarray:
         """Click one of the buttons that segment, and return the objects."""
         self.click(button)
-        self.wait_until(lambda: not self.desk.bench.jobs.is_running("segment"))
+        self.wait_until(lambda: not self.ui.session.jobs.is_running("segment"))
         return np.asarray(self.viewer.layers["objects"].data)
 
     def heard(self, kind: type) -> list[Any]:
@@ -177,21 +177,21 @@ class Robot:
 
     def see_all(self) -> None:
         """Fit the image into the window, and wait for it to be outlined."""
-        self.wait_until(lambda: self.desk.bench.previewed)
+        self.wait_until(lambda: self.ui.session.previewed)
         self.viewer.fit_to_view()
         self.wait_for_outlines()
 
     def wait_for_outlines(self) -> None:
         """Wait until the live outlines are those of what is in view now."""
-        self.desk.data.settle()
-        view, bench = self.desk.context.anchor.view(self.viewer), self.desk.bench
-        self.wait_until(lambda: bench.previewed.image is view.image and bench.previewed.box == view.box)
+        self.ui.data.settle()
+        view, session = self.ui.context.reference.view(self.viewer), self.ui.session
+        self.wait_until(lambda: session.previewed.image is view.image and session.previewed.box == view.box)
 
     def look_at(self, pixel: Pixel, height: float) -> None:
         """Centre the view on a pixel, with `height` pixels from its top to its bottom."""
         camera = self.viewer.scene.camera
         camera.center = tuple(self._world(pixel))
-        camera.zoom = self.viewer.canvas.size[0] / height / self.desk.data.raw.value.scale[-1]
+        camera.zoom = self.viewer.canvas.size[0] / height / self.ui.data.raw.value.scale[-1]
 
     def on_canvas(self, pixel: Pixel) -> QPointF:
         camera = self.viewer.scene.camera
@@ -205,15 +205,15 @@ class Robot:
         return pixels.reshape(image.height(), image.width(), 4)[..., :3]
 
     def _listen(self) -> None:
-        self.desk.context.happened.connect(lambda _, event: self._events.append(event))
+        self.ui.context.happened.connect(lambda _, event: self._events.append(event))
 
     def _world(self, pixel: Pixel) -> np.ndarray:
-        self.desk.data.settle()
-        anchor = self.desk.context.anchor
-        if anchor is None:
+        self.ui.data.settle()
+        reference = self.ui.context.reference
+        if reference is None:
             raise LookupError("There is no raw image to point at.")
-        world = anchor.layer.data_to_world(anchor.to_data((0, *pixel)[-len(anchor.image.shape) :], 0))
-        return np.array([world[anchor.axes.index(axis)] for axis in "yx"])
+        world = reference.layer.data_to_world(reference.to_data((0, *pixel)[-len(reference.image.shape) :], 0))
+        return np.array([world[reference.axes.index(axis)] for axis in "yx"])
 
     def _mouse(self, kind: QEvent.Type, point: QPointF, changed: Any, held: Any) -> None:
         on_screen = QPointF(self.canvas.mapToGlobal(point.toPoint()))

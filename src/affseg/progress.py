@@ -25,7 +25,7 @@ class Notice(Event):
     text: str
 
 
-Report = Callable[[Event], None]
+EventCallback = Callable[[Event], None]
 
 
 def ignore(event: Event) -> None:
@@ -50,10 +50,10 @@ class CancelToken:
 
 
 @dataclass(frozen=True)
-class Watcher:
+class Monitor:
     """Whoever waits for a piece of work: hears its events, and may cancel it."""
 
-    report: Report = ignore
+    report: EventCallback = ignore
     token: CancelToken | None = None
 
     def check(self) -> None:
@@ -67,11 +67,11 @@ class Watcher:
     def notice(self, text: str) -> None:
         self.report(Notice(text))
 
-    def quiet(self) -> "Watcher":
+    def quiet(self) -> "Monitor":
         """For a part of the work that can be cancelled, but whose progress is of no interest."""
-        return Watcher(token=self.token)
+        return Monitor(token=self.token)
 
-    def without_repeats(self) -> "Watcher":
+    def without_repeats(self) -> "Monitor":
         """One that passes on each notice once."""
         told: set[Notice] = set()
 
@@ -82,10 +82,10 @@ class Watcher:
                 told.add(event)
             self.report(event)
 
-        return Watcher(report, self.token)
+        return Monitor(report, self.token)
 
 
-UNWATCHED = Watcher()
+NO_MONITOR = Monitor()
 
 
 def format_duration(seconds: float) -> str:

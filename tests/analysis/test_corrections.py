@@ -7,7 +7,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from drawn import ball, drawn_result, read_all, same_objects
+from fake_results import ball, fake_result, read_all, same_objects
 from faults import disk
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -18,7 +18,7 @@ from affseg.analysis.correcting import edits, holes, seeded
 from affseg.analysis.correcting.corrections import Corrections
 from affseg.analysis.correcting.journal import Filters
 from affseg.geometry import Box
-from affseg.inference.kept import save_segmentation
+from affseg.inference.result_io import save_segmentation
 
 
 def mosaic(rng, shape, samples=False):
@@ -30,7 +30,7 @@ def mosaic(rng, shape, samples=False):
         cells = seeds[tuple(ndimage.distance_transform_edt(seeds == 0, return_indices=True)[1])]
         pictures.append(np.where(cells > 12, 0, cells + 12 * len(pictures)))
     table = np.concatenate([[0], *(rng.integers(1, 8, 12) + 7 * n for n in range(len(pictures)))])
-    return drawn_result(np.stack(pictures) if samples else pictures[0], table, samples=samples)
+    return fake_result(np.stack(pictures) if samples else pictures[0], table, samples=samples)
 
 
 def random_edit(rng, now):
@@ -104,7 +104,7 @@ def test_any_sequence_of_edits_does_what_numpy_does_and_is_undone_exactly(tmp_pa
 
 
 def stripes(table):
-    return drawn_result(np.repeat(np.arange(len(table)), 4)[None].repeat(9, 0), table)
+    return fake_result(np.repeat(np.arange(len(table)), 4)[None].repeat(9, 0), table)
 
 
 def test_merging_deleting_filtering_and_undoing_read_no_voxel(tmp_path):
@@ -124,7 +124,7 @@ def test_merging_deleting_filtering_and_undoing_read_no_voxel(tmp_path):
 def test_filters_hide_by_size_and_border_and_size_spares_what_was_confirmed():
     shape = (40, 60)
     spots = {1: ((0, 9), 5), 2: ((20, 9), 2), 3: ((20, 22), 2), 4: ((20, 45), 9), 5: ((31, 22), 5)}
-    corrections = Corrections(drawn_result(sum(name * ball(shape, *spot) for name, spot in spots.items())))
+    corrections = Corrections(fake_result(sum(name * ball(shape, *spot) for name, spot in spots.items())))
     corrections.apply(edits.confirm(corrections.current, [3]))
     corrections.apply(edits.filtering(Filters(smallest=20, largest=100, at_border=True)))
     assert np.unique(read_all(corrections.current)).tolist() == [0, 3, 5]
@@ -174,9 +174,9 @@ def test_corrections_are_carried_into_another_segmentation_voxel_for_voxel(tmp_p
 
 
 def test_a_larger_outline_of_a_confirmed_object_leaves_no_ring():
-    old = Corrections(drawn_result(small := ball((30, 30), (15, 15), 8)))
+    old = Corrections(fake_result(small := ball((30, 30), (15, 15), 8)))
     old.apply(edits.confirm(old.current, [1]))
-    new = Corrections(drawn_result(ball((30, 30), (15, 15), 9.5)))
+    new = Corrections(fake_result(ball((30, 30), (15, 15), 9.5)))
     new.take_over(old.current)
     np.testing.assert_array_equal(read_all(new.current), small)
 
@@ -195,7 +195,7 @@ def test_edits_outlive_a_process_that_ends_without_any_cleaning_up(tmp_path):
     script = """
 import os, pathlib, sys, numpy
 from affseg.analysis.correcting import corrections, edits
-from affseg.inference.kept import open_segmentation
+from affseg.inference.result_io import open_segmentation
 from affseg.store.opening import as_image
 folder = pathlib.Path(sys.argv[1])
 made = corrections.Corrections(open_segmentation(folder, as_image(numpy.zeros((9, 16)))), folder / "c")

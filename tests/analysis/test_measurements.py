@@ -12,7 +12,7 @@ import affseg
 from affseg.analysis.measuring.measurements import Measurements
 from affseg.blockwise import plan
 from affseg.geometry import Box
-from affseg.progress import UNWATCHED
+from affseg.progress import NO_MONITOR
 from affseg.store.image import StoredArray
 from affseg.store.opening import as_image, as_labels
 
@@ -28,7 +28,7 @@ def image_of(values, **stated):
 
 
 def measure_labels(labels, images=None):
-    return Measurements(labels, images or {}).completed(UNWATCHED).table()
+    return Measurements(labels, images or {}).completed(NO_MONITOR).table()
 
 
 def small_blocks(patch):
@@ -123,7 +123,7 @@ def test_blockwise_equals_whole_and_neighbours_equal_a_naive_count(ids):
 @given(scribbles, st.lists(st.integers(0, 3), min_size=4, max_size=4))
 def test_the_sums_of_fragments_give_the_table_of_their_objects(fragments, objects):
     table, images = np.array([0, *objects]), {"": image_of(np.arange(fragments.size).reshape(fragments.shape))}
-    sums = Measurements(labels_of(fragments), images).completed(UNWATCHED)
+    sums = Measurements(labels_of(fragments), images).completed(NO_MONITOR)
     pd.testing.assert_frame_equal(sums.table(table), measure_labels(labels_of(table[fragments]), images), atol=1e-6)
 
 
@@ -132,9 +132,9 @@ def test_after_a_change_only_the_blocks_around_it_are_read(monkeypatch):
     before = np.random.default_rng(0).integers(0, 5, (30, 40))
     after, box = before.copy(), Box((6, 8), (9, 12))
     after[box.slices] = 9
-    sums, changed, read = Measurements(labels_of(before), {}).completed(UNWATCHED), labels_of(after), []
+    sums, changed, read = Measurements(labels_of(before), {}).completed(NO_MONITOR), labels_of(after), []
     monkeypatch.setattr(changed, "read", lambda part, sample: read.append(part) or after[part.slices])
-    table = sums.changed_to(changed, [(0, box)]).completed(UNWATCHED).table()
+    table = sums.changed_to(changed, [(0, box)]).completed(NO_MONITOR).table()
     pd.testing.assert_frame_equal(table, measure_labels(labels_of(after)))
     assert len(read) <= 9
 

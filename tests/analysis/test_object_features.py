@@ -8,10 +8,10 @@ from affseg.analysis.classes.features import describe_objects
 from affseg.analysis.classes.last_layer import Population, fit_last_layer
 from affseg.network import unet
 from affseg.network.model import Model, ModelInfo
-from affseg.progress import UNWATCHED
+from affseg.progress import NO_MONITOR
 from affseg.settings.choices import apply
 from affseg.settings.schema import Settings
-from affseg.store.image import Source
+from affseg.store.image import ImageSpec
 from affseg.store.opening import as_image, as_labels
 
 from helpers import cells, nuclei
@@ -33,11 +33,11 @@ def test_features_made_in_tiles_are_the_means_of_the_whole_maps(specimen, choice
     settings = apply(Settings(), choices | {"network.width": 4})
     info = ModelInfo(settings=settings, channels=1, voxel_size=(1,) * specimen.raw.ndim)
     extractor = EncoderMeans(Model(info, unet.initialised(settings, 1).state_dict(), torch.device("cpu")))
-    source = Source(axes="zyx"[-specimen.raw.ndim :])
+    source = ImageSpec(axes="zyx"[-specimen.raw.ndim :])
     raw = extractor.prepare(as_image(specimen.raw, source))
     monkeypatch.setattr("affseg.inference.predict._TILE", {2: (20, 20), 3: (8, 20, 20)})
     monkeypatch.setattr("affseg.analysis.classes.features.block_grid", lambda ndim: (5, 50, 50)[-ndim:])
-    features = describe_objects(extractor, raw, as_labels(specimen.labels, source), UNWATCHED)
+    features = describe_objects(extractor, raw, as_labels(specimen.labels, source), NO_MONITOR)
 
     whole, by_plane, maps = torch.from_numpy(raw.read(raw.image.box, 0)[0]), settings.data.by_plane, []
     for level in extractor.model.network.encode(whole.transpose(0, 1) if by_plane else whole[None]):

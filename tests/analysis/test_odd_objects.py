@@ -12,7 +12,7 @@ import re
 import numpy as np
 import pytest
 import torch
-from drawn import ball, drawn_result, read_all
+from fake_results import ball, fake_result, read_all
 from scipy import ndimage
 
 from affseg import InputError
@@ -21,16 +21,16 @@ from affseg.analysis.classes.features import describe_objects
 from affseg.analysis.classes.last_layer import fit_last_layer
 from affseg.analysis.correcting import edits, holes, seeded
 from affseg.analysis.correcting.corrections import Corrections
-from affseg.analysis.measuring.judging import compare_objects
+from affseg.analysis.measuring.object_matches import compare_objects
 from affseg.analysis.measuring.tables import tabulate
 from affseg.analysis.report.facts import Facts
 from affseg.analysis.report.page import write_report
 from affseg.analysis.reviewing.advice import places_to_label
-from affseg.analysis.reviewing.clues import gather_clues
+from affseg.analysis.reviewing.foreground_stats import measure_foreground
 from affseg.analysis.reviewing.queue import ReviewQueue
 from affseg.network import unet
 from affseg.network.model import Model, ModelInfo
-from affseg.progress import UNWATCHED
+from affseg.progress import NO_MONITOR
 from affseg.settings.choices import apply
 from affseg.settings.schema import Settings
 from affseg.store.image import StoredArray
@@ -81,14 +81,14 @@ def features_of(ids, raw):
     info = ModelInfo(settings=settings, channels=len(raw), voxel_size=(1,) * ids.ndim)
     extractor = EncoderMeans(Model(info, unet.initialised(settings, len(raw)).state_dict(), torch.device("cpu")))
     labels, image = opened(ids, raw)
-    return describe_objects(extractor, extractor.prepare(image), labels, UNWATCHED)
+    return describe_objects(extractor, extractor.prepare(image), labels, NO_MONITOR)
 
 
 @each(OBJECTS)
 def test_every_gesture_is_made_or_refused_and_the_table_and_the_report_follow(ids, tmp_path):
-    result = drawn_result(ids, raw=picture(ids)[0], strength=0.7)
+    result = fake_result(ids, raw=picture(ids)[0], strength=0.7)
     corrections, first, last = Corrections(result, tmp_path / "c"), (0,) * ids.ndim, tuple(n - 1 for n in ids.shape)
-    queue, table = ReviewQueue(corrections.current, gather_clues(result)), None
+    queue, table = ReviewQueue(corrections.current, measure_foreground(result)), None
     gestures = [
         lambda now: queue.accepting(best) if (best := queue.best()) else edits.teaching(False),
         lambda now: seeded.split(now, 0, [first, (*first[:-1], 1)]),
@@ -101,7 +101,7 @@ def test_every_gesture_is_made_or_refused_and_the_table_and_the_report_follow(id
     ]
     for gesture in gestures:
         now = corrections.current
-        queue, table = queue.following(now), tabulate(now, {"raw": result.image}, UNWATCHED, table)
+        queue, table = queue.following(now), tabulate(now, {"raw": result.image}, NO_MONITOR, table)
         names, sizes = np.unique(labels := read_all(now), return_counts=True)
         np.testing.assert_array_equal(table.rows[["id", "voxels"]].T, [names[names > 0], sizes[names > 0]])
         assert table.rows["confidence"].between(0, 1).all()
@@ -119,11 +119,11 @@ def test_every_gesture_is_made_or_refused_and_the_table_and_the_report_follow(id
 def test_forty_channels_are_measured_and_reported_under_the_largest_ids(ids, tmp_path):
     raw, names = picture(ids, 40), np.unique(ids[ids > 0])
     labels, image = opened(large(ids), raw)
-    table = tabulate(labels, {"": image}, UNWATCHED)
+    table = tabulate(labels, {"": image}, NO_MONITOR)
     np.testing.assert_array_equal(table.rows["id"], np.unique(large(ids)[ids > 0]))
     np.testing.assert_allclose(table.rows["mean_intensity_39"], ndimage.mean(raw[39], ids, names))
     assert table.find(0, 2**64 - 4) == len(names) - 1
-    page = report_of(table, tmp_path, compare_objects(labels, opened(ids, raw)[0], UNWATCHED))
+    page = report_of(table, tmp_path, compare_objects(labels, opened(ids, raw)[0], NO_MONITOR))
     assert f"{len(names):,} correct" in page
     assert "max intensity, 39" in page
 
@@ -131,7 +131,7 @@ def test_forty_channels_are_measured_and_reported_under_the_largest_ids(ids, tmp
 @pytest.mark.parametrize("value", [0, 1e30, np.nan, np.inf])
 def test_a_constant_image_is_reported(value, tmp_path):
     labels, image = opened(ids := squares(4, 3), np.full((1, *ids.shape), value, np.float32))
-    assert "Objects: 4." in report_of(tabulate(labels, {"": image}, UNWATCHED), tmp_path)
+    assert "Objects: 4." in report_of(tabulate(labels, {"": image}, NO_MONITOR), tmp_path)
 
 
 def large(ids):

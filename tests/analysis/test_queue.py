@@ -2,20 +2,20 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from drawn import ball, drawn_result, read_all, same_objects
+from fake_results import ball, fake_result, read_all, same_objects
 
 from affseg.analysis.correcting import edits
 from affseg.analysis.correcting.corrections import Corrections
 from affseg.analysis.correcting.journal import Filters
 from affseg.analysis.reviewing.advice import places_to_label
-from affseg.analysis.reviewing.clues import gather_clues
+from affseg.analysis.reviewing.foreground_stats import measure_foreground
 from affseg.analysis.reviewing.queue import ReviewQueue
 from affseg.annotation.pair import Pair
 from affseg.geometry import Box
 from affseg.ops.graph import Edges
 from affseg.settings.choices import apply
 from affseg.settings.schema import Settings, TypicalObject
-from affseg.store.image import Source
+from affseg.store.image import ImageSpec
 from affseg.store.opening import as_labels
 
 
@@ -32,7 +32,7 @@ def with_affinities(result, affinity_of):
 
 def strip(table, affinities):
     """A row of fragments, with these affinities between each and the next."""
-    result = drawn_result(tiles(1, len(table)), [0, *table], fill=True)
+    result = fake_result(tiles(1, len(table)), [0, *table], fill=True)
     return Corrections(with_affinities(result, lambda first, _: affinities[first - 1]))
 
 
@@ -89,9 +89,9 @@ def test_confirmed_objects_are_left_alone_and_have_full_confidence():
 def test_following_any_edits_equals_ranking_afresh(seed, fill):
     rng, fragments = np.random.default_rng(seed), tiles(6, 6)
     table = np.append(0, np.kron(np.arange(1, 7).reshape(3, 2), np.ones((2, 3), int)))
-    result = drawn_result(fragments, table, strength=rng.uniform(0.6, 0.9, 37)[fragments], fill=fill)
+    result = fake_result(fragments, table, strength=rng.uniform(0.6, 0.9, 37)[fragments], fill=fill)
     corrections = Corrections(with_affinities(result, lambda *_: rng.random()))
-    clues = gather_clues(corrections.current.segmentation)
+    clues = measure_foreground(corrections.current.segmentation)
     queue = ReviewQueue(corrections.current, clues)
     for _ in range(40):
         now, proposal, action = corrections.current, queue.best(), rng.integers(9)
@@ -117,8 +117,8 @@ def test_a_faint_object_is_doubted_and_a_faint_spot_is_offered(monkeypatch):
     monkeypatch.setattr("affseg.blockwise.plan.BLOCK", {2: (32, 32)})
     sure, faint, spot = (ball((64, 64), centre, 6) for centre in ((10, 10), (50, 12), (32, 33)))
     seen = sure + 2 * faint + 3 * spot
-    result = drawn_result(sure + 2 * faint, seen=seen, strength=np.array([0, 0.99, 0.6, 0.45])[seen])
-    corrections, clues = Corrections(result), gather_clues(result)
+    result = fake_result(sure + 2 * faint, seen=seen, strength=np.array([0, 0.99, 0.6, 0.45])[seen])
+    corrections, clues = Corrections(result), measure_foreground(result)
     assert np.allclose(clues.foreground[1:], [0.99, 0.6], atol=0.005)
     queue = ReviewQueue(corrections.current, clues)
     deletion, addition = queue.proposals()
@@ -133,7 +133,7 @@ def test_a_faint_object_is_doubted_and_a_faint_spot_is_offered(monkeypatch):
 def test_sections_that_a_2d_network_left_apart_are_offered_by_their_overlap():
     fragments = np.zeros((2, 8, 40), int)
     fragments[0, :, :8], fragments[1, :, 5:13], fragments[0, :, 20:28], fragments[1, :, 27:35] = 1, 2, 3, 4
-    result = drawn_result(fragments, fill=True)
+    result = fake_result(fragments, fill=True)
     links = Edges(np.array([[1, 2], [3, 4]]), np.full(2, np.nan), np.array([24.0, 8.0]))
     first, second = ReviewQueue(
         Corrections(replace(result, graph=replace(result.graph, edges=links))).current
@@ -145,28 +145,28 @@ def test_sections_that_a_2d_network_left_apart_are_offered_by_their_overlap():
 
 def test_advice_gives_each_picture_a_turn_and_passes_over_what_is_labelled():
     doubtful = {(1, 2): 0.48, (11, 12): 0.4, (17, 18): 0.2}
-    result = drawn_result(tiles(2, 12).reshape(2, 8, 96), fill=True, samples=True)
+    result = fake_result(tiles(2, 12).reshape(2, 8, 96), fill=True, samples=True)
     queue = ReviewQueue(Corrections(with_affinities(result, lambda *pair: doubtful.get(pair, 0))).current)
     places = [(0, Box((0, 0), (8, 32))), (1, Box((0, 24), (8, 56))), (0, Box((0, 64), (8, 96)))]
     assert list(places_to_label(queue, None)) == places
     labels = np.zeros((2, 8, 96), np.uint8)
     labels[0, 4, 10] = 1
-    assert list(places_to_label(queue, Pair(result.image, as_labels(labels, Source(axes="syx"))))) == places[1:]
+    assert list(places_to_label(queue, Pair(result.image, as_labels(labels, ImageSpec(axes="syx"))))) == places[1:]
 
 
 @pytest.mark.parametrize("fragments", [np.zeros((8, 8)), np.ones((8, 8))])
 def test_nothing_is_proposed_for_an_empty_or_a_full_picture(fragments):
-    corrections = Corrections(result := drawn_result(fragments))
+    corrections = Corrections(result := fake_result(fragments))
     corrections.apply(edits.answering(None, "split 99999999999999999999999 x"))
     corrections.apply(edits.answering(None, "merge 1 99999999999999999999999"))
-    assert ReviewQueue(corrections.current, gather_clues(result)).best() is None
+    assert ReviewQueue(corrections.current, measure_foreground(result)).best() is None
 
 
 def test_objects_as_sure_as_the_labelled_ones_are_not_doubted_however_faint_all_are():
     sure, doubtful = (ball((64, 64), centre, 6) for centre in ((10, 10), (50, 12)))
-    result = drawn_result(sure + 2 * doubtful, strength=0.7)
+    result = fake_result(sure + 2 * doubtful, strength=0.7)
     settings = apply(Settings(typical=TypicalObject(size=113, area=113)), {"segment.certainty": 0.3})
     judged = replace(result, settings=settings, graph=replace(result.graph, peaks=np.array([0, 0.9, 0.35])))
-    by_foreground, by_evidence = (ReviewQueue(Corrections(r).current, gather_clues(r)) for r in (result, judged))
+    by_foreground, by_evidence = (ReviewQueue(Corrections(r).current, measure_foreground(r)) for r in (result, judged))
     assert {proposal.objects for proposal in by_foreground.proposals()} == {(1,), (2,)}
     assert [proposal.objects for proposal in by_evidence.proposals()] == [(2,)]

@@ -7,19 +7,19 @@ from html.parser import HTMLParser
 
 import numpy as np
 import pytest
-from drawn import drawn_result
+from fake_results import fake_result
 from PIL import Image
 
 from affseg.analysis.correcting import edits
 from affseg.analysis.correcting.corrections import Corrections
-from affseg.analysis.measuring.judging import compare_objects
+from affseg.analysis.measuring.object_matches import compare_objects
 from affseg.analysis.measuring.tables import tabulate
 from affseg.analysis.report.facts import Facts, Training
 from affseg.analysis.report.methods import PAPERS, papers_in, write_methods
 from affseg.analysis.report.page import write_report
 from affseg.annotation.pair import Pair
 from affseg.network.model import ModelInfo
-from affseg.progress import UNWATCHED
+from affseg.progress import NO_MONITOR
 from affseg.settings.choices import apply
 from affseg.settings.schema import Settings
 from affseg.store.curves import CurvePoint
@@ -49,16 +49,16 @@ class Page(HTMLParser):
 
 def facts_of(choices=None, corrections=None, **more):
     settings = apply(Settings(), choices or {})
-    corrections = corrections or Corrections(replace(drawn_result(SQUARES), settings=settings))
+    corrections = corrections or Corrections(replace(fake_result(SQUARES), settings=settings))
     model = ModelInfo(settings=settings, channels=1, voxel_size=(1, 1), step=1234)
-    return Facts("project", tabulate(corrections.current, {}, UNWATCHED), model, **more)
+    return Facts("project", tabulate(corrections.current, {}, NO_MONITOR), model, **more)
 
 
 def test_names_are_shown_as_text_and_nothing_is_loaded_from_elsewhere(tmp_path):
     specimen = nuclei()
     labels, raw = as_labels(StoredArray(specimen.labels, NAME, "zyx")), as_image(StoredArray(specimen.raw, NAME, "zyx"))
-    table = tabulate(labels, {NAME: raw}, UNWATCHED)
-    page = Page(Facts(NAME, table, judgement=compare_objects(labels, labels, UNWATCHED)), tmp_path)
+    table = tabulate(labels, {NAME: raw}, NO_MONITOR)
+    page = Page(Facts(NAME, table, judgement=compare_objects(labels, labels, NO_MONITOR)), tmp_path)
     assert not {"b", "script", "link"} & {tag for tag, _ in page.tags}
     assert f"mean intensity, {NAME}" in page.text
     assert f"The truth is {NAME}" in page.text
@@ -70,7 +70,7 @@ def test_names_are_shown_as_text_and_nothing_is_loaded_from_elsewhere(tmp_path):
 def test_the_example_outlines_lie_on_the_objects(tmp_path):
     ids = np.zeros((9, 9), np.uint8)
     ids[2:6, 3:8] = 4
-    page = Page(Facts("t", tabulate(as_labels(ids), {"raw": as_image(ids * 50)}, UNWATCHED)), tmp_path)
+    page = Page(Facts("t", tabulate(as_labels(ids), {"raw": as_image(ids * 50)}, NO_MONITOR)), tmp_path)
     plain, outlined = (np.asarray(Image.open(io.BytesIO(base64.b64decode(s.split(",")[1])))) for s in page.sources)
     rim = ids > 0
     rim[3:5, 4:7] = False
@@ -93,7 +93,7 @@ def test_the_methods_tell_of_the_settings_that_were_used_and_cite_only_what_they
 
 
 def test_the_methods_count_the_corrections_that_still_stand():
-    corrections = Corrections(drawn_result(SQUARES))
+    corrections = Corrections(fake_result(SQUARES))
     assert "review" not in write_methods(facts_of(corrections=corrections))
     corrections.apply(edits.merge(corrections.current, [1, 2]))
     corrections.apply(edits.delete(corrections.current, [4, 5]))
@@ -117,7 +117,7 @@ def test_the_scores_are_those_of_the_step_that_made_the_objects(tmp_path, scored
 
 
 def test_labels_without_objects_still_get_a_report(tmp_path):
-    table = tabulate(as_labels(np.zeros((5, 5), np.uint8)), {}, UNWATCHED)
+    table = tabulate(as_labels(np.zeros((5, 5), np.uint8)), {}, NO_MONITOR)
     assert "0 objects were measured in pixels" in Page(Facts("t", table), tmp_path).text
 
 

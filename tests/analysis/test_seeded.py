@@ -1,6 +1,6 @@
 import numpy as np
 import pytest
-from drawn import ball, drawn_result, read_all, same_objects
+from fake_results import ball, fake_result, read_all, same_objects
 from scipy import ndimage
 
 from affseg import InputError
@@ -19,7 +19,7 @@ def test_a_split_follows_the_affinities_and_not_the_middle(planes):
     y, x = np.indices((*planes, 40, 90))[-2:]
     truth = np.digitize(x + 5 * np.sin(y / 5), [22, 70]) + 1
     points = [(*(2,) * len(planes), 20, along) for along in (5, 62, 85)]
-    labels = after(drawn_result(np.ones_like(truth), seen=truth), seeded.split, 0, points)
+    labels = after(fake_result(np.ones_like(truth), seen=truth), seeded.split, 0, points)
     names = np.array([0, *(labels[point] for point in points)])
     assert (labels == names[truth]).mean() > 0.97
     assert names[2] == 1
@@ -27,7 +27,7 @@ def test_a_split_follows_the_affinities_and_not_the_middle(planes):
 
 def test_without_a_boundary_a_split_cuts_the_neck_wherever_the_clicks_are():
     large, small = ball((50, 80), (25, 24), 20), ball((50, 80), (25, 54), 12)
-    labels = after(drawn_result(large | small), seeded.split, 0, [(10, 14), (25, 62)])
+    labels = after(fake_result(large | small), seeded.split, 0, [(10, 14), (25, 62)])
     assert (labels[large] == 1).mean() > 0.97
     assert (labels[small] == 2).mean() > 0.93
     np.testing.assert_array_equal(labels > 0, large | small)
@@ -36,7 +36,7 @@ def test_without_a_boundary_a_split_cuts_the_neck_wherever_the_clicks_are():
 def test_a_long_object_is_split_at_its_weakest_contact_without_a_patch():
     fragments = np.repeat(np.arange(1, 9), 6)[None].repeat(8, 0)
     truth = 1 + (fragments > 6)
-    now = Corrections(drawn_result(fragments, [0] + [1] * 8, seen=truth, fill=True)).current
+    now = Corrections(fake_result(fragments, [0] + [1] * 8, seen=truth, fill=True)).current
     assert not seeded.split(now, 0, [(4, 2), (4, 46)]).patches
     np.testing.assert_array_equal(after(now.segmentation, seeded.split, 0, [(4, 2), (4, 46)]), truth)
 
@@ -46,7 +46,7 @@ def test_a_large_object_is_flooded_only_near_seeds_that_share_a_fragment(monkeyp
     monkeypatch.setattr(seeded, "_REACH", {2: (12, 12)})
     fragments = np.repeat(np.arange(1, 8), 20)[None].repeat(8, 0)
     truth = 1 + (np.indices(fragments.shape)[1] >= 72)
-    labels = after(drawn_result(fragments, [0] + [1] * 7, seen=truth), seeded.split, 0, [(4, 65), (4, 77)])
+    labels = after(fake_result(fragments, [0] + [1] * 7, seen=truth), seeded.split, 0, [(4, 65), (4, 77)])
     assert same_objects(np.delete(labels, [71, 72], 1), np.delete(truth, [71, 72], 1))
 
 
@@ -55,7 +55,7 @@ def test_a_large_object_is_flooded_only_near_seeds_that_share_a_fragment(monkeyp
 )
 def test_seeds_must_be_several_and_in_one_object(points):
     with pytest.raises(InputError, match="in one object"):
-        after(drawn_result(np.repeat([1, 2, 0], 5)[None].repeat(5, 0)), seeded.split, 0, points)
+        after(fake_result(np.repeat([1, 2, 0], 5)[None].repeat(5, 0)), seeded.split, 0, points)
 
 
 @pytest.mark.parametrize("shape", [(40, 70), (20, 30, 70)])
@@ -66,13 +66,13 @@ def test_one_click_outlines_a_missed_object_and_spares_its_neighbour(shape, evid
     noise = np.random.default_rng(0).normal(100, 4, shape)
     raw = noise + {"faint prediction": 0, "bright": 40, "dark": -40}[evidence] * (found | missed)
     seen = found | missed if evidence == "faint prediction" else found
-    labels = after(drawn_result(found, seen=seen, strength=0.3, raw=raw), seeded.add, 0, (*middle, 37))
+    labels = after(fake_result(found, seen=seen, strength=0.3, raw=raw), seeded.add, 0, (*middle, 37))
     np.testing.assert_array_equal(labels == 1, found)
     assert ((labels == 2) & missed).sum() / ((labels == 2) | missed).sum() > 0.85
 
 
 def test_a_click_on_nothing_or_on_an_object_adds_nothing():
-    result = drawn_result(ball((40, 40), (10, 10), 5))
+    result = fake_result(ball((40, 40), (10, 10), 5))
     with pytest.raises(InputError, match="No outline"):
         after(result, seeded.add, 0, (30, 30))
     with pytest.raises(InputError, match="no colour"):
@@ -86,15 +86,15 @@ def test_holes_are_filled_across_blocks_but_not_gaps_between_objects(shape, monk
     shell, shared = (ball(shape, centre, 10) & ~ball(shape, centre, 4) for centre in (left, right))
     labels = shell + shared * (2 + (np.indices(shape)[-1] > 36))
     expected = np.where(ndimage.binary_fill_holes(shell), 1, labels)
-    np.testing.assert_array_equal(after(drawn_result(labels), holes.fill_holes), expected)
-    np.testing.assert_array_equal(after(drawn_result(labels), holes.fill_holes, 1), expected)
+    np.testing.assert_array_equal(after(fake_result(labels), holes.fill_holes), expected)
+    np.testing.assert_array_equal(after(fake_result(labels), holes.fill_holes, 1), expected)
     with pytest.raises(InputError, match="no holes"):
-        after(drawn_result(labels), holes.fill_holes, 2)
+        after(fake_result(labels), holes.fill_holes, 2)
 
 
 def test_a_stroke_is_round_lies_in_its_plane_and_stops_at_the_border():
     shape = (3, 20, 20)
-    result = drawn_result(ball(shape, (0, 17, 17), 0))
+    result = fake_result(ball(shape, (0, 17, 17), 0))
     labels = after(result, edits.stroke, None, np.array([[1, 1, 5], [1, 1, 6]]), (0, 3, 3), 0)
     np.testing.assert_array_equal(labels[1] == 2, ball(shape[1:], (1, 5), 3) | ball(shape[1:], (1, 6), 3))
     assert not (labels[::2] == 2).any()

@@ -1,11 +1,11 @@
 import numpy as np
 import pytest
-from training.rig import discs, image_of
+from training.builders import discs, image_of
 
 from affseg.annotation.accepting import accepted_ids
 from affseg.annotation.painting import create_painting
 from affseg.geometry import Box
-from affseg.progress import UNWATCHED
+from affseg.progress import NO_MONITOR
 
 RAW, OBJECTS = discs((96, 96))
 WHOLE = Box.of_shape(RAW.shape)
@@ -13,7 +13,7 @@ WHOLE = Box.of_shape(RAW.shape)
 
 @pytest.fixture
 def painting(tmp_path):
-    return create_painting(tmp_path / "painted.zarr", image_of(RAW), None, UNWATCHED)
+    return create_painting(tmp_path / "painted.zarr", image_of(RAW), None, NO_MONITOR)
 
 
 def accepted(painting, chosen, shown=WHOLE):
@@ -49,7 +49,7 @@ def test_what_is_painted_is_never_overwritten(painting):
 
 
 def test_an_object_keeps_the_id_that_it_has_on_the_next_plane(tmp_path):
-    painting = create_painting(tmp_path / "painted.zarr", image_of(np.stack([RAW] * 3)), None, UNWATCHED)
+    painting = create_painting(tmp_path / "painted.zarr", image_of(np.stack([RAW] * 3)), None, NO_MONITOR)
     painting.ids[0] = 40 * (OBJECTS == 5)
     plane = Box((1, 0, 0), (2, 96, 96))
     ids = accepted_ids(painting, OBJECTS[None].astype(np.uint64), plane, 0, plane)[0]

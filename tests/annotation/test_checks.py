@@ -1,19 +1,19 @@
 import numpy as np
 import pytest
-from training.rig import dense, discs, pair_of
+from training.builders import dense, discs, pair_of
 
 from affseg.annotation.checks import check_labels
 from affseg.annotation.survey import Survey
-from affseg.progress import UNWATCHED
+from affseg.progress import NO_MONITOR
 from affseg.settings.defaults import choose_settings
 
 from helpers import cells, nuclei
 
 
 def findings(pair, choices=None):
-    survey = Survey([pair], UNWATCHED)
+    survey = Survey([pair], NO_MONITOR)
     facts = survey.facts()
-    return {f.kind: f for f in check_labels(survey, facts, choose_settings(facts, choices or {}), UNWATCHED)}
+    return {f.kind: f for f in check_labels(survey, facts, choose_settings(facts, choices or {}), NO_MONITOR)}
 
 
 def only_place(found, kind):

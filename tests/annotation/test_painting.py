@@ -1,21 +1,21 @@
 import numpy as np
 import pytest
 from faults.disk import intercepted
-from training.rig import discs, image_of, pair_of
+from training.builders import discs, image_of, pair_of
 
 from affseg.annotation import painting as painting_module
 from affseg.annotation.painting import Painting, create_painting
 from affseg.errors import InputError
 from affseg.geometry import Box
 from affseg.ops.codes import BACKGROUND, UNFINISHED, UNPAINTED
-from affseg.progress import UNWATCHED
+from affseg.progress import NO_MONITOR
 
 from helpers import write_zarr
 
 
 @pytest.fixture
 def painting(tmp_path):
-    return create_painting(tmp_path / "painted.zarr", image_of(np.zeros((40, 600))), None, UNWATCHED)
+    return create_painting(tmp_path / "painted.zarr", image_of(np.zeros((40, 600))), None, NO_MONITOR)
 
 
 def first_row(painting):
@@ -63,7 +63,7 @@ def test_labels_are_not_opened_on_an_image_of_another_shape(painting):
 
 
 def test_an_edit_in_a_stack_names_its_picture(tmp_path):
-    stack = create_painting(tmp_path / "stack.zarr", image_of(np.zeros((3, 20, 20)), "syx"), None, UNWATCHED)
+    stack = create_painting(tmp_path / "stack.zarr", image_of(np.zeros((3, 20, 20)), "syx"), None, NO_MONITOR)
     stack.ids[2, 5:7, 1] = 1
     assert stack.take_edits() == {(2, Box((5, 1), (7, 2)))}
 
@@ -74,7 +74,7 @@ def test_existing_labels_are_the_start_and_their_file_is_never_changed(tmp_path,
     path = write_zarr(tmp_path / "given.zarr", labels, accepted=[2])
     files = {file: file.read_bytes() for file in path.iterdir()}
     start = pair_of(raw, path, sparse=sparse)
-    painting = create_painting(tmp_path / "painted.zarr", start.raw, start, UNWATCHED)
+    painting = create_painting(tmp_path / "painted.zarr", start.raw, start, NO_MONITOR)
     np.testing.assert_array_equal(painting.pair.read_codes(start.region, 0), start.read_codes(start.region, 0))
     assert (painting.unused_id(), painting.pair.accepted) == (5, {2})
     painting.ids[...] = 0
@@ -85,7 +85,7 @@ def test_existing_labels_are_the_start_and_their_file_is_never_changed(tmp_path,
 def test_a_start_with_huge_and_reserved_ids_keeps_its_objects_apart(tmp_path):
     labels = np.array([[2**40, 2**40 + 1, 2**64 - 1, 0]] * 2, np.uint64)
     start = pair_of(np.zeros((2, 4)), labels)
-    painting = create_painting(tmp_path / "painted.zarr", start.raw, start, UNWATCHED)
+    painting = create_painting(tmp_path / "painted.zarr", start.raw, start, NO_MONITOR)
     first, second, *rest = first_row(painting)
     assert 0 < first != second > 0
     assert rest == [UNPAINTED, BACKGROUND]

@@ -1,11 +1,11 @@
 import numpy as np
 import pytest
 from scipy import ndimage
-from training.rig import discs, pair_of
+from training.builders import discs, pair_of
 
 from affseg.annotation import checks
 from affseg.annotation.survey import Survey
-from affseg.progress import UNWATCHED
+from affseg.progress import NO_MONITOR
 from affseg.settings.defaults import choose_settings
 
 RAW, TRUTH = discs((192, 192), spacing=64, radius=18)
@@ -25,9 +25,9 @@ KINDS = {"dab": "strokes", "stroke": "strokes", "outline": "outlines", "open out
 
 def flagged(pair):
     """The voxels of each finding about scribbles or holes."""
-    survey = Survey([pair], UNWATCHED)
+    survey = Survey([pair], NO_MONITOR)
     facts = survey.facts()
-    findings = checks.check_labels(survey, facts, choose_settings(facts, {}), UNWATCHED)
+    findings = checks.check_labels(survey, facts, choose_settings(facts, {}), NO_MONITOR)
     return {f.kind: [voxel for *_, voxel in f.places] for f in findings if f.kind in ("strokes", "outlines", "holes")}
 
 

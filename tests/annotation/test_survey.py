@@ -1,17 +1,17 @@
 import numpy as np
 import pytest
-from training.rig import dense, discs, pair_of
+from training.builders import dense, discs, pair_of
 
 from affseg.annotation import survey
 from affseg.annotation.survey import Survey
 from affseg.errors import InputError
-from affseg.progress import UNWATCHED, Notice, Watcher
+from affseg.progress import NO_MONITOR, Monitor, Notice
 
 from helpers import nuclei
 
 
 def facts_of(*arguments, **options):
-    return Survey([pair_of(*arguments, **options)], UNWATCHED).facts()
+    return Survey([pair_of(*arguments, **options)], NO_MONITOR).facts()
 
 
 def test_objects_are_counted_once_and_measured_across_blocks():
@@ -28,7 +28,7 @@ def test_one_id_for_all_objects_does_not_pass_for_one_huge_object():
 
 def test_objects_fill_the_image_unless_some_background_is_known_or_seen():
     raw, labels = discs()
-    assert Survey([dense()], UNWATCHED).facts().objects_fill
+    assert Survey([dense()], NO_MONITOR).facts().objects_fill
     assert not facts_of(raw, labels, sparse=True).objects_fill
     assert not facts_of(raw, labels, np.indices(raw.shape)[0] < 40, sparse=True).objects_fill
 
@@ -41,7 +41,7 @@ def test_labels_on_one_plane_are_told_wherever_it_lies(plane):
 
 
 def test_objects_that_span_planes_are_not_single_planes():
-    assert not Survey([dense(nuclei())], UNWATCHED).facts().single_planes
+    assert not Survey([dense(nuclei())], NO_MONITOR).facts().single_planes
 
 
 def test_empty_labels_are_refused_with_the_reason():
@@ -53,7 +53,7 @@ def test_empty_labels_are_refused_with_the_reason():
 
 
 def test_of_very_large_labels_a_part_is_read_and_the_user_is_told(monkeypatch):
-    monkeypatch.setattr(survey, "MOST_BLOCKS", 2)
+    monkeypatch.setattr(survey, "MAX_BLOCKS", 2)
     events = []
-    assert len(Survey([pair_of(*discs((512, 2048)))], Watcher(events.append)).blocks) == 2
+    assert len(Survey([pair_of(*discs((512, 2048)))], Monitor(events.append)).blocks) == 2
     assert Notice("The labels are very large, so a random 50.0% of them is used.") in events

@@ -9,11 +9,11 @@ from distributed import Client, LocalCluster
 import affseg
 from affseg.blockwise import cluster, plan
 from affseg.blockwise.events import Estimate
-from affseg.progress import UNWATCHED, Progress, Watcher
-from affseg.store.image import Source
-from affseg.workbench.applying import Segmenting, ready_model
-from affseg.workbench.batches import apply_to_all
-from affseg.workbench.targets import gather_batch
+from affseg.pipelines.inputs import gather_batch
+from affseg.pipelines.segment import Segmenting, ready_model
+from affseg.pipelines.segment_many import apply_to_all
+from affseg.progress import NO_MONITOR, Monitor, Progress
+from affseg.store.image import ImageSpec
 
 from helpers import cells
 
@@ -32,7 +32,7 @@ def test_a_task_that_fails_once_is_tried_again(workers, tmp_path):
             return 7
 
     with cluster.connected(workers.scheduler_address) as runner:
-        assert [result for _, result in runner.map(abs, [Flaky()], UNWATCHED, "")] == [7]
+        assert [result for _, result in runner.map(abs, [Flaky()], NO_MONITOR, "")] == [7]
 
 
 def test_a_batch_on_a_cluster_loads_the_model_once_on_each_worker(workers, trained, tmp_path, monkeypatch):
@@ -62,10 +62,10 @@ def test_killing_a_worker_changes_nothing(workers, trained, tmp_path, monkeypatc
             victim.kill()
 
     batch = gather_batch(
-        tmp_path / "raw.tif", tmp_path / "out.zarr", overwrite=False, options=Source(), watcher=UNWATCHED
+        tmp_path / "raw.tif", tmp_path / "out.zarr", overwrite=False, options=ImageSpec(), monitor=NO_MONITOR
     )
     model = ready_model(trained, {}, None, on_cluster=True)
-    apply_to_all(model, batch, Segmenting(), Watcher(report), scheduler=workers.scheduler_address)
+    apply_to_all(model, batch, Segmenting(), Monitor(report), scheduler=workers.scheduler_address)
     assert not victim.is_running()
     assert sum(isinstance(event, Estimate) for event in events) == 1
     expected = affseg.segment(trained, cells(1).raw).read()

@@ -8,7 +8,7 @@ from affseg.blockwise.plan import Plan
 from affseg.blockwise.runner import InTurn, Threads
 from affseg.errors import InputError
 from affseg.geometry import Box
-from affseg.progress import UNWATCHED, Cancelled, CancelToken, Watcher, format_bytes, format_duration
+from affseg.progress import NO_MONITOR, Cancelled, CancelToken, Monitor, format_bytes, format_duration
 
 
 def test_the_blocks_of_a_plan_cover_each_voxel_once():
@@ -34,7 +34,7 @@ def test_every_item_gets_its_result_and_few_are_under_way(runner):
         begun.append(number)
         return number**2
 
-    for number, result in runner.map(square, range(50), Watcher(events.append), "Squaring", done=10):
+    for number, result in runner.map(square, range(50), Monitor(events.append), "Squaring", done=10):
         assert len(begun) <= len(results) + 2 * runner.width
         results[number] = result
     assert results == {number: number**2 for number in range(50)}
@@ -46,9 +46,9 @@ def test_every_item_gets_its_result_and_few_are_under_way(runner):
 def test_a_failure_or_a_cancel_ends_the_work_and_its_threads():
     token, before = CancelToken(), threading.active_count()
     with pytest.raises(ZeroDivisionError):
-        list(Threads(2).map(lambda number: 1 / (number - 5), range(10**9), UNWATCHED, ""))
+        list(Threads(2).map(lambda number: 1 / (number - 5), range(10**9), NO_MONITOR, ""))
     with pytest.raises(Cancelled):
-        list(Threads(2).map(lambda _: token.cancel(), range(10**9), Watcher(token=token), ""))
+        list(Threads(2).map(lambda _: token.cancel(), range(10**9), Monitor(token=token), ""))
     assert threading.active_count() == before
 
 
@@ -60,7 +60,7 @@ def test_a_ledger_does_only_what_no_earlier_run_finished(tmp_path):
         done.append(block.number)
         return {"value": np.array([block.number])}
 
-    Ledger(tmp_path).complete(task, blocks, Threads(2), UNWATCHED, "", heard.append)
+    Ledger(tmp_path).complete(task, blocks, Threads(2), NO_MONITOR, "", heard.append)
     assert sorted(done) == [0, 1, 2, 3, 5, 6, 7, 8]
     assert sorted(heard) == blocks
     assert [Ledger(tmp_path).read(n, "value")["value"].item() for n in (3, 4)] == [3, -1]
@@ -75,7 +75,7 @@ def test_entries_since_the_input_was_last_confirmed_are_taken_back(tmp_path, mon
             raise InputError("It has gone.")
 
     with pytest.raises(InputError):
-        ledger.complete(lambda _: {}, list(Plan((9, 1), block=(1, 1))), InTurn(), UNWATCHED, "", heard.append, confirm)
+        ledger.complete(lambda _: {}, list(Plan((9, 1), block=(1, 1))), InTurn(), NO_MONITOR, "", heard.append, confirm)
     assert ledger.finished() == {block.number for block in heard}
 
 

@@ -4,13 +4,13 @@ import numpy as np
 import pandas as pd
 import pytest
 import tifffile
-from drawn import drawn_result
+from fake_results import fake_result
 
 import affseg
 from affseg.analysis.correcting import edits
 from affseg.analysis.correcting.corrections import Corrections
 from affseg.analysis.measuring.spreadsheet import write_csv
-from affseg.inference.kept import save_segmentation
+from affseg.inference.result_io import save_segmentation
 from affseg.store.project import CORRECTIONS
 
 from helpers import cells, write_zarr
@@ -67,7 +67,7 @@ def test_the_folder_that_segment_makes_for_a_glob_is_measured_as_it_is(tmp_path)
 
 def test_a_projects_result_is_measured_with_its_corrections_and_its_confidence(tmp_path):
     ids = np.kron([[1, 2, 3]], np.ones((6, 6), int))
-    result = save_segmentation(drawn_result(ids, raw=write_zarr(tmp_path / "raw.zarr", 10 * ids)), tmp_path / "result")
+    result = save_segmentation(fake_result(ids, raw=write_zarr(tmp_path / "raw.zarr", 10 * ids)), tmp_path / "result")
     corrections = Corrections(result, result.folder / CORRECTIONS)
     corrections.apply(edits.merge(corrections.current, [1, 2]))
     table = affseg.measure(result.folder)

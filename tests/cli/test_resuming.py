@@ -19,12 +19,12 @@ from affseg.blockwise.ledger import Ledger
 from affseg.cli.main import main
 from affseg.inference.blocks import MakeFragments, WriteOutputs
 from affseg.network.model import load_model
-from affseg.progress import UNWATCHED
+from affseg.pipelines.inputs import gather_batch
+from affseg.pipelines.segment import Segmenting, ready_model
+from affseg.pipelines.segment_many import apply_to_all
+from affseg.progress import NO_MONITOR
 from affseg.store import atomic
-from affseg.store.image import Source
-from affseg.workbench.applying import Segmenting, ready_model
-from affseg.workbench.batches import apply_to_all
-from affseg.workbench.targets import gather_batch
+from affseg.store.image import ImageSpec
 
 from helpers import cells, write_zarr
 
@@ -120,7 +120,7 @@ def test_dying_at_any_write_changes_nothing(run, trained, files, tmp_path, monke
         replace_file(new, path)
 
     with monkeypatch.context() as patch:
-        patch.setattr("affseg.inference.models._MOST_BLOCKS", 1)
+        patch.setattr("affseg.inference.models._MAX_BLOCKS", 1)
         patch.setattr(atomic, "replace_file", copying)
         run("segment", trained, files.raw, tmp_path / "calm/out.zarr")
     assert len(remains) >= 10
@@ -204,9 +204,9 @@ def test_outputs_beside_their_images_are_not_taken_for_images(run, trained, tmp_
 def test_a_batch_that_keeps_its_ledger_does_only_what_is_new(trained, tmp_path):
     def press():
         batch = gather_batch(
-            tmp_path / "*.tif", tmp_path / "out/*.tif", overwrite=False, options=Source(), watcher=UNWATCHED
+            tmp_path / "*.tif", tmp_path / "out/*.tif", overwrite=False, options=ImageSpec(), monitor=NO_MONITOR
         )
-        return apply_to_all(ready_model(trained, {}, "cpu"), batch, Segmenting(), UNWATCHED, keep_ledger=True)
+        return apply_to_all(ready_model(trained, {}, "cpu"), batch, Segmenting(), NO_MONITOR, keep_ledger=True)
 
     for name in "ab":
         tifffile.imwrite(tmp_path / f"{name}.tif", cells().raw[:60, :90])
@@ -256,7 +256,7 @@ def test_what_a_power_cut_loses_is_done_again(run, trained, tmp_path, monkeypatc
             cut_power()
 
     with monkeypatch.context() as patch:
-        patch.setattr("affseg.inference.models._MOST_BLOCKS", 1)
+        patch.setattr("affseg.inference.models._MAX_BLOCKS", 1)
         patch.setattr(atomic, "replace_file", moving)
         patch.setattr(os, "fsync", flushing)
         run(*command, trained, raw, tmp_path / "calm/out.zarr")

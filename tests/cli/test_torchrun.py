@@ -6,8 +6,8 @@ import sys
 from pathlib import Path
 
 import pytest
-from training.lessons import marked_project
-from training.rig import Session
+from training.builders import RecordedTraining
+from training.projects import marked_project
 
 from affseg.training.checkpoints import last_checkpoint
 
@@ -16,7 +16,7 @@ from affseg.training.checkpoints import last_checkpoint
 def test_two_processes_go_on_from_a_checkpoint_with_patches_of_their_own_and_end_with_identical_weights(tmp_path):
     project = tmp_path / "project"
     choices = {"training.patch": (32, 32), "network.depth": 2, "training.accumulate": 2, "targets.descriptor_weight": 0}
-    Session(project, marked_project(project)[0].pair, choices | {"validation.interval": 4}, steps=10).run()
+    RecordedTraining(project, marked_project(project)[0].pair, choices | {"validation.interval": 4}, steps=10).run()
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]

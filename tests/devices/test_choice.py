@@ -6,7 +6,7 @@ import math
 import numpy as np
 import pytest
 import torch
-from training.rig import dense, image_of, material_of
+from training.builders import dense, image_of, training_set_of
 
 import affseg
 from affseg.errors import InputError
@@ -15,11 +15,11 @@ from affseg.inference.predict import Predictor
 from affseg.network import device_search, unet
 from affseg.network.device_search import cpu_build_advice, find_device
 from affseg.network.devices import CPU
-from affseg.progress import UNWATCHED, Watcher
+from affseg.pipelines import initial_weights
+from affseg.progress import NO_MONITOR, Monitor
 from affseg.settings.defaults import StepTimes, usual_effort
-from affseg.training import device_trial, team
+from affseg.training import device_trial, distributed
 from affseg.training.events import Budget
-from affseg.workbench import starting
 
 from helpers import TINY, cells
 
@@ -59,10 +59,10 @@ def failing(faults, tried=None):
 def test_the_first_card_is_the_default_and_one_that_is_not_there_is_an_error(two_cards):
     tried = []
     trial = failing({}, tried)
-    chosen = [str(find_device(name, trial, UNWATCHED)) for name in (None, "cuda", "CUDA:1", "cpu")]
+    chosen = [str(find_device(name, trial, NO_MONITOR)) for name in (None, "cuda", "CUDA:1", "cpu")]
     assert (chosen, tried) == (["cuda:0", "cuda:0", "cuda:1", "cpu"], ["cuda:0", "cuda:1"])
     with pytest.raises(InputError, match="no device 'cuda:2' here\\. Choose from: cuda:0, cuda:1"):
-        find_device("cuda:2", trial, UNWATCHED)
+        find_device("cuda:2", trial, NO_MONITOR)
 
 
 @pytest.mark.parametrize(
@@ -75,19 +75,19 @@ def test_the_first_card_is_the_default_and_one_that_is_not_there_is_an_error(two
 )
 def test_a_card_that_fails_is_passed_over_with_the_reason_and_the_fix(two_cards, fault, told):
     notices, trial = [], failing({"cuda:0": fault})
-    assert str(find_device(None, trial, Watcher(notices.append))) == "cuda:1"
+    assert str(find_device(None, trial, Monitor(notices.append))) == "cuda:1"
     assert [told in notice.text for notice in notices] == [True]
     with pytest.raises(InputError, match=r"\(cuda:0\) cannot be used.*--device cpu"):
-        find_device("cuda:0", trial, UNWATCHED)
+        find_device("cuda:0", trial, NO_MONITOR)
 
 
 def test_the_apple_gpu_is_used_only_when_it_is_asked_for_and_works(monkeypatch):
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 0)
     monkeypatch.setattr(torch.backends.mps, "is_available", functools.cache(lambda: True))
     monkeypatch.setattr(torch.mps, "empty_cache", lambda: None)
-    assert [str(find_device(name, failing({}), UNWATCHED)) for name in (None, "mps")] == ["cpu", "mps"]
+    assert [str(find_device(name, failing({}), NO_MONITOR)) for name in (None, "mps")] == ["cpu", "mps"]
     with pytest.raises(InputError, match=r"Border padding mode\. It needs torch 2\.11"):
-        find_device("mps", failing({"mps": "MPS: Unsupported Border padding mode"}), UNWATCHED)
+        find_device("mps", failing({"mps": "MPS: Unsupported Border padding mode"}), NO_MONITOR)
 
 
 def test_beside_a_broken_card_the_main_job_runs_on_the_cpu(broken_card, tmp_path):
@@ -162,10 +162,10 @@ def test_the_cpus_effort_follows_the_time_limit_alone():
 def test_effort_and_batch_follow_the_measured_step(monkeypatch, milliseconds, seconds, effort, batch):
     times = StepTimes(2, *np.divide(milliseconds, 1000))
     monkeypatch.setattr(device_trial, "measure_step_times", lambda device, ndim: times)
-    facts, raw = material_of(dense())[0].facts, image_of(cells().raw)
+    facts, raw = training_set_of(dense())[0].facts, image_of(cells().raw)
 
     def settings_on(device, budget):
-        return starting.new_network(None, raw, facts, {}, device, budget).settings
+        return initial_weights.new_network(None, raw, facts, {}, device, budget).settings
 
     timed = settings_on(CARD, Budget(seconds))
     assert (timed.network.effort, timed.training.batch) == (effort, batch)
@@ -190,6 +190,6 @@ def test_a_team_takes_a_card_each_and_does_without_nccl(two_cards, monkeypatch, 
     monkeypatch.setattr(torch.cuda, "set_device", lambda device: None)
     monkeypatch.setattr(torch.distributed, "is_nccl_available", lambda: has_nccl)
     monkeypatch.setattr(torch.distributed, "init_process_group", meet)
-    assert [team.own_device(name) for name in (None, "cuda", "cpu")] == ["cuda:1", "cuda:1", "cpu"]
-    with pytest.raises(ConnectionError, match=f"^{backend}$"), team.joined_team(CARD):
+    assert [distributed.own_device(name) for name in (None, "cuda", "cpu")] == ["cuda:1", "cuda:1", "cpu"]
+    with pytest.raises(ConnectionError, match=f"^{backend}$"), distributed.join_process_group(CARD):
         pass

@@ -7,19 +7,19 @@ import time
 import pytest
 import torch
 from torch.overrides import TorchFunctionMode
-from training.lessons import pretrained
-from training.rig import Session, dense, image_of, same_tensors, trainer_of
+from training.builders import RecordedTraining, dense, image_of, same_tensors, trainer_of
+from training.projects import pretrained
 
 from affseg.inference.models import predictor_for
 from affseg.network import device_lock
 from affseg.network.device_lock import exclusive, released
 from affseg.network.devices import CPU, release_gpu_memory
 from affseg.network.model import Model, load_model
-from affseg.progress import UNWATCHED, Watcher
+from affseg.progress import NO_MONITOR, Monitor
+from affseg.session.events import Previewed
+from affseg.session.jobs import Jobs
+from affseg.session.preview import Preview, View
 from affseg.training.events import Paused, Stepped
-from affseg.workbench.events import Previewed
-from affseg.workbench.jobs import Jobs
-from affseg.workbench.preview import Preview, View
 
 from helpers import cells
 
@@ -47,7 +47,7 @@ class Convolutions(TorchFunctionMode):
 def half_trainer(monkeypatch, dtype, notices):
     monkeypatch.setattr("affseg.training.trainer.fast_dtype", lambda device: dtype)
     choices = {"training.mixed_precision": True, "training.patch": (48, 48)}
-    return trainer_of(dense(), choices, watcher=Watcher(notices.append))
+    return trainer_of(dense(), choices, monitor=Monitor(notices.append))
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
@@ -111,38 +111,38 @@ def test_a_thread_that_waits_for_the_apple_gpu_gets_it_between_two_steps():
 def test_training_pretraining_and_predicting_each_have_the_apple_gpu_to_themselves(like_apples_gpu, tmp_path):
     image = image_of(cells().raw)
     with Convolutions() as convolutions:
-        session = Session(tmp_path / "trained", choices={"validation.interval": 2}, steps=4)
-        session.control.snapshot()
-        model = session.run().model
+        training = RecordedTraining(tmp_path / "trained", choices={"validation.interval": 2}, steps=4)
+        training.control.snapshot()
+        model = training.run().model
         pretrained(tmp_path / "pretrained", [image])
-        predictor_for(model, image, UNWATCHED).predict(image.box, 0)
+        predictor_for(model, image, NO_MONITOR).predict(image.box, 0)
     assert set(convolutions.were_alone) == {True}
 
 
 @pytest.mark.parametrize("is_paused", [False, True])
 def test_other_threads_get_the_apple_gpu_while_training_runs_or_is_paused(like_apples_gpu, tmp_path, is_paused):
-    session, frozen = Session(tmp_path, steps=10**6), []
-    session.control.paused = is_paused
+    training, frozen = RecordedTraining(tmp_path, steps=10**6), []
+    training.control.paused = is_paused
 
     def freeze_and_stop():
-        frozen.append(session.job.trainer.freeze())
-        session.control.stop()
+        frozen.append(training.job.trainer.freeze())
+        training.control.stop()
 
     thread = threading.Thread(target=freeze_and_stop)
     cue = Paused if is_paused else Stepped
-    session.run(lambda event: isinstance(event, cue) and thread.ident is None and thread.start())
+    training.run(lambda event: isinstance(event, cue) and thread.ident is None and thread.start())
     thread.join()
-    assert frozen[0].info.step <= session.model.info.step < 10**6
+    assert frozen[0].info.step <= training.model.info.step < 10**6
 
 
 def test_memory_is_handed_back_at_a_pause_and_after_the_data_at_the_end(monkeypatch, tmp_path):
-    session, trainers, objectives_left = Session(tmp_path, steps=2), [], []
+    training, trainers, objectives_left = RecordedTraining(tmp_path, steps=2), [], []
     monkeypatch.setattr(
         "affseg.training.run.release_gpu_memory", lambda device: objectives_left.append(len(trainers[0].objectives))
     )
-    session.control.pause()
-    monkeypatch.setattr(session.job, "_brief_team", lambda run: trainers.append(run.trainer))
-    session.run(lambda event: isinstance(event, Paused) and session.control.resume())
+    training.control.pause()
+    monkeypatch.setattr(training.job, "_brief_team", lambda run: trainers.append(run.trainer))
+    training.run(lambda event: isinstance(event, Paused) and training.control.resume())
     assert objectives_left == [1, 0]
 
 
@@ -164,7 +164,7 @@ def test_only_a_preview_on_the_cpu_makes_training_wait(trained, monkeypatch, dev
 
     def source(*_):
         seen.append(preview.turn.is_set())
-        return predictor_for(model, image, UNWATCHED)
+        return predictor_for(model, image, NO_MONITOR)
 
     monkeypatch.setattr(preview, "_source", source)
     preview.turn = threading.Event()

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 import yaml
-from training.rig import dense, same_tensors, trainer_of
+from training.builders import dense, same_tensors, trainer_of
 
 import affseg
 from affseg.cli.main import main

@@ -6,7 +6,16 @@ import zipfile
 import numpy as np
 import pytest
 import torch
-from exchange.strangers import ARCHITECTURE, OFFSETS, as_npy, same_objects, saved, tiles, torch_em_files, write_zip
+from exchange.foreign_packages import (
+    ARCHITECTURE,
+    OFFSETS,
+    as_npy,
+    same_objects,
+    saved,
+    tiles,
+    torch_em_files,
+    write_zip,
+)
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -16,9 +25,9 @@ from affseg.errors import InputError
 from affseg.inference import packaged
 from affseg.network.exchange.onnx_graphs import onnx_runtime
 from affseg.network.exchange.tiling import Side
-from affseg.progress import UNWATCHED
+from affseg.pipelines.segment import ready_model
+from affseg.progress import NO_MONITOR
 from affseg.store.opening import as_image
-from affseg.workbench.applying import ready_model
 
 from helpers import cells, nuclei, write_zarr
 
@@ -203,7 +212,7 @@ def test_a_model_that_is_sent_to_a_worker_is_the_same_there(tmp_path):
     model, image = ready_model(package_of(tmp_path, "torchscript"), {}, "cpu", trust=True), as_image(LABELS)
     sent = pickle.loads(pickle.dumps(model))
     assert sent.identity == model.identity != model.adjusted({"segment.min_size": 99}).identity
-    here, there = (one.source_for(image, UNWATCHED).predict(image.box, 0).values for one in (model, sent))
+    here, there = (one.source_for(image, NO_MONITOR).predict(image.box, 0).values for one in (model, sent))
     assert np.array_equal(here, there)
 
 

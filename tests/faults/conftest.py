@@ -14,7 +14,7 @@ def _lab(trained, tmp_path_factory):
     write_zarr(lab / "raw.zarr", cells(1, SHAPE).raw)
     shutil.copytree(trained, lab / "project", ignore=shutil.ignore_patterns("tensorboard"))
     with mock.patch("affseg.store.recent.remember"), User(lab) as user:
-        user.bench.choose(user.bench.choices | {"validation.share": 0})
+        user.session.choose(user.session.choices | {"validation.share": 0})
         assert user.annotate() is None
         user.stroke()
         assert user.segment() is None
@@ -34,4 +34,4 @@ def lab(_lab, tmp_path):
 def impatient(monkeypatch):
     monkeypatch.setattr("affseg.store.atomic._PAUSE_SECONDS", 0.001)
     monkeypatch.setattr("affseg.store.locking._PAUSE_SECONDS", 0.001)
-    monkeypatch.setattr("affseg.workbench.autosave._FLUSH_SECONDS", 0.01)
+    monkeypatch.setattr("affseg.session.autosave._FLUSH_SECONDS", 0.01)

@@ -11,9 +11,9 @@ import affseg
 from affseg.analysis.correcting import edits
 from affseg.cli.main import main
 from affseg.errors import InputError
+from affseg.session.jobs import Ended
+from affseg.session.object_classes import ObjectClasses
 from affseg.store import unfinished
-from affseg.workbench.jobs import Ended
-from affseg.workbench.object_classes import ObjectClasses
 
 NEWER = {"format_version": 2, "novelty": True}
 
@@ -58,7 +58,7 @@ def test_newer_classes_of_objects(lab):
     path.write_text(json.dumps(NEWER))
     before = contents(lab)
     with User(lab) as user, pytest.raises(InputError, match="made by a newer"):
-        ObjectClasses(user.bench, user.review).add_class("dividing")
+        ObjectClasses(user.session, user.review).add_class("dividing")
     assert contents(lab) == before
 
 
@@ -85,7 +85,7 @@ def test_a_newer_result(lab, name):
     make_newer(path := next(lab.rglob(name)))
     before = contents(path.parent)
     with User(lab) as user:
-        user.bench.results.turn_to(user.painting.pair.raw)
+        user.session.results.turn_to(user.painting.pair.raw)
         user.wait(errors)
         assert "made by a newer" in errors()[0]
         user.segment()

@@ -8,10 +8,10 @@ from faults.user import User
 
 import affseg
 from affseg.errors import InputError
-from affseg.progress import UNWATCHED
+from affseg.pipelines.project_data import Data, open_data, record_data
+from affseg.progress import NO_MONITOR
+from affseg.session.session import Session
 from affseg.store.project import Project
-from affseg.workbench.data import Data, open_data, record_data
-from affseg.workbench.workbench import Workbench
 
 from helpers import cells
 
@@ -32,14 +32,14 @@ def test_a_window_that_could_not_claim_the_project_writes_nothing_once_another_h
     with User(lab) as owner, late:
         late.stroke()
         late.wait(lambda: any("open in another window" in text for text in late.notices))
-        late.bench.close()
+        late.session.close()
         assert owner.strokes() == {1}
 
 
 def test_windows_that_start_together_have_projects_of_their_own():
-    benches = [Workbench(), Workbench()]
-    for bench in benches:
-        bench.close()
+    benches = [Session(), Session()]
+    for session in benches:
+        session.close()
     assert benches[0].project.folder != benches[1].project.folder
 
 
@@ -62,12 +62,12 @@ def test_a_trainer_keeps_a_painting_that_was_begun_after_it_had_read_the_project
     paintings, given = open_data(project := Project(lab / "project"))
     with User(lab) as user:
         assert user.annotate() is None
-    record_data(project, Data([paintings[0].pair, *given.training]), UNWATCHED)
+    record_data(project, Data([paintings[0].pair, *given.training]), NO_MONITOR)
     with User(lab) as user:
-        assert len(user.bench.paintings) == 2
+        assert len(user.session.paintings) == 2
 
 
 def test_training_on_other_arrays_leaves_a_window_the_copies_that_it_shows(lab):
     with User(lab) as user:
         affseg.train(lab / "project", cells(2).raw, cells(2).labels, steps=1, device="cpu")
-        assert (user.bench.given.training[0].labels.read() == cells().labels).all()
+        assert (user.session.given.training[0].labels.read() == cells().labels).all()

@@ -12,11 +12,11 @@ import numpy as np
 import affseg
 from affseg.analysis.correcting import edits
 from affseg.progress import Notice
+from affseg.session.jobs import Ended
+from affseg.session.review import CORRECTING, Review
+from affseg.session.session import Session
 from affseg.store.opening import as_image
 from affseg.training.events import Budget, Started
-from affseg.workbench.jobs import Ended
-from affseg.workbench.review import CORRECTING, Review
-from affseg.workbench.workbench import Workbench
 
 #: With AFFSEG_LONG_TRIALS=1, every fault is tried at every place, and not at a few.
 IS_LONG = bool(os.environ.get("AFFSEG_LONG_TRIALS"))
@@ -36,26 +36,26 @@ class User:
     """Methods that start a job wait for it, and return the sentence that it failed with, if it did."""
 
     def __init__(self, lab, project="project"):
-        self.lab, self.bench, self.events = lab, Workbench(lab / project), []
-        self.bench.device = "cpu"
-        self.review = Review(self.bench)
+        self.lab, self.session, self.events = lab, Session(lab / project), []
+        self.session.device = "cpu"
+        self.review = Review(self.session)
 
     def __enter__(self):
         return self
 
     def __exit__(self, *error):
-        self.bench.close()
+        self.session.close()
 
     @property
     def painting(self):
-        return self.bench.paintings[0]
+        return self.session.paintings[0]
 
     @property
     def notices(self):
         return [event.text for _, event in self.events if isinstance(event, Notice)]
 
     def poll(self):
-        self.events += self.bench.poll()
+        self.events += self.session.poll()
         time.sleep(0.002)
 
     def wait(self, condition):
@@ -65,11 +65,11 @@ class User:
             self.poll()
 
     def finish(self, job):
-        self.wait(lambda: not self.bench.jobs.is_running(job))
+        self.wait(lambda: not self.session.jobs.is_running(job))
         return next(event for kind, event in self.events[::-1] if kind == job and isinstance(event, Ended)).error
 
     def annotate(self):
-        self.bench.start_annotating(as_image(self.lab / "raw.zarr"), None)
+        self.session.start_annotating(as_image(self.lab / "raw.zarr"), None)
         return self.finish("annotate")
 
     def stroke(self):
@@ -80,19 +80,19 @@ class User:
         return label
 
     def train(self, steps=1):
-        self.bench.budget = Budget(steps=steps)
-        self.bench.train()
+        self.session.budget = Budget(steps=steps)
+        self.session.train()
         return self.finish("train")
 
     def segment(self):
-        self.wait(lambda: self.bench.has_model)
-        self.bench.results.segment(self.painting.pair.raw)
+        self.wait(lambda: self.session.has_model)
+        self.session.results.segment(self.painting.pair.raw)
         error = self.finish("segment")
         self.wait(lambda: not self.review.is_busy)
         return error
 
     def open_result(self):
-        self.bench.results.turn_to(self.painting.pair.raw)
+        self.session.results.turn_to(self.painting.pair.raw)
         self.wait(lambda: self.review.current)
 
     def start_correcting(self, deleted):
@@ -107,7 +107,7 @@ class User:
         return self.finish(CORRECTING)
 
     def save(self, name):
-        self.bench.results.save(self.lab / name, overwrite=True)
+        self.session.results.save(self.lab / name, overwrite=True)
         return self.finish("save")
 
     def deleted(self):
@@ -162,17 +162,17 @@ def work_until_killed(lab, seed, pipe):
 
     mock.patch("affseg.store.recent.data_directory", return_value=lab.parent / "user data").start()
     user, chance, saving = User(lab), random.Random(seed), {}
-    bench, jobs = user.bench, user.bench.jobs
+    session, jobs = user.session, user.session.jobs
 
     def tell(what, value):
         pipe.send((what, value, time.time()))
 
     user.open_result()
-    bench.train()
+    session.train()
     user.wait(lambda: any(isinstance(event, Started) for _, event in user.events))
     tell("ready", None)
     while True:
-        for kind, event in bench.poll():
+        for kind, event in session.poll():
             if isinstance(event, Ended) and event.error:
                 tell("failed", event.error)
             elif isinstance(event, Ended) and kind == "save":
@@ -181,11 +181,11 @@ def work_until_killed(lab, seed, pipe):
                 tell("corrections", user.deleted())
             elif isinstance(event, Paused):
                 tell("checkpoint", event.step)
-                bench.control.resume()
+                session.control.resume()
         if chance.random() < 0.5:
             tell("stroke", user.stroke())
         if chance.random() < 0.1:
-            bench.control.pause()
+            session.control.pause()
         if not user.review.is_busy and chance.random() < 0.3:
             deleted = user.deleted()
             wanted = deleted + (1 if chance.random() > deleted / 8 else -1)
@@ -195,5 +195,5 @@ def work_until_killed(lab, seed, pipe):
             name = chance.choice(OUTPUTS)
             saving[name] = user.deleted()
             tell(f"{name} begun", saving[name])
-            bench.results.save(lab / name, overwrite=True)
+            session.results.save(lab / name, overwrite=True)
         time.sleep(0.02)

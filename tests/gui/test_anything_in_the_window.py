@@ -8,8 +8,8 @@ from napari.layers._layer_actions import _duplicate_layer
 from qtpy.QtCore import QEvent
 from qtpy.QtGui import QOpenGLContext
 from qtpy.QtWidgets import QApplication
+from random_user import RandomUser
 from vispy.gloo.context import GLContext
-from wanderer import Wanderer
 
 from affseg.training.events import LabelsRead, SnapshotTaken
 
@@ -21,10 +21,10 @@ def shows_boxes(viewer):
 
 
 def test_a_short_random_walk_during_training_meets_no_fault(open_robot, tmp_path):
-    wanderer = Wanderer(open_robot(), tmp_path, "3d", seed=0)
-    wanderer.walk(40)
-    assert not wanderer.faults, "\n".join(f"{kind}\n{account}" for kind, account in wanderer.faults.items())
-    assert wanderer.counts["in training"] > 0
+    user = RandomUser(open_robot(), tmp_path, "3d", seed=0)
+    user.walk(40)
+    assert not user.faults, "\n".join(f"{kind}\n{account}" for kind, account in user.faults.items())
+    assert user.counts["in training"] > 0
 
 
 def test_the_buffers_of_a_removed_layer_are_freed_in_the_context_that_drew_them(open_robot, monkeypatch):
@@ -43,8 +43,8 @@ def test_a_flat_image_is_trained_on_and_segmented_in_the_3d_view(open_robot):
     robot.viewer.add_labels(cells().labels.copy())
     robot.wait(0.1)
     robot.viewer.dims.ndisplay = 3
-    robot.train_until(lambda: robot.desk.bench.previewed)
-    assert robot.segment(robot.desk.segment.whole).shape == cells().raw.shape
+    robot.train_until(lambda: robot.ui.session.previewed)
+    assert robot.segment(robot.ui.segment.whole).shape == cells().raw.shape
     assert not robot.viewer.layers["affinities"].visible
     for ndisplay in (2, 3):
         robot.viewer.dims.ndisplay = ndisplay
@@ -55,9 +55,9 @@ def test_nothing_is_left_of_a_closed_panel_that_has_shown_a_table(open_robot):
     robot = open_robot()
     robot.viewer.add_image(cells().raw)
     robot.viewer.add_labels(cells().labels.copy())
-    robot.click(robot.desk.measure.measure)
-    robot.wait_until(lambda: robot.desk.measure.dock.isVisible())
-    held = robot.panel, robot.desk.measure.dock
+    robot.click(robot.ui.measure.measure)
+    robot.wait_until(lambda: robot.ui.measure.dock.isVisible())
+    held = robot.panel, robot.ui.measure.dock
     robot.close_panel()
     QApplication.sendPostedEvents(None, QEvent.Type.DeferredDelete)
     assert not [widget for widget in QApplication.allWidgets() if widget in held]
@@ -65,29 +65,29 @@ def test_nothing_is_left_of_a_closed_panel_that_has_shown_a_table(open_robot):
 
 def test_what_belongs_to_one_image_is_not_drawn_on_another_that_is_chosen_during_training(open_robot):
     robot = open_robot(choices=TINY | {"validation.share": 0.3})
-    desk, viewer = robot.desk, robot.viewer
+    ui, viewer = robot.ui, robot.viewer
     viewer.add_image(cells().raw, name="first")
     viewer.add_labels(cells().labels.copy())
-    desk.data.settle()
+    ui.data.settle()
     robot.train_until(lambda: robot.heard(LabelsRead) and shows_boxes(viewer))
 
     viewer.add_image(cells(seed=1).raw, name="second")
     viewer.add_labels(cells(seed=1).labels.copy(), name="its labels")
-    robot.pick(desk.data.raw, "second")
-    robot.pick(desk.data.labels, "its labels")
-    desk.data.settle()
-    robot.click(desk.train.snapshots.take)
+    robot.pick(ui.data.raw, "second")
+    robot.pick(ui.data.labels, "its labels")
+    ui.data.settle()
+    robot.click(ui.train.snapshots.take)
     robot.wait_until(lambda: robot.heard(SnapshotTaken))
     assert "of 'first'" in robot.panel.message.text()
     assert not shows_boxes(viewer)
 
-    robot.pick(desk.data.raw, "first")
+    robot.pick(ui.data.raw, "first")
     robot.wait_until(lambda: shows_boxes(viewer))
 
 
 def test_typed_axes_stay_with_their_image_and_a_duplicate_is_a_plain_copy(open_robot):
     robot = open_robot()
-    data, viewer = robot.desk.data, robot.viewer
+    data, viewer = robot.ui.data, robot.viewer
     viewer.add_image(nuclei().raw, name="pictures")
     robot.type(data.axes, "syx")
     robot.start_annotating()
@@ -95,7 +95,7 @@ def test_typed_axes_stay_with_their_image_and_a_duplicate_is_a_plain_copy(open_r
     for name, samples in (("other", 1), ("pictures", 12)):
         robot.pick(data.raw, name)
         data.settle()
-        assert (data.problem, robot.desk.context.anchor.image.samples) == (None, samples)
+        assert (data.problem, robot.ui.context.reference.image.samples) == (None, samples)
 
     viewer.layers.selection.active = annotation = viewer.layers["annotation"]
     annotation.data[3, 4, 5] = 7

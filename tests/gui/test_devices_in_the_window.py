@@ -6,10 +6,10 @@ import pytest
 import torch
 
 from affseg.network import device_search
+from affseg.session.events import EngineReady
 from affseg.settings.defaults import StepTimes
 from affseg.training import device_trial
 from affseg.training.events import Started, Stepped
-from affseg.workbench.events import EngineReady
 
 from helpers import cells
 
@@ -36,7 +36,7 @@ def ready(robot):
     robot.viewer.add_image(cells().raw, name="raw")
     robot.viewer.add_labels(cells().labels.copy(), name="labels")
     robot.wait_until(lambda: robot.heard(EngineReady))
-    choice = robot.desk.train.device
+    choice = robot.ui.train.device
     return choice, [choice.itemText(index) for index in range(choice.count())]
 
 
@@ -62,14 +62,14 @@ def test_the_effort_and_a_loaded_model_follow_the_chosen_device(open_robot, card
     choice, titles = ready(robot)
     assert titles[:2] == ["automatic: A card (cuda:1)", "A card (cuda:1)"]
     assert choice.value == "cuda:1"
-    robot.wait_until(lambda: robot.desk.train.effort.value == "thorough")
+    robot.wait_until(lambda: robot.ui.train.effort.value == "thorough")
 
-    bench = robot.desk.bench
+    session = robot.ui.session
     monkeypatch.setattr("affseg.network.model.on_device", on_device)
-    monkeypatch.setattr(bench, "look_at", lambda view, preview: None)
-    bench.load_model(project / "best.safetensors")
-    robot.wait_until(lambda: bench.has_model)
-    assert str(bench.current_model().device) == asked_for[-1] == "cuda:1"
+    monkeypatch.setattr(session, "look_at", lambda view, preview: None)
+    session.load_model(project / "best.safetensors")
+    robot.wait_until(lambda: session.has_model)
+    assert str(session.current_model().device) == asked_for[-1] == "cuda:1"
     robot.pick(choice, titles[-1])
-    assert str(bench.current_model().device) == "cpu"
-    robot.wait_until(lambda: robot.desk.train.effort.value == "standard")
+    assert str(session.current_model().device) == "cpu"
+    robot.wait_until(lambda: robot.ui.train.effort.value == "standard")

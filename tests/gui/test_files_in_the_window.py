@@ -10,7 +10,7 @@ from qtpy.QtWidgets import QApplication
 from scipy import ndimage
 
 import affseg
-from affseg.progress import UNWATCHED
+from affseg.progress import NO_MONITOR
 from affseg.store.saving import save
 
 from helpers import cells, write_zarr
@@ -24,8 +24,8 @@ def drop(robot, *paths):
     for event in (QDragEnterEvent(QPoint(9, 9), *rest), QDropEvent(QPointF(9, 9), *rest)):
         QApplication.sendEvent(robot.panel, event)
     robot.wait(0.05)
-    robot.desk.data.read_layers()
-    return robot.desk.data
+    robot.ui.data.read_layers()
+    return robot.ui.data
 
 
 def write_folder(folder, pictures):
@@ -66,10 +66,10 @@ def test_guessed_channels_can_be_read_as_planes(open_robot, tmp_path):
     data = drop(robot, write_zarr(tmp_path / "raw.zarr", raw))
     assert (data.readings.question.text(), data.readings.axes.currentText()) == ("A guess:", "3 channels (cyx)")
     robot.pick(data.readings.axes, "3 planes (zyx)")
-    np.testing.assert_array_equal(robot.desk.context.anchor.image.read(), raw[None])
+    np.testing.assert_array_equal(robot.ui.context.reference.image.read(), raw[None])
     assert [layer.data.shape for layer in robot.viewer.layers] == [raw.shape]
     robot.pick(data.readings.axes, "3 channels (cyx)")
-    assert robot.desk.context.anchor.image.channels == len(robot.viewer.layers) == 3
+    assert robot.ui.context.reference.image.channels == len(robot.viewer.layers) == 3
 
 
 def test_a_folder_is_one_stack_or_separate_pictures(open_robot, tmp_path):
@@ -87,7 +87,7 @@ def test_a_folder_is_one_stack_or_separate_pictures(open_robot, tmp_path):
 
 def test_any_level_of_a_pyramid_is_trained_on_with_labels_of_the_finest(open_robot, tmp_path):
     raw, labels = (np.kron(array, np.ones((4, 4), array.dtype)) for array in (cells().raw, cells().labels))
-    save(affseg.open_image(raw, voxel_size=(0.5, 0.5)), tmp_path / "raw.zarr", UNWATCHED)
+    save(affseg.open_image(raw, voxel_size=(0.5, 0.5)), tmp_path / "raw.zarr", NO_MONITOR)
     tifffile.imwrite(tmp_path / "labels.tif", labels)
     robot = open_robot()
     data = drop(robot, tmp_path / "raw.zarr", tmp_path / "labels.tif")
@@ -108,7 +108,7 @@ def test_a_mask_that_napari_opened_as_an_image_becomes_objects(open_robot, tmp_p
     tifffile.imwrite(tmp_path / "cells.tif", cells().raw)
     tifffile.imwrite(tmp_path / "cells_mask.tif", mask)
     robot = open_robot()
-    data = robot.desk.data
+    data = robot.ui.data
     for name in ("cells.tif", "cells_mask.tif"):
         robot.viewer.open(tmp_path / name)
     for offer in ("Use as labels", "Split into pieces"):
@@ -128,9 +128,9 @@ def test_two_folders_pair_by_name_and_the_unpaired_are_named(open_robot, tmp_pat
     drop(robot, labels)
     assert "Add two folders" in robot.panel.message.text()
     assert not robot.viewer.layers
-    robot.desk.data.more.add_folders(raws, labels)
-    robot.wait_until(lambda: len(robot.desk.bench.data.training) == 2, 20)
-    assert [pair.labels.shape for pair in robot.desk.bench.data.training] == [(192, 192), (96, 128)]
+    robot.ui.data.more.add_folders(raws, labels)
+    robot.wait_until(lambda: len(robot.ui.session.data.training) == 2, 20)
+    assert [pair.labels.shape for pair in robot.ui.session.data.training] == [(192, 192), (96, 128)]
     assert "There are no labels for lonely.tif" in robot.panel.message.text()
 
 

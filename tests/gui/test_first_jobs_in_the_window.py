@@ -32,7 +32,7 @@ def visible(robot):
 def test_the_picture_that_is_opened_is_the_one_that_is_seen_and_gets_no_labels_of_another(open_robot, tmp_path):
     folder = write_pictures(tmp_path / "plate", [cells().raw, cells(1).raw, cells(2).raw, cells().raw[:90]])
     robot = open_robot()
-    data = robot.desk.data
+    data = robot.ui.data
     data.opener.open([folder])
     assert visible(robot) == ["well 1"]
     assert "does all 4 pictures" in robot.panel.message.text()
@@ -53,7 +53,7 @@ def test_background_is_asked_for_until_enough_is_marked_also_while_training(open
     specimen, robot = flat_nuclei(), open_robot()
     robot.viewer.add_image(specimen.raw)
     robot.start_annotating()
-    annotate, ids, known = robot.desk.annotate, robot.viewer.layers["annotation"], robot.viewer.layers["background"]
+    annotate, ids, known = robot.ui.annotate, robot.viewer.layers["annotation"], robot.viewer.layers["background"]
     assert "press N" in annotate.hint.text()
     assert not annotate.question.isVisible()
     for region in regionprops(specimen.labels)[:6]:
@@ -86,12 +86,12 @@ def test_a_folder_is_read_as_the_chosen_image_is_and_its_counts_are_a_click_away
     raws = [cells(seed, (96, 96)).raw for seed in (1, 2)]
     folder = write_pictures(tmp_path / "plate", [np.stack([0 * raw, raw, 0 * raw], -1) for raw in raws])
     robot, opened = open_robot(choices={}), []
-    data, segment = robot.desk.data, robot.desk.segment
+    data, segment = robot.ui.data, robot.ui.segment
     data.opener.open([folder])
     data.set_axes("syxc")
     robot.type(data.channels, "1")
     data.settle()
-    robot.desk.bench.load_model(trained / "best.safetensors")
+    robot.ui.session.load_model(trained / "best.safetensors")
     # The user agrees to the folder in which the dialog starts.
     monkeypatch.setattr(QFileDialog, "getExistingDirectory", lambda parent, title, start: start)
     monkeypatch.setattr(QDesktopServices, "openUrl", lambda url: opened.append(Path(url.toLocalFile())) or True)
@@ -112,7 +112,7 @@ def test_an_array_in_a_file_that_has_moved_is_found_by_its_file(open_robot, tmp_
         file["volumes/raw"], file["volumes/other"] = cells().raw, cells(1).raw
     robot = open_robot(tmp_path / "project", raw=affseg.open_image(tmp_path / "old.h5" / "volumes" / "raw"))
     robot.start_annotating()
-    folder = robot.desk.bench.project.folder
+    folder = robot.ui.session.project.folder
     robot.panel.open_project(None)
     moved = shutil.copytree(folder, tmp_path / "elsewhere" / "project")
     manifest = moved / "project.json"
@@ -120,14 +120,14 @@ def test_an_array_in_a_file_that_has_moved_is_found_by_its_file(open_robot, tmp_
     monkeypatch.setattr(QFileDialog, "getOpenFileName", lambda *_: (str(tmp_path / "old.h5"), ""))
     robot.panel.open_project(moved)
     robot.click(robot.panel.locate)
-    assert robot.desk.bench.project.folder == moved
-    np.testing.assert_array_equal(robot.desk.bench.data.training[0].raw.read()[0], cells().raw)
+    assert robot.ui.session.project.folder == moved
+    np.testing.assert_array_equal(robot.ui.session.data.training[0].raw.read()[0], cells().raw)
 
 
 def test_the_view_fits_an_image_that_is_opened_or_picked_unless_it_is_of_the_same_size(open_robot, tmp_path):
     folder = write_pictures(tmp_path / "plate", [cells().raw, cells(1).raw[:60, :40], cells(2).raw[:60, :40]])
     robot = open_robot()
-    data, camera = robot.desk.data, robot.viewer.scene.camera
+    data, camera = robot.ui.data, robot.viewer.scene.camera
     robot.viewer.add_image(nuclei().raw)
     for number in (1, 2, 3):
         data.opener.open([folder / f"well {number}.tif"])
@@ -144,16 +144,16 @@ def test_the_view_fits_an_image_that_is_opened_or_picked_unless_it_is_of_the_sam
 def test_a_typed_voxel_size_keeps_its_unit_and_the_plane_in_view(open_robot, tmp_path):
     tifffile.imwrite(tmp_path / "em.tif", nuclei().raw)
     robot = open_robot()
-    data, viewer = robot.desk.data, robot.viewer
+    data, viewer = robot.ui.data, robot.viewer
     data.opener.open([tmp_path / "em.tif"])
     viewer.dims.set_point(0, 7)
     robot.type(data.voxel_size, "30, 6, 6 miles")
     assert "cannot be 'miles'" in robot.panel.message.text()
     robot.type(data.voxel_size, "1, 1, 1um")
-    assert robot.desk.context.anchor.image.unit == "micrometer"
+    assert robot.ui.context.reference.image.unit == "micrometer"
     robot.type(data.voxel_size, "30, 6, 6 nm")
     assert viewer.dims.point[0] == pytest.approx(7 * 30)
     assert viewer.scene.camera.center[-2:] == pytest.approx((6 * 39.5, 6 * 39.5))
     robot.start_annotating()
-    image = affseg.open_labels(robot.desk.bench.paintings[0].folder / "labels")
+    image = affseg.open_labels(robot.ui.session.paintings[0].folder / "labels")
     assert (image.voxel_size, image.unit) == ((30, 6, 6), "nanometer")

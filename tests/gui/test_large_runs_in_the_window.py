@@ -27,9 +27,9 @@ def test_a_run_fills_in_goes_on_after_a_cancel_and_reopens_with_the_project(open
 
     monkeypatch.setitem(BLOCK, 2, (64, 64))
     monkeypatch.setattr(MakeFragments, "__call__", held_up)
-    monkeypatch.setattr("affseg.gui.segment.objects_layer._MOST_AT_ONE_SCALE", 100)
+    monkeypatch.setattr("affseg.gui.segment.objects_layer._MAX_AT_ONE_SCALE", 100)
     robot = open_robot(project, choices={})
-    segment, layers = robot.desk.segment, robot.viewer.layers
+    segment, layers = robot.ui.segment, robot.viewer.layers
     robot.click(segment.whole)
     robot.wait_until(lambda: "objects so far" in layers and "left" in segment.progress.format())
     assert "of disk" in segment.note.text()
@@ -42,7 +42,7 @@ def test_a_run_fills_in_goes_on_after_a_cancel_and_reopens_with_the_project(open
     robot.close()
 
     robot = open_robot(project, choices={})
-    segment = robot.desk.segment
+    segment = robot.ui.segment
     robot.wait_until(lambda: "not finished" in segment.note.text())
     robot.click(segment.large.heading)
     robot.type(segment.large.out, str(tmp_path / "objects.zarr"))
@@ -61,7 +61,7 @@ def test_a_run_fills_in_goes_on_after_a_cancel_and_reopens_with_the_project(open
 
 def test_a_box_a_mask_and_a_folder_with_a_bad_file(open_robot, project, tmp_path, monkeypatch):
     robot = open_robot(project, choices={})
-    segment, large = robot.desk.segment, robot.desk.segment.large
+    segment, large = robot.ui.segment, robot.ui.segment.large
     robot.type(large.box, "left half")
     robot.click(segment.whole)
     assert "one range for each axis" in robot.panel.message.text()
@@ -110,8 +110,8 @@ def test_the_cluster_field_hands_the_blocks_to_its_scheduler(open_robot, project
 
     monkeypatch.setattr("affseg.blockwise.cluster.connected", connected)
     robot = open_robot(project, choices={})
-    robot.type(robot.desk.segment.large.scheduler, " mock://scheduler ")
-    assert affseg.evaluate(robot.segment(robot.desk.segment.whole), cells().labels).ap50 > 0.5
+    robot.type(robot.ui.segment.large.scheduler, " mock://scheduler ")
+    assert affseg.evaluate(robot.segment(robot.ui.segment.whole), cells().labels).ap50 > 0.5
     assert addresses == ["mock://scheduler"]
 
 
@@ -126,12 +126,10 @@ def test_packing_following_the_copy_and_bringing_its_model_back(open_robot, proj
 
     robot.choose_from_menu("Open...")
     affseg.train(packed, steps=5, device="cpu")
-    robot.wait_until(
-        lambda: robot.desk.train.plot.loss.xData is not None and robot.desk.train.plot.loss.xData[-1] == 205
-    )
-    robot.wait_until(lambda: "found" in robot.desk.train.verdict.text())
+    robot.wait_until(lambda: robot.ui.train.plot.loss.xData is not None and robot.ui.train.plot.loss.xData[-1] == 205)
+    robot.wait_until(lambda: "found" in robot.ui.train.verdict.text())
 
     robot.choose_from_menu(project.name)
     robot.choose_from_menu("Bring the model back...")
     robot.wait_until(lambda: "Now using" in robot.panel.message.text())
-    assert robot.desk.train.plot.loss.xData[-1] == read_curves(project / "curves.csv")[-1].step == 205
+    assert robot.ui.train.plot.loss.xData[-1] == read_curves(project / "curves.csv")[-1].step == 205

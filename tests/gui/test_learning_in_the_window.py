@@ -3,8 +3,8 @@
 from unittest import mock
 
 import numpy as np
-from training.lessons import marked_project
-from training.rig import dense
+from training.builders import dense
+from training.projects import marked_project
 
 from affseg.annotation.classes import ClassLabels
 from affseg.store.project import Project
@@ -18,7 +18,7 @@ SMALL = TINY | {"training.patch": (32, 32), "snapshots.interval": 100, "validati
 def test_pretraining_and_then_an_earlier_model_are_offered_as_the_start(open_robot, tmp_path, trained):
     pair = dense()
     robot = open_robot(raw=pair.raw, labels=pair.labels, choices={k: v for k, v in SMALL.items() if "width" not in k})
-    train, start = robot.desk.train, robot.desk.train.settings.start
+    train, start = robot.ui.train, robot.ui.train.settings.start
     for fold in (train.settings.widget, start.widget, start.pretraining):
         robot.click(fold.heading)
         robot.wait(0.05)
@@ -27,7 +27,7 @@ def test_pretraining_and_then_an_earlier_model_are_offered_as_the_start(open_rob
     assert not train.train.isEnabled()
     robot.click(start.stop)
     robot.wait_until(lambda: start.origin.text().endswith("pretraining.") and train.train.isEnabled())
-    assert (start.picture.isVisible(), robot.heard(Stepped), robot.desk.bench.has_model) == (True, [], False)
+    assert (start.picture.isVisible(), robot.heard(Stepped), robot.ui.session.has_model) == (True, [], False)
 
     with mock.patch("qtpy.QtWidgets.QFileDialog.getOpenFileName", return_value=(str(trained / "best.safetensors"), "")):
         robot.click(start.model)
@@ -40,7 +40,7 @@ def test_pretraining_and_then_an_earlier_model_are_offered_as_the_start(open_rob
 def test_classes_are_marked_while_it_trains_and_are_predicted_scored_and_saved(open_robot, tmp_path):
     painting, _ = marked_project(project := tmp_path / "project")
     robot = open_robot(project, choices=SMALL)
-    fold, layers = robot.desk.voxel_classes, robot.viewer.layers
+    fold, layers = robot.ui.voxel_classes, robot.viewer.layers
     robot.click(fold.heading)
     robot.train_until(lambda: robot.heard(Stepped))
     assert len(layers["class clicks"].data) == 64
@@ -57,7 +57,7 @@ def test_classes_are_marked_while_it_trains_and_are_predicted_scored_and_saved(o
     robot.stop_training()
     assert (fold.matrix.rowCount(), fold.scores.text().startswith("Overlap")) == (4, True)
     robot.click(fold.whole)
-    robot.wait_until(lambda: not robot.desk.bench.jobs.is_running("voxel classes"))
+    robot.wait_until(lambda: not robot.ui.session.jobs.is_running("voxel classes"))
     assert (layers["predicted classes"].data.shape, layers["predicted classes"].data.min() > 0) == ((256, 256), True)
     robot.close()
 

@@ -6,16 +6,16 @@ import pytest
 import tifffile
 import torch
 from qtpy.QtWidgets import QFileDialog, QMessageBox
-from training.rig import same_tensors
+from training.builders import same_tensors
 
 import affseg
 from affseg.analysis.measuring.tables import tabulate
 from affseg.gui.server_menu import GO_ON
 from affseg.network.model import load_model
-from affseg.progress import UNWATCHED
+from affseg.pipelines.report import report_on
+from affseg.progress import NO_MONITOR
 from affseg.store.project import LoadedRecord, Project
 from affseg.training.events import Started
-from affseg.workbench.reporting import report_on
 
 from helpers import cells
 
@@ -25,17 +25,17 @@ def weights_of(path):
 
 
 def report(robot, path):
-    desk = robot.desk
-    robot.wait_until(lambda: desk.review.shown() and not desk.review.review.is_busy)
-    table = tabulate(desk.review.shown(), {}, UNWATCHED)
-    report_on(table, None, desk.bench.project, desk.bench.trained, path)
+    ui = robot.ui
+    robot.wait_until(lambda: ui.review.shown() and not ui.review.review.is_busy)
+    table = tabulate(ui.review.shown(), {}, NO_MONITOR)
+    report_on(table, None, ui.session.project, ui.session.trained, path)
     return path.read_text(encoding="utf-8")
 
 
 def load(robot, path, monkeypatch):
     monkeypatch.setattr(QFileDialog, "getOpenFileName", lambda *_: (str(path), ""))
     robot.choose_from_menu("Load a model...")
-    robot.wait_until(lambda: robot.desk.bench.model.borrowed and not robot.desk.bench.jobs.is_running("model"))
+    robot.wait_until(lambda: robot.ui.session.model.borrowed and not robot.ui.session.jobs.is_running("model"))
 
 
 def test_a_loaded_model_is_kept_packed_and_fine_tuned(open_robot, trained, tmp_path, monkeypatch):
@@ -44,21 +44,21 @@ def test_a_loaded_model_is_kept_packed_and_fine_tuned(open_robot, trained, tmp_p
     robot = open_robot(choices={})
     robot.viewer.open(tmp_path / "nuc.tif")
     load(robot, lent, monkeypatch)
-    robot.segment(robot.desk.segment.whole)
+    robot.segment(robot.ui.segment.whole)
     monkeypatch.setattr(QFileDialog, "getSaveFileName", lambda *_: pytest.fail("There is nothing to pack."))
     robot.choose_from_menu("Pack project...")
-    folder = robot.desk.bench.project.folder
+    folder = robot.ui.session.project.folder
     robot.close()
     lent_weights = weights_of(lent)
     lent.unlink()
 
     robot = open_robot(choices={})
     robot.choose_from_menu(f"nuc · {folder.name}")
-    desk = robot.desk
-    robot.wait_until(desk.segment.whole.isEnabled)
-    assert desk.data.raw.currentText() == "nuc"
+    ui = robot.ui
+    robot.wait_until(ui.segment.whole.isEnabled)
+    assert ui.data.raw.currentText() == "nuc"
     robot.viewer.add_labels(cells().labels.copy())
-    robot.wait_until(lambda: "starts from lent.safetensors" in desk.train.outlook.text())
+    robot.wait_until(lambda: "starts from lent.safetensors" in ui.train.outlook.text())
 
     def go_on(box):
         assert "lent.safetensors" in box.informativeText()
@@ -73,38 +73,36 @@ def test_a_loaded_model_is_kept_packed_and_fine_tuned(open_robot, trained, tmp_p
     assert affseg.evaluate(affseg.segment(on_server, cells().raw), cells().labels).ap50 > 0.5
 
     started = []
-    desk.context.happened.connect(lambda _, event: started.append(event) if isinstance(event, Started) else None)
+    ui.context.happened.connect(lambda _, event: started.append(event) if isinstance(event, Started) else None)
     robot.train_until(lambda: started)
     robot.stop_training()
-    assert desk.bench.current_model().info.started_from == on_server.info.started_from is not None
-    assert (Project(folder).manifest.loaded, desk.train.outlook.text()) == (None, "")
+    assert ui.session.current_model().info.started_from == on_server.info.started_from is not None
+    assert (Project(folder).manifest.loaded, ui.train.outlook.text()) == (None, "")
     assert "The model was loaded from the file lent.safetensors" in report(robot, tmp_path / "before.html")
-    robot.segment(desk.segment.whole)
+    robot.segment(ui.segment.whole)
     assert "of a model that was loaded from the file lent.safetensors" in report(robot, tmp_path / "after.html")
 
     robot.choose_from_menu("New")
     robot.panel.open_project(folder)
-    desk = robot.desk
-    robot.wait_until(lambda: desk.bench.trained)
+    ui = robot.ui
+    robot.wait_until(lambda: ui.session.trained)
     robot.choose_from_menu("Start training over")
-    robot.wait_until(
-        lambda: "Back to lent.safetensors" in robot.panel.message.text() and desk.segment.whole.isEnabled()
-    )
-    assert same_tensors(desk.bench.current_model().network.state_dict(), lent_weights)
+    robot.wait_until(lambda: "Back to lent.safetensors" in robot.panel.message.text() and ui.segment.whole.isEnabled())
+    assert same_tensors(ui.session.current_model().network.state_dict(), lent_weights)
     assert Project(folder).manifest.loaded == LoadedRecord(name="lent.safetensors", is_start=True)
-    assert "starts from lent.safetensors" in desk.train.outlook.text()
+    assert "starts from lent.safetensors" in ui.train.outlook.text()
 
 
 def test_beside_the_projects_own_network_the_panel_says_what_train_will_do(open_robot, project, trained, monkeypatch):
     robot = open_robot(project, choices={})
-    robot.wait_until(lambda: robot.desk.bench.trained)
+    robot.wait_until(lambda: robot.ui.session.trained)
     load(robot, trained / "best.safetensors", monkeypatch)
     robot.choose_from_menu("New")
     robot.choose_from_menu(project.name)
-    train = robot.desk.train
+    train = robot.ui.train
     robot.wait_until(lambda: "goes on with this project's own network" in train.outlook.text())
     robot.choose_from_menu("Start training over")
     assert "fine-tunes" in train.outlook.text()
     train.settings.start.nothing.click()
     assert "a new network from nothing" in train.outlook.text()
-    assert robot.desk.segment.whole.isEnabled()
+    assert robot.ui.segment.whole.isEnabled()

@@ -31,8 +31,8 @@ def click_line(table, line):
 
 
 def measured(robot):
-    row = robot.desk.measure
-    robot.wait_until(lambda: row.dock.save.isEnabled() and not robot.desk.review.review.is_busy)
+    row = robot.ui.measure
+    robot.wait_until(lambda: row.dock.save.isEnabled() and not robot.ui.review.review.is_busy)
     robot.wait_until(lambda: row.measurer.is_current)
     return row.measurer.table.rows
 
@@ -52,13 +52,13 @@ def test_any_labels_layer_is_measured_sorted_linked_coloured_and_saved(open_robo
     ids, first = np.zeros((60, 80), np.uint64), 2**63
     ids[5:15, 5:15], ids[30:50, 40:70], ids[5:9, 60:64] = first + 1, first + 2, first + 3
     robot, style = open_robot(), {"scale": (0.5, 0.5), "units": "um"}
-    viewer, outputs = robot.viewer, robot.desk.context.outputs
+    viewer, outputs = robot.viewer, robot.ui.context.outputs
     viewer.add_image(np.full(ids.shape, 3.0), name="raw", **style)
     viewer.add_image(np.where(ids == first + 2, 70.0, 10), name="=GFP", **style)
     layer = viewer.add_labels(ids, name="theirs", **style)
-    robot.desk.data.settle()
-    robot.click(robot.desk.measure.measure)
-    dock = robot.desk.measure.dock
+    robot.ui.data.settle()
+    robot.click(robot.ui.measure.measure)
+    dock = robot.ui.measure.dock
     assert measured(robot)["area"].tolist() == [25, 150, 4]
 
     dock.intensities.menu().aboutToShow.emit()
@@ -93,13 +93,13 @@ def test_any_labels_layer_is_measured_sorted_linked_coloured_and_saved(open_robo
 
     viewer.layers.remove(layer)
     robot.wait_until(lambda: outputs.get(COLOURS) is None and not dock.table.names)
-    assert not robot.desk.measure.measure.isEnabled()
+    assert not robot.ui.measure.measure.isEnabled()
 
 
 def test_the_table_the_comparison_and_the_report_follow_the_corrections(open_robot, project, save_as, tmp_path):
     robot = open_robot(project, choices={})
-    row, review, outputs = robot.desk.measure, robot.desk.review.review, robot.desk.context.outputs
-    objects = robot.segment(robot.desk.segment.whole)
+    row, review, outputs = robot.ui.measure, robot.ui.review.review, robot.ui.context.outputs
+    objects = robot.segment(robot.ui.segment.whole)
     robot.wait_until(lambda: review.current)
     robot.click(row.measure)
     rows = measured(robot)

@@ -16,77 +16,77 @@ def in_sight(robot):
 
 
 def choose(robot, name):
-    robot.pick(robot.desk.data.raw, name)
-    robot.desk.data.settle()
+    robot.pick(robot.ui.data.raw, name)
+    robot.ui.data.settle()
 
 
 def table(robot):
-    robot.wait_until(lambda: robot.desk.measure.measurer.is_current)
-    return robot.desk.measure.measurer.table.rows
+    robot.wait_until(lambda: robot.ui.measure.measurer.is_current)
+    return robot.ui.measure.measurer.table.rows
 
 
 @pytest.fixture
 def robot(open_robot, project):
     robot = open_robot(project, choices={})
     robot.see_all()
-    robot.segment(robot.desk.segment.whole)
-    robot.wait_until(robot.desk.review.shown)
+    robot.segment(robot.ui.segment.whole)
+    robot.wait_until(robot.ui.review.shown)
     return robot
 
 
 def test_the_chosen_image_is_seen_and_measured_with_its_own_objects_only(robot):
-    desk, layers, first = robot.desk, robot.viewer.layers, np.asarray(robot.viewer.layers["objects"].data)
+    ui, layers, first = robot.ui, robot.viewer.layers, np.asarray(robot.viewer.layers["objects"].data)
     robot.viewer.add_image(cells(seed=2).raw, name="stain")
-    robot.click(desk.measure.measure)
-    menu = desk.measure.dock.intensities.menu()
+    robot.click(ui.measure.measure)
+    menu = ui.measure.dock.intensities.menu()
     menu.aboutToShow.emit()
     menu.actions()[1].trigger()
     assert {"mean_intensity_raw", "mean_intensity_stain"} <= set(table(robot))
-    robot.click(desk.measure.truth.heading)
-    robot.click(desk.measure.truth.compare)
-    robot.wait_until(lambda: desk.measure.truth.compared)
+    robot.click(ui.measure.truth.heading)
+    robot.click(ui.measure.truth.compare)
+    robot.wait_until(lambda: ui.measure.truth.compared)
 
     robot.viewer.add_image(cells(seed=1).raw, name="second")
     choose(robot, "second")
     robot.wait_until(lambda: in_sight(robot) == ["second", "live outlines"])
-    assert (desk.measure.measurer.table, desk.measure.truth.compared) == (None, None)
-    for button in (desk.measure.measure, desk.measure.report, desk.measure.dock.save, desk.segment.save):
+    assert (ui.measure.measurer.table, ui.measure.truth.compared) == (None, None)
+    for button in (ui.measure.measure, ui.measure.report, ui.measure.dock.save, ui.segment.save):
         assert not button.isEnabled()
     assert robot.panel.title.text() == "second · project"
 
-    regions = regionprops(robot.segment(desk.segment.whole), cells(seed=1).raw)
+    regions = regionprops(robot.segment(ui.segment.whole), cells(seed=1).raw)
     assert in_sight(robot) == ["second", "live outlines", "objects"]
     means = table(robot).filter(like="mean_intensity")
     assert list(means) == ["mean_intensity_second"]
     np.testing.assert_allclose(means.iloc[:, 0], [region.intensity_mean for region in regions], rtol=1e-5)
 
     choose(robot, "raw")
-    robot.wait_until(lambda: desk.review.shown() and "live outlines" in in_sight(robot))
+    robot.wait_until(lambda: ui.review.shown() and "live outlines" in in_sight(robot))
     assert (in_sight(robot)[0], in_sight(robot)[-1]) == ("raw", "objects")
     np.testing.assert_array_equal(layers["objects"].data, first)
 
     robot.viewer.add_image(cells(seed=2).raw, name="only opened")
-    robot.segment(desk.segment.view)
+    robot.segment(ui.segment.view)
     assert (in_sight(robot)[0], in_sight(robot)[-1]) == ("raw", "objects")
 
 
 def test_the_table_and_the_classes_put_any_tool_down(robot):
-    desk, count = robot.desk, robot.desk.review.shown().count
+    ui, count = robot.ui, robot.ui.review.shown().count
     pixel = regionprops(np.asarray(robot.viewer.layers["objects"].data))[count // 2].centroid
-    for opener in (desk.object_classes.heading, desk.measure.measure):
-        robot.click(desk.review.tools.buttons["Delete"])
-        assert desk.review.tools.tool == "Delete"
+    for opener in (ui.object_classes.heading, ui.measure.measure):
+        robot.click(ui.review.tools.buttons["Delete"])
+        assert ui.review.tools.tool == "Delete"
         robot.click(opener)
         robot.wait(0.1)
-        assert desk.review.tools.tool is None
+        assert ui.review.tools.tool is None
     table(robot)
     robot.drag(pixel)
-    assert desk.measure.dock.table.currentIndex().row() == count // 2
-    assert (desk.review.review.is_busy, desk.review.shown().count) == (False, count)
+    assert ui.measure.dock.table.currentIndex().row() == count // 2
+    assert (ui.review.review.is_busy, ui.review.shown().count) == (False, count)
 
     robot.start_annotating()
     assert robot.viewer.layers["annotation"].mode != "pan_zoom"
-    robot.click(desk.measure.measure)
+    robot.click(ui.measure.measure)
     assert robot.viewer.layers["annotation"].mode == "pan_zoom"
 
 
@@ -96,7 +96,7 @@ def test_an_annotation_is_shown_only_with_its_image_and_names_outlast_the_window
     robot = open_robot(tmp_path / "project")
     robot.viewer.open(tmp_path / "nuc.tif")
     robot.start_annotating()
-    robot.desk.data.opener.open([tmp_path / "other.tif"])
+    robot.ui.data.opener.open([tmp_path / "other.tif"])
     choose(robot, "other")
     assert in_sight(robot) == ["other"]
     robot.start_annotating()

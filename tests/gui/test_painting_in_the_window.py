@@ -16,7 +16,7 @@ def middle_cells(count):
 
 
 def on_disk(robot, name):
-    return affseg.open_labels(robot.desk.bench.paintings[0].folder / name).read()
+    return affseg.open_labels(robot.ui.session.paintings[0].folder / name).read()
 
 
 def objects_learned_from(robot):
@@ -45,7 +45,7 @@ def test_strokes_and_their_undoing_reach_the_disk_and_the_running_trainer(open_r
 
     camera = viewer.scene.camera
     before = camera.center, camera.zoom, viewer.dims.range, viewer.layers.selection.active, ids.mode
-    robot.train_until(lambda: robot.desk.bench.previewed)
+    robot.train_until(lambda: robot.ui.session.previewed)
     assert (camera.center, camera.zoom, viewer.dims.range, viewer.layers.selection.active, ids.mode) == before
     assert objects_learned_from(robot) == [2]
 
@@ -66,7 +66,7 @@ def test_strokes_and_their_undoing_reach_the_disk_and_the_running_trainer(open_r
 
 def test_background_is_brushed_or_declared_by_box_or_plane_on_the_plane_in_view(open_robot):
     robot = annotating(open_robot, nuclei().raw, scale=(2, 0.5, 0.5), translate=(10, 5, -5))
-    annotate, dims, known = robot.desk.annotate, robot.viewer.dims, robot.viewer.layers["background"]
+    annotate, dims, known = robot.ui.annotate, robot.viewer.dims, robot.viewer.layers["background"]
     expected = np.zeros(nuclei().raw.shape, np.uint8)
 
     dims.set_current_step(0, 2)
@@ -78,7 +78,7 @@ def test_background_is_brushed_or_declared_by_box_or_plane_on_the_plane_in_view(
     assert not annotate.complete_box.isChecked()
 
     dims.set_current_step(0, 7)
-    robot.wait_until(lambda: robot.desk.context.view.box.start[0] == 7)
+    robot.wait_until(lambda: robot.ui.context.view.box.start[0] == 7)
     robot.click(annotate.complete_plane)
     expected[7] = 1
     np.testing.assert_array_equal(known.data, expected)
@@ -94,11 +94,11 @@ def test_background_is_brushed_or_declared_by_box_or_plane_on_the_plane_in_view(
 
 def test_outlines_are_accepted_by_click_by_box_and_by_key(open_robot, trained):
     robot = annotating(open_robot, cells().raw, scale=(3, 3), translate=(100, 50))
-    desk, ids = robot.desk, robot.viewer.layers["annotation"]
-    assert "Train first" in desk.annotate.accept.toolTip()
-    desk.bench.load_model(trained / "best.safetensors")
+    ui, ids = robot.ui, robot.viewer.layers["annotation"]
+    assert "Train first" in ui.annotate.accept.toolTip()
+    ui.session.load_model(trained / "best.safetensors")
     robot.see_all()
-    robot.click(desk.annotate.accept)
+    robot.click(ui.annotate.accept)
     outlines = robot.viewer.layers["live outlines"].data
     pixel = tuple(map(round, middle_cells(1)[0].centroid))
 
@@ -115,7 +115,7 @@ def test_outlines_are_accepted_by_click_by_box_and_by_key(open_robot, trained):
     np.testing.assert_array_equal(np.asarray(ids.data) > 0, outlines == outlines[pixel])
     robot.press("A", shift=True)
     np.testing.assert_array_equal(np.asarray(ids.data) > 0, outlines > 0)
-    assert desk.bench.paintings[0].pair.accepted >= set(np.unique(ids.data)[1:].tolist())
+    assert ui.session.paintings[0].pair.accepted >= set(np.unique(ids.data)[1:].tolist())
 
 
 @pytest.mark.parametrize("are_blank", [False, True])
@@ -138,7 +138,7 @@ def test_a_finding_leads_to_its_place(open_robot):
     robot = open_robot()
     robot.viewer.add_image(cells().raw, scale=(2, 2))
     robot.viewer.add_labels(labels, scale=(2, 2))
-    annotate = robot.desk.annotate
+    annotate = robot.ui.annotate
     robot.click(annotate.checks.heading)
     finding, show = next(found for found in annotate.findings if found[0].kind == "specks")
     visited = set()
@@ -158,7 +158,7 @@ def test_closing_the_panel_leaves_no_layer_on_which_strokes_would_be_lost(open_r
 
 def test_the_lit_button_says_what_the_next_stroke_paints(open_robot):
     robot = annotating(open_robot, cells().raw)
-    annotate, layers = robot.desk.annotate, robot.viewer.layers
+    annotate, layers = robot.ui.annotate, robot.viewer.layers
 
     def lit():
         return [button.text() for button in (annotate.new_object, annotate.background) if button.isChecked()]

@@ -16,9 +16,9 @@ from qtpy.QtWidgets import (
 )
 
 from affseg.gui.controls.widgets import Fold
+from affseg.session.events import Augmented
 from affseg.settings.choices import FIELDS
 from affseg.training.events import SnapshotTaken, Validated
-from affseg.workbench.events import Augmented
 
 from helpers import TINY, cells, nuclei
 
@@ -39,7 +39,7 @@ def unexplained(robot):
 
 
 def texts(robot):
-    found = robot.desk.findChildren((QLabel, QAbstractButton))
+    found = robot.ui.findChildren((QLabel, QAbstractButton))
     return [widget for widget in found if widget.isVisible() and widget.text().strip()]
 
 
@@ -54,12 +54,12 @@ def cut_off(robot):
 
 def faint(robot):
     """The enabled texts whose darkest and lightest pixels have a contrast, as WCAG defines it, below 3."""
-    image = robot.desk.grab().toImage().convertToFormat(QImage.Format.Format_RGBX8888)
+    image = robot.ui.grab().toImage().convertToFormat(QImage.Format.Format_RGBX8888)
     pixels = np.frombuffer(image.constBits().asstring(image.sizeInBytes()), np.uint8).reshape(image.height(), -1, 4)
     light = (pixels[..., :3] / 255) ** 2.2 @ (0.2126, 0.7152, 0.0722) + 0.05
 
     def contrast(widget):
-        corner = widget.mapTo(robot.desk, QPoint())
+        corner = widget.mapTo(robot.ui, QPoint())
         box = corner.y(), corner.y() + widget.height(), corner.x(), corner.x() + widget.width()
         top, bottom, left, right = (round(edge * image.devicePixelRatio()) for edge in box)
         return (own := light[top:bottom, left:right]).max() / own.min()
@@ -70,9 +70,9 @@ def faint(robot):
 def test_the_panel_fits_a_laptop_screen_and_can_be_read_in_both_themes(open_robot):
     robot = open_robot(choices=TINY | {"snapshots.interval": 5, "validation.interval": 20})
     robot.window.resize(1366, 768)
-    desk, area = robot.desk, robot.panel.findChild(QScrollArea)
-    steps = desk.steps.sections
-    assert not any(control.isEnabled() for control in (desk.train.train, desk.segment.whole, desk.segment.slider))
+    ui, area = robot.ui, robot.panel.findChild(QScrollArea)
+    steps = ui.steps.sections
+    assert not any(control.isEnabled() for control in (ui.train.train, ui.segment.whole, ui.segment.slider))
     assert unexplained(robot) == []
 
     def fits():
@@ -82,38 +82,38 @@ def test_the_panel_fits_a_laptop_screen_and_can_be_read_in_both_themes(open_robo
     labels[150, 30] = 999
     robot.viewer.add_image(cells().raw)
     robot.viewer.add_labels(labels)
-    robot.click(desk.data.fold.heading)
+    robot.click(ui.data.fold.heading)
     robot.start_annotating()
-    assert desk.data.fold.body.isHidden()
-    robot.wait_until(desk.annotate.checks.isVisible)
-    robot.click(desk.data.fold.heading)
+    assert ui.data.fold.body.isHidden()
+    robot.wait_until(ui.annotate.checks.isVisible)
+    robot.click(ui.data.fold.heading)
     robot.train_until(lambda: robot.heard(Validated) and robot.heard(SnapshotTaken))
-    assert desk.data.fold.body.isHidden()
+    assert ui.data.fold.body.isHidden()
     robot.wait_until(fits)
     assert [step.is_unfolded for step in steps[1:]] == [True, True, True, False]
     assert unexplained(robot) == []
-    desk.segment.fold_up()
+    ui.segment.fold_up()
     robot.stop_training()
-    robot.wait_until(lambda: desk.segment.is_unfolded and fits())
-    assert desk.annotate.new_object.isChecked()
-    robot.segment(desk.segment.whole)
+    robot.wait_until(lambda: ui.segment.is_unfolded and fits())
+    assert ui.annotate.new_object.isChecked()
+    robot.segment(ui.segment.whole)
     assert robot.viewer.layers["annotation"].mode == "pan_zoom"
-    robot.wait_until(lambda: desk.review.review.current and fits())
+    robot.wait_until(lambda: ui.review.review.current and fits())
     assert [step.is_unfolded for step in steps[3:]] == [True, True]
-    robot.click(desk.data.whole_step.heading)
+    robot.click(ui.data.whole_step.heading)
     robot.wait(0.1)
     robot.wait_until(fits)
-    assert desk.data.is_unfolded
+    assert ui.data.is_unfolded
 
-    for fold in desk.findChildren(Fold):
+    for fold in ui.findChildren(Fold):
         fold.heading.setChecked(True)
-    desk.annotate.question.show()
+    ui.annotate.question.show()
     for theme in ("dark", "light"):
         robot.viewer.theme = theme
         robot.wait(0.1)
         for step in steps:
             step.whole_step.body.show()
-        robot.wait_until(lambda: area.verticalScrollBar().isVisible() and desk.width() <= area.viewport().width())
+        robot.wait_until(lambda: area.verticalScrollBar().isVisible() and ui.width() <= area.viewport().width())
         robot.wait(0.1)
         assert (cut_off(robot), faint(robot), unexplained(robot)) == ([], [], [])
         assert (area.width() < 420, robot.window.width(), robot.window.height()) == (True, 1366, 768)
@@ -121,39 +121,39 @@ def test_the_panel_fits_a_laptop_screen_and_can_be_read_in_both_themes(open_robo
 
 def test_teaching_brings_train_and_the_background_question_into_sight(open_robot, trained):
     robot = open_robot(choices={})
-    desk, area = robot.desk, robot.panel.findChild(QScrollArea)
+    ui, area = robot.ui, robot.panel.findChild(QScrollArea)
     robot.viewer.add_image(cells().raw)
-    desk.bench.load_model(trained / "best.safetensors")
-    robot.segment(desk.segment.whole)
-    for step in (desk.annotate, desk.train):
+    ui.session.load_model(trained / "best.safetensors")
+    robot.segment(ui.segment.whole)
+    for step in (ui.annotate, ui.train):
         step.fold_up()
-    robot.click(desk.review.teach)
-    robot.wait_until(lambda: desk.data.paint_layers)
-    assert desk.train.is_unfolded
-    desk.annotate.question.consider(lacks_background=True)
-    assert desk.annotate.question.isVisible()
+    robot.click(ui.review.teach)
+    robot.wait_until(lambda: ui.data.paint_layers)
+    assert ui.train.is_unfolded
+    ui.annotate.question.consider(lacks_background=True)
+    assert ui.annotate.question.isVisible()
     robot.wait(0.1)
     robot.wait_until(lambda: area.verticalScrollBar().maximum() == 0)
-    assert (desk.annotate.is_unfolded, desk.train.is_unfolded) == (True, True)
+    assert (ui.annotate.is_unfolded, ui.train.is_unfolded) == (True, True)
 
 
 def test_every_setting_has_a_field_which_the_wheel_does_not_change(open_robot):
     robot = open_robot(choices={})
-    folds = robot.desk.train.settings
-    forms = [*folds.forms.values(), folds.start.form, robot.desk.segment.form]
+    folds = robot.ui.train.settings
+    forms = [*folds.forms.values(), folds.start.form, robot.ui.segment.form]
     fields = {key: field.native for form in forms for key, field in form.fields.items()}
     assert fields.keys() == FIELDS.keys()
     plain = Qt.MouseButton.NoButton, Qt.KeyboardModifier.NoModifier, Qt.ScrollPhase.NoScrollPhase, False
     for field in fields.values():
         QApplication.sendEvent(field, QWheelEvent(QPointF(), QPointF(), QPoint(), QPoint(0, -120), *plain))
-    assert robot.desk.bench.choices == {}
+    assert robot.ui.session.choices == {}
 
 
 def test_the_forms_show_the_network_and_the_augmentation_that_they_set(open_robot):
     robot = open_robot(choices={})
     robot.viewer.add_image(cells().raw)
     robot.viewer.add_labels(cells().labels.copy())
-    settings = robot.desk.train.settings
+    settings = robot.ui.train.settings
     robot.wait_until(settings.network.text)
     wide = settings.network.text()
     settings.forms["network"].fields["network.width"].value = 4
@@ -164,23 +164,21 @@ def test_the_forms_show_the_network_and_the_augmentation_that_they_set(open_robo
     robot.wait_until(settings.examples.isVisible)
     plain, *changed = robot.heard(Augmented)[-1].raw
     assert not any(np.allclose(plain, patch, atol=1e-3) for patch in changed)
-    robot.desk.context.choose(
-        {key: False for key in settings.forms["augment"].fields if FIELDS[key].annotation is bool}
-    )
+    robot.ui.context.choose({key: False for key in settings.forms["augment"].fields if FIELDS[key].annotation is bool})
     robot.wait_until(lambda: len(robot.heard(Augmented)) > 1)
     plain, *changed = robot.heard(Augmented)[-1].raw
     assert all(np.allclose(plain, patch, atol=1e-3) for patch in changed)
 
 
-def test_axes_voxel_size_and_further_images_reach_the_workbench(open_robot):
+def test_axes_voxel_size_and_further_images_reach_the_session(open_robot):
     robot = open_robot()
-    viewer, data, bench = robot.viewer, robot.desk.data, robot.desk.bench
+    viewer, data, session = robot.viewer, robot.ui.data, robot.ui.session
     raw, labels = viewer.add_image(nuclei().raw, name="<b>raw</b>"), viewer.add_labels(nuclei().labels.copy())
     robot.click(data.fold.heading)
     data.settle()
     robot.type(data.voxel_size, "2, 0.5, 0.5")
     data.settle()
-    assert tuple(raw.scale) == tuple(labels.scale) == bench.data.training[0].raw.voxel_size == (2, 0.5, 0.5)
+    assert tuple(raw.scale) == tuple(labels.scale) == session.data.training[0].raw.voxel_size == (2, 0.5, 0.5)
 
     viewer.add_image(nuclei(seed=1).raw, name="other", scale=raw.scale)
     viewer.add_labels(nuclei(seed=1).labels.copy(), name="other labels", scale=raw.scale)
@@ -188,11 +186,11 @@ def test_axes_voxel_size_and_further_images_reach_the_workbench(open_robot):
         robot.pick(choice, title)
     robot.click(data.more.add)
     data.settle()
-    np.testing.assert_array_equal(bench.data.validation[0].labels.read(), nuclei(seed=1).labels)
+    np.testing.assert_array_equal(session.data.validation[0].labels.read(), nuclei(seed=1).labels)
 
     robot.type(data.axes, "syx")
     data.settle()
-    assert (bench.data.training[0].raw.samples, bench.data.training[0].raw.shape) == (12, (80, 80))
+    assert (session.data.training[0].raw.samples, session.data.training[0].raw.shape) == (12, (80, 80))
     robot.type(data.axes, "yx")
     data.settle()
-    assert "axes" in robot.desk.train.train.toolTip()
+    assert "axes" in robot.ui.train.train.toolTip()

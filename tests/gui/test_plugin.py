@@ -17,9 +17,9 @@ from affseg.annotation.paint_cache import PaintCache
 from affseg.gui.launch import open_window
 from affseg.gui.panel import MIN_NAPARI, Panel
 from affseg.gui.reader import get_reader
-from affseg.gui.viewer.anchor import Anchor
 from affseg.gui.viewer.arrays import rearranged
 from affseg.gui.viewer.layers import image_of, labels_of
+from affseg.gui.viewer.reference_layer import ReferenceLayer
 from affseg.gui.writer import write_image
 
 from helpers import cells, nuclei, write_zarr
@@ -111,11 +111,11 @@ def test_a_sample_is_labelled_on_its_right_half(viewer, name, ndim):
 )
 def test_results_show_on_every_channel_of_their_own_picture(viewer, axes, shape, step, sample):
     raw = viewer.add_image(np.zeros(shape, np.uint8), rgb=False, scale=(1,) * len(step) + (3, 3))
-    anchor, ranges = Anchor(raw, image_of(raw, axes)), viewer.dims.range
-    result = viewer.add_labels(anchor.arranged(np.full((5, 5), 7), "yx"), **anchor.transforms((10, 20), sample))
+    reference, ranges = ReferenceLayer(raw, image_of(raw, axes)), viewer.dims.range
+    result = viewer.add_labels(reference.arranged(np.full((5, 5), 7), "yx"), **reference.transforms((10, 20), sample))
     viewer.dims.current_step = (*step, 0, 0)
     assert result.get_value((*step, 3 * 12, 3 * 22), world=True) == 7
-    assert anchor.view(viewer).sample == sample
+    assert reference.view(viewer).sample == sample
     assert viewer.dims.range == ranges
 
 

@@ -24,18 +24,18 @@ def test_opening_a_project_brings_back_its_layers_settings_curves_and_model(open
     robot = open_robot()
     monkeypatch.setattr(QFileDialog, "getExistingDirectory", lambda *_: str(project))
     robot.choose_from_menu("Open...")
-    desk = robot.desk
+    ui = robot.ui
     robot.see_all()
-    np.testing.assert_array_equal(desk.data.raw.value.data, cells().raw)
-    np.testing.assert_array_equal(desk.data.pair.labels.read(), cells().labels)
-    assert desk.train.settings.forms["network"].fields["network.width"].value == 12
-    assert desk.train.plot.loss.xData[-1] == read_curves(project / "curves.csv")[-1].step
+    np.testing.assert_array_equal(ui.data.raw.value.data, cells().raw)
+    np.testing.assert_array_equal(ui.data.pair.labels.read(), cells().labels)
+    assert ui.train.settings.forms["network"].fields["network.width"].value == 12
+    assert ui.train.plot.loss.xData[-1] == read_curves(project / "curves.csv")[-1].step
     assert affseg.evaluate(robot.viewer.layers["live outlines"].data, cells().labels).ap50 > 0.5
 
     robot.choose_from_menu("Start training over")
     robot.wait(0.2)
     assert "live outlines" not in names(robot)
-    assert not desk.segment.whole.isEnabled()
+    assert not ui.segment.whole.isEnabled()
 
 
 def test_an_unnamed_project_is_saved_listed_and_can_be_given_a_folder(open_robot, tmp_path, monkeypatch):
@@ -43,10 +43,10 @@ def test_an_unnamed_project_is_saved_listed_and_can_be_given_a_folder(open_robot
     robot.viewer.add_image(cells().raw, name="mine")
     robot.start_annotating()
     robot.drag((50, 50))
-    first = robot.desk.bench.project.folder
+    first = robot.ui.session.project.folder
     monkeypatch.setattr(QFileDialog, "getSaveFileName", lambda *_: (str(tmp_path / "named"), ""))
     robot.choose_from_menu("Save as...")
-    assert robot.desk.bench.project.folder == tmp_path / "named"
+    assert robot.ui.session.project.folder == tmp_path / "named"
     assert names(robot) == ["mine", "background", "annotation"]
     robot.press("N")
     robot.drag((120, 120))
@@ -87,23 +87,23 @@ def test_an_annotated_image_that_is_deleted_and_opened_again_has_its_annotation(
     robot.choose_from_menu("project")
     robot.wait(0.2)
     assert names(robot) == ["raw", "background", "annotation"]
-    assert len(robot.desk.bench.data.training) == 1
+    assert len(robot.ui.session.data.training) == 1
 
 
 def test_a_new_project_gets_nothing_of_the_old_one_and_deletes_nothing_unsaved(open_robot, tmp_path):
     robot = open_robot()
     layers = robot.viewer.layers
-    robot.desk.data.opener.open([write_zarr(tmp_path / "old.zarr", cells().raw)])
+    robot.ui.data.opener.open([write_zarr(tmp_path / "old.zarr", cells().raw)])
     robot.viewer.add_image(cells(1).raw, name="unsaved")
     robot.viewer.add_labels(cells().labels.copy(), name="drawn")
-    robot.desk.data.settle()
+    robot.ui.data.settle()
     robot.choose_from_menu("New")
-    data = robot.desk.data
+    data = robot.ui.data
     assert (names(robot), data.raw.value, data.labels.value) == (["unsaved", "drawn"], None, None)
 
     data.opener.open([write_zarr(tmp_path / "next.zarr", cells(2).raw)])
     assert [layer.name for layer in layers if layer.visible] == [data.raw.currentText()] == ["next"]
-    assert not robot.desk.bench.data.training
+    assert not robot.ui.session.data.training
 
     robot.pick(data.raw, "unsaved")
     robot.pick(data.labels, "drawn")

@@ -1,37 +1,37 @@
 import numpy as np
 import pandas as pd
 import tifffile
-from drawn import ball, drawn_result, same_objects
+from fake_results import ball, fake_result, same_objects
 from qtpy.QtCore import Qt
 from qtpy.QtTest import QTest
 from qtpy.QtWidgets import QFileDialog
 from scipy import ndimage
 
 import affseg
-from affseg.inference.kept import save_segmentation
+from affseg.inference.result_io import save_segmentation
+from affseg.session.sharing import Loading
 from affseg.training.events import LabelsRead
-from affseg.workbench.sharing import Loading
 
 from helpers import cells
 
 
 def objects(robot):
     """What the layer shows, once every gesture has been made."""
-    review = robot.desk.review.review
-    robot.wait_until(lambda: review.current and not (review.is_busy or robot.desk.bench.jobs.is_running("table")))
+    review = robot.ui.review.review
+    robot.wait_until(lambda: review.current and not (review.is_busy or robot.ui.session.jobs.is_running("table")))
     return np.asarray(robot.viewer.layers["objects"].data)
 
 
 def show(robot, result):
     """Open a result of the raw image that no network has made."""
-    bench = robot.desk.bench
-    bench.project.update()
-    bench.results.choose(save_segmentation(result, bench.project.results / "image" / "segmentation-drawn").folder)
+    session = robot.ui.session
+    session.project.update()
+    session.results.choose(save_segmentation(result, session.project.results / "image" / "segmentation-drawn").folder)
     objects(robot)
 
 
 def use(robot, tool, *gestures):
-    robot.click(robot.desk.review.tools.buttons[tool])
+    robot.click(robot.ui.review.tools.buttons[tool])
     for path in gestures:
         robot.drag(*path)
     return objects(robot)
@@ -47,7 +47,7 @@ def test_clicks_and_strokes_share_one_history_and_outlast_the_slider_a_restart_a
     open_robot, project, tmp_path
 ):
     robot = open_robot(project, choices={})
-    robot.segment(robot.desk.segment.whole)
+    robot.segment(robot.ui.segment.whole)
     history = [objects(robot)]
     a, b, c, d, e = middles(history[0], 5)
 
@@ -74,26 +74,26 @@ def test_clicks_and_strokes_share_one_history_and_outlast_the_slider_a_restart_a
         np.testing.assert_array_equal(objects(robot), labels)
 
     merged = history[-1] == history[0][a]
-    QTest.keyClick(robot.desk.segment.slider, Qt.Key.Key_Home)
+    QTest.keyClick(robot.ui.segment.slider, Qt.Key.Key_Home)
     robot.wait_until(lambda: len(np.unique(objects(robot))) < len(np.unique(history[-1])) / 2)
     np.testing.assert_array_equal((last := objects(robot)) == history[0][a], merged)
     robot.close()
 
     robot = open_robot(project, choices={})
     np.testing.assert_array_equal(objects(robot), last)
-    earlier = robot.desk.bench.results.folder
-    robot.desk.context.choose({"segment.seeds": "mutex"})
-    robot.segment(robot.desk.segment.whole)
-    assert robot.desk.bench.results.folder != earlier
+    earlier = robot.ui.session.results.folder
+    robot.ui.context.choose({"segment.seeds": "mutex"})
+    robot.segment(robot.ui.segment.whole)
+    assert robot.ui.session.results.folder != earlier
     np.testing.assert_array_equal(objects(robot) == history[0][a], merged)
-    robot.desk.segment.save_to(tmp_path / "objects.tif")
+    robot.ui.segment.save_to(tmp_path / "objects.tif")
     robot.wait_until(lambda: "Saved" in robot.panel.message.text())
     np.testing.assert_array_equal(affseg.open_labels(tmp_path / "objects.tif").read(), objects(robot))
 
 
 def test_a_click_in_the_3d_view_of_a_flat_image_lands_on_its_object(open_robot, project):
     robot = open_robot(project, choices={})
-    robot.segment(robot.desk.segment.whole)
+    robot.segment(robot.ui.segment.whole)
     before = objects(robot)
     (pixel,) = middles(before, 1)
     robot.viewer.dims.ndisplay = 3
@@ -104,8 +104,8 @@ def test_a_click_in_the_3d_view_of_a_flat_image_lands_on_its_object(open_robot, 
 def test_from_the_queue_to_the_csv(open_robot, project, tmp_path, monkeypatch):
     """The user answers from the truth, by key and by click, and the table is of the objects as they then are."""
     robot, truth = open_robot(project, choices={"segment.threshold": 0.97}), cells().labels
-    review = robot.desk.review
-    robot.segment(robot.desk.segment.whole)
+    review = robot.ui.review
+    robot.segment(robot.ui.segment.whole)
     before, answers = objects(robot), []
     robot.click(review.next)
     for number in range(6):
@@ -127,8 +127,8 @@ def test_from_the_queue_to_the_csv(open_robot, project, tmp_path, monkeypatch):
     assert affseg.evaluate(after, truth).voi_split < affseg.evaluate(before, truth).voi_split
 
     monkeypatch.setattr(QFileDialog, "getSaveFileName", lambda *_: (str(tmp_path / "cells.csv"), ""))
-    robot.click(robot.desk.measure.measure)
-    robot.click(robot.desk.measure.dock.save)
+    robot.click(robot.ui.measure.measure)
+    robot.click(robot.ui.measure.dock.save)
     robot.wait_until((tmp_path / "cells.csv").exists)
     table = pd.read_csv(tmp_path / "cells.csv")
     np.testing.assert_array_equal(table[["id", "voxels"]].T, [names[names > 0], sizes[names > 0]])
@@ -141,19 +141,19 @@ def test_a_running_training_learns_what_is_confirmed_and_undo_takes_it_back(open
     given = truth * np.isin(truth, [truth[point] for point in labelled])
     robot.viewer.add_image(specimen.raw)
     robot.viewer.add_labels(given)
-    robot.click(robot.desk.data.sparse)
+    robot.click(robot.ui.data.sparse)
     robot.train_until(lambda: robot.heard(LabelsRead))
-    show(robot, drawn_result(truth, fill=True))
+    show(robot, fake_result(truth, fill=True))
     robot.viewer.fit_to_view()
     use(robot, "Confirm", [first])
-    robot.click(robot.desk.review.teach)
+    robot.click(robot.ui.review.teach)
     robot.wait_until(lambda: robot.heard(LabelsRead)[-1].objects == 4)
     robot.drag(second)
     robot.wait_until(lambda: robot.heard(LabelsRead)[-1].objects == 5)
     assert not robot.viewer.layers["live outlines"].visible
     robot.press("Z", control=True)
     robot.wait_until(lambda: robot.heard(LabelsRead)[-1].objects == 4)
-    assert robot.desk.bench.is_training
+    assert robot.ui.session.is_training
     assert same_objects(np.asarray(robot.viewer.layers["annotation"].data), given + truth * (truth == truth[first]))
     robot.press("Escape")
     assert robot.viewer.layers["live outlines"].visible
@@ -164,8 +164,8 @@ def test_a_volume_is_corrected_across_planes_and_in_the_3d_view(open_robot):
     spheres = {1: ((3, 10, 10), 4), 2: ((8, 10, 30), 4), 3: ((6, 28, 40), 5), 4: ((6, 28, 48), 5)}
     truth = np.max([name * ball(shape, *sphere) for name, sphere in spheres.items()], axis=0)
     robot.viewer.add_image(truth.astype(np.float32), scale=(2, 0.5, 0.5), translate=(4, 10, -20))
-    robot.wait_until(lambda: robot.desk.context.anchor)
-    show(robot, drawn_result(before := truth.clip(0, 3), seen=truth))
+    robot.wait_until(lambda: robot.ui.context.reference)
+    show(robot, fake_result(before := truth.clip(0, 3), seen=truth))
     np.testing.assert_array_equal(objects(robot), before)
 
     robot.look_at((20, 30), 80)
@@ -175,7 +175,7 @@ def test_a_volume_is_corrected_across_planes_and_in_the_3d_view(open_robot):
     robot.drag((10, 30))
     np.testing.assert_array_equal(objects(robot), merged := np.where(before == 2, 1, before))
     assert np.flatnonzero((use(robot, "Erase", [(28, 40)]) != merged).any((1, 2))).tolist() == [8]
-    robot.click(robot.desk.review.undo)
+    robot.click(robot.ui.review.undo)
 
     robot.viewer.dims.ndisplay = 3
     robot.look_at((20, 30), 80)
@@ -184,7 +184,7 @@ def test_a_volume_is_corrected_across_planes_and_in_the_3d_view(open_robot):
     assert all((labels[truth == name] == labels[spheres[name][0]]).mean() > 0.9 for name in (3, 4))
     assert not use(robot, "Delete", [(10, 30)])[merged == 1].any()
 
-    filters = robot.desk.review.filters
+    filters = robot.ui.review.filters
     robot.click(filters.heading)
     robot.click(filters.at_border)
     assert np.unique(objects(robot)).size == 1
@@ -200,21 +200,21 @@ def test_neither_live_outlines_nor_a_folders_counts_pass_for_corrected_objects(
     tifffile.imwrite(folder / "well.tif", cells().raw)
     robot = open_robot(tmp_path / "mine", choices={})
     robot.viewer.open(folder / "well.tif")
-    robot.desk.sharing.sharing.load(Loading(trained / "best.safetensors"))
+    robot.ui.sharing.sharing.load(Loading(trained / "best.safetensors"))
     robot.see_all()
-    robot.segment(robot.desk.segment.whole)
+    robot.segment(robot.ui.segment.whole)
     use(robot, "Delete", middles(objects(robot), 1))
     robot.press("Escape")
     assert not robot.viewer.layers["live outlines"].visible
 
     monkeypatch.setattr(QFileDialog, "getExistingDirectory", lambda *_: str(folder))
-    robot.click(robot.desk.segment.folder)
-    robot.wait_until(lambda: "without your corrections of well.tif" in robot.desk.segment.batch.left_out.text())
+    robot.click(robot.ui.segment.folder)
+    robot.wait_until(lambda: "without your corrections of well.tif" in robot.ui.segment.batch.left_out.text())
 
     robot.choose_from_menu("New")
     robot.panel.open_project(tmp_path / "mine")
-    robot.wait_until(lambda: robot.desk.review.shown() and "live outlines" in robot.viewer.layers)
-    outlines, review = robot.viewer.layers["live outlines"], robot.desk.review
+    robot.wait_until(lambda: robot.ui.review.shown() and "live outlines" in robot.viewer.layers)
+    outlines, review = robot.viewer.layers["live outlines"], robot.ui.review
     assert not outlines.visible
     robot.click(review.undo)
     robot.wait_until(lambda: outlines.visible)
@@ -222,7 +222,7 @@ def test_neither_live_outlines_nor_a_folders_counts_pass_for_corrected_objects(
     robot.viewer.add_labels(cells().labels.copy())
     use(robot, "Merge")
     assert not outlines.visible
-    robot.train_until(lambda: robot.desk.bench.trained)
+    robot.train_until(lambda: robot.ui.session.trained)
     assert outlines.visible
     robot.stop_training()
     assert not outlines.visible

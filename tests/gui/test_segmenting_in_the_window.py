@@ -24,7 +24,7 @@ def count(layer):
 
 
 def test_the_slider_merges_and_splits_without_the_network(robot, monkeypatch):
-    segment, layers = robot.desk.segment, robot.viewer.layers
+    segment, layers = robot.ui.segment, robot.viewer.layers
     tuned = len(np.unique(robot.segment(segment.whole)))
     with monkeypatch.context() as patch:
         patch.delattr(Predictor, "predict")
@@ -43,9 +43,9 @@ def test_the_slider_merges_and_splits_without_the_network(robot, monkeypatch):
 def test_outlines_lie_under_the_objects_and_napari_has_no_complaint_in_3d(recwarn, robot):
     viewer, layers = robot.viewer, robot.viewer.layers
     viewer.add_image(np.stack([cells().raw] * 3), name="planes")
-    robot.pick(robot.desk.data.raw, "planes")
-    robot.type(robot.desk.data.axes, "syx")
-    robot.segment(robot.desk.segment.whole)
+    robot.pick(robot.ui.data.raw, "planes")
+    robot.type(robot.ui.data.axes, "syx")
+    robot.segment(robot.ui.segment.whole)
     robot.wait_until(lambda: layers["live outlines"].ndim == 3)
     assert layers.index("objects") > layers.index("live outlines")
     viewer.dims.ndisplay = 3
@@ -60,25 +60,25 @@ def test_outlines_follow_the_view_and_keep_their_colours(robot):
     before = outlines.data.copy()
     robot.look_at((120, 80), 90)
     robot.wait_for_outlines()
-    box = robot.desk.context.view.box
+    box = robot.ui.context.view.box
     assert box.shape[0] in (90, 91)
     assert (outlines.data == before[box.slices]).mean() > 0.85
     assert tuple(outlines.translate) == box.start
-    assert robot.segment(robot.desk.segment.view).shape == box.shape
+    assert robot.segment(robot.ui.segment.view).shape == box.shape
 
 
 def test_outlines_that_the_user_deletes_stay_away(robot):
     robot.viewer.layers.remove("live outlines")
     robot.look_at((120, 80), 90)
-    robot.wait_until(lambda: robot.desk.live.mode.currentText() == "no live view")
+    robot.wait_until(lambda: robot.ui.live.mode.currentText() == "no live view")
     assert "live outlines" not in robot.viewer.layers
-    robot.pick(robot.desk.live.mode, "live outlines and affinities")
+    robot.pick(robot.ui.live.mode, "live outlines and affinities")
     robot.wait_until(lambda: robot.viewer.layers["live outlines"].data.any())
     assert robot.viewer.layers["live affinities"].visible
 
 
 def test_any_kind_of_layer_is_segmented_in_its_place(robot):
-    raw, desk = cells(seed=1).raw, robot.desk
+    raw, ui = cells(seed=1).raw, robot.ui
     kinds = {
         "numpy": (raw, {"scale": (0.3, 0.3), "translate": (-20, 7.5)}),
         "zarr": (zarr.array(raw, chunks=(64, 64)), {"rotate": 30}),
@@ -88,38 +88,38 @@ def test_any_kind_of_layer_is_segmented_in_its_place(robot):
     results = []
     for name, (data, placement) in kinds.items():
         layer = robot.viewer.add_image(data, name=name, **placement)
-        robot.pick(desk.data.raw, name)
-        robot.wait_until(lambda layer=layer: desk.context.anchor.layer is layer)
-        assert desk.data.labels.value is None
-        results.append(robot.segment(desk.segment.whole))
+        robot.pick(ui.data.raw, name)
+        robot.wait_until(lambda layer=layer: ui.context.reference.layer is layer)
+        assert ui.data.labels.value is None
+        results.append(robot.segment(ui.segment.whole))
         for corner in [(0, 0), (191, 100)]:
             np.testing.assert_allclose(
                 robot.viewer.layers["objects"].data_to_world(corner), layer.data_to_world(corner)
             )
     assert affseg.evaluate(results[0], cells(seed=1).labels).ap50 > 0.5
     assert all(np.array_equal(result, results[0]) for result in results)
-    robot.pick(desk.data.raw, "raw")
-    assert desk.data.labels.currentText() == "labels"
+    robot.pick(ui.data.raw, "raw")
+    assert ui.data.labels.currentText() == "labels"
 
 
 def test_a_huge_image_is_outlined_in_a_box_and_its_segmentation_can_be_cancelled(robot):
-    desk, layers = robot.desk, robot.viewer.layers
+    ui, layers = robot.ui, robot.viewer.layers
     huge = dask.array.tile(dask.array.from_array(np.tile(cells().raw, (4, 4))), (12, 12))
     robot.viewer.add_image([huge, np.zeros((576, 576), huge.dtype)], name="huge", contrast_limits=(0, 255))
-    robot.pick(desk.data.raw, "huge")
+    robot.pick(ui.data.raw, "huge")
     robot.viewer.fit_to_view()
-    robot.wait_until(lambda: desk.bench.previewed.image.shape == huge.shape and len(layers["boxes"].data) == 4)
+    robot.wait_until(lambda: ui.session.previewed.image.shape == huge.shape and len(layers["boxes"].data) == 4)
     assert max(layers["live outlines"].data.shape) < 1000
     np.testing.assert_array_equal(layers["boxes"].data[0, 0], layers["live outlines"].translate)
-    assert "white box" in desk.live.note.text()
+    assert "white box" in ui.live.note.text()
     robot.look_at((4000, 4000), 200)
     robot.wait_for_outlines()
-    assert not desk.live.note.isVisible()
+    assert not ui.live.note.isVisible()
 
-    robot.click(desk.segment.whole)
-    robot.wait_until(lambda: desk.segment.progress.maximum() > 1)
-    robot.click(desk.segment.cancel)
-    robot.wait_until(desk.segment.whole.isEnabled)
+    robot.click(ui.segment.whole)
+    robot.wait_until(lambda: ui.segment.progress.maximum() > 1)
+    robot.click(ui.segment.cancel)
+    robot.wait_until(ui.segment.whole.isEnabled)
     assert "objects" not in layers
 
 
@@ -129,5 +129,5 @@ def test_a_loaded_model_refuses_an_image_with_other_channels(open_robot, trained
     monkeypatch.setattr(QFileDialog, "getOpenFileName", lambda *_: (str(trained / "best.safetensors"), ""))
     robot.choose_from_menu("Load a model...")
     robot.wait_until(lambda: "channel" in robot.panel.message.text())
-    robot.type(robot.desk.data.channels, "1")
-    assert affseg.evaluate(robot.segment(robot.desk.segment.whole), cells().labels).ap50 > 0.5
+    robot.type(robot.ui.data.channels, "1")
+    assert affseg.evaluate(robot.segment(robot.ui.segment.whole), cells().labels).ap50 > 0.5

@@ -1,6 +1,6 @@
 import numpy as np
 import pytest
-from exchange.strangers import OFFSETS, affinities_of, same_objects, tiles, torch_em_files, write_zip
+from exchange.foreign_packages import OFFSETS, affinities_of, same_objects, tiles, torch_em_files, write_zip
 from qtpy.QtCore import Qt
 from qtpy.QtTest import QTest
 from qtpy.QtWidgets import QFileDialog, QLineEdit
@@ -23,13 +23,13 @@ def question_of(robot):
 
 def test_the_exported_model_segments_as_the_window_does(open_robot, project, tmp_path, monkeypatch):
     robot = open_robot(project, choices={"segment.threshold": 0.93})
-    robot.wait_until(lambda: robot.desk.bench.has_model)
+    robot.wait_until(lambda: robot.ui.session.has_model)
     monkeypatch.setattr(
         QFileDialog, "getSaveFileName", lambda *asked: (str(tmp_path / "cells"), asked[3].split(";;")[1])
     )
     robot.choose_from_menu("Export the model...")
     robot.wait_until(lambda: "Exported" in robot.panel.message.text())
-    shown = robot.segment(robot.desk.segment.whole)
+    shown = robot.segment(robot.ui.segment.whole)
     assert same_objects(affseg.segment(tmp_path / "cells.zip", cells().raw).read(), shown)
 
 
@@ -40,8 +40,8 @@ def test_a_strangers_package_asks_for_trust_and_for_offsets(open_robot, tmp_path
     robot.viewer.add_image(LABELS)
     robot.choose_from_menu("Load a model...")
     QTest.keyClick(question_of(robot), Qt.Key.Key_Return)
-    assert not robot.desk.bench.jobs.is_running("model")
-    assert not robot.desk.bench.has_model
+    assert not robot.ui.session.jobs.is_running("model")
+    assert not robot.ui.session.has_model
 
     robot.choose_from_menu("Load a model...")
     question_of(robot).yes.click()
@@ -50,29 +50,29 @@ def test_a_strangers_package_asks_for_trust_and_for_offsets(open_robot, tmp_path
     assert "cannot be used" in question.fault.text()
     robot.type(offsets, f"foreground {str(OFFSETS)[1:-1]}")
     robot.see_all()
-    assert same_objects(robot.segment(robot.desk.segment.whole), LABELS)
+    assert same_objects(robot.segment(robot.ui.segment.whole), LABELS)
     robot.viewer.add_labels(LABELS.copy())
-    robot.wait_until(lambda: "a new network from nothing" in robot.desk.train.outlook.text())
+    robot.wait_until(lambda: "a new network from nothing" in robot.ui.train.outlook.text())
 
-    folder = robot.desk.bench.project.folder
+    folder = robot.ui.session.project.folder
     robot.choose_from_menu("New")
     robot.choose_from_menu(folder.name)
     assert "program code" in question_of(robot).text.text()
-    assert not robot.desk.bench.has_model
+    assert not robot.ui.session.has_model
 
 
 @pytest.mark.parametrize("is_alone", [False, True])
 def test_a_layer_of_affinities_becomes_a_result_that_can_be_corrected(open_robot, tmp_path, is_alone):
     offsets = [[1, 0], [0, 1], [3, 0], [0, 3], [5, 0], [0, 5]]
     values, robot = 255 * (1 - affinities_of(LABELS, offsets)), open_robot()
-    fold = robot.desk.affinities
+    fold = robot.ui.affinities
     if is_alone:
         robot.viewer.add_image(values, metadata={"offsets": offsets})
     else:
         robot.viewer.add_image(LABELS, name="raw")
-        robot.desk.data.opener.open([write_zarr(tmp_path / "affs.zarr", values, neighborhood=offsets)])
+        robot.ui.data.opener.open([write_zarr(tmp_path / "affs.zarr", values, neighborhood=offsets)])
     robot.click(fold.heading)
     robot.wait_until(lambda: fold.fields.offsets.text().startswith("(1, 0), (0, 1)"))
     assert same_objects(np.squeeze(robot.segment(fold.run)), LABELS)
-    robot.wait_until(lambda: robot.desk.review.review.current)
-    assert robot.desk.review.review.current.count == len(np.unique(LABELS)) - 1
+    robot.wait_until(lambda: robot.ui.review.review.current)
+    assert robot.ui.review.review.current.count == len(np.unique(LABELS)) - 1

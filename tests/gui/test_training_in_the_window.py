@@ -5,9 +5,9 @@ from qtpy.QtWidgets import QFileDialog
 
 import affseg
 from affseg.progress import Notice
+from affseg.session.events import Checked
 from affseg.store.curves import read_curves
 from affseg.training.events import Paused, SnapshotTaken, Started, Stepped, Validated
-from affseg.workbench.events import Checked
 
 from helpers import TINY, cells, nuclei, write_zarr
 
@@ -27,35 +27,35 @@ def test_open_train_pause_resume_segment_and_save(open_robot, tmp_path, monkeypa
         zarr.open_group(tmp_path / "cells.zarr", zarr_format=2)
         write_zarr(tmp_path / "cells.zarr" / name, array, resolution=[4, 4], offset=[40, 80])
     robot = open_robot(choices=TINY | {"network.width": 12, "snapshots.interval": 1})
-    viewer, desk = robot.viewer, robot.desk
+    viewer, ui = robot.viewer, robot.ui
     viewer.open(tmp_path / "cells.zarr", plugin="napari-affseg")
 
     robot.train_until(lambda: len(robot.heard(SnapshotTaken)) >= 2 and steps(robot) >= 200)
-    newest = desk.context.outputs.get("snapshot")
+    newest = ui.context.outputs.get("snapshot")
     assert newest.visible
     assert newest.metadata["step"] == robot.heard(SnapshotTaken)[-1].snapshot.step
-    assert " found" in desk.train.verdict.text()
-    assert desk.train.plot.loss.yData[-1] < desk.train.plot.loss.yData[0]
+    assert " found" in ui.train.verdict.text()
+    assert ui.train.plot.loss.yData[-1] < ui.train.plot.loss.yData[0]
 
-    robot.click(desk.train.pause)
+    robot.click(ui.train.pause)
     robot.wait_until(lambda: robot.heard(Paused))
     paused_at, last_snapshot = steps(robot), newest.metadata["step"]
-    robot.click(desk.train.snapshots.earlier)
+    robot.click(ui.train.snapshots.earlier)
     robot.wait(0.7)
     assert newest.metadata["step"] < last_snapshot
-    assert (steps(robot), desk.train.pause.text()) == (paused_at, "Resume")
-    robot.click(desk.train.pause)
+    assert (steps(robot), ui.train.pause.text()) == (paused_at, "Resume")
+    robot.click(ui.train.pause)
     robot.wait_until(lambda: steps(robot) > paused_at)
     robot.stop_training()
 
-    objects = robot.segment(desk.segment.whole)
+    objects = robot.segment(ui.segment.whole)
     assert affseg.evaluate(objects, cells().labels).ap50 > 0.5
     for name in ("objects", "affinities"):
         np.testing.assert_allclose(viewer.layers[name].extent.world, viewer.layers["raw"].extent.world)
     assert len(viewer.layers["affinities"].metadata["offsets"]) == 2
 
     monkeypatch.setattr(QFileDialog, "getSaveFileName", lambda *_: (str(tmp_path / "out"), "OME-Zarr (*.zarr)"))
-    robot.click(desk.segment.save)
+    robot.click(ui.segment.save)
     robot.wait_until(lambda: "Saved" in robot.panel.message.text())
     saved = affseg.open_labels(tmp_path / "out.zarr")
     np.testing.assert_array_equal(saved.read(), objects)
@@ -64,29 +64,29 @@ def test_open_train_pause_resume_segment_and_save(open_robot, tmp_path, monkeypa
 
 def test_a_volume_is_previewed_on_the_plane_in_view_and_segmented_in_3d(open_robot):
     robot = open_robot()
-    viewer, desk, placement = robot.viewer, robot.desk, {"scale": (2, 0.5, 0.5), "translate": (10, -7, 3)}
+    viewer, ui, placement = robot.viewer, robot.ui, {"scale": (2, 0.5, 0.5), "translate": (10, -7, 3)}
     raw = viewer.add_image(nuclei().raw, **placement)
     viewer.add_labels(nuclei().labels.copy(), **placement)
     viewer.dims.set_current_step(0, 3)
     ranges = viewer.dims.range
-    robot.train_until(lambda: desk.bench.previewed and robot.heard(Validated))
+    robot.train_until(lambda: ui.session.previewed and robot.heard(Validated))
     viewer.dims.set_current_step(0, 8)
     robot.see_all()
     np.testing.assert_allclose(viewer.layers["live outlines"].data_to_world((0, 0, 0)), raw.data_to_world((8, 0, 0)))
-    robot.click(desk.train.snapshots.take)
+    robot.click(ui.train.snapshots.take)
     robot.wait_until(lambda: robot.heard(SnapshotTaken))
     for title in ("target shape", "loss gradient", "labels"):
-        robot.pick(desk.train.snapshots.part, title)
-        assert desk.context.outputs.get("snapshot").data.any()
+        robot.pick(ui.train.snapshots.part, title)
+        assert ui.context.outputs.get("snapshot").data.any()
     robot.stop_training()
 
-    assert robot.segment(desk.segment.whole).shape == nuclei().raw.shape
-    robot.pick(desk.segment.output, "foreground")
+    assert robot.segment(ui.segment.whole).shape == nuclei().raw.shape
+    robot.pick(ui.segment.output, "foreground")
     assert viewer.layers["foreground"].visible
     assert viewer.dims.range == ranges
 
     viewer.dims.ndisplay = 3
-    robot.wait_until(lambda: desk.bench.previewed.box.shape[0] > 1)
+    robot.wait_until(lambda: ui.session.previewed.box.shape[0] > 1)
     assert not robot.panel.message.text()
 
 
@@ -95,26 +95,26 @@ def test_closing_during_training_saves_a_checkpoint(open_robot, closed):
     robot = open_robot()
     show_cells(robot)
     robot.train_until(lambda: steps(robot))
-    project, reached = robot.desk.bench.project, steps(robot)
+    project, reached = robot.ui.session.project, steps(robot)
     robot.close() if closed == "window" else robot.viewer.window.remove_dock_widget(robot.panel)
     robot.wait_until(lambda: project.model_path.exists())
 
     again = open_robot(project.folder)
-    again.train_until(lambda: again.desk.bench.trained and again.heard(Started))
+    again.train_until(lambda: again.ui.session.trained and again.heard(Started))
     assert again.heard(Started)[0].step >= reached
 
 
 def test_training_goes_on_when_every_layer_is_removed(open_robot):
     robot = open_robot(choices=TINY | {"snapshots.interval": 0.5})
     show_cells(robot)
-    robot.train_until(lambda: robot.desk.bench.previewed)
+    robot.train_until(lambda: robot.ui.session.previewed)
     robot.viewer.layers.clear()
     reached = steps(robot)
     robot.wait_until(lambda: steps(robot) > reached + 20)
     robot.stop_training()
     assert not robot.viewer.layers
-    assert read_curves(robot.desk.bench.project.curves_path)[-1].step > reached
-    assert list(robot.desk.bench.project.checkpoints.iterdir())
+    assert read_curves(robot.ui.session.project.curves_path)[-1].step > reached
+    assert list(robot.ui.session.project.checkpoints.iterdir())
 
 
 def test_starting_to_annotate_does_not_end_training(open_robot):
@@ -124,28 +124,28 @@ def test_starting_to_annotate_does_not_end_training(open_robot):
     robot.start_annotating()
     robot.wait_until(lambda: len(robot.heard(Started)) == 2)
     assert robot.heard(Started)[1].step > 0
-    assert len(robot.desk.bench.data.training) == 1
+    assert len(robot.ui.session.data.training) == 1
     np.testing.assert_array_equal(robot.viewer.layers["annotation"].data, cells().labels)
 
 
 def test_bad_input_is_explained_and_leaves_the_panel_usable(open_robot):
     robot = open_robot()
-    viewer, desk, message = robot.viewer, robot.desk, robot.panel.message
+    viewer, ui, message = robot.viewer, robot.ui, robot.panel.message
     viewer.add_image(cells().raw)
     labels = viewer.add_labels(np.ones((3, 50, 50), int))
-    robot.wait_until(lambda: desk.data.problem)
-    assert not desk.train.train.isEnabled()
-    assert "3 x 50 x 50" in desk.train.train.toolTip()
+    robot.wait_until(lambda: ui.data.problem)
+    assert not ui.train.train.isEnabled()
+    assert "3 x 50 x 50" in ui.train.train.toolTip()
 
     viewer.layers.remove(labels)
     labels = viewer.add_labels(np.zeros_like(cells().labels))
     robot.train_until(lambda: "empty" in message.text())
 
     labels.data = cells().labels.copy()
-    patch = desk.train.settings.forms["training"].fields["training.patch"].native
+    patch = ui.train.settings.forms["training"].fields["training.patch"].native
     robot.type(patch, "5, 5, 5, 5")
-    robot.train_until(lambda: "patch" in message.text() and not desk.bench.is_training)
-    assert not desk.bench.project.checkpoints.exists()
+    robot.train_until(lambda: "patch" in message.text() and not ui.session.is_training)
+    assert not ui.session.project.checkpoints.exists()
 
     robot.type(patch, "64, 64")
     robot.train_until(lambda: robot.heard(Started))
@@ -154,12 +154,12 @@ def test_bad_input_is_explained_and_leaves_the_panel_usable(open_robot):
 
 def test_the_effort_follows_the_time_limit_until_it_is_chosen_and_is_then_fixed(open_robot):
     robot = open_robot(sample="epithelium", choices={"snapshots.interval": 0})
-    train, bench = robot.desk.train, robot.desk.bench
+    train, session = robot.ui.train, robot.ui.session
     robot.pick(train.budget, "1 hour")
-    assert (train.effort.value, bench.choices.get("network.effort")) == ("thorough", None)
+    assert (train.effort.value, session.choices.get("network.effort")) == ("thorough", None)
     robot.wait_until(lambda: train.settings.forms["network"].fields["network.effort"].value == "thorough", 40)
     robot.pick(train.effort, "quick")
-    assert bench.choices["network.effort"] == "quick"
+    assert session.choices["network.effort"] == "quick"
     robot.wait_until(lambda: robot.heard(Checked)[-1].settings.network.effort == "quick")
     robot.click(train.timing.heading)
     robot.train_until(lambda: "backward" in train.profile.text())
@@ -171,11 +171,11 @@ def test_the_effort_follows_the_time_limit_until_it_is_chosen_and_is_then_fixed(
 def test_the_preview_resamples_for_another_voxel_size_and_says_so_once(open_robot):
     raw, labels = (affseg.open_image(cells().raw, voxel_size=(2, 2)), affseg.open_labels(cells().labels))
     robot = open_robot(raw=raw, labels=labels)
-    robot.train_until(lambda: robot.desk.bench.previewed)
+    robot.train_until(lambda: robot.ui.session.previewed)
     robot.viewer.add_image(cells().raw, name="finer")
     robot.viewer.layers["finer"].scale = (0.5, 0.5)
     robot.stop_training()
-    robot.pick(robot.desk.data.raw, "finer")
+    robot.pick(robot.ui.data.raw, "finer")
     for centre in (60, 120):
         robot.look_at((centre, centre), 80)
         robot.wait_for_outlines()

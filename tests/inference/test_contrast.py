@@ -5,7 +5,7 @@ import pytest
 from scipy import ndimage
 
 from affseg.geometry import Box
-from affseg.inference.likeness import measure_pictures
+from affseg.inference.domain_shift import measure_pictures
 from affseg.inference.normalise import NormalisedImage
 from affseg.store.opening import as_image
 

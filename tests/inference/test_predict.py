@@ -7,7 +7,7 @@ from affseg.inference.normalise import NormalisedImage
 from affseg.inference.predict import Predictor
 from affseg.network import unet
 from affseg.network.model import Model, ModelInfo
-from affseg.progress import Watcher
+from affseg.progress import Monitor
 from affseg.settings.choices import apply
 from affseg.settings.schema import Settings
 from affseg.store.opening import as_image
@@ -21,7 +21,7 @@ VOLUME = {
 ODD = {"network.stem": (3, 1), "network.pooling": [(1, 3), (2, 2)], "network.kernels": [(5, 3), (1, 3), (3, 5)]}
 
 
-def predictor(data, choices=None, watcher=None):
+def predictor(data, choices=None, monitor=None):
     settings = apply(Settings(), {"network.width": 4} | (choices or {}))
     # Large weights, so that the rim of the field of view has an effect that can be seen.
     generator, network = torch.Generator().manual_seed(0), unet.initialised(settings, 1)
@@ -29,7 +29,7 @@ def predictor(data, choices=None, watcher=None):
         weight.data.normal_(0, 1.2 / weight[0].numel() ** 0.5 if weight.ndim > 1 else 0.1, generator=generator)
     info = ModelInfo(settings=settings, channels=1, voxel_size=(1.0,) * data.ndim)
     model = Model(info, network.state_dict(), torch.device("cpu"))
-    return Predictor(model, NormalisedImage(as_image(data), (1, 99)), watcher or Watcher())
+    return Predictor(model, NormalisedImage(as_image(data), (1, 99)), monitor or Monitor())
 
 
 def noise(*shape):
@@ -71,7 +71,7 @@ def test_nan_in_the_raw_stays_where_it_is():
 
 def test_running_out_of_memory_retries_with_smaller_tiles_and_says_so():
     events, box = [], Box.of_shape((300, 300))
-    one = predictor(noise(300, 300), watcher=Watcher(events.append))
+    one = predictor(noise(300, 300), monitor=Monitor(events.append))
     expected = one.predict(box, 0).values
 
     def refuse_large(_, inputs):

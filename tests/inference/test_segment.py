@@ -1,15 +1,15 @@
 import numpy as np
 import pytest
-from drawn import ball, same_objects
-from inference.given import Given, segmented
+from fake_results import ball, same_objects
+from inference.fake_outputs import Given, segmented
 from scipy import ndimage
 
 import affseg
 from affseg.blockwise import plan
 from affseg.geometry import Box
-from affseg.inference.kept import open_segmentation, save_segmentation
+from affseg.inference.result_io import open_segmentation, save_segmentation
 from affseg.inference.view import segment_box
-from affseg.progress import UNWATCHED
+from affseg.progress import NO_MONITOR
 from affseg.settings.schema import TypicalObject
 
 FLAT = [(-1, 0), (0, -1)]
@@ -90,5 +90,5 @@ def test_planes_are_lifted_into_objects_that_end_at_their_waist(stacked_balls, b
 
 def test_one_plane_of_a_volume_is_judged_by_the_size_of_sections(stacked_balls):
     model = model_of(IN_PLANE, 4000, 200, **{"data.by_plane": True, "segment.min_size": 1000})
-    source = model.source_for(affseg.open_image(stacked_balls[1], axes="czyx"), UNWATCHED)
+    source = model.source_for(affseg.open_image(stacked_balls[1], axes="czyx"), NO_MONITOR)
     assert segment_box(source, Box((15, 0, 0), (16, 40, 40)), 0).count == 1

@@ -8,7 +8,7 @@ import pytest
 import tifffile
 import torch
 from scipy import ndimage
-from training.rig import material_of, pair_of
+from training.builders import pair_of, training_set_of
 
 import affseg
 from affseg.annotation.pair import Pair, check_alike
@@ -16,7 +16,7 @@ from affseg.cli.main import main
 from affseg.errors import InputError
 from affseg.inference.models import OwnModel
 from affseg.network.model import Model, ModelInfo
-from affseg.progress import UNWATCHED
+from affseg.progress import NO_MONITOR
 from affseg.store.opening import as_image, as_labels
 
 from helpers import TINY, photo, scattered, write_zarr
@@ -88,8 +88,8 @@ def test_a_model_knows_its_training_data_and_one_of_format_1_is_written_as_it_wa
 def test_the_diameter_in_a_volume_is_that_of_the_widest_plane():
     z, y, x = np.indices((32, 64, 64))
     is_ball = (z - 16) ** 2 + (y % 32 - 16) ** 2 + (x % 32 - 16) ** 2 <= 100
-    material, settings = material_of(pair_of(is_ball * 1.0, is_ball * (1 + y // 32 * 2 + x // 32)))
-    info = material.traits.added_to(ModelInfo(settings=settings, channels=1, voxel_size=(1, 1, 1)))
+    training_set, settings = training_set_of(pair_of(is_ball * 1.0, is_ball * (1 + y // 32 * 2 + x // 32)))
+    info = training_set.traits.added_to(ModelInfo(settings=settings, channels=1, voxel_size=(1, 1, 1)))
     assert info.diameter == pytest.approx(20, abs=0.5)
 
 
@@ -156,7 +156,7 @@ def test_the_command_takes_a_diameter_and_so_do_workers(model, tmp_path):
     own = OwnModel(model.adjusted({"segment.min_size": 77}), "cpu", 54.0)
     sent = pickle.loads(pickle.dumps(own))
     assert sent.identity == own.identity != OwnModel(own.model).identity
-    assert sent.source_for(as_image(raw), UNWATCHED).settings.segment.min_size == 77
+    assert sent.source_for(as_image(raw), NO_MONITOR).settings.segment.min_size == 77
 
 
 @pytest.mark.parametrize("diameter", [0, -3, float("nan"), "large", 1000])

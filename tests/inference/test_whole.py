@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 import torch
-from inference.given import Given, segmented
+from inference.fake_outputs import Given, segmented
 from scipy import ndimage
 
 import affseg
@@ -12,8 +12,8 @@ from affseg.inference.predict import Predictor
 from affseg.inference.stored import StoredOutputs
 from affseg.network.model import load_model
 from affseg.ops.graph import score_edges
-from affseg.progress import UNWATCHED, Cancelled, CancelToken, Watcher
-from affseg.store.image import Source
+from affseg.progress import NO_MONITOR, Cancelled, CancelToken, Monitor
+from affseg.store.image import ImageSpec
 from affseg.store.opening import as_image
 
 from helpers import cells
@@ -111,7 +111,7 @@ def test_blockwise_prediction_equals_whole(model, monkeypatch, tmp_path):
 def test_stored_8_bit_affinities_give_the_same_objects_and_have_no_ties(model, tmp_path):
     stored = affseg.predict(model, cells(1).raw, tmp_path / "outputs.zarr")
     assert affseg.evaluate(affseg.segment(model, stored), affseg.segment(model, cells(1).raw)).ap[0.8] > 0.95
-    flat = as_image(np.full((3, 40, 40), 100, np.uint8), Source(axes="cyx"))
+    flat = as_image(np.full((3, 40, 40), 100, np.uint8), ImageSpec(axes="cyx"))
     values = StoredOutputs(flat, model.settings, [(-1, 0), (0, -1)]).predict(flat.box, 0).values[0]
     assert len(np.unique(values)) > 1500
     assert ((values * 255).round() == 100).all()
@@ -127,12 +127,12 @@ def test_the_slider_changes_only_the_table(model):
 def test_segmenting_can_be_cancelled(model):
     token = CancelToken()
     with pytest.raises(Cancelled):
-        segmented(model, cells(1).raw, Watcher(lambda _: token.cancel(), token))
+        segmented(model, cells(1).raw, Monitor(lambda _: token.cancel(), token))
 
 
 def test_blocks_share_out_the_cores_and_leave_other_threads_all_of_them():
     def cores_of(runner):
-        return {cores for _, cores in runner.map(lambda _: torch.get_num_threads(), range(8), UNWATCHED, "")}
+        return {cores for _, cores in runner.map(lambda _: torch.get_num_threads(), range(8), NO_MONITOR, "")}
 
     usual = torch.get_num_threads()
     torch.set_num_threads(64)

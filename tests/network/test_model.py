@@ -1,6 +1,6 @@
 import pytest
 import torch
-from training.rig import dense, image_of, same_tensors, trainer_of
+from training.builders import dense, image_of, same_tensors, trainer_of
 
 from affseg.errors import InputError
 from affseg.network.model import load_model

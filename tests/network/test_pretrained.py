@@ -7,9 +7,9 @@ import torch
 from affseg.analysis.classes.extractors import PictureEmbeddings
 from affseg.analysis.classes.features import describe_objects
 from affseg.errors import InputError
-from affseg.network.pretrained import PretrainedNetwork
-from affseg.progress import UNWATCHED
-from affseg.store.image import Source
+from affseg.network.backbones import PretrainedNetwork
+from affseg.progress import NO_MONITOR
+from affseg.store.image import ImageSpec
 from affseg.store.opening import as_image, as_labels
 
 transformers = pytest.importorskip("transformers")
@@ -42,8 +42,8 @@ def test_objects_that_look_the_same_get_the_same_features(kind, channels, width,
     for label, left in enumerate((0, 30, 60), 1):
         raw[:, 1:2, 14:26, left : left + 12], labels[1, 14:26, left : left + 12] = textures[label // 3], label
     extractor = PictureEmbeddings(network)
-    image = extractor.prepare(as_image(raw, Source(axes="czyx")))
-    values = describe_objects(extractor, image, as_labels(labels, Source(axes="zyx")), UNWATCHED).values
+    image = extractor.prepare(as_image(raw, ImageSpec(axes="czyx")))
+    values = describe_objects(extractor, image, as_labels(labels, ImageSpec(axes="zyx")), NO_MONITOR).values
     first, second, third = values[:, 2 + 2 * channels :]
     assert len(first) == width
     np.testing.assert_allclose(first, second, atol=1e-5)

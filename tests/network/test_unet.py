@@ -1,6 +1,6 @@
 import pytest
 import torch
-from training.rig import dense, material_of, same_tensors
+from training.builders import dense, same_tensors, training_set_of
 
 from affseg.network import unet
 from affseg.ops.descriptors import descriptor_names
@@ -18,7 +18,7 @@ SHAPES = [
 
 @pytest.mark.parametrize(("specimen", "choices"), SHAPES)
 def test_outputs_have_their_shapes_and_depend_on_nothing_beyond_the_halo(specimen, choices):
-    settings = material_of(dense(specimen()), choices)[1]
+    settings = training_set_of(dense(specimen()), choices)[1]
     halo, stride = layout.halo(settings.network), layout.stride(settings.network)
     middle = [(reach // step + 2) * step for reach, step in zip(halo, stride, strict=True)]
     network = unet.initialised(settings, channels=2).eval()
@@ -35,7 +35,7 @@ def test_outputs_have_their_shapes_and_depend_on_nothing_beyond_the_halo(specime
 def test_first_weights_follow_the_seed_and_leave_the_global_generator_alone():
     state = torch.get_rng_state()
     first, again, other = (
-        unet.initialised(material_of(dense(), {"training.seed": seed})[1], 1).state_dict() for seed in (1, 1, 2)
+        unet.initialised(training_set_of(dense(), {"training.seed": seed})[1], 1).state_dict() for seed in (1, 1, 2)
     )
     assert same_tensors(first, again)
     assert not same_tensors(first, other)

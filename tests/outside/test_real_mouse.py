@@ -14,7 +14,7 @@ from outside.desktop import running
 from affseg import simulation
 
 SCRIPTS = Path(__file__).parents[2] / "scripts"
-MOST_FOUND = r"[2-9]\d of \d+ found.*"
+MAX_FOUND = r"[2-9]\d of \d+ found.*"
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="xdotool needs X11.")
 
@@ -37,7 +37,7 @@ def test_napari_opens_the_panel_and_a_sample_and_trains_and_segments(binding, tm
         desktop.find("button", "Project")
         desktop.choose("File", "Open Sample", "AffSeg", "Epithelium.*")
         desktop.click("button", "Train")
-        desktop.find("label", MOST_FOUND)
+        desktop.find("label", MAX_FOUND)
         desktop.click("button", "Stop")
         desktop.find("label", "Stopped.*")
         desktop.click("button", "Whole image")

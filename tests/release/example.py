@@ -21,12 +21,12 @@ from affseg.analysis.correcting import edits
 from affseg.analysis.correcting.journal import Filters
 from affseg.analysis.reviewing.proposals import middle_of
 from affseg.cli.main import main as command
+from affseg.session.object_classes import ObjectClasses
+from affseg.session.review import Review
+from affseg.session.session import Session
 from affseg.store.curves import read_curves
 from affseg.store.opening import as_image
 from affseg.store.snapshots import list_snapshots, read_snapshot
-from affseg.workbench.object_classes import ObjectClasses
-from affseg.workbench.review import Review
-from affseg.workbench.workbench import Workbench
 
 from helpers import cells, nuclei
 
@@ -37,23 +37,23 @@ class OpenProject(contextlib.AbstractContextManager):
     """The controllers that a window has."""
 
     def __init__(self, folder):
-        self.bench = Workbench(folder)
-        self.review = Review(self.bench)
-        self.classes = ObjectClasses(self.bench, self.review)
+        self.session = Session(folder)
+        self.review = Review(self.session)
+        self.classes = ObjectClasses(self.session, self.review)
 
     def __exit__(self, *error):
-        self.bench.close()
+        self.session.close()
 
     def wait(self, is_done=lambda: True):
         deadline = time.monotonic() + 120
         while not is_done() or self.review.is_busy or self.classes.is_busy:
-            assert [event.error for _, event in self.bench.poll() if getattr(event, "error", None)] == []
+            assert [event.error for _, event in self.session.poll() if getattr(event, "error", None)] == []
             assert time.monotonic() < deadline
             time.sleep(0.003)
 
     def segment(self, image):
-        self.wait(lambda: self.bench.has_model)
-        self.bench.results.segment(image)
+        self.wait(lambda: self.session.has_model)
+        self.session.results.segment(image)
         self.wait(lambda: self.review.current)
 
     def largest_objects(self):
@@ -78,21 +78,21 @@ def contents(folder):
     """All that a user can get out of the example in `folder`, as arrays and as plain values."""
     raw, model = folder / "cells.tif", folder / "cells.safetensors"
     with OpenProject(folder / "project") as user:
-        bench, (painting,) = user.bench, user.bench.paintings
-        bench.results.turn_to(painting.pair.raw)
-        user.wait(lambda: bench.has_model and user.classes.classified)
-        marks, classified = bench.classes.marks_on(painting.pair), user.classes.classified
-        snapshot = read_snapshot(list_snapshots(bench.project.snapshots)[-1])
+        session, (painting,) = user.session, user.session.paintings
+        session.results.turn_to(painting.pair.raw)
+        user.wait(lambda: session.has_model and user.classes.classified)
+        marks, classified = session.classes.marks_on(painting.pair), user.classes.classified
+        snapshot = read_snapshot(list_snapshots(session.project.snapshots)[-1])
         found = {
             "painted": painting.pair.labels.read(),
             "known": painting.pair.mask.read(),
             "accepted": sorted(painting.pair.accepted),
-            "given": [pair.labels.read() for pair in bench.given.training],
-            "class_names": list(bench.classes.names.values()),
+            "given": [pair.labels.read() for pair in session.given.training],
+            "class_names": list(session.classes.names.values()),
             "class_strokes": np.asarray(marks.strokes[:, :]),
             "class_clicks": [(number, *voxel) for number, _, voxel in marks.clicks],
-            "choices": json.dumps(bench.choices, sort_keys=True),
-            "curve": [(point.step, point.loss) for point in read_curves(bench.project.curves_path)],
+            "choices": json.dumps(session.choices, sort_keys=True),
+            "curve": [(point.step, point.loss) for point in read_curves(session.project.curves_path)],
             "snapshot": snapshot.arrays["affinities"][..., :16, :16],
             "corrected": user.review.current.objects.read(),
             "object_classes": classified.columns()["class"].tolist(),
@@ -141,19 +141,19 @@ def build(folder):
 
 def _paint(project):
     with OpenProject(project) as user:
-        bench, pair = user.bench, user.bench.given.training[0]
-        bench.start_annotating(pair.raw, pair)
-        user.wait(lambda: bench.paintings)
-        bench.paintings[0].known[:4, :20] = 1
-        upper, lower = map(bench.classes.add, ("upper", "lower µ"))
-        marks = bench.classes.marks_on(bench.paintings[0].pair)
+        session, pair = user.session, user.session.given.training[0]
+        session.start_annotating(pair.raw, pair)
+        user.wait(lambda: session.paintings)
+        session.paintings[0].known[:4, :20] = 1
+        upper, lower = map(session.classes.add, ("upper", "lower µ"))
+        marks = session.classes.marks_on(session.paintings[0].pair)
         marks.strokes[10:12, 5:100] = upper
         marks.set_clicks([(lower, 0, (100, 30)), (lower, 0, (110, 90))])
 
 
 def _correct(project):
     with OpenProject(project) as user:
-        user.segment(user.bench.paintings[0].pair.raw)
+        user.segment(user.session.paintings[0].pair.raw)
         first, second, third, fourth, *_ = user.largest_objects()[1:]
         path = np.array([(60, x) for x in range(40, 70)])
         for gesture in (

@@ -6,29 +6,29 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from exchange.strangers import tiles, torch_em_files, write_zip
+from exchange.foreign_packages import tiles, torch_em_files, write_zip
 
 from affseg.annotation.pair import Pair
 from affseg.annotation.survey import Survey
 from affseg.geometry import Box
-from affseg.inference.conventions import Layout
-from affseg.inference.given import GivenAffinities
+from affseg.inference.affinity_format import AffinityHints
+from affseg.inference.precomputed import PrecomputedAffinities
 from affseg.inference.region import Region
 from affseg.network.devices import CPU
 from affseg.network.model import load_model
-from affseg.progress import UNWATCHED
+from affseg.pipelines.project_data import Data, record_data
+from affseg.pipelines.result_store import results_folder_of
+from affseg.pipelines.segment import Predicting, Segmenting, ready_model
+from affseg.progress import NO_MONITOR
 from affseg.store.keys import key_of
 from affseg.store.opening import as_image, as_labels
 from affseg.store.project import Project
-from affseg.workbench.applying import Predicting, Segmenting, ready_model
-from affseg.workbench.data import Data, record_data
-from affseg.workbench.stored_results import shelf_of
 
 
 def test_the_results_of_a_large_image_are_looked_for_where_they_were_put(tmp_path):
     """The example is small enough to be read whole, while a large image is known by a sample of its voxels."""
     image = as_image(np.add.outer(np.arange(2100, dtype=np.uint16), 7 * np.arange(2300, dtype=np.uint16)))
-    assert shelf_of(Project(tmp_path), image).name == "image-4f6d5ea3ae38"
+    assert results_folder_of(Project(tmp_path), image).name == "image-4f6d5ea3ae38"
 
 
 def test_a_job_with_a_model_of_format_1_keeps_the_key_by_which_it_is_resumed(tmp_path):
@@ -44,7 +44,9 @@ def test_what_a_job_makes_is_part_of_its_key():
 
 
 def test_a_job_on_precomputed_affinities_keeps_its_key():
-    model = GivenAffinities(Layout.given("foreground (-1,0) (0,-1)", "boundary"), {"segment.threshold": 0.4})
+    model = PrecomputedAffinities(
+        AffinityHints.given("foreground (-1,0) (0,-1)", "boundary"), {"segment.threshold": 0.4}
+    )
     assert model.identity.startswith("31b84b4c70916167")
 
 
@@ -59,8 +61,8 @@ def test_a_job_with_a_bioimageio_package_keeps_its_key(tmp_path, monkeypatch):
 def test_the_checksum_of_labels_and_the_name_of_a_copy_stay(tmp_path):
     raw = as_image(tiles(gap=18))
     pair, project = Pair(raw, as_labels(tiles(gap=18), like=raw)), Project(tmp_path)
-    assert Survey([pair], UNWATCHED).checksum == 3795408158
-    record_data(project, Data([pair]), UNWATCHED)
+    assert Survey([pair], NO_MONITOR).checksum == 3795408158
+    record_data(project, Data([pair]), NO_MONITOR)
     assert (project.copies / "raw-bc3f7d686686.zarr").exists()
 
 

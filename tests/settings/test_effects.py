@@ -7,8 +7,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from training.lessons import marked_project, pretrained
-from training.rig import Session, dense, image_of, pair_of, trainer_of
+from training.builders import RecordedTraining, dense, image_of, pair_of, trainer_of
+from training.projects import marked_project, pretrained
 
 import affseg
 from affseg.settings.choices import FIELDS
@@ -54,10 +54,10 @@ def history(choices):
     """What a short job that stops by itself tells, and what it leaves in the project."""
     quick = {"validation.share": 0, "validation.interval": 1, "validation.patience": 2, "validation.min_change": 10}
     with tempfile.TemporaryDirectory() as folder:
-        session = Session(Path(folder), choices=SMALL | quick | choices).run()
-        files = [len(list(part.glob("step*"))) for part in (session.project.checkpoints, session.project.snapshots)]
-    scored = [event.point.step for event in session.told(Validated)]
-    return files, scored, len(session.told(SnapshotTaken)), session.told(LabelsRead)
+        training = RecordedTraining(Path(folder), choices=SMALL | quick | choices).run()
+        files = [len(list(part.glob("step*"))) for part in (training.project.checkpoints, training.project.snapshots)]
+    scored = [event.point.step for event in training.told(Validated)]
+    return files, scored, len(training.told(SnapshotTaken)), training.told(LabelsRead)
 
 
 def pretraining(choices):
@@ -69,7 +69,7 @@ def pretraining(choices):
 def with_classes(choices):
     with tempfile.TemporaryDirectory() as folder:
         pair = marked_project(Path(folder))[0].pair
-        model = Session(Path(folder), pair, SMALL | {"validation.share": 0} | choices, steps=1).run().model
+        model = RecordedTraining(Path(folder), pair, SMALL | {"validation.share": 0} | choices, steps=1).run().model
     return model.network.stem.weight.tolist()
 
 

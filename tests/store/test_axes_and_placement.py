@@ -13,7 +13,7 @@ from affseg.annotation.binary import can_split, split_into_pieces
 from affseg.annotation.pair import Pair
 from affseg.geometry import Box
 from affseg.ops.codes import HIDDEN
-from affseg.store.image import Source, StoredArray
+from affseg.store.image import ImageSpec, StoredArray
 from affseg.store.lazy import Window
 from affseg.store.opening import as_image, as_labels
 
@@ -121,7 +121,7 @@ def test_labels_of_the_same_shape_that_say_less_than_their_raw_pair_voxel_for_vo
 
 
 def test_correcting_the_voxel_size_of_the_raw_does_not_move_the_labels(volume):
-    raw = as_image(placed(volume[0], (4, 4)), Source(voxel_size=(9, 9)))
+    raw = as_image(placed(volume[0], (4, 4)), ImageSpec(voxel_size=(9, 9)))
     assert Pair(raw, as_labels(placed(volume[0, :5, :5], (4, 4), (8, 12)))).region == Box((2, 3), (7, 8))
 
 

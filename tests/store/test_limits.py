@@ -71,12 +71,12 @@ def test_too_deep_too_many_and_too_long_are_refused_but_a_named_array_still_open
     with pytest.raises(InputError, match="groups within groups"):
         open_image(tmp_path / "deep.zarr")
     assert open_image(deep).shape == volume.shape
-    monkeypatch.setattr(limits, "MOST_ENTRIES", 3)
+    monkeypatch.setattr(limits, "MAX_ENTRIES", 3)
     for name in "abcd":
         write_zarr(tmp_path / "many.zarr" / name, volume, note="x" * 2000)
     with pytest.raises(InputError, match="more than 3 groups and arrays"):
         list_images(tmp_path / "many.zarr")
-    monkeypatch.setattr(limits, "MOST_METADATA_BYTES", 1000)
+    monkeypatch.setattr(limits, "MAX_METADATA_BYTES", 1000)
     with pytest.raises(InputError, match="bytes of metadata"):
         open_image(tmp_path / "many.zarr" / "a")
 

@@ -11,14 +11,14 @@ from pathlib import Path
 import numpy as np
 import pytest
 import zarr
-from received.mutations import restate, unpack_example
+from untrusted.mutations import restate, unpack_example
 
 import affseg
 from affseg import InputError, open_image, open_labels
-from affseg.inference.kept import open_segmentation
+from affseg.inference.result_io import open_segmentation
+from affseg.session.session import Session
 from affseg.store.browsing import levels_of, list_images
 from affseg.store.saving import save
-from affseg.workbench.workbench import Workbench
 
 from helpers import TINY, cells, write_zarr
 
@@ -85,7 +85,7 @@ def bucket(no_way_out, monkeypatch):
     monkeypatch.setenv("AWS_ENDPOINT_URL", endpoint)
     monkeypatch.setenv("AWS_METADATA_ENDPOINT", endpoint)
     keys = {"aws_access_key_id": "dummy", "aws_secret_access_key": "dummy"}
-    client = boto3.Session(**keys, region_name="us-east-1").client("s3", endpoint_url=endpoint)
+    client = boto3.RecordedTraining(**keys, region_name="us-east-1").client("s3", endpoint_url=endpoint)
     client.create_bucket(Bucket="lab")
 
     def upload(folder, access):
@@ -166,7 +166,7 @@ def test_a_server_that_only_a_project_names_is_not_contacted(web, tmp_path):
     write_zarr(tmp_path / "raw.zarr", open_image(tmp_path / "cells.tif").read()[0])
     restate(project / "project.json", {"training.0.raw.source.path": address})
     restate(result / "segmentation.json", {"image.path": address})
-    openings = (lambda: Workbench(project).close(), lambda: open_segmentation(result))
+    openings = (lambda: Session(project).close(), lambda: open_segmentation(result))
     for opening in (*openings, lambda: affseg.train(project, steps=1, device="cpu")):
         with pytest.raises(InputError, match="not used that server"):
             opening()

@@ -11,9 +11,9 @@ from hypothesis import strategies as st
 from skimage.measure import block_reduce
 
 from affseg import InputError, open_image, open_labels
-from affseg.progress import Cancelled, CancelToken, Watcher
+from affseg.progress import Cancelled, CancelToken, Monitor
 from affseg.store.browsing import levels_of, list_images
-from affseg.store.image import Source
+from affseg.store.image import ImageSpec
 from affseg.store.opening import as_image, as_labels
 from affseg.store.saving import check_output, save
 
@@ -28,7 +28,7 @@ from affseg.store.saving import check_output, save
 )
 def test_what_is_saved_reads_back_the_same(name, shape, dtype, size, offset, unit):
     data = np.random.default_rng(0).integers(0, 250, shape).astype(dtype)
-    image = as_image(data, Source(axes="sczyx", voxel_size=size, offset=offset, unit=unit))
+    image = as_image(data, ImageSpec(axes="sczyx", voxel_size=size, offset=offset, unit=unit))
     with tempfile.TemporaryDirectory() as folder:
         save(image, Path(folder, name))
         again = open_image(Path(folder, name))
@@ -40,7 +40,7 @@ def test_what_is_saved_reads_back_the_same(name, shape, dtype, size, offset, uni
 @pytest.mark.parametrize("axes", ["yx", "cyx", "szyx", "sczyx"])
 def test_an_independent_validator_accepts_our_ome_zarr(tmp_path, axes):
     data, ndim = np.ones([300 if axis in "yx" else 2 for axis in axes], np.uint32), 2 + ("z" in axes)
-    source = Source(axes=axes, voxel_size=(0.5,) * ndim, offset=(3,) * ndim, unit="micrometer")
+    source = ImageSpec(axes=axes, voxel_size=(0.5,) * ndim, offset=(3,) * ndim, unit="micrometer")
     save((as_image if "c" in axes else as_labels)(data, source), tmp_path / "a.zarr")
     assert len(yaozarrs.validate_zarr_store(tmp_path / "a.zarr").ome_metadata().multiscales[0].datasets) == 2
 
@@ -65,7 +65,7 @@ def test_a_pyramid_averages_intensities_and_never_ids(tmp_path):
     ],
 )
 def test_funlib_and_gunpowder_get_whole_numbers(tmp_path, volume, size, offset, unit, expected):
-    save(as_labels(volume[0], Source(voxel_size=size, offset=offset, unit=unit)), tmp_path / "a.zarr")
+    save(as_labels(volume[0], ImageSpec(voxel_size=size, offset=offset, unit=unit)), tmp_path / "a.zarr")
     stated = zarr.open_array(tmp_path / "a.zarr" / "0").attrs
     assert (stated["voxel_size"], stated["offset"], stated["units"]) == expected
     assert stated["resolution"] == stated["voxel_size"]
@@ -76,7 +76,7 @@ def test_funlib_and_gunpowder_get_whole_numbers(tmp_path, volume, size, offset, 
 )
 def test_tiff_keeps_every_id_in_the_format_that_suits_fiji(tmp_path, volume, largest, is_imagej, warnings):
     ids, events = np.append(volume.ravel()[1:], largest).astype(np.uint64).reshape(volume.shape), []
-    save(open_labels(ids), tmp_path / "a.tif", Watcher(events.append))
+    save(open_labels(ids), tmp_path / "a.tif", Monitor(events.append))
     with tifffile.TiffFile(tmp_path / "a.tif") as file:
         assert (file.is_imagej, file.is_ome) == (is_imagej, not is_imagej)
         assert np.array_equal(file.asarray(), ids)
@@ -97,7 +97,7 @@ def test_a_cancelled_save_leaves_the_earlier_file(tmp_path, volume, name):
     save(open_labels(volume), tmp_path / name)
     (token := CancelToken()).cancel()
     with pytest.raises(Cancelled):
-        save(open_labels(volume + 1), tmp_path / name, Watcher(token=token))
+        save(open_labels(volume + 1), tmp_path / name, Monitor(token=token))
     assert np.array_equal(open_labels(tmp_path / name).read(), volume)
     assert [path.name for path in tmp_path.iterdir()] == [name]
 
@@ -111,7 +111,7 @@ def test_a_name_that_promises_another_format_is_refused(tmp_path, name):
 
 @pytest.mark.parametrize(("axes", "shape"), [("yx", (40, 50)), ("szcyx", (2, 3, 2, 40, 50))])
 def test_planes_too_large_to_hold_are_written_as_tiles(tmp_path, monkeypatch, axes, shape):
-    monkeypatch.setattr("affseg.store.saving._MOST_PLANE_BYTES", 100)
+    monkeypatch.setattr("affseg.store.saving._MAX_PLANE_BYTES", 100)
     monkeypatch.setattr("affseg.store.saving._TIFF_TILE", (16, 32))
     data = np.random.default_rng(0).integers(0, 999, shape, np.uint16)
     save(open_image(data, axes=axes), tmp_path / "out.tif")

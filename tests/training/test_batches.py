@@ -3,7 +3,7 @@ import threading
 import numpy as np
 import pytest
 import torch
-from training.rig import dense, discs, material_of, pair_of
+from training.builders import dense, discs, pair_of, training_set_of
 
 from affseg.ops.codes import BACKGROUND, HIDDEN, UNFINISHED, UNPAINTED
 from affseg.settings.choices import FIELDS, apply
@@ -23,8 +23,8 @@ def only(*switches):
 
 
 def batches_of(pair, choices=None):
-    material, settings = material_of(pair, choices)
-    return Batches(material.sampler, settings, CPU)
+    training_set, settings = training_set_of(pair, choices)
+    return Batches(training_set.sampler, settings, CPU)
 
 
 def test_without_augmentation_a_patch_is_its_crop():
@@ -34,7 +34,7 @@ def test_without_augmentation_a_patch_is_its_crop():
 
 @pytest.mark.parametrize("ndim", [2, 3])
 def test_raw_and_labels_move_together_and_stay_within_the_crop(ndim):
-    settings = material_of(dense(nuclei() if ndim == 3 else None), only(*GEOMETRIC, "augment.slipped_planes"))[1]
+    settings = training_set_of(dense(nuclei() if ndim == 3 else None), only(*GEOMETRIC, "augment.slipped_planes"))[1]
     augmenter = Augmenter(settings, (1.0,) * ndim, planes_are_special=True)
     position = np.indices(augmenter.crop)
     flat = np.ravel_multi_index(position, augmenter.crop).astype(np.int32)
@@ -50,7 +50,7 @@ def test_raw_and_labels_move_together_and_stay_within_the_crop(ndim):
 
 
 def test_cubic_voxels_take_all_48_orientations():
-    settings = material_of(dense(nuclei()), only("augment.mirror", "augment.transpose"))[1]
+    settings = training_set_of(dense(nuclei()), only("augment.mirror", "augment.transpose"))[1]
     augmenter = Augmenter(apply(settings, {"training.patch": (2, 2, 2)}), (1, 1, 1), planes_are_special=False)
     corners = torch.arange(8, dtype=torch.int32).view(2, 2, 2).repeat(600, 1, 1, 1)
     raw, codes = augmenter(corners[:, None].float(), corners, np.random.default_rng(0))
@@ -102,7 +102,7 @@ def test_unpainted_objects_are_never_labelled_as_background(monkeypatch):
 
 
 def test_foreground_counts_on_known_voxels_only():
-    settings = material_of(dense(), {"targets.balance": False})[1]
+    settings = training_set_of(dense(), {"targets.balance": False})[1]
     codes = torch.tensor([1, UNFINISHED, BACKGROUND, UNPAINTED, HIDDEN, 1, 1, 1], dtype=torch.int32).expand(1, 8, 8)
     targets = make_targets(codes, settings, (1, 1), sparse=True)
     assert targets.boundaries[0, -1, 4, :3].tolist() == [1, 1, 0]
@@ -110,7 +110,7 @@ def test_foreground_counts_on_known_voxels_only():
 
 
 def test_an_object_that_is_painted_on_some_planes_is_not_eroded_from_above():
-    settings = material_of(dense(nuclei()), {"data.thick_planes": False, "targets.grow_boundary": 1})[1]
+    settings = training_set_of(dense(nuclei()), {"data.thick_planes": False, "targets.grow_boundary": 1})[1]
     codes = torch.full((1, 4, 8, 8), UNPAINTED, dtype=torch.int32)
     codes[:, 1:3] = 1
     targets = make_targets(codes, settings, (1, 1, 1), sparse=True)

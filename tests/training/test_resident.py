@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 import torch
-from training.rig import dense, material_of, pair_of
+from training.builders import dense, pair_of, training_set_of
 
 from affseg.geometry import Box
 from affseg.training.batches import Batches
@@ -41,12 +41,12 @@ def test_an_edit_reaches_the_device():
 
 
 def test_batches_are_the_same_from_resident_data_and_once_it_no_longer_fits():
-    material, settings = material_of(dense())
-    streamed, batches = (Batches(material.sampler, settings, CPU) for _ in range(2))
-    batches.resident = ResidentBlocks(material.cache, CPU)
+    training_set, settings = training_set_of(dense())
+    streamed, batches = (Batches(training_set.sampler, settings, CPU) for _ in range(2))
+    batches.resident = ResidentBlocks(training_set.cache, CPU)
     expected = [streamed.get(number)[0] for number in (0, 99)]
     assert torch.equal(batches.get(0)[0], expected[0])
-    material.cache.overflows = True
+    training_set.cache.overflows = True
     assert torch.equal(batches.get(99)[0], expected[1])
     assert batches.resident is None
     batches.close()

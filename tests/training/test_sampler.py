@@ -1,6 +1,6 @@
 import numpy as np
 import pytest
-from training.rig import discs, drawn_codes, material_of, pair_of
+from training.builders import discs, drawn_codes, pair_of, training_set_of
 
 from affseg.geometry import Box
 from affseg.ops.codes import HIDDEN
@@ -15,7 +15,7 @@ ALL = {"validation.share": 0}
 def test_patches_hold_labels_however_few_there_are_except_some_that_roam_the_background(fills):
     raw, labels = discs((640, 640))
     pair = pair_of(raw, labels * np.isin(labels, [1, 210, 400]), sparse=True)
-    drawn = drawn_codes(material_of(pair, {"data.objects_fill": fills})[0].sampler, 200).max((1, 2))
+    drawn = drawn_codes(training_set_of(pair, {"data.objects_fill": fills})[0].sampler, 200).max((1, 2))
     assert set(drawn[drawn > 0]) == {1, 210, 400}
     assert np.mean(drawn < 0) == (0 if fills else pytest.approx(0.23, abs=0.08))
 
@@ -24,7 +24,7 @@ def test_near_empty_patches_are_drawn_less_often_but_not_never():
     raw, labels = discs()
     labels[(labels != 10) & (labels != 55)] = 0
     labels[:96, :96] = 10
-    sampler = material_of(pair_of(raw, labels, sparse=True), ALL)[0].sampler
+    sampler = training_set_of(pair_of(raw, labels, sparse=True), ALL)[0].sampler
     samplers = (Sampler(sampler.cache, sampler.spots, least_known) for least_known in (0, 0.6))
     usual, strict = (sum(55 in codes for codes in drawn_codes(one, 500)) for one in samplers)
     assert 0 < strict < 0.6 * usual
@@ -33,7 +33,7 @@ def test_near_empty_patches_are_drawn_less_often_but_not_never():
 def test_a_2d_patch_of_a_volume_comes_from_a_labelled_plane():
     raw, labels = discs()
     planes = np.stack([labels * 0, labels, labels * 0])
-    sampler = material_of(pair_of(np.stack([raw] * 3), planes, sparse=True), ALL)[0].sampler
+    sampler = training_set_of(pair_of(np.stack([raw] * 3), planes, sparse=True), ALL)[0].sampler
     assert drawn_codes(sampler, 30).max((1, 2)).min() > 0
 
 

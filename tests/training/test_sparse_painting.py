@@ -3,12 +3,12 @@
 import numpy as np
 import pytest
 import torch
-from training.rig import discs, material_of, pair_of
+from training.builders import discs, pair_of, training_set_of
 
 import affseg
 from affseg.annotation.survey import Survey
 from affseg.network.model import load_model
-from affseg.progress import UNWATCHED
+from affseg.progress import NO_MONITOR
 from affseg.settings.choices import apply
 from affseg.training.self_check import SelfCheck
 
@@ -27,7 +27,7 @@ def project(tmp_path_factory):
 
 
 def facts_of(raw, labels, mask=None):
-    return Survey([pair_of(raw, labels, mask, sparse=True)], UNWATCHED).facts()
+    return Survey([pair_of(raw, labels, mask, sparse=True)], NO_MONITOR).facts()
 
 
 def test_without_background_the_picture_tells_whether_objects_fill_it():
@@ -63,8 +63,8 @@ def test_the_model_carries_the_size_and_certainty_of_the_painted_objects(project
 
 def test_the_self_check_notices_when_the_painted_objects_are_not_found(project):
     model = load_model(project, torch.device("cpu"))
-    material = material_of(pair_of(photo(TRUTH), PAINTED, sparse=True))[0]
-    check = SelfCheck(model, material.sampler, material.facts, UNWATCHED)
+    training_set = training_set_of(pair_of(photo(TRUTH), PAINTED, sparse=True))[0]
+    check = SelfCheck(model, training_set.sampler, training_set.facts, NO_MONITOR)
     good = check.likeness(model.settings)
     assert good.found_on_labels == pytest.approx(good.labelled, abs=2)
     assert good.size_ratio == pytest.approx(1, abs=0.25)

@@ -1,9 +1,9 @@
 import pytest
 import torch
-from training.rig import dense, pair_of, same_tensors, trainer_of
+from training.builders import dense, pair_of, same_tensors, trainer_of
 
 from affseg.errors import TrainingError
-from affseg.progress import Watcher
+from affseg.progress import Monitor
 from affseg.settings.choices import FIELDS
 from affseg.settings.schema import TrainingSettings
 from affseg.training.optimisers import learning_rate
@@ -48,7 +48,7 @@ def test_a_frozen_model_does_not_follow_the_trainer():
 
 def test_out_of_memory_shrinks_the_batch_and_then_the_patch_and_says_so():
     notices = []
-    trainer = trainer_of(dense(), {"training.batch": 2, "training.patch": (128, 128)}, watcher=Watcher(notices.append))
+    trainer = trainer_of(dense(), {"training.batch": 2, "training.patch": (128, 128)}, monitor=Monitor(notices.append))
     run_out_of_memory(trainer, above=64 * 64)
     assert trainer.step().isfinite()
     options = trainer.settings.training

@@ -1,7 +1,7 @@
 import pytest
 
 from affseg.ops.metrics import Scores
-from affseg.training.checkpoints import Standing
+from affseg.training.checkpoints import EarlyStopping
 from affseg.training.verdict import Likeness, Trend, advice, trend_of, warning
 
 
@@ -64,7 +64,7 @@ def test_objects_unlike_the_labelled_ones_get_a_warning_once_training_has_settle
 
 
 def test_small_gains_do_not_count_until_they_add_up():
-    standing, stale = Standing(), []
+    standing, stale = EarlyStopping(), []
     for quality in (0.5, 0.54, 0.58, 0.62, 0.3):
         standing = standing.after(quality, min_change=0.1)
         stale.append(standing.stale)

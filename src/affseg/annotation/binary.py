@@ -3,14 +3,14 @@
 import numpy as np
 
 from affseg.annotation.placement import Placed
-from affseg.store.components import MOST_VOXELS
+from affseg.store.components import MAX_VOXELS
 from affseg.store.image import Labels
 from affseg.store.zarr_write import default_chunks
 
 
 def can_split(labels: Labels) -> bool:
     """Whether `labels` hold 0 and one other value, and are small enough to be split into connected pieces."""
-    if labels.source.components or labels.box.size > MOST_VOXELS:
+    if labels.source.components or labels.box.size > MAX_VOXELS:
         return False
     seen: set[float] = set()
     for samples, box in Placed(labels, labels).occupied():

@@ -13,12 +13,12 @@ from affseg.annotation.scribbles import MARGIN, Scribble, find_scribble
 from affseg.annotation.survey import SPOT, BlockKey, Survey
 from affseg.geometry import Box, Shape
 from affseg.ops.codes import BACKGROUND, HIDDEN, UNFINISHED
-from affseg.progress import Watcher
+from affseg.progress import Monitor
 from affseg.settings import layout
 from affseg.settings.defaults import DataFacts
 from affseg.settings.schema import Settings
 
-_MOST_BLOCKS = 24
+_MAX_BLOCKS = 24
 _SMALLEST_DIAMETER = 4
 #: No more painted pieces than this are compared with the image, since the checks run as the user paints.
 _MAX_SCRIBBLE_CHECKS = 100
@@ -71,9 +71,9 @@ class _Block:
         return self.key[0], self.key[1], tuple(voxel.tolist())
 
 
-def check_labels(survey: Survey, facts: DataFacts, settings: Settings, watcher: Watcher) -> list[Finding]:
+def check_labels(survey: Survey, facts: DataFacts, settings: Settings, monitor: Monitor) -> list[Finding]:
     """What is wrong with the labels. Of large labels, a fixed random part is looked at."""
-    flaws = _flaws(survey, facts, watcher)
+    flaws = _flaws(survey, facts, monitor)
     return [
         *_no_background(survey, settings),
         *_blank_planes(survey, facts),
@@ -83,17 +83,17 @@ def check_labels(survey: Survey, facts: DataFacts, settings: Settings, watcher: 
     ]
 
 
-def _flaws(survey: Survey, facts: DataFacts, watcher: Watcher) -> dict[str, list[Place]]:
+def _flaws(survey: Survey, facts: DataFacts, monitor: Monitor) -> dict[str, list[Place]]:
     """The places of each kind of `_FLAWS`."""
     keys = sorted(survey.blocks)
-    keys = sorted(keys[i] for i in np.random.default_rng(0).permutation(len(keys))[:_MOST_BLOCKS])
+    keys = sorted(keys[i] for i in np.random.default_rng(0).permutation(len(keys))[:_MAX_BLOCKS])
     typical = float(np.median(survey.object_sizes()))
     speck = min(max(3.0, typical / 50), 20.0)
     flaws: dict[str, list[Place]] = defaultdict(list)
     pieces_of_id: dict[tuple[int, ...], list[tuple[bool, Place]]] = defaultdict(list)
     examined: list[tuple[Place, Scribble | None]] = []
     for block in _blocks(survey, keys, facts):
-        watcher.check()
+        monitor.check()
         pieces, sizes, first, whole = block.pieces(np.maximum(block.codes, 0))
         picture = (*block.key[:2], block.box.start[0] if facts.single_planes else 0)
         for piece in np.flatnonzero(sizes[1:] >= speck) + 1:

@@ -16,7 +16,7 @@ from affseg.geometry import NANOMETERS, Box
 from affseg.ops.codes import HIDDEN, IdCoder
 from affseg.ops.metrics import Overlaps, Scores, matches_of, score
 from affseg.ops.surfaces import SurfaceDistances
-from affseg.progress import Watcher
+from affseg.progress import Monitor
 from affseg.store.browsing import stacking_note
 from affseg.store.opening import as_labels
 from affseg.store.saving import blocks_of
@@ -34,28 +34,28 @@ class Evaluation(Scores):
     unit: str | None
 
 
-def compare(found: Any, expected: Any, watcher: Watcher) -> Evaluation:
+def compare(found: Any, expected: Any, monitor: Monitor) -> Evaluation:
     """The scores over the part of a segmentation that the truth covers. Both are paths, globs, arrays or labels."""
     tables = []
     distances = []
-    for match in match_images(found, expected, None, watcher):
+    for match in match_images(found, expected, None, monitor):
         comparison = Comparison(match.image, match.labels)
-        for sample, parts in comparison.block_overlaps(watcher):
+        for sample, parts in comparison.block_overlaps(monitor):
             table = Overlaps.join(list(parts.values()))
             tables.append(table)
-            distances.append((comparison.surface_distances(sample, parts, matches_of(table), watcher), comparison.unit))
+            distances.append((comparison.surface_distances(sample, parts, matches_of(table), monitor), comparison.unit))
     scores = scores_of(tables)
-    surface_distance, unit = _mean_distance(distances, watcher)
+    surface_distance, unit = _mean_distance(distances, monitor)
     return Evaluation(**vars(scores), surface_distance=surface_distance, unit=unit)
 
 
-def _mean_distance(samples: list[tuple[np.ndarray, str | None]], watcher: Watcher) -> tuple[float, str | None]:
+def _mean_distance(samples: list[tuple[np.ndarray, str | None]], monitor: Monitor) -> tuple[float, str | None]:
     """The mean of the distances of all samples, each given with its unit, and the unit of that mean: the first."""
     samples = [(distances, unit) for distances, unit in samples if len(distances)]
     if not samples:
         return math.nan, None
     if len({unit is None for _, unit in samples}) > 1:
-        watcher.notice("Only some of the images have a unit, so there is no surface distance. Score them separately.")
+        monitor.notice("Only some of the images have a unit, so there is no surface distance. Score them separately.")
         return math.nan, None
     first = samples[0][1]
     converted = [
@@ -94,15 +94,15 @@ class Comparison:
             truth[covered.within(box)] = self._true_ids.encode(self._truth.read(covered, sample))
         return truth, np.maximum(self._segment_ids.encode(self.segmentation.read(box, sample)), 0)
 
-    def overlaps(self, watcher: Watcher) -> Iterator[Overlaps]:
+    def overlaps(self, monitor: Monitor) -> Iterator[Overlaps]:
         """One table for each sample."""
-        for _, parts in self.block_overlaps(watcher):
+        for _, parts in self.block_overlaps(monitor):
             yield Overlaps.join(list(parts.values()))
 
-    def block_overlaps(self, watcher: Watcher) -> Iterator[tuple[int, dict[Box, Overlaps]]]:
+    def block_overlaps(self, monitor: Monitor) -> Iterator[tuple[int, dict[Box, Overlaps]]]:
         """Each sample, with a table for each of its blocks."""
         if self._note:
-            watcher.notice(self._note)
+            monitor.notice(self._note)
         blocks = [
             (sample, part) for sample, box in blocks_of(self.segmentation) if (part := box & self._truth.box).size
         ]
@@ -110,11 +110,11 @@ class Comparison:
             parts = {}
             for done, (_, box) in numbered:
                 parts[box] = Overlaps.count(*self.codes(box, sample))
-                watcher.progress("Comparing", done, len(blocks))
+                monitor.progress("Comparing", done, len(blocks))
             yield sample, parts
 
     def surface_distances(
-        self, sample: int, parts: dict[Box, Overlaps], matches: np.ndarray, watcher: Watcher
+        self, sample: int, parts: dict[Box, Overlaps], matches: np.ndarray, monitor: Monitor
     ) -> np.ndarray:
         """The mean symmetric surface distances, in `unit`, of the `matches` in a sample with the tables `parts`."""
         distances = SurfaceDistances(
@@ -128,5 +128,5 @@ class Comparison:
             distances.add(box)
             # A bar for each of many small pictures would only flicker.
             if len(parts) > 1:
-                watcher.progress("Comparing surfaces", done, len(parts))
+                monitor.progress("Comparing surfaces", done, len(parts))
         return distances.means()

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from affseg.errors import InputError
-from affseg.progress import Watcher
+from affseg.progress import Monitor
 from affseg.store.formats.dispatch import plate_fields
 from affseg.store.paths import expand, listing, pair_by_name
 
@@ -21,7 +21,7 @@ class Match:
     sample: int | None = None
 
 
-def match_images(images: Any, labels: Any, masks: Any, watcher: Watcher) -> list[Match]:
+def match_images(images: Any, labels: Any, masks: Any, monitor: Monitor) -> list[Match]:
     """One image with what was given for it; or each match of a glob with the labels and mask of its name.
 
     Images without labels, and labels without an image, are reported and left out. One mask may serve them all.
@@ -34,12 +34,12 @@ def match_images(images: Any, labels: Any, masks: Any, watcher: Watcher) -> list
     # Where labels lie beside their images, as Cellpose keeps them, "*.tif" matches both.
     theirs = {*(named_labels or {}).values(), *(named_masks or {}).values()}
     named = {name: path for name, path in named.items() if path not in theirs} or named
-    labels_of = _labels_by_name(named, named_labels, watcher) if named_labels else dict.fromkeys(named)
+    labels_of = _labels_by_name(named, named_labels, monitor) if named_labels else dict.fromkeys(named)
     mask_of = _masks_by_name(list(labels_of), named_masks) if named_masks else dict.fromkeys(labels_of, masks)
     return [Match(named[name], partner, mask_of[name], name) for name, partner in labels_of.items()]
 
 
-def _labels_by_name(images: dict[str, str], labels: dict[str, str], watcher: Watcher) -> dict[str, Any]:
+def _labels_by_name(images: dict[str, str], labels: dict[str, str], monitor: Monitor) -> dict[str, Any]:
     pairing = pair_by_name(list(images), list(labels))
     if not pairing.pairs:
         raise InputError(
@@ -47,9 +47,9 @@ def _labels_by_name(images: dict[str, str], labels: dict[str, str], watcher: Wat
             "Name the labels as their image is named; an ending such as _labels or _masks may follow."
         )
     if pairing.lone_raw:
-        watcher.notice(f"Left out, for lack of labels: {listing([images[name] for name in pairing.lone_raw])}")
+        monitor.notice(f"Left out, for lack of labels: {listing([images[name] for name in pairing.lone_raw])}")
     if pairing.lone_labels:
-        watcher.notice(f"Left out, for lack of an image: {listing([labels[name] for name in pairing.lone_labels])}")
+        monitor.notice(f"Left out, for lack of an image: {listing([labels[name] for name in pairing.lone_labels])}")
     return {name: labels[partner] for name, partner in pairing.pairs.items()}
 
 

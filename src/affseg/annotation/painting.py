@@ -16,10 +16,10 @@ from affseg.annotation.survey import block_grid
 from affseg.errors import InputError
 from affseg.geometry import Box, format_shape
 from affseg.ops.codes import BACKGROUND
-from affseg.progress import Watcher
+from affseg.progress import Monitor
 from affseg.store.atomic import replacing
 from affseg.store.durable import open_durably
-from affseg.store.image import Image, Labels, Source, StoredArray, standard_axes, standard_index, standard_shape
+from affseg.store.image import Image, ImageSpec, Labels, StoredArray, standard_axes, standard_index, standard_shape
 from affseg.store.zarr_write import create_group, create_image
 
 #: An object that has not been touched for this long is taken to be finished.
@@ -40,7 +40,7 @@ class Painting:
                 f"but {raw.name} is {raw.describe()}. Choose the image that they were painted on."
             )
         labels, mask = (
-            Labels(StoredArray(cache, f"painted on {raw.name}", standard_axes(raw)), Source(path=str(folder / name)))
+            Labels(StoredArray(cache, f"painted on {raw.name}", standard_axes(raw)), ImageSpec(path=str(folder / name)))
             for cache, name in ((self.ids, "labels"), (self.known, "known"))
         )
         self.pair = Pair(raw, labels, mask, sparse=True)
@@ -135,7 +135,7 @@ class Painting:
                 self._last_stroke = time.monotonic()
 
 
-def create_painting(folder: Path, raw: Image, start: Pair | None, watcher: Watcher) -> Painting:
+def create_painting(folder: Path, raw: Image, start: Pair | None, monitor: Monitor) -> Painting:
     """New, empty labels for `raw`; or a copy of those of `start`, whose files are only read."""
     axes, shape, chunks = standard_axes(raw), standard_shape(raw), (1, 256, 256)
     with replacing(folder) as scratch:
@@ -143,11 +143,11 @@ def create_painting(folder: Path, raw: Image, start: Pair | None, watcher: Watch
         ids = create_image(scratch / "labels", axes, shape, np.uint32, raw.frame, chunks, **{"image-label": {}})
         known = create_image(scratch / "known", axes, shape, np.uint8, raw.frame, chunks)
         if start:
-            _copy_labels(start, ids, known, watcher)
+            _copy_labels(start, ids, known, monitor)
     return Painting(folder, raw)
 
 
-def _copy_labels(start: Pair, ids: Any, known: Any, watcher: Watcher) -> None:
+def _copy_labels(start: Pair, ids: Any, known: Any, monitor: Monitor) -> None:
     """Ids too large for a code are renumbered."""
     raw, grid, largest = start.raw, block_grid(len(start.raw.shape)), 0
     if start.sparse:
@@ -160,7 +160,7 @@ def _copy_labels(start: Pair, ids: Any, known: Any, watcher: Watcher) -> None:
         # Where labels are complete, erasing an object leaves background.
         ids[index], known[index] = np.maximum(codes, 0), codes == BACKGROUND if start.sparse else codes >= 0
         largest = max(largest, int(codes.max()))
-        watcher.progress("Copying the labels", done, len(cells))
+        monitor.progress("Copying the labels", done, len(cells))
     _write_notes(ids, largest, map(start.coder.code_of, start.accepted))
 
 

@@ -4,7 +4,7 @@ import numpy as np
 
 from affseg.errors import InputError
 from affseg.geometry import Box, Frame, format_shape
-from affseg.store.image import Labels, Raster, Source
+from affseg.store.image import ImageSpec, Labels, Raster
 from affseg.store.paths import pair_by_name
 from affseg.store.zarr_read import stored_boxes
 
@@ -70,7 +70,7 @@ class Placed:
         labels, image, ndim = self.labels, self._image, len(self._shape)
         # A correction of the image's voxel size alone must not move the labels, so the files' own figures are compared.
         if not labels.source.voxel_size:
-            image = Raster(image.stored, Source(axes=image.axes))
+            image = Raster(image.stored, ImageSpec(axes=image.axes))
         frame, own = image.frame, labels.frame_along(image.space)
         converted, has_offset = own.in_unit(frame.unit), _states(labels, "offset")
         ratio = np.divide(converted.voxel_size, frame.voxel_size)

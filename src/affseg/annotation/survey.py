@@ -14,14 +14,14 @@ from affseg.annotation.pair import Pair
 from affseg.errors import InputError
 from affseg.geometry import Box, Shape
 from affseg.ops.codes import BACKGROUND, UNPAINTED
-from affseg.progress import Watcher
+from affseg.progress import Monitor
 from affseg.settings.defaults import DataFacts
 from affseg.store.keys import key_text
 
 #: The side, in pixels, of the squares within a plane by which labels are located.
 SPOT = 16
 #: Of larger labels, a seeded choice of this many blocks is used.
-MOST_BLOCKS = 1024
+MAX_BLOCKS = 1024
 #: Without known background, objects fill the image if the rest of it looks at least this much like them.
 _MIN_RESEMBLANCE = 0.68
 #: In pixels. Less background than this is no stroke.
@@ -77,19 +77,19 @@ class BlockSummary:
 class Survey:
     """The summaries of every block of some pairs in which anything is labelled."""
 
-    def __init__(self, pairs: Sequence[Pair], watcher: Watcher) -> None:
+    def __init__(self, pairs: Sequence[Pair], monitor: Monitor) -> None:
         self.pairs = pairs
         self.grid = block_grid(len(pairs[0].raw.shape))
         self.blocks: dict[BlockKey, BlockSummary] = {}
         keys = [(n, sample, cell) for n, pair in enumerate(pairs) for sample, cell in pair.labelled_cells(self.grid)]
-        if len(keys) > MOST_BLOCKS:
+        if len(keys) > MAX_BLOCKS:
             keys = [keys[i] for i in np.random.default_rng(0).permutation(len(keys))]
         voxels = 0
         for done, key in enumerate(keys, 1):
             voxels += self.read(key)
-            watcher.progress("Reading labels", done, len(keys))
-            if voxels >= MOST_BLOCKS * key[2].size and done < len(keys):
-                watcher.notice(f"The labels are very large, so a random {done / len(keys):.1%} of them is used.")
+            monitor.progress("Reading labels", done, len(keys))
+            if voxels >= MAX_BLOCKS * key[2].size and done < len(keys):
+                monitor.notice(f"The labels are very large, so a random {done / len(keys):.1%} of them is used.")
                 break
 
     def read(self, key: BlockKey) -> int:

@@ -8,15 +8,15 @@ from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
 from affseg.api.arguments import LOGGING, PathLike, SettingsLike, choices_of, path_or_none
 from affseg.blockwise.events import Written
-from affseg.inference.conventions import Layout
+from affseg.inference.affinity_format import AffinityHints
+from affseg.pipelines.open_pairs import reading_options
+from affseg.pipelines.request import ApplyRequest
 from affseg.store.image import Image, Labels
 from affseg.store.opening import as_image, as_labels
-from affseg.workbench.apply_request import ApplyRequest
-from affseg.workbench.arguments import reading_options
 
 if TYPE_CHECKING:
     from affseg.network.model import Model
-    from affseg.workbench.batches import Outcome
+    from affseg.pipelines.segment_many import Outcome
 
 _Output = TypeVar("_Output", Image, Labels)
 
@@ -66,7 +66,7 @@ def predict(
         choices_of(settings),
         device,
         scheduler,
-        Layout.given(offsets, polarity),
+        AffinityHints.given(offsets, polarity),
         trust,
         diameter,
     )
@@ -108,7 +108,7 @@ def segment(
         choices_of(settings),
         device,
         scheduler,
-        Layout.given(offsets, polarity),
+        AffinityHints.given(offsets, polarity),
         trust,
         diameter,
     )

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from affseg.errors import InputError
-from affseg.progress import Event, Notice, Watcher
+from affseg.progress import Event, Monitor, Notice
 from affseg.settings.choices import Choices, checked, read_file
 
 PathLike = str | os.PathLike[str]
@@ -43,4 +43,4 @@ def _log(event: Event) -> None:
         logging.getLogger("affseg").warning(event.text)
 
 
-LOGGING = Watcher(_log)
+LOGGING = Monitor(_log)

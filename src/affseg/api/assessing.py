@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from affseg.annotation.comparison import Evaluation, compare
 from affseg.api.arguments import LOGGING, PathLike, path_or_none
 from affseg.errors import InputError
-from affseg.workbench.arguments import reading_options
+from affseg.pipelines.open_pairs import reading_options
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -37,12 +37,12 @@ def measure(
     table is written there as CSV too. `axes` and `voxel_size` describe `raw`, or without it the labels.
     `classes` is a project in which classes of objects were taught, and adds the columns `class` and `class_confidence`.
     """
-    from affseg.workbench.measuring import measure_all
+    from affseg.pipelines.measure import measure_all
 
     if not isinstance(out, str | os.PathLike | None):
         raise InputError("The second argument is the path of a CSV file. Give the image as raw=...")
     path, project = path_or_none(out, "out"), path_or_none(classes, "classes")
     options = reading_options(axes, voxel_size, channels)
     return measure_all(
-        labels, raw, path, classes=project, overwrite=overwrite, options=options, watcher=LOGGING
+        labels, raw, path, classes=project, overwrite=overwrite, options=options, monitor=LOGGING
     ).objects

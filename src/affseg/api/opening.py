@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
+from affseg.pipelines.open_pairs import reading_options
 from affseg.store.image import Image, Labels
 from affseg.store.opening import as_image, as_labels
-from affseg.workbench.arguments import reading_options
 
 
 def open_image(

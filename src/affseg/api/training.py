@@ -6,11 +6,11 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from affseg.api.arguments import LOGGING, PathLike, SettingsLike, choices_of, listed, path_of, path_or_none
+from affseg.pipelines.open_pairs import gather_data, reading_options
 from affseg.settings.choices import checked
 from affseg.store.project import Project
+from affseg.training.control import TrainingControl
 from affseg.training.events import Budget
-from affseg.workbench.arguments import gather_data, reading_options
-from affseg.workbench.control import TrainingControl
 
 if TYPE_CHECKING:
     from affseg.network.model import Model
@@ -41,7 +41,7 @@ def train(
     Give lists for several images. Without `seconds` or `steps`, training ends when it stops improving.
     A new network begins with the weights of `start`, a project or a model file; or else with the project's pretraining.
     """
-    from affseg.workbench.training_job import TrainingRequest, train_project
+    from affseg.pipelines.train import TrainingRequest, train_project
 
     budget, folder = Budget(seconds, steps), Project(path_of(project, "project"))
     choices = checked(folder.manifest.choices) | choices_of(settings)
@@ -52,7 +52,7 @@ def train(
         (listed(val_raw), listed(val_labels), listed(val_mask)),
         sparse=sparse,
         options=reading_options(axes, voxel_size, channels),
-        watcher=LOGGING,
+        monitor=LOGGING,
     )
     request = TrainingRequest(data, choices, budget, device, check_labels=True, start=path_or_none(start, "start"))
     return train_project(folder, request, TrainingControl(), LOGGING.report)

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from affseg.blockwise.events import Estimate
 from affseg.errors import InputError
-from affseg.progress import Event, Progress, Watcher, format_bytes
+from affseg.progress import Event, Monitor, Progress, format_bytes
 from affseg.store.paths import split_existing
 
 
@@ -18,7 +18,7 @@ def check_room(path: Path, needed: float) -> None:
         )
 
 
-def estimating(watcher: Watcher, needed: float, things: str = "blocks") -> Watcher:
+def estimating(monitor: Monitor, needed: float, things: str = "blocks") -> Monitor:
     """A watcher that also reports an `Estimate`, as soon as progress comes with a time."""
     is_told = False
 
@@ -26,7 +26,7 @@ def estimating(watcher: Watcher, needed: float, things: str = "blocks") -> Watch
         nonlocal is_told
         if isinstance(event, Progress) and event.seconds_left and not is_told:
             is_told = True
-            watcher.report(Estimate(event.seconds_left, round(needed), event.total - event.done, things))
-        watcher.report(event)
+            monitor.report(Estimate(event.seconds_left, round(needed), event.total - event.done, things))
+        monitor.report(event)
 
-    return Watcher(report, watcher.token)
+    return Monitor(report, monitor.token)

@@ -18,10 +18,10 @@ import safetensors.numpy
 from affseg.blockwise.plan import Block
 from affseg.blockwise.runner import Runner
 from affseg.errors import InputError
-from affseg.progress import Watcher
+from affseg.progress import Monitor
 from affseg.store.atomic import write_part
 from affseg.store.block_image import BlockImage
-from affseg.store.guarded import check_tensor_file
+from affseg.store.untrusted import check_tensor_file
 
 Entry = Mapping[str, np.ndarray]
 
@@ -65,17 +65,17 @@ class Ledger:
                 path.unlink(missing_ok=True)
 
     def forget_damaged(
-        self, blocks: Sequence[Block], images: Sequence[BlockImage], runner: Runner, watcher: Watcher
+        self, blocks: Sequence[Block], images: Sequence[BlockImage], runner: Runner, monitor: Monitor
     ) -> None:
         """Have those blocks done again whose entry, or whose part of the `images`, is not as it was written."""
         finished = self.finished()
         if not (entered := [block for block in blocks if block.number in finished]):
             return
-        with contextlib.closing(runner.map(_Checking(images, self), entered, watcher, "Checking blocks")) as checks:
+        with contextlib.closing(runner.map(_Checking(images, self), entered, monitor, "Checking blocks")) as checks:
             damaged = [block.number for block, is_whole in checks if not is_whole]
         self.forget(damaged)
         if damaged:
-            watcher.notice(f"{len(damaged):,} block(s) were damaged, as by a power cut, and are done again.")
+            monitor.notice(f"{len(damaged):,} block(s) were damaged, as by a power cut, and are done again.")
 
     def is_whole(self, block: Block, images: Sequence[BlockImage]) -> bool:
         if (path := self._path(block.number)) is None:
@@ -97,7 +97,7 @@ class Ledger:
         task: Callable[[Block], Entry],
         blocks: Sequence[Block],
         runner: Runner,
-        watcher: Watcher,
+        monitor: Monitor,
         title: str,
         then: Callable[[Block], None] = lambda block: None,
         confirm: Callable[[], None] = lambda: None,
@@ -109,10 +109,10 @@ class Ledger:
         finished = self.finished()
         for block in blocks:
             if block.number in finished:
-                watcher.check()
+                monitor.check()
                 then(block)
         left = _spread_first([block for block in blocks if block.number not in finished], runner.width)
-        work = runner.map(_Entering(task, self), left, watcher, title, done=len(blocks) - len(left))
+        work = runner.map(_Entering(task, self), left, monitor, title, done=len(blocks) - len(left))
         with contextlib.closing(_Probation(self, finished, confirm)) as probation, contextlib.closing(work):
             for block, _ in work:
                 probation.add(block.number)
@@ -126,7 +126,7 @@ class _Probation:
     """An entry stands only if the input is confirmed after it, since zarr reads chunks that have gone as zeros."""
 
     def __init__(self, ledger: Ledger, standing: set[int], confirm: Callable[[], None]) -> None:
-        self._ledger, self._standing, self._confirm = ledger, set(standing), confirm
+        self._ledger, self._early_stopping, self._confirm = ledger, set(standing), confirm
         self._waiting: list[int] = []
         self._due, self._has_failed = time.monotonic(), False
 
@@ -142,12 +142,12 @@ class _Probation:
                 self._try()
         finally:
             if self._has_failed:
-                self._ledger.forget(self._ledger.finished() - self._standing)
+                self._ledger.forget(self._ledger.finished() - self._early_stopping)
 
     def _try(self) -> None:
         began, self._has_failed = time.monotonic(), True
         self._confirm()
-        self._standing.update(self._waiting)
+        self._early_stopping.update(self._waiting)
         self._waiting, self._has_failed = [], False
         self._due = began + (time.monotonic() - began) / _CONFIRMING_SHARE
 

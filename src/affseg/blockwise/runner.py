@@ -10,14 +10,14 @@ from collections.abc import Callable, Generator, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, Protocol, TypeVar
 
-from affseg.progress import Watcher
+from affseg.progress import Monitor
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 _Held = TypeVar("_Held", covariant=True)
 
 #: Each thread holds a block in memory, so a machine with more cores than this does not start more.
-_MOST_THREADS = 8
+_MAX_THREADS = 8
 _PATIENCE_SECONDS = 0.1
 
 
@@ -48,7 +48,7 @@ class Runner(ABC):
         """Gives a function from an item to the future of its result. On leaving, no further work is begun."""
 
     def map(
-        self, task: Callable[[Item], Result], items: Items[Item], watcher: Watcher, title: str, *, done: int = 0
+        self, task: Callable[[Item], Result], items: Items[Item], monitor: Monitor, title: str, *, done: int = 0
     ) -> Generator[tuple[Item, Result], None, None]:
         """Each item with its result, in the order of finishing. `done` items were finished by an earlier run.
 
@@ -57,9 +57,9 @@ class Runner(ABC):
         total, waiting, started = done + len(items), iter(items), time.monotonic()
         finished: queue.SimpleQueue[tuple[Item, Any]] = queue.SimpleQueue()
         under_way = count = 0
-        watcher.progress(title, done, total)
+        monitor.progress(title, done, total)
         if self.is_idle:
-            watcher.notice("The cluster has no workers yet. The work begins when one joins.")
+            monitor.notice("The cluster has no workers yet. The work begins when one joins.")
         with self._taking(task) as submit:
             while count < len(items):
                 for item in itertools.islice(waiting, max(2 * self.width - under_way, 0)):
@@ -68,13 +68,13 @@ class Runner(ABC):
                 try:
                     item, future = finished.get(timeout=_PATIENCE_SECONDS)
                 except queue.Empty:
-                    watcher.check()
+                    monitor.check()
                     continue
                 under_way, count = under_way - 1, count + 1
                 yield item, future.result()
                 # Until each thread has finished something, most of the work so far is not counted yet.
                 pace = (time.monotonic() - started) / count
-                watcher.progress(
+                monitor.progress(
                     title, done + count, total, pace * (len(items) - count) if count >= self.width else None
                 )
 
@@ -83,7 +83,7 @@ class Threads(Runner):
     """`prepare` is called in each thread before its first item."""
 
     def __init__(self, count: int | None = None, prepare: Callable[[], None] | None = None) -> None:
-        self._count, self._prepare = count or min(_usable_cores(), _MOST_THREADS), prepare
+        self._count, self._prepare = count or min(_usable_cores(), _MAX_THREADS), prepare
 
     @property
     def width(self) -> int:

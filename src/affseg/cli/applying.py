@@ -6,10 +6,10 @@ from pathlib import Path
 
 from affseg.cli.options import reading
 from affseg.errors import InputError
-from affseg.inference.conventions import Layout
+from affseg.inference.affinity_format import AffinityHints
+from affseg.pipelines.request import ApplyRequest
 from affseg.settings.choices import checked
 from affseg.store.project import is_project
-from affseg.workbench.apply_request import ApplyRequest
 
 
 def request_of(options: Namespace) -> ApplyRequest:
@@ -26,7 +26,7 @@ def request_of(options: Namespace) -> ApplyRequest:
         checked(dict(options.set)),
         options.device,
         options.scheduler,
-        Layout.given(options.offsets, options.polarity),
+        AffinityHints.given(options.offsets, options.polarity),
         options.trust,
         options.diameter,
     )

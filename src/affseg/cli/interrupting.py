@@ -6,7 +6,7 @@ import sys
 import threading
 from collections.abc import Iterator
 
-from affseg.workbench.control import TrainingControl
+from affseg.training.control import TrainingControl
 
 
 @contextlib.contextmanager

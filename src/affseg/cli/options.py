@@ -2,9 +2,9 @@
 
 from argparse import Namespace
 
-from affseg.store.image import Source
-from affseg.workbench.arguments import reading_options
+from affseg.pipelines.open_pairs import reading_options
+from affseg.store.image import ImageSpec
 
 
-def reading(options: Namespace) -> Source:
+def reading(options: Namespace) -> ImageSpec:
     return reading_options(options.axes, options.voxel_size, options.channels)

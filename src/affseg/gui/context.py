@@ -9,15 +9,15 @@ from qtpy.QtCore import QObject, QTimer, Signal
 from qtpy.QtWidgets import QWidget
 
 from affseg.errors import UserError, explain
-from affseg.gui.viewer.anchor import Anchor
+from affseg.gui.viewer.layer_visibility import LayerVisibility
 from affseg.gui.viewer.outputs import OutputLayers
-from affseg.gui.viewer.stage import Stage
+from affseg.gui.viewer.reference_layer import ReferenceLayer
 from affseg.progress import Notice
+from affseg.session.autosave import NotSaved
+from affseg.session.jobs import Ended
+from affseg.session.preview import View
+from affseg.session.session import Session
 from affseg.settings.choices import Choices
-from affseg.workbench.autosave import NotSaved
-from affseg.workbench.jobs import Ended
-from affseg.workbench.preview import View
-from affseg.workbench.workbench import Workbench
 
 _POLL_MILLISECONDS = 40
 
@@ -47,15 +47,15 @@ class Context(QObject):
     #: A sentence for the user, and whether it tells of a failure.
     message = Signal(str, bool)
 
-    def __init__(self, viewer: Any, bench: Workbench, window: QWidget) -> None:
+    def __init__(self, viewer: Any, session: Session, window: QWidget) -> None:
         """`window` owns this, and is the parent of dialogs."""
         super().__init__(window)
-        self.viewer, self.bench, self.window = viewer, bench, window
+        self.viewer, self.session, self.window = viewer, session, window
         self.menu_entries: list[MenuEntry] = []
-        self.stage = Stage(viewer, self)
-        self.stage.leaving.connect(self.put_tools_down)
-        self.outputs = OutputLayers(viewer, self.stage.attach)
-        self.anchor: Anchor | None = None
+        self.visibility = LayerVisibility(viewer, self)
+        self.visibility.leaving.connect(self.put_tools_down)
+        self.outputs = OutputLayers(viewer, self.visibility.attach)
+        self.reference: ReferenceLayer | None = None
         self.view: View | None = None
         self.wants_preview = True
         self._cleanups: list[Callable[[], object]] = []
@@ -75,7 +75,7 @@ class Context(QObject):
 
     def choose(self, choices: Choices) -> None:
         with self.reporting():
-            self.bench.choose(choices)
+            self.session.choose(choices)
         self.choices_changed.emit()
 
     def put_tools_down(self) -> None:
@@ -130,19 +130,19 @@ class Context(QObject):
             while self._cleanups:
                 self._cleanups.pop()()
         finally:
-            self.bench.close()
+            self.session.close()
 
     def _poll(self) -> None:
-        if self.anchor and self.anchor.layer not in self.viewer.layers:
-            self.anchor = None
+        if self.reference and self.reference.layer not in self.viewer.layers:
+            self.reference = None
         # Reading the view here catches every way of changing it, and at no more than this pace.
-        view = self.anchor.view(self.viewer) if self.anchor else None
-        self.bench.look_at(view, preview=self.wants_preview and self.bench.has_model)
+        view = self.reference.view(self.viewer) if self.reference else None
+        self.session.look_at(view, preview=self.wants_preview and self.session.has_model)
         if view != self.view:
             self.view = view
             self.view_changed.emit()
-        choices, events = self.bench.choices, self.bench.poll()
-        if self.bench.choices != choices:
+        choices, events = self.session.choices, self.session.poll()
+        if self.session.choices != choices:
             self.choices_changed.emit()
         for kind, event in events:
             if isinstance(event, Notice):

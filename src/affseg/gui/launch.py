@@ -10,9 +10,9 @@ from affseg.errors import InputError
 from affseg.gui.panel import Panel, napari_problem
 from affseg.gui.samples import sample_layers
 from affseg.gui.viewer.layers import layers_of
+from affseg.pipelines.image_names import name_of
 from affseg.settings.choices import Choices
 from affseg.store.image import Image, Labels
-from affseg.workbench.naming import name_of
 
 
 def open_window(
@@ -30,13 +30,13 @@ def open_window(
     panel = add_panel(viewer)
     if project:
         panel.open_project(project)
-    panel.desk.configure(choices or {}, device)
+    panel.ui.configure(choices or {}, device)
     layers = sample_layers(sample) if sample else []
     for role, raster in (("raw", raw), ("labels", labels)):
-        layers += layers_of(raster, name_of(panel.desk.bench.project, raster) or role) if raster else []
+        layers += layers_of(raster, name_of(panel.ui.session.project, raster) or role) if raster else []
     for data in layers:
         viewer.add_layer(Layer.create(*data))
-    panel.desk.data.settle()
+    panel.ui.data.settle()
     return viewer, panel
 
 

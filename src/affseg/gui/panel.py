@@ -25,16 +25,16 @@ from affseg.errors import UserError, explain
 from affseg.gui.context import MenuEntry, MenuGroup
 from affseg.gui.controls.widgets import Button, Text, row, set_tone, set_tooltip
 from affseg.gui.data.former_layers import leave_behind
-from affseg.gui.desk import Desk
+from affseg.gui.project_panel import ProjectPanel
 from affseg.gui.viewer.graphics import guard_removals
 from affseg.gui.viewer.layers import image_name
 from affseg.gui.viewer.llvm import isolate_triton
+from affseg.pipelines.image_names import title_of, with_image
+from affseg.pipelines.project_data import MissingImage, relocate
+from affseg.session.session import Session
 from affseg.store.paths import is_present
 from affseg.store.project import Project, is_project
 from affseg.store.recent import recent_projects
-from affseg.workbench.data import MissingImage, relocate
-from affseg.workbench.naming import title_of, with_image
-from affseg.workbench.workbench import Workbench
 
 MIN_NAPARI = "0.9.2"
 _WIDTH = 364
@@ -97,8 +97,8 @@ class Panel(QWidget):
             layout.addWidget(part, stretch=int(part is self._scroll))
         self.locate.hide()
         self.setAcceptDrops(True)
-        self._current: list[Desk] = []
-        self._show(Workbench())
+        self._current: list[ProjectPanel] = []
+        self._show(Session())
 
         # A dock widget gets no close event, so the jobs end when it is deleted or when the last window closes.
         current = self._current
@@ -112,14 +112,14 @@ class Panel(QWidget):
         self.destroyed.connect(lambda: shut_down())
 
     @property
-    def desk(self) -> Desk:
+    def ui(self) -> ProjectPanel:
         return self._current[-1]
 
     def sizeHint(self) -> QSize:
         return QSize(_WIDTH + 10, 2000)
 
     def closeEvent(self, event: Any) -> None:
-        self.desk.context.close()
+        self.ui.context.close()
         super().closeEvent(event)
 
     def dragEnterEvent(self, event: Any) -> None:
@@ -130,12 +130,12 @@ class Panel(QWidget):
         paths = [Path(url.toLocalFile()) for url in event.mimeData().urls() if url.isLocalFile()]
         event.acceptProposedAction()
         # A dialog that opened during the drop would freeze the file manager that it came from.
-        self.desk.context.soon(lambda: self._open_dropped(paths))
+        self.ui.context.soon(lambda: self._open_dropped(paths))
 
     def event(self, event: Any) -> bool:
         # This is all that napari does to a panel whose dock the user closes.
         if event.type() == QEvent.Type.ParentChange and self.parent() is None:
-            self.desk.dismiss()
+            self.ui.dismiss()
             # Left to Python, it would be kept for good by its own connection to the application.
             self.deleteLater()
         return super().event(event)
@@ -146,8 +146,8 @@ class Panel(QWidget):
 
     def save_as(self, folder: Path) -> None:
         def copy() -> None:
-            self.desk.data.settle()
-            self._open(self.desk.bench.save_as(folder))
+            self.ui.data.settle()
+            self._open(self.ui.session.save_as(folder))
 
         self._attempt(copy)
 
@@ -165,52 +165,52 @@ class Panel(QWidget):
         if len(paths) == 1 and is_project(paths[0]):
             self.open_project(paths[0])
         else:
-            self.desk.data.opener.open(paths)
+            self.ui.data.opener.open(paths)
 
     def _open(self, folder: Path | None) -> None:
-        if folder and folder.resolve() == self.desk.bench.project.folder:
-            self.desk.data.restore_paintings()
+        if folder and folder.resolve() == self.ui.session.project.folder:
+            self.ui.data.restore_paintings()
             return
-        self.desk.bench.check_saved()
+        self.ui.session.check_saved()
         try:
-            bench = Workbench(folder)
+            session = Session(folder)
         except MissingImage as error:
             self._missing = (folder, error) if folder else None
             self.locate.show()
             raise
-        old = self.desk
+        old = self.ui
         old.dismiss()
         old.context.outputs.clear()
-        bench.device = old.bench.device
+        session.device = old.session.device
         if folder is None:
             leave_behind(self._viewer)
-        elif bench.data.training:
+        elif session.data.training:
             old.data.opened.remove()
         self._missing = None
         self.locate.hide()
-        self._show(bench)
+        self._show(session)
         if folder is None and self._viewer.layers:
             self._say("The layers that are left are hidden. To use one again, choose it under Data.", False)
 
-    def _show(self, bench: Workbench) -> None:
+    def _show(self, session: Session) -> None:
         try:
-            desk = Desk(self._viewer, bench)
+            ui = ProjectPanel(self._viewer, session)
         except BaseException:
-            bench.close()
+            session.close()
             raise
-        self._current[:] = [desk]
-        desk.context.message.connect(self._say)
+        self._current[:] = [ui]
+        ui.context.message.connect(self._say)
         # Qt deletes a scroll area's widget at once when it is replaced, though one of its slots may be running.
         if old := self._scroll.takeWidget():
             old.deleteLater()
-        self._scroll.setWidget(desk)
-        desk.context.changed.connect(self._show_title)
+        self._scroll.setWidget(ui)
+        ui.context.changed.connect(self._show_title)
         self._show_title()
-        set_tooltip(self.title, f"The chosen image, and the project: saved as you work, in {bench.project.folder}")
+        set_tooltip(self.title, f"The chosen image, and the project: saved as you work, in {session.project.folder}")
 
     def _show_title(self) -> None:
-        anchor = self.desk.context.anchor
-        title = with_image(image_name(anchor.layer) if anchor else None, self.desk.bench.project.folder)
+        reference = self.ui.context.reference
+        title = with_image(image_name(reference.layer) if reference else None, self.ui.session.project.folder)
         if title != self.title.text():
             self.title.setText(title)
 
@@ -234,7 +234,7 @@ class Panel(QWidget):
             set_tooltip(item, blocked or tooltip)
             item.triggered.connect(lambda: action())
 
-        entries = [*self._own_entries(), *self.desk.context.menu_entries]
+        entries = [*self._own_entries(), *self.ui.context.menu_entries]
         for group in get_args(MenuGroup):
             for entry in (entry for entry in entries if entry.group == group):
                 add(entry.text, entry.tooltip, entry.action, entry.blocked() if entry.blocked else None)
@@ -244,7 +244,7 @@ class Panel(QWidget):
 
     def _own_entries(self) -> Iterator[MenuEntry]:
         def busy() -> str | None:
-            return self.desk.bench.training_blocker
+            return self.ui.session.training_blocker
 
         new = partial(self.open_project, None)
         yield MenuEntry("New", "Leave this project, which is saved, and start another.", new, None, "project")
@@ -252,7 +252,7 @@ class Panel(QWidget):
         tooltip = "Go on in a copy of this project, in a folder that you choose."
         yield MenuEntry("Save as...", tooltip, self._ask_to_save_as, busy, "project")
         tooltip = "Keep the labels, and set the trained network aside. A model that you loaded is used again."
-        yield MenuEntry("Start training over", tooltip, self.desk.start_over, busy, "model")
+        yield MenuEntry("Start training over", tooltip, self.ui.start_over, busy, "model")
 
     def _ask_to_open(self) -> None:
         if name := QFileDialog.getExistingDirectory(self, "Open a project"):

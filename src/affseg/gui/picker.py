@@ -8,7 +8,7 @@ from qtpy.QtWidgets import QDialog, QDialogButtonBox, QTreeWidget, QTreeWidgetIt
 from affseg.gui.controls.widgets import Text
 from affseg.store.browsing import Entry
 
-_MOST_UNFOLDED = 40
+_MAX_UNFOLDED = 40
 
 
 class Picker(QDialog):
@@ -24,7 +24,7 @@ class Picker(QDialog):
         self._branches = {entry.names[:depth] for entry in entries for depth in range(len(entry.names))}
         self._items: dict[tuple[str, ...], QTreeWidgetItem] = {}
         self._leaves = [(entry, self._add(entry)) for entry in entries]
-        if len(entries) <= _MOST_UNFOLDED:
+        if len(entries) <= _MAX_UNFOLDED:
             self.tree.expandAll()
         self.tree.setColumnWidth(0, 220)
         buttons = QDialogButtonBox(QDialogButtonBox.StandardButton.Open | QDialogButtonBox.StandardButton.Cancel)

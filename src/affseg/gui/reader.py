@@ -17,8 +17,8 @@ from affseg.store.formats.containers import is_container
 from affseg.store.formats.folders import pictures_in
 from affseg.store.paths import is_named_as_labels, stem_of
 
-_MOST_UNASKED = 4
-_MOST_ARRAYS = 64
+_MAX_UNASKED = 4
+_MAX_ARRAYS = 64
 _SUFFIXES = {".zarr", ".n5", ".h5", ".hdf", ".hdf5"}
 #: The store's advice for a folder that is no stack, which is for those who type paths.
 _TYPE_A_PATTERN = "give a pattern in quotes"
@@ -47,10 +47,10 @@ def read(path: str, warn: Callable[[str], object] = show_warning) -> list[LayerD
         if _TYPE_A_PATTERN not in str(error):
             raise
         return _first_picture(Path(path).resolve(), str(error), warn)
-    if len(entries) > _MOST_UNASKED and napari.current_viewer():
+    if len(entries) > _MAX_UNASKED and napari.current_viewer():
         entries = pick(Path(path).name, entries, QApplication.activeWindow())
-    if len(entries) > _MOST_ARRAYS:
-        raise InputError(f"That is {len(entries)} arrays of {path}. Open at most {_MOST_ARRAYS} at a time.")
+    if len(entries) > _MAX_ARRAYS:
+        raise InputError(f"That is {len(entries)} arrays of {path}. Open at most {_MAX_ARRAYS} at a time.")
     layers = []
     for entry in sorted((e for e in entries if e.kind != "unreadable"), key=lambda entry: entry.kind == "labels"):
         raster = entry.open()

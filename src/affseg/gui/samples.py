@@ -5,7 +5,7 @@ import numpy as np
 from affseg import simulation
 from affseg.gui.viewer.layers import LayerData, layers_of
 from affseg.ops.fragments import renumber
-from affseg.store.image import Image, Labels, Source, StoredArray
+from affseg.store.image import Image, ImageSpec, Labels, StoredArray
 
 
 def epithelium() -> list[LayerData]:
@@ -29,7 +29,7 @@ def sample_layers(name: str) -> list[LayerData]:
         frame.starting_at(start).offset,
         frame.unit,
     )
-    return [*layers_of(Image(raw, Source()), name), *layers_of(Labels(labels, Source()), f"{name} labels")]
+    return [*layers_of(Image(raw, ImageSpec()), name), *layers_of(Labels(labels, ImageSpec()), f"{name} labels")]
 
 
 def _whole_pieces(labels: np.ndarray) -> np.ndarray:

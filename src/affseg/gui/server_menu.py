@@ -9,7 +9,7 @@ from affseg.gui.context import Context
 from affseg.gui.controls.widgets import Button, Section, row
 from affseg.gui.data.section import DataSection
 from affseg.progress import Progress
-from affseg.workbench.server import BRING_BACK, PACK, Server
+from affseg.session.server import BRING_BACK, PACK, Server
 
 GO_ON, AFRESH = "Go on with this network", "Start a new network"
 
@@ -18,7 +18,7 @@ class ServerMenu:
     def __init__(self, context: Context, data: DataSection, train: Section) -> None:
         """The progress of copying is shown in the step `train`."""
         self._context, self._data = context, data
-        self._server = server = Server(context.bench)
+        self._server = server = Server(context.session)
         self.progress = QProgressBar()
         self.cancel = Button("Cancel", "Stop copying. Nothing is changed.", self._cancel)
         self._running = row(self.progress, self.cancel)
@@ -42,8 +42,8 @@ class ServerMenu:
     def _ask_where_to_pack(self) -> None:
         self._data.settle()
         self._server.refuse_if_blocked()
-        window, project = self._context.window, self._context.bench.project
-        has_choice = project.model_path.exists() or self._server.start or self._context.bench.model.borrowed
+        window, project = self._context.window, self._context.session.project
+        has_choice = project.model_path.exists() or self._server.start or self._context.session.model.borrowed
         answer = self._ask_about_network() if has_choice else AFRESH
         suggested = f"{project.folder.name}-packed"
         if answer and (name := QFileDialog.getSaveFileName(window, "Name a folder for the packed copy", suggested)[0]):
@@ -54,13 +54,13 @@ class ServerMenu:
         box = QMessageBox(self._context.window)
         box.setWindowTitle("Pack project")
         box.setText("What should the server train?")
-        bench, start = self._context.bench, self._server.start
-        network = "this project's own" if bench.project.model_path.exists() else start and start.name
+        session, start = self._context.session, self._server.start
+        network = "this project's own" if session.project.model_path.exists() else start and start.name
         lines = ["A new network is sized for the server: with a graphics card it is larger, and usually better."]
         if network:
             lines.append(f"Going on with {network} keeps its size and what it has learned.")
-        if bench.model.borrowed not in (None, network):
-            lines.append(f"The loaded model, {bench.model.borrowed}, is left out.")
+        if session.model.borrowed not in (None, network):
+            lines.append(f"The loaded model, {session.model.borrowed}, is left out.")
         # The box would take a name that looks like HTML for that.
         box.setInformativeText(f"<p>{escape(' '.join(lines))}</p>")
         offered = (AFRESH, GO_ON) if network else (AFRESH,)
@@ -83,7 +83,7 @@ class ServerMenu:
 
     def _cancel(self) -> None:
         for kind in (PACK, BRING_BACK):
-            self._context.bench.jobs.cancel(kind)
+            self._context.session.jobs.cancel(kind)
         self._context.message.emit("", False)
 
     def _follow(self, kind: str, event: object) -> None:
@@ -92,4 +92,4 @@ class ServerMenu:
             self.progress.setValue(event.done)
 
     def _update(self) -> None:
-        self._running.setVisible(any(map(self._context.bench.jobs.is_running, (PACK, BRING_BACK))))
+        self._running.setVisible(any(map(self._context.session.jobs.is_running, (PACK, BRING_BACK))))

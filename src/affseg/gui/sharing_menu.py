@@ -11,7 +11,7 @@ from affseg.gui.context import Context
 from affseg.gui.controls.dialogs import ask_where_to_save
 from affseg.gui.controls.layout_form import LayoutForm
 from affseg.gui.controls.widgets import Text, set_tone
-from affseg.workbench.sharing import Loading, OffsetsWanted, Sharing, TrustWanted
+from affseg.session.sharing import Loading, OffsetsWanted, Sharing, TrustWanted
 
 _FORMATS = {"For AffSeg (*.safetensors)": ".safetensors", "For bioimage.io programs, and AffSeg (*.zip)": ".zip"}
 _MODELS = "Models (*.safetensors *.zip *.yaml)"
@@ -47,19 +47,19 @@ class Question(QDialog):
 
 class SharingMenu:
     def __init__(self, context: Context) -> None:
-        self._context, bench = context, context.bench
-        self.sharing = Sharing(bench)
+        self._context, session = context, context.session
+        self.sharing = Sharing(session)
         context.add_to_menu(
             "Load a model...",
             "Segment with another project's best.safetensors, an exported model, or a bioimage.io affinity model.",
             self._ask_for_model,
-            blocked=lambda: bench.training_blocker,
+            blocked=lambda: session.training_blocker,
         )
         context.add_to_menu(
             "Export the model...",
             "Write the model, with its watershed settings and none of your images, to a file that you can share.",
             self._ask_where_to_export,
-            blocked=lambda: None if bench.has_model else "Train a model first.",
+            blocked=lambda: None if session.has_model else "Train a model first.",
         )
         context.happened.connect(self._follow)
         self.sharing.reload()
@@ -69,7 +69,7 @@ class SharingMenu:
             self.sharing.load(Loading(Path(name)))
 
     def _ask_where_to_export(self) -> None:
-        window, suggested = self._context.window, self._context.bench.project.folder.name
+        window, suggested = self._context.window, self._context.session.project.folder.name
         if path := ask_where_to_save(window, "Export the model", suggested, _FORMATS):
             self.sharing.export(path)
 

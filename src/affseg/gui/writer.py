@@ -6,7 +6,7 @@ from typing import Any
 from napari.layers import Layer
 
 from affseg.gui.viewer.layers import image_of, labels_of, origin_of
-from affseg.store.image import Image, Labels, Source, StoredArray, standard_axes
+from affseg.store.image import Image, ImageSpec, Labels, StoredArray, standard_axes
 from affseg.store.saving import check_output, save
 
 
@@ -22,7 +22,7 @@ def write_image(path: str, data: Any, meta: dict[str, Any]) -> list[str]:
         array = layer.data[0] if layer.multiscale else layer.data
         stored = StoredArray(array, layer.name, standard_axes(image), image.voxel_size, image.offset, image.unit)
         check_output(Path(path), [image], overwrite=True)
-        image = Image(stored, Source())
+        image = Image(stored, ImageSpec())
     return _write(image, path)
 
 

@@ -7,7 +7,7 @@ import numpy as np
 from affseg.blockwise.ledger import Entry, Ledger
 from affseg.blockwise.plan import Block, Plan
 from affseg.inference.blocks import EDGES
-from affseg.inference.numbering import UNNUMBERED, looked_up, numbered
+from affseg.inference.lazy_ids import UNNUMBERED, looked_up, numbered
 from affseg.inference.segment import object_table
 from affseg.ops.graph import Edges, FragmentGraph, Places
 from affseg.settings.schema import Settings

@@ -17,7 +17,7 @@ from affseg.store.keys import key_of
 from affseg.store.paths import is_hidden, is_present, is_url, split_existing
 
 #: Of an image with more files than this, only the first are looked at.
-_MOST_FILES = 100_000
+_MAX_FILES = 100_000
 
 
 def identity_of(image: Image | Labels) -> str:
@@ -29,7 +29,7 @@ class Inventory:
 
     def __init__(self, image: Image | Labels) -> None:
         self._image, self._is_in_memory = image, isinstance(image.stored.array, np.ndarray)
-        self._files = dict(itertools.islice(_files_of(image), _MOST_FILES))
+        self._files = dict(itertools.islice(_files_of(image), _MAX_FILES))
         self._likeness = None if self._files or self._is_in_memory else _likeness(image)
 
     @cached_property

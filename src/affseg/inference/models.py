@@ -16,29 +16,29 @@ from affseg.blockwise.runner import Runner, Threads
 from affseg.errors import InputError
 from affseg.inference.normalise import NormalisedImage
 from affseg.inference.resample import predictor_at_own_scale
-from affseg.inference.source import AffinitySource, ForeignModel
+from affseg.inference.source import AffinityModel, AffinitySource
 from affseg.inference.stored import StoredOutputs, is_prediction
 from affseg.network import unet
 from affseg.network.device_lock import exclusive
 from affseg.network.device_search import fault_of, find_device
 from affseg.network.devices import take_cores
 from affseg.network.model import Model, ModelInfo
-from affseg.progress import UNWATCHED, Watcher
+from affseg.progress import NO_MONITOR, Monitor
 from affseg.settings.schema import Settings
 from affseg.store.image import Image, are_misplaced
 from affseg.store.locking import locked
 
-AnyModel = Model | ForeignModel
+AnyModel = Model | AffinityModel
 
 #: At once, on one computer. Each takes up to about half a gigabyte.
-_MOST_BLOCKS = 4
+_MAX_BLOCKS = 4
 
 #: A worker keeps its card for as long as its process lives.
 _held_cards = contextlib.ExitStack()
 
 
 class OwnModel:
-    """One of our models as a `ForeignModel`. Workers put it on `device`, or else on their default.
+    """One of our models as a `AffinityModel`. Workers put it on `device`, or else on their default.
 
     `diameter` is that of the objects in the images that it is to segment, in pixels.
     """
@@ -53,11 +53,11 @@ class OwnModel:
             digest.update(f"diameter {self.diameter}".encode())
         return digest.hexdigest()
 
-    def source_for(self, image: Image, watcher: Watcher) -> AffinitySource:
+    def source_for(self, image: Image, monitor: Monitor) -> AffinitySource:
         model = self.model
         if is_prediction(image) and image.channels != model.info.channels:
             return StoredOutputs(image, model.settings)
-        return predictor_at_own_scale(model, normalised_for(model, image, watcher), watcher, self.diameter)
+        return predictor_at_own_scale(model, normalised_for(model, image, monitor), monitor, self.diameter)
 
     def __reduce__(self) -> tuple[Any, ...]:
         info = self.model.info.model_dump_json()
@@ -70,26 +70,26 @@ class OwnModel:
             return safetensors.torch.save({name: tensor.cpu().contiguous() for name, tensor in weights.items()})
 
 
-def normalised_for(model: Model, image: Image, watcher: Watcher = UNWATCHED) -> NormalisedImage:
+def normalised_for(model: Model, image: Image, monitor: Monitor = NO_MONITOR) -> NormalisedImage:
     """`image` as `model` reads it. Says so if the names of its channels are not where they were in training."""
     fitted, expected = model.fitted_to(image), model.info.channel_names
     if expected and (names := fitted.channel_names):
         if are_misplaced(names, expected):
-            watcher.notice(
+            monitor.notice(
                 f"The model learned on the channels {', '.join(expected)}, but is given {', '.join(names)} of "
                 f"{image.name}. Choose the channels in the order of training."
             )
         elif fitted is not image and fitted.source.channels != model.info.picked_channels:
-            watcher.notice(f"The channels {', '.join(names)} are taken by their names, in the order of training.")
+            monitor.notice(f"The channels {', '.join(names)} are taken by their names, in the order of training.")
     return NormalisedImage(fitted, model.settings.data.percentiles, model.info.contrast)
 
 
-def applicable(model: AnyModel) -> ForeignModel:
+def applicable(model: AnyModel) -> AffinityModel:
     return OwnModel(model) if isinstance(model, Model) else model
 
 
-def predictor_for(model: AnyModel, image: Image, watcher: Watcher) -> AffinitySource:
-    return applicable(model).source_for(image, watcher)
+def predictor_for(model: AnyModel, image: Image, monitor: Monitor) -> AffinitySource:
+    return applicable(model).source_for(image, monitor)
 
 
 def local_runner(blocks: int) -> Runner:
@@ -98,7 +98,7 @@ def local_runner(blocks: int) -> Runner:
     That keeps cores busier than one network on all of them, and puts reading, writing and the watershed beside it.
     """
     cores = torch.get_num_threads()
-    count = max(min(cores, blocks, _MOST_BLOCKS), 1)
+    count = max(min(cores, blocks, _MAX_BLOCKS), 1)
     return Threads(count, functools.partial(take_cores, -(-cores // count), cores))
 
 
@@ -116,7 +116,7 @@ def worker_device(name: str | None) -> torch.device:
         own = f"cuda:{_own_card()}"
         if name == "cuda" or not fault_of(own, _predict_once):
             name = own
-    return find_device(name, _predict_once, UNWATCHED)
+    return find_device(name, _predict_once, NO_MONITOR)
 
 
 def _predict_once(device: torch.device) -> None:

@@ -13,7 +13,7 @@ from affseg.network.device_lock import exclusive
 from affseg.network.devices import memory_format
 from affseg.network.model import Model
 from affseg.ops.descriptors import descriptor_names
-from affseg.progress import UNWATCHED, Watcher
+from affseg.progress import NO_MONITOR, Monitor
 from affseg.settings import layout
 from affseg.settings.schema import Settings
 
@@ -24,8 +24,8 @@ _TILE = {2: (288, 576), 3: (40, 150, 150)}
 class Predictor:
     """One of our networks on one image: an `AffinitySource`."""
 
-    def __init__(self, model: Model, raw: NormalisedImage, watcher: Watcher = UNWATCHED) -> None:
-        self.model, self.raw, self._watcher = model, raw, watcher
+    def __init__(self, model: Model, raw: NormalisedImage, monitor: Monitor = NO_MONITOR) -> None:
+        self.model, self.raw, self._monitor = model, raw, monitor
         self.image, self.settings = raw.image, model.settings
         network, ndim = model.settings.network, len(raw.image.shape)
         self.offsets = offsets_in(model.settings, ndim)
@@ -51,7 +51,7 @@ class Predictor:
         data, valid = self._padded(context, sample)
         tiles = box.split(self.tile)
         while tiles:
-            self._watcher.check()
+            self._monitor.check()
             tile = tiles.pop()
             try:
                 with exclusive(self.model.device):
@@ -61,7 +61,7 @@ class Predictor:
                     raise
                 longest = int(np.argmax(tile.shape))
                 self.tile = tuple(-(-n // 2) if axis == longest else n for axis, n in enumerate(tile.shape))
-                self._watcher.notice(f"The device ran out of memory, so tiles are now {format_shape(self.tile)}.")
+                self._monitor.notice(f"The device ran out of memory, so tiles are now {format_shape(self.tile)}.")
                 tiles = [part for whole in (*tiles, tile) for part in whole.split(self.tile)]
         valid = valid[box.within(context)]
         if not valid.all():

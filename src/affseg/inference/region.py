@@ -11,14 +11,14 @@ from numpy.typing import DTypeLike
 from affseg.annotation.placement import Placed
 from affseg.blockwise.plan import Block, Plan
 from affseg.geometry import Box
+from affseg.inference.domain_shift import differences
 from affseg.inference.identity import Inventory
-from affseg.inference.likeness import differences
 from affseg.inference.models import AnyModel, OwnModel, applicable
 from affseg.inference.normalise import varies
 from affseg.inference.predict import Predictor
 from affseg.inference.resample import Resampling, shrink_factor
 from affseg.inference.source import Prediction, as_bytes
-from affseg.progress import UNWATCHED, Watcher
+from affseg.progress import NO_MONITOR, Monitor
 from affseg.store.image import Image, Labels, cropped
 from affseg.store.keys import key_of
 
@@ -41,11 +41,11 @@ class Region:
         box: Box | None = None,
         mask: Placed | None = None,
         sample: int | None = None,
-        watcher: Watcher = UNWATCHED,
+        monitor: Monitor = NO_MONITOR,
     ) -> None:
         self.sample, self._first = sample, sample or 0
         self.model, self.raw, self.box, self._mask = applicable(model), raw, box or raw.box, mask
-        self.whole = self.model.source_for(raw, watcher)
+        self.whole = self.model.source_for(raw, monitor)
         self.settings, self.offsets = self.whole.settings, self.whole.offsets
         self.image = raw if (self.box, sample) == (raw.box, None) else cropped(raw, self.box, sample)
         self.plan = Plan(self.image.shape, self.image.samples)
@@ -89,13 +89,13 @@ class Region:
     def channel_names(self, *, descriptors: bool) -> list[str]:
         return self.whole.channel_names(descriptors=descriptors)
 
-    def tell_differences(self, watcher: Watcher) -> None:
+    def tell_differences(self, monitor: Monitor) -> None:
         """Give a notice for each way in which the image is unlike those that the model has learned from."""
         if isinstance(self.model, OwnModel) and isinstance(self.whole, Predictor | Resampling):
             model, raw = self.model.model, self.whole.raw
             samples = range(self.raw.samples) if self.sample is None else [self.sample]
             for text in differences(model.info, raw, samples, shrink_factor(model, raw.image, self.model.diameter)):
-                watcher.notice(text)
+                monitor.notice(text)
 
     def is_masked_out(self, block: Block) -> bool:
         return self._mask is not None and not self._mask.covers(*self._in_raw(block.box, block.sample)).any()

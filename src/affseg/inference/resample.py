@@ -12,10 +12,10 @@ from affseg.inference.normalise import NormalisedImage
 from affseg.inference.predict import Predictor
 from affseg.inference.source import AffinitySource, Prediction
 from affseg.network.model import Model
-from affseg.progress import Watcher
+from affseg.progress import Monitor
 from affseg.settings.choices import apply
 from affseg.settings.schema import TypicalObject
-from affseg.store.image import Image, Source, StoredArray
+from affseg.store.image import Image, ImageSpec, StoredArray
 
 #: Training zooms by about this much, so smaller differences need no resampling.
 _TOLERATED = 1.2
@@ -24,7 +24,7 @@ _LARGEST = 8
 
 
 def predictor_at_own_scale(
-    model: Model, raw: NormalisedImage, watcher: Watcher, diameter: float | None = None
+    model: Model, raw: NormalisedImage, monitor: Monitor, diameter: float | None = None
 ) -> AffinitySource:
     """A predictor that shows the network objects of the size that it knows, and says so if that takes resampling.
 
@@ -38,22 +38,22 @@ def predictor_at_own_scale(
                 f"{sizes}, and {diameter:g} is more than {_LARGEST} times larger or smaller. "
                 "Give the diameter in pixels, or train a model on data like this."
             )
-        watcher.notice(f"{sizes}, so it sees those of {diameter:g} pixels resampled to that size.")
-        return Resampling(model, raw, ratios, watcher)
+        monitor.notice(f"{sizes}, so it sees those of {diameter:g} pixels resampled to that size.")
+        return Resampling(model, raw, ratios, monitor)
     is_given = set((image.source.voxel_size or (1,))[-2:]) != {1}
     if is_given and not diameter and _voxel_ratios(model, image) is None:
-        watcher.notice(
+        monitor.notice(
             f"The voxel size of {image.name} cannot be compared with that of the training data, since only one is "
             "known or has a unit. If the magnification differs, give the objects' diameter in pixels (--diameter)."
         )
     if set(ratios) == {1}:
-        return Predictor(model, raw, watcher)
+        return Predictor(model, raw, monitor)
     sizes = f"The voxels of {image.name} are {format_shape(np.round(np.reciprocal(ratios), 2))} times the model's"
     if not _is_feasible(ratios):
-        watcher.notice(f"{sizes}, which is too far to resample. Check the voxel size, and the result.")
-        return Predictor(model, raw, watcher)
-    watcher.notice(f"{sizes}, so the network sees it resampled. If that size is wrong, set the voxel size.")
-    return Resampling(model, raw, ratios, watcher)
+        monitor.notice(f"{sizes}, which is too far to resample. Check the voxel size, and the result.")
+        return Predictor(model, raw, monitor)
+    monitor.notice(f"{sizes}, so the network sees it resampled. If that size is wrong, set the voxel size.")
+    return Resampling(model, raw, ratios, monitor)
 
 
 def shrink_factor(model: Model, image: Image, diameter: float | None) -> float:
@@ -130,7 +130,7 @@ class _ResampledImage(NormalisedImage):
         self._raw, self._ratios = raw, ratios
         shape = [math.ceil(n / ratio) for n, ratio in zip(raw.image.shape, ratios, strict=True)]
         # The predictor asks `image` only for its extent.
-        self.image = Image(StoredArray(np.broadcast_to(0, shape), raw.image.name, raw.image.space), Source())
+        self.image = Image(StoredArray(np.broadcast_to(0, shape), raw.image.name, raw.image.space), ImageSpec())
 
     def read(self, box: Box, sample: int) -> tuple[np.ndarray, np.ndarray]:
         data = resampled(lambda part: self._raw.read(part, sample)[0], self._raw.image.shape, box, self._ratios)
@@ -143,8 +143,8 @@ class Resampling:
     Its long offsets are stretched to match, and so is its smallest object unless the user has given that.
     """
 
-    def __init__(self, model: Model, raw: NormalisedImage, ratios: tuple[float, ...], watcher: Watcher) -> None:
-        self._inner, self.raw = Predictor(model, _ResampledImage(raw, ratios), watcher), raw
+    def __init__(self, model: Model, raw: NormalisedImage, ratios: tuple[float, ...], monitor: Monitor) -> None:
+        self._inner, self.raw = Predictor(model, _ResampledImage(raw, ratios), monitor), raw
         self._back = tuple(1 / ratio for ratio in ratios)
         min_size = model.settings.segment.min_size
         if "segment.min_size" not in model.chosen:

@@ -11,14 +11,14 @@ import numpy as np
 
 from affseg.errors import InputError
 from affseg.geometry import Box
-from affseg.inference.numbering import looked_up
+from affseg.inference.lazy_ids import looked_up
 from affseg.inference.segment import object_table
 from affseg.inference.source import AffinitySource, Prediction
 from affseg.inference.stored import StoredOutputs
 from affseg.ops.graph import FragmentGraph, Places
 from affseg.settings.choices import apply
 from affseg.settings.schema import Settings
-from affseg.store.image import Image, Labels, Source, StoredArray
+from affseg.store.image import Image, ImageSpec, Labels, StoredArray
 
 
 @dataclass(frozen=True)
@@ -46,7 +46,7 @@ class Segmentation:
     @property
     def objects(self) -> Labels:
         """The object ids, looked up as they are read."""
-        return Labels(looked_up(self.fragments, self.table), Source())
+        return Labels(looked_up(self.fragments, self.table), ImageSpec())
 
     @property
     def places(self) -> Places:
@@ -62,7 +62,7 @@ class Segmentation:
     def predict(self, box: Box, sample: int) -> Prediction:
         """The affinities and foreground in a box of the image: as they were kept, or else predicted again."""
         if self.outputs and (box & self.box) == box and self.sample in (None, sample):
-            kept = StoredOutputs(Image(self.outputs, Source()), self.settings)
+            kept = StoredOutputs(Image(self.outputs, ImageSpec()), self.settings)
             inner = Box.of_slices(box.within(self.box), self.box.shape)
             return replace(kept.predict(inner, sample - (self.sample or 0)), box=box)
         if self.source is None:

@@ -6,7 +6,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from affseg.geometry import Box, Shape
-from affseg.progress import Watcher
+from affseg.progress import Monitor
 from affseg.settings.schema import Settings
 from affseg.store.image import Image
 
@@ -54,14 +54,14 @@ class AffinitySource(Protocol):
     def predict(self, box: Box, sample: int, *, descriptors: bool = False) -> Prediction: ...
 
 
-class ForeignModel(Protocol):
+class AffinityModel(Protocol):
     """A model of any kind. It is pickled to reach the workers of a cluster."""
 
     @property
     def identity(self) -> str:
         """Changes whenever its outputs or its watershed settings would."""
 
-    def source_for(self, image: Image, watcher: Watcher) -> AffinitySource:
+    def source_for(self, image: Image, monitor: Monitor) -> AffinitySource:
         """Refuses an image that the model cannot read, and is quick."""
 
 

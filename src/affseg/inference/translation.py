@@ -7,7 +7,7 @@ import scipy
 
 from affseg.errors import InputError
 from affseg.geometry import Box
-from affseg.inference.conventions import FOREGROUND, Convention
+from affseg.inference.affinity_format import FOREGROUND, AffinityFormat
 from affseg.inference.source import Prediction
 from affseg.inference.stored import jitter
 from affseg.ops.fragments import insideness
@@ -21,19 +21,19 @@ Reader = Callable[[Box, int], tuple[np.ndarray, np.ndarray]]
 
 #: No part of a membrane lies more pixels than this from the inside of an object.
 _MEMBRANE_REACH = 5
-_MOST_BACKGROUND = 0.08
+_MAX_BACKGROUND = 0.08
 #: Of the middle of a sample, which is all that is looked at.
 _SIDE = 512
 _INSIDE = 0.7
 #: Per voxel of the outlines. Objects that seldom touch have few such edges, and the mutex watershed is never far wrong.
-_MOST_LEAKS = 0.0005
+_MAX_LEAKS = 0.0005
 _SMALLEST_SIDE = 4
 
 
 class Translated:
     """An `AffinitySource`."""
 
-    def __init__(self, image: Image, read: Reader, convention: Convention, settings: Settings) -> None:
+    def __init__(self, image: Image, read: Reader, convention: AffinityFormat, settings: Settings) -> None:
         self.image, self._read, self._convention = image, read, convention
         ndim = len(image.shape)
         is_thick = convention.ndim == 3 and image.voxel_size[0] > 3 * image.voxel_size[-1]
@@ -55,7 +55,7 @@ class Translated:
         return Prediction(box, self.offsets, values * valid, valid)
 
 
-def translate(stored: np.ndarray, convention: Convention, noise: np.ndarray | float = 0) -> np.ndarray:
+def translate(stored: np.ndarray, convention: AffinityFormat, noise: np.ndarray | float = 0) -> np.ndarray:
     """(channels, *space) to our affinities and foreground in 0-1. The outermost voxels lack their neighbours' say."""
     channels = [*convention.offsets, convention.foreground or 0]
     values = np.nan_to_num(stored[channels].astype(np.float32, copy=False), copy=False)
@@ -78,7 +78,7 @@ def translate(stored: np.ndarray, convention: Convention, noise: np.ndarray | fl
     return values
 
 
-def watershed_for(convention: Convention, samples: Sequence[np.ndarray], choices: Choices) -> Settings:
+def watershed_for(convention: AffinityFormat, samples: Sequence[np.ndarray], choices: Choices) -> Settings:
     """Settings for affinities that nothing was tuned for. `samples` are some boxes of their values."""
     if refused := sorted(choices.keys() - watershed_choices(choices).keys()):
         raise InputError(
@@ -99,7 +99,7 @@ def watershed_for(convention: Convention, samples: Sequence[np.ndarray], choices
     return apply(Settings(), derived | choices)
 
 
-def announce(name: str, convention: Convention, settings: Settings) -> str:
+def announce(name: str, convention: AffinityFormat, settings: Settings) -> str:
     """What was assumed, so that the user can tell if it is wrong."""
     where = "at boundaries" if convention.inverted else "inside objects"
     foreground = "" if convention.foreground is None else f", and the foreground in channel {convention.foreground}"
@@ -118,7 +118,7 @@ def _middle(part: np.ndarray) -> np.ndarray:
 def _objects_fill(translated: Sequence[np.ndarray]) -> bool:
     """Membranes lie close to an object; a true background does not."""
     near = (scipy.ndimage.maximum_filter(part[-1] > 0.5, 2 * _MEMBRANE_REACH + 1, axes=(-2, -1)) for part in translated)
-    return bool(1 - np.mean([part.mean() for part in near]) < _MOST_BACKGROUND)
+    return bool(1 - np.mean([part.mean() for part in near]) < _MAX_BACKGROUND)
 
 
 def _boundaries_are_wide(translated: Sequence[np.ndarray], ndim: int) -> bool:
@@ -131,4 +131,4 @@ def _boundaries_are_wide(translated: Sequence[np.ndarray], ndim: int) -> bool:
             cores, edges = np.moveaxis(inside, axis, 0), np.moveaxis(part[ndim + axis], axis, 0)
             around += int((cores[1:] != cores[:-1]).sum())
             through += int((cores[1:] & cores[:-1] & (edges[1:] < 1 - _INSIDE)).sum())
-    return through < _MOST_LEAKS * around
+    return through < _MAX_LEAKS * around

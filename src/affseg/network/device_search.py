@@ -11,7 +11,7 @@ import torch
 from affseg.errors import InputError, is_out_of_memory
 from affseg.network.device_lock import exclusive
 from affseg.network.devices import CPU, release_gpu_memory
-from affseg.progress import Watcher
+from affseg.progress import Monitor
 
 #: Does on a device what is to be done there, and raises if that fails.
 Trial = Callable[[torch.device], None]
@@ -31,13 +31,13 @@ def device_name(name: str | None) -> str:
     return re.sub(r"^cuda$", "cuda:0", (name or "auto").strip().lower())
 
 
-def find_device(name: str | None, trial: Trial, watcher: Watcher) -> torch.device:
+def find_device(name: str | None, trial: Trial, monitor: Monitor) -> torch.device:
     """The device of that name. Without a name, the first NVIDIA card that passes the `trial`, or else the CPU."""
     wanted = device_name(name)
     if wanted == "cpu":
         return CPU
     if wanted == "auto":
-        return _default_device(trial, watcher)
+        return _default_device(trial, monitor)
     if wanted not in (listed := listed_devices()):
         missing = f"There is no device '{name}' here. Choose from: {', '.join(listed)}. {cpu_build_advice()}"
         raise InputError(missing.strip())
@@ -64,14 +64,14 @@ def cpu_build_advice() -> str:
     )
 
 
-def _default_device(trial: Trial, watcher: Watcher) -> torch.device:
+def _default_device(trial: Trial, monitor: Monitor) -> torch.device:
     # Never Apple's GPU: it is unmeasured, and its 3D convolutions are reported to be slow (pytorch#192213).
     for index in range(torch.cuda.device_count()):
         if not (fault := fault_of(f"cuda:{index}", trial)):
             return torch.device("cuda", index)
-        watcher.notice(fault)
+        monitor.notice(fault)
     if advice := cpu_build_advice():
-        watcher.notice(advice)
+        monitor.notice(advice)
     return CPU
 
 

@@ -25,12 +25,12 @@ from affseg.settings import layout
 from affseg.settings.choices import Choices, apply, watershed_choices
 from affseg.settings.schema import SETTINGS_VERSION, PretrainingObjective, Settings
 from affseg.store.image import MAX_NAME_LENGTH, Image
-from affseg.store.limits import MOST_CHANNELS
+from affseg.store.limits import MAX_CHANNELS
 from affseg.store.pretrained import pretrained_model
 from affseg.store.project import Project, is_project
 from affseg.store.records import Record, damaged, parse_record
 
-_MOST_CLASSES = 255
+_MAX_CLASSES = 255
 _EMBEDDING_SIZE = 16
 _ADDED_IN_FORMAT_2 = ("contrast", "appearance", "channel_names", "diameter")
 _TRAIN_AGAIN = "Train the project again, for a moment: that restores its model from the last checkpoint."
@@ -222,9 +222,9 @@ def _fault_of(info: ModelInfo) -> str | None:
     per_channel = (info.contrast, info.appearance, info.channel_names)
     is_sound = {
         "number of axes": ndim == 2 or (ndim == 3 and not by_plane),
-        "number of channels": 1 <= info.channels <= MOST_CHANNELS,
+        "number of channels": 1 <= info.channels <= MAX_CHANNELS,
         "choice of channels": not picked or (len(picked) == info.channels and min(picked) >= 0),
-        "number of classes": len(info.classes) <= _MOST_CLASSES,
+        "number of classes": len(info.classes) <= _MAX_CLASSES,
         "voxel size": len(info.voxel_size) in (ndim, ndim + by_plane) and all(0 < n < inf for n in info.voxel_size),
         "unit": info.unit is None or info.unit in NANOMETERS,
         "step": info.step >= 0,

@@ -104,7 +104,7 @@ def score(samples: Sequence[Overlaps]) -> Scores:
     )
 
 
-class Fate(IntEnum):
+class MatchStatus(IntEnum):
     """What became of a true object, as `Scores` counts it; or, for a segment, that there is no such object."""
 
     CORRECT = 1
@@ -115,8 +115,8 @@ class Fate(IntEnum):
 
 
 @dataclass(frozen=True)
-class Fates:
-    """The codes of a sample's true `objects`, in rising order, with the `Fate` of each.
+class MatchStatuses:
+    """The codes of a sample's true `objects`, in rising order, with the `MatchStatus` of each.
 
     The `spurious` segments are those extra ones that lie mostly on the background, and so are no piece of anything.
     """
@@ -126,7 +126,7 @@ class Fates:
     spurious: np.ndarray
 
 
-def judge(table: Overlaps) -> Fates:
+def judge(table: Overlaps) -> MatchStatuses:
     return _Tally(table).fates
 
 
@@ -166,15 +166,15 @@ class _Tally:
         is_split = (np.bincount(row, piece) > 1) & (covered > 0.5)
         self.merged, self.split = int(swallowed.sum()), int(is_split.sum())
 
-        fates = np.where(is_split, Fate.SPLIT, Fate.MISSED)
-        fates[row[swallowed]], fates[row[matched]] = Fate.MERGED, Fate.CORRECT
+        fates = np.where(is_split, MatchStatus.SPLIT, MatchStatus.MISSED)
+        fates[row[swallowed]], fates[row[matched]] = MatchStatus.MERGED, MatchStatus.CORRECT
         is_spurious = judged & (ids > 0) & (segment_sizes(table.truth == BACKGROUND) > segment_sizes(is_object))
         is_spurious[segment[matched]] = False
-        self.fates = Fates(objects, fates, ids[is_spurious])
+        self.fates = MatchStatuses(objects, fates, ids[is_spurious])
 
     def voxel_errors(self) -> tuple[float, float, float]:
         """The split and merge VOI, and the adapted Rand error."""
         share = self.shared / self.shared.sum()
         split, merge = (share @ np.log2(size / self.shared) for size in (self.object_size, self.on_objects))
-        both, true, claimed = (self.shared @ (size - 1) for size in (self.shared, self.object_size, self.on_objects))
-        return split, merge, 1 - 2 * both / (true + claimed) if true + claimed else 0.0
+        both, true, locked_job = (self.shared @ (size - 1) for size in (self.shared, self.object_size, self.on_objects))
+        return split, merge, 1 - 2 * both / (true + locked_job) if true + locked_job else 0.0

@@ -16,6 +16,9 @@ from affseg.settings.schema import Settings
 
 Choices = dict[str, Any]
 
+#: The key of the merge-or-split slider.
+THRESHOLD = "segment.threshold"
+
 FIELDS: dict[str, FieldInfo] = {
     f"{section}.{name}": field
     for section, defaults in Settings()

@@ -9,12 +9,12 @@ from affseg.settings.schema import NetworkSettings, Settings
 #: Normalised raw is clipped to these, since hot pixels would otherwise swamp the gradients.
 RAW_LIMITS = (-4, 8)
 
-_MOST_MAPS = 2048
+_MAX_MAPS = 2048
 #: These bound the memory that a network takes on the smallest image, which the size of its file does not.
-_MOST_POOLED, _LONGEST_HALO, _MOST_SEEN = 2**18, 1024, 2**30
-_MOST_LONG_OFFSETS = 64
+_MAX_POOLED, _LONGEST_HALO, _MAX_SEEN = 2**18, 1024, 2**30
+_MAX_LONG_OFFSETS = 64
 #: Far beyond any device. Where such a batch is tried, the system may end the process instead of refusing the memory.
-_MOST_BATCH_VOXELS = 2**27
+_MAX_BATCH_VOXELS = 2**27
 
 
 def widths(network: NetworkSettings) -> list[int]:
@@ -80,20 +80,20 @@ def check_network(settings: Settings, ndim: int) -> None:
         )
     if any(size % 2 == 0 for kernel in network.kernels for size in kernel):
         raise InputError("The sizes in network.kernels must be odd, such as 1, 3 or 5.")
-    if widths(network)[-1] > _MOST_MAPS:
+    if widths(network)[-1] > _MAX_MAPS:
         raise InputError(
-            f"The deepest level would have {widths(network)[-1]} feature maps, and the limit is {_MOST_MAPS}. "
+            f"The deepest level would have {widths(network)[-1]} feature maps, and the limit is {_MAX_MAPS}. "
             "Lower network.width, network.growth or network.depth."
         )
     pooled, seen = math.prod(stride(network)), math.prod(field_of_view(network))
-    if pooled > _MOST_POOLED or max(halo(network)) > _LONGEST_HALO or seen > _MOST_SEEN:
+    if pooled > _MAX_POOLED or max(halo(network)) > _LONGEST_HALO or seen > _MAX_SEEN:
         raise InputError(
             f"The network would pool {format_shape(stride(network))} voxels and see "
             f"{format_shape(field_of_view(network))}, which is past the limit. "
             "Lower network.depth, network.stem, network.pooling or network.kernels."
         )
-    if len(settings.targets.long_offsets) > _MOST_LONG_OFFSETS:
-        raise InputError(f"targets.long_offsets has more than {_MOST_LONG_OFFSETS} entries, which is the limit.")
+    if len(settings.targets.long_offsets) > _MAX_LONG_OFFSETS:
+        raise InputError(f"targets.long_offsets has more than {_MAX_LONG_OFFSETS} entries, which is the limit.")
     if not all(map(any, settings.offsets)) or len(set(settings.offsets)) < len(settings.offsets):
         raise InputError("targets.long_offsets must differ from zero, from each other and from the nearest neighbours.")
     if settings.data.percentiles[0] >= settings.data.percentiles[1]:
@@ -113,9 +113,9 @@ def check_patch(settings: Settings) -> None:
             f"({format_shape(multiple)}) and at least {format_shape(least)}, to hold the longest offset. "
             f"Set training.patch to {format_shape(possible)}."
         )
-    if (voxels := settings.training.batch * math.prod(patch)) > _MOST_BATCH_VOXELS:
+    if (voxels := settings.training.batch * math.prod(patch)) > _MAX_BATCH_VOXELS:
         raise InputError(
-            f"A batch would hold {voxels:,} voxels, and the limit is {_MOST_BATCH_VOXELS:,}. "
+            f"A batch would hold {voxels:,} voxels, and the limit is {_MAX_BATCH_VOXELS:,}. "
             "Lower training.patch or training.batch; training.accumulate adds up smaller batches."
         )
 

@@ -9,7 +9,7 @@ from affseg.geometry import Shape
 #: Raised whenever a stored setting changes its meaning.
 SETTINGS_VERSION = 1
 #: That add up to one step.
-MOST_BATCHES = 256
+MAX_BATCHES = 256
 
 Factors = tuple[Annotated[int, Field(ge=1, le=9)], ...]
 PretrainingObjective = Literal["simulated", "contrastive", "denoising"]
@@ -171,7 +171,7 @@ class TrainingSettings(Section):
         (96, 96), "Patch size", "Voxels per axis in one training example.", derived=True
     )
     batch: int = _setting(4, "Batch size", "Patches that pass through the network at once.", derived=True, ge=1, le=256)
-    accumulate: int = _setting(1, "Accumulate", "Batches whose gradients add up to one step.", ge=1, le=MOST_BATCHES)
+    accumulate: int = _setting(1, "Accumulate", "Batches whose gradients add up to one step.", ge=1, le=MAX_BATCHES)
     optimiser: Literal["muon", "adamw", "adam", "radam", "sgd"] = _setting(
         "muon", "Optimiser", "How weights are updated. Muon needs about half as many steps as the others."
     )

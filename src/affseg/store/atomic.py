@@ -93,20 +93,20 @@ def replaced_at(path: Path) -> Path:
 
 
 def replace_file(new: Path, path: Path) -> None:
-    patiently(lambda: new.replace(path))
+    with_retries(lambda: new.replace(path))
 
 
 def remove(path: Path) -> None:
     """Delete a file or folder, if it exists. A folder that is in use, or may not be changed, stays whole."""
     if not _is_folder(path):
-        patiently(lambda: path.unlink(missing_ok=True))
+        with_retries(lambda: path.unlink(missing_ok=True))
         return
     # Under its own name, a zarr array that has lost some chunks would pass for a whole one.
     with contextlib.suppress(OSError):
-        _discard(patiently(lambda: path.replace(_unused_beside(path))))
+        _discard(with_retries(lambda: path.replace(_unused_beside(path))))
 
 
-def patiently(action: Callable[[], _T]) -> _T:
+def with_retries(action: Callable[[], _T]) -> _T:
     """Windows refuses to move or delete a file that anyone has open, and to open one that is being replaced."""
     for _ in range(_TRIES):
         with contextlib.suppress(PermissionError):

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from affseg.errors import InputError
 from affseg.geometry import NANOMETERS, UNIT_SYMBOLS, Shape, format_shape
 
-_MOST_GUESSED_CHANNELS = 4
+_MAX_GUESSED_CHANNELS = 4
 _NAMES = {
     "s": ("s", "sample", "t", "time", "timepoint", "frame", "b", "batch"),
     "c": ("c", "ch", "channel", "color", "colour", "rgb", "band"),
@@ -58,7 +58,7 @@ def guess_axes(shape: Shape, name: str, *, labels: bool, spatial: int | None = N
         raise InputError(f"{name} has two axes of one kind ({known}). Set the axes, or save a part of it.")
     axes = _guess_from_shape(shape, labels)
     if spatial in (2, 3) and 0 <= len(shape) - spatial <= 2 and spatial != 2 + ("z" in axes):
-        leading = ("", "s" if labels or shape[0] > 2 * _MOST_GUESSED_CHANNELS else "c", "sc")[len(shape) - spatial]
+        leading = ("", "s" if labels or shape[0] > 2 * _MAX_GUESSED_CHANNELS else "c", "sc")[len(shape) - spatial]
         axes = leading + "zyx"[-spatial:]
     if known is None or all(letter in ("?", guess) for letter, guess in zip(known, axes, strict=True)):
         return axes
@@ -68,7 +68,7 @@ def guess_axes(shape: Shape, name: str, *, labels: bool, spatial: int | None = N
 def _fill_in(known: str, shape: Shape, name: str, labels: bool) -> str:
     letters = list(known)
     for place in (place for place in reversed(range(len(shape))) if known[place] == "?"):
-        is_few = shape[place] <= (1 if labels else _MOST_GUESSED_CHANNELS)
+        is_few = shape[place] <= (1 if labels else _MAX_GUESSED_CHANNELS)
         letters[place] = next(letter for letter in ("xyczs" if is_few else "xyzsc") if letter not in letters)
     if not is_complete("".join(letters)):
         raise InputError(f"{name} has the axes {known}, and an image needs y and x. Set the axes, or choose another.")
@@ -77,9 +77,9 @@ def _fill_in(known: str, shape: Shape, name: str, labels: bool) -> str:
 
 def _guess_from_shape(shape: Shape, labels: bool) -> str:
     if len(shape) == 5:
-        return "szyxc" if shape[-1] <= _MOST_GUESSED_CHANNELS < shape[1] else "sczyx"
-    few = [n <= (1 if labels else _MOST_GUESSED_CHANNELS) for n in shape]
-    if len(shape) > 2 and shape[-1] <= _MOST_GUESSED_CHANNELS < shape[-2]:
+        return "szyxc" if shape[-1] <= _MAX_GUESSED_CHANNELS < shape[1] else "sczyx"
+    few = [n <= (1 if labels else _MAX_GUESSED_CHANNELS) for n in shape]
+    if len(shape) > 2 and shape[-1] <= _MAX_GUESSED_CHANNELS < shape[-2]:
         return "zyxc"[-len(shape) :]
     if len(shape) == 4:
         return "czyx" if few[0] else "zcyx" if few[1] else "szyx"

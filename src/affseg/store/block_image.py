@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from affseg.geometry import Box, Shape
-from affseg.progress import Watcher
+from affseg.progress import Monitor
 from affseg.store.atomic import replacing, write_part
 from affseg.store.flushing import flush
 from affseg.store.image import Raster, standard_axes, standard_shape
@@ -38,7 +38,7 @@ class BlockImage(Protocol):
     def checksum(self, sample: int, box: Box) -> int:
         """Of the files of a block as they are now. `write` does not wait for the disk, so a power cut may lose some."""
 
-    def finish(self, watcher: Watcher) -> None:
+    def finish(self, monitor: Monitor) -> None:
         """Call this once all blocks are written."""
 
 
@@ -92,7 +92,7 @@ class _InMemory:
     def checksum(self, sample: int, box: Box) -> int:
         return 0
 
-    def finish(self, watcher: Watcher) -> None:
+    def finish(self, monitor: Monitor) -> None:
         pass
 
 
@@ -123,9 +123,9 @@ class _InZarr:
                 total += crc32(file.read_bytes())
         return total
 
-    def finish(self, watcher: Watcher) -> None:
+    def finish(self, monitor: Monitor) -> None:
         for level, step in list(enumerate(steps_between(self.factors), 1))[self.own_levels - 1 :]:
-            fill_level(self.levels[level], self.levels[level - 1], step, watcher, labels=self.is_labels)
+            fill_level(self.levels[level], self.levels[level - 1], step, monitor, labels=self.is_labels)
 
     def _files(self, level: int, sample: int, box: Box) -> Iterator[tuple[Path, tuple[Any, ...]]]:
         """The file of each chunk that a block has in a level, and the index of that chunk in the block's values."""

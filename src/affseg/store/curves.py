@@ -6,7 +6,7 @@ import os
 from dataclasses import astuple, dataclass, fields
 from pathlib import Path
 
-from affseg.store.atomic import patiently, write_bytes
+from affseg.store.atomic import with_retries, write_bytes
 
 
 @dataclass(frozen=True)
@@ -53,7 +53,7 @@ def append_point(path: Path, point: CurvePoint) -> None:
 
 
 def _content(path: Path) -> bytes:
-    return patiently(path.read_bytes) if path.is_file() else b""
+    return with_retries(path.read_bytes) if path.is_file() else b""
 
 
 def _row(point: CurvePoint) -> str:

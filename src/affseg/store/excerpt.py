@@ -11,8 +11,8 @@ from typing import Any
 import zarr
 
 from affseg.geometry import Box, Shape
-from affseg.progress import Watcher
-from affseg.store.image import Image, Source, standard_axes, standard_shape
+from affseg.progress import Monitor
+from affseg.store.image import Image, ImageSpec, standard_axes, standard_shape
 from affseg.store.zarr_write import create_image
 
 _SCALING_BOXES = "scaling_boxes"
@@ -25,8 +25,8 @@ def write_excerpt(
     scaling_boxes: Mapping[int, Sequence[Box]],
     path: Path,
     chunks: Shape,
-    watcher: Watcher,
-) -> Source:
+    monitor: Monitor,
+) -> ImageSpec:
     """Write at least these samples and boxes of `image` as OME-Zarr, and return how to open it as `image` is.
 
     Channels that were picked keep their numbers, so that a model picks the same ones from either. The `scaling_boxes`
@@ -48,8 +48,8 @@ def write_excerpt(
         box = functools.reduce(operator.or_, boxes)
         for channel, values in zip(picked, image.read(box, sample), strict=True):
             array[*(sample,) * (image.samples > 1), channel, *box.slices] = values
-        watcher.progress(f"Copying {Path(image.name).name}", done, len(by_chunk))
-    return Source(path=str(path), channels=image.source.channels)
+        monitor.progress(f"Copying {Path(image.name).name}", done, len(by_chunk))
+    return ImageSpec(path=str(path), channels=image.source.channels)
 
 
 def scaling_boxes_in(image: Image, sample: int) -> list[Box] | None:

@@ -22,7 +22,7 @@ from affseg.store.lazy import Window, native
 MAX_NAME_LENGTH = 100
 
 
-class Source(BaseModel):
+class ImageSpec(BaseModel):
     """How to open an image: its path, and whatever the user said that overrides the file."""
 
     model_config = ConfigDict(frozen=True, extra="forbid")
@@ -71,7 +71,7 @@ class Raster:
 
     _is_labels = False
 
-    def __init__(self, stored: StoredArray, source: Source) -> None:
+    def __init__(self, stored: StoredArray, source: ImageSpec) -> None:
         self.stored, self.source, self.name = stored, source, stored.name
         self.dtype = native(stored.array.dtype)
         shape = tuple(int(n) for n in stored.array.shape)
@@ -167,10 +167,10 @@ class Raster:
         if self.unit and self.unit not in NANOMETERS:
             raise InputError(f"The unit of {self.name} cannot be {self.unit!r}. Give one of: {', '.join(NANOMETERS)}.")
         advice = f"Its axes are read as {self.axes}: if that is wrong, set them."
-        if max(self._stored_channels, self.channels) > limits.MOST_CHANNELS:
-            raise limits.past_limit(self.name, "channels", limits.MOST_CHANNELS, advice)
-        if self.samples > limits.MOST_SAMPLES:
-            raise limits.past_limit(self.name, "separate pictures", limits.MOST_SAMPLES, advice)
+        if max(self._stored_channels, self.channels) > limits.MAX_CHANNELS:
+            raise limits.past_limit(self.name, "channels", limits.MAX_CHANNELS, advice)
+        if self.samples > limits.MAX_SAMPLES:
+            raise limits.past_limit(self.name, "separate pictures", limits.MAX_SAMPLES, advice)
 
     def _per_axis(
         self, what: str, space: str, given: Sequence[float] | None, stated: Sequence[float] | None, default: float
@@ -207,7 +207,7 @@ class Raster:
 class Image(Raster):
     """Intensities, or the outputs of a network."""
 
-    def __init__(self, stored: StoredArray, source: Source) -> None:
+    def __init__(self, stored: StoredArray, source: ImageSpec) -> None:
         super().__init__(stored, source)
         for channel in source.channels or ():
             if not 0 <= channel < self._stored_channels:
@@ -241,7 +241,7 @@ class Labels(Raster):
 
     _is_labels = True
 
-    def __init__(self, stored: StoredArray, source: Source) -> None:
+    def __init__(self, stored: StoredArray, source: ImageSpec) -> None:
         super().__init__(stored, source)
         if self.channels > 1:
             raise InputError(

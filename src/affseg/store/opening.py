@@ -7,19 +7,19 @@ from typing import Any
 
 from affseg.errors import InputError
 from affseg.store.formats.dispatch import open_stored
-from affseg.store.image import Image, Labels, Raster, Source, StoredArray, standard_axes
+from affseg.store.image import Image, ImageSpec, Labels, Raster, StoredArray, standard_axes
 from affseg.store.paths import is_named_as_labels, is_url, stem_of
 from affseg.store.zarr_read import path_of
 
-_AS_STORED = Source()
+_AS_STORED = ImageSpec()
 
 
-def as_image(data: Any, overrides: Source = _AS_STORED) -> Image:
+def as_image(data: Any, overrides: ImageSpec = _AS_STORED) -> Image:
     """`data` is a path, an address, an array-like, or an image that is open already."""
     return Image(*_locate(data, overrides))
 
 
-def as_labels(data: Any, overrides: Source = _AS_STORED, *, like: Raster | None = None) -> Labels:
+def as_labels(data: Any, overrides: ImageSpec = _AS_STORED, *, like: Raster | None = None) -> Labels:
     """Labels. Where their file leaves room for doubt, their axes are read so that they fit the raw image `like`."""
     stored, source = _locate(data, overrides, labels=True)
     if like and not source.axes and (axes := _axes_like(stored, like)):
@@ -55,7 +55,7 @@ def _axes_like(stored: StoredArray, raw: Raster) -> str | None:
     return as_raw if as_raw in possible and stored.axes in (None, (raw.stored.axes or "").replace("c", "")) else None
 
 
-def _locate(data: Any, overrides: Source, *, labels: bool = False) -> tuple[StoredArray, Source]:
+def _locate(data: Any, overrides: ImageSpec, *, labels: bool = False) -> tuple[StoredArray, ImageSpec]:
     if isinstance(data, Raster):
         return data.stored, data.source.model_copy(update=overrides.model_dump(exclude_none=True))
     if isinstance(data, StoredArray):

@@ -15,12 +15,12 @@ from pydantic import Field
 from affseg.errors import InputError
 from affseg.geometry import Shape
 from affseg.store.atomic import copy_finished, remove, replace_file, replacing, scratch_beside, write_bytes
-from affseg.store.guarded import check_no_links
-from affseg.store.image import Source
+from affseg.store.image import ImageSpec
 from affseg.store.locking import holder_of, taking_turns
 from affseg.store.paths import is_hidden, is_present, is_url
 from affseg.store.records import Record as Record
 from affseg.store.records import read_record
+from affseg.store.untrusted import check_no_links
 
 FORMAT_VERSION = 1
 #: Within the folder of a result. While it exists, that result is neither deleted nor replaced.
@@ -36,7 +36,7 @@ _PARTS = (
 class Reference(Record):
     """An image of the project. `relative` leads to it from the folder, so that both may move together."""
 
-    source: Source
+    source: ImageSpec
     relative: str | None = None
 
     @property
@@ -147,7 +147,7 @@ class Project:
             self.update(loaded=None)
             remove(self.loaded_path)
 
-    def refer_to(self, source: Source) -> Reference:
+    def refer_to(self, source: ImageSpec) -> Reference:
         if source.path is None or is_url(source.path):
             return Reference(source=source)
         try:

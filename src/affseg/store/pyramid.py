@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from affseg.geometry import Box, Shape
-from affseg.progress import Watcher
+from affseg.progress import Monitor
 from affseg.store.zarr_write import add_level, open_for_writing, read_attributes
 
 #: Levels are added until a plane is no wider than this.
@@ -26,7 +26,7 @@ def level_factors(shape: Shape, voxel_size: Sequence[float]) -> list[Shape]:
     return [tuple(factors.tolist()) for factors in levels]
 
 
-def add_pyramid(path: Path, watcher: Watcher) -> None:
+def add_pyramid(path: Path, monitor: Monitor) -> None:
     attributes, finer = read_attributes(path), open_for_writing(path)
     multiscale = attributes["multiscales"][0]
     ndim = sum(axis["type"] == "space" for axis in multiscale["axes"])
@@ -34,7 +34,7 @@ def add_pyramid(path: Path, watcher: Watcher) -> None:
     levels = level_factors(finer.shape[-ndim:], voxel_size)
     for step, factors in zip(steps_between(levels), levels[1:], strict=True):
         coarser = add_level(path, factors)
-        fill_level(coarser, finer, step, watcher, labels="image-label" in attributes or finer.dtype == bool)
+        fill_level(coarser, finer, step, monitor, labels="image-label" in attributes or finer.dtype == bool)
         finer = coarser
 
 
@@ -42,13 +42,13 @@ def steps_between(levels: Sequence[Shape]) -> list[Shape]:
     return [tuple(map(operator.floordiv, coarser, finer)) for finer, coarser in itertools.pairwise(levels)]
 
 
-def fill_level(coarser: Any, finer: Any, step: Shape, watcher: Watcher, *, labels: bool) -> None:
+def fill_level(coarser: Any, finer: Any, step: Shape, monitor: Monitor, *, labels: bool) -> None:
     blocks = Box.of_shape(coarser.shape).tiles((*coarser.chunks[:-2], *(2 * n for n in coarser.chunks[-2:])))
     step = (1,) * (finer.ndim - len(step)) + step
     for done, block in enumerate(blocks, 1):
         source = Box.at(np.multiply(block.start, step), np.multiply(block.shape, step))
         coarser[block.slices] = shrunk(np.asarray(finer[source.slices]), step, labels=labels)
-        watcher.progress("Making the pyramid", done, len(blocks))
+        monitor.progress("Making the pyramid", done, len(blocks))
 
 
 def shrunk(data: np.ndarray, step: Shape, *, labels: bool) -> np.ndarray:

@@ -11,7 +11,7 @@ import platformdirs
 from affseg.store.atomic import write_bytes
 from affseg.store.project import is_project
 
-_MOST_RECENT = 10
+_MAX_RECENT = 10
 
 
 def data_directory() -> Path:
@@ -36,6 +36,6 @@ def recent_projects() -> list[Path]:
 
 def remember(folder: Path) -> None:
     """The list is a convenience, so nothing is said if it cannot be written."""
-    folders = [folder, *(other for other in recent_projects() if other != folder)][:_MOST_RECENT]
+    folders = [folder, *(other for other in recent_projects() if other != folder)][:_MAX_RECENT]
     with contextlib.suppress(OSError):
         write_bytes(data_directory() / "recent.txt", b"".join(os.fsencode(f) + b"\n" for f in folders))

@@ -7,8 +7,8 @@ from typing import Any, TypeVar
 from pydantic import BaseModel, ConfigDict, ValidationError
 
 from affseg.errors import InputError
-from affseg.store.atomic import patiently
-from affseg.store.limits import MOST_METADATA_BYTES, past_limit
+from affseg.store.atomic import with_retries
+from affseg.store.limits import MAX_METADATA_BYTES, past_limit
 
 _RESTORE = "Restore it from a backup."
 
@@ -34,11 +34,11 @@ def refuse_newer(stated: Any, known: int, place: Path) -> None:
 
 def read_record(path: Path, kind: type[_R], remedy: str = _RESTORE) -> _R:
     """The record in a file, or an InputError. `remedy` is the sentence that follows the news that it is damaged."""
-    if path.stat().st_size > MOST_METADATA_BYTES:
-        raise past_limit(str(path), "bytes", MOST_METADATA_BYTES, remedy)
+    if path.stat().st_size > MAX_METADATA_BYTES:
+        raise past_limit(str(path), "bytes", MAX_METADATA_BYTES, remedy)
     if not path.is_file():
         raise damaged(path, "it is not a file", remedy)
-    return parse_record(parse_json(patiently(path.read_bytes), path, remedy), path, kind, remedy)
+    return parse_record(parse_json(with_retries(path.read_bytes), path, remedy), path, kind, remedy)
 
 
 def parse_json(text: bytes | str, path: Path, remedy: str = _RESTORE) -> Any:

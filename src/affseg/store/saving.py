@@ -10,7 +10,7 @@ import numpy as np
 
 from affseg.errors import InputError
 from affseg.geometry import Box
-from affseg.progress import UNWATCHED, Watcher
+from affseg.progress import NO_MONITOR, Monitor
 from affseg.store.atomic import replacing
 from affseg.store.formats.tiff_write import write_tiff
 from affseg.store.image import Image, Labels, Raster, standard_axes, standard_index, standard_shape
@@ -24,9 +24,9 @@ _KEPT_ATTRIBUTES = ("offsets", "channel_names")
 _UNWRITTEN = (".h5", ".hdf", ".hdf5", ".n5", ".zip", ".png", ".jpg", ".jpeg", ".npy", ".csv")
 #: Fiji turns 32-bit integers into floats, which hold every whole number only up to this.
 _EXACT_IN_FIJI = 2**24
-_MOST_SLAB_BYTES = 2**27
+_MAX_SLAB_BYTES = 2**27
 #: A larger plane is never held whole, and is written to a TIFF in tiles.
-_MOST_PLANE_BYTES = 2**28
+_MAX_PLANE_BYTES = 2**28
 _TIFF_TILE = (1024, 1024)
 
 
@@ -54,7 +54,7 @@ def check_output(path: Path, inputs: Iterable[Raster], *, overwrite: bool) -> No
         raise InputError(f"{path} holds something other than one image, so it is not replaced. Choose another name.")
 
 
-def save(image: Image | Labels, path: Path, watcher: Watcher = UNWATCHED) -> None:
+def save(image: Image | Labels, path: Path, monitor: Monitor = NO_MONITOR) -> None:
     """Write `image` to `path`, as TIFF if its suffix says so. Nothing is left if this fails or is cancelled."""
     attributes = {key: value for key, value in image.stored.attributes.items() if key in _KEPT_ATTRIBUTES}
     if isinstance(image, Labels):
@@ -62,12 +62,12 @@ def save(image: Image | Labels, path: Path, watcher: Watcher = UNWATCHED) -> Non
     with replacing(path) as scratch:
         if is_tiff(path):
             is_ome = path.stem.lower().endswith(".ome")
-            tile = _TIFF_TILE if _plane_bytes(image) > _MOST_PLANE_BYTES else None
-            parts = (_tiles if tile else _planes)(image, watcher)
-            write_tiff(scratch, image, parts, _tiff_type(image, watcher), attributes, ome=is_ome, tile=tile)
+            tile = _TIFF_TILE if _plane_bytes(image) > _MAX_PLANE_BYTES else None
+            parts = (_tiles if tile else _planes)(image, monitor)
+            write_tiff(scratch, image, parts, _tiff_type(image, monitor), attributes, ome=is_ome, tile=tile)
         else:
-            _write_zarr(scratch, image, attributes, watcher)
-            add_pyramid(scratch, watcher)
+            _write_zarr(scratch, image, attributes, monitor)
+            add_pyramid(scratch, monitor)
 
 
 def blocks_of(image: Raster) -> list[tuple[int, Box]]:
@@ -77,7 +77,7 @@ def blocks_of(image: Raster) -> list[tuple[int, Box]]:
     return [(sample, box) for sample in range(image.samples) for box in tiles]
 
 
-def _write_zarr(path: Path, image: Image | Labels, attributes: dict[str, Any], watcher: Watcher) -> None:
+def _write_zarr(path: Path, image: Image | Labels, attributes: dict[str, Any], monitor: Monitor) -> None:
     channels = image.channels if image.channels > 1 else 0
     axes, shape = standard_axes(image, channels=bool(channels)), standard_shape(image, channels)
     array = create_image(path, axes, shape, image.dtype, image.frame, **attributes)
@@ -85,30 +85,30 @@ def _write_zarr(path: Path, image: Image | Labels, attributes: dict[str, Any], w
     for done, (sample, box) in enumerate(blocks, 1):
         data = image.read(box, sample)
         array[standard_index(image, box, sample)] = data if channels else data.reshape(box.shape)
-        watcher.progress("Saving", done, len(blocks))
+        monitor.progress("Saving", done, len(blocks))
 
 
-def _planes(image: Image | Labels, watcher: Watcher) -> Iterator[np.ndarray]:
+def _planes(image: Image | Labels, monitor: Monitor) -> Iterator[np.ndarray]:
     """In the order of samples, z, channels."""
     rows_and_columns = image.shape[-2:]
-    fitting = _MOST_SLAB_BYTES // _plane_bytes(image)
+    fitting = _MAX_SLAB_BYTES // _plane_bytes(image)
     slabs = image.box.tiles(
         (*(min(n, max(fitting, 1)) for n in default_chunks(len(image.shape))[:-2]), *rows_and_columns)
     )
     parts = list(itertools.product(range(image.samples), slabs))
     for done, (sample, slab) in enumerate(parts, 1):
-        watcher.progress("Saving", done, len(parts))
+        monitor.progress("Saving", done, len(parts))
         for plane in image.read(slab, sample).reshape(image.channels, -1, *rows_and_columns).swapaxes(0, 1):
             yield from plane
 
 
-def _tiles(image: Image | Labels, watcher: Watcher) -> Iterator[np.ndarray]:
+def _tiles(image: Image | Labels, monitor: Monitor) -> Iterator[np.ndarray]:
     """Those of each plane in turn."""
     planes = list(itertools.product(range(image.samples), image.box.tiles((1, *image.shape[-2:])[-len(image.shape) :])))
     for done, ((sample, plane), channel) in enumerate(itertools.product(planes, range(image.channels))):
         tiles = plane.tiles((1, *_TIFF_TILE)[-len(image.shape) :])
         for number, tile in enumerate(tiles, done * len(tiles)):
-            watcher.progress("Saving", number, len(planes) * image.channels * len(tiles))
+            monitor.progress("Saving", number, len(planes) * image.channels * len(tiles))
             yield image.read(tile, sample).reshape(image.channels, *tile.shape[-2:])[channel]
 
 
@@ -116,7 +116,7 @@ def _plane_bytes(image: Raster) -> int:
     return math.prod(image.shape[-2:]) * image.channels * image.dtype.itemsize
 
 
-def _tiff_type(image: Image | Labels, watcher: Watcher) -> np.dtype:
+def _tiff_type(image: Image | Labels, monitor: Monitor) -> np.dtype:
     """A type that holds every value, and that as many programs read as can be."""
     if image.dtype.kind in "bf":
         return np.result_type(image.dtype, np.uint8 if image.dtype == bool else np.float32)
@@ -130,5 +130,5 @@ def _tiff_type(image: Image | Labels, watcher: Watcher) -> np.dtype:
     if not fitting:
         raise InputError(f"{image.name} has values that do not fit TIFF's 32 bits. Save it as .zarr instead.")
     if max(ends) > _EXACT_IN_FIJI:
-        watcher.notice(f"The TIFF holds every id, but Fiji rounds those above {_EXACT_IN_FIJI:,} when it opens it.")
+        monitor.notice(f"The TIFF holds every id, but Fiji rounds those above {_EXACT_IN_FIJI:,} when it opens it.")
     return np.dtype(fitting[0])

@@ -69,8 +69,8 @@ def read_snapshot(path: Path, output: str = "affinities") -> Snapshot:
     """It must hold the raw, and the network's `output`."""
     stated = parse_record(read_attributes(path), path, _Stated, _REMEDY)
     stored = {name: open_own(path / name).array for name in stated.arrays}
-    if sum(array.size * array.dtype.itemsize for array in stored.values()) > limits.MOST_SNAPSHOT_BYTES:
-        raise limits.past_limit(str(path), "bytes", limits.MOST_SNAPSHOT_BYTES, _REMEDY)
+    if sum(array.size * array.dtype.itemsize for array in stored.values()) > limits.MAX_SNAPSHOT_BYTES:
+        raise limits.past_limit(str(path), "bytes", limits.MAX_SNAPSHOT_BYTES, _REMEDY)
     if {"raw", output} - stored.keys() or any(array.ndim != len(stated.start) + 1 for array in stored.values()):
         raise damaged(path, "its parts do not fit together", _REMEDY)
     box, arrays = Box.at(stated.start, stored["raw"].shape[1:]), {name: array[...] for name, array in stored.items()}

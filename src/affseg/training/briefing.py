@@ -10,11 +10,11 @@ from torch import Tensor
 from affseg.annotation.classes import ClassLabels
 from affseg.annotation.pair import Pair
 from affseg.network.model import Model, ModelInfo
-from affseg.progress import UNWATCHED
+from affseg.progress import NO_MONITOR
 from affseg.store.project import HeldBackRecord, Project
-from affseg.training.material import Material, Surveys
-from affseg.training.team import Team
+from affseg.training.distributed import ProcessGroup
 from affseg.training.trainer import Trainer
+from affseg.training.training_set import Surveys, TrainingSet
 
 
 @dataclass(frozen=True)
@@ -26,19 +26,21 @@ class _Briefing:
     class_cells: HeldBackRecord | None
 
 
-def brief_team(team: Team, trainer: Trainer, material: Material) -> None:
+def brief_team(process_group: ProcessGroup, trainer: Trainer, training_set: TrainingSet) -> None:
     """For the writer, before its first step."""
     state = {name: tensor.cpu() for name, tensor in trainer.state().items()}
-    team.share(_Briefing(trainer.info, trainer.steps, state, material.held_back, material.class_cells))
+    process_group.share(_Briefing(trainer.info, trainer.steps, state, training_set.held_back, training_set.class_cells))
 
 
-def follow_writer(team: Team, project: Project, pairs: Sequence[Pair], device: torch.device) -> Model:
+def follow_writer(process_group: ProcessGroup, project: Project, pairs: Sequence[Pair], device: torch.device) -> Model:
     """For each of the others, which neither score nor write. Returns the last model."""
-    briefing: _Briefing = team.share()
-    material = Material(Surveys(pairs, (), UNWATCHED), briefing.info.settings, briefing.held_back, (), UNWATCHED)
-    material.add_classes(ClassLabels(project), briefing.class_cells)
-    with contextlib.closing(Trainer(briefing.info, material.sampler, device, UNWATCHED, team)) as trainer:
+    briefing: _Briefing = process_group.share()
+    training_set = TrainingSet(
+        Surveys(pairs, (), NO_MONITOR), briefing.info.settings, briefing.held_back, (), NO_MONITOR
+    )
+    training_set.add_classes(ClassLabels(project), briefing.class_cells)
+    with contextlib.closing(Trainer(briefing.info, training_set.sampler, device, NO_MONITOR, process_group)) as trainer:
         trainer.restore(briefing.state, briefing.steps)
-        trainer.teach_classes(material.classes)
+        trainer.teach_classes(training_set.classes)
         trainer.follow()
         return trainer.freeze()

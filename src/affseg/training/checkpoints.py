@@ -11,7 +11,7 @@ from torch import Tensor
 from affseg.errors import InputError
 from affseg.network.model import Model, ModelInfo, check_weights, load_any_model, parse_info
 from affseg.network.tensor_files import read_tensors, write_tensors
-from affseg.progress import Watcher
+from affseg.progress import Monitor
 from affseg.store.curves import CurvePoint, read_curves
 from affseg.store.paths import listing
 from affseg.store.project import HeldBackRecord, Project
@@ -20,7 +20,7 @@ from affseg.store.records import NewerFormat, Record, parse_record
 _WAYS_OUT = "Restore the project from a backup, start training over, or use a new project."
 
 
-class Standing(Record):
+class EarlyStopping(Record):
     """How the scores have gone since the labels last changed."""
 
     checksum: int = 0
@@ -33,9 +33,9 @@ class Standing(Record):
         """Scores are noisy, and of two models that score alike the one that has learned longer is better."""
         return self.best is None or quality >= self.best - noise
 
-    def after(self, quality: float, min_change: float) -> "Standing":
+    def after(self, quality: float, min_change: float) -> "EarlyStopping":
         is_gain = self.benchmark is None or quality > self.benchmark + min_change
-        return Standing(
+        return EarlyStopping(
             checksum=self.checksum,
             best=quality if self.best is None else max(self.best, quality),
             benchmark=quality if is_gain else self.benchmark,
@@ -47,7 +47,7 @@ class Standing(Record):
 class Checkpoint:
     info: ModelInfo
     seconds: float
-    standing: Standing
+    standing: EarlyStopping
     tensors: dict[str, Tensor]
     #: The marks of classes that these weights have learned, and those that they have not.
     class_cells: HeldBackRecord | None = None
@@ -57,7 +57,7 @@ class _Progress(Record):
     """What a checkpoint's file says beside its `model`."""
 
     seconds: float
-    standing: Standing
+    standing: EarlyStopping
     class_cells: HeldBackRecord | None = None
 
 
@@ -75,17 +75,17 @@ def write_checkpoint(folder: Path, checkpoint: Checkpoint) -> None:
             old.unlink()
 
 
-def last_checkpoint(folder: Path, watcher: Watcher) -> Checkpoint | None:
+def last_checkpoint(folder: Path, monitor: Monitor) -> Checkpoint | None:
     """The newest checkpoint that can be read, if there are any. Damaged ones after it are set aside."""
     checkpoint, damaged = _newest_sound(folder)
     if checkpoint:
-        _set_aside(damaged, _file_name(checkpoint), watcher)
+        _set_aside(damaged, _file_name(checkpoint), monitor)
     elif damaged:
         raise InputError(f"No checkpoint in {folder} can be used: they are damaged. {_WAYS_OUT}")
     return checkpoint
 
 
-def checkpoint_to_resume(project: Project, watcher: Watcher) -> Checkpoint | None:
+def checkpoint_to_resume(project: Project, monitor: Monitor) -> Checkpoint | None:
     """The last checkpoint, or failing that the project's model. None if it has never been trained."""
     (checkpoint, damaged), model = _newest_sound(project.checkpoints), saved_model(project)
     curve = read_curves(project.curves_path)
@@ -98,11 +98,11 @@ def checkpoint_to_resume(project: Project, watcher: Watcher) -> Checkpoint | Non
     else:
         return None
     if damaged:
-        _set_aside(damaged, source, watcher)
+        _set_aside(damaged, source, monitor)
     elif not _newest_first(project.checkpoints):
-        watcher.notice(f"The checkpoints are missing, so training goes on from {source}.")
+        monitor.notice(f"The checkpoints are missing, so training goes on from {source}.")
     elif curve and (reached := curve[-1].step) > checkpoint.info.step:
-        watcher.notice(
+        monitor.notice(
             f"Training had reached step {reached}, of which there is no checkpoint. It goes on from {source}."
         )
     return checkpoint
@@ -143,18 +143,18 @@ def _newest_sound(folder: Path) -> tuple[Checkpoint | None, list[Path]]:
 def _without_optimiser(model: Model, curve: Sequence[CurvePoint]) -> Checkpoint:
     weights = model.network.state_dict()
     seconds = max((point.seconds for point in curve if point.step <= model.info.step), default=0.0)
-    return Checkpoint(model.info, seconds, Standing(), join_parts({"network": weights, "averaged": weights}))
+    return Checkpoint(model.info, seconds, EarlyStopping(), join_parts({"network": weights, "averaged": weights}))
 
 
 def _file_name(checkpoint: Checkpoint) -> str:
     return f"step-{checkpoint.info.step:08d}.safetensors"
 
 
-def _set_aside(damaged: Sequence[Path], instead: str, watcher: Watcher) -> None:
+def _set_aside(damaged: Sequence[Path], instead: str, monitor: Monitor) -> None:
     if damaged:
         names = listing([path.name for path in damaged])
         subject = f"The checkpoints {names} are" if len(damaged) > 1 else f"The checkpoint {names} is"
-        watcher.notice(f"{subject} damaged, so training goes on from {instead}.")
+        monitor.notice(f"{subject} damaged, so training goes on from {instead}.")
     for path in damaged:
         path.replace(path.with_suffix(".damaged"))
 

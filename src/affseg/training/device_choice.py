@@ -3,12 +3,12 @@
 import torch
 
 from affseg.network.device_search import fault_of, find_device, listed_devices
-from affseg.progress import UNWATCHED, Watcher
+from affseg.progress import NO_MONITOR, Monitor
 
 
-def choose_device(name: str | None, watcher: Watcher = UNWATCHED) -> torch.device:
-    """The device of that name, or the default. The `watcher` is told why any card was passed over."""
-    return find_device(name, _trial, watcher)
+def choose_device(name: str | None, monitor: Monitor = NO_MONITOR) -> torch.device:
+    """The device of that name, or the default. The `monitor` is told why any card was passed over."""
+    return find_device(name, _trial, monitor)
 
 
 def device_faults() -> dict[str, str | None]:

@@ -16,13 +16,13 @@ from affseg.inference.models import predictor_for
 from affseg.network.device_lock import exclusive
 from affseg.network.devices import CPU, release_gpu_memory, synchronize
 from affseg.network.model import ModelInfo
-from affseg.progress import UNWATCHED
+from affseg.progress import NO_MONITOR
 from affseg.settings.choices import FIELDS, Choices
 from affseg.settings.defaults import LARGE_BATCH_FACTOR, StepTimes, choose_settings
-from affseg.store.image import Source
+from affseg.store.image import ImageSpec
 from affseg.store.opening import as_image, as_labels
-from affseg.training.material import Material, Surveys
 from affseg.training.trainer import Trainer
+from affseg.training.training_set import Surveys, TrainingSet
 
 #: Of outputs in 0-1. A card convolves float32 with fewer digits than a CPU does.
 _TOLERANCE = 0.05
@@ -46,7 +46,7 @@ def train_and_predict(device: torch.device) -> None:
                 raise ArithmeticError("a training step on it gave NaN")
             model, raw = trainer.freeze(), _pair(ndim).raw
         found, expected = (
-            predictor_for(each, raw, UNWATCHED).predict(raw.box, 0, descriptors=True).values
+            predictor_for(each, raw, NO_MONITOR).predict(raw.box, 0, descriptors=True).values
             for each in (model, model.adjusted({}, CPU))
         )
         if not np.allclose(found, expected, rtol=0, atol=_TOLERANCE):
@@ -94,18 +94,18 @@ def _step_seconds(device: torch.device, ndim: int, choices: Choices) -> float:
 def _trainer(device: torch.device, ndim: int, choices: Choices) -> Iterator[Trainer]:
     surveys = _surveys(ndim)
     settings = choose_settings(surveys.facts, choices | {"validation.share": 0})
-    sampler = Material(surveys, settings, None, (), UNWATCHED).sampler
-    with contextlib.closing(Trainer(ModelInfo.of(settings, _pair(ndim).raw), sampler, device, UNWATCHED)) as trainer:
+    sampler = TrainingSet(surveys, settings, None, (), NO_MONITOR).sampler
+    with contextlib.closing(Trainer(ModelInfo.of(settings, _pair(ndim).raw), sampler, device, NO_MONITOR)) as trainer:
         yield trainer
 
 
 @functools.cache
 def _surveys(ndim: int) -> Surveys:
-    return Surveys([_pair(ndim)], (), UNWATCHED)
+    return Surveys([_pair(ndim)], (), NO_MONITOR)
 
 
 @functools.cache
 def _pair(ndim: int) -> Pair:
     specimen = simulation.epithelium((192, 192)) if ndim == 2 else simulation.nuclei((16, 96, 96))
-    raw = as_image(specimen.raw, Source(axes="zyx"[-ndim:], voxel_size=specimen.frame.voxel_size))
+    raw = as_image(specimen.raw, ImageSpec(axes="zyx"[-ndim:], voxel_size=specimen.frame.voxel_size))
     return Pair(raw, as_labels(specimen.labels, like=raw))

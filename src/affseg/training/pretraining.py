@@ -13,29 +13,29 @@ from affseg.errors import InputError
 from affseg.geometry import Box
 from affseg.inference.predict import Predictor
 from affseg.network.model import Model
-from affseg.progress import Watcher
+from affseg.progress import Monitor
 from affseg.settings.schema import Settings
-from affseg.store.image import Image, Labels, Source, standard_shape, stored_like
+from affseg.store.image import Image, ImageSpec, Labels, standard_shape, stored_like
 from affseg.store.snapshots import Snapshot
 from affseg.training.cache import MEMORY_BUDGET, BlockCache
-from affseg.training.pretexts import found_noise, grainy_noise
+from affseg.training.pretext_tasks import found_noise, grainy_noise
 from affseg.training.run import Run
 from affseg.training.sampler import Sampler, Spots
 from affseg.training.snapshot import snapshot_place
 
-_MOST_BLOCKS = 256
+_MAX_BLOCKS = 256
 _SPOTS_PER_BLOCK = 256
 #: The loss is noisy, so it is averaged over this many steps to see whether it still falls.
 _JUDGED_EVERY = 200
 
 
-def raw_sampler(raws: Sequence[Image], settings: Settings, watcher: Watcher) -> Sampler:
+def raw_sampler(raws: Sequence[Image], settings: Settings, monitor: Monitor) -> Sampler:
     """Draws from a seeded choice of the images' blocks that fits in memory, but not where they are blank or NaN."""
     cache, rng = BlockCache(list(map(_unlabelled, raws)), settings.data.percentiles), np.random.default_rng(0)
     grid = np.array(block_grid(len(raws[0].shape)))
     counts = [(raw.samples, *-(-np.array(raw.shape) // grid)) for raw in raws]
     ends = np.cumsum(np.prod(counts, axis=1))
-    chosen, rows, room = rng.choice(ends[-1], min(ends[-1], _MOST_BLOCKS), replace=False), [], MEMORY_BUDGET // 4
+    chosen, rows, room = rng.choice(ends[-1], min(ends[-1], _MAX_BLOCKS), replace=False), [], MEMORY_BUDGET // 4
     for done, flat in enumerate(chosen, 1):
         number = int(np.searchsorted(ends, flat, "right"))
         sample, *position = np.unravel_index(ends[number] - 1 - flat, counts[number])
@@ -45,7 +45,7 @@ def raw_sampler(raws: Sequence[Image], settings: Settings, watcher: Watcher) -> 
         usable = np.argwhere(codes[..., ::SPOT, ::SPOT] >= 0) * spot + box.start
         if len(usable) and np.ptp(raw[:, codes >= 0], axis=1).any():
             rows += [(number, sample, *corner) for corner in rng.permutation(usable)[:_SPOTS_PER_BLOCK]]
-        watcher.progress("Reading images", done, len(chosen))
+        monitor.progress("Reading images", done, len(chosen))
         if (room := room - 2 * raw.nbytes) < 0 and rows:
             break
     if not rows:
@@ -82,7 +82,7 @@ class PretrainingRun(Run):
 
 def _unlabelled(raw: Image) -> Pair:
     """To the cache and the sampler, an image without labels is one that is all background."""
-    return Pair(raw, Labels(stored_like(np.broadcast_to(np.uint8(0), standard_shape(raw)), raw, raw.name), Source()))
+    return Pair(raw, Labels(stored_like(np.broadcast_to(np.uint8(0), standard_shape(raw)), raw, raw.name), ImageSpec()))
 
 
 def _outputs(model: Model, raw: Tensor) -> dict[str, Tensor]:

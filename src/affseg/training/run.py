@@ -12,11 +12,11 @@ from affseg.annotation.survey import BlockKey
 from affseg.errors import InputError, TrainingError, is_out_of_memory
 from affseg.network.devices import release_freed_memory, release_gpu_memory
 from affseg.network.model import Model
-from affseg.progress import Watcher
+from affseg.progress import Monitor
 from affseg.store.curves import CurvePoint
 from affseg.store.project import Project
 from affseg.store.snapshots import Snapshot, write_snapshot
-from affseg.training.checkpoints import Checkpoint, Standing, write_checkpoint
+from affseg.training.checkpoints import Checkpoint, EarlyStopping, write_checkpoint
 from affseg.training.events import Budget, SnapshotTaken, Stepped
 from affseg.training.recorder import Recorder
 from affseg.training.trainer import Trainer
@@ -50,11 +50,11 @@ class Run(ABC):
     """Call `advance` until `end_reason` gives one, then `finish`. One thread makes all the calls."""
 
     def __init__(
-        self, project: Project, trainer: Trainer, checkpoint: Checkpoint | None, budget: Budget, watcher: Watcher
+        self, project: Project, trainer: Trainer, checkpoint: Checkpoint | None, budget: Budget, monitor: Monitor
     ) -> None:
         """The `trainer` has been restored from the `checkpoint`, if there is one."""
-        self.project, self.trainer, self._budget, self._watcher = project, trainer, budget, watcher
-        self._standing = Standing()
+        self.project, self.trainer, self._budget, self._monitor = project, trainer, budget, monitor
+        self._early_stopping = EarlyStopping()
         self._first_step = self._saved_step = self._judged_step = trainer.steps
         self._earlier_seconds = checkpoint.seconds if checkpoint else 0.0
         self._clock = _Stopwatch()
@@ -98,7 +98,9 @@ class Run(ABC):
     def end_reason(self) -> str | None:
         if self._budget_used is not None:
             return "Trained for as long as asked." if self._budget_used >= 1 else None
-        has_levelled_off = self._standing.stale >= self.trainer.settings.validation.patience and not self.is_annotating
+        has_levelled_off = (
+            self._early_stopping.stale >= self.trainer.settings.validation.patience and not self.is_annotating
+        )
         return "Stopped by itself: it was no longer improving." if has_levelled_off else None
 
     def snapshot(self) -> None:
@@ -107,7 +109,7 @@ class Run(ABC):
         frame = self.trainer.sampler.cache.pairs[snapshot.pair].raw.frame
         path = write_snapshot(self.project.snapshots, snapshot, frame, options.keep)
         self._snapshot_due = self._clock.seconds + options.interval
-        self._watcher.report(SnapshotTaken(path, snapshot))
+        self._monitor.report(SnapshotTaken(path, snapshot))
 
     def save(self) -> None:
         """Write a checkpoint; and the model too, unless an earlier one is known to be better."""
@@ -176,7 +178,7 @@ class Run(ABC):
         return f"The checkpoint of step {self._saved_step} is kept." if self._saved_step else "Nothing was saved."
 
     def _checkpoint(self, model: Model) -> Checkpoint:
-        return Checkpoint(model.info, self._total_seconds, self._standing, self.trainer.state())
+        return Checkpoint(model.info, self._total_seconds, self._early_stopping, self.trainer.state())
 
     def _quality_of_loss(self) -> float:
         """Since the weights were last judged. Higher is better."""
@@ -185,7 +187,7 @@ class Run(ABC):
 
     def _note_quality(self, quality: float) -> None:
         if self._recent_steps:
-            self._standing = self._standing.after(quality, self.trainer.settings.validation.min_change)
+            self._early_stopping = self._early_stopping.after(quality, self.trainer.settings.validation.min_change)
         self._recent_loss, self._recent_steps, self._judged_step = 0.0, 0, self.trainer.steps
 
     def _report(self) -> None:
@@ -207,4 +209,4 @@ class Run(ABC):
         self._recent_steps += steps
         self._recorder.add(point)
         seconds_left = self._clock.seconds * max(1 / used - 1, 0) if used else None
-        self._watcher.report(Stepped(point, rate, used, seconds_left, self.trainer.profile.milliseconds()))
+        self._monitor.report(Stepped(point, rate, used, seconds_left, self.trainer.profile.milliseconds()))

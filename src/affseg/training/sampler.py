@@ -20,7 +20,7 @@ _ROAMING_SHARE, _ROAMING_REACH = 0.25, 160
 #: The share of patches that are drawn where the user has just painted.
 _FRESH_SHARE = 0.35
 #: A patch of which less than this share is known is mostly drawn again.
-_LEAST_KNOWN = 0.05
+_MIN_KNOWN = 0.05
 _TRIES = 8
 
 
@@ -69,7 +69,7 @@ def find_spots(survey: Survey, held_back: HeldBackRecord, *, roams: bool = False
 class Sampler:
     """Chooses where the crops are read from its `cache`."""
 
-    def __init__(self, cache: BlockCache, spots: Spots, least_known: float = _LEAST_KNOWN) -> None:
+    def __init__(self, cache: BlockCache, spots: Spots, least_known: float = _MIN_KNOWN) -> None:
         self.cache, self.spots, self._least_known = cache, spots, least_known
         self._fresh: Spots | None = None
         self._changes = 0

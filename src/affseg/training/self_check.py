@@ -13,7 +13,7 @@ from affseg.ops.certainty import least_certainty
 from affseg.ops.codes import UNFINISHED, UNPAINTED
 from affseg.ops.fragments import insideness, renumber
 from affseg.ops.graph import peaks_of
-from affseg.progress import Watcher
+from affseg.progress import Monitor
 from affseg.settings.defaults import DataFacts
 from affseg.settings.schema import Settings
 from affseg.training.sampler import Sampler
@@ -36,11 +36,11 @@ class _Probe:
 class SelfCheck:
     """A model's prediction in a few boxes around labelled objects, which are the same while the labels are."""
 
-    def __init__(self, model: Model, sampler: Sampler, facts: DataFacts, watcher: Watcher) -> None:
+    def __init__(self, model: Model, sampler: Sampler, facts: DataFacts, monitor: Monitor) -> None:
         self._probes, self._predictions = _choose_probes(sampler, facts), []
         for probe in self._probes:
             number, sample, box = probe.place
-            prediction = Predictor(model, sampler.cache.raws[number], watcher.quiet()).predict(box, sample)
+            prediction = Predictor(model, sampler.cache.raws[number], monitor.quiet()).predict(box, sample)
             self._predictions.append(lifted(prediction, model.settings))
 
     def least_certainty(self) -> float | None:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from affseg.store.curves import CurvePoint
 
 #: Points lie apart by at least this share of their step, so that ten times the steps add 460 of each kind.
-_LEAST_GAP = 1 / 200
+_MIN_GAP = 1 / 200
 
 
 def is_scored(point: CurvePoint) -> bool:
@@ -16,7 +16,7 @@ def is_scored(point: CurvePoint) -> bool:
 
 def adds_detail(point: CurvePoint, before: CurvePoint | None) -> bool:
     """Whether it is far enough from the point of its kind that was kept `before` it."""
-    return before is None or point.step - before.step >= _LEAST_GAP * point.step
+    return before is None or point.step - before.step >= _MIN_GAP * point.step
 
 
 def thinned(points: Sequence[CurvePoint]) -> list[CurvePoint]:

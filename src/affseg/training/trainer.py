@@ -15,18 +15,18 @@ from affseg.network.device_lock import exclusive
 from affseg.network.devices import fast_dtype, on_device
 from affseg.network.model import Model, ModelInfo
 from affseg.network.transfer import Start, transfer
-from affseg.progress import Watcher
+from affseg.progress import Monitor
 from affseg.settings import layout
 from affseg.settings.choices import Choices, apply
-from affseg.settings.schema import MOST_BATCHES, Settings
+from affseg.settings.schema import MAX_BATCHES, Settings
 from affseg.training.checkpoints import join_parts, part_of
-from affseg.training.class_material import ClassMaterial
+from affseg.training.class_training_set import ClassTrainingSet
+from affseg.training.distributed import SINGLE_PROCESS, ProcessGroup
 from affseg.training.objectives import Affinities, Classes, Objective, SummedLoss
 from affseg.training.optimisers import learning_rate, make_optimiser, moments_of, restore_moments
-from affseg.training.pretexts import PRETEXTS
+from affseg.training.pretext_tasks import PRETEXTS
 from affseg.training.profile import Profile
 from affseg.training.sampler import Sampler
-from affseg.training.team import ALONE, Team
 
 #: The model is an average of the weights over about this last share of the steps.
 _AVERAGED_SHARE = 0.1
@@ -40,9 +40,20 @@ class Trainer:
     """A network that learns, and the average of its recent weights, which is the model."""
 
     def __init__(
-        self, info: ModelInfo, sampler: Sampler, device: torch.device, watcher: Watcher, team: Team = ALONE
+        self,
+        info: ModelInfo,
+        sampler: Sampler,
+        device: torch.device,
+        monitor: Monitor,
+        process_group: ProcessGroup = SINGLE_PROCESS,
     ) -> None:
-        self.info, self.device, self.sampler, self._watcher, self._team = info, device, sampler, watcher, team
+        self.info, self.device, self.sampler, self._monitor, self._process_group = (
+            info,
+            device,
+            sampler,
+            monitor,
+            process_group,
+        )
         self.steps = self._averaged_from = 0
         self.learning_rate = 0.0
         self._averaging = threading.Lock()
@@ -50,7 +61,7 @@ class Trainer:
         self._dtype = fast_dtype(device) if info.settings.training.mixed_precision else None
         self._scaler = torch.amp.GradScaler(device.type, enabled=self._dtype == torch.float16)
         self.profile = Profile(device)
-        self._classes: ClassMaterial | None = None
+        self._classes: ClassTrainingSet | None = None
         #: What each step learns from.
         self.objectives: list[Objective] = []
         self._renew_objectives()
@@ -62,27 +73,27 @@ class Trainer:
     def step(self, budget_used: float | None = None, *, is_timed: bool = False) -> Tensor:
         """Update the weights once. The loss stays on the device."""
         rate = learning_rate(self.settings.training, self.steps, budget_used, is_timed=is_timed)
-        self._team.next_rate(rate)
+        self._process_group.next_rate(rate)
         return self._update(rate)
 
     def follow(self) -> None:
         """Take every step that the writer of the team takes, until it has finished."""
-        while (rate := self._team.next_rate()) is not None:
+        while (rate := self._process_group.next_rate()) is not None:
             self._update(rate)
 
     def start_from(self, weights: Mapping[str, Tensor]) -> None:
-        for network in (self.network, self._averaged):
+        for network in (self.network, self._ema):
             network.load_state_dict(weights)
 
-    def teach_classes(self, classes: ClassMaterial | None) -> None:
+    def teach_classes(self, classes: ClassTrainingSet | None) -> None:
         """Learn these too, as they are now. A class that the network knows by name keeps its weights."""
         self._classes, names = classes, tuple(classes.taught.values()) if classes else ()
         if names != self.info.classes:
             with self._averaging:
-                before = [Start("", network.state_dict(), self.info) for network in (self.network, self._averaged)]
+                before = [Start("", network.state_dict(), self.info) for network in (self.network, self._ema)]
                 self.info = self.info.model_copy(update={"classes": names})
                 self._build_network()
-                for network, start in zip((self.network, self._averaged), before, strict=True):
+                for network, start in zip((self.network, self._ema), before, strict=True):
                     # Whatever is not in use yet, such as the descriptors' head, also stays as it was.
                     body = {name: t for name, t in start.weights.items() if not name.startswith("side_heads.")}
                     network.load_state_dict(transfer(start, self.info).weights | body)
@@ -91,7 +102,7 @@ class Trainer:
     def freeze(self) -> Model:
         """A copy of the averaged weights. Any thread may ask for one."""
         with exclusive(self.device), self._averaging:
-            weights = {name: tensor.clone() for name, tensor in self._averaged.state_dict().items()}
+            weights = {name: tensor.clone() for name, tensor in self._ema.state_dict().items()}
             info = self.info.model_copy(update={"step": self.steps})
         return Model(info, weights, self.device)
 
@@ -102,7 +113,7 @@ class Trainer:
         if not all(key.startswith("segment.") for key in choices):
             self._renew_objectives()
 
-    def shorten_memory(self) -> None:
+    def reset_ema_window(self) -> None:
         """Average as if training had only just begun, so that the model soon shows what new labels teach."""
         self._averaged_from = max(self.steps - _STEPS_KEPT_AFTER_EDIT, 0)
 
@@ -115,7 +126,7 @@ class Trainer:
         return join_parts(
             {
                 "network": self.network.state_dict(),
-                "averaged": self._averaged.state_dict(),
+                "averaged": self._ema.state_dict(),
                 self.settings.training.optimiser: moments_of(self._optimiser),
             }
         )
@@ -124,7 +135,7 @@ class Trainer:
         """Go on from a `state`. If another kind of optimiser made it, this one starts afresh."""
         try:
             self.network.load_state_dict(part_of(tensors, "network"))
-            self._averaged.load_state_dict(part_of(tensors, "averaged"))
+            self._ema.load_state_dict(part_of(tensors, "averaged"))
             restore_moments(self._optimiser, part_of(tensors, self.settings.training.optimiser))
         except (RuntimeError, ValueError, LookupError) as error:
             if is_out_of_memory(error):
@@ -145,15 +156,15 @@ class Trainer:
         self.network = on_device(unet.initialised(settings, info.channels, info.side_heads), self.device, settings.ndim)
         if settings.training.freeze_encoder:
             self.network.freeze_encoder()
-        self._averaged = copy.deepcopy(self.network).requires_grad_(False)
-        self._live, self._mean = (list(network.state_dict().values()) for network in (self.network, self._averaged))
+        self._ema = copy.deepcopy(self.network).requires_grad_(False)
+        self._live, self._mean = (list(network.state_dict().values()) for network in (self.network, self._ema))
         self._optimiser = make_optimiser(self.network, settings.training, self.device)
         # Made at the first step, which all processes of a team reach together.
         self._loss: nn.Module | None = None
 
     def _renew_objectives(self) -> None:
         self.close()
-        settings = apply(self.settings, {"training.seed": self._team.own_seed(self.settings.training.seed)})
+        settings = apply(self.settings, {"training.seed": self._process_group.own_seed(self.settings.training.seed)})
         kind = PRETEXTS[self.info.pretraining] if self.info.pretraining else Affinities
         self.objectives = [kind(self.sampler, settings, self.device, self.profile)]
         if (classes := self._classes) and classes.taught:
@@ -191,7 +202,7 @@ class Trainer:
         # Otherwise precision was not the cause, and the run will stop with the real one.
         if self._are_gradients_finite():
             self.change({"training.mixed_precision": False})
-            self._watcher.notice(
+            self._monitor.notice(
                 "16-bit numbers gave NaN on this device, so training goes on in float32 "
                 "(training.mixed_precision is now off)."
             )
@@ -221,9 +232,11 @@ class Trainer:
         """Add the gradients of a batch, one of the `count` that make a step."""
         if self._loss is None:
             is_head_idle = not self.settings.targets.descriptor_weight
-            self._loss = self._team.averaging_gradients(SummedLoss(self.network), has_idle_weights=is_head_idle)
+            self._loss = self._process_group.averaging_gradients(
+                SummedLoss(self.network), has_idle_weights=is_head_idle
+            )
         batches = [(objective, *objective.get(number)) for objective in self.objectives]
-        with self._team.exchanging(self._loss, now=(number + 1) % count == 0):
+        with self._process_group.exchanging(self._loss, now=(number + 1) % count == 0):
             precision = torch.autocast(self.device.type, self._dtype) if self._dtype else contextlib.nullcontext()
             with self.profile.part("forward"), precision:
                 loss = self._loss(batches) / count
@@ -232,19 +245,19 @@ class Trainer:
         return loss.detach()
 
     def _shrink(self) -> None:
-        if self._team.size > 1:
+        if self._process_group.size > 1:
             # The others are waiting for this step's gradients, and cannot be told to begin it again.
             raise TrainingError("The device ran out of memory. Lower training.batch or training.patch, and go on.")
         choices, what = _needing_less_memory(self.settings)
         self.change(choices)
-        self._watcher.notice(f"The device ran out of memory, so training goes on with {what}.")
+        self._monitor.notice(f"The device ran out of memory, so training goes on with {what}.")
 
 
 def _needing_less_memory(settings: Settings) -> tuple[Choices, str]:
     """Half the batch, twice as often; or at last a smaller patch. With the words for it."""
     options = settings.training
     if batch := options.batch // 2:
-        accumulate = min(2 * options.accumulate, MOST_BATCHES)
+        accumulate = min(2 * options.accumulate, MAX_BATCHES)
         return {"training.batch": batch, "training.accumulate": accumulate}, f"batches of {batch}"
     limits = zip(options.patch, layout.stride(settings.network), layout.smallest_patch(settings), strict=True)
     patch = tuple(max(round_up(size / 2, multiple), least) for size, multiple, least in limits)

@@ -2,7 +2,7 @@
 
 from affseg.annotation.diameter import DiameterGauge
 from affseg.annotation.survey import Survey
-from affseg.inference.likeness import measure_pictures
+from affseg.inference.domain_shift import measure_pictures
 from affseg.network.model import ModelInfo
 
 

@@ -21,14 +21,14 @@ from affseg.ops.certainty import shifted_certainty
 from affseg.ops.codes import HIDDEN, UNFINISHED, UNPAINTED
 from affseg.ops.graph import FragmentGraph
 from affseg.ops.metrics import Overlaps, Scores, score
-from affseg.progress import Watcher
+from affseg.progress import Monitor
 from affseg.settings.choices import Choices, apply, value_of
 from affseg.settings.defaults import DataFacts, untuned_min_size, untuned_threshold
 from affseg.settings.schema import Settings
-from affseg.training.verdict import FEWEST_TO_COMPARE
+from affseg.training.verdict import MIN_TO_COMPARE
 
 #: Of more validation data than this many voxels, a fixed random part is used, so that scoring stays quick.
-MOST_VOXELS = 2_500_000
+MAX_VOXELS = 2_500_000
 _PIECE = {2: (512, 512), 3: (32, 256, 256)}
 _THRESHOLDS = (0.25, 0.35, 0.45, 0.55, 0.65, 0.75, 0.85, 0.95)
 _FOREGROUNDS = (0.35, 0.65)
@@ -81,9 +81,9 @@ def held_back_pieces(
 
 
 class Validator:
-    def __init__(self, pieces: Sequence[Piece], facts: DataFacts, chosen: Collection[str], watcher: Watcher) -> None:
+    def __init__(self, pieces: Sequence[Piece], facts: DataFacts, chosen: Collection[str], monitor: Monitor) -> None:
         """`chosen` holds the keys of the settings that the user chose, which are not tuned."""
-        self.pieces, self._facts, self._chosen, self._watcher = pieces, facts, chosen, watcher
+        self.pieces, self._facts, self._chosen, self._monitor = pieces, facts, chosen, monitor
         self.objects = sum(len(np.unique(piece.truth[piece.truth > 0])) for piece in pieces)
         self.voxels = sum(piece.box.size for piece in pieces)
         unpainted = sum(np.count_nonzero(piece.truth == UNPAINTED) for piece in pieces)
@@ -98,7 +98,7 @@ class Validator:
 
     def validate(self, model: Model, *, thorough: bool = False) -> Outcome:
         """Score `model` with the best table that its fragments allow. If `thorough`, try other fragments too."""
-        quiet = self._watcher.quiet()
+        quiet = self._monitor.quiet()
         settings = model.settings
         predictions = [lifted(Predictor(model, p.raw, quiet).predict(p.box, p.sample), settings) for p in self.pieces]
         best = self._tune_table(predictions, settings)
@@ -109,13 +109,13 @@ class Validator:
         return best
 
     def _options(self, key: str, values: Iterable[float], settings: Settings) -> list[float]:
-        may_tune = key not in self._chosen and self.objects >= FEWEST_TO_COMPARE
+        may_tune = key not in self._chosen and self.objects >= MIN_TO_COMPARE
         return [value for value in values if may_tune and value != value_of(settings, key)]
 
     def _tune_table(self, predictions: Sequence[Prediction], settings: Settings) -> Outcome:
         tables: list[tuple[FragmentGraph, Overlaps]] = []
         for piece, prediction in zip(self.pieces, predictions, strict=True):
-            self._watcher.check()
+            self._monitor.check()
             fragments = fragments_of(prediction, settings)
             tables.append((graph_of(fragments, prediction), Overlaps.count(piece.truth, fragments)))
 
@@ -162,7 +162,7 @@ def _cut(
 ) -> list[Piece]:
     pieces: list[Piece] = []
     for number, sample, cell in keys:
-        if sum(piece.box.size for piece in pieces) + cell.size / 2 > MOST_VOXELS and pieces:
+        if sum(piece.box.size for piece in pieces) + cell.size / 2 > MAX_VOXELS and pieces:
             break
         pair = pairs[number]
         box = cell.grow(margin) & pair.raw.box

@@ -7,8 +7,8 @@ from enum import Enum, auto
 from affseg.ops.metrics import Scores
 
 #: Fewer objects than this tell a better model or setting from a worse one only by chance.
-FEWEST_TO_COMPARE = 12
-_FEWEST_TO_JUDGE = 5
+MIN_TO_COMPARE = 12
+_MIN_TO_JUDGE = 5
 _LEVEL_AFTER = 3
 #: Before this step a network may well find nothing, or nonsense.
 _SETTLED_STEP = 200
@@ -52,12 +52,12 @@ def trend_of(qualities: Sequence[float], noise: float, stale: int) -> Trend:
 
 def advice(scores: Scores, trend: Trend, step: int, *, is_complete: bool, on_planes: bool) -> str:
     """`is_complete` tells whether the scored labels show extra objects, and `on_planes` whether they are sections."""
-    if scores.objects < _FEWEST_TO_JUDGE:
+    if scores.objects < _MIN_TO_JUDGE:
         return "Too few labels to tell how good it is. Paint more objects, in new places."
     if not scores.found and step > _SETTLED_STEP:
         return f"It finds nothing. {_likely_reason(scores)}"
     sentences = []
-    if scores.objects < FEWEST_TO_COMPARE:
+    if scores.objects < MIN_TO_COMPARE:
         sentences.append("That is only a rough idea.")
     elif trend is Trend.RISING:
         sentences.append("Still improving.")
@@ -77,7 +77,7 @@ def advice(scores: Scores, trend: Trend, step: int, *, is_complete: bool, on_pla
 def warning(likeness: Likeness, step: int) -> str:
     """A sentence if the found objects are unlike the labelled ones in number or size, and otherwise empty."""
     labelled, found, ratio = likeness.labelled, likeness.found_on_labels, likeness.size_ratio
-    if step <= _SETTLED_STEP or labelled < _FEWEST_TO_JUDGE:
+    if step <= _SETTLED_STEP or labelled < _MIN_TO_JUDGE:
         return ""
     if not labelled / _MAX_COUNT_FACTOR <= found <= labelled * _MAX_COUNT_FACTOR:
         return f"Do not trust the count: where you labelled {labelled} objects, it finds {found}."

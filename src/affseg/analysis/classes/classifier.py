@@ -10,17 +10,17 @@ from typing import TYPE_CHECKING
 import numpy as np
 import torch
 
+from affseg.analysis.classes.examples import SUGGESTED_NETWORKS, ClassExamples, ClassFiles, Click
 from affseg.analysis.classes.extractors import EncoderMeans, PictureEmbeddings
 from affseg.analysis.classes.features import Extractor, ObjectFeatures, describe_objects
 from affseg.analysis.classes.last_layer import Fit, LastLayer, Population, fit_last_layer
-from affseg.analysis.classes.lessons import SUGGESTED_NETWORKS, ClassFiles, Click, Lessons
 from affseg.errors import InputError
 from affseg.geometry import Frame
+from affseg.network.backbones import PretrainedNetwork
 from affseg.network.devices import CPU
 from affseg.network.model import load_any_model
-from affseg.network.pretrained import PretrainedNetwork
 from affseg.network.tensor_files import read_tensors, write_tensors
-from affseg.progress import Watcher
+from affseg.progress import Monitor
 from affseg.store.image import Image, Labels
 from affseg.store.project import Project, is_project
 from affseg.store.records import Record, damaged, parse_record
@@ -78,7 +78,7 @@ class Classifier:
 
 
 def teach(
-    lessons: Lessons, examples: Mapping[Click, np.ndarray], others: Population, fingerprint: str, frame: Frame
+    lessons: ClassExamples, examples: Mapping[Click, np.ndarray], others: Population, fingerprint: str, frame: Frame
 ) -> tuple[Classifier, Fit] | None:
     """Learn from the clicks whose features are in `examples`; None until two classes have one."""
     clicks = tuple(click for click in lessons.clicks if click in examples)
@@ -107,7 +107,7 @@ def open_extractor(files: ClassFiles, network: str | None, device: torch.device)
     return EncoderMeans(load_any_model(files.encoder, device))
 
 
-def class_columns(project: Path) -> Callable[[Labels, Image | None, pd.DataFrame, Watcher], dict[str, np.ndarray]]:
+def class_columns(project: Path) -> Callable[[Labels, Image | None, pd.DataFrame, Monitor], dict[str, np.ndarray]]:
     """A function that gives `class` and `class_confidence` for a table of measurements, by a project's classifier."""
     if not is_project(project) or not (files := ClassFiles(Project(project))).classifier.exists():
         raise InputError(
@@ -122,11 +122,11 @@ def class_columns(project: Path) -> Callable[[Labels, Image | None, pd.DataFrame
             "Open Review > Classes in the window once, which teaches them again from the same clicks."
         )
 
-    def columns(labels: Labels, raw: Image | None, table: pd.DataFrame, watcher: Watcher) -> dict[str, np.ndarray]:
+    def columns(labels: Labels, raw: Image | None, table: pd.DataFrame, monitor: Monitor) -> dict[str, np.ndarray]:
         if raw is None:
             raise InputError("Classes are told apart by how the objects look, so give the raw image too (--raw).")
-        _warn_of_other_scale(classifier.info, raw, watcher)
-        features = describe_objects(extractor, extractor.prepare(raw), labels, watcher)
+        _warn_of_other_scale(classifier.info, raw, monitor)
+        features = describe_objects(extractor, extractor.prepare(raw), labels, monitor)
         numbers, confidence = classifier.classify(features)
         row_of = {
             key: row for row, key in enumerate(zip(features.samples.tolist(), features.ids.tolist(), strict=True))
@@ -139,12 +139,12 @@ def class_columns(project: Path) -> Callable[[Labels, Image | None, pd.DataFrame
     return columns
 
 
-def _warn_of_other_scale(info: ClassifierInfo, raw: Image, watcher: Watcher) -> None:
+def _warn_of_other_scale(info: ClassifierInfo, raw: Image, monitor: Monitor) -> None:
     if info.unit and raw.unit:
         taught = Frame(info.voxel_size, (0.0,) * len(info.voxel_size), info.unit).in_unit(raw.unit)
         ratio = raw.voxel_size[-1] / taught.voxel_size[-1]
         if not 1 / _TOLERATED <= ratio <= _TOLERATED:
-            watcher.notice(
+            monitor.notice(
                 f"The pixels of {raw.name} are {ratio:.2g} times the size of those that the classes were taught on, "
                 "so its classes may be wrong. Click a few examples in an image like it."
             )

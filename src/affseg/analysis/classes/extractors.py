@@ -12,9 +12,9 @@ from affseg.geometry import Box
 from affseg.inference.models import normalised_for
 from affseg.inference.normalise import NormalisedImage
 from affseg.inference.predict import Predictor
+from affseg.network.backbones import SIDE, PretrainedNetwork
 from affseg.network.device_lock import exclusive
 from affseg.network.model import Model
-from affseg.network.pretrained import SIDE, PretrainedNetwork
 from affseg.network.transfer import Start
 from affseg.settings import layout
 from affseg.settings.schema import DataSettings

@@ -16,14 +16,14 @@ from affseg.annotation.placement import Placed
 from affseg.annotation.survey import block_grid
 from affseg.geometry import Box
 from affseg.inference.normalise import NormalisedImage
-from affseg.progress import Watcher
+from affseg.progress import Monitor
 from affseg.store.image import Image, Labels
 
 #: The outer pixels of an object are dimmed by blur, and hardly count for its brightness and contrast.
 _RIM, _WEIGHT_OF_RIM = 2, 0.02
 #: All of a network's maps together, against all the plain features.
 _WEIGHT_OF_MAPS = 0.6
-_MOST_IN_POPULATION = 600
+_MAX_IN_POPULATION = 600
 
 
 @dataclass(frozen=True)
@@ -79,7 +79,7 @@ class ObjectFeatures:
 
     def population(self, channels: int) -> Population:
         """A sample of the objects, which lie on an image that was read with so many `channels`."""
-        values, plain = self.values[:: -(-len(self.values) // _MOST_IN_POPULATION)], 2 + 2 * channels
+        values, plain = self.values[:: -(-len(self.values) // _MAX_IN_POPULATION)], 2 + 2 * channels
         spread = values.std(0, dtype=float)
         # A map that hardly ever responds would otherwise be blown up to noise.
         spread[plain:] += 0.1 * spread[plain:].mean()
@@ -93,7 +93,7 @@ def describe_objects(
     extractor: Extractor,
     raw: NormalisedImage,
     labels: Labels,
-    watcher: Watcher,
+    monitor: Monitor,
     only: Collection[tuple[int, int, Box]] | None = None,
 ) -> ObjectFeatures:
     """Of all objects on `raw`; or `only` of some, given as the id, sample and box in `raw` of each of their parts.
@@ -104,29 +104,29 @@ def describe_objects(
     samples = range(raw.image.samples) if only is None else sorted({sample for _, sample, _ in only})
     for done, sample in enumerate(samples):
         wanted = [(label, box) for label, where, box in only or () if where == sample]
-        moments, powers = _sums(placed, raw, sample, wanted, watcher)
+        moments, powers = _sums(placed, raw, sample, wanted, monitor)
         if not len(moments.ids):
             continue
         boxes = list(map(Box, map(tuple, moments.start.T.tolist()), map(tuple, moments.stop.T.tolist())))
-        found, watching = Found(placed, sample, moments.ids, boxes), partial(_tell, watcher, done, len(samples))
+        found, watching = Found(placed, sample, moments.ids, boxes), partial(_tell, monitor, done, len(samples))
         columns = [_shapes(moments, raw.image), _intensities(powers), extractor.extract(raw, found, watching)]
         parts.append(ObjectFeatures(np.full(len(boxes), sample), moments.ids, np.hstack(columns, dtype=np.float32)))
     return ObjectFeatures.join(parts)
 
 
-def _tell(watcher: Watcher, done: int, total: int, share: float) -> None:
-    watcher.progress("Looking at the objects", round(100 * (done + share)), 100 * total)
+def _tell(monitor: Monitor, done: int, total: int, share: float) -> None:
+    monitor.progress("Looking at the objects", round(100 * (done + share)), 100 * total)
 
 
 def _sums(
-    labels: Placed, raw: NormalisedImage, sample: int, wanted: list[tuple[int, Box]], watcher: Watcher
+    labels: Placed, raw: NormalisedImage, sample: int, wanted: list[tuple[int, Box]], monitor: Monitor
 ) -> tuple[Moments, Intensities]:
     """Of the `wanted` objects, or of all. The intensities are the weighted powers 0, 1 and 2 of each channel."""
     region, ndim = labels.box & raw.image.box, len(raw.image.shape)
     names, boxes = zip(*wanted or [(0, region)], strict=True)
     rim, moments, powers = (0, _RIM, _RIM)[-ndim:], [], []
     for cell in sorted({cell for box in boxes for cell in (box & region).cells(block_grid(ndim))}):
-        watcher.check()
+        monitor.check()
         block, context = cell & region, cell.grow(rim) & region
         ids, window = labels.read(context, sample), [2 * reach + 1 for reach in rim]
         # scipy filters in floats, which cannot tell large ids apart.

@@ -17,8 +17,8 @@ from scipy import special
 
 #: Each of this many shares of the examples is held back in turn. A class with a single example is never held back.
 _SHARES = 5
-_MOST_ROUNDS = 8
-_MOST_COMPONENTS = 40
+_MAX_ROUNDS = 8
+_MAX_COMPONENTS = 40
 #: All the objects that were not clicked weigh as much as this many examples at most, so further clicks keep telling.
 _WEIGHT_OF_OTHERS = 100
 #: Added to the spread within classes along each component, as a share of its total: at first, and in later rounds.
@@ -48,7 +48,7 @@ class Population:
     def of(cls, features: np.ndarray, scale: np.ndarray) -> Population:
         """From (objects, features), in which a difference of `scale` counts alike for each feature."""
         centre = features.mean(0, dtype=float)
-        axes = np.linalg.svd((features - centre) / scale, full_matrices=False)[2][:_MOST_COMPONENTS].T / scale[:, None]
+        axes = np.linalg.svd((features - centre) / scale, full_matrices=False)[2][:_MAX_COMPONENTS].T / scale[:, None]
         return cls(centre, axes, (features - centre) @ axes)
 
 
@@ -67,7 +67,7 @@ def fit_last_layer(features: np.ndarray, classes: np.ndarray, others: Population
     inputs, targets = (features - others.centre) @ others.axes, np.eye(classes.max() + 1)[classes]
     is_held = targets @ targets.sum(0) > 1
     share = np.where(is_held, np.argsort(np.argsort(classes, kind="stable")) % _SHARES, -1)
-    logits = np.zeros((_MOST_ROUNDS + 1, *targets.shape))
+    logits = np.zeros((_MAX_ROUNDS + 1, *targets.shape))
     for held in (share == number for number in np.unique(share[is_held])):
         for scores, (weights, bias) in zip(logits, _rounds(inputs[~held], targets[~held], others), strict=False):
             scores[held] = inputs[held] @ weights + bias

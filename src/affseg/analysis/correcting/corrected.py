@@ -13,8 +13,8 @@ from affseg.analysis.correcting.journal import Edit, Filters, Verdict
 from affseg.analysis.correcting.patches import Patched
 from affseg.errors import InputError
 from affseg.geometry import Box
-from affseg.inference.numbering import looked_up
-from affseg.store.image import Labels, Source
+from affseg.inference.lazy_ids import looked_up
+from affseg.store.image import ImageSpec, Labels
 
 if TYPE_CHECKING:
     from affseg.inference.result import Segmentation
@@ -79,11 +79,11 @@ class Corrected:
             return Patched(level, self.patches, bounds, self.first_patch, tuple(step.tolist()))
 
         levels = [patched(level) for level in stored.coarser_levels]
-        return Labels(replace(stored, array=patched(stored.array), coarser_levels=levels), Source())
+        return Labels(replace(stored, array=patched(stored.array), coarser_levels=levels), ImageSpec())
 
     @cached_property
     def objects(self) -> Labels:
-        return Labels(looked_up(self.fragments.stored, self.table), Source())
+        return Labels(looked_up(self.fragments.stored, self.table), ImageSpec())
 
     @cached_property
     def places(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:

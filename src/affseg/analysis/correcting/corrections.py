@@ -10,12 +10,12 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from affseg.analysis.correcting.carrying import carry_over
 from affseg.analysis.correcting.corrected import Corrected
 from affseg.analysis.correcting.journal import REMEDY, Edit, Filters, Header, Journal
+from affseg.analysis.correcting.transfer_edits import carry_over
 from affseg.errors import InputError
 from affseg.geometry import Box
-from affseg.progress import UNWATCHED, Watcher
+from affseg.progress import NO_MONITOR, Monitor
 
 if TYPE_CHECKING:
     from affseg.inference.result import Segmentation
@@ -56,10 +56,10 @@ class Corrections:
             self._make_room(())
         self._replay()
 
-    def take_over(self, old: Corrected, watcher: Watcher = UNWATCHED) -> None:
+    def take_over(self, old: Corrected, monitor: Monitor = NO_MONITOR) -> None:
         """Go on from the corrections of another segmentation of the same image, in the place of any that are here."""
         self._make_room(old.verdicts)
-        edit = carry_over(old, Corrected(self._segmentation, self._unedited(), ()), watcher)
+        edit = carry_over(old, Corrected(self._segmentation, self._unedited(), ()), monitor)
         if self._done or edit.verdicts or old.filters != Filters():
             self.apply(edit)
 

@@ -10,14 +10,14 @@ from affseg.analysis.correcting.edits import Draft
 from affseg.analysis.correcting.journal import Edit, Verdict
 from affseg.errors import InputError
 from affseg.geometry import Box
-from affseg.progress import UNWATCHED, Watcher
+from affseg.progress import NO_MONITOR, Monitor
 
 _BLOCK = {2: (2048, 2048), 3: (64, 256, 256)}
 #: A hole that reaches further than this beyond the block in which it starts is left as it is.
 _MARGIN = {2: (256, 256), 3: (16, 48, 48)}
 
 
-def fill_holes(now: Corrected, name: int | None = None, watcher: Watcher = UNWATCHED) -> Edit:
+def fill_holes(now: Corrected, name: int | None = None, monitor: Monitor = NO_MONITOR) -> Edit:
     """Give the background that one object encloses to that object: for the object `name`, or for all.
 
     Where planes are segmented one by one, a hole need be enclosed only within its plane.
@@ -31,7 +31,7 @@ def fill_holes(now: Corrected, name: int | None = None, watcher: Watcher = UNWAT
     blocks = now.tiles_of(now.members(name) if name else np.flatnonzero(now.table), _BLOCK[ndim])
     is_any = False
     for done, (sample, block) in enumerate(blocks):
-        watcher.progress("Filling holes", done, len(blocks))
+        monitor.progress("Filling holes", done, len(blocks))
         context = block.grow(margin) & now.box
         fragments = np.array(now.fragments.read(context, sample))
         for owner, mask, part in _holes(now.table[fragments], structure):

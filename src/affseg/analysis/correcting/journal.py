@@ -14,7 +14,7 @@ from pydantic import Field
 from affseg.analysis.correcting.patches import Extent, Patch
 from affseg.errors import InputError
 from affseg.store.atomic import remove, replace_file, replacing, write_bytes
-from affseg.store.limits import MOST_METADATA_BYTES
+from affseg.store.limits import MAX_METADATA_BYTES
 from affseg.store.project import unused_path
 from affseg.store.records import Record, read_record
 
@@ -128,7 +128,7 @@ class Journal:
     def write(self, number: int, edit: Edit, header: Header) -> None:
         """Store `edit` as the one that follows `number` others."""
         path, content = self._path(number), edit.model_dump_json(exclude_defaults=True).encode()
-        if len(content) > MOST_METADATA_BYTES:
+        if len(content) > MAX_METADATA_BYTES:
             raise InputError("That changes too many objects to be saved as one correction. Work on fewer at a time.")
         self._prepare(number)
         if self.folder.exists():

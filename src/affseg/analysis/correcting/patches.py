@@ -18,7 +18,7 @@ from affseg.store.records import Record
 
 #: The most that one patch spans, by the number of axes. Drawing any part of a patch unpacks all of it.
 TILE = {2: (1024, 1024), 3: (16, 256, 256)}
-_MOST_VOXELS = 2**20
+_MAX_VOXELS = 2**20
 
 
 class Extent(Record):
@@ -49,7 +49,7 @@ class Patch(Extent):
     @model_validator(mode="after")
     def _check_bits(self) -> Self:
         """Now, so that damage is found when a file is read, and not while the objects are being drawn."""
-        if not 0 < self.box.size <= _MOST_VOXELS:
+        if not 0 < self.box.size <= _MAX_VOXELS:
             raise ValueError("a patch is empty or too large")
         length, stream = -(-self.box.size // 8), zlib.decompressobj()
         with contextlib.suppress(zlib.error):

@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 
 #: An object whose box has at most this many voxels is flooded whole. A larger one is flooded near the seeds.
 _QUICK = 2**20
-_MOST_FLOODED = 2**24
+_MAX_FLOODED = 2**24
 _REACH = {2: (192, 192), 3: (6, 80, 80)}
 #: Where the affinities show no boundary, the cut goes through a neck, or else midway between the seeds.
 _NECK_WEIGHT, _MIDWAY_WEIGHT = 0.03, 0.05
@@ -98,13 +98,13 @@ def add(now: Corrected, sample: int, point: Shape) -> Edit:
 def _window(now: Corrected, name: int, points: list[Shape], seeded: np.ndarray) -> Box | None:
     """The voxels to flood; or None if the seeds are best told apart by the scored contacts of the fragments."""
     box, is_scored = now.place(name)[1], seeded.max() < now.first_patch
-    is_quick = box.size <= (_QUICK if is_scored else _MOST_FLOODED)
+    is_quick = box.size <= (_QUICK if is_scored else _MAX_FLOODED)
     # A mean over a contact holds where a flood would leak through one gap in a membrane.
     if is_scored and len(set(seeded)) == len(seeded) and (now.segmentation.settings.data.objects_fill or not is_quick):
         return None
     if not is_quick:
         box &= box_of_points(points).grow(_REACH[len(box.shape)])
-    if box.size > _MOST_FLOODED:
+    if box.size > _MAX_FLOODED:
         raise InputError("These points are too far apart. Click closer to where the object should be cut.")
     # With a margin, the outline of the object is a boundary all round.
     return box.grow((1,) * len(box.shape)) & now.box

@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from affseg.geometry import Box
-from affseg.progress import Watcher
-from affseg.store.image import Labels, Source, standard_shape, stored_like
+from affseg.progress import Monitor
+from affseg.store.image import ImageSpec, Labels, standard_shape, stored_like
 from affseg.store.lazy import LazyArray
 from affseg.store.saving import blocks_of
 from affseg.store.zarr_write import default_chunks
@@ -21,13 +21,13 @@ if TYPE_CHECKING:
 
 _BINS = 32
 #: Categories beyond this many share the last bin.
-_MOST_CATEGORIES = 20
+_MAX_CATEGORIES = 20
 #: This share of the values at either end falls into the outermost bins, so that a few giants do not decide the scale.
 _OUTLIERS = 0.005
 #: Values that differ by less than this share differ only by the rounding of their sums.
 _ROUNDING = 1e-9
 #: Labels of more voxels than the first get a pyramid, which ends with planes that are no wider than the second.
-_MOST_HELD, _COARSEST_SIDE = 2**24, 1024
+_MAX_HELD, _COARSEST_SIDE = 2**24, 1024
 
 
 @dataclass(frozen=True)
@@ -47,8 +47,8 @@ class Bins:
         if column.dtype.kind not in "iuf":
             codes, found = column.factorize(sort=True)
             names = [str(name) for name in found]
-            if len(names) > _MOST_CATEGORIES:
-                names[_MOST_CATEGORIES - 1 :] = ["others"]
+            if len(names) > _MAX_CATEGORIES:
+                names[_MAX_CATEGORIES - 1 :] = ["others"]
             return cls._counted(np.minimum(codes + 1, len(names)), len(names), names=tuple(names))
         values = column.to_numpy(float)
         is_known = np.isfinite(values)
@@ -90,20 +90,20 @@ class Lookup:
 
 def derived_labels(like: Labels, name: str, read: Callable[[Box, int], np.ndarray]) -> Labels:
     """Lazy uint8 labels in the place of `like`, whose values `read` gives for a box of a sample."""
-    return Labels(stored_like(_Derived(like, read), like, name), Source())
+    return Labels(stored_like(_Derived(like, read), like, name), ImageSpec())
 
 
-def overviews(labels: Labels, watcher: Watcher) -> list[Labels]:
+def overviews(labels: Labels, monitor: Monitor) -> list[Labels]:
     """The coarser levels of a pyramid for large `derived_labels`: every so many rows and columns, held in memory."""
     shape, step = standard_shape(labels), 1
-    while math.prod(shape[:-2]) * math.prod(-(-n // step) for n in shape[-2:]) > _MOST_HELD and step < max(shape[-2:]):
+    while math.prod(shape[:-2]) * math.prod(-(-n // step) for n in shape[-2:]) > _MAX_HELD and step < max(shape[-2:]):
         step *= 2
     if step == 1:
         return []
     levels = [np.zeros((*shape[:-2], *(-(-n // step) for n in shape[-2:])), np.uint8)]
     blocks = list(blocks_of(labels))
     for done, (sample, box) in enumerate(blocks):
-        watcher.progress("Drawing", done, len(blocks))
+        monitor.progress("Drawing", done, len(blocks))
         coarse = [slice(-(-part.start // step), -(-part.stop // step)) for part in box.slices[-2:]]
         rows, columns = (slice(-start % step, None, step) for start in box.start[-2:])
         place: tuple[int | slice, ...] = (*(sample,) * (labels.samples > 1), *box.slices[:-2], *coarse)

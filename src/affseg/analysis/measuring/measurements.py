@@ -17,7 +17,7 @@ from affseg.annotation.placement import Placed
 from affseg.blockwise.plan import Block, Plan
 from affseg.blockwise.runner import Threads
 from affseg.geometry import Box, Frame
-from affseg.progress import Watcher
+from affseg.progress import Monitor
 from affseg.store.image import Image, Labels
 
 if TYPE_CHECKING:
@@ -54,10 +54,10 @@ class Measurements:
             return own
         return Frame(theirs.voxel_size[-ndim:], theirs.offset[-ndim:], theirs.unit)
 
-    def completed(self, watcher: Watcher) -> Measurements:
+    def completed(self, monitor: Monitor) -> Measurements:
         """With the sums of every block."""
         missing = [block for block in self._plan if block not in self._known]
-        sums = dict(Threads().map(self._sum_up, missing, watcher, "Measuring"))
+        sums = dict(Threads().map(self._sum_up, missing, monitor, "Measuring"))
         return Measurements(self.labels, self.images, self._known | sums)
 
     def changed_to(self, labels: Labels, places: Iterable[tuple[int, Box]]) -> Measurements:

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from affseg.errors import InputError
-from affseg.progress import UNWATCHED, Watcher
+from affseg.progress import NO_MONITOR, Monitor
 from affseg.store.atomic import replacing
 from affseg.store.image import Raster
 
@@ -31,7 +31,7 @@ def check_csv_path(path: Path, inputs: Iterable[Raster], *, overwrite: bool) -> 
         raise InputError(f"{path} exists already. Choose another name, or allow it to be replaced (--overwrite).")
 
 
-def write_csv(table: pd.DataFrame, path: Path, watcher: Watcher = UNWATCHED) -> None:
+def write_csv(table: pd.DataFrame, path: Path, monitor: Monitor = NO_MONITOR) -> None:
     """Text that would be run as a formula gets an apostrophe in front. Numbers, negative ones too, stay numbers."""
     safe = table.copy(deep=False)
     for name, column in table.items():
@@ -41,7 +41,7 @@ def write_csv(table: pd.DataFrame, path: Path, watcher: Watcher = UNWATCHED) -> 
     # Without the byte order mark, Excel garbles every name that is not ASCII.
     with replacing(path) as scratch, scratch.open("w", encoding="utf-8-sig", errors="replace", newline="") as file:
         for first in range(0, max(len(safe), 1), _ROWS_AT_ONCE):
-            watcher.progress("Writing", first, len(safe))
+            monitor.progress("Writing", first, len(safe))
             part = safe.iloc[first : first + _ROWS_AT_ONCE]
             part.to_csv(file, index=False, header=not first, float_format="%.15g", lineterminator="\r\n")
 

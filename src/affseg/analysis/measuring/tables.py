@@ -13,7 +13,7 @@ from affseg.analysis.measuring.columns import unit_name
 from affseg.analysis.measuring.measurements import Measurements
 from affseg.analysis.reviewing.queue import ReviewQueue
 from affseg.geometry import Box
-from affseg.progress import Watcher
+from affseg.progress import Monitor
 from affseg.store.image import Image, Labels
 
 if TYPE_CHECKING:
@@ -61,20 +61,20 @@ class Table:
 
 
 def tabulate(
-    objects: Labels | Corrected, images: Mapping[str, Image], watcher: Watcher, before: Table | None = None
+    objects: Labels | Corrected, images: Mapping[str, Image], monitor: Monitor, before: Table | None = None
 ) -> Table:
     """Given the table from `before` some corrections, only blocks in which fragments were cut or painted are read.
 
     That table must be of the same `images`.
     """
     if isinstance(objects, Labels):
-        sums = Measurements(objects, images).completed(watcher)
+        sums = Measurements(objects, images).completed(monitor)
         return Table(objects, sums, sums.table())
     if before and before.doubts is not None and (boxes := objects.patched_since(before.doubts.now)) is not None:
         sums, doubts = before.sums.changed_to(objects.fragments, boxes), before.doubts.following(objects)
     else:
         sums, doubts = Measurements(objects.fragments, images), ReviewQueue(objects)
-    sums = sums.completed(watcher)
+    sums = sums.completed(monitor)
     rows = sums.table(objects.table)
     rows.insert(rows.columns.get_loc("neighbours"), "confidence", doubts.confidence()[rows["id"].to_numpy()])
     return Table(objects, sums, rows, doubts)

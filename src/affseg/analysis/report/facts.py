@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from affseg.analysis.correcting.corrected import Corrected
-from affseg.analysis.measuring.judging import Judgement
+from affseg.analysis.measuring.object_matches import ObjectMatches
 from affseg.analysis.measuring.tables import Table
 from affseg.annotation.pair import Pair
 from affseg.store.curves import CurvePoint
@@ -41,7 +41,7 @@ class Facts:
     model: ModelInfo | None = None
     #: Only if it is that of `model`.
     training: Training | None = None
-    judgement: Judgement | None = None
+    judgement: ObjectMatches | None = None
     #: The network saw the image at the voxel size that it had learned on, and not at its own.
     is_resampled: bool = False
     #: The name under which `model` was loaded from a file; or that of the loaded one that it was fine-tuned from.

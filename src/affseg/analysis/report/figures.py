@@ -11,7 +11,7 @@ from PIL import ImageColor
 
 from affseg.analysis.measuring.colouring import Bins
 from affseg.analysis.measuring.columns import format_value
-from affseg.analysis.measuring.judging import COLOURS
+from affseg.analysis.measuring.object_matches import COLOURS
 from affseg.analysis.report.facts import Facts
 from affseg.analysis.report.markup import figure, tag
 from affseg.annotation.placement import Placed
@@ -19,7 +19,7 @@ from affseg.geometry import UNIT_SYMBOLS, Box, format_shape
 from affseg.store.image import Image
 
 _LEFT, _RIGHT, _TOP, _BOTTOM = 44, 252, 8, 128
-_MOST_POINTS = 500
+_MAX_POINTS = 500
 _EXAMPLES, _SIDE = 3, 320
 _OUTLINE = (255, 160, 30)
 
@@ -27,7 +27,7 @@ _OUTLINE = (255, 160, 30)
 def curve(steps: Sequence[float], values: Sequence[float], title: str, *, mark: float) -> Element:
     """With a dashed line at the step `mark`. Values that are not finite are left out."""
     known = np.array([steps, values])[:, np.isfinite(values)]
-    x, y = known[:, :: 1 + known.shape[1] // _MOST_POINTS]
+    x, y = known[:, :: 1 + known.shape[1] // _MAX_POINTS]
     last, top = max(*steps, mark, 1), float(y.max(initial=0)) or 1
     places = list(zip(_across(x, 0, last), _up(y, top), strict=True))
     parts = [tag("polyline", points=" ".join(f"{a},{b}" for a, b in places), class_="curve")]

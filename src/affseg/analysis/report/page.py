@@ -11,7 +11,7 @@ from xml.etree.ElementTree import Element, tostring
 
 from affseg.analysis.measuring.colouring import Bins
 from affseg.analysis.measuring.columns import format_value, title_of
-from affseg.analysis.measuring.judging import COLOURS
+from affseg.analysis.measuring.object_matches import COLOURS
 from affseg.analysis.report import figures
 from affseg.analysis.report.facts import Facts
 from affseg.analysis.report.markup import grid, tag
@@ -22,7 +22,7 @@ from affseg.store.image import Raster
 _PACKAGES = ("napari-affseg", "napari", "torch", "bioimage-cpp", "numpy", "scipy", "pandas", "zarr")
 _SUMMED_UP = ("area", "volume", "perimeter", "surface", "axis_", "mean_", "total_", "max_", "confidence", "neighbours")
 _PLOTTED = ("area", "volume", "axis_major", "mean_", "confidence", "neighbours")
-_MOST_PLOTS, _MOST_LISTED = 6, 200
+_MAX_PLOTS, _MAX_LISTED = 6, 200
 _POLICY = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"
 _STYLE = """
 body { font: 15px/1.5 system-ui, sans-serif; color: #1c2126; max-width: 860px; margin: 2em auto; padding: 0 1em; }
@@ -88,9 +88,9 @@ def _data(facts: Facts) -> Iterator[Element]:
         for purpose, pairs in (("Training", training.pairs), ("Validation", training.validation)):
             for pair in pairs:
                 roles += [(f"{purpose} image", pair.raw), (f"{purpose} labels", pair.labels)]
-    yield grid((role, data.source.path or data.name, data.describe()) for role, data in roles[:_MOST_LISTED])
-    if len(roles) > _MOST_LISTED:
-        yield tag("p", f"The project lists the other {len(roles) - _MOST_LISTED:,}.", class_="note")
+    yield grid((role, data.source.path or data.name, data.describe()) for role, data in roles[:_MAX_LISTED])
+    if len(roles) > _MAX_LISTED:
+        yield tag("p", f"The project lists the other {len(roles) - _MAX_LISTED:,}.", class_="note")
 
 
 def _examples(facts: Facts) -> Iterator[Element]:
@@ -111,9 +111,9 @@ def _measurements(facts: Facts) -> Iterator[Element]:
     measures = {"mean": "Mean", "std": "SD", "min": "Least", "50%": "Median", "max": "Most"}
     lines = ((title_of(name, unit), *map(format_value, summary[name][list(measures)])) for name in summary)
     yield grid(lines, ("", *measures.values()), "numbers")
-    plotted = [name for name in rows if name.startswith(_PLOTTED)][:_MOST_PLOTS]
+    plotted = [name for name in rows if name.startswith(_PLOTTED)][:_MAX_PLOTS]
     yield tag("div", *(figures.histogram(Bins.of(rows[n]), title_of(n, unit)) for n in plotted), class_="figures")
-    if 1 < labels.samples <= _MOST_LISTED:
+    if 1 < labels.samples <= _MAX_LISTED:
         counts = rows["sample"].value_counts().reindex(range(labels.samples), fill_value=0)
         yield tag("p", "Objects in each picture: " + ", ".join(map(str, counts)), class_="note")
 

@@ -7,7 +7,7 @@ import numpy as np
 from affseg.analysis.reviewing.queue import ReviewQueue
 from affseg.annotation.pair import Pair
 from affseg.geometry import Box
-from affseg.progress import UNWATCHED, Watcher
+from affseg.progress import NO_MONITOR, Monitor
 
 #: A place is about this many usual objects wide: a handful to label, which is one sitting's work.
 _OBJECTS_ACROSS = 4
@@ -15,7 +15,7 @@ _NARROWEST, _WIDEST = 32, 512
 
 
 def places_to_label(
-    queue: ReviewQueue, labelled: Pair | None, watcher: Watcher = UNWATCHED
+    queue: ReviewQueue, labelled: Pair | None, monitor: Monitor = NO_MONITOR
 ) -> Iterator[tuple[int, Box]]:
     """Samples, and boxes in one plane of the image, from the most doubtful on. None holds an object of `labelled`.
 
@@ -33,7 +33,7 @@ def places_to_label(
     order = np.lexsort((-totals, cells[:, 0]))
     turn = np.arange(len(order)) - np.searchsorted(cells[:, 0], cells[order, 0])
     for number in order[np.lexsort((-totals[order], turn))]:
-        watcher.check()
+        monitor.check()
         middle = np.average(centres[cell == number], 0, doubt[fragments[cell == number]]).round()
         box = (Box.around(middle, shape).moved_into(now.box) & now.box).shift(now.segmentation.box.start)
         sample = int(cells[number, 0])

@@ -10,9 +10,9 @@ import numpy as np
 from affseg.analysis.correcting import edits
 from affseg.analysis.correcting.corrected import APPROVED, Corrected
 from affseg.analysis.correcting.journal import Edit, Verdict
-from affseg.analysis.reviewing import doubts as scoring
-from affseg.analysis.reviewing.clues import Clues, Spot
-from affseg.analysis.reviewing.doubts import Doubts, Neighbourhood
+from affseg.analysis.reviewing import error_candidates as scoring
+from affseg.analysis.reviewing.error_candidates import ErrorCandidates, Neighbourhood
+from affseg.analysis.reviewing.foreground_stats import ForegroundStats, Spot
 from affseg.analysis.reviewing.proposals import Fix, Proposal, meeting_place, middle_of, surroundings
 from affseg.inference.segment import evidence_of
 from affseg.ops.graph import Edges, FragmentGraph, cluster, scored_by_overlap
@@ -25,9 +25,9 @@ class ReviewQueue:
     would change a settled edge, so a no still holds after its objects have been merged with others.
     """
 
-    def __init__(self, now: Corrected, clues: Clues | None = None) -> None:
+    def __init__(self, now: Corrected, clues: ForegroundStats | None = None) -> None:
         segmentation = now.segmentation
-        self.now, self._clues = now, clues or Clues()
+        self.now, self._clues = now, clues or ForegroundStats()
         self._edges = edges = _with_links_between_planes(segmentation.graph, segmentation.settings.segment.threshold)
         self._attraction = np.bincount(edges.pairs.ravel(), (edges.affinity * edges.support).repeat(2), now.first_patch)
         sizes = np.bincount(segmentation.table, segmentation.graph.sizes)[1:]
@@ -61,11 +61,13 @@ class ReviewQueue:
 
     def proposals(self, skipped: Collection[str] = ()) -> Iterator[Proposal]:
         """From the best on. Making each reads one small box of the fragments."""
-        doubts = Doubts.join([self._doubts, self._open_additions()])
-        for row in np.lexsort((*doubts.fragments.T, -doubts.priority)):
-            fix, (first, second) = Fix(doubts.fix[row]), doubts.fragments[row].tolist()
+        candidates = ErrorCandidates.join([self._doubts, self._open_additions()])
+        for row in np.lexsort((*candidates.fragments.T, -candidates.priority)):
+            fix, (first, second) = Fix(candidates.fix[row]), candidates.fragments[row].tolist()
             key = _spot_key(self._clues.spots[first]) if fix is Fix.ADD else f"{fix} {first} {second}"
-            if key not in skipped and (found := self._propose(fix, key, float(doubts.probability[row]), first, second)):
+            if key not in skipped and (
+                found := self._propose(fix, key, float(candidates.probability[row]), first, second)
+            ):
                 yield found
 
     def accepting(self, proposal: Proposal) -> Edit:
@@ -81,12 +83,12 @@ class ReviewQueue:
 
     def uncertainty(self) -> np.ndarray:
         """For each fragment, in 0-1, the chance of the likeliest fix at it."""
-        doubts, table = self._doubts, self.now.table
-        is_deletion = doubts.fix == Fix.DELETE
+        candidates, table = self._doubts, self.now.table
+        is_deletion = candidates.fix == Fix.DELETE
         spurious = np.zeros(self.now.unused_id)
-        spurious[table[doubts.fragments[is_deletion, 0]]] = doubts.probability[is_deletion]
+        spurious[table[candidates.fragments[is_deletion, 0]]] = candidates.probability[is_deletion]
         chances = spurious[table]
-        np.maximum.at(chances, doubts.fragments.ravel(), doubts.probability.repeat(2))
+        np.maximum.at(chances, candidates.fragments.ravel(), candidates.probability.repeat(2))
         return chances
 
     def confidence(self) -> np.ndarray:
@@ -95,7 +97,7 @@ class ReviewQueue:
         np.maximum.at(doubt, self.now.table, self.uncertainty())
         return 1 - doubt
 
-    def _rank(self, kept: Doubts | None, is_stale: np.ndarray) -> None:
+    def _rank(self, kept: ErrorCandidates | None, is_stale: np.ndarray) -> None:
         """Add to the doubts that are `kept` those about the objects that are stale, by id."""
         now, settings, stored = self.now, self.now.segmentation.settings, self.now.first_patch
         table, is_stale = now.table.astype(np.intp), is_stale[: now.unused_id] & (now.sizes > 0)
@@ -123,9 +125,9 @@ class ReviewQueue:
             if evidence is not None:
                 evidence = _padded(evidence, len(is_open))
             found.append(scoring.likely_deletions(around, is_open, evidence, self._clues.foreground))
-        self._doubts: Doubts = Doubts.join([kept, *found] if kept else found)
+        self._doubts: ErrorCandidates = ErrorCandidates.join([kept, *found] if kept else found)
 
-    def _open_additions(self) -> Doubts:
+    def _open_additions(self) -> ErrorCandidates:
         spots = (self._clues.spots[number] for number in self._additions.fragments[:, 0])
         return self._additions.where(np.array([_spot_key(spot) not in self.now.answered for spot in spots], bool))
 

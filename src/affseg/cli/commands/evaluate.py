@@ -8,13 +8,13 @@ from argparse import Namespace
 from affseg.annotation.comparison import Evaluation, compare
 from affseg.cli.console import Console
 from affseg.geometry import UNIT_SYMBOLS
-from affseg.progress import Watcher
-from affseg.workbench.wording import describe_scores
+from affseg.pipelines.messages import describe_scores
+from affseg.progress import Monitor
 
 
 def run(options: Namespace) -> None:
     with Console() as console:
-        scores = compare(options.segmentation, options.truth, Watcher(console))
+        scores = compare(options.segmentation, options.truth, Monitor(console))
     if options.json:
         summaries = {name: getattr(scores, name) for name in ("objects", "ap50", "mean_ap", "voi")}
         fields = dataclasses.asdict(scores)

@@ -10,27 +10,27 @@ from affseg.annotation.survey import Survey
 from affseg.cli.console import Console
 from affseg.cli.options import reading
 from affseg.geometry import format_shape
-from affseg.progress import Watcher
+from affseg.pipelines.open_pairs import open_match
+from affseg.progress import Monitor
 from affseg.settings.choices import FIELDS, format_value, has_trait, value_of
 from affseg.settings.defaults import choose_settings
 from affseg.store.browsing import describe_axes, levels_of
-from affseg.store.image import Raster, Source
+from affseg.store.image import ImageSpec, Raster
 from affseg.store.opening import as_image
-from affseg.workbench.arguments import open_match
 
 _PROPERTIES = ("shape", "channels", "samples", "voxel_size", "offset", "unit", "axes", "axes_are_guessed")
 
 
 def run(options: Namespace) -> None:
     with Console() as console:
-        results, text = _inspect(options.path, options.labels, reading(options), Watcher(console))
+        results, text = _inspect(options.path, options.labels, reading(options), Monitor(console))
     print(json.dumps(results) if options.json else text)
 
 
-def _inspect(path: str, labels: str | None, options: Source, watcher: Watcher) -> tuple[Any, str]:
+def _inspect(path: str, labels: str | None, options: ImageSpec, monitor: Monitor) -> tuple[Any, str]:
     """A mapping for an image, or a list of them for a glob; and the same for people to read."""
-    matches = match_images(path, labels, None, watcher)
-    pairs = [open_match(match, options, watcher) for match in matches] if labels else []
+    matches = match_images(path, labels, None, monitor)
+    pairs = [open_match(match, options, monitor) for match in matches] if labels else []
     images = [pair.raw for pair in pairs] or [as_image(match.image, options) for match in matches]
     results, lines = [_properties(image) for image in images], []
     for number, image in enumerate(images):
@@ -39,7 +39,7 @@ def _inspect(path: str, labels: str | None, options: Source, watcher: Watcher) -
             results[number]["labels"] = _properties(pairs[number].labels)
             lines.append(f"{pairs[number].labels.name}: {pairs[number].labels.describe()}")
     if pairs:
-        lines += _add_survey(pairs, results, watcher)
+        lines += _add_survey(pairs, results, monitor)
     return results if matches[0].name else results[0], "\n".join(lines)
 
 
@@ -55,10 +55,10 @@ def _describe(image: Raster) -> list[str]:
     return [f"{image.name}: {image.describe()}", *(f"  {line}" for line in (*details, *image.stored.notes))]
 
 
-def _add_survey(pairs: list[Pair], results: list[dict[str, Any]], watcher: Watcher) -> list[str]:
+def _add_survey(pairs: list[Pair], results: list[dict[str, Any]], monitor: Monitor) -> list[str]:
     """Add what all the labels together say to each result, and return it as lines."""
     check_alike(pairs)
-    facts = Survey(pairs, watcher).facts()
+    facts = Survey(pairs, monitor).facts()
     settings = choose_settings(facts, {})
     derived = {key: value_of(settings, key) for key in FIELDS if has_trait(key, "derived")}
     for result in results:

@@ -4,8 +4,8 @@ from argparse import Namespace
 
 from affseg.cli.console import Console
 from affseg.cli.options import reading
-from affseg.progress import Watcher
-from affseg.workbench.measuring import counts_path, measure_all
+from affseg.pipelines.measure import counts_path, measure_all
+from affseg.progress import Monitor
 
 
 def run(options: Namespace) -> None:
@@ -18,7 +18,7 @@ def run(options: Namespace) -> None:
             classes=options.classes,
             overwrite=options.overwrite,
             options=reading(options),
-            watcher=Watcher(console),
+            monitor=Monitor(console),
         )
     print(f"Wrote {len(measured.objects)} objects to {out}")
     if len(measured.counts) > 1:

@@ -4,9 +4,9 @@ from argparse import Namespace
 
 from affseg.cli.applying import request_of
 from affseg.cli.console import Console
-from affseg.progress import Watcher
+from affseg.progress import Monitor
 
 
 def run(options: Namespace) -> None:
     with Console() as console:
-        request_of(options).predict(options.dtype, Watcher(console))
+        request_of(options).predict(options.dtype, Monitor(console))

@@ -6,22 +6,22 @@ from affseg.annotation.matching import match_images
 from affseg.cli.console import Console
 from affseg.cli.interrupting import interrupt_stops
 from affseg.cli.options import reading
-from affseg.progress import Watcher
+from affseg.pipelines.open_pairs import open_raw
+from affseg.progress import Monitor
 from affseg.settings.choices import checked
 from affseg.store.project import Project
+from affseg.training.control import TrainingControl
 from affseg.training.events import Budget
-from affseg.workbench.arguments import open_raw
-from affseg.workbench.control import TrainingControl
 
 
 def run(options: Namespace) -> None:
     budget, project = Budget(options.seconds), Project(options.project)
     choices = checked(project.manifest.choices) | checked(dict(options.set))
     with Console() as console:
-        watcher = Watcher(console)
-        matches = (match for path in options.raw for match in match_images(path, None, None, watcher))
-        raws = [open_raw(match.image, reading(options), watcher) for match in matches]
-        from affseg.workbench.pretraining_job import pretrain_project
+        monitor = Monitor(console)
+        matches = (match for path in options.raw for match in match_images(path, None, None, monitor))
+        raws = [open_raw(match.image, reading(options), monitor) for match in matches]
+        from affseg.pipelines.pretrain import pretrain_project
 
         with interrupt_stops(control := TrainingControl()):
             pretrain_project(project, raws, choices, budget, options.device, control, console)

@@ -6,12 +6,12 @@ from argparse import Namespace
 from affseg.cli.console import Console
 from affseg.cli.interrupting import interrupt_stops
 from affseg.cli.options import reading
-from affseg.progress import Watcher, ignore
+from affseg.pipelines.open_pairs import gather_data
+from affseg.progress import Monitor, ignore
 from affseg.settings.choices import checked, read_file
 from affseg.store.project import Project
+from affseg.training.control import TrainingControl
 from affseg.training.events import Budget
-from affseg.workbench.arguments import gather_data
-from affseg.workbench.control import TrainingControl
 
 
 def run(options: Namespace) -> None:
@@ -27,9 +27,9 @@ def run(options: Namespace) -> None:
             (options.val_raw, options.val_labels, options.val_mask),
             sparse=options.sparse,
             options=reading(options),
-            watcher=Watcher(console if speaks else ignore),
+            monitor=Monitor(console if speaks else ignore),
         )
-        from affseg.workbench.training_job import TrainingRequest, train_project
+        from affseg.pipelines.train import TrainingRequest, train_project
 
         request = TrainingRequest(data, choices, budget, options.device, check_labels=True, start=options.start)
         with interrupt_stops(control := TrainingControl()):

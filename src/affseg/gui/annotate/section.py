@@ -17,11 +17,11 @@ from affseg.gui.viewer.box_tool import BoxTool
 from affseg.gui.viewer.guides import Guides
 from affseg.gui.viewer.keys import bind_until_closed
 from affseg.progress import Progress
+from affseg.session.events import Checked, PaintingOpened
+from affseg.session.jobs import Ended
+from affseg.session.preview import View
+from affseg.session.review import Taught
 from affseg.training.events import LabelsRead
-from affseg.workbench.events import Checked, PaintingOpened
-from affseg.workbench.jobs import Ended
-from affseg.workbench.preview import View
-from affseg.workbench.review import Taught
 
 _RECHECK_MILLISECONDS = 700
 _FEW_OBJECTS = 5
@@ -69,7 +69,7 @@ class AnnotateSection(Section):
         self.counts, self.hint = Text(), Text()
         self.question = BackgroundQuestion(self._brush_background)
         # Whoever has trained this project before has been asked.
-        self.question.is_dropped = context.bench.project.model_path.exists()
+        self.question.is_dropped = context.session.project.model_path.exists()
         self.findings: list[tuple[Finding, Button]] = []
         self._advice = column()
         self.checks = Fold("", "Things in the labels that would teach the network something wrong.", self._advice)
@@ -133,12 +133,12 @@ class AnnotateSection(Section):
 
     def _start(self) -> None:
         self._data.settle()
-        if anchor := self._context.anchor:
+        if reference := self._context.reference:
             with self._context.reporting():
                 self._is_asked_for = True
                 if self._data.pair and not self._data.pair.sparse:
                     self.question.drop()
-                self._context.bench.start_annotating(anchor.image, self._data.pair)
+                self._context.session.start_annotating(reference.image, self._data.pair)
 
     def _toggle(self, button: Button, action: Callable[[View], None]) -> None:
         """Take up the tool of `button`, which hands `action` what is clicked or dragged over; or put it down."""
@@ -186,31 +186,31 @@ class AnnotateSection(Section):
 
     @property
     def _edits(self) -> int:
-        return sum(painting.edit_count for painting in self._context.bench.paintings)
+        return sum(painting.edit_count for painting in self._context.session.paintings)
 
     @property
     def _asks_for_background(self) -> bool:
-        bench = self._context.bench
-        return bool(bench.paintings) and "data.objects_fill" not in bench.choices
+        session = self._context.session
+        return bool(session.paintings) and "data.objects_fill" not in session.choices
 
     def _check(self) -> None:
-        bench = self._context.bench
+        session = self._context.session
         self._checked_edits = self._edits
-        if not bench.data.training:
-            self.counts.say("no labels yet" if self._context.anchor else "")
+        if not session.data.training:
+            self.counts.say("no labels yet" if self._context.reference else "")
             self._list(())
-        elif not bench.is_training:
-            bench.check_labels()
+        elif not session.is_training:
+            session.check_labels()
 
     def _check_if_edited(self) -> None:
-        bench = self._context.bench
-        is_busy = bench.is_training or bench.jobs.is_running("check") or bench.is_closed
+        session = self._context.session
+        is_busy = session.is_training or session.jobs.is_running("check") or session.is_closed
         if not is_busy and self._checked_edits != self._edits:
             self._check()
 
     def _follow(self, kind: str, event: object) -> None:
         match event:
-            case Checked(facts=facts, findings=findings) if self._context.bench.data.training:
+            case Checked(facts=facts, findings=findings) if self._context.session.data.training:
                 self.counts.say(f"{counted(facts.objects, 'object')}, about {facts.diameter:.0f} px wide")
                 self._guide(facts.objects, objects_fill=facts.objects_fill)
                 is_asked = self._asks_for_background and facts.objects_fill
@@ -220,7 +220,7 @@ class AnnotateSection(Section):
                 self._guide(objects, objects_fill=objects_fill)
                 if self._checked_edits != self._edits:
                     self._list(())
-            case Ended(error=str(error)) if kind == "check" and self._context.bench.data.training:
+            case Ended(error=str(error)) if kind == "check" and self._context.session.data.training:
                 is_blank = "empty" in error and self._data.paint_layers
                 self.counts.say("no objects yet" if is_blank else error)
                 self._guide(0)
@@ -238,8 +238,8 @@ class AnnotateSection(Section):
         """Tell a user who is painting what to do next: first the objects, then their background."""
         context = self._context
         is_painting = self._data.paint_layers is not None
-        is_volume = context.anchor is not None and len(context.anchor.image.shape) == 3
-        is_starting = is_painting and objects < _FEW_OBJECTS and not context.bench.has_model
+        is_volume = context.reference is not None and len(context.reference.image.shape) == 3
+        is_starting = is_painting and objects < _FEW_OBJECTS and not context.session.has_model
         self.hint.say(_HOW_TO_PAINT + _IN_A_VOLUME * is_volume if is_starting else "")
         self.question.consider(lacks_background=self._asks_for_background and objects > 0 and objects_fill)
 
@@ -261,9 +261,9 @@ class AnnotateSection(Section):
         def go() -> None:
             number, sample, voxel = next(places)
             context = self._context
-            raw = context.bench.data.training[number].raw
-            if context.anchor and context.anchor.image is raw:
-                context.anchor.go_to(context.viewer, voxel, sample)
+            raw = context.session.data.training[number].raw
+            if context.reference and context.reference.image is raw:
+                context.reference.go_to(context.viewer, voxel, sample)
                 self._zoom_in()
             else:
                 context.message.emit(f"This is at {voxel} in {raw.name}, which is not the chosen raw image.", False)
@@ -273,10 +273,10 @@ class AnnotateSection(Section):
         return button
 
     def _zoom_in(self) -> None:
-        viewer, anchor = self._context.viewer, self._context.anchor
-        if anchor:
+        viewer, reference = self._context.viewer, self._context.reference
+        if reference:
             viewer.scene.camera.zoom = max(
-                viewer.scene.camera.zoom, min(viewer.canvas.size) / 150 / anchor.layer.scale[-1]
+                viewer.scene.camera.zoom, min(viewer.canvas.size) / 150 / reference.layer.scale[-1]
             )
 
     def _update(self) -> None:
@@ -287,9 +287,9 @@ class AnnotateSection(Section):
         self.question.yes.block(None if is_annotating else "Press 'Start annotating' first.")
         self.start.block(
             self._data.problem
-            or ("Open an image first." if not context.anchor else None)
-            or ("The layer is being made." if context.bench.jobs.is_running("annotate") else None)
+            or ("Open an image first." if not context.reference else None)
+            or ("The layer is being made." if context.session.jobs.is_running("annotate") else None)
         )
         self.accept.block(
-            None if context.bench.previewed else "There are no outlines to accept yet. Press Train first."
+            None if context.session.previewed else "There are no outlines to accept yet. Press Train first."
         )

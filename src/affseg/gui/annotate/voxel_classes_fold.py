@@ -9,11 +9,11 @@ from affseg.gui.controls.widgets import Button, Choice, Fold, Line, Text, column
 from affseg.gui.data.section import DataSection
 from affseg.gui.viewer.class_layers import PREDICTED, MarkingLayers, colour_of, show_prediction
 from affseg.ops.confusion import Confusion
+from affseg.pipelines.messages import describe_classes
 from affseg.progress import Progress
+from affseg.session.jobs import Ended
+from affseg.session.voxel_classes import JOB, ClassesPredicted, predict_classes
 from affseg.training.events import ClassesScored
-from affseg.workbench.jobs import Ended
-from affseg.workbench.voxel_classes import JOB, ClassesPredicted, predict_classes
-from affseg.workbench.wording import describe_classes
 
 _REFRESH_MILLISECONDS = 1500
 _ROW_HEIGHT = 20
@@ -24,7 +24,7 @@ class VoxelClassesFold(Fold):
     """It is offered once the image is being annotated, since marks are kept with the annotation."""
 
     def __init__(self, context: Context, data: DataSection) -> None:
-        self._context, self._data, self._classes = context, data, context.bench.classes
+        self._context, self._data, self._classes = context, data, context.session.classes
         self.layers: MarkingLayers | None = None
         #: The view and the version of the weights that were last predicted.
         self._predicted: object = None
@@ -106,25 +106,25 @@ class VoxelClassesFold(Fold):
         self._predicted = None
         self._context.outputs.set_visible(PREDICTED, is_on)
         (self._refresh.start if is_on else self._refresh.stop)()
-        if is_on and (anchor := self._context.anchor):
-            self._context.outputs.reserve(PREDICTED, "labels", anchor, opacity=0.3)
+        if is_on and (reference := self._context.reference):
+            self._context.outputs.reserve(PREDICTED, "labels", reference, opacity=0.3)
             self._predict_view()
 
     def _predict_view(self) -> None:
-        context, bench = self._context, self._context.bench
+        context, session = self._context, self._context.session
         if context.outputs.is_dismissed(PREDICTED):
             self.live.setChecked(False)
-        elif context.view and bench.has_model and not bench.jobs.is_running(JOB):
-            before, self._predicted = self._predicted, (context.view, bench.model.version())
+        elif context.view and session.has_model and not session.jobs.is_running(JOB):
+            before, self._predicted = self._predicted, (context.view, session.model.version())
             if before != self._predicted:
-                predict_classes(bench, context.view)
+                predict_classes(session, context.view)
 
     def _whole(self) -> None:
-        if anchor := self._context.anchor:
+        if reference := self._context.reference:
             self.live.setChecked(False)
             self._context.outputs.set_visible(PREDICTED, True)
             with self._context.reporting():
-                predict_classes(self._context.bench, anchor.image)
+                predict_classes(self._context.session, reference.image)
 
     def _follow(self, kind: str, event: object) -> None:
         match event:
@@ -141,17 +141,17 @@ class VoxelClassesFold(Fold):
                     self.live.setChecked(False)
 
     def _update(self) -> None:
-        painted, anchor = self._data.paint_layers, self._context.anchor
-        marks = self._classes.marks_on(painted.painting.pair) if painted and anchor else None
-        shown = (self.layers.marks, self.layers.anchor) if self.layers else None
-        if shown != ((marks, anchor) if marks else None):
+        painted, reference = self._data.paint_layers, self._context.reference
+        marks = self._classes.marks_on(painted.painting.pair) if painted and reference else None
+        shown = (self.layers.marks, self.layers.reference) if self.layers else None
+        if shown != ((marks, reference) if marks else None):
             self.dismiss()
-            self.layers = MarkingLayers(self._context, marks, anchor) if marks and anchor else None
+            self.layers = MarkingLayers(self._context, marks, reference) if marks and reference else None
             self._choose()
         self.setVisible(self.layers is not None)
         for control in (self.chosen, self.brush, self.click, self.rename, self.remove):
             control.block(None if self._classes.names else "Type a name, and add a class first.")
-        self.whole.block(None if self._context.bench.has_model else "Mark at least two classes, and train first.")
+        self.whole.block(None if self._context.session.has_model else "Mark at least two classes, and train first.")
 
 
 class _Matrix(QTableWidget):

@@ -6,13 +6,13 @@ from pathlib import Path
 from qtpy.QtWidgets import QFileDialog, QWidget
 
 from affseg.errors import InputError
-from affseg.gui.viewer.anchor import Anchor
+from affseg.gui.viewer.reference_layer import ReferenceLayer
 from affseg.store.paths import is_url, split_existing, stem_of
 
 
-def folder_of(anchor: Anchor | None) -> str:
+def folder_of(reference: ReferenceLayer | None) -> str:
     """Where a dialog starts: the folder of the chosen image, or that of its pictures. Empty if it has none."""
-    if not (anchor and (path := anchor.image.source.path)) or is_url(path):
+    if not (reference and (path := reference.image.source.path)) or is_url(path):
         return ""
     place = split_existing(Path(path))[0]
     files = [part for part in (place, *place.parents) if stem_of(part.name) != part.name]

@@ -8,10 +8,10 @@ from qtpy.QtWidgets import QLabel, QWidget
 from affseg.errors import InputError
 from affseg.gui.context import Context
 from affseg.gui.controls.widgets import Button, column, form, ignore_wheel, set_tooltip
+from affseg.session.events import Checked, ModelReady
 from affseg.settings.choices import FIELDS, apply, checked, format_value, value_of
 from affseg.settings.schema import Settings
 from affseg.training.events import Started, Validated
-from affseg.workbench.events import Checked, ModelReady
 
 
 class SettingsForm:
@@ -38,12 +38,12 @@ class SettingsForm:
 
     def _in_force(self) -> dict[str, Any]:
         """What each field should hold."""
-        settings = apply(self._settings, self._context.bench.choices)
+        settings = apply(self._settings, self._context.session.choices)
         values = {key: value_of(settings, key) for key in self.fields}
         return {key: format_value(v) if isinstance(self.fields[key], LineEdit) else v for key, v in values.items()}
 
     def _show(self) -> None:
-        choices, values = self._context.bench.choices, self._in_force()
+        choices, values = self._context.session.choices, self._in_force()
         for key, field in self.fields.items():
             is_being_typed = isinstance(field, LineEdit) and field.native.hasFocus() and field.native.isModified()
             if not is_being_typed and field.value != values[key]:
@@ -60,13 +60,13 @@ class SettingsForm:
         if field.value == self._in_force()[key]:
             return
         try:
-            self._context.choose(self._context.bench.choices | checked({key: field.value}))
+            self._context.choose(self._context.session.choices | checked({key: field.value}))
         except InputError as error:
             self._context.message.emit(str(error), True)
             self._show()
 
     def _reset(self) -> None:
-        self._context.choose({key: v for key, v in self._context.bench.choices.items() if key not in self.fields})
+        self._context.choose({key: v for key, v in self._context.session.choices.items() if key not in self.fields})
 
 
 def _laid_out(fields: dict[str, Any]) -> QWidget:

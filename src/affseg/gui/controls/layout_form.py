@@ -1,7 +1,7 @@
 """The fields in which the user says how another program has laid out its affinities."""
 
 from affseg.gui.controls.widgets import Choice, Line, form
-from affseg.inference.conventions import Layout
+from affseg.inference.affinity_format import AffinityHints
 
 
 class LayoutForm:
@@ -17,10 +17,10 @@ class LayoutForm:
         )
         self.widget = form({"Offsets": self.offsets, "Bright": self.polarity})
 
-    def show(self, layout: Layout) -> None:
+    def show(self, layout: AffinityHints) -> None:
         self.offsets.setText(str(layout))
         self.offsets.setCursorPosition(0)
         self.polarity.value = layout.polarity
 
-    def read(self) -> Layout:
-        return Layout.given(self.offsets.text(), self.polarity.value)
+    def read(self) -> AffinityHints:
+        return AffinityHints.given(self.offsets.text(), self.polarity.value)

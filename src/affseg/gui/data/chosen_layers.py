@@ -106,8 +106,8 @@ class ChosenLayers(QObject):
         if (raw := self.raw.value) is not None:
             for labels, owner in (self._owners | {self.labels.value: raw}).items():
                 if labels is not None:
-                    self._context.stage.attach(labels, owner)
-            self._context.stage.turn_to(raw)
+                    self._context.visibility.attach(labels, owner)
+            self._context.visibility.turn_to(raw)
 
     def _values(self) -> list[Any]:
         return [self.raw.value, self.labels.value, self.mask.value]
@@ -129,9 +129,9 @@ class ChosenLayers(QObject):
 
     def _raw_picked(self) -> None:
         if self.raw.value is self._last_raw:
-            self._context.stage.uncover()
+            self._context.visibility.uncover()
         elif self.raw.value is not None and not _in_same_place(self.raw.value, self._last_raw):
-            self._context.stage.fit_view(self.raw.value)
+            self._context.visibility.fit_view(self.raw.value)
         self.offer()
 
     def _watch(self, layers: list[Any]) -> None:

@@ -44,30 +44,32 @@ class FileOpener(QPushButton):
             if files and not self._goes_with_raw(files[0][0]):
                 for images in files[1:]:
                     for layer in images:
-                        context.stage.attach(layer, layer)
+                        context.visibility.attach(layer, layer)
                 self.opened.emit(files[0][0])
 
     def _goes_with_raw(self, layer: Any) -> bool:
         """Such as its affinities, which have planes of the same size, but other channels or axes."""
-        if not (anchor := self._context.anchor) or anchor.layer not in self._context.viewer.layers:
+        if not (reference := self._context.reference) or reference.layer not in self._context.viewer.layers:
             return False
-        new, raw = image_of(layer), image_of(anchor.layer)
+        new, raw = image_of(layer), image_of(reference.layer)
         return new.shape[-2:] == raw.shape[-2:] and (new.channels, len(new.shape)) != (raw.channels, len(raw.shape))
 
     def _open_labels(self, paths: Sequence[str]) -> None:
         """As labels, whatever their name and type suggest."""
-        anchor = self._context.anchor
+        reference = self._context.reference
         with self._context.reporting():
             for path in paths:
-                self._add(layers_of(as_labels(path, like=anchor.image if anchor else None), stem_of(Path(path).name)))
+                self._add(
+                    layers_of(as_labels(path, like=reference.image if reference else None), stem_of(Path(path).name))
+                )
 
     def _add(self, layers: list[LayerData]) -> list[Any]:
         return [self._context.viewer.add_layer(Layer.create(*data)) for data in layers]
 
     def _ask_for_files(self, title: str) -> list[str]:
-        return QFileDialog.getOpenFileNames(self, title, folder_of(self._context.anchor), _FILES)[0]
+        return QFileDialog.getOpenFileNames(self, title, folder_of(self._context.reference), _FILES)[0]
 
     def _ask_for_folder(self) -> None:
         title = "Open a folder of pictures, a zarr or an N5"
-        if name := QFileDialog.getExistingDirectory(self, title, folder_of(self._context.anchor)):
+        if name := QFileDialog.getExistingDirectory(self, title, folder_of(self._context.reference)):
             self.open([name])

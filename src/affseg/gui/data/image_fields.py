@@ -9,8 +9,8 @@ from napari.layers import Image as ImageLayer
 
 from affseg.errors import InputError
 from affseg.gui.controls.widgets import Line
-from affseg.gui.viewer.anchor import Anchor
 from affseg.gui.viewer.layers import image_of, layer_axes
+from affseg.gui.viewer.reference_layer import ReferenceLayer
 from affseg.store.axes import unit_of
 from affseg.store.image import Image
 
@@ -58,14 +58,14 @@ class ImageFields:
         self.axes.setPlaceholderText(image.axes)
         self.voxel_size.setPlaceholderText(", ".join(f"{size:.4g}" for size in image.voxel_size))
 
-    def rescale(self, anchor: Anchor, layers: Iterable[Any]) -> None:
+    def rescale(self, reference: ReferenceLayer, layers: Iterable[Any]) -> None:
         """Stretch `layers` alike, so that the anchor's has the typed voxel size."""
         numbers, unit = _split_off_unit(self.voxel_size.text())
         sizes = tuple(_numbers(numbers, float, "voxel size"))
-        source = anchor.image.source.model_copy(update={"voxel_size": sizes, "axes": anchor.image.axes})
-        wanted, axes = Image(anchor.image.stored, source), anchor.axes
+        source = reference.image.source.model_copy(update={"voxel_size": sizes, "axes": reference.image.axes})
+        wanted, axes = Image(reference.image.stored, source), reference.axes
         factors = {
-            axis: size / abs(anchor.layer.scale[axes.index(axis)])
+            axis: size / abs(reference.layer.scale[axes.index(axis)])
             for axis, size in zip(wanted.space, wanted.voxel_size, strict=True)
         }
         for layer in layers:

@@ -14,9 +14,9 @@ from affseg.gui.controls.widgets import Button, Text, set_tone
 from affseg.gui.data.former_layers import is_left_behind
 from affseg.gui.viewer.layers import image_of, layers_of, replace_layers
 from affseg.gui.viewer.outputs import is_output
+from affseg.session.events import MaskFound
 from affseg.store.image import Image, Labels
 from affseg.store.opening import as_labels, looks_like_labels
-from affseg.workbench.events import MaskFound
 
 
 class LabelOffers(QWidget):
@@ -42,9 +42,9 @@ class LabelOffers(QWidget):
         self.hide()
         self._layer = layer
         # In sparse labels, a single id is the first object that was painted.
-        self._context.bench.look_for_mask(pair.labels if pair and not pair.sparse else None)
-        if layer is None and (anchor := self._context.anchor):
-            self._look_for_labels_among_images(anchor.layer, anchor.image)
+        self._context.session.look_for_mask(pair.labels if pair and not pair.sparse else None)
+        if layer is None and (reference := self._context.reference):
+            self._look_for_labels_among_images(reference.layer, reference.image)
 
     def _look_for_labels_among_images(self, raw_layer: Any, raw: Image) -> None:
         """napari's own reader takes a TIFF or PNG of 8 or 16 bits for an image, whatever it holds."""

@@ -13,8 +13,8 @@ from affseg.annotation.pair import Pair
 from affseg.gui.context import Context
 from affseg.gui.controls.widgets import Button, Choice, form, row, set_tooltip
 from affseg.gui.viewer.layers import image_of, labels_of
-from affseg.store.image import Source
-from affseg.workbench.data import Data
+from affseg.pipelines.project_data import Data
+from affseg.store.image import ImageSpec
 
 #: For each use of a pair: whether it is for validation, and whether its labels are sparse.
 _USES = {"training": (False, False), "training, only some labelled": (False, True), "validation": (True, False)}
@@ -61,10 +61,10 @@ class MoreImages(QWidget):
         self.changed.emit()
 
     def add_folders(self, raw: Path, labels: Path) -> None:
-        anchor = self._context.anchor
-        options = Source(channels=anchor.image.source.channels if anchor else None)
+        reference = self._context.reference
+        options = ImageSpec(channels=reference.image.source.channels if reference else None)
         self._context.message.emit("Opening the pictures...", False)
-        self._context.bench.open_folders(raw, labels, options, sparse=self.use.value[1])
+        self._context.session.open_folders(raw, labels, options, sparse=self.use.value[1])
 
     def list_pairs(self, data: Data) -> None:
         self._pairs = [*((pair, False) for pair in data.training), *((pair, True) for pair in data.validation)]
@@ -87,8 +87,8 @@ class MoreImages(QWidget):
 
     def _add(self) -> None:
         with self._context.reporting():
-            anchor = self._context.anchor
-            main = anchor.image.source if anchor else Source()
+            reference = self._context.reference
+            main = reference.image.source if reference else ImageSpec()
             image = image_of(self.raw.value, main.axes, main.channels)
             self.extend([Pair(image, labels_of(self.labels.value, image), sparse=self.use.value[1])])
 

@@ -11,9 +11,9 @@ from affseg.errors import InputError
 from affseg.gui.data.former_layers import take_back
 from affseg.gui.viewer.layers import image_of, labels_of, layers_of
 from affseg.gui.viewer.outputs import is_output
+from affseg.pipelines.image_names import name_of
 from affseg.store.image import Image, Labels, Raster
 from affseg.store.project import Project
-from affseg.workbench.naming import name_of
 
 
 class OpenedLayers:

@@ -6,8 +6,8 @@ from typing import Any
 from affseg.annotation.painting import Painting
 from affseg.gui.context import Context
 from affseg.gui.data.opened_layers import OpenedLayers
-from affseg.gui.viewer.anchor import Anchor
 from affseg.gui.viewer.paint_layers import PaintLayers
+from affseg.gui.viewer.reference_layer import ReferenceLayer
 
 
 class PaintedImages:
@@ -23,17 +23,17 @@ class PaintedImages:
 
     def show(self, painting: Painting) -> PaintLayers:
         """Make the layers of a painting, over the layer of its image, which is added if there is none."""
-        anchor, raw = self._context.anchor, painting.pair.raw
-        is_chosen = anchor is not None and anchor.image is raw and anchor.layer in self._context.viewer.layers
-        anchor = anchor if anchor and is_chosen else Anchor(self._opened.show(raw, "raw"), raw)
-        self._all.append(PaintLayers(self._context, painting, anchor))
+        reference, raw = self._context.reference, painting.pair.raw
+        is_chosen = reference is not None and reference.image is raw and reference.layer in self._context.viewer.layers
+        reference = reference if reference and is_chosen else ReferenceLayer(self._opened.show(raw, "raw"), raw)
+        self._all.append(PaintLayers(self._context, painting, reference))
         return self._all[-1]
 
     def restore(self) -> None:
         """Bring back the layers that the user has deleted."""
         for layers in self._without_raw():
             raw = layers.painting.pair.raw
-            layers.follow(Anchor(self._opened.show(raw, "raw"), raw))
+            layers.follow(ReferenceLayer(self._opened.show(raw, "raw"), raw))
         for layers in self._all:
             layers.restore()
 
@@ -42,7 +42,7 @@ class PaintedImages:
         for layers in self._without_raw():
             raw = layers.painting.pair.raw
             if (found := self._opened.find(raw)) is not None and not self.of(found):
-                layers.follow(Anchor(found, raw))
+                layers.follow(ReferenceLayer(found, raw))
                 # napari cannot add or move layers while it is telling of one.
                 self._context.soon(layers.restore)
 

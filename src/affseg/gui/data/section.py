@@ -20,13 +20,13 @@ from affseg.gui.data.more_images import MoreImages
 from affseg.gui.data.opened_layers import OpenedLayers
 from affseg.gui.data.painted_images import PaintedImages
 from affseg.gui.data.readings import Readings
-from affseg.gui.viewer.anchor import Anchor
 from affseg.gui.viewer.layers import image_name, labels_of, lay_over, layers_of, origin_of, replace_layers, same_image
 from affseg.gui.viewer.paint_layers import PaintLayers
+from affseg.gui.viewer.reference_layer import ReferenceLayer
+from affseg.pipelines.project_data import COPY_LIMIT, Data
+from affseg.session.events import PaintingOpened, PairsOpened
 from affseg.store.image import Image, Raster
 from affseg.training.events import Started
-from affseg.workbench.data import COPY_LIMIT, Data
-from affseg.workbench.events import PaintingOpened, PairsOpened
 
 _SETTLE_MILLISECONDS = 100
 
@@ -44,7 +44,7 @@ class DataSection(Section):
         self.problem: str | None = None
         #: How each raw layer was last read.
         self._images: weakref.WeakKeyDictionary[Any, Image] = weakref.WeakKeyDictionary()
-        self.opened = OpenedLayers(context.viewer, context.bench.project)
+        self.opened = OpenedLayers(context.viewer, context.session.project)
         self.painted = PaintedImages(context, self.opened)
         self._chosen = chosen = ChosenLayers(context, self.painted)
         self.raw, self.labels, self.mask = chosen.raw, chosen.labels, chosen.mask
@@ -78,7 +78,7 @@ class DataSection(Section):
         typed = self.axes.editingFinished, self.channels.editingFinished
         for signal in (*typed, self.sparse.toggled, self.more.changed, chosen.changed):
             signal.connect(lambda *_: self._settle.start())
-        self.copy.toggled.connect(lambda on: setattr(context.bench, "copy_limit", math.inf if on else COPY_LIMIT))
+        self.copy.toggled.connect(lambda on: setattr(context.session, "copy_limit", math.inf if on else COPY_LIMIT))
         context.happened.connect(self._follow)
         context.listen_to_layers(self.more.offer_layers)
         context.listen(context.viewer.layers.events.renamed, self._note_renaming)
@@ -119,11 +119,11 @@ class DataSection(Section):
                 self.pair = self._read_pair(layer, image)
         except InputError as error:
             self.problem = str(error)
-        context.anchor = Anchor(layer, image) if image else None
+        context.reference = ReferenceLayer(layer, image) if image else None
         self._chosen.take_into_use()
         self._note_names()
         others = self.more.data
-        context.bench.given = Data([*filter(None, [self.pair]), *others.training], others.validation)
+        context.session.given = Data([*filter(None, [self.pair]), *others.training], others.validation)
         self._describe(layer, image)
         self.data_changed.emit()
         context.changed.emit()
@@ -138,7 +138,7 @@ class DataSection(Section):
             if (image.samples, image.shape) != (painted.painting.pair.raw.samples, painted.painting.pair.raw.shape):
                 raise InputError("The axes cannot change once the image has been annotated. Put them back.")
             painted.painting.pair.raw = image
-            painted.follow(Anchor(layer, image))
+            painted.follow(ReferenceLayer(layer, image))
         return image
 
     def _read_pair(self, layer: Any, image: Image) -> Pair | None:
@@ -161,19 +161,19 @@ class DataSection(Section):
     def _choose_raw(self, layer: Any) -> None:
         self._chosen.choose(layer)
         self.read_layers()
-        self._context.stage.uncover()
-        self._context.stage.fit_view(layer)
+        self._context.visibility.uncover()
+        self._context.visibility.fit_view(layer)
 
     def _note_renaming(self) -> None:
         self._note_names()
         self._context.changed.emit()
 
     def _note_names(self) -> None:
-        bench, anchor = self._context.bench, self._context.anchor
+        session, reference = self._context.session, self._context.reference
         if self.pair and self.labels.value is not None and not self._settle.isActive():
-            bench.name(self.pair.labels, self.labels.value.name)
-        if anchor:
-            bench.name(anchor.image, image_name(anchor.layer))
+            session.name(self.pair.labels, self.labels.value.name)
+        if reference:
+            session.name(reference.image, image_name(reference.layer))
 
     def _axes_typed(self) -> None:
         """Layers of our own reader have channels split off and the axes in order, so other axes need other layers."""
@@ -195,15 +195,15 @@ class DataSection(Section):
 
     def _rescale(self) -> None:
         self.settle()
-        if (anchor := self._context.anchor) and self.voxel_size.text().strip():
+        if (reference := self._context.reference) and self.voxel_size.text().strip():
             with self._context.reporting():
-                layer, dims = anchor.layer, self._context.viewer.dims
+                layer, dims = reference.layer, self._context.viewer.dims
                 voxel = layer.world_to_data(dims.point)
-                self._fields.rescale(anchor, {*self._chosen.layers, *self._channels_of(layer)})
+                self._fields.rescale(reference, {*self._chosen.layers, *self._channels_of(layer)})
                 self.read_layers()
                 # The plane that was in view stays so.
                 dims.point = (*dims.point[: -layer.ndim], *layer.data_to_world(voxel))
-                self._context.stage.fit_view(layer)
+                self._context.visibility.fit_view(layer)
 
     def _channels_of(self, raw: Any) -> list[Any]:
         return [layer for layer in self._chosen.candidates(ImageLayer).values() if same_image(layer, raw)]
@@ -227,8 +227,8 @@ class DataSection(Section):
 
     def _show_project(self) -> None:
         """Bring back the layers of a project that was opened. Further images are listed, not shown."""
-        bench, others = self._context.bench, list(self._context.bench.given.training)
-        raws = [self.painted.show(painting).raw for painting in bench.paintings]
+        session, others = self._context.session, list(self._context.session.given.training)
+        raws = [self.painted.show(painting).raw for painting in session.paintings]
         for layer in raws[1:]:
             layer.visible = False
         self._chosen.offer()
@@ -236,7 +236,7 @@ class DataSection(Section):
             self._chosen.choose(raws[0])
         elif others:
             self._show_pair(others.pop(0))
-        self.more.list_pairs(Data(others, bench.given.validation))
+        self.more.list_pairs(Data(others, session.given.validation))
 
     def _show_pair(self, pair: Pair) -> None:
         parts = {"raw": pair.raw, "labels": pair.labels, "mask": pair.mask}

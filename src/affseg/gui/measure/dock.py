@@ -22,8 +22,8 @@ from affseg.gui.measure.sources import IntensityChoice, LabelsChoice, Subject, l
 from affseg.gui.measure.table import ObjectTable
 from affseg.gui.viewer.outputs import OBJECTS
 from affseg.progress import Progress
-from affseg.workbench.measurer import MEASURING, WRITING, Measurer, Tabled
-from affseg.workbench.review import Review
+from affseg.session.measurer import MEASURING, WRITING, Measurer, Tabled
+from affseg.session.review import Review
 
 _AFTER_A_STROKE_MILLISECONDS = 500
 
@@ -58,7 +58,7 @@ class MeasureDock(QWidget):
         self._after_stroke.timeout.connect(self._measure_unasked)
         self.layer.currentIndexChanged.connect(lambda: self.measure())
         self.intensities.changed.connect(self._measure_unasked)
-        context.stage.leaving.connect(self._leave_image)
+        context.visibility.leaving.connect(self._leave_image)
         context.happened.connect(self._follow)
         context.changed.connect(self._follow_calibration)
         context.changed.connect(self._update)
@@ -100,7 +100,7 @@ class MeasureDock(QWidget):
 
     def measure(self) -> None:
         context, layer = self._context, self.layer.value
-        self._is_edited, self._raw_frame = False, context.anchor.image.frame if context.anchor else None
+        self._is_edited, self._raw_frame = False, context.reference.image.frame if context.reference else None
         self._awaits_objects = False
         with context.reporting():
             if layer is None or not self.subject or layer is not self.subject.layer:
@@ -165,7 +165,7 @@ class MeasureDock(QWidget):
 
     def _measure_unasked(self) -> None:
         """A layer that is deleted or left gives way to the next in the list, which may be another image's."""
-        if not self.subject and self._context.stage.is_elsewhere(self.layer.value):
+        if not self.subject and self._context.visibility.is_elsewhere(self.layer.value):
             self._let_go()
             self._update()
         else:
@@ -183,8 +183,8 @@ class MeasureDock(QWidget):
             self._after_stroke.start(0)
 
     def _follow_calibration(self) -> None:
-        if self.subject and (anchor := self._context.anchor) and anchor.image.frame != self._raw_frame:
-            self._raw_frame = anchor.image.frame
+        if self.subject and (reference := self._context.reference) and reference.image.frame != self._raw_frame:
+            self._raw_frame = reference.image.frame
             self._note_edit()
 
     def _note_edit(self, _: object = None) -> None:
@@ -195,7 +195,7 @@ class MeasureDock(QWidget):
 
     def _cancel(self) -> None:
         for kind in (MEASURING, WRITING):
-            self._context.bench.jobs.cancel(kind)
+            self._context.session.jobs.cancel(kind)
 
     def _ask_where_to_save(self) -> None:
         with self._context.reporting():
@@ -209,7 +209,7 @@ class MeasureDock(QWidget):
             self._link.show(self._measurer.table)
 
     def _update(self) -> None:
-        jobs, table = self._context.bench.jobs, self._measurer.table
+        jobs, table = self._context.session.jobs, self._measurer.table
         is_busy = jobs.is_running(MEASURING) or jobs.is_running(WRITING)
         self._progress *= is_busy
         # One takes the place of the other, since there is no room for both on a small screen.

@@ -29,10 +29,12 @@ def show_overlay(
     context: Context, role: str, subject: Subject, levels: Sequence[Labels], colours: Sequence[str], **style: Any
 ) -> Any:
     """Lay lazy labels over the subject, with number 1 in the first of the `colours`. `style` is for a new layer."""
-    anchor, multiscale = subject.anchor, len(levels) > 1
-    arrays = [Rearranged(level.stored.array, level.axes, anchor.axes) for level in levels]
+    reference, multiscale = subject.reference, len(levels) > 1
+    arrays = [Rearranged(level.stored.array, level.axes, reference.axes) for level in levels]
     data = list(map(Deferred, arrays)) if multiscale else arrays[0]
-    layer = context.outputs.show(role, "labels", data, anchor.transforms(subject.start), multiscale=multiscale, **style)
+    layer = context.outputs.show(
+        role, "labels", data, reference.transforms(subject.start), multiscale=multiscale, **style
+    )
     _paint(layer, colours)
     context.outputs.put_below(CHOSEN, role)
     return layer
@@ -57,8 +59,8 @@ def show_chosen(context: Context, subject: Subject, table: Table, row: int) -> N
     mask = derived_labels(labels, "the object", lambda part, sample: labels.read(part, sample) == name).stored.array
     leading = labels.samples > 1
     window = Window(mask, Box((sample,) * leading + box.start, (sample + 1,) * leading + box.stop))
-    data = subject.anchor.arranged(window, standard_axes(labels))
-    transforms = subject.anchor.transforms(box.shift(subject.start).start, sample)
+    data = subject.reference.arranged(window, standard_axes(labels))
+    transforms = subject.reference.transforms(box.shift(subject.start).start, sample)
     layer = context.outputs.show(CHOSEN, "labels", data, transforms, opacity=1)
     layer.contour = 2
     _paint(layer, ["white"])
@@ -66,11 +68,11 @@ def show_chosen(context: Context, subject: Subject, table: Table, row: int) -> N
 
 def go_to(viewer: Any, subject: Subject, table: Table, row: int) -> None:
     """Centre the view on an object, and zoom only if it would not fit, or could hardly be seen."""
-    anchor, box, sample = subject.anchor, table.box(row), int(table.rows["sample"].iat[row])
+    reference, box, sample = subject.reference, table.box(row), int(table.rows["sample"].iat[row])
     centre = table.voxel(row, "centroid").round()
-    anchor.go_to(viewer, (centre + subject.start).tolist(), sample)
+    reference.go_to(viewer, (centre + subject.start).tolist(), sample)
     size = np.zeros(viewer.dims.ndim)
-    size[-anchor.layer.ndim :] = anchor.to_data(box.shape, 0) * np.abs(anchor.layer.scale)
+    size[-reference.layer.ndim :] = reference.to_data(box.shape, 0) * np.abs(reference.layer.scale)
     camera = viewer.scene.camera
     filling = min(viewer.canvas.size) / max(size[list(viewer.dims.displayed)].max(), 1e-30)
     camera.zoom = float(np.clip(camera.zoom, *np.multiply(_SHARES, filling)))
@@ -106,7 +108,7 @@ class Clicks(QObject):
 
     def _on_selected(self, _: object) -> None:
         if subject := self._subject:
-            self.pointed.emit(subject.anchor.to_voxel(self._viewer.dims.point)[0], int(subject.layer.selected_label))
+            self.pointed.emit(subject.reference.to_voxel(self._viewer.dims.point)[0], int(subject.layer.selected_label))
 
     def _on_press(self, viewer: Any, event: Any) -> Iterator[None]:
         pressed, active = np.array(event.pos), viewer.layers.selection.active
@@ -116,7 +118,7 @@ class Clicks(QObject):
             is_click = is_click and np.abs(event.pos - pressed).max() < 4
             yield
         if is_click and (subject := self._subject):
-            sample, voxel = subject.anchor.to_voxel(event.position)
+            sample, voxel = subject.reference.to_voxel(event.position)
             self.pointed.emit(sample, self._id_at(subject, sample, voxel, event))
 
     def _id_at(self, subject: Subject, sample: int, voxel: np.ndarray, event: Any) -> int:

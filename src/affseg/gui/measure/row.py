@@ -13,9 +13,9 @@ from affseg.gui.measure.sources import IntensityChoice, labels_layers, subject_o
 from affseg.gui.measure.truth import TruthFold
 from affseg.gui.viewer.outputs import OBJECTS
 from affseg.progress import Progress
-from affseg.workbench.events import Segmented
-from affseg.workbench.measurer import REPORTING, Measurer
-from affseg.workbench.review import Edited, Review
+from affseg.session.events import Segmented
+from affseg.session.measurer import REPORTING, Measurer
+from affseg.session.review import Edited, Review
 
 if TYPE_CHECKING:
     from affseg.gui.measure.dock import MeasureDock
@@ -27,7 +27,7 @@ class MeasureRow(QWidget):
     def __init__(self, context: Context, review: Review) -> None:
         super().__init__()
         self._context, self._review = context, review
-        self.measurer = Measurer(context.bench)
+        self.measurer = Measurer(context.session)
         #: Made when it is first asked for.
         self.dock: MeasureDock | None = None
         self._intensities = IntensityChoice(context)
@@ -63,7 +63,7 @@ class MeasureRow(QWidget):
         if self.dock and self.dock.subject:
             return self.dock.subject.layer
         context, active = self._context, self._context.viewer.layers.selection.active
-        layers = [layer for layer in labels_layers(context) if not context.stage.is_elsewhere(layer)]
+        layers = [layer for layer in labels_layers(context) if not context.visibility.is_elsewhere(layer)]
         return active if active in layers and context.outputs.get(OBJECTS) not in layers else next(iter(layers), None)
 
     def _measure(self) -> None:
@@ -75,7 +75,7 @@ class MeasureRow(QWidget):
         self.dock.open(layer)
 
     def _ask_to_report(self) -> None:
-        if (jobs := self._context.bench.jobs).is_running(REPORTING):
+        if (jobs := self._context.session.jobs).is_running(REPORTING):
             jobs.cancel(REPORTING)
             return
         with self._context.reporting():
@@ -94,7 +94,7 @@ class MeasureRow(QWidget):
     def _update(self) -> None:
         reason = "Segment this image first, or choose its labels under Data." if self._layer() is None else None
         self.measure.block(reason)
-        is_reporting = self._context.bench.jobs.is_running(REPORTING)
+        is_reporting = self._context.session.jobs.is_running(REPORTING)
         self.report.block(None if is_reporting else reason)
         if not is_reporting:
             self.report.setText(_REPORT)

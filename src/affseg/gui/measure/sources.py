@@ -14,9 +14,9 @@ from affseg.analysis.correcting.corrected import Corrected
 from affseg.geometry import Shape
 from affseg.gui.context import Context
 from affseg.gui.controls.widgets import Choice, set_tooltip
-from affseg.gui.viewer.anchor import Anchor
 from affseg.gui.viewer.layers import image_name, image_of, labels_of, origin_of, same_image
 from affseg.gui.viewer.outputs import OBJECTS, is_output
+from affseg.gui.viewer.reference_layer import ReferenceLayer
 from affseg.store.image import Image, Labels
 
 
@@ -26,7 +26,7 @@ class Subject:
 
     layer: Any
     objects: Labels | Corrected
-    anchor: Anchor
+    reference: ReferenceLayer
     #: The anchor's voxel at which the objects begin.
     start: Shape
 
@@ -59,18 +59,23 @@ class Subject:
 
 
 def subject_of(context: Context, layer: Any, corrected: Corrected | None) -> Subject:
-    anchor = context.anchor
-    if corrected and anchor and layer is context.outputs.get(OBJECTS) and context.bench.results.is_of(anchor.image):
-        return Subject(layer, corrected, anchor, corrected.segmentation.box.start)
-    labels = labels_of(layer, anchor.image if anchor else None)
-    return Subject(layer, labels, Anchor(layer, Image(labels.stored, labels.source)), (0,) * len(labels.shape))
+    reference = context.reference
+    if (
+        corrected
+        and reference
+        and layer is context.outputs.get(OBJECTS)
+        and context.session.results.is_of(reference.image)
+    ):
+        return Subject(layer, corrected, reference, corrected.segmentation.box.start)
+    labels = labels_of(layer, reference.image if reference else None)
+    return Subject(layer, labels, ReferenceLayer(layer, Image(labels.stored, labels.source)), (0,) * len(labels.shape))
 
 
 def labels_layers(context: Context) -> list[Any]:
     """Our objects first, unless they are another image's; and then the user's own labels from the top down."""
     theirs = [layer for layer in context.viewer.layers if isinstance(layer, LabelsLayer) and not is_output(layer)]
     ours = context.outputs.get(OBJECTS)
-    return [*([] if ours is None or context.stage.is_elsewhere(ours) else [ours]), *reversed(theirs)]
+    return [*([] if ours is None or context.visibility.is_elsewhere(ours) else [ours]), *reversed(theirs)]
 
 
 class LabelsChoice(Choice):
@@ -80,7 +85,7 @@ class LabelsChoice(Choice):
         super().__init__(tooltip)
         self._context = context
         context.listen_to_layers(self.refresh)
-        context.stage.turned.connect(self.refresh)
+        context.visibility.turned.connect(self.refresh)
         self.refresh()
 
     def refresh(self) -> None:
@@ -107,23 +112,23 @@ class IntensityChoice(QPushButton):
         self._context, self._menu = context, QMenu(self)
         self._ticked: list[Any] | None = None
         self._menu.aboutToShow.connect(self._fill)
-        context.stage.leaving.connect(lambda: setattr(self, "_ticked", None))
+        context.visibility.leaving.connect(lambda: setattr(self, "_ticked", None))
         self.setMenu(self._menu)
         set_tooltip(self, "Tick the images whose brightness is measured in each object, in all their channels.")
 
     def images(self) -> dict[str, Image]:
-        anchor, images = self._context.anchor, {}
+        reference, images = self._context.reference, {}
         for name, layer in self._offered().items():
             if self._is_ticked(layer):
                 # The raw is read as the Data step says, but for the channels that the network was not shown.
-                image = anchor.image if anchor and same_image(layer, anchor.layer) else image_of(layer)
+                image = reference.image if reference and same_image(layer, reference.layer) else image_of(layer)
                 images[name] = Image(image.stored, image.source.model_copy(update={"channels": None}))
         return images
 
     def _offered(self) -> dict[str, Any]:
         """One layer for each image, the raw first: the channels of a file that we opened are layers of their own."""
-        anchor, offered = self._context.anchor, dict[str, Any]()
-        for layer in [*([anchor.layer] if anchor else []), *self._context.viewer.layers]:
+        reference, offered = self._context.reference, dict[str, Any]()
+        for layer in [*([reference.layer] if reference else []), *self._context.viewer.layers]:
             is_new = not any(same_image(layer, other) for other in offered.values())
             if isinstance(layer, ImageLayer) and not is_output(layer) and is_new:
                 name = image_name(layer)

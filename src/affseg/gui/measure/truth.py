@@ -8,18 +8,18 @@ from qtpy.QtWidgets import QGridLayout, QLabel, QWidget
 
 from affseg.analysis.correcting.corrected import Corrected
 from affseg.analysis.measuring.colouring import overviews
-from affseg.analysis.measuring.judging import COLOURS, MEANINGS, Judgement, compare_objects
+from affseg.analysis.measuring.object_matches import COLOURS, MEANINGS, ObjectMatches, compare_objects
 from affseg.gui.context import Context
 from affseg.gui.controls.widgets import Button, Fold, Text, column, row, set_tooltip
 from affseg.gui.measure.overlays import show_overlay
 from affseg.gui.measure.sources import LabelsChoice, Subject, labels_layers, subject_of
 from affseg.gui.viewer.layers import labels_of
 from affseg.gui.viewer.outputs import OBJECTS, set_visible
-from affseg.ops.metrics import Fate
-from affseg.progress import Event, Progress, Watcher
+from affseg.ops.metrics import MatchStatus
+from affseg.progress import Event, Monitor, Progress
+from affseg.session.jobs import Ended
+from affseg.session.review import Review
 from affseg.store.image import Labels
-from affseg.workbench.jobs import Ended
-from affseg.workbench.review import Review
 
 LAYER, _JOB = "compared with truth", "compare"
 
@@ -28,7 +28,7 @@ LAYER, _JOB = "compared with truth", "compare"
 class Compared(Event):
     subject: Subject
     truth: Labels
-    judgement: Judgement
+    judgement: ObjectMatches
     #: The pyramid of its picture.
     levels: list[Labels]
 
@@ -38,7 +38,7 @@ class TruthFold(Fold):
         self.objects = LabelsChoice(context, "The objects that are judged.")
         self.truth = LabelsChoice(context, "The labels that are known to be right. Every object must be in them.")
         self.compare = Button("Compare", "Colour each true object by what became of it.", self._compare_or_cancel)
-        self.legend, self.summary, key = {fate: QLabel() for fate in Fate}, Text(), QWidget()
+        self.legend, self.summary, key = {fate: QLabel() for fate in MatchStatus}, Text(), QWidget()
         set_tooltip(self.summary, "The score is best at 1, and the error at 0.")
         grid = QGridLayout(key)
         grid.setSpacing(3)
@@ -57,7 +57,7 @@ class TruthFold(Fold):
         self.opened.connect(self._suggest_layers)
         for choice in (self.objects, self.truth):
             choice.currentIndexChanged.connect(lambda: self._update())
-        context.stage.leaving.connect(self._leave_image)
+        context.visibility.leaving.connect(self._leave_image)
         context.happened.connect(self._follow)
         context.changed.connect(self._update)
 
@@ -78,7 +78,7 @@ class TruthFold(Fold):
         return subject_of(self._context, self.objects.value, self._review.current)
 
     def _compare_or_cancel(self) -> None:
-        jobs = self._context.bench.jobs
+        jobs = self._context.session.jobs
         if jobs.is_running(_JOB):
             jobs.cancel(_JOB)
             return
@@ -92,13 +92,13 @@ class TruthFold(Fold):
             subject = self._subject()
             truth = labels_of(self.truth.value, subject.labels)
 
-            def work(watcher: Watcher) -> None:
-                judgement = compare_objects(subject.labels, truth, watcher)
-                levels = [judgement.picture, *overviews(judgement.picture, watcher)]
-                watcher.report(Compared(subject, truth, judgement, levels))
+            def work(monitor: Monitor) -> None:
+                judgement = compare_objects(subject.labels, truth, monitor)
+                levels = [judgement.picture, *overviews(judgement.picture, monitor)]
+                monitor.report(Compared(subject, truth, judgement, levels))
 
             self._is_wanted = True
-            self._context.bench.jobs.start(_JOB, work)
+            self._context.session.jobs.start(_JOB, work)
 
     def _follow(self, kind: str, event: object) -> None:
         match event:
@@ -114,7 +114,7 @@ class TruthFold(Fold):
 
     def _leave_image(self) -> None:
         if self._is_wanted:
-            self._context.bench.jobs.cancel(_JOB)
+            self._context.session.jobs.cancel(_JOB)
             self._forget()
 
     def _forget(self) -> None:
@@ -124,7 +124,7 @@ class TruthFold(Fold):
             set_visible(self.objects.value, True)
         self._context.outputs.remove(LAYER)
 
-    def _show_counts(self, judgement: Judgement | None) -> None:
+    def _show_counts(self, judgement: ObjectMatches | None) -> None:
         for fate, label in self.legend.items():
             count = f"{judgement.counts[fate]:,} " if judgement else ""
             label.setText(f"<font color={COLOURS[fate]}>■</font> {count}{fate.name.lower()}")
@@ -132,7 +132,7 @@ class TruthFold(Fold):
         self.summary.say(f"Score (AP) {scores.ap50:.2f}, error (VOI) {scores.voi:.2f}" if scores else "Press Compare.")
 
     def _update(self) -> None:
-        is_running = self._context.bench.jobs.is_running(_JOB)
+        is_running = self._context.session.jobs.is_running(_JOB)
         is_one = self.objects.value is self.truth.value
         self.compare.setText("Cancel" if is_running else "Compare")
         self.compare.block("Open two labels layers, and choose both." if is_one and not is_running else None)

@@ -8,9 +8,9 @@ from affseg.gui.controls.widgets import Button, Fold, Text, Tick, column, row
 from affseg.gui.review.fragment_colours import ClearView, colour_fragments
 from affseg.gui.review.section import ReviewSection
 from affseg.gui.viewer.guides import Guides
-from affseg.workbench.events import Segmented
-from affseg.workbench.label_advice import Advised, LabelAdvice
-from affseg.workbench.review_questions import Ranked
+from affseg.session.events import Segmented
+from affseg.session.label_advice import Advised, LabelAdvice
+from affseg.session.review_questions import Ranked
 
 UNCERTAINTY = "uncertainty"
 #: For each tenth of the chance of an error, from the second on: from a faint yellow to a full red.
@@ -21,7 +21,7 @@ _HINT = "Colour the places that may be wrong, in the place of the objects. It fo
 class DoubtFold(Fold):
     def __init__(self, context: Context, review: ReviewSection, guides: Guides) -> None:
         self._context, self._review, self._guides = context, review, guides
-        self._advice = LabelAdvice(context.bench, review.questions)
+        self._advice = LabelAdvice(context.session, review.questions)
         self._view = ClearView(context, UNCERTAINTY)
         self.shows, self.summary = Tick("Show uncertainty", _HINT), Text()
         self.where = Button(
@@ -33,7 +33,7 @@ class DoubtFold(Fold):
         super().__init__("Uncertainty", "See where errors are likely, and where more labels would help.", body)
         self.heading.toggled.connect(lambda _: guides.set("advised", []))
         self.shows.toggled.connect(self._switch)
-        context.stage.leaving.connect(lambda: self.shows.setChecked(False))
+        context.visibility.leaving.connect(lambda: self.shows.setChecked(False))
         context.happened.connect(self._follow)
         context.changed.connect(self._update)
 
@@ -63,10 +63,12 @@ class DoubtFold(Fold):
             case Advised(None):
                 self._guides.set("advised", [])
                 self.summary.say("No other doubtful place is without labels.")
-            case Advised((sample, box)) if (anchor := self._context.anchor) and self._review.shown():
+            case Advised((sample, box)) if (reference := self._context.reference) and self._review.shown():
                 viewer = self._context.viewer
-                anchor.go_to(viewer, box.centre, sample)
-                viewer.scene.camera.zoom = min(viewer.canvas.size) / (2 * max(box.shape)) / abs(anchor.layer.scale[-1])
+                reference.go_to(viewer, box.centre, sample)
+                viewer.scene.camera.zoom = (
+                    min(viewer.canvas.size) / (2 * max(box.shape)) / abs(reference.layer.scale[-1])
+                )
                 self._guides.draw(reserve=True)
                 self._guides.set("advised", [(sample, box)])
                 self.summary.say("Annotate about five objects in the green box, with any background around them.")

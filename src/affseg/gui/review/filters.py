@@ -4,7 +4,7 @@ from affseg.analysis.correcting import edits, holes
 from affseg.analysis.correcting.corrected import Corrected
 from affseg.analysis.correcting.journal import Filters
 from affseg.gui.controls.widgets import Button, Fold, Number, Tick, column, form, row
-from affseg.workbench.review import Review
+from affseg.session.review import Review
 
 _TOOLTIP = "Objects that a filter hides are not saved or measured."
 _SPARED = " Objects that you have corrected or confirmed stay. The table's column 'voxels' shows the sizes."
@@ -22,7 +22,7 @@ class FiltersFold(Fold):
         self.fill_all = Button(
             "Fill all holes",
             "Give the background that one object encloses to that object.",
-            lambda: review.do(lambda now, watcher: holes.fill_holes(now, None, watcher)),
+            lambda: review.do(lambda now, monitor: holes.fill_holes(now, None, monitor)),
         )
         self.discard = Button(
             "Discard corrections",

@@ -13,20 +13,20 @@ from affseg.gui.measure.overlays import show_overlay
 from affseg.gui.measure.sources import subject_of
 from affseg.gui.viewer.live_view import set_visible_when_due
 from affseg.gui.viewer.outputs import OBJECTS
-from affseg.inference.numbering import looked_up
-from affseg.store.image import Labels, Source
+from affseg.inference.lazy_ids import looked_up
+from affseg.store.image import ImageSpec, Labels
 
 
 def colour_fragments(
     context: Context, role: str, now: Corrected, numbers: np.ndarray, colours: Sequence[str], **style: Any
 ) -> Any:
     """Number 1 is the first of the `colours`, and 0 is none. No layer is made unless the objects have one."""
-    objects, anchor = context.outputs.get(OBJECTS), context.anchor
-    if objects is None or not (anchor and context.bench.results.is_of(anchor.image)):
+    objects, reference = context.outputs.get(OBJECTS), context.reference
+    if objects is None or not (reference and context.session.results.is_of(reference.image)):
         return None
     stored = looked_up(now.fragments.stored, numbers.astype(np.uint8))
     arrays = (stored.array, *stored.coarser_levels) if objects.multiscale else (stored.array,)
-    levels = [Labels(replace(stored, array=array), Source()) for array in arrays]
+    levels = [Labels(replace(stored, array=array), ImageSpec()) for array in arrays]
     return show_overlay(context, role, subject_of(context, objects, now), levels, colours, cache=False, **style)
 
 

@@ -13,7 +13,7 @@ from affseg.gui.viewer.outputs import OBJECTS
 OUTLINES, POINTS = "in question", "clicks"
 _COLOURS = {0: "transparent", 1: "#ffe600", 2: "#00e5ff", None: "transparent"}
 #: With more voxels than this in view, an object is outlined only around the place in question.
-_MOST_OUTLINED = 2**21
+_MAX_OUTLINED = 2**21
 _FADED = 0.12
 
 _Part = Sequence[int] | np.ndarray
@@ -49,9 +49,9 @@ class ReviewMarks:
         self._show(now, sample, mask.astype(np.uint8), box)
 
     def dots(self, now: Corrected, sample: int, points: Sequence[Shape], width: float) -> None:
-        if anchor := self._context.anchor:
-            data = np.array([anchor.to_data(point, 0) for point in points]).reshape(-1, anchor.layer.ndim)
-            transforms = anchor.transforms(now.segmentation.box.start, sample)
+        if reference := self._context.reference:
+            data = np.array([reference.to_data(point, 0) for point in points]).reshape(-1, reference.layer.ndim)
+            transforms = reference.transforms(now.segmentation.box.start, sample)
             layer = self._context.outputs.show(POINTS, "points", data, transforms, border_width=0, opacity=0.8)
             layer.size, layer.editable = width, False
             layer.selected_data = set()
@@ -84,8 +84,8 @@ class ReviewMarks:
         in_view = view.box.shift(-a for a in now.segmentation.box.start)
         box = now.place_of(np.concatenate(parts))[1].grow((2,) * len(around.shape)) & now.box
         for limit in (in_view, around):
-            box = box & limit if box.size > _MOST_OUTLINED else box
-        if box != self._drawn and 0 < box.size <= _MOST_OUTLINED:
+            box = box & limit if box.size > _MAX_OUTLINED else box
+        if box != self._drawn and 0 < box.size <= _MAX_OUTLINED:
             colours = np.zeros(len(now.table), np.uint8)
             for number, part in enumerate(parts, 1):
                 colours[list(part)] = number
@@ -93,9 +93,9 @@ class ReviewMarks:
             self._show(now, sample, colours[now.fragments.read(box, sample)], box)
 
     def _show(self, now: Corrected, sample: int, values: np.ndarray, box: Box) -> None:
-        if anchor := self._context.anchor:
-            transforms = anchor.transforms(box.shift(now.segmentation.box.start).start, sample)
+        if reference := self._context.reference:
+            transforms = reference.transforms(box.shift(now.segmentation.box.start).start, sample)
             style = {"opacity": 1, "colormap": DirectLabelColormap(color_dict=dict(_COLOURS))}
-            data = anchor.arranged(values, anchor.image.space)
+            data = reference.arranged(values, reference.image.space)
             layer = self._context.outputs.show(OUTLINES, "labels", data, transforms, **style)
             layer.contour, layer.editable = 1, False

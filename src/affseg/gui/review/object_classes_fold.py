@@ -6,7 +6,7 @@ import numpy as np
 from qtpy.QtGui import QColor, QIcon, QPixmap
 from qtpy.QtWidgets import QFileDialog, QLabel, QLineEdit, QVBoxLayout, QWidget
 
-from affseg.analysis.classes.lessons import MOST_CLASSES, SUGGESTED_NETWORKS
+from affseg.analysis.classes.examples import MAX_CLASSES, SUGGESTED_NETWORKS
 from affseg.gui.context import Context
 from affseg.gui.controls.widgets import Button, Choice, Fold, Text, column, row, set_tooltip
 from affseg.gui.review.fragment_colours import ClearView, colour_fragments
@@ -14,13 +14,13 @@ from affseg.gui.review.pointer import ReviewPointer, Touch
 from affseg.gui.review.section import ReviewSection
 from affseg.gui.viewer.class_layers import colour_of
 from affseg.progress import Progress
-from affseg.workbench.events import Segmented
-from affseg.workbench.jobs import Ended
-from affseg.workbench.measurer import Measurer
-from affseg.workbench.object_classes import CLASSIFYING, ObjectClasses, ObjectsClassified
+from affseg.session.events import Segmented
+from affseg.session.jobs import Ended
+from affseg.session.measurer import Measurer
+from affseg.session.object_classes import CLASSIFYING, ObjectClasses, ObjectsClassified
 
 CLASSES, EXAMPLES = "object classes", "class examples"
-_COLOURS = [QColor.fromRgbF(*colour_of(number)).name() for number in range(1, MOST_CLASSES + 1)]
+_COLOURS = [QColor.fromRgbF(*colour_of(number)).name() for number in range(1, MAX_CLASSES + 1)]
 _UNCLASSIFIED = "#b0b0b0"
 _FOLDER = "from a folder..."
 _DOT_PIXELS = 9
@@ -29,7 +29,7 @@ _DOT_PIXELS = 9
 class ObjectClassesFold(Fold):
     def __init__(self, context: Context, review: ReviewSection, measurer: Measurer) -> None:
         self._context, self._review, self._measurer = context, review, measurer
-        self.classes = ObjectClasses(context.bench, review.review)
+        self.classes = ObjectClasses(context.session, review.review)
         #: The class that a click gives.
         self.chosen: str | None = None
         self.buttons: dict[str, Button] = {}
@@ -178,13 +178,13 @@ class ObjectClassesFold(Fold):
 
     def _draw_examples(self) -> None:
         context, clicks, names = self._context, self.classes.clicks_here, self.classes.lessons.names
-        if anchor := context.anchor:
+        if reference := context.reference:
             points = np.reshape(
-                [anchor.to_data(click.voxel, click.sample) for click in clicks], (-1, anchor.layer.ndim)
+                [reference.to_data(click.voxel, click.sample) for click in clicks], (-1, reference.layer.ndim)
             )
-            layer = context.outputs.show(EXAMPLES, "points", points, anchor.transforms(), border_color="white")
+            layer = context.outputs.show(EXAMPLES, "points", points, reference.transforms(), border_color="white")
             layer.selected_data, layer.editable = set(), False
-            layer.size = _DOT_PIXELS / context.viewer.scene.camera.zoom / abs(anchor.layer.scale[-1])
+            layer.size = _DOT_PIXELS / context.viewer.scene.camera.zoom / abs(reference.layer.scale[-1])
             if clicks:
                 layer.face_color = [_COLOURS[names.index(click.name)] for click in clicks]
 

@@ -11,7 +11,7 @@ from affseg.analysis.correcting.corrected import Corrected
 from affseg.analysis.correcting.patches import box_of_points
 from affseg.geometry import Shape
 from affseg.gui.context import Context
-from affseg.gui.viewer.anchor import Anchor
+from affseg.gui.viewer.reference_layer import ReferenceLayer
 
 #: A drag shorter than this many screen pixels is a click.
 _CLICK_RADIUS = 5
@@ -45,31 +45,31 @@ class ReviewPointer(QObject):
         context.on_close(lambda: callbacks.remove(self._drag))
 
     def _drag(self, viewer: Any, event: Any) -> Iterator[None]:
-        now, anchor = self._current(), self._context.anchor
-        if not (now and anchor) or event.button != 1:
+        now, reference = self._current(), self._context.reference
+        if not (now and reference) or event.button != 1:
             return
         # With only flat layers open, the 3D view has no line of sight either.
         is_flat, has_shift, pressed = event.view_direction is None, "Shift" in event.modifiers, np.array(event.pos)
-        sample, point = _voxel(now, anchor, event.position)
+        sample, point = _voxel(now, reference, event.position)
         path, is_stroke = [point], self.paints and is_flat
         if not 0 <= sample < now.objects.samples:
             return
         while event.type != "mouse_release":
             if is_stroke:
-                path += _line(path[-1], _voxel(now, anchor, event.position)[1])[1:]
+                path += _line(path[-1], _voxel(now, reference, event.position)[1])[1:]
                 self.stroking.emit(Touch(sample, tuple(path), has_shift))
             yield
         if is_stroke:
-            path += _line(path[-1], _voxel(now, anchor, event.position)[1])[1:]
+            path += _line(path[-1], _voxel(now, reference, event.position)[1])[1:]
             self.stroked.emit(Touch(sample, tuple(path), has_shift))
         elif np.abs(event.pos - pressed).max() < _CLICK_RADIUS and (
-            hit := point if is_flat else _hit(now, anchor, event)
+            hit := point if is_flat else _hit(now, reference, event)
         ):
             self.clicked.emit(Touch(sample, (hit,), has_shift))
 
 
-def _voxel(now: Corrected, anchor: Anchor, position: Any) -> tuple[int, Shape]:
-    sample, voxel = anchor.to_voxel(position)
+def _voxel(now: Corrected, reference: ReferenceLayer, position: Any) -> tuple[int, Shape]:
+    sample, voxel = reference.to_voxel(position)
     return sample, tuple((voxel - now.segmentation.box.start).tolist())
 
 
@@ -78,12 +78,12 @@ def _line(start: Shape, stop: Shape) -> list[Shape]:
     return list(map(tuple, np.linspace(start, stop, steps).round().astype(int).tolist()))
 
 
-def _hit(now: Corrected, anchor: Anchor, event: Any) -> Shape | None:
+def _hit(now: Corrected, reference: ReferenceLayer, event: Any) -> Shape | None:
     """In the 3D view: the middle of the line of sight's way through the first object that it meets."""
     position, direction = np.array(event.position), np.array(event.view_direction)
-    extent = anchor.layer.extent.world
-    reach = np.linalg.norm(np.ptp(extent, axis=0)) + np.linalg.norm(position[-anchor.layer.ndim :] - extent[0])
-    (sample, near), (_, far) = (_voxel(now, anchor, position + side * reach * direction) for side in (-1, 1))
+    extent = reference.layer.extent.world
+    reach = np.linalg.norm(np.ptp(extent, axis=0)) + np.linalg.norm(position[-reference.layer.ndim :] - extent[0])
+    (sample, near), (_, far) = (_voxel(now, reference, position + side * reach * direction) for side in (-1, 1))
     line = np.array(_line(near, far))
     line = line[((line >= 0) & (line < now.box.stop)).all(1)]
     for first in range(0, len(line), _PIECE // 2):

@@ -19,11 +19,11 @@ from affseg.gui.viewer.keys import bind_until_closed
 from affseg.gui.viewer.live_view import LiveView
 from affseg.gui.viewer.outputs import set_visible
 from affseg.progress import Progress
-from affseg.workbench.events import Segmented
-from affseg.workbench.jobs import Ended
-from affseg.workbench.results import is_corrected
-from affseg.workbench.review import CORRECTING, Edited, Review, Taught
-from affseg.workbench.review_questions import RANKING, Asked, Questions
+from affseg.session.events import Segmented
+from affseg.session.jobs import Ended
+from affseg.session.results import is_corrected
+from affseg.session.review import CORRECTING, Edited, Review, Taught
+from affseg.session.review_questions import RANKING, Asked, Questions
 
 _TEACH = "Teach the network"
 _TEACH_TOOLTIP = (
@@ -40,8 +40,8 @@ class ReviewSection(Section):
     def __init__(self, context: Context, objects: ObjectsLayer, live: LiveView) -> None:
         super().__init__()
         self._context, self._objects, self._live = context, objects, live
-        self.review = review = Review(context.bench)
-        self.questions = Questions(context.bench, review)
+        self.review = review = Review(context.session)
+        self.questions = Questions(context.session, review)
         self._marks = ReviewMarks(context)
         self.tools = tools = ReviewTools(context, review, self._marks, self.shown)
         self._progress: Progress | None = None
@@ -87,19 +87,19 @@ class ReviewSection(Section):
         }
         for key, action in self._keys.items():
             bind_until_closed(context, context.viewer, key, action)
-        for signal in (tools.taken_up, tools.put_down, tools.left, context.stage.leaving):
+        for signal in (tools.taken_up, tools.put_down, tools.left, context.visibility.leaving):
             signal.connect(self._put_question_aside)
         context.happened.connect(self._follow)
         context.changed.connect(self._update)
 
     def shown(self) -> Corrected | None:
         """The corrected objects, if they are of the chosen raw image."""
-        anchor = self._context.anchor
-        return self.review.current if anchor and self._context.bench.results.is_of(anchor.image) else None
+        reference = self._context.reference
+        return self.review.current if reference and self._context.session.results.is_of(reference.image) else None
 
     def blocker(self) -> str | None:
         """Why nothing can be corrected now."""
-        results = self._context.bench.results
+        results = self._context.session.results
         if self.shown():
             return None
         if results.folder is None:
@@ -130,7 +130,7 @@ class ReviewSection(Section):
 
     def _cancel(self) -> None:
         for kind in (CORRECTING, RANKING):
-            self._context.bench.jobs.cancel(kind)
+            self._context.session.jobs.cancel(kind)
 
     def _teach(self, is_on: bool) -> None:
         with self._context.reporting():
@@ -186,24 +186,24 @@ class ReviewSection(Section):
             self._marks.outline_mask(now, proposal.sample, proposal.outline, proposal.box)
         if layer is not None:
             set_visible(layer, True)
-            self._context.stage.uncover()
+            self._context.visibility.uncover()
             self._context.viewer.layers.selection.active = layer
 
     def _go_to(self, now: Corrected, sample: int, point: Shape, box: Box) -> None:
-        if anchor := self._context.anchor:
+        if reference := self._context.reference:
             viewer, width = self._context.viewer, np.clip(1.5 * max(box.shape[-2:]), *_VIEW_WIDTHS)
-            anchor.go_to(viewer, np.add(point, now.segmentation.box.start).tolist(), sample)
-            viewer.scene.camera.zoom = min(viewer.canvas.size) / width / abs(anchor.layer.scale[-1])
+            reference.go_to(viewer, np.add(point, now.segmentation.box.start).tolist(), sample)
+            viewer.scene.camera.zoom = min(viewer.canvas.size) / width / abs(reference.layer.scale[-1])
 
     def _update(self) -> None:
-        bench, state, now, reason = self._context.bench, self.review.state, self.shown(), self.blocker()
+        session, state, now, reason = self._context.session, self.review.state, self.shown(), self.blocker()
         if reason and self.tools.tool:
             self.tools.take_up(None)
         for button in self.tools.buttons.values():
             button.block(reason)
         self.teach.block(reason)
         self.filters.block(reason)
-        is_starting = bench.jobs.is_running("annotate")
+        is_starting = session.jobs.is_running("annotate")
         if not self.review.is_busy:
             self.teach.setChecked(bool(now and now.teaches and (self.review.painting or is_starting)))
         self.next.block(reason or ("The next doubt is being looked for." if self.questions.is_looking else None))

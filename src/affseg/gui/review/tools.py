@@ -15,7 +15,7 @@ from affseg.gui.controls.widgets import Button, Text, ignore_wheel, set_tooltip
 from affseg.gui.review.marks import ReviewMarks
 from affseg.gui.review.pointer import ReviewPointer, Touch
 from affseg.gui.viewer.outputs import OBJECTS, set_visible
-from affseg.workbench.review import Review
+from affseg.session.review import Review
 
 _HINTS = {
     "Merge": "Click two objects, to make them one.",
@@ -74,7 +74,7 @@ class ReviewTools(QObject):
         if tool and now and layer is not None:
             self._marks.reserve(now)
             set_visible(layer, True)
-            self._context.stage.uncover()
+            self._context.visibility.uncover()
             self._context.viewer.layers.selection.active = layer
             self.tool, self._layer, self._pointer.paints = tool, layer, tool in _BRUSHES
             layer.mouse_pan = tool not in _BRUSHES
@@ -115,12 +115,12 @@ class ReviewTools(QObject):
         self.tool = self._layer = None
 
     def _note_selection(self, event: Any) -> None:
-        if not self._context.bench.is_closed:
+        if not self._context.session.is_closed:
             self._after_selecting.start()
 
     def _check_layer(self) -> None:
         context = self._context
-        if not context.bench.is_closed and context.viewer.layers.selection.active is not context.outputs.get(OBJECTS):
+        if not context.session.is_closed and context.viewer.layers.selection.active is not context.outputs.get(OBJECTS):
             self.take_up(None)
             self.left.emit()
 
@@ -138,7 +138,7 @@ class ReviewTools(QObject):
         elif tool in ("Merge", "Split"):
             self._gather(now, touch, name)
         elif tool == "Fill":
-            self._review.do(lambda now, watcher: holes.fill_holes(now, _name(now, touch), watcher))
+            self._review.do(lambda now, monitor: holes.fill_holes(now, _name(now, touch), monitor))
         else:
             judge = edits.delete if tool == "Delete" else edits.confirm
             self._do(lambda now: judge(now, [_name(now, touch)]))
@@ -159,11 +159,11 @@ class ReviewTools(QObject):
 
     def _stroke(self, touch: Touch) -> None:
         self._context.message.emit("", False)
-        if not (anchor := self._context.anchor):
+        if not (reference := self._context.reference):
             return
-        dims, sizes = self._context.viewer.dims, np.array(anchor.image.voxel_size)
-        displayed = anchor.axes.rjust(dims.ndim)
-        in_plane = np.array([displayed.index(axis) in dims.displayed for axis in anchor.image.space])
+        dims, sizes = self._context.viewer.dims, np.array(reference.image.voxel_size)
+        displayed = reference.axes.rjust(dims.ndim)
+        in_plane = np.array([displayed.index(axis) in dims.displayed for axis in reference.image.space])
         radii = (in_plane * self.width.value() / 2 * sizes.min() / sizes).tolist()
         is_erasing, start = self.tool == "Erase", self._last if touch.has_shift and self._last else touch
         self._last = self._last if is_erasing else touch

@@ -13,11 +13,11 @@ from affseg.gui.data.section import DataSection
 from affseg.gui.segment.section import busy_reason
 from affseg.gui.viewer.layers import image_of, origin_of
 from affseg.gui.viewer.outputs import is_output
-from affseg.inference.conventions import Layout
-from affseg.inference.given import axes_for
-from affseg.workbench.events import Segmented
-from affseg.workbench.run_options import RunOptions
-from affseg.workbench.sharing import Sharing
+from affseg.inference.affinity_format import AffinityHints
+from affseg.inference.precomputed import axes_for
+from affseg.pipelines.run_options import RunOptions
+from affseg.session.events import Segmented
+from affseg.session.sharing import Sharing
 
 
 class AffinitiesFold(Fold):
@@ -82,15 +82,15 @@ class AffinitiesFold(Fold):
             raw, apart = self._data.raw.value, None
             if (origin_of(raw) or raw) is not (origin_of(layer) or layer):
                 apart = image_of(layer, axes_for(image_of(layer), layout))
-            elif context.anchor and (axes := axes_for(context.anchor.image, layout)):
+            elif context.reference and (axes := axes_for(context.reference.image, layout)):
                 self._data.set_axes(axes)
-            if context.anchor is None:
+            if context.reference is None:
                 raise InputError(f"The raw image under Data cannot be used. {self._data.problem}")
             choices = {} if self.filling.value is None else {"data.objects_fill": self.filling.value}
-            self._sharing.segment(context.anchor.image, apart, layout, choices, self._options())
+            self._sharing.segment(context.reference.image, apart, layout, choices, self._options())
 
 
-def _stated(layer: Any) -> Layout:
+def _stated(layer: Any) -> AffinityHints:
     # A layer of our own reader shows only some of its file's channels.
     origin = origin_of(layer)
-    return Layout.stated_in(origin.stored.attributes if origin else layer.metadata)
+    return AffinityHints.stated_in(origin.stored.attributes if origin else layer.metadata)

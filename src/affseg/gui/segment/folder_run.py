@@ -9,11 +9,11 @@ from qtpy.QtWidgets import QFileDialog, QPlainTextEdit, QVBoxLayout, QWidget
 from affseg.gui.context import Context
 from affseg.gui.controls.dialogs import folder_of
 from affseg.gui.controls.widgets import Button, Fold, Text, counted, row, set_tone, set_tooltip
-from affseg.store.image import Source
+from affseg.pipelines.run_options import RunOptions
+from affseg.session.events import FolderSegmented
+from affseg.session.results import CorrectionsLeftOut
+from affseg.store.image import ImageSpec
 from affseg.store.paths import listing
-from affseg.workbench.events import FolderSegmented
-from affseg.workbench.results import CorrectionsLeftOut
-from affseg.workbench.run_options import RunOptions
 
 
 class FolderRun(QWidget):
@@ -49,14 +49,14 @@ class FolderRun(QWidget):
 
     def ask_and_start(self, axes: str, options: RunOptions) -> bool:
         """Its files are read as the chosen image is, for which the user has typed `axes`. False if they cancel."""
-        anchor = self._context.anchor
-        name = QFileDialog.getExistingDirectory(self, "Segment every image in a folder", folder_of(anchor))
+        reference = self._context.reference
+        name = QFileDialog.getExistingDirectory(self, "Segment every image in a folder", folder_of(reference))
         if not name:
             return False
         # The first axis of a folder that was opened as a stack runs over its files.
-        own_axes = axes[1:] if anchor and anchor.image.stored.files else axes
-        reading = Source(axes=own_axes or None, channels=anchor.image.source.channels if anchor else None)
-        self._context.bench.results.segment_folder(Path(name), reading, options)
+        own_axes = axes[1:] if reference and reference.image.stored.files else axes
+        reading = ImageSpec(axes=own_axes or None, channels=reference.image.source.channels if reference else None)
+        self._context.session.results.segment_folder(Path(name), reading, options)
         return True
 
     def _follow(self, kind: str, event: object) -> None:

@@ -13,8 +13,8 @@ from affseg.gui.train import snapshot_viewer
 from affseg.gui.viewer import live_view
 from affseg.gui.viewer.arrays import Deferred, Rearranged, as_colours, sliceable
 from affseg.gui.viewer.outputs import OBJECTS
+from affseg.session.jobs import Ended
 from affseg.store.image import Image, StoredArray
-from affseg.workbench.jobs import Ended
 
 AFFINITIES, OTHER, SO_FAR = "affinities", "other output", "objects so far"
 _BYTES = {"contrast_limits": (0, 255)}
@@ -22,7 +22,7 @@ _BYTES = {"contrast_limits": (0, 255)}
 _STYLE = {"opacity": 0.45, "cache": False}
 _REFRESH_MILLISECONDS = 700
 #: Objects are shown through their pyramid only if they have more voxels than this.
-_MOST_AT_ONE_SCALE = 2**24
+_MAX_AT_ONE_SCALE = 2**24
 
 
 class ObjectsLayer:
@@ -41,19 +41,19 @@ class ObjectsLayer:
 
     def redraw(self) -> None:
         """Show the objects as they are now, if they are of the chosen raw image."""
-        results = self._context.bench.results
+        results = self._context.session.results
         if (result := results.current) and (objects := results.objects) and self._is_chosen(result.image):
             self._show(OBJECTS, objects.stored, result.box, result.sample)
 
     def show_new(self) -> None:
-        context, result, anchor = self._context, self._context.bench.result, self._context.anchor
-        if not (result and anchor and anchor.shows(result.image)):
+        context, result, reference = self._context, self._context.session.result, self._context.reference
+        if not (result and reference and reference.shows(result.image)):
             return
         offered: dict[str, Any] = {"the objects": OBJECTS}
         if outputs := result.outputs:
             nearest, axes = result.settings.ndim, result.fragments.axes or ""
-            colours = anchor.arranged(as_colours(outputs.array, axes.count("s"), nearest), axes + "r")
-            transforms = anchor.transforms(result.box.start, result.sample)
+            colours = reference.arranged(as_colours(outputs.array, axes.count("s"), nearest), axes + "r")
+            transforms = reference.transforms(result.box.start, result.sample)
             layer = context.outputs.show(AFFINITIES, "image", colours, transforms, rgb=True, visible=False, **_BYTES)
             layer.metadata["offsets"] = outputs.attributes["offsets"][:nearest]
             names = list(enumerate(outputs.attributes["channel_names"]))[nearest:]
@@ -64,33 +64,33 @@ class ObjectsLayer:
         self.redraw()
         context.outputs.set_visible(snapshot_viewer.LAYER, False)
         context.outputs.put_below(OBJECTS, live_view.AFFINITIES, live_view.OUTLINES)
-        context.stage.uncover()
+        context.visibility.uncover()
         self._show_output()
 
     def _show(self, role: str, objects: StoredArray, box: Box, sample: int | None) -> None:
-        if not (anchor := self._context.anchor):
+        if not (reference := self._context.reference):
             return
         axes, data = objects.axes or "", objects.array
-        if data.size > _MOST_AT_ONE_SCALE and objects.coarser_levels:
-            data = [Deferred(Rearranged(level, axes, anchor.axes)) for level in (data, *objects.coarser_levels)]
+        if data.size > _MAX_AT_ONE_SCALE and objects.coarser_levels:
+            data = [Deferred(Rearranged(level, axes, reference.axes)) for level in (data, *objects.coarser_levels)]
         elif sample is not None:
-            data = anchor.arranged(np.asarray(data[...]), axes)
+            data = reference.arranged(np.asarray(data[...]), axes)
         else:
-            data = Rearranged(data, axes, anchor.axes)
-        transforms, multiscale = anchor.transforms(box.start, sample), isinstance(data, list)
+            data = Rearranged(data, axes, reference.axes)
+        transforms, multiscale = reference.transforms(box.start, sample), isinstance(data, list)
         self._context.outputs.show(role, "labels", data, transforms, multiscale=multiscale, **_STYLE).editable = False
 
     def _show_output(self) -> None:
         context, chosen = self._context, self.output.value
-        result, anchor = context.bench.result, context.anchor
-        if context.stage.is_elsewhere(self.layer):
+        result, reference = context.session.result, context.reference
+        if context.visibility.is_elsewhere(self.layer):
             return
-        if isinstance(chosen, int) and result and result.outputs and anchor and anchor.shows(result.image):
+        if isinstance(chosen, int) and result and result.outputs and reference and reference.shows(result.image):
             axes = result.fragments.axes or ""
             channel = sliceable(result.outputs.array)[(slice(None),) * axes.count("s") + (chosen,)]
-            transforms = anchor.transforms(result.box.start, result.sample)
+            transforms = reference.transforms(result.box.start, result.sample)
             layer = context.outputs.show(
-                OTHER, "image", anchor.arranged(channel, axes), transforms, rgb=False, **_BYTES
+                OTHER, "image", reference.arranged(channel, axes), transforms, rgb=False, **_BYTES
             )
             layer.name = self.output.currentText()
             layer.metadata["offsets"] = result.outputs.attributes["offsets"][chosen : chosen + 1]
@@ -119,8 +119,8 @@ class ObjectsLayer:
         elif (growing := self._growing) and self._is_chosen(growing.image) and not outputs.is_dismissed(SO_FAR):
             self._show(SO_FAR, growing.objects, growing.box, None)
             outputs.set_visible(OBJECTS, False)
-            self._context.stage.uncover()
+            self._context.visibility.uncover()
 
     def _is_chosen(self, image: Image) -> bool:
-        anchor = self._context.anchor
-        return anchor is not None and anchor.shows(image)
+        reference = self._context.reference
+        return reference is not None and reference.shows(image)

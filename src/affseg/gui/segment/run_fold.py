@@ -10,7 +10,7 @@ from affseg.gui.context import Context
 from affseg.gui.controls.widgets import Button, Choice, Fold, Line, form, row
 from affseg.gui.viewer.layers import labels_of
 from affseg.gui.viewer.outputs import is_output
-from affseg.workbench.run_options import RunOptions
+from affseg.pipelines.run_options import RunOptions
 
 
 class RunFold(Fold):
@@ -47,13 +47,13 @@ class RunFold(Fold):
         self._update()
 
     def options(self) -> RunOptions:
-        out, box, anchor = self.out.text().strip().strip('"'), self.box.text().strip(), self._context.anchor
+        out, box, reference = self.out.text().strip().strip('"'), self.box.text().strip(), self._context.reference
         path = Path(out).expanduser() if out else None
         if path and not path.is_absolute():
             raise InputError(f"It is not clear where '{out}' is. Under 'Save to', give the full path.")
         if (slices := parse_slices(box)) is None and box:
             raise InputError(f"The box cannot be '{box}'. Type one range for each axis, as in 0:500, 200:700")
-        mask = None if self.mask.value is None else labels_of(self.mask.value, anchor.image if anchor else None)
+        mask = None if self.mask.value is None else labels_of(self.mask.value, reference.image if reference else None)
         return RunOptions(path, slices, mask, self.keep.value, self.scheduler.text().strip() or None)
 
     def _take_view(self) -> None:

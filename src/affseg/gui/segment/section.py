@@ -28,31 +28,30 @@ from affseg.gui.segment.objects_layer import ObjectsLayer
 from affseg.gui.segment.run_fold import RunFold
 from affseg.gui.viewer.layers import image_name
 from affseg.gui.viewer.live_view import LiveView
+from affseg.pipelines.result_store import ResultIndex
 from affseg.progress import Progress, format_duration
-from affseg.settings.choices import FIELDS
+from affseg.session.events import ModelReady, Segmented
+from affseg.session.jobs import Ended
+from affseg.settings.choices import FIELDS, THRESHOLD
 from affseg.store.image import Image
 from affseg.training.events import Started, Validated
-from affseg.workbench.events import ModelReady, Segmented
-from affseg.workbench.jobs import Ended
-from affseg.workbench.results import THRESHOLD
-from affseg.workbench.stored_results import Shelf
 
 _TIFF, _ZARR = {"TIFF (*.tif)": ".tif"}, {"OME-Zarr (*.zarr)": ".zarr"}
 #: Objects with more voxels than this are too many for the programs that want a TIFF.
-_MOST_FOR_TIFF = 2**30
+_MAX_FOR_TIFF = 2**30
 _JOBS = ("segment", "folder", "save")
 _GOES_ON = "With the same model, '{}' goes on where it stopped."
 
 
 def busy_reason(context: Context) -> str | None:
     """Why nothing more can be segmented or saved now."""
-    return "Wait for it to finish, or cancel it." if any(map(context.bench.jobs.is_running, _JOBS)) else None
+    return "Wait for it to finish, or cancel it." if any(map(context.session.jobs.is_running, _JOBS)) else None
 
 
 class SegmentSection(Section):
     def __init__(self, context: Context, data: DataSection, live: LiveView) -> None:
         super().__init__()
-        self._context, self._data, self._results = context, data, context.bench.results
+        self._context, self._data, self._results = context, data, context.session.results
         self._tuned: float = FIELDS[THRESHOLD].default
         self._image: Image | None = None
         self._offered: object = None
@@ -88,12 +87,14 @@ class SegmentSection(Section):
         buttons, folds = row(self.view, self.whole, self.folder), side_by_side(QWidget(), self.fold, self.large)
         news = self._running, self.note, self.batch, self._outputs, self._kept
         self.fill("Segment", row(live.mode), live.note, slider, buttons, *news, folds)
-        self.slider.valueChanged.connect(lambda value: context.choose(context.bench.choices | {THRESHOLD: value / 100}))
+        self.slider.valueChanged.connect(
+            lambda value: context.choose(context.session.choices | {THRESHOLD: value / 100})
+        )
         self.stored.currentIndexChanged.connect(self._reopen)
         context.happened.connect(self._follow)
         for signal in (context.changed, context.view_changed, context.choices_changed):
             signal.connect(self._update)
-        if not context.anchor:
+        if not context.reference:
             self._results.reopen_last()
 
     def save_to(self, path: Path) -> None:
@@ -103,11 +104,11 @@ class SegmentSection(Section):
 
     def _segment(self, *, whole: bool) -> None:
         self._data.settle()
-        context, anchor = self._context, self._context.anchor
+        context, reference = self._context, self._context.reference
         with context.reporting():
-            if anchor and whole:
-                self._results.segment(anchor.image, options=self.large.options())
-            elif anchor and (view := anchor.view(context.viewer)):
+            if reference and whole:
+                self._results.segment(reference.image, options=self.large.options())
+            elif reference and (view := reference.view(context.viewer)):
                 self._results.segment(view)
             self._show_start()
 
@@ -129,12 +130,12 @@ class SegmentSection(Section):
 
     def _cancel(self) -> None:
         for kind in _JOBS:
-            self._context.bench.jobs.cancel(kind)
+            self._context.session.jobs.cancel(kind)
 
     def _ask_where_to_save(self) -> None:
-        anchor, objects = self._context.anchor, self._results.objects
-        name = re.sub(r"[^\w -]+", "-", image_name(anchor.layer)) + "-objects" if anchor else "objects"
-        is_large = objects is not None and objects.samples * objects.box.size > _MOST_FOR_TIFF
+        reference, objects = self._context.reference, self._results.objects
+        name = re.sub(r"[^\w -]+", "-", image_name(reference.layer)) + "-objects" if reference else "objects"
+        is_large = objects is not None and objects.samples * objects.box.size > _MAX_FOR_TIFF
         with self._context.reporting():
             if path := ask_where_to_save(self, "Save the objects", name, _ZARR | _TIFF if is_large else _TIFF | _ZARR):
                 self._results.save(path, overwrite=True)
@@ -152,7 +153,7 @@ class SegmentSection(Section):
                 self.note.say("Stopped. " + _GOES_ON.format(self.folder.text()))
             case Ended() if kind in ("segment", "folder"):
                 self.note.say("")
-            case Shelf(is_interrupted=True) if not self._context.bench.jobs.is_running("segment"):
+            case ResultIndex(is_interrupted=True) if not self._context.session.jobs.is_running("segment"):
                 self.note.say("The last run was not finished. " + _GOES_ON.format(self.whole.text()))
             case Started(settings=settings) | Validated(settings=settings):
                 self._tuned = settings.segment.threshold
@@ -161,27 +162,27 @@ class SegmentSection(Section):
             case Segmented() if kind == "table":
                 self.objects.redraw()
             case Segmented(segmentation):
-                if not self._context.bench.has_model:
+                if not self._context.session.has_model:
                     self._tuned = segmentation.settings.segment.threshold
-                if not self._context.anchor:
+                if not self._context.reference:
                     self._data.opened.show(segmentation.image, "raw")
                     self._data.read_layers()
                 self.objects.show_new()
 
     def _update(self) -> None:
-        context, bench, results = self._context, self._context.bench, self._results
-        if context.anchor and context.anchor.image is not self._image:
-            self._image = context.anchor.image
+        context, session, results = self._context, self._context.session, self._results
+        if context.reference and context.reference.image is not self._image:
+            self._image = context.reference.image
             results.turn_to(self._image)
         busy = busy_reason(context)
-        untrained = None if bench.has_model else "Train a model first, or load one from the Project menu."
+        untrained = None if session.has_model else "Train a model first, or load one from the Project menu."
         self.slider.block(None if results.current else untrained)
         self.folder.block(busy or untrained)
-        reason = busy or untrained or (None if context.anchor else "Open an image first.")
+        reason = busy or untrained or (None if context.reference else "Open an image first.")
         self.whole.block(reason)
         self.view.block(reason or (None if context.view else "The image is not in view."))
-        is_anothers = bool(context.anchor and not results.is_of(context.anchor.image))
-        reading = "Your corrections are being read." if bench.jobs.is_running("corrections") else None
+        is_anothers = bool(context.reference and not results.is_of(context.reference.image))
+        reading = "Your corrections are being read." if session.jobs.is_running("corrections") else None
         self.save.block(busy or ("Segment this image first." if is_anothers else reading))
         self.stored.block(busy)
         self._running.setVisible(bool(busy))
@@ -190,7 +191,7 @@ class SegmentSection(Section):
         self._count_objects()
         if not self.slider.isSliderDown():
             self.slider.blockSignals(True)
-            self.slider.setValue(round(100 * bench.choices.get(THRESHOLD, self._tuned)))
+            self.slider.setValue(round(100 * session.choices.get(THRESHOLD, self._tuned)))
             self.slider.blockSignals(False)
 
     def _count_objects(self) -> None:

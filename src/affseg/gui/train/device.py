@@ -4,7 +4,7 @@ from qtpy.QtCore import QSignalBlocker
 
 from affseg.gui.context import Context
 from affseg.gui.controls.widgets import Choice, Text
-from affseg.workbench.events import EngineReady
+from affseg.session.events import EngineReady
 
 
 class DeviceChoice(Choice):
@@ -21,7 +21,7 @@ class DeviceChoice(Choice):
         self._show_chosen()
 
     def _picked(self) -> None:
-        self._context.bench.device = self.value
+        self._context.session.device = self.value
         # The default settings follow the device.
         self._context.choices_changed.emit()
 
@@ -37,4 +37,4 @@ class DeviceChoice(Choice):
 
     def _show_chosen(self) -> None:
         with QSignalBlocker(self):
-            self.value = self._context.bench.device
+            self.value = self._context.session.device

@@ -2,8 +2,8 @@
 
 from affseg.gui.context import Context
 from affseg.gui.controls.widgets import Choice
+from affseg.session.session import EFFORT
 from affseg.settings.choices import FIELDS
-from affseg.workbench.workbench import EFFORT
 
 
 class EffortChoice(Choice):
@@ -17,14 +17,16 @@ class EffortChoice(Choice):
         context.choices_changed.connect(self._update)
 
     def _picked(self) -> None:
-        bench = self._context.bench
-        others = {key: value for key, value in bench.choices.items() if key != EFFORT}
-        self._context.choose(others if self.value == bench.usual_effort else others | {EFFORT: self.value})
+        session = self._context.session
+        others = {key: value for key, value in session.choices.items() if key != EFFORT}
+        self._context.choose(others if self.value == session.usual_effort else others | {EFFORT: self.value})
 
     def _update(self) -> None:
-        bench = self._context.bench
-        self.value = bench.trained.network.effort if bench.trained else bench.choices.get(EFFORT, bench.usual_effort)
+        session = self._context.session
+        self.value = (
+            session.trained.network.effort if session.trained else session.choices.get(EFFORT, session.usual_effort)
+        )
         fixed = (
             "The effort sets the size of the network, which is fixed once it trains. See Project > Start training over."
         )
-        self.block(fixed if bench.trained or bench.is_training else None)
+        self.block(fixed if session.trained or session.is_training else None)

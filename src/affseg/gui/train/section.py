@@ -11,17 +11,17 @@ from affseg.gui.train.effort import EffortChoice
 from affseg.gui.train.settings_folds import SettingsFolds
 from affseg.gui.train.snapshot_viewer import SnapshotViewer
 from affseg.gui.viewer.live_view import LiveView
+from affseg.pipelines.initial_model import starting_point
+from affseg.pipelines.messages import describe_pace, describe_profile
+from affseg.pipelines.status import describe_ending, describe_validation, read_status
 from affseg.progress import Progress
+from affseg.session.events import EngineReady, ModelReady
+from affseg.session.following import Followed
+from affseg.session.jobs import Ended
+from affseg.session.preview import steps_of
 from affseg.store.curves import read_curves
 from affseg.training.events import Budget, Finished, Paused, Started, Stepped, Validated
 from affseg.training.thinning import thinned
-from affseg.workbench.events import EngineReady, ModelReady
-from affseg.workbench.following import Followed
-from affseg.workbench.jobs import Ended
-from affseg.workbench.preview import steps_of
-from affseg.workbench.starting_point import starting_point
-from affseg.workbench.status import describe_ending, describe_validation, read_status
-from affseg.workbench.wording import describe_pace, describe_profile
 
 if TYPE_CHECKING:
     from affseg.gui.train.curve_plot import CurvePlot
@@ -40,7 +40,7 @@ class TrainSection(Section):
     def __init__(self, context: Context, data: DataSection, live: LiveView) -> None:
         super().__init__()
         self._context, self._data, self._live = context, data, live
-        self._points = read_curves(context.bench.project.curves_path)
+        self._points = read_curves(context.session.project.curves_path)
         self._device_name, self._objects_fill = "", False
         #: Whether training was ended only to make a layer to paint on.
         self._goes_on = False
@@ -52,7 +52,7 @@ class TrainSection(Section):
         )
         self.effort = EffortChoice(context)
         self.device = DeviceChoice(context)
-        self.status, self.verdict = Text(), Text(read_status(context.bench.project.status_path).verdict)
+        self.status, self.verdict = Text(), Text(read_status(context.session.project.status_path).verdict)
         self.elsewhere, self.outlook = Text(), Text()
         self.snapshots = SnapshotViewer(context)
         self.settings = SettingsFolds(context, column(form({"Device": self.device}), self.device.faults))
@@ -87,7 +87,7 @@ class TrainSection(Section):
         self.snapshots.forget()
 
     def _take_budget(self) -> None:
-        self._context.bench.budget = self.budget.value
+        self._context.session.budget = self.budget.value
         # The default settings follow the time limit.
         self._context.choices_changed.emit()
 
@@ -95,7 +95,7 @@ class TrainSection(Section):
         self._data.settle()
         if self.train.isEnabled():
             with self._context.reporting():
-                self._context.bench.train()
+                self._context.session.train()
                 # Over the place where the user paints, a snapshot would hide the image.
                 self.snapshots.prepare(visible=not self._data.paint_layers)
                 self._live.prepare()
@@ -103,7 +103,7 @@ class TrainSection(Section):
                 self.status.say("starting...")
 
     def _pause_or_resume(self) -> None:
-        control = self._context.bench.control
+        control = self._context.session.control
         if control.paused:
             control.resume()
         else:
@@ -111,18 +111,18 @@ class TrainSection(Section):
         self._context.changed.emit()
 
     def _stop(self) -> None:
-        self._context.bench.control.stop()
+        self._context.session.control.stop()
         self.status.say("scoring and saving...")
         self._context.changed.emit()
 
     def _follow(self, kind: str, event: object) -> None:
-        control = self._context.bench.control
+        control = self._context.session.control
         match event:
             case EngineReady(devices, default):
                 # This makes the plot, which is slow, while nothing runs.
                 self.plot.draw(self._points, objects_fill=self._objects_fill)
                 if not self.status.text():
-                    self.status.say(f"on {devices[self._context.bench.device or default]}")
+                    self.status.say(f"on {devices[self._context.session.device or default]}")
             case Progress(task, done, total) if kind == "train":
                 self.status.say(f"{task}: {done / total:.0%}")
             case Started(settings, device, _, step):
@@ -142,7 +142,7 @@ class TrainSection(Section):
             case ModelReady(model):
                 self._objects_fill = model.settings.data.objects_fill
                 self._draw()
-                if kind == "model" and not self._context.bench.other_trainer:
+                if kind == "model" and not self._context.session.other_trainer:
                     steps = steps_of(model)
                     self.status.say(
                         "using another program's model" if steps is None else f"using a model of {steps} steps"
@@ -174,34 +174,36 @@ class TrainSection(Section):
 
     def _outlook(self) -> str:
         """What Train will do, while the model in use is not the project's own."""
-        bench, name = self._context.bench, self._context.bench.model.borrowed
-        if not (name and bench.data.training) or bench.training_blocker:
+        session, name = self._context.session, self._context.session.model.borrowed
+        if not (name and session.data.training) or session.training_blocker:
             return ""
-        if bench.trained:
-            other_way = f" To fine-tune {name}: Project > Start training over." * (not bench.model.is_foreign)
+        if session.trained:
+            other_way = f" To fine-tune {name}: Project > Start training over." * (not session.model.is_foreign)
             return f"Train goes on with this project's own network, which then replaces {name}.{other_way}"
-        start = starting_point(bench.project, bench.start)
-        if start and start.path == bench.project.loaded_path:
+        start = starting_point(session.project, session.start)
+        if start and start.path == session.project.loaded_path:
             return f"Train starts from {name}, and fine-tunes it. Project > Start training over returns to it."
-        why = "Another program's model cannot be trained here. " * bench.model.is_foreign
+        why = "Another program's model cannot be trained here. " * session.model.is_foreign
         return f"{why}Train starts a new network from {start.name if start else 'nothing'}, which then replaces {name}."
 
     def _update(self) -> None:
-        bench = self._context.bench
+        session = self._context.session
         self.outlook.say(self._outlook())
         self.train.block(
-            ("Training is running." if bench.is_training else None)
-            or bench.training_blocker
-            or ("Pretraining is running. Stop it, or wait." if bench.jobs.is_running("pretrain") else None)
+            ("Training is running." if session.is_training else None)
+            or session.training_blocker
+            or ("Pretraining is running. Stop it, or wait." if session.jobs.is_running("pretrain") else None)
             or self._data.problem
-            or ("The layer to paint on is being made." if bench.jobs.is_running("annotate") else None)
-            or (None if bench.data.training else "Choose labels, or press 'Start annotating' and paint a few objects.")
+            or ("The layer to paint on is being made." if session.jobs.is_running("annotate") else None)
+            or (
+                None if session.data.training else "Choose labels, or press 'Start annotating' and paint a few objects."
+            )
         )
-        idle = "Training is not running." if not bench.is_training or bench.control.stopping else None
-        if bench.other_trainer:
-            idle = f"This training is run by {bench.other_trainer}. Stop it there."
+        idle = "Training is not running." if not session.is_training or session.control.stopping else None
+        if session.other_trainer:
+            idle = f"This training is run by {session.other_trainer}. Stop it there."
         for choice in (self.budget, self.device):
-            choice.block("Stop training first." if bench.is_training else None)
+            choice.block("Stop training first." if session.is_training else None)
         self.pause.block(idle)
         self.stop.block(idle)
-        self.pause.setText("Resume" if bench.control.paused and not idle else "Pause")
+        self.pause.setText("Resume" if session.control.paused and not idle else "Pause")

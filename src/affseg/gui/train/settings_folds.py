@@ -8,10 +8,10 @@ from affseg.gui.controls.forms import SettingsForm
 from affseg.gui.controls.pictures import Picture, outlined
 from affseg.gui.controls.widgets import Button, Fold, Text, column
 from affseg.gui.train.start_fold import StartFold
+from affseg.pipelines.messages import describe_network
+from affseg.session.events import Augmented, Checked
 from affseg.settings.schema import Settings
 from affseg.training.events import Started
-from affseg.workbench.events import Augmented, Checked
-from affseg.workbench.wording import describe_network
 
 _SECTIONS = ("data", "network", "targets", "augment", "training", "validation", "snapshots")
 _PICTURE_WIDTH = 290
@@ -47,8 +47,8 @@ class SettingsFolds:
         self._preview()
 
     def _preview(self) -> None:
-        if self.folds["augment"].heading.isChecked() and self._context.bench.data.training:
-            self._context.bench.show_augmentation(self._seed)
+        if self.folds["augment"].heading.isChecked() and self._context.session.data.training:
+            self._context.session.show_augmentation(self._seed)
 
     def _follow(self, kind: str, event: object) -> None:
         if isinstance(event, Checked | Started):
@@ -59,4 +59,4 @@ class SettingsFolds:
             self.examples.draw(np.vstack([np.hstack(tiles[:half]), np.hstack(tiles[half:])]), _PICTURE_WIDTH)
 
     def _update(self) -> None:
-        self.another.block(None if self._context.bench.data.training else "Choose or paint labels first.")
+        self.another.block(None if self._context.session.data.training else "Choose or paint labels first.")

@@ -52,8 +52,8 @@ class SnapshotViewer:
         context.changed.connect(self._update)
 
     def prepare(self, *, visible: bool) -> None:
-        if anchor := self._context.anchor:
-            self._context.outputs.reserve(LAYER, "image", anchor, **_STYLE)
+        if reference := self._context.reference:
+            self._context.outputs.reserve(LAYER, "image", reference, **_STYLE)
             self._context.outputs.set_visible(LAYER, visible)
             self._context.outputs.put_below(OUTLINES, LAYER)
         self._follows_newest = True
@@ -71,12 +71,12 @@ class SnapshotViewer:
         self._context.outputs.remove(LAYER)
 
     def _list(self) -> None:
-        paths = list_snapshots(self._context.bench.project.snapshots)
+        paths = list_snapshots(self._context.session.project.snapshots)
         self._stored = {int(path.stem.removeprefix("step-")): path for path in paths}
 
     def _take(self) -> None:
         self._follows_newest = self._reveal_next = True
-        self._context.bench.control.snapshot()
+        self._context.session.control.snapshot()
 
     def _follow(self, kind: str, event: object) -> None:
         if isinstance(event, SnapshotTaken):
@@ -103,22 +103,22 @@ class SnapshotViewer:
                 self._draw(reveal=True)
 
     def _draw(self, *, reveal: bool) -> None:
-        context, snapshot, anchor = self._context, self.shown, self._context.anchor
-        raws = context.bench.training_raws
-        if not (snapshot and anchor and snapshot.pair < len(raws) and _lies_in(snapshot, raws[snapshot.pair])):
+        context, snapshot, reference = self._context, self.shown, self._context.reference
+        raws = context.session.training_raws
+        if not (snapshot and reference and snapshot.pair < len(raws) and _lies_in(snapshot, raws[snapshot.pair])):
             return
-        if (raw := raws[snapshot.pair]) is not anchor.image:
+        if (raw := raws[snapshot.pair]) is not reference.image:
             if reveal:
                 context.message.emit(f"This snapshot is of {raw.name}. Choose that as Raw to see it.", False)
             return
         if context.outputs.is_dismissed(LAYER) and not reveal:
             return
         part = self.part.value if self.part.value in snapshot.arrays else "affinities"
-        data = anchor.arranged(
-            (np.clip(_picture(snapshot, part), 0, 1) * 255).astype(np.uint8), anchor.image.space + "r"
+        data = reference.arranged(
+            (np.clip(_picture(snapshot, part), 0, 1) * 255).astype(np.uint8), reference.image.space + "r"
         )
         layer = context.outputs.show(
-            LAYER, "image", data, anchor.transforms(snapshot.box.start, snapshot.sample), **_STYLE
+            LAYER, "image", data, reference.transforms(snapshot.box.start, snapshot.sample), **_STYLE
         )
         layer.name = f"snapshot, step {snapshot.step}"
         layer.metadata.update(offsets=snapshot.offsets[: _nearest(snapshot)], step=snapshot.step, part=part)
@@ -126,13 +126,13 @@ class SnapshotViewer:
             context.outputs.set_visible(LAYER, True)
             view = context.view
             if not (view and view.sample == snapshot.sample and (view.box & snapshot.box).size):
-                anchor.go_to(context.viewer, snapshot.box.centre, snapshot.sample)
+                reference.go_to(context.viewer, snapshot.box.centre, snapshot.sample)
 
     def _update(self) -> None:
-        self.take.block(None if self._context.bench.is_training else "This works while this window is training.")
+        self.take.block(None if self._context.session.is_training else "This works while this window is training.")
         self.earlier.block(None if self._neighbours(-1) else "There is no earlier snapshot.")
         self.later.block(None if self._neighbours(1) else "There is no later snapshot.")
-        self.controls.setVisible(self._context.bench.is_training or bool(self._stored))
+        self.controls.setVisible(self._context.session.is_training or bool(self._stored))
 
 
 def _lies_in(snapshot: Snapshot, image: Image) -> bool:

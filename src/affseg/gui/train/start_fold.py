@@ -9,11 +9,11 @@ from affseg.gui.context import Context
 from affseg.gui.controls.forms import SettingsForm
 from affseg.gui.controls.pictures import Picture
 from affseg.gui.controls.widgets import Button, Choice, Fold, Text, column, row
+from affseg.pipelines.initial_model import starting_point
+from affseg.session.jobs import Ended
+from affseg.session.pretrainer import JOB, OfPretraining, Pretrainer
 from affseg.store.snapshots import Snapshot
 from affseg.training.events import Budget, Finished, SnapshotTaken, Stepped
-from affseg.workbench.jobs import Ended
-from affseg.workbench.pretrainer import JOB, OfPretraining, Pretrainer
-from affseg.workbench.starting_point import starting_point
 
 _BUDGETS = {"1 min": Budget(60), "30 s": Budget(30), "5 min": Budget(300), "until it levels off": Budget()}
 _PICTURE_WIDTH, _PICTURE_SIDE = 270, 192
@@ -23,7 +23,7 @@ _ADVICE = "A model of similar images can save labelling. Pretraining seldom help
 
 class StartFold:
     def __init__(self, context: Context) -> None:
-        self._context, self.pretrainer = context, Pretrainer(context.bench)
+        self._context, self.pretrainer = context, Pretrainer(context.session)
         self.origin = Text()
         self.model = Button(
             "Earlier model...",
@@ -59,7 +59,7 @@ class StartFold:
 
     def start_from(self, path: Path) -> None:
         with self._context.reporting():
-            self._context.bench.start = path
+            self._context.session.start = path
 
     def _ask_for_model(self) -> None:
         kinds = "Models (*.safetensors *.zip)"
@@ -68,16 +68,16 @@ class StartFold:
 
     def _forget(self) -> None:
         with self._context.reporting():
-            self._context.bench.forget_start()
+            self._context.session.forget_start()
             self.pretrainer.set_aside()
             self.status.say("")
             self.picture.hide()
 
     def _pretrain(self) -> None:
         context = self._context
-        if anchor := context.anchor:
+        if reference := context.reference:
             with context.reporting():
-                raws = dict.fromkeys([anchor.image, *(pair.raw for pair in context.bench.data.training)])
+                raws = dict.fromkeys([reference.image, *(pair.raw for pair in context.session.data.training)])
                 self.pretrainer.start(list(raws), self.budget.value)
                 self.status.say("starting...")
 
@@ -95,22 +95,22 @@ class StartFold:
                 self.status.say(f"Pretrained for {step} steps. Now label a few objects, and press Train.")
             case Ended() if kind == JOB and event != Ended():
                 self.status.say("")
-            case Ended() if kind == "train" and self._context.bench.trained:
+            case Ended() if kind == "train" and self._context.session.trained:
                 # Going on must not depend on a file that may since have changed or moved.
-                self._context.bench.start = None
+                self._context.session.start = None
 
     def _update(self) -> None:
-        bench, pretrainer = self._context.bench, self.pretrainer
+        session, pretrainer = self._context.session, self.pretrainer
         begun = "The network has begun to learn. To start it from something else: Project > Start training over."
-        fixed = bench.training_blocker or (begun if bench.trained else None)
-        start = None if bench.trained else starting_point(bench.project, bench.start)
-        if bench.trained:
+        fixed = session.training_blocker or (begun if session.trained else None)
+        start = None if session.trained else starting_point(session.project, session.start)
+        if session.trained:
             self.origin.say("Training goes on from where it stopped.")
         else:
             self.origin.say(f"Train will start from {start.name if start else 'nothing'}.")
         self.model.block(fixed)
         self.nothing.block(fixed or (None if start else "It starts from nothing already."))
-        self.pretrain.block(fixed or (None if self._context.anchor else "Open an image first."))
+        self.pretrain.block(fixed or (None if self._context.reference else "Open an image first."))
         self.budget.block(fixed)
         self.stop.block(None if pretrainer.is_running and not pretrainer.control.stopping else "It is not running.")
 

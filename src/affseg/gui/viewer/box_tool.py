@@ -8,7 +8,7 @@ from qtpy.QtCore import QObject, Signal
 
 from affseg.gui.context import Context
 from affseg.gui.viewer.guides import Guides
-from affseg.workbench.preview import View
+from affseg.session.preview import View
 
 #: A drag shorter than this many screen pixels is a click.
 _CLICK_RADIUS = 5
@@ -51,16 +51,16 @@ class BoxTool(QObject):
         self._layer = self._action = None
 
     def _drag(self, viewer: Any, event: Any) -> Iterator[None]:
-        action, anchor = self._action, self._context.anchor
-        if not (action and anchor) or event.button != 1 or viewer.dims.ndisplay != 2:
+        action, reference = self._action, self._context.reference
+        if not (action and reference) or event.button != 1 or viewer.dims.ndisplay != 2:
             return
         start, pressed = event.position, np.array(event.pos)
         yield
         while event.type == "mouse_move":
-            dragged = anchor.spanned([start, event.position])
+            dragged = reference.spanned([start, event.position])
             self._guides.set("dragged", [(dragged.sample, dragged.box)] if dragged else [])
             yield
         self._guides.set("dragged", [])
         is_click = np.abs(event.pos - pressed).max() < _CLICK_RADIUS
-        if chosen := anchor.spanned([start] if is_click else [start, event.position]):
+        if chosen := reference.spanned([start] if is_click else [start, event.position]):
             action(chosen)

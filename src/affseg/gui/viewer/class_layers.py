@@ -9,10 +9,10 @@ from napari.utils.colormaps import DirectLabelColormap
 
 from affseg.annotation.classes import ClassMarks, Click
 from affseg.gui.context import Context
-from affseg.gui.viewer.anchor import Anchor
 from affseg.gui.viewer.outputs import set_visible
+from affseg.gui.viewer.reference_layer import ReferenceLayer
+from affseg.session.voxel_classes import ClassesPredicted
 from affseg.store.image import standard_axes
-from affseg.workbench.voxel_classes import ClassesPredicted
 
 STROKES, CLICKS, PREDICTED = "class strokes", "class clicks", "predicted classes"
 
@@ -22,9 +22,9 @@ def colour_of(number: int) -> tuple[float, float, float, float]:
 
 
 def show_prediction(context: Context, predicted: ClassesPredicted) -> None:
-    if (anchor := context.anchor) and anchor.image is predicted.image:
-        data = anchor.arranged(predicted.numbers, "s" + anchor.image.space)
-        transforms = anchor.transforms(predicted.box.start, predicted.first_sample)
+    if (reference := context.reference) and reference.image is predicted.image:
+        data = reference.arranged(predicted.numbers, "s" + reference.image.space)
+        transforms = reference.transforms(predicted.box.start, predicted.first_sample)
         layer = context.outputs.show(PREDICTED, "labels", data, transforms, opacity=0.3)
         if layer.metadata.get("classes") != predicted.names:
             layer.colormap, layer.metadata["classes"] = _colours(predicted.names), dict(predicted.names)
@@ -34,8 +34,8 @@ def show_prediction(context: Context, predicted: ClassesPredicted) -> None:
 class MarkingLayers:
     """Of one painted image. Each is made when it is first needed, and again if the user has deleted it."""
 
-    def __init__(self, context: Context, marks: ClassMarks, anchor: Anchor) -> None:
-        self._context, self.marks, self.anchor = context, marks, anchor
+    def __init__(self, context: Context, marks: ClassMarks, reference: ReferenceLayer) -> None:
+        self._context, self.marks, self.reference = context, marks, reference
         #: The class that strokes and new clicks get.
         self._chosen = 0
         #: The class of each point in the layer.
@@ -60,7 +60,7 @@ class MarkingLayers:
     def redraw(self) -> None:
         """After the classes have changed."""
         if (strokes := self._context.outputs.get(STROKES)) is not None:
-            strokes.colormap = _colours(self._context.bench.classes.names)
+            strokes.colormap = _colours(self._context.session.classes.names)
         if (points := self._context.outputs.get(CLICKS)) is not None:
             self._draw_clicks(points)
 
@@ -74,18 +74,18 @@ class MarkingLayers:
         self.choose(self._chosen)
 
     def _strokes(self) -> Any:
-        outputs, anchor = self._context.outputs, self.anchor
+        outputs, reference = self._context.outputs, self.reference
         if (layer := outputs.get(STROKES)) is None:
-            data = anchor.arranged(self.marks.strokes, standard_axes(anchor.image))
-            colours = _colours(self._context.bench.classes.names)
-            layer = outputs.show(STROKES, "labels", data, anchor.transforms(), colormap=colours, opacity=0.8)
+            data = reference.arranged(self.marks.strokes, standard_axes(reference.image))
+            colours = _colours(self._context.session.classes.names)
+            layer = outputs.show(STROKES, "labels", data, reference.transforms(), colormap=colours, opacity=0.8)
             layer.brush_size = 5
         return layer
 
     def _clicks(self) -> Any:
-        outputs, anchor = self._context.outputs, self.anchor
+        outputs, reference = self._context.outputs, self.reference
         if (layer := outputs.get(CLICKS)) is None:
-            layer = outputs.show(CLICKS, "points", np.empty((0, anchor.layer.ndim)), anchor.transforms(), size=6)
+            layer = outputs.show(CLICKS, "points", np.empty((0, reference.layer.ndim)), reference.transforms(), size=6)
             self._draw_clicks(layer)
             layer.events.data.connect(self._clicked)
         return layer
@@ -93,7 +93,7 @@ class MarkingLayers:
     def _draw_clicks(self, layer: Any) -> None:
         clicks, self._is_drawing = self.marks.clicks, True
         try:
-            points = [self.anchor.to_data(voxel, sample) for _, sample, voxel in clicks]
+            points = [self.reference.to_data(voxel, sample) for _, sample, voxel in clicks]
             layer.data = np.reshape(points, (-1, layer.ndim))
         finally:
             self._is_drawing = False
@@ -113,7 +113,7 @@ class MarkingLayers:
         self._colour(layer)
         clicks: list[Click] = []
         for number, point in zip(self._numbers, layer.data, strict=True):
-            sample, voxel = self.anchor.to_voxel(layer.data_to_world(point))
+            sample, voxel = self.reference.to_voxel(layer.data_to_world(point))
             clicks.append((number, sample, tuple(voxel.tolist())))
         with self._context.reporting():
             self.marks.set_clicks(clicks)

@@ -4,9 +4,9 @@ import numpy as np
 
 from affseg.geometry import Box
 from affseg.gui.context import Context
-from affseg.gui.viewer.anchor import Anchor
+from affseg.gui.viewer.reference_layer import ReferenceLayer
+from affseg.session.preview import View
 from affseg.store.image import Image
-from affseg.workbench.preview import View
 
 _LAYER = "boxes"
 _COLOURS = {"held back": "#ffd23f", "preview": "#ffffff", "dragged": "#4aa3ff", "advised": "#3dff7a"}
@@ -23,8 +23,8 @@ class Guides:
     def set(self, kind: str, boxes: list[tuple[int, Box]]) -> None:
         """Replace the boxes of one kind, each given with its sample. They are shown only over the chosen image."""
         self._boxes.pop(kind, None)
-        if anchor := self._context.anchor:
-            self._boxes[kind] = anchor.image, boxes
+        if reference := self._context.reference:
+            self._boxes[kind] = reference.image, boxes
         self.draw()
 
     def remove(self) -> None:
@@ -33,36 +33,38 @@ class Guides:
 
     def draw(self, *, reserve: bool = False) -> None:
         """With `reserve`, make the layer even if there is nothing to draw yet."""
-        context, view, anchor = self._context, self._context.view, self._context.anchor
-        if not (view and anchor and view.image is anchor.image):
+        context, view, reference = self._context, self._context.view, self._context.reference
+        if not (view and reference and view.image is reference.image):
             return
         is_plane = view.box.shape[:-2] in ((), (1,))
         boxes = [
-            (kind, box & anchor.image.box)
+            (kind, box & reference.image.box)
             for kind, (image, found) in self._boxes.items()
-            if is_plane and anchor.shows(image)
+            if is_plane and reference.shows(image)
             for sample, box in found
             if sample == view.sample and (box & view.box).size
         ]
         # About a pixel and a half on screen, in steps, so that zooming does not redraw at every notch.
-        width = 2.0 ** round(np.log2(1.5 / context.viewer.scene.camera.zoom / abs(anchor.layer.scale[-1])))
-        state = boxes, boxes and (anchor, view.box.start[:-2], view.sample, width)
+        width = 2.0 ** round(np.log2(1.5 / context.viewer.scene.camera.zoom / abs(reference.layer.scale[-1])))
+        state = boxes, boxes and (reference, view.box.start[:-2], view.sample, width)
         is_there = context.outputs.get(_LAYER) is not None
         is_wanted = is_there or reserve or (boxes and not context.outputs.is_dismissed(_LAYER))
         if (state == self._drawn and is_there) or not is_wanted:
             return
         self._drawn = state
         # napari's 3D view fails on a flat layer without vectors, so that gets one of no length.
-        lines = np.concatenate([_sides(box, view, anchor) for _, box in boxes] or [np.zeros((1, 2, anchor.layer.ndim))])
-        layer = context.outputs.show(_LAYER, "vectors", lines, anchor.transforms(), vector_style="line", opacity=0.8)
+        lines = np.concatenate(
+            [_sides(box, view, reference) for _, box in boxes] or [np.zeros((1, 2, reference.layer.ndim))]
+        )
+        layer = context.outputs.show(_LAYER, "vectors", lines, reference.transforms(), vector_style="line", opacity=0.8)
         if boxes:
             layer.edge_width = width
             layer.edge_color = [_COLOURS[kind] for kind, _ in boxes for _ in range(4)]
 
 
-def _sides(box: Box, view: View, anchor: Anchor) -> np.ndarray:
+def _sides(box: Box, view: View, reference: ReferenceLayer) -> np.ndarray:
     """The box's four sides on the plane in view, each as its start and its direction: (4, 2, the layer's axes)."""
     (top, left), (bottom, right) = box.start[-2:], np.subtract(box.stop[-2:], 1)
     ring = [(top, left), (top, right), (bottom, right), (bottom, left), (top, left)]
-    points = np.array([anchor.to_data((*view.box.start[:-2], *corner), view.sample) for corner in ring])
+    points = np.array([reference.to_data((*view.box.start[:-2], *corner), view.sample) for corner in ring])
     return np.stack([points[:-1], np.diff(points, axis=0)], axis=1)

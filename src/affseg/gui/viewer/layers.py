@@ -12,7 +12,7 @@ from napari.layers import Layer
 from affseg.errors import InputError
 from affseg.gui.viewer.arrays import ReadOnly, as_colours, rearranged, sliceable
 from affseg.store.axes import guess_axes, letters_of, unit_of
-from affseg.store.image import Image, Labels, Raster, Source, StoredArray, standard_axes
+from affseg.store.image import Image, ImageSpec, Labels, Raster, StoredArray, standard_axes
 from affseg.store.opening import as_image, as_labels
 
 LayerData = tuple[Any, dict[str, Any], str]
@@ -116,7 +116,7 @@ def _layer(raster: Raster, levels: list[Any], kind: str, name: str, offsets: Any
 
 def image_of(layer: Any, axes: str | None = None, channels: tuple[int, ...] | None = None) -> Image:
     """The image that a layer shows, where the layer shows it. A channel that we split off stands for them all."""
-    image = as_image(_data_of(layer), Source(axes=axes, channels=channels))
+    image = as_image(_data_of(layer), ImageSpec(axes=axes, channels=channels))
     return Image(image.stored, _placed(image, layer))
 
 
@@ -179,7 +179,7 @@ def _file_behind(layer: Any, array: Any) -> Raster | None:
     return None
 
 
-def _placed(raster: Raster, layer: Any) -> Source:
+def _placed(raster: Raster, layer: Any) -> ImageSpec:
     axes = layer_axes(layer, raster)
     if not set(raster.space) <= set(axes):
         raise InputError(f"The axes {raster.axes} do not fit the layer '{layer.name}'. Check them under 'More'.")

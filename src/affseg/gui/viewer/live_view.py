@@ -15,9 +15,9 @@ from affseg.gui.controls.widgets import Choice, Text
 from affseg.gui.viewer.arrays import as_colours
 from affseg.gui.viewer.guides import Guides
 from affseg.gui.viewer.outputs import OBJECTS, set_visible
+from affseg.session.events import Previewed
 from affseg.store.image import Image
 from affseg.training.events import LabelsRead
-from affseg.workbench.events import Previewed
 
 if TYPE_CHECKING:
     from affseg.inference.result import Segmentation
@@ -59,8 +59,8 @@ class LiveView:
         self._is_corrected = False
         self.mode.currentIndexChanged.connect(self._mode_changed)
         context.happened.connect(self._follow)
-        context.stage.turned.connect(self._show_held_back)
-        context.stage.turned.connect(lambda: self._show_reach([]))
+        context.visibility.turned.connect(self._show_held_back)
+        context.visibility.turned.connect(lambda: self._show_reach([]))
         #: The layer of outlines that has been given its style.
         self._styled: object = None
         self._held_back: list[tuple[Image, int, Box]] = []
@@ -69,16 +69,16 @@ class LiveView:
 
     def prepare(self) -> None:
         """Make the layers before training starts, so that none is added in the middle of a stroke."""
-        if (anchor := self._context.anchor) and self.mode.value:
-            self._context.outputs.reserve(AFFINITIES, "image", anchor, **_AFFINITY_STYLE)
-            self._context.outputs.reserve(OUTLINES, "labels", anchor, **_OUTLINE_STYLE)
+        if (reference := self._context.reference) and self.mode.value:
+            self._context.outputs.reserve(AFFINITIES, "image", reference, **_AFFINITY_STYLE)
+            self._context.outputs.reserve(OUTLINES, "labels", reference, **_OUTLINE_STYLE)
             self._context.outputs.get(AFFINITIES).events.visible.connect(self._redraw)
             self._guides.draw(reserve=True)
             self._style_if_new()
 
     def make_way(self, *, for_work: object, for_corrections: bool) -> None:
         """The outlines know of no correction. `for_work` is the doubt or tool in hand, if there is one."""
-        if for_work is not self._interrupted or not self._context.bench.is_training:
+        if for_work is not self._interrupted or not self._context.session.is_training:
             self._interrupted = None
         self._work, self._is_corrected = for_work, for_corrections
         self._show_or_hide()
@@ -87,7 +87,9 @@ class LiveView:
         """Training has started. Show the outlines, until the review takes up another doubt or tool."""
         self._interrupted = self._work
         self._show_or_hide()
-        if (layer := self._context.outputs.get(OUTLINES)) is not None and not self._context.stage.is_elsewhere(layer):
+        if (layer := self._context.outputs.get(OUTLINES)) is not None and not self._context.visibility.is_elsewhere(
+            layer
+        ):
             set_visible(layer, OUTLINES in self.mode.value)
 
     def forget(self) -> None:
@@ -99,10 +101,10 @@ class LiveView:
     def _show_or_hide(self) -> None:
         """Only when the reason comes or goes, so that the user may overrule it in the list of layers."""
         context, layer = self._context, self._context.outputs.get(OUTLINES)
-        if layer is None or context.stage.is_elsewhere(layer):
+        if layer is None or context.visibility.is_elsewhere(layer):
             return
         is_at_work = bool(self._work) and self._work is not self._interrupted
-        is_in_the_way = is_at_work or (self._is_corrected and not context.bench.is_training)
+        is_in_the_way = is_at_work or (self._is_corrected and not context.session.is_training)
         if is_in_the_way == (_AFTERWARDS in layer.metadata):
             return
         if is_in_the_way:
@@ -147,7 +149,7 @@ class LiveView:
             layer.contour, layer.opacity = (1, 0.9) if is_flat else (0, 0.4)
 
     def _redraw(self) -> None:
-        if self.mode.value and (shown := self._context.bench.previewed):
+        if self.mode.value and (shown := self._context.session.previewed):
             self._draw(shown)
 
     def _follow(self, kind: str, event: object) -> None:
@@ -157,27 +159,27 @@ class LiveView:
         elif isinstance(event, Previewed) and context.wants_preview:
             self._draw(event.segmentation)
         elif isinstance(event, LabelsRead):
-            raws = context.bench.training_raws
+            raws = context.session.training_raws
             self._held_back = [(raws[n], sample, box) for n, sample, box in event.held_back if n < len(raws)]
             self._show_held_back()
 
     def _show_held_back(self) -> None:
-        if anchor := self._context.anchor:
-            own = [(sample, box) for image, sample, box in self._held_back if anchor.shows(image)]
+        if reference := self._context.reference:
+            own = [(sample, box) for image, sample, box in self._held_back if reference.shows(image)]
             self._guides.set("held back", own)
 
     def _draw(self, shown: Segmentation) -> None:
-        context, anchor, view = self._context, self._context.anchor, self._context.view
-        if not (anchor and shown.outputs and anchor.shows(shown.image)):
+        context, reference, view = self._context, self._context.reference, self._context.view
+        if not (reference and shown.outputs and reference.shows(shown.image)):
             return
-        space, transforms = anchor.image.space, anchor.transforms(shown.box.start, shown.sample)
+        space, transforms = reference.image.space, reference.transforms(shown.box.start, shown.sample)
         # Even a hidden layer takes long enough to fill that a stroke would stutter.
         affinities = context.outputs.get(AFFINITIES)
-        if affinities is not None and (affinities.visible or affinities in context.stage.waiting):
-            colours = anchor.arranged(as_colours(shown.outputs.array, 0, shown.settings.ndim), space + "r")
+        if affinities is not None and (affinities.visible or affinities in context.visibility.waiting):
+            colours = reference.arranged(as_colours(shown.outputs.array, 0, shown.settings.ndim), space + "r")
             layer = context.outputs.show(AFFINITIES, "image", colours, transforms, **_AFFINITY_STYLE)
             layer.metadata["offsets"] = shown.outputs.attributes["offsets"][: shown.settings.ndim]
-        objects = anchor.arranged(shown.table[shown.fragments.array], space)
+        objects = reference.arranged(shown.table[shown.fragments.array], space)
         context.outputs.show(OUTLINES, "labels", objects, transforms, **_OUTLINE_STYLE).editable = False
         self._style_if_new()
         is_partial = view is not None and shown.box.size < view.box.size

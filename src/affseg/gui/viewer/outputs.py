@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from napari.layers import Layer
 
-from affseg.gui.viewer.anchor import Anchor
+from affseg.gui.viewer.reference_layer import ReferenceLayer
 
 _ROLE = "affseg.role"
 #: The role of the layer that shows the result.
@@ -80,12 +80,16 @@ class OutputLayers:
             if top is not None and layer is not None:
                 move_below(self._viewer, layer, top)
 
-    def reserve(self, role: str, kind: str, anchor: Anchor, **first: Any) -> None:
+    def reserve(self, role: str, kind: str, reference: ReferenceLayer, **first: Any) -> None:
         """Make an empty layer now, so that none has to be added, and take the selection, in the middle of a stroke."""
         if self.get(role) is None:
-            shape = (1,) * anchor.layer.ndim + (3,) * first.get("rgb", False)
+            shape = (1,) * reference.layer.ndim + (3,) * first.get("rgb", False)
             self.show(
-                role, kind, np.zeros(shape, np.uint32 if kind == "labels" else np.uint8), anchor.transforms(), **first
+                role,
+                kind,
+                np.zeros(shape, np.uint32 if kind == "labels" else np.uint8),
+                reference.transforms(),
+                **first,
             )
 
     def set_visible(self, role: str, visible: bool) -> None:

@@ -10,10 +10,10 @@ from affseg.annotation.paint_cache import PaintCache
 from affseg.annotation.painting import Painting
 from affseg.errors import InputError
 from affseg.gui.context import Context
-from affseg.gui.viewer.anchor import Anchor
 from affseg.gui.viewer.outputs import move_below, set_visible
+from affseg.gui.viewer.reference_layer import ReferenceLayer
+from affseg.session.preview import View
 from affseg.store.image import standard_axes
-from affseg.workbench.preview import View
 
 _KNOWN_COLOUR = "#4aa3ff"
 _DRAWING_TOOLS = ("paint", "polygon")
@@ -22,9 +22,9 @@ _DRAWING_TOOLS = ("paint", "polygon")
 class PaintLayers:
     """Edits go through napari's own calls, so that its undo takes them back."""
 
-    def __init__(self, context: Context, painting: Painting, anchor: Anchor) -> None:
-        self._context, self.painting, self._anchor, self.raw = context, painting, anchor, anchor.layer
-        number = context.bench.paintings.index(painting) + 1
+    def __init__(self, context: Context, painting: Painting, reference: ReferenceLayer) -> None:
+        self._context, self.painting, self._reference, self.raw = context, painting, reference, reference.layer
+        number = context.session.paintings.index(painting) + 1
         self._suffix = f" {number}" if number > 1 else ""
         self._made: dict[str, Any] = {}
         #: By role, the tool that each layer was last drawn with, which the user gets back after accepting or erasing.
@@ -48,13 +48,13 @@ class PaintLayers:
         is_drawn_on = active in self._made.values() and active.mode in (*_DRAWING_TOOLS, "fill")
         return self._role_of(active) if is_drawn_on else None
 
-    def follow(self, anchor: Anchor) -> None:
+    def follow(self, reference: ReferenceLayer) -> None:
         """Stay on the raw layer when it is moved or rescaled."""
-        self._anchor, self.raw = anchor, anchor.layer
+        self._reference, self.raw = reference, reference.layer
         for layer in self._made.values():
-            for name, value in anchor.transforms().items():
+            for name, value in reference.transforms().items():
                 setattr(layer, name, value)
-            self._context.stage.attach(layer, anchor.layer)
+            self._context.visibility.attach(layer, reference.layer)
 
     def restore(self) -> None:
         """Have both layers, in front of the raw image."""
@@ -84,7 +84,7 @@ class PaintLayers:
         """Declare that whatever is unpainted in a box on one slice is background."""
         self.painting.finish_object()
         low, high = (
-            self._anchor.to_data(corner, region.sample)
+            self._reference.to_data(corner, region.sample)
             for corner in (region.box.start, [n - 1 for n in region.box.stop])
         )
         viewer, known = self._context.viewer, self.known
@@ -99,8 +99,8 @@ class PaintLayers:
 
     def accept(self, chosen: View) -> int:
         """Copy previewed objects into the annotation as one step of undo, and return their number."""
-        shown = self._context.bench.previewed
-        is_here = shown and self._anchor.shows(shown.image) and shown.sample == chosen.sample
+        shown = self._context.session.previewed
+        is_here = shown and self._reference.shows(shown.image) and shown.sample == chosen.sample
         if not (shown and is_here and (shown.box & chosen.box).size):
             raise InputError("There are no outlines here to accept. Train first, and wait for the live outlines.")
         self.painting.finish_object()
@@ -111,7 +111,7 @@ class PaintLayers:
             axis: along + start for axis, along, start in zip(chosen.image.space, voxels, shown.box.start, strict=True)
         }
         index = tuple(
-            by_axis.get(axis, np.full_like(voxels[0], chosen.sample * (axis == "s"))) for axis in self._anchor.axes
+            by_axis.get(axis, np.full_like(voxels[0], chosen.sample * (axis == "s"))) for axis in self._reference.axes
         )
         new = set(np.unique(ids[voxels]).tolist())
         self.painting.mark_accepted(new)
@@ -135,11 +135,13 @@ class PaintLayers:
 
     def _layer(self, role: str, cache: PaintCache, **first: Any) -> Any:
         """The layer, made again if the user has deleted it. What was painted is in the project either way."""
-        outputs, anchor = self._context.outputs, self._anchor
+        outputs, reference = self._context.outputs, self._reference
         if self._made.get(role) not in self._context.viewer.layers:
-            data = anchor.arranged(cache, standard_axes(anchor.image))
-            self._made[role] = layer = outputs.show(role + self._suffix, "labels", data, anchor.transforms(), **first)
-            self._context.stage.attach(layer, anchor.layer)
+            data = reference.arranged(cache, standard_axes(reference.image))
+            self._made[role] = layer = outputs.show(
+                role + self._suffix, "labels", data, reference.transforms(), **first
+            )
+            self._context.visibility.attach(layer, reference.layer)
             layer.events.selected_label.connect(lambda _: self.painting.finish_object())
             layer.events.mode.connect(self._note_tool)
             # napari's own key for a new id works only on numpy.

@@ -17,10 +17,10 @@ from affseg.network.exchange.package import Package
 from affseg.network.exchange.processing import Step, read_steps
 from affseg.network.exchange.tiling import Side
 from affseg.store.formats.faults import reading
-from affseg.store.limits import MOST_CHANNELS
+from affseg.store.limits import MAX_CHANNELS
 
 _FOREGROUND = re.compile(r"foreground|fg|fg_?bg|mask", re.IGNORECASE)
-_MOST_TEST_BYTES = 2**29
+_MAX_TEST_BYTES = 2**29
 
 
 @dataclass(frozen=True)
@@ -81,7 +81,7 @@ def read_test_output(package: Package, description: Description) -> np.ndarray |
     # It is only a help, so a package whose test tensors were left behind is still of use.
     with contextlib.suppress(InputError), reading("A test tensor"):
         parts = [
-            tensor.standard(_from_npy(package.read(file, most=_MOST_TEST_BYTES)))
+            tensor.standard(_from_npy(package.read(file, most=_MAX_TEST_BYTES)))
             for tensor in description.outputs.values()
             if (file := tensor.test_file)
         ]
@@ -153,7 +153,7 @@ def _tensor(tensor: Mapping[str, Any], processing: str) -> Tensor:
     axes = _axes(tensor)
     channel = axes.get("c", {"size": 1})
     channels = len(channel["channel_names"]) if "channel_names" in channel else _size(channel)[0]
-    if not 1 <= channels <= MOST_CHANNELS:
+    if not 1 <= channels <= MAX_CHANNELS:
         raise ValueError(f"it has {channels} channels")
     steps = read_steps(tensor.get(processing) or (), channels, may_measure=processing == "preprocessing")
     test_file = (tensor.get("test_tensor") or {}).get("source")

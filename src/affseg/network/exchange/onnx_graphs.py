@@ -11,10 +11,10 @@ import numpy as np
 from affseg.network.exchange.libraries import library
 
 #: For all graphs without trust together. A few bytes of one can ask for a tensor of any size.
-_MOST_WORKING_BYTES = 2**33
+_MAX_WORKING_BYTES = 2**33
 _LOOPS = ("Loop", "Scan", "SequenceMap")
 #: The narrowest numbers have two bits.
-_MOST_PER_BYTE = 4
+_MAX_PER_BYTE = 4
 
 
 class NotPlain(ValueError):
@@ -51,7 +51,7 @@ def onnx_runtime() -> Any:
 def _bound_shared_memory() -> None:
     runtime = onnx_runtime()
     place = runtime.OrtMemoryInfo("Cpu", runtime.OrtAllocatorType.ORT_ARENA_ALLOCATOR, 0, runtime.OrtMemType.DEFAULT)
-    runtime.create_and_register_allocator(place, runtime.OrtArenaCfg({"max_mem": _MOST_WORKING_BYTES}))
+    runtime.create_and_register_allocator(place, runtime.OrtArenaCfg({"max_mem": _MAX_WORKING_BYTES}))
 
 
 def _check_graph(content: bytes, beside: Mapping[str, bytes], *, trust: bool) -> None:
@@ -66,7 +66,7 @@ def _check_graph(content: bytes, beside: Mapping[str, bytes], *, trust: bool) ->
     if sum(bool(_files_of(tensor)) for tensor in tensors) > len(handed):
         raise ValueError("they refer to a file that is not part of the package")
     size = len(content) + sum(map(len, beside.values()))
-    if sum(abs(math.prod(tensor.dims)) for tensor in tensors) > _MOST_PER_BYTE * size:
+    if sum(abs(math.prod(tensor.dims)) for tensor in tensors) > _MAX_PER_BYTE * size:
         raise ValueError("they declare more numbers than they hold")
     for part in () if trust else parts:
         if isinstance(part, onnx.NodeProto) and (part.op_type in _LOOPS or part.domain not in ("", "ai.onnx")):

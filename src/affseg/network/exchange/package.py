@@ -15,7 +15,7 @@ from urllib.parse import unquote, urlsplit
 from affseg.errors import InputError
 from affseg.network.exchange.libraries import library
 from affseg.store.formats.faults import reading
-from affseg.store.limits import MOST_ENTRIES, past_limit
+from affseg.store.limits import MAX_ENTRIES, past_limit
 from affseg.store.paths import is_url
 from affseg.store.records import refuse_newer
 
@@ -24,11 +24,11 @@ DESCRIPTION = "rdf.yaml"
 OWN_CONFIG, OWN_CONFIG_VERSION = "affseg", 1
 
 _DESCRIPTIONS = ("bioimageio.yaml", DESCRIPTION, "model.yaml")
-_MOST_BYTES = 2**31
-_MOST_DESCRIPTION_BYTES = 2**20
-_LONGEST_UNFOLDED = 2 * _MOST_DESCRIPTION_BYTES
+_MAX_BYTES = 2**31
+_MAX_DESCRIPTION_BYTES = 2**20
+_LONGEST_UNFOLDED = 2 * _MAX_DESCRIPTION_BYTES
 #: Weights hardly compress, so a large file that has shrunk more than this is not what it claims to be.
-_MOST_SHRINKING, _HARMLESS_BYTES = 100, 2**26
+_MAX_SHRINKING, _HARMLESS_BYTES = 100, 2**26
 _DAMAGED = "It is damaged. Get it again from whoever made it."
 
 
@@ -64,7 +64,7 @@ class Package:
         if name is None:
             raise InputError(f"{path} holds no {DESCRIPTION}, so it is not a bioimage.io model. Choose another.")
         self._inner_folder = PurePosixPath(name).parent
-        self.fields = self._parse(self.read(PurePosixPath(name).name, most=_MOST_DESCRIPTION_BYTES))
+        self.fields = self._parse(self.read(PurePosixPath(name).name, most=_MAX_DESCRIPTION_BYTES))
         refuse_newer(self.config(OWN_CONFIG).get("format_version"), OWN_CONFIG_VERSION, path)
 
     def config(self, section: str | None = None) -> dict[str, Any]:
@@ -90,7 +90,7 @@ class Package:
             file.write_bytes(self.read(self.config(OWN_CONFIG)["model"]))
             yield file
 
-    def read(self, source: str, sha256: str | None = None, *, most: int = _MOST_BYTES) -> bytes:
+    def read(self, source: str, sha256: str | None = None, *, most: int = _MAX_BYTES) -> bytes:
         """The file that the description calls `source`. Of a web address, only the last part counts."""
         with reading(str(self.path)):
             name = file_name(source) if is_url(source) else source
@@ -119,7 +119,7 @@ class Package:
             if str(self._inner_folder / name) not in archive.namelist():
                 return None
             member = archive.getinfo(str(self._inner_folder / name))
-            most = min(most, max(_MOST_SHRINKING * self.path.stat().st_size, _HARMLESS_BYTES))
+            most = min(most, max(_MAX_SHRINKING * self.path.stat().st_size, _HARMLESS_BYTES))
             if member.file_size > most:
                 raise past_limit(f"In {self.path}, {name}", "bytes", most, _DAMAGED)
             # Python bounds the output of no other method.
@@ -131,8 +131,8 @@ class Package:
     def _members(self) -> list[str]:
         with reading(str(self.path)), zipfile.ZipFile(self.path) as archive:
             names = archive.namelist()
-        if len(names) > MOST_ENTRIES:
-            raise past_limit(str(self.path), "files", MOST_ENTRIES, "Choose a bioimage.io model.")
+        if len(names) > MAX_ENTRIES:
+            raise past_limit(str(self.path), "files", MAX_ENTRIES, "Choose a bioimage.io model.")
         for name in names:
             self._check_inside(name)
         return names

@@ -10,12 +10,12 @@ from typing import Any
 import numpy as np
 import torch
 
-from affseg.network.exchange import showcase
+from affseg.network.exchange import model_card
 from affseg.network.exchange.libraries import library
 from affseg.network.exchange.package import DESCRIPTION, OWN_CONFIG, OWN_CONFIG_VERSION, is_zip
 from affseg.network.exchange.portable import INPUT, ONNX_OPSET, OUTPUT, Interface, to_onnx, to_torchscript
 from affseg.network.model import Model, ModelInfo
-from affseg.progress import UNWATCHED, Watcher
+from affseg.progress import NO_MONITOR, Monitor
 from affseg.settings import layout
 from affseg.store.atomic import replacing, scratch_beside, write_bytes
 
@@ -25,22 +25,22 @@ _MODEL, _SCRIPT, _ONNX = "model.safetensors", "weights.pt", "weights.onnx"
 _TEST_INPUT, _TEST_OUTPUT, _COVER, _CARD = "test_input.npy", "test_output.npy", "cover.png", "README.md"
 
 
-def write_package(model: Model, path: Path, watcher: Watcher = UNWATCHED) -> None:
+def write_package(model: Model, path: Path, monitor: Monitor = NO_MONITOR) -> None:
     """Write a zip, or without that suffix a folder. Its name is also the model's."""
     yaml, name = library("yaml"), _allowed_name(path.stem)
     files = {_ONNX: to_onnx(model)}
     if script := to_torchscript(model):
         files[_SCRIPT] = script
-    watcher.check()
-    raw, output = showcase.worked_example(model)
+    monitor.check()
+    raw, output = model_card.worked_example(model)
     with scratch_beside(path) as scratch:
         model.save(scratch)
         files[_MODEL] = scratch.read_bytes()
     files[_TEST_INPUT], files[_TEST_OUTPUT] = _as_npy(raw), _as_npy(output)
-    files[_COVER] = showcase.cover(raw, output, model.settings.ndim)
-    files[_CARD] = showcase.model_card(name, model.info).encode()
+    files[_COVER] = model_card.cover(raw, output, model.settings.ndim)
+    files[_CARD] = model_card.model_card(name, model.info).encode()
     files[DESCRIPTION] = yaml.safe_dump(_description(name, model.info, files), sort_keys=False).encode()
-    watcher.check()
+    monitor.check()
     if is_zip(path):
         write_bytes(path, _zipped(files))
     else:
@@ -64,7 +64,7 @@ def _description(name: str, info: ModelInfo, files: dict[str, bytes]) -> dict[st
         "type": "model",
         "format_version": _SPECIFICATION,
         "name": name,
-        "description": showcase.summary(info),
+        "description": model_card.summary(info),
         "documentation": _CARD,
         "covers": [_COVER],
         "tags": ["affinities", "instance-segmentation", "unet", "pytorch", f"{len(interface.axes)}d", "napari-affseg"],

@@ -22,7 +22,7 @@ from affseg.store.image import StoredArray
 from affseg.store.paths import is_hidden, listing, natural_key
 
 _MARKS = (*ZARR_METADATA, n5.METADATA, webknossos.METADATA)
-_MOST_NAMED = 13
+_MAX_NAMED = 13
 
 
 class NotFound(InputError):
@@ -49,8 +49,8 @@ def image_keys(tree: Tree, start: Key) -> Iterator[Key]:
         if node is None or node.shape is not None:
             continue
         names = ["labels"] if is_image else [name for name in tree.children(key) if not is_hidden(name)]
-        if (seen := seen + len(names)) > limits.MOST_ENTRIES:
-            raise limits.past_limit(tree.path(start), "groups and arrays", limits.MOST_ENTRIES, "Name one inside it.")
+        if (seen := seen + len(names)) > limits.MAX_ENTRIES:
+            raise limits.past_limit(tree.path(start), "groups and arrays", limits.MAX_ENTRIES, "Name one inside it.")
         if names and len(key) - len(start) >= limits.DEEPEST:
             raise limits.past_limit(tree.path(start), "groups within groups", limits.DEEPEST, "Name an array in it.")
         waiting += [(*key, name) for name in sorted(names, key=natural_key, reverse=True)]
@@ -71,7 +71,7 @@ def open_in(tree: Tree, key: Key, root: Key = (), *, labels: bool = False) -> St
         raise NotFound(f"{tree.path(key)} holds no array with two axes or more, and no picture. Choose an image.")
     # An image's own labels do not make it one of several.
     others = (other for other in keys if other[: len(first)] != first)
-    if first != key and (found := [first, *itertools.islice(others, _MOST_NAMED)])[1:]:
+    if first != key and (found := [first, *itertools.islice(others, _MAX_NAMED)])[1:]:
         names = ["/".join(other[len(key) :]) for other in found]
         raise InputError(f"{tree.path(key)} contains several arrays: {listing(names)}. Name one: {tree.path(first)}")
     is_group = (node := tree.node(first)) is not None and node.shape is None
@@ -90,8 +90,8 @@ def _level_keys(tree: Tree, key: Key, node: Node) -> list[Key]:
             paths = [dataset["path"] for dataset in multiscale["datasets"]]
         else:
             paths = list(layer.mags) if (layer := webknossos.layer_at(tree, key)) else _numbered_scales(tree, key)
-        if len(paths) > limits.MOST_LEVELS:
-            raise limits.past_limit(tree.path(key), "levels", limits.MOST_LEVELS)
+        if len(paths) > limits.MAX_LEVELS:
+            raise limits.past_limit(tree.path(key), "levels", limits.MAX_LEVELS)
         parts = [[name for name in str(path).split("/") if name not in ("", ".")] for path in paths]
         if any(not names or ".." in names for names in parts):
             raise ValueError("it names a level outside the image")
@@ -101,7 +101,7 @@ def _level_keys(tree: Tree, key: Key, node: Node) -> list[Key]:
 def _numbered_scales(tree: Tree, key: Key) -> list[str]:
     """N5's viewers and funlib call their levels s0, s1 and so on."""
     sizes: list[Any] = []
-    while len(sizes) < limits.MOST_LEVELS and (level := tree.node((*key, f"s{len(sizes)}"))) and level.shape:
+    while len(sizes) < limits.MAX_LEVELS and (level := tree.node((*key, f"s{len(sizes)}"))) and level.shape:
         sizes.append(level.shape)
     shrinks = all(len(a) == len(b) and a != b and np.greater_equal(a, b).all() for a, b in itertools.pairwise(sizes))
     return [f"s{number}" for number in range(len(sizes))] if shrinks else []

@@ -14,7 +14,7 @@ from affseg.store.formats.tree import Key, Node, Tree
 _NAME_KEYS = ("axis_names", "_ARRAY_DIMENSIONS", "dimension_names", "DIMENSION_LABELS", "axes")
 _SIZE_KEYS = ("voxel_size", "resolution", "pixelResolution")
 #: Of a longer axis, only the first positions are read.
-_MOST_POSITIONS = 2**20
+_MAX_POSITIONS = 2**20
 
 
 def stated_by_attributes(tree: Tree, key: Key, node: Node, inherited: Mapping[str, Any]) -> Stated:
@@ -92,7 +92,7 @@ def _from_coordinates(tree: Tree, key: Key, names: Sequence[str | None], node: N
             array = tree.array((*key[:-1], str(name)))
             if array.dtype.kind not in "iuf":
                 continue
-            positions = np.asarray(array[:_MOST_POSITIONS], float)
+            positions = np.asarray(array[:_MAX_POSITIONS], float)
             # An axis that runs backwards is measured from its other end, so that crops keep their place on it.
             positions *= -1 if positions[-1] < positions[0] else 1
             size[place] = float(f"{np.ptp(positions) / (len(positions) - 1):.12g}") if length > 1 else 1.0

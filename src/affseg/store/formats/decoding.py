@@ -15,7 +15,7 @@ from affseg.store.formats.faults import reading
 from affseg.store.lazy import LazyArray, plane_chunks
 
 #: What all decoded pictures together may keep in memory, beyond the latest.
-MOST_KEPT_BYTES = 2**28
+MAX_KEPT_BYTES = 2**28
 
 _kept: OrderedDict[object, np.ndarray] = OrderedDict()
 _keeping = threading.Lock()
@@ -45,7 +45,7 @@ def kept(decode: Callable[[], np.ndarray]) -> Callable[[], np.ndarray]:
         with _keeping:
             _kept[load] = pixels
             _kept.move_to_end(load)
-            excess = sum(other.nbytes for other in _kept.values()) - pixels.nbytes - MOST_KEPT_BYTES
+            excess = sum(other.nbytes for other in _kept.values()) - pixels.nbytes - MAX_KEPT_BYTES
             while excess > 0:
                 excess -= _kept.popitem(last=False)[1].nbytes
         return pixels

@@ -21,7 +21,7 @@ from affseg.store.paths import expand, is_url, split_existing, stem_of
 from affseg.store.unfinished import notes_on_opening
 
 #: How far above a path the root of its container is looked for.
-_MOST_PARENTS = 8
+_MAX_PARENTS = 8
 
 
 def open_stored(path: Path | str, *, labels: bool = False) -> StoredArray:
@@ -96,7 +96,7 @@ def _tree_at(start: Path, inner: Key) -> tuple[Tree, Key] | None:
         folder = Path(os.path.abspath(start))  # noqa: PTH100 - this keeps the names of links, and resolve does not.
         if not inner and not is_container(folder) and pictures_in(folder):
             return None
-        roots = [place for place in (folder, *folder.parents[:_MOST_PARENTS]) if is_container(place)]
+        roots = [place for place in (folder, *folder.parents[:_MAX_PARENTS]) if is_container(place)]
     if not roots:
         return None if inner else (FolderTree(start), ())
     key = folder.relative_to(roots[-1]).parts

@@ -12,7 +12,7 @@ import numpy as np
 from affseg.errors import InputError
 from affseg.geometry import format_shape
 from affseg.store.formats.tiff import other_parts
-from affseg.store.image import Image, Source, StoredArray
+from affseg.store.image import Image, ImageSpec, StoredArray
 from affseg.store.lazy import Stack
 from affseg.store.paths import is_hidden, listing, natural_key, stem_of
 
@@ -36,7 +36,7 @@ def open_folder(folder: Path, files: Sequence[Path], open_file: Callable[[Path],
     _check_one_series(folder, files, advice)
     parts = [open_file(file) for file in files]
     _check_alike(files, parts, advice)
-    first, numbers = Image(parts[0], Source()), _counters(files)
+    first, numbers = Image(parts[0], ImageSpec()), _counters(files)
     leading, counts = _leading_axes(folder, files, numbers, first.axes, advice)
     has_new_z = "z" in leading and first.stored.voxel_size is not None
     notes = [f"The pictures in {folder} state no distance between planes. Give the voxel size."] * has_new_z

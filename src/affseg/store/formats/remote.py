@@ -107,7 +107,7 @@ class RemoteTree(ZarrTree):
         ome = attributes.get("ome", attributes)
         parts = [*ome.get("plate", {}).get("wells", ()), *ome.get("well", {}).get("images", ())]
         paths = [*consolidated.get("metadata", ()), *ome.get("labels", ()), *(part["path"] for part in parts)]
-        while "bioformats2raw.layout" in ome and len(paths) < limits.MOST_ENTRIES:
+        while "bioformats2raw.layout" in ome and len(paths) < limits.MAX_ENTRIES:
             series = next(str(n) for n in range(len(paths) + 1) if str(n) not in paths)
             if not any(self._read_file((*key, series, name)) for name in ("zarr.json", ".zattrs")):
                 break
@@ -127,7 +127,7 @@ class RemoteTree(ZarrTree):
             try:
                 content = b""
                 for piece in self._store.get("/".join(key)):
-                    if len(content := content + piece) > limits.MOST_METADATA_BYTES:
+                    if len(content := content + piece) > limits.MAX_METADATA_BYTES:
                         break
             except FileNotFoundError:
                 return None

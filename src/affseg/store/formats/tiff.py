@@ -14,7 +14,7 @@ import zarr
 
 from affseg.errors import InputError
 from affseg.store import limits
-from affseg.store.formats.decoding import MOST_KEPT_BYTES, FileArray, kept
+from affseg.store.formats.decoding import MAX_KEPT_BYTES, FileArray, kept
 from affseg.store.formats.faults import reading
 from affseg.store.formats.tiff_metadata import channel_names, own_attributes, stated_by_tiff
 from affseg.store.formats.tree import Key
@@ -129,6 +129,6 @@ def _loader(path: Path, series: Any, which: dict[str, Any]) -> Callable[[], Any]
             raise ValueError("some of its planes, or the files that hold them, are missing")
         if max(map(operator.add, page.dataoffsets, page.databytecounts)) > page.parent.filehandle.size:
             raise ValueError("it is shorter than its planes")
-    if series.nbytes <= MOST_KEPT_BYTES // 2:
+    if series.nbytes <= MAX_KEPT_BYTES // 2:
         return kept(lambda: tifffile.imread(path, **which))
     return functools.cache(lambda: zarr.open_array(tifffile.imread(path, aszarr=True, **which), mode="r"))

@@ -17,7 +17,7 @@ OWN_KEY = "affseg"
 _MICROMETERS = {2: 25_400.0, 3: 1e4, 4: 1e3, 5: 1.0}
 #: A plain TIFF with larger pixels, in micrometres, states the resolution of a screen or a printer.
 _LARGEST_PIXEL = 20.0
-_MOST_LIKELY_CHANNELS = 4
+_MAX_LIKELY_CHANNELS = 4
 
 #: By axis letter: the size of a voxel, its unit, and the offset in that unit if there is one.
 Calibration = dict[str, tuple[float, Any, float | None]]
@@ -31,7 +31,7 @@ def stated_by_tiff(file: tifffile.TiffFile, number: int) -> Stated:
         calibration = _from_imagej(file) if file.is_imagej else _from_tags(series.keyframe)
     axes = _axes(series)
     notes = []
-    if axes == "cyx" and series.shape[0] > _MOST_LIKELY_CHANNELS:
+    if axes == "cyx" and series.shape[0] > _MAX_LIKELY_CHANNELS:
         notes.append(
             f"{file.filename} says it has {series.shape[0]} channels. If they are planes, set the axes to zyx."
         )

@@ -14,7 +14,7 @@ from affseg.store.formats.tiff_metadata import OWN_KEY
 from affseg.store.image import Raster
 
 _IMAGEJ_TYPES = (np.uint8, np.uint16, np.float32)
-_MOST_CLASSIC_BYTES = 2**32 - 2**26
+_MAX_CLASSIC_BYTES = 2**32 - 2**26
 
 
 def write_tiff(
@@ -29,7 +29,7 @@ def write_tiff(
 ) -> None:
     """The `parts` are the planes of `image` in the order of samples, z, channels; or with `tile`, their tiles."""
     shape = (image.samples, (1, *image.shape)[-3], image.channels, *image.shape[-2:])
-    is_big, description = math.prod(shape) * dtype.itemsize > _MOST_CLASSIC_BYTES, json.dumps({OWN_KEY: attributes})
+    is_big, description = math.prod(shape) * dtype.itemsize > _MAX_CLASSIC_BYTES, json.dumps({OWN_KEY: attributes})
     is_imagej = dtype in _IMAGEJ_TYPES and not (ome or is_big or tile)
     if is_imagej:
         metadata = {"Info": description, **_imagej_calibration(image.frame)}

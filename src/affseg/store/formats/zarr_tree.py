@@ -45,8 +45,8 @@ class ZarrTree(Tree):
     def document(self, key: Key) -> Any:
         try:
             content = self._read_file(key)
-            if content is not None and len(content) > limits.MOST_METADATA_BYTES:
-                raise limits.past_limit(self.path(key), "bytes of metadata", limits.MOST_METADATA_BYTES)
+            if content is not None and len(content) > limits.MAX_METADATA_BYTES:
+                raise limits.past_limit(self.path(key), "bytes of metadata", limits.MAX_METADATA_BYTES)
             return None if content is None else json.loads(content)
         except InputError:
             raise
@@ -132,7 +132,7 @@ class FolderTree(ZarrTree):
     def _read_file(self, key: Key) -> bytes | None:
         try:
             with self._root.joinpath(*key).open("rb") as file:
-                return file.read(min(os.fstat(file.fileno()).st_size, limits.MOST_METADATA_BYTES + 1))
+                return file.read(min(os.fstat(file.fileno()).st_size, limits.MAX_METADATA_BYTES + 1))
         except (FileNotFoundError, NotADirectoryError):
             return None
 
@@ -192,7 +192,7 @@ class ZipTree(ZarrTree):
     def _read_file(self, key: Key) -> bytes | None:
         try:
             with self._zip.open("/".join(self._inside(key))) as file:
-                return file.read(limits.MOST_METADATA_BYTES + 1)
+                return file.read(limits.MAX_METADATA_BYTES + 1)
         except KeyError:
             return None
 

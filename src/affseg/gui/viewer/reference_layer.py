@@ -1,0 +1,83 @@
+"""The raw layer as the place where results go, and from which the user's view is read."""
+
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from napari.utils.transforms import Affine
+
+from affseg.geometry import Box
+from affseg.gui.viewer.arrays import rearranged
+from affseg.gui.viewer.layers import full_size, layer_axes
+from affseg.session.preview import View
+from affseg.store.image import Image
+
+
+@dataclass(frozen=True)
+class ReferenceLayer:
+    """Layers that it places have the raw layer's dimensions and transforms, so they line up and add no slider."""
+
+    layer: Any
+    image: Image
+
+    @property
+    def axes(self) -> str:
+        return layer_axes(self.layer, self.image)
+
+    def shows(self, image: Image) -> bool:
+        """Whether the voxels of `image` are those of the raw image. Its channels and its calibration may differ."""
+        return image.stored is self.image.stored and image.axes == self.image.axes
+
+    def arranged(self, array: Any, axes: str) -> Any:
+        """`array` with the layer's axes. An axis `r`, for red, green and blue, stays last."""
+        return rearranged(array, axes, self.axes + "r" * ("r" in axes))
+
+    def transforms(self, start: Sequence[int] | None = None, sample: int | None = None) -> dict[str, Any]:
+        """The keywords of a layer whose first voxel is `start` in `sample`."""
+        layer = self.layer
+        corner, scale = self.to_data(start or (0,) * len(self.image.shape), sample or 0), np.array(layer.scale)
+        if "c" in self.axes:
+            # One slice as thick as all the channels shows whichever of them the slider is on.
+            axis = self.axes.index("c")
+            count = full_size(layer).shape[axis]
+            corner[axis], scale[axis] = (count - 1) / 2, scale[axis] * count
+        translate = Affine(layer.scale, layer.translate, rotate=layer.rotate, shear=layer.shear)(corner)
+        shared = {name: getattr(layer, name) for name in ("rotate", "shear", "units")}
+        return {"scale": scale, "translate": translate, "affine": layer.affine.affine_matrix, **shared}
+
+    def to_data(self, voxel: Sequence[float], sample: int) -> np.ndarray:
+        """The layer's coordinates of a voxel of the image."""
+        by_axis = {"s": sample, **dict(zip(self.image.space, voxel, strict=True))}
+        return np.array([by_axis.get(axis, 0) for axis in self.axes], float)
+
+    def to_voxel(self, world: Sequence[float]) -> tuple[int, np.ndarray]:
+        """The sample and the voxel, which may lie outside the image, at a position of the viewer."""
+        by_axis = dict(zip(self.axes, np.round(self.layer.world_to_data(world)).astype(int).tolist(), strict=True))
+        return by_axis.get("s", 0), np.array([by_axis[axis] for axis in self.image.space])
+
+    def spanned(self, positions: Sequence[Sequence[float]]) -> View | None:
+        """The part of the image between some positions of the viewer, if there is any."""
+        samples, voxels = zip(*map(self.to_voxel, positions), strict=True)
+        box = Box(tuple(np.min(voxels, 0).tolist()), tuple((np.max(voxels, 0) + 1).tolist())) & self.image.box
+        return View(self.image, samples[0], box) if box.size and 0 <= samples[0] < self.image.samples else None
+
+    def view(self, viewer: Any) -> View | None:
+        """What is on screen."""
+        displayed, camera = list(viewer.dims.displayed), viewer.scene.camera
+        # In the grid view, each layer has only a part of the canvas.
+        size = np.array(viewer.canvas.viewbox_size(viewer.layers)) / camera.zoom
+        # The 3D view may be turned any way, so it is taken for a cube that is surely large enough.
+        half = size / 2 if len(displayed) == 2 else np.full(3, size.max())
+        corners = np.tile(viewer.dims.point, (2 ** len(displayed), 1)).astype(float)
+        signs = list(itertools.product((-1, 1), repeat=len(displayed)))
+        corners[:, displayed] = np.array(camera.center[-len(displayed) :]) + signs * half
+        return self.spanned(corners.tolist())
+
+    def go_to(self, viewer: Any, voxel: Sequence[float], sample: int) -> None:
+        """Centre the view on a voxel, and move the sliders to it."""
+        world = np.array(viewer.dims.point, float)
+        world[-self.layer.ndim :] = self.layer.data_to_world(self.to_data(voxel, sample))
+        viewer.dims.point = tuple(world)
+        viewer.scene.camera.center = tuple(world[list(viewer.dims.displayed)])

@@ -1,0 +1,1 @@
+"""The blocking functions that the command line, the Python functions and the window all call."""

@@ -1,0 +1,96 @@
+"""Taking the network that was trained in a copy of a project into the project. Its annotation is not touched."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from affseg.annotation.pair import Pair
+from affseg.errors import InputError
+from affseg.network.model import load_model
+from affseg.pipelines.locks import training_lock
+from affseg.pipelines.pack import copy_parts, known_boxes
+from affseg.pipelines.project_data import Data, open_pair, record_data
+from affseg.progress import Monitor
+from affseg.settings.choices import Choices, checked, watershed_choices
+from affseg.store.atomic import scratch_beside
+from affseg.store.locking import holder_of
+from affseg.store.project import HeldBackRecord, Project, is_project
+from affseg.training.checkpoints import last_checkpoint
+
+
+def bring_back(project: Project, data: Data, choices: Choices, folder: Path, monitor: Monitor) -> int:
+    """Returns the step of the model. The network that the project had until now is set aside, not deleted."""
+    copy = _trained_copy(project, folder)
+    numbers = _match([open_pair(copy, record) for record in copy.manifest.training], data.training, monitor)
+    if not numbers:
+        raise InputError(
+            f"{folder} was trained on other images than this project's. Choose the folder that was packed from this "
+            "project, or use 'Load a model...' to segment with that model."
+        )
+    # A snapshot knows its image by number.
+    is_renumbered = any(there != here for there, here in numbers.items())
+    parts = [part for part in copy.training_parts if not (is_renumbered and part == copy.snapshots)]
+    choices = _training_choices(checked(copy.manifest.choices)) | watershed_choices(choices)
+    with training_lock(project), scratch_beside(project.model_path) as scratch:
+        arrived = Project(scratch)
+        copy_parts(copy, arrived, *parts)
+        # A transfer that was cut short must be found before anything is replaced.
+        step = load_model(arrived.model_path, torch.device("cpu")).info.step
+        last_checkpoint(arrived.checkpoints, monitor)
+        record_data(project, data, monitor)
+        monitor.check()
+        project.set_training_aside()
+        project.update(choices=choices, held_back=_renumbered(copy.manifest.held_back, numbers))
+        project.take_training_of(arrived)
+        project.forget_loaded()
+    return step
+
+
+def _trained_copy(project: Project, folder: Path) -> Project:
+    if not is_project(folder) or folder.resolve() == project.folder:
+        raise InputError(f"{folder} is not a copy of this project. Choose the packed folder, after it was trained.")
+    copy = Project(folder)
+    copy.check_parts()
+    if trainer := holder_of(copy.training_lock):
+        raise InputError(f"{folder} is still being trained, by {trainer}. Wait for that to end, or stop it.")
+    own = project.model_path
+    if not copy.model_path.is_file() or (own.is_file() and own.read_bytes() == copy.model_path.read_bytes()):
+        raise InputError(
+            f"{folder} has no model that this project lacks. Train it with 'affseg train', "
+            "and copy the whole folder back from the server."
+        )
+    load_model(copy.model_path, torch.device("cpu"))
+    return copy
+
+
+def _match(theirs: Sequence[Pair], ours: Sequence[Pair], monitor: Monitor) -> dict[int, int]:
+    """For the number of each of their pairs, that of ours with the same image. Names and order may have changed."""
+    numbers: dict[int, int] = {}
+    for there, pair in enumerate(theirs):
+        sample, box = next(known_boxes(pair, monitor.quiet()), (0, None))
+        if box is None:
+            continue
+        raw, seen = pair.raw, pair.raw.read(box, sample)
+        for here in (n for n in range(len(ours)) if n not in numbers.values()):
+            own = ours[here].raw
+            is_alike = (own.samples, own.channels, own.shape) == (raw.samples, raw.channels, raw.shape)
+            if is_alike and np.array_equal(own.read(box, sample), seen, equal_nan=True):
+                numbers[there] = here
+                break
+    return numbers
+
+
+def _renumbered(record: HeldBackRecord | None, numbers: dict[int, int]) -> HeldBackRecord | None:
+    if record is None:
+        return None
+    held, trained = (
+        tuple((numbers[pair], *place) for pair, *place in cells if pair in numbers)
+        for cells in (record.held, record.trained)
+    )
+    return HeldBackRecord(cell=record.cell, held=held, trained=trained)
+
+
+def _training_choices(choices: Choices) -> Choices:
+    return {key: value for key, value in choices.items() if key not in watershed_choices(choices)}

@@ -1,0 +1,177 @@
+"""Measuring labels that are named by a path, a glob or an array: what the command and the function share."""
+
+import os
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from affseg.analysis.correcting.corrected import Corrected
+from affseg.analysis.measuring.spreadsheet import check_csv_path, write_csv
+from affseg.analysis.measuring.tables import tabulate
+from affseg.annotation.binary import can_split, split_into_pieces
+from affseg.annotation.matching import Match, match_images
+from affseg.annotation.mistaken import warn_if_intensities
+from affseg.annotation.placement import Placed
+from affseg.errors import InputError
+from affseg.inference.result_io import is_segmentation, open_segmentation
+from affseg.pipelines.result_store import open_corrections
+from affseg.progress import Monitor, Notice
+from affseg.settings.choices import THRESHOLD, checked
+from affseg.store.browsing import stacking_note
+from affseg.store.image import Image, ImageSpec, Labels
+from affseg.store.opening import as_image, as_labels
+from affseg.store.paths import expand, split_existing
+from affseg.store.project import Project, is_project
+from affseg.store.zarr_read import is_zarr
+
+_Classify = Callable[[Labels, Image | None, pd.DataFrame, Monitor], dict[str, np.ndarray]]
+
+#: What programs write for "object" in a mask.
+_MASK_VALUES = ({1}, {255}, {65535})
+
+
+@dataclass(frozen=True)
+class Measured:
+    """`objects` has a row for each object, and `counts` one for each picture, also for those without any."""
+
+    objects: pd.DataFrame
+    counts: pd.DataFrame
+
+
+@dataclass(frozen=True)
+class _Subject:
+    labels: Labels
+    raw: Image | None
+    #: The file of each sample. Empty for an array.
+    files: Sequence[str]
+    corrected: Corrected | None = None
+
+
+def measure_all(
+    labels: Any,
+    raw: Any,
+    out: Path | None,
+    *,
+    classes: Path | None,
+    overwrite: bool,
+    options: ImageSpec,
+    monitor: Monitor,
+) -> Measured:
+    """One table for all of `labels`. It is written to `out`, and for several pictures the counts beside it.
+
+    `classes` is a project that has been taught classes of objects.
+    """
+    if raw is None and (options.channels or classes):
+        raise InputError("Channels and classes need the raw image. Name that too (--raw).")
+    subjects = _gather(labels, raw, options, monitor)
+    has_counts = sum(subject.labels.samples for subject in subjects) > 1
+    inputs = [image for subject in subjects for image in (subject.labels, subject.raw) if image]
+    for path in [out, counts_path(out)][: 1 + has_counts] if out else []:
+        check_csv_path(path, inputs, overwrite=overwrite)
+    parts, classify = [], _classifier(classes) if classes else None
+    for done, subject in enumerate(subjects):
+        if len(subjects) > 1:
+            monitor.progress("Measuring", done, len(subjects))
+        parts.append(_measure(subject, classify, monitor if len(subjects) == 1 else _only_notices(monitor)))
+    measured = _joined(parts)
+    if out:
+        write_csv(measured.objects, out, monitor)
+        if has_counts:
+            write_csv(measured.counts, counts_path(out))
+    return measured
+
+
+def counts_path(out: Path) -> Path:
+    return out.parent / f"{out.stem}-counts.csv"
+
+
+def _gather(labels: Any, raw: Any, options: ImageSpec, monitor: Monitor) -> list[_Subject]:
+    """Everything is opened now, so that a bad file is refused before the others are measured."""
+    if _is_folder(labels) and is_segmentation(Path(labels).expanduser()):
+        return [_open_result(Path(labels).expanduser(), raw, options, monitor)]
+    if _is_folder(labels) and any(Path(labels).expanduser().glob("*.zarr")):
+        labels = Path(labels) / "*.zarr"
+    named = expand(labels)
+    if raw is None:
+        matches = [Match(None, path) for path in named.values()] if named else [Match(None, labels)]
+    else:
+        matches = match_images(Path(raw) / "*" if named and _is_folder(raw) else raw, labels, None, monitor)
+    root = split_existing(Path(labels).expanduser())[0] if named else None
+    return [_open(match, root, options, monitor) for match in matches]
+
+
+def _is_folder(path: Any) -> bool:
+    """Whether it is an ordinary folder, such as `segment` makes for a glob."""
+    folder = Path(path).expanduser() if isinstance(path, str | os.PathLike) and str(path).strip() else None
+    return bool(folder and os.path.isdir(folder) and not is_zarr(folder))  # noqa: PTH112
+
+
+def _open(match: Match, root: Path | None, options: ImageSpec, monitor: Monitor) -> _Subject:
+    raw = None if match.image is None else as_image(match.image, options)
+    labels = as_labels(match.labels, like=raw) if raw else as_labels(match.labels, options)
+    if raw:
+        Placed(labels, raw)
+    warn_if_intensities(labels, monitor)
+    if not options.axes and (note := stacking_note(labels)):
+        monitor.notice(note)
+    if root is None and len(labels.stored.files) == labels.samples:
+        return _Subject(labels, raw, labels.stored.files)
+    name = Path(match.labels).relative_to(root).as_posix() if root else labels.name
+    return _Subject(labels, raw, [name] * labels.samples if labels.source.path else [])
+
+
+def _open_result(folder: Path, raw: Any, options: ImageSpec, monitor: Monitor) -> _Subject:
+    """A result in a project's folder, as the window shows it: with the slider's threshold, and corrected."""
+    image = None if raw is None else as_image(raw, options)
+    result = open_segmentation(folder, image)
+    project = next(filter(is_project, folder.resolve().parents), None)
+    if project and (threshold := checked(Project(project).manifest.choices).get(THRESHOLD)) is not None:
+        result = result.with_threshold(threshold)
+    corrected = open_corrections(result, folder, monitor).current
+    return _Subject(corrected.objects, image or result.image, [], corrected)
+
+
+def _classifier(project: Path) -> _Classify:
+    # This loads torch, which measuring does not otherwise need.
+    from affseg.analysis.classes.classifier import class_columns
+
+    return class_columns(project.expanduser())
+
+
+def _only_notices(monitor: Monitor) -> Monitor:
+    return Monitor(lambda event: monitor.report(event) if isinstance(event, Notice) else None, monitor.token)
+
+
+def _measure(subject: _Subject, classify: _Classify | None, monitor: Monitor) -> Measured:
+    labels, images = subject.labels, {"": subject.raw} if subject.raw else {}
+    table = tabulate(subject.corrected or labels, images, monitor).rows
+    if not subject.corrected and set(table["id"].unique()[:2].tolist()) in _MASK_VALUES and can_split(labels):
+        pieces = tabulate(split_into_pieces(labels), images, monitor)
+        if len(pieces.rows) > len(table):
+            monitor.notice(f"{labels.name} is a binary mask, so each connected piece of it is taken for one object.")
+            labels, table = pieces.labels, pieces.rows
+    samples = table["sample"].to_numpy()
+    counts = pd.DataFrame({"sample": range(labels.samples), "objects": np.bincount(samples, minlength=labels.samples)})
+    if classify:
+        table = table.assign(**classify(labels, subject.raw, table, monitor))
+        for name in sorted(set(table["class"]) - {""}):
+            counts[f"class {name}"] = np.bincount(samples[table["class"] == name], minlength=labels.samples)
+    if subject.files:
+        table.insert(0, "file", np.array(subject.files, object)[samples])
+        counts.insert(0, "file", subject.files)
+    return Measured(table, counts)
+
+
+def _joined(parts: Sequence[Measured]) -> Measured:
+    objects = pd.concat([part.objects for part in parts], ignore_index=True)
+    counts = pd.concat([part.counts for part in parts], ignore_index=True)
+    of_classes = [name for name in counts if name.startswith("class ")]
+    counts[of_classes] = counts[of_classes].fillna(0).astype(int)
+    if "file" in counts:
+        # As categories, files without any object still show up in `value_counts` and `groupby`.
+        objects["file"] = pd.Categorical(objects["file"], counts["file"].unique())
+    return Measured(objects, counts)

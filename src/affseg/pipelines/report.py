@@ -1,0 +1,75 @@
+"""Gathering what a report tells of. Importing this loads torch, so it is imported in the job's thread."""
+
+import contextlib
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+
+from affseg.analysis.correcting.corrected import Corrected
+from affseg.analysis.measuring.object_matches import ObjectMatches
+from affseg.analysis.measuring.tables import Table
+from affseg.analysis.report.facts import Facts, Training
+from affseg.analysis.report.page import write_report
+from affseg.errors import InputError
+from affseg.inference.predict import Predictor
+from affseg.inference.result_io import MODEL
+from affseg.network.model import Model, ModelInfo, load_any_model, load_model
+from affseg.network.transfer import Start
+from affseg.pipelines.loaded_models import spares_of_loaded
+from affseg.pipelines.project_data import open_pair
+from affseg.settings.schema import Settings
+from affseg.store.curves import read_curves
+from affseg.store.project import Project
+
+_CPU = torch.device("cpu")
+
+
+def report_on(
+    table: Table, judgement: ObjectMatches | None, project: Project, trained: Settings | None, path: Path
+) -> None:
+    """`trained` are the settings of the project's own network."""
+    facts = Facts(project.folder.name, table, judgement=judgement)
+    result = table.objects.segmentation if isinstance(table.objects, Corrected) else None
+    # The copy that is kept with the result, since the project's model may have learned more since.
+    if result and result.folder and result.source and (kept := result.folder / MODEL).is_file():
+        model, names = load_model(kept, _CPU), _names_of_loaded(project)
+        facts = replace(
+            facts,
+            model=model.info,
+            is_resampled=not isinstance(result.source(), Predictor),
+            loaded_as=names.get(_fingerprint(model)),
+            fine_tuned_from=names.get(model.info.started_from or ""),
+        )
+        if not facts.loaded_as and _is_of_this_training(model.info, kept, project, trained):
+            facts = replace(facts, training=_training_of(project))
+    write_report(facts, path)
+
+
+def _names_of_loaded(project: Project) -> dict[str, str]:
+    """Of every model of ours that has been loaded into the project, by its fingerprint."""
+    names: dict[str, str] = {}
+    for folder in (project.folder, *spares_of_loaded(project)):
+        # A damaged copy costs the report only that name.
+        with contextlib.suppress(InputError):
+            if (record := (holder := Project(folder)).manifest.loaded) and not record.foreign_path:
+                names.setdefault(_fingerprint(load_any_model(holder.loaded_path, _CPU)), record.name)
+    return names
+
+
+def _fingerprint(model: Model) -> str:
+    return Start("", model.network.state_dict()).fingerprint
+
+
+def _training_of(project: Project) -> Training:
+    """By the project's record, since the panel may have been turned to other data since."""
+    manifest = project.manifest
+    pairs, validation = ([open_pair(project, r) for r in part] for part in (manifest.training, manifest.validation))
+    return Training(pairs, validation, read_curves(project.curves_path))
+
+
+def _is_of_this_training(model: ModelInfo, kept: Path, project: Project, trained: Settings | None) -> bool:
+    """Not if the model was loaded from elsewhere, or if training has been started over since."""
+    is_older = any(kept.stat().st_mtime < aside.stat().st_mtime for aside in project.folder.glob("earlier/training*"))
+    parts = ("network", "targets", "augment", "training")
+    return bool(trained) and not is_older and all(getattr(trained, p) == getattr(model.settings, p) for p in parts)

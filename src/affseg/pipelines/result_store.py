@@ -1,0 +1,93 @@
+"""The whole-image results that a project keeps: a shelf for each image, and on that a folder for each run."""
+
+import datetime
+import hashlib
+from dataclasses import dataclass
+from pathlib import Path
+
+from affseg.analysis.correcting.corrections import Corrections
+from affseg.geometry import Box
+from affseg.inference.result import Segmentation
+from affseg.inference.result_io import FRAGMENTS, is_of_newer_format, is_segmentation
+from affseg.progress import Event, Monitor
+from affseg.store.atomic import remove
+from affseg.store.image import Image
+from affseg.store.project import CORRECTIONS, Project
+
+#: Of one image, this many finished results are kept, beside all that have corrections.
+KEPT = 3
+
+
+@dataclass(frozen=True)
+class ResultIndex(Event):
+    """The finished results of one image by their titles, the latest first; and whether the last run is unfinished."""
+
+    results: dict[str, Path]
+    is_interrupted: bool = False
+
+
+def results_folder_of(project: Project, image: Image) -> Path:
+    """The folder for the results of `image`. It is named by a sample of the voxels, so it is found after any move."""
+    digest = hashlib.sha256(repr((image.samples, image.shape)).encode())
+    for sample in sorted({0, image.samples - 1}):
+        for box in _naming_boxes(image):
+            voxels = image.read(box, sample)
+            digest.update(voxels.astype(voxels.dtype.newbyteorder("<"), copy=False).tobytes())
+    return project.results / f"image-{digest.hexdigest()[:12]}"
+
+
+def _naming_boxes(image: Image) -> list[Box]:
+    """All of a small image, and 32 tiles of a large one. This must never change, or projects lose their results."""
+    if image.box.size <= 2**22:
+        return [image.box]
+    ndim = len(image.shape)
+    tile, strides = (2, 128, 128)[-ndim:], (7, 13, 1)[-ndim:]
+    # Along each axis, the probes lie at the middles of 32 equal parts. The strides shuffle them.
+    voxels = [
+        [(2 * (probe * stride % 32) + 1) * length // 64 for stride, length in zip(strides, image.shape, strict=True)]
+        for probe in range(32)
+    ]
+    return [Box.at(voxel, (1,) * ndim).snap(tile) & image.box for voxel in voxels]
+
+
+def read_result_index(shelf: Path) -> ResultIndex:
+    finished = results_in(shelf)
+    made = {folder: (folder / FRAGMENTS).stat().st_mtime for folder in finished}
+    numbers = {folder: number for number, folder in enumerate(sorted(made, key=made.__getitem__), 1)}
+
+    def title(folder: Path) -> str:
+        when = datetime.datetime.fromtimestamp(made[folder])
+        return f"{numbers[folder]}: {when:%d %b %H:%M}" + ", corrected" * has_corrections(folder)
+
+    return ResultIndex({title(folder): folder for folder in finished}, _runs_in(shelf)[:1] != finished[:1])
+
+
+def results_in(*shelves: Path) -> list[Path]:
+    """Those that are finished, the last to be made or chosen first."""
+    return [folder for folder in _runs_in(*shelves) if is_segmentation(folder)]
+
+
+def has_corrections(folder: Path) -> bool:
+    return (folder / CORRECTIONS).exists()
+
+
+def prune(shelf: Path, in_use: Path | None) -> None:
+    """Delete old results, and interrupted runs but for the last. Nothing that was corrected is deleted."""
+    finished = results_in(shelf)
+    unfinished = [folder for folder in _runs_in(shelf) if folder not in finished]
+    for folder in (*finished[KEPT:], *unfinished[1:]):
+        if folder != in_use and not (has_corrections(folder) or is_of_newer_format(folder)):
+            remove(folder)
+
+
+def _runs_in(*shelves: Path) -> list[Path]:
+    folders = (folder for shelf in shelves for folder in shelf.glob("segmentation-*"))
+    return sorted(folders, key=lambda folder: folder.stat().st_mtime_ns, reverse=True)
+
+
+def open_corrections(result: Segmentation, folder: Path, monitor: Monitor) -> Corrections:
+    """Open the corrections of the segmentation saved in `folder`, with a notice if some are damaged."""
+    corrections = Corrections(result, folder / CORRECTIONS)
+    if corrections.damage:
+        monitor.notice(corrections.damage)
+    return corrections

@@ -1,0 +1,1 @@
+"""The state of one open project and its background jobs: all that the window needs, without Qt."""

@@ -1,0 +1,119 @@
+"""Saving what the user does, a few times a second, and holding on to it while the disk refuses."""
+
+import contextlib
+import logging
+import threading
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from affseg.annotation.classes import ClassLabels
+from affseg.annotation.painting import Painting
+from affseg.errors import InputError, explain
+from affseg.pipelines.image_names import name_of
+from affseg.pipelines.locks import ProjectLock
+from affseg.progress import Monitor, Notice
+from affseg.session.jobs import every
+from affseg.settings.choices import Choices
+from affseg.store.image import Raster
+from affseg.store.project import Project
+
+_FLUSH_SECONDS = 0.4
+#: The panel shows only its latest message.
+_REMINDER_SECONDS = 15.0
+
+
+@dataclass(frozen=True)
+class NotSaved(Notice):
+    """There are strokes that are only in memory."""
+
+
+class Autosave:
+    """Any thread may call the methods. `paintings` may grow."""
+
+    def __init__(
+        self, project: Project, claim: ProjectLock, paintings: Sequence[Painting], classes: ClassLabels
+    ) -> None:
+        self._project, self._claim, self._paintings, self._classes = project, claim, paintings, classes
+        self._names: dict[str, str] = {}
+        #: Choices that the project does not have yet.
+        self.choices: Choices | None = None
+        self._may_give_up = False
+        self._saving_strokes, self._saving_manifest = threading.Lock(), threading.Lock()
+
+    def run(self, monitor: Monitor) -> None:
+        """The job, which goes on until it is cancelled."""
+        if fault := self._claim.fault:
+            monitor.notice(f"Nothing can be saved in this project. {fault} 'Save as...' makes a copy to work in.")
+        told: float | None = None
+        for _ in every(_FLUSH_SECONDS, monitor):
+            fault = self._try_to_flush()
+            if fault and (told is None or time.monotonic() > told + _REMINDER_SECONDS):
+                monitor.report(NotSaved(f"{fault} They are saved once that is mended, or by 'Save as...' elsewhere."))
+                told = time.monotonic()
+            elif not fault and told is not None:
+                monitor.notice("All your strokes are saved now.")
+                told = None
+
+    def keep_choices(self, choices: Choices) -> None:
+        if self._project.exists:
+            with self._saving_manifest:
+                self.choices = choices
+            self._save_manifest()
+
+    def keep_name(self, raster: Raster, name: str) -> None:
+        """For an image that has a file."""
+        key = self._project.refer_to(raster.source).key
+        if key in self._names or name != name_of(self._project, raster):
+            self._names = self._names | {key: name}
+
+    def flush(self) -> None:
+        with self._saving_strokes:
+            if unsaved := self._unsaved():
+                self._claim.take()
+            for part in unsaved:
+                part.flush()
+            self._may_give_up = False
+        self._save_manifest()
+
+    def check_saved(self) -> None:
+        """Before the project is left. The user is stopped once if strokes would be lost."""
+        if (fault := self._try_to_flush()) and not self._may_give_up:
+            self._may_give_up = True
+            raise InputError(f"{fault} Use 'Save as...' to keep them, or do this again to give them up.")
+
+    def copy_to(self, folder: Path) -> Project:
+        """A copy of the project, with the strokes that could not be saved in it."""
+        with self._saving_strokes:
+            copy = self._project.copy_to(folder)
+            for part in self._unsaved():
+                part.write_unsaved(copy.annotations)
+            copy.name_images(self._names)
+            self._may_give_up = True
+        return copy
+
+    def finish(self) -> None:
+        """When there is no window left in which to tell of a failure."""
+        if (fault := self._try_to_flush()) and not self._may_give_up:
+            logging.getLogger("affseg").warning(fault)
+
+    def _unsaved(self) -> list[Painting | ClassLabels]:
+        parts: list[Painting | ClassLabels] = [*self._paintings, self._classes]
+        return [part for part in parts if not part.is_saved]
+
+    def _try_to_flush(self) -> str | None:
+        try:
+            self.flush()
+        except Exception as error:
+            return f"Your latest strokes are not saved. {explain(error)}"
+        return None
+
+    def _save_manifest(self) -> None:
+        # No work is lost with names and settings, so they are tried again without a word.
+        with self._saving_manifest, contextlib.suppress(OSError, InputError):
+            if self.choices is not None:
+                self._project.update(choices=self.choices)
+                self.choices = None
+            if self._project.exists:
+                self._project.name_images(self._names)
