@@ -14,7 +14,7 @@ from affseg.annotation.pair import Pair
 from affseg.geometry import Box
 from affseg.ops.codes import HIDDEN
 from affseg.store.image import ImageSpec, StoredArray
-from affseg.store.lazy import Window
+from affseg.store.lazy import Cropped
 from affseg.store.opening import as_image, as_labels
 
 from helpers import write_zarr
@@ -77,7 +77,7 @@ def test_labels_that_name_no_axes_are_read_in_the_order_that_fits_their_raw(volu
 @given(arrays.basic_indices((4, 5, 6)))
 def test_a_lazy_array_is_indexed_as_numpy_is(index):
     data = np.arange(6 * 7 * 8).reshape(6, 7, 8)
-    assert np.array_equal(Window(data, Box((1, 2, 1), (5, 7, 7)))[index], data[1:5, 2:, 1:7][index])
+    assert np.array_equal(Cropped(data, Box((1, 2, 1), (5, 7, 7)))[index], data[1:5, 2:, 1:7][index])
 
 
 @given(

@@ -8,7 +8,7 @@ import affseg
 from affseg import InputError, open_image, open_labels
 from affseg.annotation.pair import Pair
 from affseg.store.browsing import pair_folders
-from affseg.store.paths import expand, pair_by_name
+from affseg.store.paths import expand_glob, pair_by_name
 
 
 def write_planes(folder, names, planes):
@@ -127,10 +127,10 @@ def test_a_name_that_fits_two_partners_gets_neither():
 
 def test_a_path_that_exists_is_never_a_glob(tmp_path, volume):
     folder = write_planes(tmp_path / "day [1]", ["a[1].tif", "a1.tif", "a10.tif", "a2.tif"], volume)
-    assert expand(folder / "a[1].tif") is None
-    assert list(expand(folder / "a[0-9]*")) == ["a1", "a2", "a10"]
+    assert expand_glob(folder / "a[1].tif") is None
+    assert list(expand_glob(folder / "a[0-9]*")) == ["a1", "a2", "a10"]
     with pytest.raises(InputError, match="matches no image"):
-        expand(folder / "*.png")
+        expand_glob(folder / "*.png")
     with pytest.raises(InputError, match="Name one"):
         open_image(folder / "*.tif")
 

@@ -101,7 +101,7 @@ def test_a_newer_format_asks_for_an_upgrade(project):
 def test_starting_over_keeps_the_earlier_model(project):
     for content in (b"first", b"second"):
         project.model_path.write_bytes(content)
-        project.set_training_aside()
+        project.archive_training()
     assert not project.model_path.exists()
     assert {file.read_bytes() for file in project.folder.glob("earlier/*/*")} == {b"first", b"second"}
 

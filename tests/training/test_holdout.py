@@ -7,12 +7,12 @@ from affseg.geometry import Box
 from affseg.ops.codes import HIDDEN
 from affseg.progress import NO_MONITOR
 from affseg.settings.defaults import choose_settings
-from affseg.store.project import HeldBackRecord
+from affseg.store.project import HoldoutRecord
 from affseg.training.holdout import MIN_OBJECTS, decide_new_cells, held_boxes
 from affseg.training.training_set import Surveys, TrainingSet
 
 RAW, LABELS = discs((384, 384))
-GRID = HeldBackRecord(cell=(64, 64))
+GRID = HoldoutRecord(cell=(64, 64))
 
 
 def decided(labels, record=GRID, share=0.25, mask=None, accepted=()):

@@ -16,11 +16,10 @@ from affseg.errors import InputError
 from affseg.geometry import Box, Shape
 from affseg.ops.codes import HIDDEN, UNPAINTED
 from affseg.store.atomic import replacing, write_bytes
-from affseg.store.durable import open_durably
 from affseg.store.image import standard_axes, standard_index, standard_shape
 from affseg.store.project import Project
 from affseg.store.records import Record, read_record
-from affseg.store.zarr_write import create_image
+from affseg.store.zarr_write import create_image, open_durably
 
 _FORMAT_VERSION = 1
 #: Strokes are bytes, and the number of a class is never given to another.

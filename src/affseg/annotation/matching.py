@@ -6,7 +6,7 @@ from typing import Any
 from affseg.errors import InputError
 from affseg.progress import Monitor
 from affseg.store.formats.dispatch import plate_fields
-from affseg.store.paths import expand, listing, pair_by_name
+from affseg.store.paths import expand_glob, listing, pair_by_name
 
 
 @dataclass(frozen=True)
@@ -26,7 +26,7 @@ def match_images(images: Any, labels: Any, masks: Any, monitor: Monitor) -> list
 
     Images without labels, and labels without an image, are reported and left out. One mask may serve them all.
     """
-    named, named_labels, named_masks = (expand(paths) or plate_fields(paths) for paths in (images, labels, masks))
+    named, named_labels, named_masks = (expand_glob(paths) or plate_fields(paths) for paths in (images, labels, masks))
     if named is None and named_labels is None and named_masks is None:
         return [Match(images, labels, masks)]
     if named is None or (labels is not None and named_labels is None):

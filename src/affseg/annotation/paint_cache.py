@@ -9,7 +9,8 @@ import numpy as np
 import scipy
 
 from affseg.geometry import Box, Shape
-from affseg.store.formats.faults import reading
+from affseg.store.formats.read_errors import reading
+from affseg.store.lazy import expand_ellipsis
 from affseg.store.zarr_read import path_of, stored_boxes
 
 _MEMORY_BUDGET = 2**28
@@ -189,9 +190,7 @@ class PaintCache:
 
     def _as_box(self, index: Any) -> tuple[Box, tuple[Any, ...]]:
         """The box that `index` spans, and the index that is left to apply to it."""
-        parts = _parts(index)
-        gap = next((place for place, part in enumerate(parts) if part is ...), len(parts))
-        parts[gap : gap + 1] = [slice(None)] * (self.ndim - len(parts) + (gap < len(parts)))
+        parts = expand_ellipsis(_parts(index), self.ndim)
         if len(parts) > self.ndim:
             raise IndexError(f"Too many indices for an array with {self.ndim} axes")
         start, stop, rest = zip(*map(_span, parts, self.shape), strict=True)

@@ -18,9 +18,8 @@ from affseg.geometry import Box, format_shape
 from affseg.ops.codes import BACKGROUND
 from affseg.progress import Monitor
 from affseg.store.atomic import replacing
-from affseg.store.durable import open_durably
 from affseg.store.image import Image, ImageSpec, Labels, StoredArray, standard_axes, standard_index, standard_shape
-from affseg.store.zarr_write import create_group, create_image
+from affseg.store.zarr_write import create_group, create_image, open_durably
 
 #: An object that has not been touched for this long is taken to be finished.
 _IDLE_SECONDS = 8.0

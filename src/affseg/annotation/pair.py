@@ -10,7 +10,7 @@ from affseg.annotation.placement import Placed
 from affseg.errors import InputError
 from affseg.geometry import Box, Shape
 from affseg.ops.codes import BACKGROUND, HIDDEN, UNFINISHED, UNPAINTED, IdCoder
-from affseg.store.image import Image, Labels, are_misplaced
+from affseg.store.image import Image, Labels, channels_are_reordered
 
 #: The attribute of labels in which every chunk that is to be learned from is stored, even if it is all 0.
 KEEPS_ZEROS = "keeps_zeros"
@@ -101,7 +101,7 @@ def check_alike(pairs: Sequence[Pair]) -> None:
             )
     named = [(raw.name, names) for raw in (pair.raw for pair in pairs) if (names := raw.channel_names)]
     for name, names in named[1:]:
-        if are_misplaced(names, named[0][1]):
+        if channels_are_reordered(names, named[0][1]):
             raise InputError(
                 f"{name} has the channels {', '.join(names)}, but {named[0][0]} has {', '.join(named[0][1])}. "
                 "All images of a project need their channels in one order: save them so, or correct the names."

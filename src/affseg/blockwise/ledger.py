@@ -21,7 +21,7 @@ from affseg.errors import InputError
 from affseg.progress import Monitor
 from affseg.store.atomic import write_part
 from affseg.store.block_image import BlockImage
-from affseg.store.untrusted import check_tensor_file
+from affseg.store.limits import check_tensor_file
 
 Entry = Mapping[str, np.ndarray]
 

@@ -20,7 +20,7 @@ def sample_layers(name: str) -> list[LayerData]:
     specimen = simulation.SAMPLES[name]()
     frame, axes = specimen.frame, "zyx"[-specimen.raw.ndim :]
     start = (0,) * (len(axes) - 1) + (specimen.raw.shape[-1] // 2,)
-    raw = StoredArray(specimen.raw, f"'{name}'", axes, frame.voxel_size, frame.offset, frame.unit)
+    raw = StoredArray(specimen.raw, f"'{name}'", axes, frame.voxel_size, frame.offset, frame.unit, layer_name=name)
     labels = StoredArray(
         _whole_pieces(specimen.labels[..., start[-1] :]),
         f"'{name} labels'",
@@ -28,6 +28,7 @@ def sample_layers(name: str) -> list[LayerData]:
         frame.voxel_size,
         frame.starting_at(start).offset,
         frame.unit,
+        layer_name=f"{name} labels",
     )
     return [*layers_of(Image(raw, ImageSpec()), name), *layers_of(Labels(labels, ImageSpec()), f"{name} labels")]
 

@@ -25,7 +25,7 @@ from affseg.network.devices import take_cores
 from affseg.network.model import Model, ModelInfo
 from affseg.progress import NO_MONITOR, Monitor
 from affseg.settings.schema import Settings
-from affseg.store.image import Image, are_misplaced
+from affseg.store.image import Image, channels_are_reordered
 from affseg.store.locking import locked
 
 AnyModel = Model | AffinityModel
@@ -74,7 +74,7 @@ def normalised_for(model: Model, image: Image, monitor: Monitor = NO_MONITOR) ->
     """`image` as `model` reads it. Says so if the names of its channels are not where they were in training."""
     fitted, expected = model.fitted_to(image), model.info.channel_names
     if expected and (names := fitted.channel_names):
-        if are_misplaced(names, expected):
+        if channels_are_reordered(names, expected):
             monitor.notice(
                 f"The model learned on the channels {', '.join(expected)}, but is given {', '.join(names)} of "
                 f"{image.name}. Choose the channels in the order of training."

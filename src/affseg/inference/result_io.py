@@ -23,9 +23,8 @@ from affseg.ops.graph import Edges, FragmentGraph, Places
 from affseg.progress import NO_MONITOR
 from affseg.settings.schema import Settings
 from affseg.store import consent, unfinished
-from affseg.store.atomic import replacing, write_bytes
+from affseg.store.atomic import flush, replacing, write_bytes
 from affseg.store.block_image import BlockImage, block_image
-from affseg.store.flushing import flush
 from affseg.store.image import Image, ImageSpec, Raster, StoredArray
 from affseg.store.opening import as_image
 from affseg.store.records import NewerFormat, Record, damaged, read_record

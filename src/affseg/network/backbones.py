@@ -10,8 +10,8 @@ from torch import Tensor
 
 from affseg.errors import InputError
 from affseg.network.device_lock import exclusive
-from affseg.store.formats.faults import reason
-from affseg.store.untrusted import check_tensor_file
+from affseg.store.formats.read_errors import reason
+from affseg.store.limits import check_tensor_file
 
 #: The side of the pictures, in pixels: 8 of DINOv2's patches. Objects are seldom larger, and cost grows with the area.
 SIDE = 112

@@ -26,7 +26,6 @@ from affseg.settings.choices import Choices, apply, watershed_choices
 from affseg.settings.schema import SETTINGS_VERSION, PretrainingObjective, Settings
 from affseg.store.image import MAX_NAME_LENGTH, Image
 from affseg.store.limits import MAX_CHANNELS
-from affseg.store.pretrained import pretrained_model
 from affseg.store.project import Project, is_project
 from affseg.store.records import Record, damaged, parse_record
 
@@ -172,7 +171,7 @@ def load_any_model(path: Path, device: torch.device) -> Model:
     """As `load_model`, but it may be one that has only been pretrained."""
     if is_project(path):
         project = Project(path)
-        if not (found := project.model_path if project.model_path.exists() else pretrained_model(project)):
+        if not (found := project.model_path if project.model_path.exists() else project.pretrained_model()):
             remedy = _TRAIN_AGAIN if _can_be_restored(project.model_path) else "Train it first."
             raise InputError(f"The project {path} has no model yet. {remedy}")
         path = found

@@ -12,9 +12,9 @@ from torch import Tensor
 
 from affseg.errors import InputError
 from affseg.store.atomic import write_bytes
-from affseg.store.formats.faults import reason
+from affseg.store.formats.read_errors import reason
+from affseg.store.limits import check_tensor_file
 from affseg.store.records import damaged, parse_json
-from affseg.store.untrusted import check_tensor_file
 
 #: There is only one key, since safetensors writes several in an order that differs from run to run.
 _KEY = "affseg"

@@ -16,7 +16,7 @@ from affseg.progress import Monitor
 from affseg.settings.choices import Choices, checked, watershed_choices
 from affseg.store.atomic import scratch_beside
 from affseg.store.locking import holder_of
-from affseg.store.project import HeldBackRecord, Project, is_project
+from affseg.store.project import HoldoutRecord, Project, is_project
 from affseg.training.checkpoints import last_checkpoint
 
 
@@ -41,9 +41,9 @@ def bring_back(project: Project, data: Data, choices: Choices, folder: Path, mon
         last_checkpoint(arrived.checkpoints, monitor)
         record_data(project, data, monitor)
         monitor.check()
-        project.set_training_aside()
+        project.archive_training()
         project.update(choices=choices, held_back=_renumbered(copy.manifest.held_back, numbers))
-        project.take_training_of(arrived)
+        project.adopt_training(arrived)
         project.forget_loaded()
     return step
 
@@ -82,14 +82,14 @@ def _match(theirs: Sequence[Pair], ours: Sequence[Pair], monitor: Monitor) -> di
     return numbers
 
 
-def _renumbered(record: HeldBackRecord | None, numbers: dict[int, int]) -> HeldBackRecord | None:
+def _renumbered(record: HoldoutRecord | None, numbers: dict[int, int]) -> HoldoutRecord | None:
     if record is None:
         return None
     held, trained = (
         tuple((numbers[pair], *place) for pair, *place in cells if pair in numbers)
         for cells in (record.held, record.trained)
     )
-    return HeldBackRecord(cell=record.cell, held=held, trained=trained)
+    return HoldoutRecord(cell=record.cell, held=held, trained=trained)
 
 
 def _training_choices(choices: Choices) -> Choices:

@@ -21,8 +21,7 @@ def name_of(project: Project, raster: Raster) -> str | None:
     """None for an array that never had a name."""
     if raster.source.path:
         return _name_at(project, project.refer_to(raster.source))
-    # One that was read from a layer has the layer's name, in quotes.
-    return raster.name[1:-1] if raster.name.startswith("'") else None
+    return raster.layer_name
 
 
 def with_image(image: str | None, folder: Path) -> str:

@@ -3,7 +3,6 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from affseg.store.pretrained import pretrained_model
 from affseg.store.project import Project
 
 
@@ -19,7 +18,7 @@ def starting_point(project: Project, wanted: Path | None = None) -> StartingPoin
         return StartingPoint(wanted, model_name(wanted))
     if (loaded := project.manifest.loaded) and loaded.is_start:
         return StartingPoint(project.loaded_path, loaded.name)
-    path = pretrained_model(project)
+    path = project.pretrained_model()
     return StartingPoint(path, "this project's pretraining") if path else None
 
 

@@ -31,18 +31,18 @@ class ProjectLock:
     def take(self) -> None:
         """Before each write. An InputError says which other window has the project."""
         with self._changing:
-            if self._project.is_claimed:
+            if self._project.holds_window_lock:
                 return
             try:
                 self._held.enter_context(locked(self._project.window_lock, self._refusal))
             except OSError as error:
                 self.fault = explain(error)
             else:
-                self._project.is_claimed, self.fault = True, None
+                self._project.holds_window_lock, self.fault = True, None
 
     def release(self) -> None:
         with self._changing:
-            self._project.is_claimed = False
+            self._project.holds_window_lock = False
             self._held.close()
 
     def _refusal(self, holder: str) -> str:

@@ -24,7 +24,7 @@ from affseg.settings.choices import THRESHOLD, checked
 from affseg.store.browsing import stacking_note
 from affseg.store.image import Image, ImageSpec, Labels
 from affseg.store.opening import as_image, as_labels
-from affseg.store.paths import expand, split_existing
+from affseg.store.paths import expand_glob, split_existing
 from affseg.store.project import Project, is_project
 from affseg.store.zarr_read import is_zarr
 
@@ -95,7 +95,7 @@ def _gather(labels: Any, raw: Any, options: ImageSpec, monitor: Monitor) -> list
         return [_open_result(Path(labels).expanduser(), raw, options, monitor)]
     if _is_folder(labels) and any(Path(labels).expanduser().glob("*.zarr")):
         labels = Path(labels) / "*.zarr"
-    named = expand(labels)
+    named = expand_glob(labels)
     if raw is None:
         matches = [Match(None, path) for path in named.values()] if named else [Match(None, labels)]
     else:

@@ -26,7 +26,7 @@ from affseg.pipelines.project_data import Data
 from affseg.progress import Monitor
 from affseg.settings.choices import Choices
 from affseg.store.atomic import copy_finished
-from affseg.store.excerpt import keeping_zeros, write_excerpt
+from affseg.store.excerpt import write_excerpt, writing_empty_chunks
 from affseg.store.image import Image, ImageSpec, standard_axes, standard_index
 from affseg.store.project import LoadedRecord, PairRecord, Project, building_project
 from affseg.store.zarr_write import create_image
@@ -131,7 +131,7 @@ def _write_labels(
         index = standard_index(raw, (cell & region).shift(np.negative(region.start)), sample)
         if (sample, cell) in labelled:
             # A picture without any object is still one to learn background from. Hidden voxels stay negative.
-            keeping_zeros(ids)[index] = np.where(codes == UNPAINTED, 0, codes)
+            writing_empty_chunks(ids)[index] = np.where(codes == UNPAINTED, 0, codes)
         mask[index] = codes == BACKGROUND if pair.sparse else codes >= BACKGROUND
         monitor.progress("Copying the labels", done, len(known))
     return [ImageSpec(path=str(path)) for path in paths]

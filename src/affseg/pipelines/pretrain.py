@@ -17,7 +17,6 @@ from affseg.settings.choices import Choices, apply
 from affseg.settings.defaults import DataFacts, choose_settings, continue_settings
 from affseg.settings.schema import Settings
 from affseg.store.image import Image
-from affseg.store.pretrained import pretraining_of
 from affseg.store.project import Project
 from affseg.training.checkpoints import Checkpoint, checkpoint_to_resume
 from affseg.training.control import TrainingControl
@@ -49,7 +48,7 @@ def pretrain_project(
                 f"{project.folder} has been trained on labels already, and pretraining comes before that. "
                 "Start training over, or use a new project."
             )
-        inner = pretraining_of(project)
+        inner = project.pretraining()
         earlier = checkpoint_to_resume(inner, monitor)
         checkpoint = earlier if earlier and _goes_on(earlier, raws[0], choices) else None
         # Another thread may be timing the device, and is waited for.
@@ -61,7 +60,7 @@ def pretrain_project(
         if checkpoint:
             trainer.restore(checkpoint.tensors, checkpoint.info.step)
         elif earlier:
-            inner.set_training_aside()
+            inner.archive_training()
             monitor.notice("The earlier pretraining was of another kind or on other images, and has been set aside.")
         with (run := PretrainingRun(inner, trainer, checkpoint, budget, monitor)).kept_safe():
             parameters = count_parameters(info.settings, info.channels)

@@ -26,8 +26,7 @@ from affseg.pipelines.external import is_no_model, open_package
 from affseg.progress import NO_MONITOR, Monitor
 from affseg.settings.choices import Choices, checked, watershed_choices
 from affseg.store import unfinished
-from affseg.store.atomic import put_in_place, remove
-from affseg.store.flushing import flush
+from affseg.store.atomic import flush, put_in_place, remove
 from affseg.store.image import Image, Labels
 from affseg.store.keys import key_of
 from affseg.store.paths import stem_of

@@ -24,7 +24,7 @@ from affseg.pipelines.status import StatusWriter
 from affseg.progress import Event, EventCallback, Monitor, Notice
 from affseg.settings.choices import Choices
 from affseg.settings.schema import Settings
-from affseg.store.class_scores import write_class_scores
+from affseg.store.curves import write_class_scores
 from affseg.store.project import Project
 from affseg.training.briefing import brief_team, follow_writer
 from affseg.training.checkpoints import Checkpoint, checkpoint_to_resume

@@ -40,7 +40,7 @@ class LabelAdvice:
         if queue is None:
             return
         image = queue.now.segmentation.image
-        labelled = next((pair for pair in self._session.data.training if pair.raw.stored is image.stored), None)
+        labelled = next((pair for pair in self._session.data.training if pair.raw.is_same_image(image)), None)
 
         def work(monitor: Monitor) -> None:
             places = places_to_label(queue, labelled, monitor)

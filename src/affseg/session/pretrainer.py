@@ -8,7 +8,6 @@ from affseg.progress import Event, Monitor, Notice
 from affseg.session.jobs import Ended
 from affseg.session.session import Session, Tasks
 from affseg.store.image import Image
-from affseg.store.pretrained import pretrained_model, pretraining_of
 from affseg.training.control import TrainingControl
 from affseg.training.events import Budget
 
@@ -47,9 +46,9 @@ class Pretrainer:
         session.start_job(JOB, work, self.control.token)
 
     def set_aside(self) -> None:
-        if pretrained_model(self._session.project):
+        if self._session.project.pretrained_model():
             with training_lock(self._session.project):
-                pretraining_of(self._session.project).set_training_aside()
+                self._session.project.pretraining().archive_training()
 
     def _follow(self, kind: str, event: Event) -> None:
         if kind == JOB and isinstance(event, Ended):

@@ -65,7 +65,7 @@ class Results:
 
     def is_of(self, image: Image) -> bool:
         own = self.current.image if self.current else None
-        return own is not None and own.stored is image.stored and own.axes == image.axes
+        return own is not None and own.is_same_image(image)
 
     def segment(self, target: View | Image, model: AnyModel | None = None, options: RunOptions = _USUAL) -> None:
         """A whole image is segmented into the project, going on from where the same run was interrupted."""

@@ -77,7 +77,7 @@ class Review:
     def painting(self) -> Painting | None:
         """The annotation of the image that was segmented, if it has one."""
         result = self._session.result
-        return next((p for p in self._session.paintings if result and p.pair.raw.stored is result.image.stored), None)
+        return next((p for p in self._session.paintings if result and p.pair.raw.is_same_image(result.image)), None)
 
     def do(self, gesture: Gesture) -> None:
         def change(corrections: Corrections, monitor: Monitor) -> Edit:
@@ -98,7 +98,7 @@ class Review:
         if (result := session.result) and not self.painting:
             self._resumes_training = session.is_training
             self._replaced = next(
-                (pair for pair in session.given.training if pair.raw.stored is result.image.stored), None
+                (pair for pair in session.given.training if pair.raw.is_same_image(result.image)), None
             )
             session.start_annotating(result.image, self._replaced)
 

@@ -176,7 +176,7 @@ class Session:
         if raster.source.path:
             self._autosave.keep_name(raster, name)
         else:
-            raster.name = f"'{name}'"
+            raster.name, raster.layer_name = f"'{name}'", name
 
     def forget_start(self) -> None:
         """A new network is not to start from a model that was chosen or loaded."""
@@ -250,7 +250,7 @@ class Session:
         self.jobs.cancel("follow")
         try:
             with training_lock(self.project):
-                self.project.set_training_aside()
+                self.project.archive_training()
         finally:
             self.follow_others()
         self.previewed = None

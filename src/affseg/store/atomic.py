@@ -10,8 +10,6 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import TypeVar
 
-from affseg.store.flushing import flush
-
 _SCRATCH = ".affseg-{}.partial"
 _REPLACED = ".affseg-replaced"
 #: Scratch in which nothing has changed for this long was left by a process that was killed.
@@ -67,6 +65,15 @@ def write_part(path: Path, content: bytes) -> None:
         _discard(scratch)
         error.filename = str(path)
         raise
+
+
+def flush(path: Path) -> None:
+    """fsync a file, or every file below a folder, so that a power cut cannot lose it."""
+    below = (Path(parent, name) for parent, _, names in os.walk(path) for name in names)
+    for file in [path] if path.is_file() else below:
+        # Windows flushes only a file that is open for writing.
+        with contextlib.suppress(FileNotFoundError, PermissionError), file.open("r+b") as opened:
+            os.fsync(opened.fileno())
 
 
 def put_in_place(new: Path, path: Path) -> None:

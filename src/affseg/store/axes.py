@@ -30,7 +30,7 @@ def known_letters(names: Sequence[str | None], types: Sequence[str | None] = ())
     return "".join(letters) or None
 
 
-def letters_of(names: Sequence[str | None]) -> str | None:
+def axes_from_names(names: Sequence[str | None]) -> str | None:
     """The axes that axis names stand for, or None unless they name them all."""
     letters = known_letters(names)
     return letters if letters and is_complete(letters) else None
@@ -98,7 +98,7 @@ def other_axes(axes: str, shape: Shape) -> dict[str, str]:
     return {reading: meaning for reading, meaning in readings.items() if reading != axes}
 
 
-def unit_of(text: object) -> str | None:
+def parse_unit(text: object) -> str | None:
     """The OME name of a unit of length, however it is spelled; None for anything else, such as pixels."""
     word = str(text).strip().lower().replace("metre", "meter")
     return _UNITS.get(word) or _UNITS.get(word.removesuffix("s")) if len(word) > 2 else _UNITS.get(word)

@@ -14,8 +14,7 @@ from numpy.typing import DTypeLike
 
 from affseg.geometry import Box, Shape
 from affseg.progress import Monitor
-from affseg.store.atomic import replacing, write_part
-from affseg.store.flushing import flush
+from affseg.store.atomic import flush, replacing, write_part
 from affseg.store.image import Raster, standard_axes, standard_shape
 from affseg.store.pyramid import fill_level, level_factors, shrunk, steps_between
 from affseg.store.zarr_write import add_level, create_image, default_chunks, open_for_writing

@@ -1,12 +1,15 @@
-"""The training curves, as a CSV file that a spreadsheet opens."""
+"""The CSV files that training writes: its curves, and the confusion matrix of the voxel classes."""
 
 import contextlib
+import csv
+import io
 import math
 import os
 from dataclasses import astuple, dataclass, fields
 from pathlib import Path
 
-from affseg.store.atomic import with_retries, write_bytes
+from affseg.ops.confusion import Confusion
+from affseg.store.atomic import remove, with_retries, write_bytes
 
 
 @dataclass(frozen=True)
@@ -50,6 +53,21 @@ def append_point(path: Path, point: CurvePoint) -> None:
         with contextlib.suppress(OSError):
             os.truncate(path, length)
         raise
+
+
+def write_class_scores(project: Path, confusion: Confusion | None) -> Path:
+    """Without scores, those of an earlier model are removed."""
+    path, text = project / "class-scores.csv", io.StringIO()
+    if confusion is None:
+        remove(path)
+        return path
+    # No cell starts with the user's text, which a spreadsheet might take for a formula.
+    rows: list[list[object]] = [["voxels", *(f"predicted {name}" for name in confusion.names), "IoU"]]
+    for name, counts, iou in zip(confusion.names, confusion.counts.tolist(), confusion.iou, strict=True):
+        rows.append([f"marked {name}", *counts, "" if math.isnan(iou) else f"{iou:.4f}"])
+    csv.writer(text).writerows(rows)
+    write_bytes(path, text.getvalue().encode("utf-8-sig"))
+    return path
 
 
 def _content(path: Path) -> bytes:

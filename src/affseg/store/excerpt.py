@@ -62,7 +62,7 @@ def scaling_boxes_in(image: Image, sample: int) -> list[Box] | None:
     return None
 
 
-def keeping_zeros(array: zarr.Array) -> zarr.Array:
+def writing_empty_chunks(array: zarr.Array) -> zarr.Array:
     """`array`, writing even those chunks that are all 0. Then they count as looked at, where absent ones do not."""
     metadata: Any = array.metadata
     return zarr.Array(zarr.AsyncArray(metadata, array.store_path, {"write_empty_chunks": True}))

@@ -15,8 +15,8 @@ from affseg.geometry import NANOMETERS, UNIT_SYMBOLS, Box, Frame, Shape, format_
 from affseg.store import limits
 from affseg.store.axes import guess_axes, parse_axes
 from affseg.store.components import Components
-from affseg.store.formats.faults import reading
-from affseg.store.lazy import Window, native
+from affseg.store.formats.read_errors import reading
+from affseg.store.lazy import Cropped, native
 
 #: Letters in the name of a channel.
 MAX_NAME_LENGTH = 100
@@ -64,6 +64,8 @@ class StoredArray:
     is_volume: bool = False
     #: What the file calls its channels, where that is not among its `attributes`.
     channel_names: Sequence[str] = ()
+    #: The name of the napari layer that the array came from, if it did.
+    layer_name: str | None = None
 
 
 class Raster:
@@ -73,6 +75,7 @@ class Raster:
 
     def __init__(self, stored: StoredArray, source: ImageSpec) -> None:
         self.stored, self.source, self.name = stored, source, stored.name
+        self.layer_name = stored.layer_name
         self.dtype = native(stored.array.dtype)
         shape = tuple(int(n) for n in stored.array.shape)
         if self.dtype.kind not in "buif" or 0 in shape:
@@ -108,6 +111,10 @@ class Raster:
     @property
     def box(self) -> Box:
         return Box.of_shape(self.shape)
+
+    def is_same_image(self, other: Raster) -> bool:
+        """Whether both are the same open array with the same axes. Calibration and chosen channels may differ."""
+        return self.stored is other.stored and self.axes == other.axes
 
     def frame_along(self, space: str) -> Frame:
         """The frame for the axes `space`, which may include the z of a single plane."""
@@ -259,7 +266,7 @@ class Labels(Raster):
         return self._read(box, sample)[0]
 
 
-def are_misplaced(names: Sequence[str], expected: Sequence[str]) -> bool:
+def channels_are_reordered(names: Sequence[str], expected: Sequence[str]) -> bool:
     """Whether any of the channel `names` is among those `expected`, but in another place. Case is ignored."""
     ours, theirs = ([name.casefold() for name in each] for each in (names, expected))
     return any(name != other and name in theirs for name, other in zip(ours, theirs, strict=True))
@@ -278,7 +285,8 @@ def cropped(image: Image, box: Box, sample: int | None = None) -> Image:
     cuts: dict[str, slice] = dict(zip(image.space, box.slices, strict=True))
     cuts["s"] = slice(None) if sample is None else slice(sample, sample + 1)
     window = Box.of_slices([cuts.get(axis, slice(None)) for axis in image.axes], image.stored.array.shape)
-    stored = StoredArray(Window(image.stored.array, window), image.name, is_volume=image.space == "zyx")
+    array = Cropped(image.stored.array, window)
+    stored = StoredArray(array, image.name, is_volume=image.space == "zyx", layer_name=image.layer_name)
     frame = image.frame.starting_at(box.start)
     placement = {
         "path": None,

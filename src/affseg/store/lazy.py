@@ -25,9 +25,7 @@ class LazyArray(ABC):
         """The values in a box over all axes, which is not empty and lies within the array."""
 
     def __getitem__(self, index: Any) -> np.ndarray:
-        parts = list(index) if isinstance(index, tuple) else [index]
-        gap = next((place for place, part in enumerate(parts) if part is ...), len(parts))
-        parts[gap : gap + 1] = [slice(None)] * (self.ndim - len(parts) + (gap < len(parts)))
+        parts = expand_ellipsis(index if isinstance(index, tuple) else [index], self.ndim)
         picks = [range(n)[part] for n, part in zip(self.shape, parts, strict=True)]
         spans = [pick if isinstance(pick, range) else range(pick, pick + 1) for pick in picks]
         if not all(spans):
@@ -40,7 +38,7 @@ class LazyArray(ABC):
         return np.asarray(self[...], dtype)
 
 
-class Window(LazyArray):
+class Cropped(LazyArray):
     """A box, over all its axes, of another array-like."""
 
     def __init__(self, array: Any, box: Box) -> None:
@@ -83,6 +81,13 @@ class Stack(LazyArray):
         for place, number in np.ndenumerate(self._numbers[box.slices[:leading]]):
             values[place] = self._parts[int(number)][box.slices[leading:]]
         return values
+
+
+def expand_ellipsis(index: Sequence[Any], ndim: int) -> list[Any]:
+    """One index for each of `ndim` axes: `...`, or else the missing last axes, become full slices."""
+    gap = next((axis for axis, part in enumerate(index) if part is ...), len(index))
+    before, after = index[:gap], index[gap + 1 :]
+    return [*before, *[slice(None)] * (ndim - len(before) - len(after)), *after]
 
 
 def native(dtype: DTypeLike) -> np.dtype:

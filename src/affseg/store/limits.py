@@ -1,12 +1,15 @@
-"""The limits past which a file is taken to be damaged, and is refused before memory is spent on it."""
+"""Size limits and other guards, which refuse a damaged or untrusted file before memory is spent on it."""
 
 import math
-from collections.abc import Sequence
+import os
+import stat
+from collections.abc import Iterable, Sequence
+from pathlib import Path
 
 from affseg.errors import InputError
 from affseg.geometry import format_shape
 
-LONGEST_AXIS = 2**31 - 1
+MAX_AXIS_LENGTH = 2**31 - 1
 MAX_VOXELS = 2**54
 MAX_CHANNELS = 4096
 MAX_SAMPLES = 10**6
@@ -29,8 +32,8 @@ def past_limit(name: str, what: str, limit: int, advice: str = "Its metadata may
 
 def check_shape(name: str, shape: Sequence[int]) -> None:
     advice = f"Its metadata gives a shape of {format_shape(min(n, 10**99) for n in shape)}, and may be damaged."
-    if max(shape, default=0) > LONGEST_AXIS:
-        raise past_limit(name, "voxels along one axis", LONGEST_AXIS, advice)
+    if max(shape, default=0) > MAX_AXIS_LENGTH:
+        raise past_limit(name, "voxels along one axis", MAX_AXIS_LENGTH, advice)
     if math.prod(shape) > MAX_VOXELS:
         raise past_limit(name, "voxels", MAX_VOXELS, advice)
 
@@ -40,3 +43,45 @@ def check_chunks(name: str, chunks: Sequence[int], itemsize: int) -> None:
         raise InputError(f"The metadata of {name} gives chunks of {format_shape(chunks)}, so it is damaged.")
     if math.prod(chunks) * itemsize > MAX_CHUNK_BYTES:
         raise past_limit(name, "bytes in one piece", MAX_CHUNK_BYTES, "Save it again in smaller chunks or tiles.")
+
+
+def check_tensor_file(path: Path, remedy: str) -> None:
+    """Refuse a safetensors file that cannot be read whole. The reading of a pipe or a device may never end."""
+    if path.stat().st_size > MAX_TENSOR_BYTES:
+        raise past_limit(str(path), "bytes", MAX_TENSOR_BYTES, remedy)
+    if not path.is_file() or _header_bytes(path) > MAX_METADATA_BYTES:
+        raise InputError(f"{path} is damaged, or is not a safetensors file. {remedy}")
+
+
+def check_no_links(parts: Iterable[Path]) -> None:
+    """Refuse any link, pipe or device at or below `parts`, through which writing or deleting would go elsewhere."""
+    waiting = [part for part in parts if _is_folder(part)]
+    while waiting:
+        try:
+            with os.scandir(waiting.pop()) as entries:
+                others = [Path(entry) for entry in entries if not entry.is_file(follow_symlinks=False)]
+        except FileNotFoundError:
+            # Another process is at work in the project.
+            continue
+        except PermissionError as error:
+            raise InputError(f"{error.filename} may not be read. Check its permissions.") from error
+        waiting += filter(_is_folder, others)
+
+
+def _is_folder(path: Path) -> bool:
+    """False for a plain file, and for nothing at all. Anything else is refused."""
+    try:
+        mode = path.lstat().st_mode
+    except FileNotFoundError:
+        return False
+    if not (stat.S_ISDIR(mode) or stat.S_ISREG(mode)):
+        raise InputError(
+            f"{path} is a link or a device, which a project may not hold, since saving could then change files "
+            "elsewhere. Delete it, or put a copy of what it leads to in its place."
+        )
+    return stat.S_ISDIR(mode)
+
+
+def _header_bytes(path: Path) -> int:
+    with path.open("rb") as file:
+        return int.from_bytes(file.read(8), "little")

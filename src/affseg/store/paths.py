@@ -53,7 +53,7 @@ def is_named_as_labels(name: str) -> bool:
     return bool(words & _LABEL_WORDS) and "raw" not in words
 
 
-def expand(pattern: Any) -> dict[str, str] | None:
+def expand_glob(pattern: Any) -> dict[str, str] | None:
     """The paths that a glob matches, each under a name that tells it from the others; None if it is no glob."""
     if not isinstance(pattern, str | os.PathLike) or is_url(pattern):
         return None

@@ -16,11 +16,11 @@ from affseg.errors import InputError
 from affseg.geometry import Shape
 from affseg.store.atomic import copy_finished, remove, replace_file, replacing, scratch_beside, write_bytes
 from affseg.store.image import ImageSpec
+from affseg.store.limits import check_no_links
 from affseg.store.locking import holder_of, taking_turns
 from affseg.store.paths import is_hidden, is_present, is_url
 from affseg.store.records import Record as Record
 from affseg.store.records import read_record
-from affseg.store.untrusted import check_no_links
 
 FORMAT_VERSION = 1
 #: Within the folder of a result. While it exists, that result is neither deleted nor replaced.
@@ -52,7 +52,7 @@ class PairRecord(Record):
     sparse: bool = False
 
 
-class HeldBackRecord(Record):
+class HoldoutRecord(Record):
     """Which cells of a grid are kept for validation. A cell is (pair, sample, *position on the grid)."""
 
     cell: Shape
@@ -75,7 +75,7 @@ class Manifest(Record):
     training: tuple[PairRecord, ...] = ()
     validation: tuple[PairRecord, ...] = ()
     choices: dict[str, Any] = Field(default_factory=dict)
-    held_back: HeldBackRecord | None = None
+    held_back: HoldoutRecord | None = None
     loaded: LoadedRecord | None = None
     #: What images are called in the window, by the `key` of their references.
     names: dict[str, str] = Field(default_factory=dict)
@@ -100,7 +100,7 @@ class Project:
         self.training_lock = self.folder / ".training.lock"
         self.window_lock = self.folder / ".window.lock"
         #: Whether the `window_lock` is held for this very object.
-        self.is_claimed = False
+        self.holds_window_lock = False
         self._updating = threading.RLock()
         self.manifest = self._load() if self.exists else Manifest()
         if not self.exists and self.folder.exists() and not _is_empty_folder(self.folder):
@@ -114,6 +114,16 @@ class Project:
     def training_parts(self) -> tuple[Path, ...]:
         """All that training writes: the network and its history."""
         return self.checkpoints, self.model_path, self.curves_path, self.status_path, self.snapshots, self.tensorboard
+
+    def pretraining(self) -> Project:
+        """The nested project that holds the pretraining, which so survives when training starts over."""
+        return Project(self.folder / "pretraining")
+
+    def pretrained_model(self) -> Path | None:
+        if not is_project(self.folder / "pretraining"):
+            return None
+        path = self.pretraining().model_path
+        return path if path.exists() else None
 
     def check_parts(self) -> None:
         """Before anything is written to a project that may be someone else's. This lists every file."""
@@ -173,14 +183,14 @@ class Project:
         path = self.locate(record.labels)
         return path.parent if isinstance(path, Path) and path.is_relative_to(self.annotations) else None
 
-    def set_training_aside(self) -> None:
+    def archive_training(self) -> None:
         """Move the network and its history into `earlier/`, so that training starts over and nothing is lost."""
         if parts := [part for part in self.training_parts if part.exists()]:
             (aside := unused_path(self.folder / "earlier", "training")).mkdir(parents=True)
             # The checkpoints go last: while they are here, a crash leaves a project whose training goes on.
             _move_all(parts[::-1], aside)
 
-    def take_training_of(self, other: Project) -> None:
+    def adopt_training(self, other: Project) -> None:
         """Move in the network and history of a project on the same disk, once our own are set aside."""
         _move_all([part for part in other.training_parts if part.exists()], self.folder)
 
@@ -212,7 +222,7 @@ class Project:
 
     def delete_unused_copies(self) -> None:
         """Unless somebody else's window may be showing them."""
-        if not self.is_claimed and holder_of(self.window_lock):
+        if not self.holds_window_lock and holder_of(self.window_lock):
             return
         pairs = (*self.manifest.training, *self.manifest.validation)
         used = {self.locate(image) for pair in pairs for image in (pair.raw, pair.labels, pair.mask) if image}

@@ -12,7 +12,7 @@ from affseg.store.formats.containers import image_keys, open_in
 from affseg.store.formats.zarr_folder import FolderArray
 from affseg.store.formats.zarr_tree import ZARR_METADATA, FolderTree, OwnTree
 from affseg.store.image import StoredArray
-from affseg.store.lazy import Window
+from affseg.store.lazy import Cropped
 
 
 def is_zarr(path: Path) -> bool:
@@ -40,7 +40,7 @@ def stored_boxes(array: Any) -> list[Box] | None:
     """Boxes, over all the array's axes, outside which it is 0; None if that cannot be told without reading it."""
     if hasattr(array, "stored_boxes"):
         return array.stored_boxes()
-    if isinstance(array, Window):
+    if isinstance(array, Cropped):
         boxes = stored_boxes(array.array)
         return boxes and array.boxes_within(boxes)
     folder = path_of(array)

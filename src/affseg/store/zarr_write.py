@@ -1,5 +1,6 @@
 """Creating OME-Zarr 0.4 images that funlib.persistence and gunpowder also place correctly."""
 
+import asyncio
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
@@ -7,9 +8,11 @@ from typing import Any
 import numpy as np
 import zarr
 from numpy.typing import DTypeLike
+from zarr.abc.buffer import Buffer
 
 from affseg.errors import InputError
 from affseg.geometry import NANOMETERS, UNIT_SYMBOLS, Frame, Shape
+from affseg.store.atomic import remove, write_bytes
 from affseg.store.formats.zarr_tree import FolderStore, OwnTree
 
 # zstd through blosc releases the GIL, and every zarr v2 reader has it.
@@ -115,3 +118,18 @@ def _funlib_attributes(axes: str, frame: Frame) -> dict[str, Any]:
 
 def _is_whole(numbers: np.ndarray) -> bool:
     return bool(np.allclose(numbers, numbers.round(), rtol=1e-7, atol=1e-9))
+
+
+class _DurableStore(FolderStore):
+    """zarr's own writes wait neither for the disk nor, on Windows, for whoever is reading the chunk."""
+
+    async def set(self, key: str, value: Buffer) -> None:
+        await asyncio.to_thread(write_bytes, self.root / key, value.to_bytes())
+
+    async def delete(self, key: str) -> None:
+        await asyncio.to_thread(remove, self.root / key)
+
+
+def open_durably(path: Path) -> zarr.Array:
+    """The full-size level of an image that `create_image` made, for writing."""
+    return open_for_writing(path, store=_DurableStore)

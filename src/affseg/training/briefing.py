@@ -11,7 +11,7 @@ from affseg.annotation.classes import ClassLabels
 from affseg.annotation.pair import Pair
 from affseg.network.model import Model, ModelInfo
 from affseg.progress import NO_MONITOR
-from affseg.store.project import HeldBackRecord, Project
+from affseg.store.project import HoldoutRecord, Project
 from affseg.training.distributed import ProcessGroup
 from affseg.training.trainer import Trainer
 from affseg.training.training_set import Surveys, TrainingSet
@@ -22,8 +22,8 @@ class _Briefing:
     info: ModelInfo
     steps: int
     state: dict[str, Tensor]
-    held_back: HeldBackRecord
-    class_cells: HeldBackRecord | None
+    held_back: HoldoutRecord
+    class_cells: HoldoutRecord | None
 
 
 def brief_team(process_group: ProcessGroup, trainer: Trainer, training_set: TrainingSet) -> None:

@@ -14,7 +14,7 @@ from affseg.network.tensor_files import read_tensors, write_tensors
 from affseg.progress import Monitor
 from affseg.store.curves import CurvePoint, read_curves
 from affseg.store.paths import listing
-from affseg.store.project import HeldBackRecord, Project
+from affseg.store.project import HoldoutRecord, Project
 from affseg.store.records import NewerFormat, Record, parse_record
 
 _WAYS_OUT = "Restore the project from a backup, start training over, or use a new project."
@@ -50,7 +50,7 @@ class Checkpoint:
     standing: EarlyStopping
     tensors: dict[str, Tensor]
     #: The marks of classes that these weights have learned, and those that they have not.
-    class_cells: HeldBackRecord | None = None
+    class_cells: HoldoutRecord | None = None
 
 
 class _Progress(Record):
@@ -58,7 +58,7 @@ class _Progress(Record):
 
     seconds: float
     standing: EarlyStopping
-    class_cells: HeldBackRecord | None = None
+    class_cells: HoldoutRecord | None = None
 
 
 def write_checkpoint(folder: Path, checkpoint: Checkpoint) -> None:

@@ -15,7 +15,7 @@ from affseg.network.model import Model
 from affseg.ops.confusion import Confusion
 from affseg.progress import Monitor
 from affseg.settings.schema import Settings
-from affseg.store.project import HeldBackRecord
+from affseg.store.project import HoldoutRecord
 from affseg.training.cache import BlockCache
 from affseg.training.holdout import held_boxes
 from affseg.training.sampler import Sampler, Spots
@@ -34,12 +34,12 @@ class ClassTrainingSet:
         labels: ClassLabels,
         marks: Sequence[ClassMarks],
         settings: Settings,
-        held_back: HeldBackRecord | None,
+        held_back: HoldoutRecord | None,
         contrast: Contrasts | None = None,
     ) -> None:
         self._labels, self._marks, self._settings = labels, marks, settings
         self._contrast = contrast
-        self.held_back = held_back or HeldBackRecord(cell=_CELL[-len(marks[0].raw.shape) :])
+        self.held_back = held_back or HoldoutRecord(cell=_CELL[-len(marks[0].raw.shape) :])
         self.sampler = self._new_sampler()
         #: The classes that are being learned, by their numbers: those with marks, once there are two.
         self.taught: dict[int, str] = {}
@@ -119,7 +119,7 @@ class ClassTrainingSet:
         counts = self._classes_in(cells)
         return sorted(cells, key=lambda cell: min(counts[n] for n in self._classes_in([cell])))
 
-    def _decided(self) -> HeldBackRecord:
+    def _decided(self) -> HoldoutRecord:
         """A cell that has been learned is never held back later. A held one is given up if a class needs it."""
         record, share = self.held_back, self._settings.validation.share
         held, trained = list(record.held), list(record.trained)
@@ -131,7 +131,7 @@ class ClassTrainingSet:
             (held if is_held else trained).append(cell)
             (kept if is_held else learned).update(inside)
         needed = [cell for cell in held if not share or self._classes_in([cell]).keys() - learned.keys()]
-        return HeldBackRecord(
+        return HoldoutRecord(
             cell=record.cell, held=tuple(cell for cell in held if cell not in needed), trained=(*trained, *needed)
         )
 

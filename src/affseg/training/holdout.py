@@ -11,7 +11,7 @@ import numpy as np
 from affseg.annotation.survey import SPOT, Survey
 from affseg.geometry import Box, Shape
 from affseg.settings.defaults import DataFacts
-from affseg.store.project import HeldBackRecord
+from affseg.store.project import HoldoutRecord
 
 #: With fewer objects than this, all are needed for training.
 MIN_OBJECTS = 16
@@ -20,7 +20,7 @@ _MIN_CELLS = 12
 _SLIVER = 500
 
 
-def plan_cells(survey: Survey, facts: DataFacts) -> HeldBackRecord:
+def plan_cells(survey: Survey, facts: DataFacts) -> HoldoutRecord:
     """The largest cells of which the labels fill a dozen, since large cells cut fewer objects."""
     for side in (512, 256, 128, 64, 32):
         cell: Shape = (side, side)
@@ -28,10 +28,10 @@ def plan_cells(survey: Survey, facts: DataFacts) -> HeldBackRecord:
             cell = (1 if facts.single_planes else max(4, round(side / 2 / facts.plane_spacing)), *cell)
         if len(_count_per_cell(survey, cell, "objects")) >= _MIN_CELLS or side / 2 < max(2 * facts.diameter, 2 * SPOT):
             break
-    return HeldBackRecord(cell=cell)
+    return HoldoutRecord(cell=cell)
 
 
-def decide_new_cells(record: HeldBackRecord, survey: Survey, share: float) -> HeldBackRecord:
+def decide_new_cells(record: HoldoutRecord, survey: Survey, share: float) -> HoldoutRecord:
     """Give each cell with new objects to validation or to training, keeping close to `share` of the objects.
 
     A `share` of 0 gives all cells to training for good, so that a later run cannot be scored on what this one learns.
@@ -48,10 +48,10 @@ def decide_new_cells(record: HeldBackRecord, survey: Survey, share: float) -> He
             have += drawn[cell]
         else:
             trained.append(cell)
-    return HeldBackRecord(cell=record.cell, held=tuple(held), trained=tuple(trained))
+    return HoldoutRecord(cell=record.cell, held=tuple(held), trained=tuple(trained))
 
 
-def held_boxes(record: HeldBackRecord | None) -> Iterator[tuple[int, int, Box]]:
+def held_boxes(record: HoldoutRecord | None) -> Iterator[tuple[int, int, Box]]:
     """The pair, sample and box of each cell that is held back."""
     if record:
         for pair, sample, *position in record.held:

@@ -8,7 +8,7 @@ import numpy as np
 from affseg.annotation.survey import SPOT, BlockKey, Survey
 from affseg.errors import InputError
 from affseg.geometry import Box, Shape
-from affseg.store.project import HeldBackRecord
+from affseg.store.project import HoldoutRecord
 from affseg.training.cache import BlockCache
 
 #: The share of patches that are centred on known background, so that empty places are learned too.
@@ -45,7 +45,7 @@ class Spots:
         return Spots(self.rows[chosen], np.arange(1.0, chosen.sum() + 1)) if chosen.any() else None
 
 
-def find_spots(survey: Survey, held_back: HeldBackRecord, *, roams: bool = False) -> Spots:
+def find_spots(survey: Survey, held_back: HoldoutRecord, *, roams: bool = False) -> Spots:
     """Every labelled spot outside the held-back cells. `roams` is for sparse labels of objects on a background."""
     rows, objects, background = [], [], []
     held = set(held_back.held)

@@ -10,7 +10,7 @@ from affseg.errors import InputError
 from affseg.geometry import Box, Shape
 from affseg.progress import Monitor
 from affseg.settings.schema import Settings
-from affseg.store.project import HeldBackRecord
+from affseg.store.project import HoldoutRecord
 from affseg.training import holdout, verdict
 from affseg.training.cache import BlockCache
 from affseg.training.class_training_set import ClassTrainingSet
@@ -43,7 +43,7 @@ class TrainingSet:
         self,
         surveys: Surveys,
         settings: Settings,
-        held_back: HeldBackRecord | None,
+        held_back: HoldoutRecord | None,
         chosen: Collection[str],
         monitor: Monitor,
     ) -> None:
@@ -61,13 +61,13 @@ class TrainingSet:
         self.is_empty = False
         self.classes: ClassTrainingSet | None = None
 
-    def add_classes(self, labels: ClassLabels, held_back: HeldBackRecord | None) -> None:
+    def add_classes(self, labels: ClassLabels, held_back: HoldoutRecord | None) -> None:
         """Take in the classes that are marked, now or later, on the images that are painted in the project."""
         if marks := list(filter(None, map(labels.marks_on, self._survey.pairs))):
             self.classes = ClassTrainingSet(labels, marks, self._settings, held_back, self.traits.contrast)
 
     @property
-    def class_cells(self) -> HeldBackRecord | None:
+    def class_cells(self) -> HoldoutRecord | None:
         return self.classes.held_back if self.classes else None
 
     @property

@@ -56,6 +56,4 @@ class Facts:
     def images(self) -> list[Image]:
         """The one that was segmented, and the others whose intensities were measured."""
         images = [*([self.corrected.segmentation.image] if self.corrected else []), *self.table.sums.images.values()]
-        return [
-            image for n, image in enumerate(images) if all(image.stored is not other.stored for other in images[:n])
-        ]
+        return [image for n, image in enumerate(images) if not any(map(image.is_same_image, images[:n]))]

@@ -11,7 +11,7 @@ from affseg.errors import InputError
 from affseg.gui.controls.widgets import Line
 from affseg.gui.viewer.layers import image_of, layer_axes
 from affseg.gui.viewer.reference_layer import ReferenceLayer
-from affseg.store.axes import unit_of
+from affseg.store.axes import parse_unit
 from affseg.store.image import Image
 
 _Number = TypeVar("_Number", int, float)
@@ -47,7 +47,7 @@ class ImageFields:
         axes, channels = self.texts
         image = image_of(layer, axes or None, tuple(_numbers(channels, int, "channels")) or None)
         across = layer_axes(layer, image).index("x")
-        unit = unit_of(layer.units[across])
+        unit = parse_unit(layer.units[across])
         # A unit that was typed holds even where the numbers are the file's own.
         if unit and unit != image.unit and image.voxel_size[-1] == abs(layer.scale[across]):
             return Image(image.stored, image.source.model_copy(update={"unit": unit}))
@@ -81,7 +81,7 @@ class ImageFields:
 def _split_off_unit(text: str) -> tuple[str, str | None]:
     if not (match := re.fullmatch(r"(.*[\d.])[,\s]*([^\W\d]+)\s*", text)):
         return text, None
-    if not (unit := unit_of(match[2])):
+    if not (unit := parse_unit(match[2])):
         raise InputError(f"The unit of the voxel size cannot be '{match[2]}'. Type nm, um or mm, or leave it out.")
     return match[1], unit
 

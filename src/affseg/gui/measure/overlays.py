@@ -17,7 +17,7 @@ from affseg.gui.context import Context
 from affseg.gui.measure.sources import Subject
 from affseg.gui.viewer.arrays import Deferred, Rearranged
 from affseg.store.image import Labels, standard_axes
-from affseg.store.lazy import Window
+from affseg.store.lazy import Cropped
 
 COLOURS, CHOSEN = "colours", "chosen object"
 
@@ -58,7 +58,7 @@ def show_chosen(context: Context, subject: Subject, table: Table, row: int) -> N
     box = table.box(row).grow((0, 2, 2)[-len(labels.shape) :]) & labels.box
     mask = derived_labels(labels, "the object", lambda part, sample: labels.read(part, sample) == name).stored.array
     leading = labels.samples > 1
-    window = Window(mask, Box((sample,) * leading + box.start, (sample + 1,) * leading + box.stop))
+    window = Cropped(mask, Box((sample,) * leading + box.start, (sample + 1,) * leading + box.stop))
     data = subject.reference.arranged(window, standard_axes(labels))
     transforms = subject.reference.transforms(box.shift(subject.start).start, sample)
     layer = context.outputs.show(CHOSEN, "labels", data, transforms, opacity=1)

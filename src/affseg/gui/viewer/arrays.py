@@ -7,7 +7,7 @@ import numpy as np
 
 from affseg.annotation.paint_cache import PaintCache
 from affseg.errors import InputError
-from affseg.store.formats.faults import reading
+from affseg.store.formats.read_errors import reading
 
 
 class Rearranged:

@@ -11,7 +11,7 @@ from napari.layers import Layer
 
 from affseg.errors import InputError
 from affseg.gui.viewer.arrays import ReadOnly, as_colours, rearranged, sliceable
-from affseg.store.axes import guess_axes, letters_of, unit_of
+from affseg.store.axes import axes_from_names, guess_axes, parse_unit
 from affseg.store.image import Image, ImageSpec, Labels, Raster, StoredArray, standard_axes
 from affseg.store.opening import as_image, as_labels
 
@@ -159,10 +159,10 @@ def _data_of(layer: Any) -> Any:
     array = full_size(layer)
     if filed := _file_behind(layer, array):
         return filed
-    axes = letters_of(layer.axis_labels)
+    axes = axes_from_names(layer.axis_labels)
     if getattr(layer, "rgb", False):
         axes = (axes or guess_axes(array.shape[:-1], layer.name, labels=True)) + "c"
-    return StoredArray(array, f"'{layer.name}'", axes)
+    return StoredArray(array, f"'{layer.name}'", axes, layer_name=layer.name)
 
 
 def _file_behind(layer: Any, array: Any) -> Raster | None:
@@ -190,5 +190,9 @@ def _placed(raster: Raster, layer: Any) -> ImageSpec:
     # A layer from a reader that ignores the calibration does not take it away from the file.
     if raster.source.path and (is_unplaced or (size, offset) == (raster.voxel_size, raster.offset)):
         return raster.source
-    placement = {"voxel_size": tuple(map(abs, size)), "offset": offset, "unit": unit_of(layer.units[-1]) or raster.unit}
+    placement = {
+        "voxel_size": tuple(map(abs, size)),
+        "offset": offset,
+        "unit": parse_unit(layer.units[-1]) or raster.unit,
+    }
     return raster.source.model_copy(update=placement)

@@ -28,7 +28,7 @@ class ReferenceLayer:
 
     def shows(self, image: Image) -> bool:
         """Whether the voxels of `image` are those of the raw image. Its channels and its calibration may differ."""
-        return image.stored is self.image.stored and image.axes == self.image.axes
+        return image.is_same_image(self.image)
 
     def arranged(self, array: Any, axes: str) -> Any:
         """`array` with the layer's axes. An axis `r`, for red, green and blue, stays last."""

@@ -16,7 +16,7 @@ from affseg.errors import InputError
 from affseg.network.exchange.package import Package
 from affseg.network.exchange.processing import Step, read_steps
 from affseg.network.exchange.tiling import Side
-from affseg.store.formats.faults import reading
+from affseg.store.formats.read_errors import reading
 from affseg.store.limits import MAX_CHANNELS
 
 _FOREGROUND = re.compile(r"foreground|fg|fg_?bg|mask", re.IGNORECASE)

@@ -14,7 +14,7 @@ from urllib.parse import unquote, urlsplit
 
 from affseg.errors import InputError
 from affseg.network.exchange.libraries import library
-from affseg.store.formats.faults import reading
+from affseg.store.formats.read_errors import reading
 from affseg.store.limits import MAX_ENTRIES, past_limit
 from affseg.store.paths import is_url
 from affseg.store.records import refuse_newer

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from affseg.geometry import round_up
-from affseg.store.limits import LONGEST_AXIS
+from affseg.store.limits import MAX_AXIS_LENGTH
 
 #: A network of one size does not say how much it pools. Few pool more than this.
 _USUAL_POOLING = 16
@@ -35,7 +35,7 @@ class Side:
     def __post_init__(self) -> None:
         if self.least < 1 or min(self.step, self.halo) < 0 or (not self.step and self.least <= 2 * self.margin):
             raise ValueError("its sizes and its halo leave nothing to predict")
-        if max(self.least, self.step, self.margin) > LONGEST_AXIS:
+        if max(self.least, self.step, self.margin) > MAX_AXIS_LENGTH:
             raise ValueError("its sizes are too large")
 
     @property

@@ -13,9 +13,9 @@ from affseg.errors import InputError, did_you_mean
 from affseg.store import limits
 from affseg.store.formats import n5, webknossos
 from affseg.store.formats.conventions import stated_by_attributes
-from affseg.store.formats.faults import reading
+from affseg.store.formats.metadata import Stated
 from affseg.store.formats.ome import multiscale_of, ome_attributes, stated_by_ome
-from affseg.store.formats.stated import Stated
+from affseg.store.formats.read_errors import reading
 from affseg.store.formats.tree import Key, Node, Tree
 from affseg.store.formats.zarr_tree import ZARR_METADATA
 from affseg.store.image import StoredArray

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from affseg.store.axes import known_letters
-from affseg.store.formats.stated import Stated
+from affseg.store.formats.metadata import Stated
 from affseg.store.formats.tree import Key, Node, Tree
 
 _NAME_KEYS = ("axis_names", "_ARRAY_DIMENSIONS", "dimension_names", "DIMENSION_LABELS", "axes")

@@ -9,15 +9,15 @@ from typing import Any
 from affseg.errors import InputError, did_you_mean
 from affseg.store.formats import pictures, tiff
 from affseg.store.formats.containers import NotFound, image_keys, is_container, open_in
-from affseg.store.formats.faults import reading
 from affseg.store.formats.folders import open_folder, pictures_in
 from affseg.store.formats.hdf5 import Hdf5Tree
 from affseg.store.formats.ome import ome_attributes
+from affseg.store.formats.read_errors import reading
 from affseg.store.formats.remote import remote_tree
 from affseg.store.formats.tree import Key, Tree
 from affseg.store.formats.zarr_tree import FolderTree, ZipTree
 from affseg.store.image import StoredArray
-from affseg.store.paths import expand, is_url, split_existing, stem_of
+from affseg.store.paths import expand_glob, is_url, split_existing, stem_of
 from affseg.store.unfinished import notes_on_opening
 
 #: How far above a path the root of its container is looked for.
@@ -41,7 +41,7 @@ def open_stored(path: Path | str, *, labels: bool = False) -> StoredArray:
 
 def _open_local(path: Path, *, labels: bool) -> StoredArray:
     start, inner = split_existing(path)
-    if inner and (matches := expand(path)):
+    if inner and (matches := expand_glob(path)):
         raise InputError(f"{path} is a pattern for separate images. Name one, such as {next(iter(matches.values()))}")
     if found := _tree_at(start, inner):
         return open_in(*found, labels=labels)

@@ -8,7 +8,7 @@ import numpy as np
 
 from affseg.geometry import Box
 from affseg.store import limits
-from affseg.store.formats.faults import reading, require
+from affseg.store.formats.read_errors import reading, require
 from affseg.store.formats.tree import Key, Node, Tree
 from affseg.store.lazy import LazyArray, plane_chunks
 

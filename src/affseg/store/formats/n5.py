@@ -9,7 +9,7 @@ import numpy as np
 
 from affseg.geometry import Box
 from affseg.store import limits
-from affseg.store.formats.faults import check_still_there, reading, require
+from affseg.store.formats.read_errors import check_still_there, reading, require
 from affseg.store.formats.tree import Node
 from affseg.store.lazy import LazyArray
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from affseg.errors import InputError
 from affseg.store.axes import known_letters
-from affseg.store.formats.stated import Stated
+from affseg.store.formats.metadata import Stated
 from affseg.store.formats.tree import Node
 
 

@@ -7,8 +7,8 @@ import numpy as np
 
 from affseg.errors import InputError
 from affseg.store import limits
-from affseg.store.formats.decoding import FileArray, kept
-from affseg.store.formats.faults import reading, require
+from affseg.store.formats.file_array import FileArray, kept
+from affseg.store.formats.read_errors import reading, require
 from affseg.store.image import StoredArray
 
 PNG, JPEG = b"\x89PNG", b"\xff\xd8\xff"

@@ -16,7 +16,7 @@ from zarr.storage import ObjectStore
 from affseg.errors import InputError
 from affseg.geometry import Box
 from affseg.store import consent, limits
-from affseg.store.formats.faults import reason, require
+from affseg.store.formats.read_errors import reason, require
 from affseg.store.formats.tree import Key, Node
 from affseg.store.formats.zarr_codecs import ChecksChunks
 from affseg.store.formats.zarr_tree import ZarrTree

@@ -14,8 +14,8 @@ import zarr
 
 from affseg.errors import InputError
 from affseg.store import limits
-from affseg.store.formats.decoding import MAX_KEPT_BYTES, FileArray, kept
-from affseg.store.formats.faults import reading
+from affseg.store.formats.file_array import MAX_KEPT_BYTES, FileArray, kept
+from affseg.store.formats.read_errors import reading
 from affseg.store.formats.tiff_metadata import channel_names, own_attributes, stated_by_tiff
 from affseg.store.formats.tree import Key
 from affseg.store.image import StoredArray

@@ -9,8 +9,8 @@ from xml.etree import ElementTree
 import tifffile
 
 from affseg.geometry import NANOMETERS
-from affseg.store.axes import known_letters, unit_of
-from affseg.store.formats.stated import Stated
+from affseg.store.axes import known_letters, parse_unit
+from affseg.store.formats.metadata import Stated
 
 #: The key under which our own TIFFs keep their attributes, as JSON in their description.
 OWN_KEY = "affseg"
@@ -92,7 +92,7 @@ def _from_ome(file: tifffile.TiffFile, number: int) -> Calibration:
 
 def _factor(unit: str, target: str) -> float | None:
     """What turns lengths in `unit` into lengths in `target`, if anything does."""
-    own, other = unit_of(unit), unit_of(target)
+    own, other = parse_unit(unit), parse_unit(target)
     return 1.0 if unit == target else NANOMETERS[own] / NANOMETERS[other] if own and other else None
 
 
@@ -103,11 +103,11 @@ def _from_imagej(file: tifffile.TiffFile) -> Calibration:
         return _from_tags(file.pages.first, micrometers=_MICROMETERS[2])
     # Resolutions are stored as fractions, which are seldom exact.
     sizes = {axis: float(f"{1 / per_unit:.9g}") for axis, per_unit in (("y", per_y), ("x", per_x)) if per_unit > 0}
-    if "spacing" in stated or unit_of(unit):
+    if "spacing" in stated or parse_unit(unit):
         # ImageJ leaves out a spacing of 1.
         sizes["z"] = abs(float(stated.get("spacing", 1))) or 1.0
     origins = {axis: float(stated[f"{axis}origin"]) for axis in sizes if f"{axis}origin" in stated}
-    if set(sizes.values()) <= {1} and not unit_of(unit) and not origins:
+    if set(sizes.values()) <= {1} and not parse_unit(unit) and not origins:
         return {}
     return {
         axis: (size, stated.get(f"{axis}unit", unit), 0 - origins[axis] * size if axis in origins else None)

@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 
 from affseg.geometry import Box
-from affseg.store.formats.stated import Stated
+from affseg.store.formats.metadata import Stated
 from affseg.store.formats.tree import Key, Tree
-from affseg.store.lazy import Window
+from affseg.store.lazy import Cropped
 
 METADATA = "datasource-properties.json"
 
@@ -41,7 +41,7 @@ class Layer:
         whole = Box.of_shape(array.shape)
         box = Box(along_axes(corner // factors, whole.start), along_axes(-(-end // factors), whole.stop)) & whole
         sizes, unit = along_axes(size, [1] * len(axes)), "nanometer" if is_plain else self.scale.get("unit", "nm")
-        return Window(array, box), Stated(axes, sizes, np.multiply(sizes, box.start).tolist(), [unit] * len(axes))
+        return Cropped(array, box), Stated(axes, sizes, np.multiply(sizes, box.start).tolist(), [unit] * len(axes))
 
 
 def layer_at(tree: Tree, key: Key) -> Layer | None:

@@ -13,7 +13,7 @@ import numpy as np
 import zarr
 
 from affseg.geometry import Box
-from affseg.store.formats.faults import check_still_there, reading
+from affseg.store.formats.read_errors import check_still_there, reading
 from affseg.store.lazy import LazyArray
 
 #: A read of fewer chunks is left to zarr.

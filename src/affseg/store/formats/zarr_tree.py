@@ -18,7 +18,7 @@ from zarr.storage import LocalStore, StorePath, ZipStore
 from affseg.errors import InputError
 from affseg.store import limits
 from affseg.store.formats import n5
-from affseg.store.formats.faults import reading, reason
+from affseg.store.formats.read_errors import reading, reason
 from affseg.store.formats.tree import Key, Node, Tree
 from affseg.store.formats.zarr_codecs import ChecksChunks, check_codecs
 from affseg.store.formats.zarr_folder import FolderArray

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from affseg.geometry import NANOMETERS
-from affseg.store.axes import is_complete, unit_of
+from affseg.store.axes import is_complete, parse_unit
 from affseg.store.image import StoredArray
 from affseg.store.lazy import Squeezed
 
@@ -37,9 +37,9 @@ class Stated:
                 return [value for value, axis in zip(values, axes, strict=True) if axis in "zyx"]
             return list(values)
 
-        units = [unit_of(unit) for unit in spatial(self.units)]
+        units = [parse_unit(unit) for unit in spatial(self.units)]
         unit = next(filter(None, reversed(units)), None)
-        unknown = {str(text) for text in spatial(self.units) if text and not unit_of(text)} if unit else ()
+        unknown = {str(text) for text in spatial(self.units) if text and not parse_unit(text)} if unit else ()
         notes = [
             f"The unit '{text}' is not known, and is taken to be {unit}s, as on the other axes." for text in unknown
         ]

@@ -11,7 +11,7 @@ from numpy.typing import DTypeLike
 
 from affseg.errors import InputError
 from affseg.geometry import Box
-from affseg.store.formats.faults import reading
+from affseg.store.formats.read_errors import reading
 from affseg.store.lazy import LazyArray, plane_chunks
 
 #: What all decoded pictures together may keep in memory, beyond the latest.
