@@ -18,11 +18,11 @@ from machine import describe_machine
 from affseg.analysis.correcting import edits, seeded
 from affseg.analysis.correcting.corrections import Corrections
 from affseg.analysis.correcting.journal import Edit, Filters
-from affseg.blockwise.plan import Plan
+from affseg.blockwise.plan import BlockPlan
 from affseg.geometry import Box
 from affseg.inference import result_io
 from affseg.inference.result import Segmentation
-from affseg.ops.graph import Edges, FragmentGraph, Places
+from affseg.ops.graph import Edges, FragmentBoxes, FragmentGraph
 from affseg.progress import NO_MONITOR
 from affseg.settings.schema import DataSettings, Settings
 from affseg.store.image import ImageSpec, stored_like
@@ -67,7 +67,7 @@ def measure(corrections: Corrections) -> None:
         "paint": lambda: edits.stroke(
             corrections.current, names[0], np.array([(18, 104, x) for x in range(88, 200)]), (0, 4, 4), 0
         ),
-        "filter": lambda: edits.filtering(Filters(smallest=100, at_border=True)),
+        "filter": lambda: edits.set_filters(Filters(smallest=100, at_border=True)),
     }
     plane = Box((18, 0, 0), (19, *first.box.shape[1:]))
 
@@ -88,7 +88,7 @@ def measure(corrections: Corrections) -> None:
 
 def simulate(folder: Path, shape: tuple[int, ...]) -> Segmentation:
     """Every block holds the same wavy bricks, under ids of its own."""
-    plan, image = Plan(shape), as_image(np.broadcast_to(np.uint8(0), shape), ImageSpec(axes="zyx"))
+    plan, image = BlockPlan(shape), as_image(np.broadcast_to(np.uint8(0), shape), ImageSpec(axes="zyx"))
     per_block = np.floor_divide(plan.block, FRAGMENT)
     z, y, x = np.indices(plan.block, sparse=True)
     wavy = (z, y + 2 * np.sin(x / 7 + z), x + 2 * np.sin(y / 5 + z))
@@ -109,7 +109,7 @@ def simulate(folder: Path, shape: tuple[int, ...]) -> Segmentation:
     same = np.stack([*(local == np.roll(local, 1, axis) for axis in range(3)), local > 0])
     outputs.write(0, plan[0].box, (130 + 100 * same + rng.integers(0, 25, same.shape)).astype(np.uint8))
 
-    count, places = int(local.max()), Places.of(local)
+    count, places = int(local.max()), FragmentBoxes.of(local)
     earlier = count * np.arange(len(plan)).reshape(plan.grid)
     ids = np.kron(earlier[0], np.ones(per_block, int)) + np.tile(np.arange(count).reshape(per_block) + 1, plan.grid[1:])
     pairs = np.concatenate([np.stack([np.delete(ids, end, axis).ravel() for end in (-1, 0)], 1) for axis in range(3)])
@@ -120,7 +120,7 @@ def simulate(folder: Path, shape: tuple[int, ...]) -> Segmentation:
     graph = FragmentGraph(
         np.append(0, np.tile(np.bincount(local.ravel())[1:], len(plan))),
         Edges.join([Edges(pairs, rng.uniform(0.3, 0.9, len(pairs)), np.full(len(pairs), 64.0))]),
-        Places(np.zeros(len(starts), np.int32), starts, stops),
+        FragmentBoxes(np.zeros(len(starts), np.int32), starts, stops),
     )
     table = np.zeros(len(starts), np.uint32)
     table[ids] = objects_of(ids.shape)

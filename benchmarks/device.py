@@ -23,7 +23,7 @@ from machine import describe_machine
 import affseg
 from affseg import simulation
 from affseg.annotation.pair import Pair
-from affseg.blockwise.plan import Plan
+from affseg.blockwise.plan import BlockPlan
 from affseg.inference.models import predictor_for
 from affseg.network.devices import CPU, describe_device, fast_dtype, synchronize
 from affseg.network.model import Model, ModelInfo
@@ -113,7 +113,7 @@ class Checks:
         image = affseg.open_image(mirrored, axes=self.unseen.raw.space, voxel_size=self.unseen.raw.voxel_size)
         here, on_cpu = (affseg.segment(self.model, image, device=str(each)) for each in (self.device, CPU))
         score = affseg.evaluate(here, on_cpu).ap50
-        yield f"objects of {len(Plan(shape))} blocks against the CPU's", f"AP {score:.3f}", score > 0.97
+        yield f"objects of {len(BlockPlan(shape))} blocks against the CPU's", f"AP {score:.3f}", score > 0.97
         difference = np.abs(self._predict(self.model) - self._predict(self.model.adjusted({}, CPU))).max()
         yield "prediction against the CPU's", f"differs by up to {difference:.1e}", difference < 0.05
 

@@ -49,7 +49,7 @@ class Bench:
             for shape in (raw.shape, block):
                 with mock.patch.dict(plan.BLOCK, {raw.ndim: shape}):
                     scores.append(getattr(affseg.evaluate(affseg.segment(self._model(name), raw), truth), metric))
-            count = len(plan.Plan(raw.shape, block=block))
+            count = len(plan.BlockPlan(raw.shape, block=block))
             yield f"`{name}` {metric}, in one block and in {count}", f"{scores[0]:.3f}, {scores[1]:.3f}"
 
     def sizes(self) -> Iterator[Row]:

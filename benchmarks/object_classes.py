@@ -62,7 +62,7 @@ def trial(
     for number, name in enumerate(KINDS):
         for label in rng.choice(np.flatnonzero(kinds == number), CLICKS, replace=False).tolist():
             seconds_until(session, lambda: not classes.is_busy)
-            box, began = now.place(label)[1], time.perf_counter()
+            box, began = now.locate(label)[1], time.perf_counter()
             classes.click(0, middle_of(now.objects.read(box) == label, box), name)
             seconds_until(session, lambda: not classes.is_busy)
             seconds.append(time.perf_counter() - began)

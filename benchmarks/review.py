@@ -29,7 +29,7 @@ from affseg.analysis.reviewing.queue import ReviewQueue
 from affseg.annotation.pair import Pair
 from affseg.inference.result import Segmentation
 from affseg.network.model import Model, load_model
-from affseg.ops.graph import Edges, FragmentGraph, Places
+from affseg.ops.graph import Edges, FragmentBoxes, FragmentGraph
 from affseg.ops.metrics import Overlaps, Scores, score
 from affseg.pipelines.segment import segment_into
 from affseg.progress import NO_MONITOR
@@ -57,7 +57,7 @@ class Judge:
                 Overlaps.count(self._truth.read(sample=n), now.fragments.read(sample=n))
                 for n in range(self._truth.samples)
             ]
-        return score([overlaps.merged(now.table) for overlaps in self._overlaps[patches]])
+        return score([overlaps.merged(now.lut) for overlaps in self._overlaps[patches]])
 
     def error(self, now: Corrected) -> float:
         return self(now).voi if now.segmentation.settings.data.objects_fill else 1 - self(now).ap50
@@ -78,7 +78,7 @@ def is_kept(corrections: Corrections, edit: edits.Edit, judge: Judge) -> bool:
 
 def share_of_random_merges(corrections: Corrections, judge: Judge) -> float:
     now, right = corrections.current, []
-    pairs = Edges.join([now.segmentation.graph.edges.renamed(now.table)]).pairs
+    pairs = Edges.join([now.segmentation.graph.edges.relabelled(now.lut)]).pairs
     for pair in np.random.default_rng(0).permutation(pairs[pairs[:, 0] > 0])[:RANDOM_PAIRS].tolist():
         right.append(is_kept(corrections, edits.merge(now, pair), judge))
         corrections.undo()
@@ -98,10 +98,10 @@ def review(store: Path, split: str, models: Path | None, scratch: Path) -> str:
     chance = share_of_random_merges(corrections, judge)
     queue, answers = ReviewQueue(start, measure_foreground(start.segmentation)), []
     while len(answers) < ANSWERS and (proposal := queue.best()):
-        answers.append((proposal.fix, is_kept(corrections, queue.accepting(proposal), judge)))
+        answers.append((proposal.fix, is_kept(corrections, queue.edit_for(proposal), judge)))
         if not answers[-1][1]:
-            corrections.apply(edits.answering(None, proposal.key))
-        queue = queue.following(corrections.current)
+            corrections.apply(edits.as_answer(None, proposal.key))
+        queue = queue.updated_for(corrections.current)
     metric = "voi" if model.settings.data.objects_fill else "ap50"
     before, after = (getattr(judge(now), metric) for now in (start, corrections.current))
     kinds = ", ".join(
@@ -171,7 +171,7 @@ def scale(objects: int) -> None:
     pairs = np.vstack([np.column_stack([np.delete(ids, end, a).ravel() for end in (-1, 0)]) for a in range(3)])
     affinity = np.where(np.equal(*table[pairs].T), rng.beta(6, 1, len(pairs)), rng.beta(1, 15, len(pairs)))
     starts = np.vstack([[0, 0, 0], 8 * cells])
-    places = Places(np.zeros(len(table), np.int32), starts, starts + 8)
+    places = FragmentBoxes(np.zeros(len(table), np.int32), starts, starts + 8)
     graph = FragmentGraph(np.full(len(table), 512), Edges(pairs, affinity, np.full(len(pairs), 64.0)), places)
     voxels = StoredArray(np.broadcast_to(np.uint64(0), (8 * side,) * 3), "made up", "zyx")
     image = Image(voxels, ImageSpec())
@@ -181,8 +181,8 @@ def scale(objects: int) -> None:
     print(f"{table.max():,} objects, {len(pairs):,} edges: ranked in {time.perf_counter() - began:.1f} s")
     for _ in range(10):
         began = time.perf_counter()
-        corrections.apply(queue.accepting(next(queue.proposals())))
-        queue = queue.following(corrections.current)
+        corrections.apply(queue.edit_for(next(queue.proposals())))
+        queue = queue.updated_for(corrections.current)
         seconds.append(time.perf_counter() - began)
     print(f"Finding a proposal, accepting it and ranking again: {np.median(seconds):.2f} s")
 

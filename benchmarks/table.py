@@ -28,7 +28,7 @@ from affseg.geometry import Box
 from affseg.gui.launch import open_window
 from affseg.inference.result import Segmentation
 from affseg.inference.result_io import save_segmentation
-from affseg.ops.graph import Edges, FragmentGraph, Places
+from affseg.ops.graph import Edges, FragmentBoxes, FragmentGraph
 from affseg.session.events import Segmented
 from affseg.settings.schema import Settings
 from affseg.store.image import Image, stored_like
@@ -50,7 +50,7 @@ def result_of(ids: np.ndarray, image: Image) -> Segmentation:
     starts = SIDE * np.column_stack(np.divmod(np.maximum(np.arange(count) - 1, 0), len(ids) // SIDE)).astype(np.int32)
     pairs = np.column_stack([np.arange(1, count - 1), np.arange(2, count)])
     edges = Edges(pairs, 0.5 * rng.random(len(pairs)), np.full(len(pairs), float(SIDE)))
-    places = Places(np.zeros(count, np.int32), starts, starts + SIDE)
+    places = FragmentBoxes(np.zeros(count, np.int32), starts, starts + SIDE)
     graph = FragmentGraph(np.bincount(ids.ravel().view(np.int64)), edges, places)
     fragments, table = stored_like(ids, image, "the fragments"), np.arange(count, dtype=np.uint32)
     return Segmentation(image, image.box, None, fragments, graph, Settings(), table)

@@ -4,7 +4,7 @@ import numpy as np
 from scipy import ndimage
 
 from affseg.inference.result import Segmentation
-from affseg.ops.graph import Edges, FragmentGraph, Places, score_edges
+from affseg.ops.graph import Edges, FragmentBoxes, FragmentGraph, score_edges
 from affseg.settings.schema import DataSettings, Settings
 from affseg.store.image import ImageSpec, StoredArray, stored_like
 from affseg.store.opening import as_image
@@ -21,7 +21,7 @@ def fake_result(fragments, table=None, *, seen=None, strength=1.0, raw=None, fil
     offsets = [tuple(-int(a == axis) for a in range(ndim)) for axis in range(ndim)]
     same = [(seen > 0) & (seen == np.roll(seen, 1, axis + 1)) for axis in range(ndim)]
     outputs = (np.stack([*same, seen > 0], axis=1) * np.asarray(strength)).astype(np.float32)
-    places = Places(np.zeros(count, np.int32), *np.zeros((2, count, ndim), np.int32))
+    places = FragmentBoxes(np.zeros(count, np.int32), *np.zeros((2, count, ndim), np.int32))
     for fragment, (sample, *space) in enumerate(ndimage.find_objects(pictures.astype(np.int64)), 1):
         places.samples[fragment] = sample.start
         places.starts[fragment], places.stops[fragment] = zip(*((part.start, part.stop) for part in space), strict=True)

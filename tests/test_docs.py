@@ -12,7 +12,7 @@ import tifffile
 import affseg
 from affseg.cli.main import main
 from affseg.cli.parser import build_parser
-from affseg.settings.choices import FIELDS, read_file
+from affseg.settings.choices import FIELDS, read_settings_file
 
 from helpers import cells, nuclei, write_zarr
 
@@ -132,7 +132,7 @@ def test_a_python_example_runs(code, trained, tmp_path, monkeypatch):
 @pytest.mark.parametrize("code", examples(lambda page: blocks(page, "toml")))
 def test_a_settings_file_is_accepted(code, tmp_path):
     (tmp_path / "settings.toml").write_text(code, encoding="utf-8")
-    assert len(read_file(tmp_path / "settings.toml")) == code.count(" = ")
+    assert len(read_settings_file(tmp_path / "settings.toml")) == code.count(" = ")
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)

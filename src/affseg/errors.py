@@ -14,6 +14,10 @@ class InputError(UserError, ValueError):
     """Data, a setting or an argument cannot be used."""
 
 
+class NoObjectsError(InputError):
+    """The labels hold no object yet, which is the normal state before the first stroke."""
+
+
 class TrainingError(UserError):
     """Training could not go on, although the input was accepted."""
 

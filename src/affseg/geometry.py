@@ -7,8 +7,10 @@ import math
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import TypeVar
 
 Shape = tuple[int, ...]
+_T = TypeVar("_T")
 
 _UNITS = (
     ("picometer", "pm", 1e-3),
@@ -34,6 +36,11 @@ def parse_slices(text: str) -> list[slice] | None:
     return slices if all(ranges) else None
 
 
+def with_z(values: Iterable[_T], ndim: int, z: _T) -> tuple[_T, ...]:
+    """One value for each of `ndim` axes: `z` is put before (y, x) for a volume, and dropped from (z, y, x) for 2D."""
+    return (z, *values)[-ndim:]
+
+
 def round_up(value: float, multiple: int) -> int:
     return math.ceil(value / multiple) * multiple
 
@@ -54,6 +61,10 @@ class Box:
     def at(cls, start: Iterable[int], shape: Iterable[int]) -> Box:
         corner = tuple(int(a) for a in start)
         return cls(corner, tuple(a + int(n) for a, n in zip(corner, shape, strict=True)))
+
+    @classmethod
+    def of_voxel(cls, voxel: Sequence[int]) -> Box:
+        return cls.at(voxel, (1,) * len(voxel))
 
     @classmethod
     def around(cls, centre: Iterable[float], shape: Sequence[int]) -> Box:
@@ -83,6 +94,9 @@ class Box:
     def within(self, outer: Box) -> tuple[slice, ...]:
         """The slices that cut this box from an array that holds `outer`."""
         return tuple(slice(a - o, b - o) for a, b, o in zip(self.start, self.stop, outer.start, strict=True))
+
+    def contains(self, voxel: Iterable[int]) -> bool:
+        return all(a <= p < b for a, p, b in zip(self.start, voxel, self.stop, strict=True))
 
     def __and__(self, other: Box) -> Box:
         start = tuple(map(max, self.start, other.start))

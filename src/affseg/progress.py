@@ -86,18 +86,3 @@ class Monitor:
 
 
 NO_MONITOR = Monitor()
-
-
-def format_duration(seconds: float) -> str:
-    """As roughly as a forecast deserves."""
-    for unit, length, most in (("s", 1, 90), ("min", 60, 90), ("h", 3600, 48)):
-        if seconds < most * length:
-            return f"{max(seconds / length, 1):.{int(unit == 'h')}f} {unit}"
-    return f"{seconds / 86400:.1f} days"
-
-
-def format_bytes(count: float) -> str:
-    unit, size = next(
-        step for step in (("TB", 1e12), ("GB", 1e9), ("MB", 1e6), ("kB", 1e3)) if max(count, 1e3) >= step[1]
-    )
-    return f"{count / size:.{int(count < 10 * size)}f} {unit}"

@@ -54,8 +54,11 @@ def random_edit(rng, now):
         "confirm": (lambda: edits.confirm(now, [first]), labels),
         "add": (lambda: seeded.add(now, sample, tuple(rng.integers(shape).tolist())), None),
         "fill": (lambda: holes.fill_holes(now), None),
-        "filter": (lambda: edits.filtering(Filters(smallest=rng.integers(2) * 60, at_border=rng.random() < 0.2)), None),
-    }.get(kind, (edits.starting_over, now.segmentation.objects.read(None, sample)))
+        "filter": (
+            lambda: edits.set_filters(Filters(smallest=rng.integers(2) * 60, at_border=rng.random() < 0.2)),
+            None,
+        ),
+    }.get(kind, (edits.discard_all, now.segmentation.objects.read(None, sample)))
     return make(), sample, expected
 
 
@@ -64,7 +67,7 @@ def check_bookkeeping(now):
     counted = np.bincount(labels.ravel(), minlength=len(now.sizes))
     np.testing.assert_array_equal(now.sizes[1:], counted[1:])
     for name in np.flatnonzero(now.sizes):
-        sample, box = now.place(name)
+        sample, box = now.locate(name)
         assert (now.objects.read(box, sample) == name).sum() == counted[name]
 
 
@@ -115,10 +118,10 @@ def test_merging_deleting_filtering_and_undoing_read_no_voxel(tmp_path):
     corrections = Corrections(replace(result, fragments=replace(result.fragments, array=Unreadable())), tmp_path / "c")
     corrections.apply(edits.merge(corrections.current, [2, 1]))
     corrections.apply(edits.delete(corrections.current, [3]))
-    corrections.apply(edits.filtering(Filters(smallest=40)))
-    assert corrections.current.table.tolist() == [0, 2, 2, 0, 0]
+    corrections.apply(edits.set_filters(Filters(smallest=40)))
+    assert corrections.current.lut.tolist() == [0, 2, 2, 0, 0]
     corrections.undo()
-    assert corrections.current.table.tolist() == [0, 2, 2, 0, 4]
+    assert corrections.current.lut.tolist() == [0, 2, 2, 0, 4]
 
 
 def test_filters_hide_by_size_and_border_and_size_spares_what_was_confirmed():
@@ -126,25 +129,25 @@ def test_filters_hide_by_size_and_border_and_size_spares_what_was_confirmed():
     spots = {1: ((0, 9), 5), 2: ((20, 9), 2), 3: ((20, 22), 2), 4: ((20, 45), 9), 5: ((31, 22), 5)}
     corrections = Corrections(fake_result(sum(name * ball(shape, *spot) for name, spot in spots.items())))
     corrections.apply(edits.confirm(corrections.current, [3]))
-    corrections.apply(edits.filtering(Filters(smallest=20, largest=100, at_border=True)))
+    corrections.apply(edits.set_filters(Filters(smallest=20, largest=100, at_border=True)))
     assert np.unique(read_all(corrections.current)).tolist() == [0, 3, 5]
     assert (corrections.current.count, corrections.current.filtered) == (2, 3)
     with pytest.raises(InputError, match="filter hides"):
         seeded.add(corrections.current, 0, (20, 45))
     with pytest.raises(InputError, match="below the smallest"):
-        edits.filtering(Filters(smallest=20, largest=10))
+        edits.set_filters(Filters(smallest=20, largest=10))
 
 
 def test_the_slider_moves_all_but_the_corrected_objects_and_ids_stay_apart(tmp_path):
     result = stripes([0, 1, 2, 3, 4, 5, 6])
     corrections = Corrections(result, tmp_path / "c")
     corrections.apply(edits.merge(corrections.current, [2, 3]))
-    corrections.follow(merged := replace(result, table=np.array([0, 1, 1, 1, 2, 2, 2], np.uint32)))
+    corrections.set_segmentation(merged := replace(result, table=np.array([0, 1, 1, 1, 2, 2, 2], np.uint32)))
     corrections.apply(edits.confirm(corrections.current, [1]))
-    table = corrections.current.table.tolist()
+    table = corrections.current.lut.tolist()
     assert table[:4] == [0, 1, 2, 2]
     assert table[4] == table[5] == table[6] > 2
-    assert Corrections(merged, tmp_path / "c").current.table.tolist() == table
+    assert Corrections(merged, tmp_path / "c").current.lut.tolist() == table
     corrections.undo()
     corrections.undo()
     assert same_objects(read_all(corrections.current), merged.objects.read())
@@ -159,7 +162,7 @@ def test_corrections_are_carried_into_another_segmentation_voxel_for_voxel(tmp_p
     old.apply(edits.delete(old.current, [third]))
     old.apply(edits.paint(old.current, None, ball(shape, np.floor_divide(shape, 2), 4), old.current.box, 0))
     before, added = read_all(old.current), old.current.unused_id - 1
-    Corrections(result, tmp_path / "c").take_over(old.current)
+    Corrections(result, tmp_path / "c").transfer_from(old.current)
 
     new = Corrections(result, tmp_path / "c")
     after = read_all(new.current)
@@ -177,7 +180,7 @@ def test_a_larger_outline_of_a_confirmed_object_leaves_no_ring():
     old = Corrections(fake_result(small := ball((30, 30), (15, 15), 8)))
     old.apply(edits.confirm(old.current, [1]))
     new = Corrections(fake_result(ball((30, 30), (15, 15), 9.5)))
-    new.take_over(old.current)
+    new.transfer_from(old.current)
     np.testing.assert_array_equal(read_all(new.current), small)
 
 
@@ -203,7 +206,7 @@ made.apply(edits.merge(made.current, [1, 3]))
 os._exit(9)
 """
     assert subprocess.run([sys.executable, "-c", script, result.folder], check=False).returncode == 9
-    assert Corrections(result, result.folder / "c").current.table.tolist() == [0, 1, 2, 1]
+    assert Corrections(result, result.folder / "c").current.lut.tolist() == [0, 1, 2, 1]
 
 
 @pytest.mark.parametrize(
@@ -269,7 +272,7 @@ def test_work_goes_on_after_a_lost_edit_and_the_later_ones_are_kept_aside(tmp_pa
     last, corrections = (folder / "edit-000003.json").read_bytes(), Corrections(result, folder)
     corrections.undo() if undoes else corrections.apply(edits.delete(corrections.current, [3]))
     reopened = Corrections(result, folder)
-    assert (reopened.damage, reopened.current.table.tolist()) == (None, [0, 1, 2, 3, 4] if undoes else [0, 1, 1, 0, 4])
+    assert (reopened.damage, reopened.current.lut.tolist()) == (None, [0, 1, 2, 3, 4] if undoes else [0, 1, 1, 0, 4])
     assert (folder / "passed-over/edit-000003.json").read_bytes() == last
 
 
@@ -277,15 +280,15 @@ def test_a_disk_that_fills_at_any_write_leaves_the_objects_and_the_journal_as_th
     corrections = Corrections(result := stripes([0, 1, 2, 3, 4]), folder := tmp_path / "c")
     # The first edit makes the folder, and the one after the slider has moved writes the header again.
     for table in (result.table, np.array([0, 1, 1, 2, 3], np.uint32)):
-        corrections.follow(moved := replace(result, table=table))
+        corrections.set_segmentation(moved := replace(result, table=table))
         before, had_folder = corrections.current, folder.exists()
-        edit = edits.delete(before, [int(before.table[4 if had_folder else 1])])
+        edit = edits.delete(before, [int(before.lut[4 if had_folder else 1])])
         for writes in itertools.count():
             with contextlib.suppress(OSError), disk.full(tmp_path, after=writes):
                 corrections.apply(edit)
                 break
             assert (corrections.current, folder.exists()) == (before, had_folder)
-            np.testing.assert_array_equal(Corrections(moved, folder).current.table, before.table)
+            np.testing.assert_array_equal(Corrections(moved, folder).current.lut, before.lut)
         assert writes > 1
         assert Corrections(moved, folder).current.count == corrections.current.count == before.count - 1
     assert not list(tmp_path.rglob("*.partial"))
@@ -293,8 +296,8 @@ def test_a_disk_that_fills_at_any_write_leaves_the_objects_and_the_journal_as_th
 
 def test_discarding_the_corrections_does_not_switch_teaching_on():
     corrections = Corrections(stripes([0, 1]))
-    corrections.apply(edits.teaching(False))
-    corrections.apply(edits.starting_over())
+    corrections.apply(edits.set_teaching(False))
+    corrections.apply(edits.discard_all())
     assert not corrections.current.teaches
 
 
@@ -304,7 +307,7 @@ def test_an_edit_that_another_window_has_overtaken_is_refused_and_changes_nothin
     first.apply(edits.delete(first.current, [1]))
     with pytest.raises(InputError, match="Another window"):
         second.apply(edits.delete(second.current, [2]))
-    assert (second.current.count, Corrections(result, tmp_path / "c").current.table.tolist()) == (3, [0, 0, 2, 3])
+    assert (second.current.count, Corrections(result, tmp_path / "c").current.lut.tolist()) == (3, [0, 0, 2, 3])
 
 
 def test_objects_of_two_pictures_are_never_joined():

@@ -2,7 +2,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from affseg.analysis.measuring.colouring import Bins, Lookup, derived_labels, overviews
+from affseg.analysis.measuring.colouring import Bins, ObjectLut, derived_labels, overviews
 from affseg.analysis.measuring.object_matches import compare_objects
 from affseg.ops.metrics import MatchStatus
 from affseg.progress import NO_MONITOR
@@ -50,7 +50,7 @@ def test_counts_truths_and_names_get_a_bar_each(values, counts):
 
 
 def test_a_lookup_tells_samples_and_neighbouring_large_ids_apart():
-    lookup = Lookup(np.array([0, 1, 1]), np.array([2**63, 4, 2**63 + 1], np.uint64), np.array([1, 2, 3]))
+    lookup = ObjectLut(np.array([0, 1, 1]), np.array([2**63, 4, 2**63 + 1], np.uint64), np.array([1, 2, 3]))
     ids = np.array([0, 4, 2**63, 2**63 + 1], np.uint64)
     assert [lookup(ids, sample).tolist() for sample in range(3)] == [[0, 0, 1, 0], [0, 2, 0, 3], [0] * 4]
 

@@ -23,7 +23,7 @@ from affseg.analysis.correcting import edits, holes, seeded
 from affseg.analysis.correcting.corrections import Corrections
 from affseg.analysis.measuring.object_matches import compare_objects
 from affseg.analysis.measuring.tables import tabulate
-from affseg.analysis.report.facts import Facts
+from affseg.analysis.report.contents import ReportContents
 from affseg.analysis.report.page import write_report
 from affseg.analysis.reviewing.advice import places_to_label
 from affseg.analysis.reviewing.foreground_stats import measure_foreground
@@ -69,8 +69,8 @@ def opened(ids, raw):
     return labels, as_image(StoredArray(raw, "raw", "c" + space, is_volume=ids.ndim == 3))
 
 
-def report_of(table, folder, judgement=None):
-    write_report(Facts("odd", table, judgement=judgement), folder / "report.html")
+def report_of(table, folder, matches=None):
+    write_report(ReportContents("odd", table, matches=matches), folder / "report.html")
     page = re.sub(r'src="[^"]*"', "", (folder / "report.html").read_text(encoding="utf-8"))
     assert not re.search(r"(?<![a-z])(nan|inf)(?![a-z])", page)
     return page
@@ -90,7 +90,7 @@ def test_every_gesture_is_made_or_refused_and_the_table_and_the_report_follow(id
     corrections, first, last = Corrections(result, tmp_path / "c"), (0,) * ids.ndim, tuple(n - 1 for n in ids.shape)
     queue, table = ReviewQueue(corrections.current, measure_foreground(result)), None
     gestures = [
-        lambda now: queue.accepting(best) if (best := queue.best()) else edits.teaching(False),
+        lambda now: queue.edit_for(best) if (best := queue.best()) else edits.set_teaching(False),
         lambda now: seeded.split(now, 0, [first, (*first[:-1], 1)]),
         lambda now: edits.merge(now, [now.object_at(0, first), now.object_at(0, last)]),
         lambda now: edits.delete(now, [now.object_at(0, last)]),
@@ -101,7 +101,7 @@ def test_every_gesture_is_made_or_refused_and_the_table_and_the_report_follow(id
     ]
     for gesture in gestures:
         now = corrections.current
-        queue, table = queue.following(now), tabulate(now, {"raw": result.image}, NO_MONITOR, table)
+        queue, table = queue.updated_for(now), tabulate(now, {"raw": result.image}, NO_MONITOR, table)
         names, sizes = np.unique(labels := read_all(now), return_counts=True)
         np.testing.assert_array_equal(table.rows[["id", "voxels"]].T, [names[names > 0], sizes[names > 0]])
         assert table.rows["confidence"].between(0, 1).all()

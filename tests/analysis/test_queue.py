@@ -48,8 +48,8 @@ def test_accepting_the_first_proposals_mends_a_merge_and_a_split():
     assert (found["merge"].objects, found["merge"].point[1] // 2) in (((2, 3), 19), ((2, 3), 20))
     assert found["split"].point[1] in (15, 16)
     for _ in range(2):
-        corrections.apply(queue.accepting(queue.best()))
-        queue = queue.following(corrections.current)
+        corrections.apply(queue.edit_for(queue.best()))
+        queue = queue.updated_for(corrections.current)
     assert same_objects(read_all(corrections.current), np.array([0, 1, 1, 2, 2, 3, 3, 4])[tiles(1, 7)])
     assert queue.best() is None
     assert len(queue) == 0
@@ -66,14 +66,14 @@ def test_a_no_outlasts_a_merge_and_a_restart_until_it_is_undone(tmp_path):
     queue = ReviewQueue(corrections.current)
     refused = queue.best()
     assert queue.best({refused.key}).objects == (2, 3)
-    corrections.apply(edits.answering(None, refused.key))
+    corrections.apply(edits.as_answer(None, refused.key))
     corrections.apply(edits.merge(corrections.current, [3, 2]))
-    queue = queue.following(corrections.current)
+    queue = queue.updated_for(corrections.current)
     assert listed(queue) == []
     assert listed(ReviewQueue(Corrections(result, tmp_path / "corrections").current)) == []
     corrections.undo()
     corrections.undo()
-    assert queue.following(corrections.current).best().key == refused.key
+    assert queue.updated_for(corrections.current).best().key == refused.key
 
 
 def test_confirmed_objects_are_left_alone_and_have_full_confidence():
@@ -82,7 +82,7 @@ def test_confirmed_objects_are_left_alone_and_have_full_confidence():
     chances = [proposal.probability for proposal in queue.proposals()]
     assert np.allclose(queue.uncertainty()[1:], np.repeat(chances, 2))
     corrections.apply(edits.confirm(corrections.current, [1]))
-    assert np.allclose(queue.following(corrections.current).confidence()[1:5], [1, 1, 1 - chances[1], 1 - chances[1]])
+    assert np.allclose(queue.updated_for(corrections.current).confidence()[1:5], [1, 1, 1 - chances[1], 1 - chances[1]])
 
 
 @pytest.mark.parametrize(("seed", "fill"), [(0, True), (1, False), (2, False)])
@@ -97,7 +97,7 @@ def test_following_any_edits_equals_ranking_afresh(seed, fill):
         now, proposal, action = corrections.current, queue.best(), rng.integers(9)
         names = rng.permutation(np.flatnonzero(now.sizes)).tolist()
         if action < 4 and proposal:
-            corrections.apply(queue.accepting(proposal) if action < 2 else edits.answering(None, proposal.key))
+            corrections.apply(queue.edit_for(proposal) if action < 2 else edits.as_answer(None, proposal.key))
         elif action == 4 and len(names) > 1:
             corrections.apply(edits.merge(now, names[:2]) if rng.integers(2) else edits.confirm(now, names[:1]))
         elif action == 5:
@@ -105,10 +105,10 @@ def test_following_any_edits_equals_ranking_afresh(seed, fill):
                 edits.paint(now, None, np.ones((3, 3), bool), Box.at(rng.integers(45, size=2), (3, 3)), 0)
             )
         elif action == 6:
-            corrections.apply(edits.filtering(Filters(smallest=int(rng.integers(200)))))
+            corrections.apply(edits.set_filters(Filters(smallest=int(rng.integers(200)))))
         else:
             corrections.undo()
-        queue = queue.following(corrections.current)
+        queue = queue.updated_for(corrections.current)
         assert listed(queue) == listed(ReviewQueue(corrections.current, clues))
 
 
@@ -124,8 +124,8 @@ def test_a_faint_object_is_doubted_and_a_faint_spot_is_offered(monkeypatch):
     deletion, addition = queue.proposals()
     assert (deletion.fix, deletion.objects, deletion.point, addition.fix) == ("delete", (2,), (50, 12), "add")
     for _ in range(2):
-        corrections.apply(queue.accepting(queue.best()))
-        queue = queue.following(corrections.current)
+        corrections.apply(queue.edit_for(queue.best()))
+        queue = queue.updated_for(corrections.current)
     assert same_objects(read_all(corrections.current), sure + 2 * spot)
     assert queue.best() is None
 
@@ -157,8 +157,8 @@ def test_advice_gives_each_picture_a_turn_and_passes_over_what_is_labelled():
 @pytest.mark.parametrize("fragments", [np.zeros((8, 8)), np.ones((8, 8))])
 def test_nothing_is_proposed_for_an_empty_or_a_full_picture(fragments):
     corrections = Corrections(result := fake_result(fragments))
-    corrections.apply(edits.answering(None, "split 99999999999999999999999 x"))
-    corrections.apply(edits.answering(None, "merge 1 99999999999999999999999"))
+    corrections.apply(edits.as_answer(None, "split 99999999999999999999999 x"))
+    corrections.apply(edits.as_answer(None, "merge 1 99999999999999999999999"))
     assert ReviewQueue(corrections.current, measure_foreground(result)).best() is None
 
 

@@ -14,7 +14,7 @@ from affseg.analysis.correcting import edits
 from affseg.analysis.correcting.corrections import Corrections
 from affseg.analysis.measuring.object_matches import compare_objects
 from affseg.analysis.measuring.tables import tabulate
-from affseg.analysis.report.facts import Facts, Training
+from affseg.analysis.report.contents import ReportContents, TrainingHistory
 from affseg.analysis.report.methods import PAPERS, papers_in, write_methods
 from affseg.analysis.report.page import write_report
 from affseg.annotation.pair import Pair
@@ -51,14 +51,14 @@ def facts_of(choices=None, corrections=None, **more):
     settings = apply(Settings(), choices or {})
     corrections = corrections or Corrections(replace(fake_result(SQUARES), settings=settings))
     model = ModelInfo(settings=settings, channels=1, voxel_size=(1, 1), step=1234)
-    return Facts("project", tabulate(corrections.current, {}, NO_MONITOR), model, **more)
+    return ReportContents("project", tabulate(corrections.current, {}, NO_MONITOR), model, **more)
 
 
 def test_names_are_shown_as_text_and_nothing_is_loaded_from_elsewhere(tmp_path):
     specimen = nuclei()
     labels, raw = as_labels(StoredArray(specimen.labels, NAME, "zyx")), as_image(StoredArray(specimen.raw, NAME, "zyx"))
     table = tabulate(labels, {NAME: raw}, NO_MONITOR)
-    page = Page(Facts(NAME, table, judgement=compare_objects(labels, labels, NO_MONITOR)), tmp_path)
+    page = Page(ReportContents(NAME, table, matches=compare_objects(labels, labels, NO_MONITOR)), tmp_path)
     assert not {"b", "script", "link"} & {tag for tag, _ in page.tags}
     assert f"mean intensity, {NAME}" in page.text
     assert f"The truth is {NAME}" in page.text
@@ -70,7 +70,7 @@ def test_names_are_shown_as_text_and_nothing_is_loaded_from_elsewhere(tmp_path):
 def test_the_example_outlines_lie_on_the_objects(tmp_path):
     ids = np.zeros((9, 9), np.uint8)
     ids[2:6, 3:8] = 4
-    page = Page(Facts("t", tabulate(as_labels(ids), {"raw": as_image(ids * 50)}, NO_MONITOR)), tmp_path)
+    page = Page(ReportContents("t", tabulate(as_labels(ids), {"raw": as_image(ids * 50)}, NO_MONITOR)), tmp_path)
     plain, outlined = (np.asarray(Image.open(io.BytesIO(base64.b64decode(s.split(",")[1])))) for s in page.sources)
     rim = ids > 0
     rim[3:5, 4:7] = False
@@ -109,7 +109,7 @@ def test_the_scores_are_those_of_the_step_that_made_the_objects(tmp_path, scored
     scores = {1000: (0.61, 0.9), 2000: (0.88, 0.2)} if scored else {}
     curves = [CurvePoint(step, 0, 1 / step, 0, *scores.get(step, [math.nan] * 2)) for step in range(500, 2001, 500)]
     pair = Pair(as_image(SQUARES), as_labels(SQUARES), None, sparse=True)
-    page = Page(facts_of(training=Training([pair], [], curves)), tmp_path)
+    page = Page(facts_of(training=TrainingHistory([pair], [], curves)), tmp_path)
     assert ("average precision was 0.61" in page.text, "0.88 and" in page.text) == (scored, False)
     assert sum(tag == "polyline" for tag, _ in page.tags) == 1 + 2 * scored
     assert "on 1 partly labelled image " in page.text
@@ -118,11 +118,11 @@ def test_the_scores_are_those_of_the_step_that_made_the_objects(tmp_path, scored
 
 def test_labels_without_objects_still_get_a_report(tmp_path):
     table = tabulate(as_labels(np.zeros((5, 5), np.uint8)), {}, NO_MONITOR)
-    assert "0 objects were measured in pixels" in Page(Facts("t", table), tmp_path).text
+    assert "0 objects were measured in pixels" in Page(ReportContents("t", table), tmp_path).text
 
 
 def test_only_the_projects_own_network_is_said_to_start_from_random_weights():
-    own = facts_of(training=Training([Pair(as_image(SQUARES), as_labels(SQUARES), None)], [], []))
+    own = facts_of(training=TrainingHistory([Pair(as_image(SQUARES), as_labels(SQUARES), None)], [], []))
     tuned = replace(own, model=own.model.model_copy(update={"started_from": "0f"}), fine_tuned_from="lent.zip")
     texts = [write_methods(facts) for facts in (own, tuned, facts_of(loaded_as="lent.zip"), facts_of())]
     assert ["random weights" in text for text in texts] == [True, False, False, False]

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from training.builders import discs, image_of
 
-from affseg.annotation.accepting import accepted_ids
+from affseg.annotation.accept_predictions import accepted_ids
 from affseg.annotation.painting import create_painting
 from affseg.geometry import Box
 from affseg.progress import NO_MONITOR

@@ -7,7 +7,7 @@ from scipy import ndimage
 from scipy.spatial.distance import cdist
 
 import affseg
-from affseg.annotation import comparison
+from affseg.annotation import evaluation
 from affseg.cli.main import main
 
 from helpers import write_zarr
@@ -64,7 +64,7 @@ def test_a_square_that_is_one_row_short():
 def test_the_distance_is_the_naive_one_in_blocks_of_any_size(monkeypatch, shape, voxel_size, block):
     if block:
         tiles = (block,) * len(shape)
-        monkeypatch.setattr(comparison, "blocks_of", lambda image: [(0, box) for box in image.box.tiles(tiles)])
+        monkeypatch.setattr(evaluation, "blocks_of", lambda image: [(0, box) for box in image.box.tiles(tiles)])
     segments, truth = blobs(shape)
     expected = naive(segments, truth, voxel_size)
     scores = affseg.evaluate(affseg.open_labels(segments, voxel_size=voxel_size), truth)

@@ -4,29 +4,30 @@ import numpy as np
 import pytest
 
 from affseg.blockwise.ledger import Ledger
-from affseg.blockwise.plan import Plan
-from affseg.blockwise.runner import InTurn, Threads
+from affseg.blockwise.plan import BlockPlan
+from affseg.blockwise.runner import SerialRunner, ThreadRunner
 from affseg.errors import InputError
 from affseg.geometry import Box
-from affseg.progress import NO_MONITOR, Cancelled, CancelToken, Monitor, format_bytes, format_duration
+from affseg.progress import NO_MONITOR, Cancelled, CancelToken, Monitor
+from affseg.text import format_bytes, format_duration
 
 
 def test_the_blocks_of_a_plan_cover_each_voxel_once():
-    plan, covered = Plan((7, 20, 9), 2, (3, 8, 9)), np.zeros((2, 7, 20, 9), int)
+    plan, covered = BlockPlan((7, 20, 9), 2, (3, 8, 9)), np.zeros((2, 7, 20, 9), int)
     for number, block in enumerate(plan):
         covered[block.sample, *block.box.slices] += 1
         assert block == plan[number]
     assert (covered == 1).all()
-    assert len(Plan((10_000,) * 3)) == 313 * 40 * 40
+    assert len(BlockPlan((10_000,) * 3)) == 313 * 40 * 40
 
 
 def test_only_the_blocks_that_meet_a_box_are_chosen():
-    plan, box = Plan((50, 50), 3, (10, 20)), Box((-5, 19), (11, 21))
+    plan, box = BlockPlan((50, 50), 3, (10, 20)), Box((-5, 19), (11, 21))
     expected = [block for block in plan if block.sample > 0 and (block.box & box).size]
     assert plan.meeting([(range(1, 3), box), (range(1), Box((60, 0), (70, 9)))]) == expected
 
 
-@pytest.mark.parametrize("runner", [Threads(3), InTurn()])
+@pytest.mark.parametrize("runner", [ThreadRunner(3), SerialRunner()])
 def test_every_item_gets_its_result_and_few_are_under_way(runner):
     begun, events, results = [], [], {}
 
@@ -46,21 +47,21 @@ def test_every_item_gets_its_result_and_few_are_under_way(runner):
 def test_a_failure_or_a_cancel_ends_the_work_and_its_threads():
     token, before = CancelToken(), threading.active_count()
     with pytest.raises(ZeroDivisionError):
-        list(Threads(2).map(lambda number: 1 / (number - 5), range(10**9), NO_MONITOR, ""))
+        list(ThreadRunner(2).map(lambda number: 1 / (number - 5), range(10**9), NO_MONITOR, ""))
     with pytest.raises(Cancelled):
-        list(Threads(2).map(lambda _: token.cancel(), range(10**9), Monitor(token=token), ""))
+        list(ThreadRunner(2).map(lambda _: token.cancel(), range(10**9), Monitor(token=token), ""))
     assert threading.active_count() == before
 
 
 def test_a_ledger_does_only_what_no_earlier_run_finished(tmp_path):
-    blocks, done, heard = list(Plan((9, 1), block=(1, 1))), [], []
+    blocks, done, heard = list(BlockPlan((9, 1), block=(1, 1))), [], []
     Ledger(tmp_path).enter(4, {"value": np.array([-1])})
 
     def task(block):
         done.append(block.number)
         return {"value": np.array([block.number])}
 
-    Ledger(tmp_path).complete(task, blocks, Threads(2), NO_MONITOR, "", heard.append)
+    Ledger(tmp_path).complete(task, blocks, ThreadRunner(2), NO_MONITOR, "", heard.append)
     assert sorted(done) == [0, 1, 2, 3, 5, 6, 7, 8]
     assert sorted(heard) == blocks
     assert [Ledger(tmp_path).read(n, "value")["value"].item() for n in (3, 4)] == [3, -1]
@@ -75,7 +76,9 @@ def test_entries_since_the_input_was_last_confirmed_are_taken_back(tmp_path, mon
             raise InputError("It has gone.")
 
     with pytest.raises(InputError):
-        ledger.complete(lambda _: {}, list(Plan((9, 1), block=(1, 1))), InTurn(), NO_MONITOR, "", heard.append, confirm)
+        ledger.complete(
+            lambda _: {}, list(BlockPlan((9, 1), block=(1, 1))), SerialRunner(), NO_MONITOR, "", heard.append, confirm
+        )
     assert ledger.finished() == {block.number for block in heard}
 
 

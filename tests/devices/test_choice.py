@@ -17,7 +17,7 @@ from affseg.network.device_search import cpu_build_advice, find_device
 from affseg.network.devices import CPU
 from affseg.pipelines import initial_weights
 from affseg.progress import NO_MONITOR, Monitor
-from affseg.settings.defaults import StepTimes, usual_effort
+from affseg.settings.defaults import StepTimes, default_effort
 from affseg.training import device_trial, distributed
 from affseg.training.events import Budget
 
@@ -144,7 +144,7 @@ def test_the_trial_finds_a_prediction_that_is_not_the_cpus(monkeypatch):
 
 
 def test_the_cpus_effort_follows_the_time_limit_alone():
-    efforts = [usual_effort(seconds) for seconds in (None, 24, 25, 299, 300)]
+    efforts = [default_effort(seconds) for seconds in (None, 24, 25, 299, 300)]
     assert efforts == ["standard", "quick", "standard", "standard", "thorough"]
     assert device_trial.step_times(CPU, 2) is None
 

@@ -6,7 +6,7 @@ from exchange.foreign_packages import affinities_of, same_objects, tiles
 from scipy import ndimage
 
 import affseg
-from affseg.blockwise.plan import Plan
+from affseg.blockwise.plan import BlockPlan
 from affseg.cli.main import main
 from affseg.errors import InputError
 from affseg.geometry import Box
@@ -73,7 +73,7 @@ def test_a_gunpowder_volume_is_segmented_on_the_command_line_by_its_attributes(t
 
 def test_objects_cross_the_faces_of_blocks():
     labels, offsets = tiles((32, 2200)), [(1, 0), (0, 1), (0, 7)]
-    assert len(Plan(labels.shape, 1)) > 1
+    assert len(BlockPlan(labels.shape, 1)) > 1
     assert same_objects(affseg.segment(None, affinities_of(labels, offsets), offsets=offsets).read(), labels)
 
 

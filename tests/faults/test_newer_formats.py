@@ -79,7 +79,7 @@ def test_a_newer_result(lab, name):
     with User(lab) as user:
         if name == "taught.json":
             user.open_result()
-            user.review.do(lambda *_: edits.teaching(True))
+            user.review.do(lambda *_: edits.set_teaching(True))
             user.wait(lambda: not user.review.is_busy)
             (user.painting.folder / name).write_text('{"format_version": 1}')
     make_newer(path := next(lab.rglob(name)))

@@ -9,7 +9,7 @@ from skimage.measure import regionprops
 
 import affseg
 from affseg.blockwise.plan import BLOCK
-from affseg.blockwise.runner import InTurn
+from affseg.blockwise.runner import SerialRunner
 from affseg.gui.server_menu import GO_ON, ServerMenu
 from affseg.inference.blocks import MakeFragments
 from affseg.store.curves import read_curves
@@ -106,7 +106,7 @@ def test_the_cluster_field_hands_the_blocks_to_its_scheduler(open_robot, project
 
     def connected(address):
         addresses.append(address)
-        return contextlib.nullcontext(InTurn())
+        return contextlib.nullcontext(SerialRunner())
 
     monkeypatch.setattr("affseg.blockwise.cluster.connected", connected)
     robot = open_robot(project, choices={})

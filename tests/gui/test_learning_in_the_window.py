@@ -6,7 +6,7 @@ import numpy as np
 from training.builders import dense
 from training.projects import marked_project
 
-from affseg.annotation.classes import ClassLabels
+from affseg.annotation.voxel_classes import ClassLabels
 from affseg.store.project import Project
 from affseg.training.events import Started, Stepped
 

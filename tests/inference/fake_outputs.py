@@ -1,7 +1,7 @@
 """Segmenting outputs that a test has drawn, through the blockwise engine."""
 
-from affseg.annotation.placement import Placed
-from affseg.blockwise.runner import Threads
+from affseg.annotation.placement import PlacedLabels
+from affseg.blockwise.runner import ThreadRunner
 from affseg.inference import whole_image
 from affseg.inference.region import Region
 from affseg.inference.stored import StoredOutputs
@@ -26,5 +26,5 @@ class Given:
 
 def segmented(model, data, monitor=NO_MONITOR, axes=None, mask=None):
     image = as_image(data, ImageSpec(axes=axes))
-    region = Region(model, image, mask=None if mask is None else Placed(as_labels(mask), image))
-    return whole_image.segment_image(region, None, Threads(2), monitor)
+    region = Region(model, image, mask=None if mask is None else PlacedLabels(as_labels(mask), image))
+    return whole_image.segment_image(region, None, ThreadRunner(2), monitor)

@@ -8,7 +8,7 @@ from scipy import ndimage
 
 import affseg
 from affseg.blockwise import plan
-from affseg.blockwise.events import BlockDone, Growing
+from affseg.blockwise.events import BlockDone, PartialResult
 from affseg.geometry import Box
 from affseg.inference.models import predictor_for
 from affseg.inference.result_io import is_segmentation, open_segmentation, save_segmentation
@@ -62,7 +62,7 @@ def test_a_result_fills_in_resumes_and_is_then_only_opened(model, image, tmp_pat
 
     with pytest.raises(Cancelled):
         segment_into(model, image, tmp_path / "results", Monitor(stop_at_two, token))
-    (folder,), (growing,) = (tmp_path / "results").iterdir(), (e for e in events if isinstance(e, Growing))
+    (folder,), (growing,) = (tmp_path / "results").iterdir(), (e for e in events if isinstance(e, PartialResult))
     done = np.zeros(image.shape, bool)
     for event in (e for e in events if isinstance(e, BlockDone)):
         done[event.box.slices] = True

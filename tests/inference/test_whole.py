@@ -6,7 +6,7 @@ from scipy import ndimage
 
 import affseg
 from affseg.blockwise import plan
-from affseg.blockwise.runner import Threads
+from affseg.blockwise.runner import ThreadRunner
 from affseg.inference.models import local_runner
 from affseg.inference.predict import Predictor
 from affseg.inference.stored import StoredOutputs
@@ -50,7 +50,7 @@ def test_one_object_that_winds_through_all_blocks_has_one_id(monkeypatch, thick_
     one_block = segmented(model, outputs, axes="czyx").objects.read()
     monkeypatch.setitem(plan.BLOCK, 3, (10, 16, 16))
     result = segmented(model, outputs, axes="czyx")
-    assert all((truth[block.box.slices] == 1).any() for block in plan.Plan(truth.shape))
+    assert all((truth[block.box.slices] == 1).any() for block in plan.BlockPlan(truth.shape))
     assert result.count == 2
     assert affseg.evaluate(result.objects, truth).ap50 == affseg.evaluate(result.objects, one_block).ap[0.75] == 1
 
@@ -138,6 +138,6 @@ def test_blocks_share_out_the_cores_and_leave_other_threads_all_of_them():
     torch.set_num_threads(64)
     try:
         runner = local_runner(1000)
-        assert (runner.width, cores_of(runner), cores_of(Threads(1))) == (4, {16}, {64})
+        assert (runner.width, cores_of(runner), cores_of(ThreadRunner(1))) == (4, {16}, {64})
     finally:
         torch.set_num_threads(usual)

@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy.sparse import coo_array, csgraph
 
-from affseg.ops.cuts import TreeCuts
+from affseg.ops.spanning_trees import TreeCuts
 
 
 def count_parts(count, pairs):

@@ -2,7 +2,7 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from affseg.ops.forest import grow_seeds
+from affseg.ops.spanning_trees import grow_seeds
 
 
 @given(st.integers(0, 10**6), st.integers(0, 90))

@@ -8,7 +8,7 @@ from skimage.measure import label
 
 from affseg.ops.affinities import affinities, grow_boundaries
 from affseg.ops.fragments import insideness, make_fragments, without_faint_islands
-from affseg.ops.graph import FragmentGraph, cluster, score_edges
+from affseg.ops.graph import FragmentGraph, agglomerate, score_edges
 from affseg.ops.metrics import Overlaps, score
 
 from helpers import cells, nuclei
@@ -27,7 +27,7 @@ def perfect(labels, offsets):
 def objects_of(values, offsets, foreground, **options):
     fragments = make_fragments(values, offsets, foreground, **options)
     graph = FragmentGraph(np.bincount(fragments.ravel().astype(int)), score_edges(fragments, values, offsets))
-    return cluster(graph, 0.5, 0, keep_small=False)[fragments]
+    return agglomerate(graph, 0.5, 0, keep_small=False)[fragments]
 
 
 @pytest.mark.parametrize("specimen", [cells, nuclei])

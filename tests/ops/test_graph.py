@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from affseg.ops.fragments import insideness
-from affseg.ops.graph import Edges, FragmentGraph, cluster, score_edges
+from affseg.ops.graph import Edges, FragmentGraph, agglomerate, score_edges
 
 
 def graph(sizes, *edges):
@@ -55,13 +55,13 @@ def test_clustering_matches_naive_average_linkage(seed, threshold):
         if mean <= threshold:
             break
         names[names == absorbed] = kept
-    assert groups(cluster(graph([5] * 9, *edges), threshold, 0, keep_small=False)) == groups(names)
+    assert groups(agglomerate(graph([5] * 9, *edges), threshold, 0, keep_small=False)) == groups(names)
 
 
 def test_a_small_object_is_removed_or_joins_its_likeliest_neighbour():
     chain = graph([50, 3, 50], (1, 2, 0.1, 1), (2, 3, 0.3, 1))
-    assert groups(cluster(chain, 0.5, 10, keep_small=False)) == [[0, 2], [1], [3]]
-    assert groups(cluster(chain, 0.5, 10, keep_small=True)) == [[0], [1], [2, 3]]
+    assert groups(agglomerate(chain, 0.5, 10, keep_small=False)) == [[0, 2], [1], [3]]
+    assert groups(agglomerate(chain, 0.5, 10, keep_small=True)) == [[0], [1], [2, 3]]
 
 
 def test_planes_without_affinities_between_them_are_linked_by_overlap():
@@ -70,9 +70,9 @@ def test_planes_without_affinities_between_them_are_linked_by_overlap():
     for z in range(3):
         fragments[z, :, z : z + 10], fragments[z, :, z + 10 : z + 20] = 2 * z + 1, 2 * z + 2
     edges = score_edges(fragments, np.zeros((2, *fragments.shape), np.float32), ((0, -1, 0), (0, 0, -1)))
-    table = cluster(FragmentGraph(np.bincount(fragments.ravel().astype(int)), edges), 0.55, 0, keep_small=True)
+    table = agglomerate(FragmentGraph(np.bincount(fragments.ravel().astype(int)), edges), 0.55, 0, keep_small=True)
     assert groups(table) == [[0], [1, 3, 5], [2, 4, 6]]
 
 
 def test_more_objects_than_sixteen_bits_keep_ids_of_their_own():
-    assert len(np.unique(cluster(graph([1] * 70_000), 0.5, 0, keep_small=False))) == 70_001
+    assert len(np.unique(agglomerate(graph([1] * 70_000), 0.5, 0, keep_small=False))) == 70_001

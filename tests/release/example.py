@@ -161,7 +161,7 @@ def _correct(project):
             lambda now, _: edits.delete(now, [third]),
             lambda now, _: edits.confirm(now, [fourth]),
             lambda now, _: edits.stroke(now, None, path, (3, 3), 0),
-            lambda now, _: edits.filtering(Filters(smallest=40)),
+            lambda now, _: edits.set_filters(Filters(smallest=40)),
         ):
             user.review.do(gesture)
         user.wait()

@@ -59,7 +59,7 @@ class User:
         now = self.review.current
         share = (
             np.bincount(now.objects.read().ravel(), self.is_bright.ravel())
-            / np.maximum(now.sizes, 1)[: now.table.max() + 1]
+            / np.maximum(now.sizes, 1)[: now.lut.max() + 1]
         )
         return {label: "bright" if share[label] > 0.5 else "dark" for label in np.flatnonzero(now.sizes > 150).tolist()}
 
@@ -124,12 +124,12 @@ def test_the_classifier_carries_over_to_other_images_with_and_without_a_window(p
         found = user.wait()
     # The classifier has its own copy of the network.
     (project / "best.safetensors").unlink()
-    table = affseg.measure(found.now.objects.read(), raw=stained(2)[0], classes=project)
+    table = affseg.measure(found.corrected.objects.read(), raw=stained(2)[0], classes=project)
     assert table["class"].tolist() == found.columns()["class"].tolist()
     np.testing.assert_allclose(table["class_confidence"], found.columns()["class_confidence"], atol=1e-4)
     (project / "review/classes/classifier.safetensors").write_bytes(b"damaged")
     with pytest.raises(InputError, match="damaged"):
-        affseg.measure(found.now.objects.read(), raw=stained(2)[0], classes=project)
+        affseg.measure(found.corrected.objects.read(), raw=stained(2)[0], classes=project)
 
 
 def test_another_network_takes_over_the_clicks_and_a_missing_one_is_reported(project, tmp_path, described):

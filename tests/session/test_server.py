@@ -9,8 +9,8 @@ import pytest
 import torch
 
 import affseg
-from affseg.annotation.classes import ClassLabels
 from affseg.annotation.pair import Pair
+from affseg.annotation.voxel_classes import ClassLabels
 from affseg.errors import InputError
 from affseg.geometry import Box
 from affseg.inference.normalise import NormalisedImage

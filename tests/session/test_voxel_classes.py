@@ -10,10 +10,10 @@ from training.builders import QUICK, RecordedTraining, pair_of, same_tensors
 from training.projects import marked_project, painted_project, two_kinds
 
 import affseg
-from affseg.annotation.classes import ClassLabels
+from affseg.annotation.voxel_classes import ClassLabels
 from affseg.errors import InputError
 from affseg.network.losses import class_loss
-from affseg.ops.confusion import Confusion
+from affseg.ops.metrics import Confusion
 from affseg.settings.schema import Settings
 from affseg.store.project import Project
 from affseg.training import run

@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 from affseg.errors import InputError
-from affseg.settings.choices import FIELDS, checked, format_value, read_file
+from affseg.settings.choices import FIELDS, format_value, parse_choices, read_settings_file
 
 FILE = '[training]\nbatch = 8\noptimiser = "sgd"\npatch = [64, 64]\n\n[augment]\nelastic = false\n'
 CHOICES = {"training.batch": 8, "training.optimiser": "sgd", "training.patch": (64, 64), "augment.elastic": False}
@@ -30,7 +30,7 @@ CHOICES = {"training.batch": 8, "training.optimiser": "sgd", "training.patch": (
 )
 def test_a_file_means_the_same_however_it_was_typed_and_saved(tmp_path, content):
     (tmp_path / "s.toml").write_bytes(content)
-    assert read_file(tmp_path / "s.toml") == CHOICES
+    assert read_settings_file(tmp_path / "s.toml") == CHOICES
 
 
 @pytest.mark.parametrize(
@@ -54,12 +54,12 @@ def test_a_file_means_the_same_however_it_was_typed_and_saved(tmp_path, content)
 def test_a_wrong_key_or_value_is_named_with_a_way_out(tmp_path, text, message):
     (tmp_path / "s.toml").write_text(text)
     with pytest.raises(InputError, match=message):
-        read_file(tmp_path / "s.toml")
+        read_settings_file(tmp_path / "s.toml")
 
 
 def test_every_default_can_be_typed_as_it_is_shown():
     defaults = {key: field.default for key, field in FIELDS.items()}
-    assert checked({key: format_value(value) for key, value in defaults.items()}) == defaults
+    assert parse_choices({key: format_value(value) for key, value in defaults.items()}) == defaults
 
 
 @pytest.mark.parametrize(
@@ -75,7 +75,7 @@ def test_every_default_can_be_typed_as_it_is_shown():
     ],
 )
 def test_typed_text_becomes_a_value(key, text, value):
-    assert list(checked({key: text}).values()) == [value]
+    assert list(parse_choices({key: text}).values()) == [value]
 
 
 def test_the_reference_page_is_current():

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from affseg.errors import InputError
 from affseg.settings import layout
-from affseg.settings.defaults import DataFacts, choose_settings, continue_settings
+from affseg.settings.defaults import DataFacts, choose_settings, resume_settings
 
 FLAT = DataFacts((512, 512), (1.0, 1.0), False, (24.0, 24.0), 200, 50, objects_fill=False, single_planes=False)
 THICK = replace(FLAT, shape=(30, 512, 512), voxel_size=(40.0, 4.0, 4.0), calibrated=True, object_size=(4, 40, 40))
@@ -29,9 +29,9 @@ def test_any_data_gets_settings_that_fit_together(shape, ndim, spacing, diameter
 
 def test_the_smallest_object_follows_smaller_labels_unless_it_was_chosen():
     trained = choose_settings(FLAT, {})
-    sizes = [continue_settings(trained, replace(FLAT, small_object=n), {}).segment.min_size for n in (900, 100, 40)]
+    sizes = [resume_settings(trained, replace(FLAT, small_object=n), {}).segment.min_size for n in (900, 100, 40)]
     assert sizes == [50, 50, 10]
-    assert continue_settings(trained, replace(FLAT, small_object=40), {"segment.min_size": 70}).segment.min_size == 70
+    assert resume_settings(trained, replace(FLAT, small_object=40), {"segment.min_size": 70}).segment.min_size == 70
 
 
 def test_larger_objects_get_a_wider_view_and_longer_offsets():
@@ -60,18 +60,18 @@ def test_an_impossible_patch_is_refused_with_one_that_works():
 
 def test_a_trained_network_keeps_its_shape():
     trained = choose_settings(FLAT, {})
-    assert continue_settings(trained, FLAT, {"training.batch": 7}).training.batch == 7
+    assert resume_settings(trained, FLAT, {"training.batch": 7}).training.batch == 7
     with pytest.raises(InputError, match=r"network\.width"):
-        continue_settings(trained, FLAT, {"network.width": 9})
+        resume_settings(trained, FLAT, {"network.width": 9})
 
 
 def test_going_on_after_a_quick_start_augments_fully_unless_told_otherwise():
     quick = choose_settings(FLAT, {}, seconds=5)
-    later = continue_settings(quick, FLAT, {"augment.blur": False}).augment
+    later = resume_settings(quick, FLAT, {"augment.blur": False}).augment
     assert (quick.augment.elastic, later.elastic, later.blur) == (False, True, False)
 
 
 def test_the_weight_of_contacts_follows_when_objects_turn_out_to_fill_the_image():
     trained, filled = choose_settings(FLAT, {}), replace(FLAT, objects_fill=True)
-    assert continue_settings(trained, filled, {}).targets == choose_settings(filled, {}).targets != trained.targets
-    assert continue_settings(trained, filled, {"targets.contact_weight": 7}).targets.contact_weight == 7
+    assert resume_settings(trained, filled, {}).targets == choose_settings(filled, {}).targets != trained.targets
+    assert resume_settings(trained, filled, {"targets.contact_weight": 7}).targets.contact_weight == 7

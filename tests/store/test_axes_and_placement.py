@@ -9,7 +9,7 @@ from hypothesis.extra import numpy as arrays
 from scipy import ndimage
 
 from affseg import InputError, open_image, open_labels
-from affseg.annotation.binary import can_split, split_into_pieces
+from affseg.annotation.label_kinds import can_split, split_into_pieces
 from affseg.annotation.pair import Pair
 from affseg.geometry import Box
 from affseg.ops.codes import HIDDEN

@@ -3,7 +3,7 @@ import pytest
 import zarr
 from skimage.transform import downscale_local_mean
 
-from affseg.blockwise.plan import Plan
+from affseg.blockwise.plan import BlockPlan
 from affseg.progress import NO_MONITOR
 from affseg.store.block_image import block_image
 from affseg.store.image import ImageSpec
@@ -16,7 +16,7 @@ def test_the_pyramid_of_blocks_is_that_of_the_whole(tmp_path, shape, block, dtyp
     data = np.random.default_rng(0).integers(0, 256, (2, 3, *shape)).astype(dtype)
     like = as_image(data, ImageSpec(axes="sc" + "zyx"[-len(shape) :]))
     image = block_image(tmp_path / "out.zarr", like, block, dtype, {}, channels=3, smallest_chunk=8)
-    for part in reversed(list(Plan(shape, 2, block))):
+    for part in reversed(list(BlockPlan(shape, 2, block))):
         image.write(part.sample, part.box, data[part.sample, :, *part.box.slices])
     image.finish(NO_MONITOR)
     assert len(image.factors) > 2

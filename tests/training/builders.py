@@ -8,7 +8,7 @@ from affseg.network.model import ModelInfo
 from affseg.pipelines.project_data import Data
 from affseg.pipelines.train import TrainingJob, TrainingRequest
 from affseg.progress import NO_MONITOR
-from affseg.settings.choices import apply, checked
+from affseg.settings.choices import apply, parse_choices
 from affseg.settings.defaults import choose_settings
 from affseg.settings.schema import Settings
 from affseg.store.image import ImageSpec
@@ -52,7 +52,7 @@ def discs(shape=(256, 256), spacing=32, radius=9):
 
 def training_set_of(pair, choices=None):
     surveys = Surveys([pair], (), NO_MONITOR)
-    settings = choose_settings(surveys.facts, checked(QUICK | (choices or {})))
+    settings = choose_settings(surveys.facts, parse_choices(QUICK | (choices or {})))
     return TrainingSet(surveys, settings, None, choices or (), NO_MONITOR), settings
 
 
@@ -74,7 +74,7 @@ class RecordedTraining:
 
     def __init__(self, folder, pair=None, choices=None, *, steps=None, seconds=None, validation=(), **request):
         self.project, self.control, self.events = Project(folder), TrainingControl(), []
-        data, choices = Data([pair or dense()], validation), checked(QUICK | (choices or {}))
+        data, choices = Data([pair or dense()], validation), parse_choices(QUICK | (choices or {}))
         request = TrainingRequest(data, choices, Budget(seconds, steps), "cpu", **request)
         self.job = TrainingJob(self.project, request, self.control, self._hear)
 

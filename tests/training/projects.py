@@ -3,19 +3,19 @@
 import numpy as np
 from training.builders import QUICK, discs, pair_of
 
-from affseg.annotation.classes import ClassLabels
 from affseg.annotation.painting import create_painting
+from affseg.annotation.voxel_classes import ClassLabels
 from affseg.pipelines.pretrain import pretrain_project
 from affseg.pipelines.project_data import Data, record_data
 from affseg.progress import NO_MONITOR, ignore
-from affseg.settings.choices import checked
+from affseg.settings.choices import parse_choices
 from affseg.store.project import Project
 from affseg.training.control import TrainingControl
 from affseg.training.events import Budget
 
 
 def pretrained(folder, raws, choices=None, *, steps=2, report=ignore):
-    choices = checked(QUICK | (choices or {}))
+    choices = parse_choices(QUICK | (choices or {}))
     return pretrain_project(Project(folder), raws, choices, Budget(steps=steps), "cpu", TrainingControl(), report)
 
 

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from affseg.annotation.placement import Placed
+from affseg.annotation.placement import PlacedLabels
 from affseg.errors import InputError
 from affseg.geometry import Box, Shape
 from affseg.ops.codes import BACKGROUND, HIDDEN, UNFINISHED, UNPAINTED, IdCoder
@@ -27,8 +27,8 @@ class Pair:
 
     def __init__(self, raw: Image, labels: Labels, mask: Labels | None = None, *, sparse: bool = False) -> None:
         self.raw, self.labels, self.mask, self.sparse = raw, labels, mask, sparse
-        self._labels = Placed(labels, raw)
-        self._mask = Placed(mask, raw) if mask else None
+        self._labels = PlacedLabels(labels, raw)
+        self._mask = PlacedLabels(mask, raw) if mask else None
         #: The part of the raw that the labels cover.
         self.region = self._labels.box & raw.box
         self.coder = IdCoder(labels.name)
@@ -63,7 +63,7 @@ class Pair:
             cells |= set(itertools.islice((c for c in self._shuffled_cells(grid) if c not in cells), _MAX_EMPTY_CELLS))
         return sorted(cells)
 
-    def _occupied_cells(self, layer: Placed, grid: Shape) -> set[tuple[int, Box]]:
+    def _occupied_cells(self, layer: PlacedLabels, grid: Shape) -> set[tuple[int, Box]]:
         parts = layer.occupied()
         return {
             (sample, cell) for samples, box in parts for sample in samples for cell in (box & self.region).cells(grid)

@@ -12,7 +12,7 @@ from affseg.store.zarr_read import stored_boxes
 _ROUNDING = 0.01
 
 
-class Placed:
+class PlacedLabels:
     """Labels, or a mask, read in the voxels of an image. Each voxel takes the label that lies at its centre."""
 
     def __init__(self, labels: Labels, image: Raster) -> None:

@@ -11,7 +11,7 @@ from bioimage_cpp.distance import distance_transform
 from bioimage_cpp.filters import gaussian_smoothing
 
 from affseg.annotation.pair import Pair
-from affseg.errors import InputError
+from affseg.errors import InputError, NoObjectsError
 from affseg.geometry import Box, Shape
 from affseg.ops.codes import BACKGROUND, UNPAINTED
 from affseg.progress import Monitor
@@ -126,7 +126,7 @@ class Survey:
         if not self.has_objects:
             pair = self.pairs[0]
             where = " inside the mask" if pair.mask and not pair.sparse else ""
-            raise InputError(
+            raise NoObjectsError(
                 f"The labels {pair.labels.name} are empty: there is no object{where}. "
                 "Paint a few objects, each with an id of its own, or choose other labels."
             )

@@ -10,7 +10,7 @@ from typing import Any
 
 from affseg.errors import InputError
 from affseg.progress import Event, Monitor, Notice
-from affseg.settings.choices import Choices, checked, read_file
+from affseg.settings.choices import Choices, parse_choices, read_settings_file
 
 PathLike = str | os.PathLike[str]
 SettingsLike = Mapping[str, Any] | PathLike | None
@@ -34,8 +34,8 @@ def path_or_none(value: PathLike | None, parameter: str) -> Path | None:
 
 def choices_of(settings: SettingsLike) -> Choices:
     if settings is None or isinstance(settings, Mapping):
-        return checked(settings or {})
-    return read_file(path_of(settings, "settings"))
+        return parse_choices(settings or {})
+    return read_settings_file(path_of(settings, "settings"))
 
 
 def _log(event: Event) -> None:

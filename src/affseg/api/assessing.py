@@ -6,7 +6,7 @@ import os
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-from affseg.annotation.comparison import Evaluation, compare
+from affseg.annotation.evaluation import Evaluation, compare
 from affseg.api.arguments import LOGGING, PathLike, path_or_none
 from affseg.errors import InputError
 from affseg.pipelines.open_pairs import reading_options

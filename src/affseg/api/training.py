@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from affseg.api.arguments import LOGGING, PathLike, SettingsLike, choices_of, listed, path_of, path_or_none
 from affseg.pipelines.open_pairs import gather_data, reading_options
-from affseg.settings.choices import checked
+from affseg.settings.choices import parse_choices
 from affseg.store.project import Project
 from affseg.training.control import TrainingControl
 from affseg.training.events import Budget
@@ -44,8 +44,8 @@ def train(
     from affseg.pipelines.train import TrainingRequest, train_project
 
     budget, folder = Budget(seconds, steps), Project(path_of(project, "project"))
-    choices = checked(folder.manifest.choices) | choices_of(settings)
-    choices |= {} if seed is None else checked({"training.seed": seed})
+    choices = parse_choices(folder.manifest.choices) | choices_of(settings)
+    choices |= {} if seed is None else parse_choices({"training.seed": seed})
     data = gather_data(
         folder,
         (listed(raw), listed(labels), listed(mask)),

@@ -4,8 +4,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from affseg.geometry import Box
-from affseg.progress import Event, format_bytes, format_duration
+from affseg.progress import Event
 from affseg.store.image import Image, StoredArray
+from affseg.text import format_bytes, format_duration
 
 
 @dataclass(frozen=True)
@@ -24,7 +25,7 @@ class Estimate(Event):
 
 
 @dataclass(frozen=True)
-class Growing(Event):
+class PartialResult(Event):
     """The objects of `box` in `image`, lazy and with coarser levels, that read as 0 until their block is done.
 
     They are not yet joined across blocks.

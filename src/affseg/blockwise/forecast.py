@@ -5,11 +5,12 @@ from pathlib import Path
 
 from affseg.blockwise.events import Estimate
 from affseg.errors import InputError
-from affseg.progress import Event, Monitor, Progress, format_bytes
+from affseg.progress import Event, Monitor, Progress
 from affseg.store.paths import split_existing
+from affseg.text import format_bytes
 
 
-def check_room(path: Path, needed: float) -> None:
+def check_disk_space(path: Path, needed: float) -> None:
     free = shutil.disk_usage(split_existing(path.absolute())[0]).free
     if free < needed:
         raise InputError(
@@ -18,7 +19,7 @@ def check_room(path: Path, needed: float) -> None:
         )
 
 
-def estimating(monitor: Monitor, needed: float, things: str = "blocks") -> Monitor:
+def with_estimate(monitor: Monitor, needed: float, things: str = "blocks") -> Monitor:
     """A watcher that also reports an `Estimate`, as soon as progress comes with a time."""
     is_told = False
 

@@ -48,7 +48,7 @@ class Ledger:
 
     def enter(self, number: int, entry: Entry) -> None:
         if path := self._path(number):
-            write_part(path, packed({**entry, _OF_ARRAYS: np.array([_checksum(entry)])}))
+            write_part(path, pack_arrays({**entry, _OF_ARRAYS: np.array([_checksum(entry)])}))
         else:
             self._entries[number] = entry
 
@@ -126,7 +126,7 @@ class _Probation:
     """An entry stands only if the input is confirmed after it, since zarr reads chunks that have gone as zeros."""
 
     def __init__(self, ledger: Ledger, standing: set[int], confirm: Callable[[], None]) -> None:
-        self._ledger, self._early_stopping, self._confirm = ledger, set(standing), confirm
+        self._ledger, self._confirmed, self._confirm = ledger, set(standing), confirm
         self._waiting: list[int] = []
         self._due, self._has_failed = time.monotonic(), False
 
@@ -142,12 +142,12 @@ class _Probation:
                 self._try()
         finally:
             if self._has_failed:
-                self._ledger.forget(self._ledger.finished() - self._early_stopping)
+                self._ledger.forget(self._ledger.finished() - self._confirmed)
 
     def _try(self) -> None:
         began, self._has_failed = time.monotonic(), True
         self._confirm()
-        self._early_stopping.update(self._waiting)
+        self._confirmed.update(self._waiting)
         self._waiting, self._has_failed = [], False
         self._due = began + (time.monotonic() - began) / _CONFIRMING_SHARE
 
@@ -174,7 +174,7 @@ class _Checking:
         return self.ledger.is_whole(block, self.images)
 
 
-def files_written(checksum: int) -> Entry:
+def checksum_entry(checksum: int) -> Entry:
     """What a task that writes to images adds to its entry: the sum of what their `write` gave."""
     return {_OF_FILES: np.array([checksum], np.int64)}
 
@@ -194,7 +194,7 @@ def _checksum(entry: Entry) -> int:
     return sum(crc32(array.tobytes(), crc32(name.encode())) for name, array in entry.items())
 
 
-def packed(arrays: Entry) -> bytes:
+def pack_arrays(arrays: Entry) -> bytes:
     return safetensors.numpy.save({name: np.ascontiguousarray(array) for name, array in arrays.items()})
 
 

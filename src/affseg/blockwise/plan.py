@@ -19,7 +19,7 @@ class Block:
     box: Box
 
 
-class Plan:
+class BlockPlan:
     """The blocks of every sample of an image, in raster order. Each is made when it is asked for."""
 
     def __init__(self, shape: Shape, samples: int = 1, block: Shape | None = None) -> None:

@@ -79,7 +79,7 @@ class Runner(ABC):
                 )
 
 
-class Threads(Runner):
+class ThreadRunner(Runner):
     """`prepare` is called in each thread before its first item."""
 
     def __init__(self, count: int | None = None, prepare: Callable[[], None] | None = None) -> None:
@@ -98,7 +98,7 @@ class Threads(Runner):
             pool.shutdown(cancel_futures=True)
 
 
-class InTurn(Runner):
+class SerialRunner(Runner):
     """Works in the thread that calls it, which may itself belong to a runner."""
 
     @property
@@ -118,7 +118,7 @@ class InTurn(Runner):
 def open_runner(scheduler: str | None = None, local: Runner | None = None) -> contextlib.AbstractContextManager[Runner]:
     """The dask cluster whose scheduler has that address; without one, `local` or else a thread for each core."""
     if not scheduler:
-        return contextlib.nullcontext(local or Threads())
+        return contextlib.nullcontext(local or ThreadRunner())
     from affseg.blockwise.cluster import connected
 
     return connected(scheduler)

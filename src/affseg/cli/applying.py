@@ -8,7 +8,7 @@ from affseg.cli.options import reading
 from affseg.errors import InputError
 from affseg.inference.affinity_format import AffinityHints
 from affseg.pipelines.request import ApplyRequest
-from affseg.settings.choices import checked
+from affseg.settings.choices import parse_choices
 from affseg.store.project import is_project
 
 
@@ -23,7 +23,7 @@ def request_of(options: Namespace) -> ApplyRequest:
         options.mask,
         options.overwrite,
         reading(options),
-        checked(dict(options.set)),
+        parse_choices(dict(options.set)),
         options.device,
         options.scheduler,
         AffinityHints.given(options.offsets, options.polarity),

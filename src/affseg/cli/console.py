@@ -11,7 +11,8 @@ from affseg.blockwise.events import Estimate, Written
 from affseg.geometry import format_shape
 from affseg.ops.metrics import Scores
 from affseg.pipelines.messages import describe_network, describe_profile, describe_scores
-from affseg.progress import Event, Notice, Progress, format_duration
+from affseg.progress import Event, Notice, Progress
+from affseg.text import format_duration
 from affseg.training.events import Finished, LabelsRead, Started, Stepped, Validated
 
 

@@ -5,17 +5,17 @@ from collections.abc import Sequence
 import numpy as np
 
 from affseg.blockwise.ledger import Entry, Ledger
-from affseg.blockwise.plan import Block, Plan
+from affseg.blockwise.plan import Block, BlockPlan
 from affseg.inference.blocks import EDGES
 from affseg.inference.lazy_ids import UNNUMBERED, looked_up, numbered
 from affseg.inference.segment import object_table
-from affseg.ops.graph import Edges, FragmentGraph, Places
+from affseg.ops.graph import Edges, FragmentBoxes, FragmentGraph
 from affseg.settings.schema import Settings
 from affseg.store.block_image import BlockImage
 from affseg.store.image import StoredArray
 
 
-def count_earlier(plan: Plan, blocks: Sequence[Block], made: Ledger) -> np.ndarray:
+def count_earlier(plan: BlockPlan, blocks: Sequence[Block], made: Ledger) -> np.ndarray:
     """For each block of the plan's grid, the number of fragments in the blocks before it."""
     counts = np.zeros(len(plan), np.int64)
     for block in blocks:
@@ -43,7 +43,7 @@ def whole_graph(blocks: Sequence[Block], earlier: np.ndarray, made: Ledger, seam
     del parts
     # No pair occurs twice, so sorting is all that is left of joining them.
     edges = edges.where(np.lexsort(edges.pairs.T[::-1]))
-    places = Places(np.concatenate(samples), np.concatenate(starts), np.concatenate(stops))
+    places = FragmentBoxes(np.concatenate(samples), np.concatenate(starts), np.concatenate(stops))
     return FragmentGraph(np.concatenate(sizes), edges, places, np.concatenate(peaks))
 
 
@@ -55,7 +55,7 @@ def _peaks_in(entry: Entry) -> np.ndarray:
 class FirstLook:
     """`objects` shows the blocks that have been added, each clustered by itself. Any thread may read it meanwhile."""
 
-    def __init__(self, like: StoredArray, fragments: BlockImage, plan: Plan, settings: Settings) -> None:
+    def __init__(self, like: StoredArray, fragments: BlockImage, plan: BlockPlan, settings: Settings) -> None:
         self._settings, self._count = settings, 0
         self._earlier, self._table = np.full(plan.grid, UNNUMBERED), np.zeros(1, np.uint32)
         self.objects = looked_up(

@@ -4,15 +4,15 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from affseg.blockwise.ledger import Entry, Ledger, files_written
-from affseg.blockwise.plan import Block, Plan
+from affseg.blockwise.ledger import Entry, Ledger, checksum_entry
+from affseg.blockwise.plan import Block, BlockPlan
 from affseg.geometry import Box, Shape
 from affseg.inference.region import Region
 from affseg.inference.seams import note_seams, reached, score_seams
 from affseg.inference.segment import fragments_of, lifted
 from affseg.inference.source import as_bytes
 from affseg.ops.fragments import insideness, renumber
-from affseg.ops.graph import Edges, Places, cores_of, peaks_of, score_edges
+from affseg.ops.graph import Edges, FragmentBoxes, cores_of, peaks_of, score_edges
 from affseg.store.block_image import BlockImage
 from affseg.store.image import Labels
 
@@ -30,7 +30,7 @@ class WriteOutputs:
         if self.region.is_masked_out(block):
             return {}
         values = self.region.outputs(block, self.outputs.levels[0].dtype)
-        return files_written(self.outputs.write(block.sample, block.box, values))
+        return checksum_entry(self.outputs.write(block.sample, block.box, values))
 
 
 @dataclass(frozen=True)
@@ -57,13 +57,13 @@ class MakeFragments:
         fragments[flooded.within(context)] = fragments_of(prediction.within(flooded), region.settings)
         own = renumber(fragments[inner])
         checksum += self.fragments.write(block.sample, box, own)
-        places, sizes = Places.of(own), np.bincount(own.ravel().view(np.int64))
+        places, sizes = FragmentBoxes.of(own), np.bincount(own.ravel().view(np.int64))
         edges = score_edges(own, prediction.affinities[:, *inner], prediction.offsets, is_core[inner])
         graph = {"sizes": sizes, "peaks": peaks_of(own, inside[inner]), **_entry_of(edges)}
         graph |= {"starts": places.starts, "stops": places.stops}
         has_rims = region.settings.typical and not region.settings.data.objects_fill
         notes = note_seams(box, prediction, is_core, fragments if has_rims else None)
-        return {**graph, "notes": notes, **files_written(checksum)}
+        return {**graph, "notes": notes, **checksum_entry(checksum)}
 
     def _margin(self, box: Box) -> Shape:
         return (0 if self.region.settings.has_flat_fragments else _MARGIN // 2, _MARGIN, _MARGIN)[-len(box.shape) :]
@@ -73,7 +73,7 @@ class MakeFragments:
 class ScoreSeams:
     """Its entry is the edges across the block's low faces, between ids that hold in the whole image."""
 
-    plan: Plan
+    plan: BlockPlan
     offsets: tuple[Shape, ...]
     fragments: Labels
     made: Ledger
@@ -93,7 +93,7 @@ class CopyLabels:
     copy: BlockImage
 
     def __call__(self, block: Block) -> Entry:
-        return files_written(self.copy.write(block.sample, block.box, self.labels.read(block.box, block.sample)))
+        return checksum_entry(self.copy.write(block.sample, block.box, self.labels.read(block.box, block.sample)))
 
 
 def _entry_of(edges: Edges) -> Entry:

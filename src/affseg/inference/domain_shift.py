@@ -10,7 +10,14 @@ import numpy as np
 
 from affseg.geometry import Box
 from affseg.inference.normalise import NormalisedImage
-from affseg.ops.appearance import Appearance, AppearanceRange, appearance_of, is_inverted, likelier_order, magnification
+from affseg.ops.appearance import (
+    Appearance,
+    AppearanceRange,
+    appearance_of,
+    is_inverted,
+    likely_channel_order,
+    magnification,
+)
 from affseg.ops.contrast import Contrast, contrast_of
 from affseg.store.image import Image
 
@@ -66,7 +73,7 @@ def differences(info: ModelInfo, raw: NormalisedImage, samples: Sequence[int], s
         lit = [channel for channel, empty in enumerate(is_empty) if not empty]
         is_named = info.channel_names is not None and info.channel_names == image.channel_names
         inverted = [found[n] for n in lit if is_inverted(found[n], trained[n])]
-        order = None if is_named or any(is_empty) else likelier_order(found, trained, shrink)
+        order = None if is_named or any(is_empty) else likely_channel_order(found, trained, shrink)
         if order:
             stored = image.source.channels or range(image.channels)
             yield (

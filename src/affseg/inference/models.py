@@ -12,7 +12,7 @@ from typing import Any
 import safetensors.torch
 import torch
 
-from affseg.blockwise.runner import Runner, Threads
+from affseg.blockwise.runner import Runner, ThreadRunner
 from affseg.errors import InputError
 from affseg.inference.normalise import NormalisedImage
 from affseg.inference.resample import predictor_at_own_scale
@@ -99,7 +99,7 @@ def local_runner(blocks: int) -> Runner:
     """
     cores = torch.get_num_threads()
     count = max(min(cores, blocks, _MAX_BLOCKS), 1)
-    return Threads(count, functools.partial(take_cores, -(-cores // count), cores))
+    return ThreadRunner(count, functools.partial(take_cores, -(-cores // count), cores))
 
 
 @functools.lru_cache(maxsize=1)

@@ -8,8 +8,8 @@ import numpy as np
 from affseg.geometry import Box
 from affseg.ops.background import FILL_REACH, fill_mask
 from affseg.ops.contrast import Contrast, specimen_scale
-from affseg.ops.noise import shows_something
-from affseg.ops.outliers import mended, suspects_in
+from affseg.ops.hot_pixels import outlier_candidates, repair_outliers
+from affseg.ops.noise import has_signal
 from affseg.ops.scaling import Scale, scale_of
 from affseg.settings.layout import RAW_LIMITS
 from affseg.store.excerpt import scaling_boxes_in
@@ -20,7 +20,7 @@ _MAX_VOXELS = 2**22
 _PROBES, _PROBE = 32, (2, 128, 128)
 #: Where fewer probes than this meet the specimen, more are looked for, among at most that many voxels.
 _MIN_USEFUL, _MAX_SEARCHED = 4, 2**28
-#: At its full brightness a speck would be ringed by false objects. `suspects_in` passes what is within these.
+#: At its full brightness a speck would be ringed by false objects. `outlier_candidates` passes what is within these.
 _LIMITS_WITH_SPECKS = (-0.5, 1.5)
 
 #: For each channel, that of the training data; or None for a channel whose contrast is being measured.
@@ -40,13 +40,15 @@ class NormalisedImage:
     def read(self, box: Box, sample: int) -> tuple[np.ndarray, np.ndarray]:
         """Float32 (channels, *space), and a mask (*space) of the voxels that hold numbers; the others are 0."""
         data, valid = self._scaled(box, sample), np.ones(box.shape, bool)
-        if (suspects := suspects_in(data)) is None:
+        if (suspects := outlier_candidates(data)) is None:
             return data, valid
         around = self._around(box, 1)
         if around != box and (suspects[..., [0, -1]].any() or suspects[..., [0, -1], :].any()):
-            data = mended(self._scaled(around, sample), _within(suspects, box, around))[:, *box.within(around)].copy()
+            data = repair_outliers(self._scaled(around, sample), _within(suspects, box, around))[
+                :, *box.within(around)
+            ].copy()
         else:
-            data = mended(data, suspects)
+            data = repair_outliers(data, suspects)
         if (gaps := np.isnan(data)).any():
             data[gaps], valid = 0, ~gaps.any(0)
         for values, scale in zip(data, self.scales(sample), strict=True):
@@ -134,7 +136,7 @@ def varies(values: np.ndarray) -> bool:
 def _shows_specimen(values: np.ndarray) -> bool:
     """Whether any channel of a probe, (channels, *space), holds more than noise."""
     with np.errstate(over="ignore", invalid="ignore"):
-        return any(map(shows_something, values.astype(np.result_type(values.dtype, np.float32))))
+        return any(map(has_signal, values.astype(np.result_type(values.dtype, np.float32))))
 
 
 def _specimen_parts(image: Image, sample: int) -> Iterator[tuple[Box, np.ndarray]]:

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from affseg.annotation.placement import Placed
+from affseg.annotation.placement import PlacedLabels
 from affseg.errors import InputError
 from affseg.geometry import Box
 from affseg.inference.affinity_format import AffinityHints, resolve_format
@@ -85,7 +85,7 @@ def _place(affinities: Image, raw: Image) -> Box:
         "Under Data, choose the image that it was made from, or choose the affinities themselves."
     )
     try:
-        box = Placed(one_channel, raw).box
+        box = PlacedLabels(one_channel, raw).box
     except InputError as error:
         raise refusal from error
     if box.shape != affinities.shape:

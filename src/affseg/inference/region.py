@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike
 
-from affseg.annotation.placement import Placed
-from affseg.blockwise.plan import Block, Plan
+from affseg.annotation.placement import PlacedLabels
+from affseg.blockwise.plan import Block, BlockPlan
 from affseg.geometry import Box
 from affseg.inference.domain_shift import differences
 from affseg.inference.identity import Inventory
@@ -39,7 +39,7 @@ class Region:
         model: AnyModel,
         raw: Image,
         box: Box | None = None,
-        mask: Placed | None = None,
+        mask: PlacedLabels | None = None,
         sample: int | None = None,
         monitor: Monitor = NO_MONITOR,
     ) -> None:
@@ -48,7 +48,7 @@ class Region:
         self.whole = self.model.source_for(raw, monitor)
         self.settings, self.offsets = self.whole.settings, self.whole.offsets
         self.image = raw if (self.box, sample) == (raw.box, None) else cropped(raw, self.box, sample)
-        self.plan = Plan(self.image.shape, self.image.samples)
+        self.plan = BlockPlan(self.image.shape, self.image.samples)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _on_worker, (self.model, self.raw, self.box, self._mask and self._mask.labels, self.sample)
@@ -77,7 +77,7 @@ class Region:
     def blocks(self) -> list[Block]:
         return self.blocks_of(self.plan)
 
-    def blocks_of(self, plan: Plan) -> list[Block]:
+    def blocks_of(self, plan: BlockPlan) -> list[Block]:
         """Without those for which the mask has no files."""
         if self._mask is None:
             return list(plan)
@@ -136,4 +136,4 @@ class Region:
 
 
 def _on_worker(model: AnyModel, raw: Image, box: Box, mask: Labels | None, sample: int | None) -> Region:
-    return Region(model, raw, box, Placed(mask, raw) if mask else None, sample)
+    return Region(model, raw, box, PlacedLabels(mask, raw) if mask else None, sample)

@@ -15,7 +15,7 @@ from affseg.inference.lazy_ids import looked_up
 from affseg.inference.segment import object_table
 from affseg.inference.source import AffinitySource, Prediction
 from affseg.inference.stored import StoredOutputs
-from affseg.ops.graph import FragmentGraph, Places
+from affseg.ops.graph import FragmentBoxes, FragmentGraph
 from affseg.settings.choices import apply
 from affseg.settings.schema import Settings
 from affseg.store.image import Image, ImageSpec, Labels, StoredArray
@@ -49,7 +49,7 @@ class Segmentation:
         return Labels(looked_up(self.fragments, self.table), ImageSpec())
 
     @property
-    def places(self) -> Places:
+    def places(self) -> FragmentBoxes:
         if self.graph.places is None:
             raise ValueError("This graph was made only to be scored, and does not say where its fragments are.")
         return self.graph.places

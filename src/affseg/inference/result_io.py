@@ -11,15 +11,15 @@ from typing import Any
 
 import numpy as np
 
-from affseg.blockwise.ledger import packed, read_arrays
-from affseg.blockwise.plan import Plan
+from affseg.blockwise.ledger import pack_arrays, read_arrays
+from affseg.blockwise.plan import BlockPlan
 from affseg.errors import InputError
 from affseg.geometry import Box, Shape
 from affseg.inference.lazy_ids import numbered
 from affseg.inference.result import Segmentation
 from affseg.inference.source import AffinitySource
 from affseg.inference.stored import is_prediction
-from affseg.ops.graph import Edges, FragmentGraph, Places
+from affseg.ops.graph import Edges, FragmentBoxes, FragmentGraph
 from affseg.progress import NO_MONITOR
 from affseg.settings.schema import Settings
 from affseg.store import consent, unfinished
@@ -83,7 +83,7 @@ def write_graph(made: Segmentation, folder: Path, fragments: BlockImage, earlier
     arrays = vars(made.graph.edges) | vars(made.places) | {"sizes": made.graph.sizes, "table": made.table}
     if made.graph.peaks is not None:
         arrays["peaks"] = made.graph.peaks
-    write_bytes(folder / _GRAPH, packed(arrays | {"earlier": earlier}))
+    write_bytes(folder / _GRAPH, pack_arrays(arrays | {"earlier": earlier}))
     manifest = _Manifest(
         image=made.image.source,
         start=made.box.start,
@@ -99,7 +99,7 @@ def write_graph(made: Segmentation, folder: Path, fragments: BlockImage, earlier
 def save_segmentation(made: Segmentation, folder: Path) -> Segmentation:
     """Store one that is in memory, with its outputs. Gives it as it is opened from there."""
     like = Image(made.fragments, ImageSpec())
-    plan = Plan(like.shape, like.samples)
+    plan = BlockPlan(like.shape, like.samples)
     with replacing(folder) as scratch:
         fragments = fragments_image(scratch, like, plan.block)
         copies = [(like, fragments)]
@@ -135,7 +135,7 @@ def open_segmentation(folder: Path, image: Image | None = None) -> Segmentation:
     levels = (local.array, *local.coarser_levels)
     fragments = numbered(replace(local, attributes={}), levels, manifest.factors, arrays["earlier"], manifest.block)
     edges = Edges(arrays["pairs"], arrays["affinity"], arrays["support"])
-    places = Places(arrays["samples"], arrays["starts"], arrays["stops"])
+    places = FragmentBoxes(arrays["samples"], arrays["starts"], arrays["stops"])
     graph = FragmentGraph(arrays["sizes"], edges, places, arrays.get("peaks"))
     source = (
         functools.cache(functools.partial(_kept_model, folder / MODEL, image)) if (folder / MODEL).is_file() else None
@@ -199,7 +199,7 @@ def _graph_fits(arrays: dict[str, np.ndarray], manifest: _Manifest, samples: int
         "starts": ((count, len(box.shape)), "iu", max(box.shape)),
         "stops": ((count, len(box.shape)), "iu", max(box.shape)),
         "table": ((count,), "iu", count - 1),
-        "earlier": (Plan(box.shape, samples, manifest.block).grid, "iu", count - 1),
+        "earlier": (BlockPlan(box.shape, samples, manifest.block).grid, "iu", count - 1),
     }
     return all(_array_fits(arrays[name], *limits) for name, limits in expected.items() if name in arrays)
 

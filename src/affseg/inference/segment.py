@@ -10,7 +10,7 @@ from affseg.geometry import Shape
 from affseg.inference.source import Prediction
 from affseg.ops.certainty import object_evidence
 from affseg.ops.fragments import insideness, make_fragments, without_faint_islands
-from affseg.ops.graph import FragmentGraph, cluster, cores_of, links_by_overlap, peaks_of, score_edges
+from affseg.ops.graph import FragmentGraph, agglomerate, cores_of, links_by_overlap, peaks_of, score_edges
 from affseg.settings.choices import apply
 from affseg.settings.schema import Settings, TypicalObject
 
@@ -43,7 +43,7 @@ def graph_of(fragments: np.ndarray, prediction: Prediction) -> FragmentGraph:
 def object_table(graph: FragmentGraph, settings: Settings) -> np.ndarray:
     """The object of each fragment. Objects are numbered from 1 without gaps, and 0 is the background."""
     options = settings.segment
-    table = cluster(graph, options.threshold, options.min_size, keep_small=settings.data.objects_fill)
+    table = agglomerate(graph, options.threshold, options.min_size, keep_small=settings.data.objects_fill)
     if (evidence := evidence_of(graph, table, settings)) is None:
         return table
     is_kept = evidence >= 0

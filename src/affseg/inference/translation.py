@@ -12,7 +12,7 @@ from affseg.inference.source import Prediction
 from affseg.inference.stored import jitter
 from affseg.ops.fragments import insideness
 from affseg.settings.choices import Choices, apply, watershed_choices
-from affseg.settings.defaults import untuned_threshold
+from affseg.settings.defaults import default_threshold
 from affseg.settings.schema import Settings
 from affseg.store.image import Image
 
@@ -94,7 +94,7 @@ def watershed_for(convention: AffinityFormat, samples: Sequence[np.ndarray], cho
         "data.objects_fill": fills,
         "segment.seeds": "distance" if _boundaries_are_wide(parts, convention.ndim) else "mutex",
         "segment.min_size": _SMALLEST_SIDE**convention.ndim,
-        "segment.threshold": untuned_threshold(fills),
+        "segment.threshold": default_threshold(fills),
     }
     return apply(Settings(), derived | choices)
 

@@ -8,7 +8,7 @@ from affseg.geometry import Box
 from affseg.inference.result import Segmentation
 from affseg.inference.segment import for_box, fragments_of, graph_of, lifted, object_table
 from affseg.inference.source import AffinitySource, as_bytes, attributes_of
-from affseg.ops.graph import Places
+from affseg.ops.graph import FragmentBoxes
 from affseg.ops.metrics import Overlaps
 from affseg.store.image import StoredArray
 
@@ -18,7 +18,7 @@ def segment_box(source: AffinitySource, box: Box, sample: int, *, descriptors: b
     prediction = source.predict(box, sample, descriptors=descriptors)
     volumetric = lifted(prediction, settings)
     fragments = fragments_of(volumetric, settings)
-    graph = replace(graph_of(fragments, volumetric), places=Places.of(fragments))
+    graph = replace(graph_of(fragments, volumetric), places=FragmentBoxes.of(fragments))
     frame = image.frame.starting_at(box.start)
     stored = StoredArray(fragments, "the fragments", image.space, frame.voxel_size, frame.offset, frame.unit)
     stored = replace(stored, is_volume=image.space == "zyx")

@@ -6,10 +6,10 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import DTypeLike
 
-from affseg.blockwise.events import BlockDone, Growing
-from affseg.blockwise.forecast import check_room, estimating
+from affseg.blockwise.events import BlockDone, PartialResult
+from affseg.blockwise.forecast import check_disk_space, with_estimate
 from affseg.blockwise.ledger import Ledger
-from affseg.blockwise.plan import Block, Plan
+from affseg.blockwise.plan import Block, BlockPlan
 from affseg.blockwise.runner import Runner
 from affseg.inference import result_io
 from affseg.inference.assembly import FirstLook, count_earlier, whole_graph
@@ -107,7 +107,7 @@ def _segment(
     like = stored_like(local.levels[0], image, "the fragments")
     look = FirstLook(like, local, plan, region.settings)
     if live:
-        monitor.report(Growing(look.objects, region.raw, region.box))
+        monitor.report(PartialResult(look.objects, region.raw, region.box))
 
     def show(block: Block) -> None:
         if live:
@@ -141,7 +141,7 @@ def _segment(
     return segmentation
 
 
-def _plan_for_bytes(region: Region) -> Plan:
+def _plan_for_bytes(region: Region) -> BlockPlan:
     """8-bit outputs take so little memory that blocks of a volume can be larger, and lose less to their halos."""
     block = region.plan.block
     if len(block) == 3:
@@ -151,7 +151,7 @@ def _plan_for_bytes(region: Region) -> Plan:
             if region.settings.has_flat_fragments
             else (2 * depth, rows, columns)
         )
-    return Plan(region.image.shape, region.image.samples, block)
+    return BlockPlan(region.image.shape, region.image.samples, block)
 
 
 def _begin(blocks: list[Block], folder: Path | None, ledger: Ledger, bytes_a_voxel: float, monitor: Monitor) -> Monitor:
@@ -159,7 +159,7 @@ def _begin(blocks: list[Block], folder: Path | None, ledger: Ledger, bytes_a_vox
     finished = ledger.finished()
     needed = bytes_a_voxel * sum(block.box.size for block in blocks if block.number not in finished)
     if folder:
-        check_room(folder, needed)
+        check_disk_space(folder, needed)
     if finished:
         monitor.notice(f"Going on with unfinished work: {len(finished):,} of {len(blocks):,} blocks are done.")
-    return estimating(monitor, needed if folder else 0)
+    return with_estimate(monitor, needed if folder else 0)

@@ -71,7 +71,9 @@ def magnification(found: Sequence[Appearance], trained: Sequence[AppearanceRange
     return None
 
 
-def likelier_order(found: Sequence[Appearance], trained: Sequence[AppearanceRange], shrink: float) -> list[int] | None:
+def likely_channel_order(
+    found: Sequence[Appearance], trained: Sequence[AppearanceRange], shrink: float
+) -> list[int] | None:
     """For each channel of the training data the picture's channel that is like it, if the given order clearly fails."""
     misfits = np.array([[_misfit(channel, known, shrink) for channel in found] for known in trained])
     rows, order = scipy.optimize.linear_sum_assignment(misfits - 1e-6 * np.eye(len(found)))

@@ -19,13 +19,15 @@ def log_odds(affinity: ArrayLike) -> np.ndarray:
     return scipy.special.logit(np.clip(affinity, 1 - _MAX_AFFINITY, _MAX_AFFINITY))
 
 
-def object_evidence(peaks: np.ndarray, sizes: np.ndarray, typical_size: float, least_certainty: float) -> np.ndarray:
+def object_evidence(
+    peaks: np.ndarray, sizes: np.ndarray, typical_size: float, certainty_threshold: float
+) -> np.ndarray:
     """In logits, for objects with these `peaks` of insideness and `sizes` in voxels. Below 0, an object is dropped."""
     smallness = np.log(np.maximum(sizes, 1) / typical_size).clip(max=0)
-    return log_odds(peaks) + _SIZE_WEIGHT * smallness - log_odds(least_certainty)
+    return log_odds(peaks) + _SIZE_WEIGHT * smallness - log_odds(certainty_threshold)
 
 
-def least_certainty(labelled_peaks: np.ndarray) -> float:
+def certainty_threshold(labelled_peaks: np.ndarray) -> float:
     """The `segment.certainty` that suits a network which has these peaks of insideness in its labelled objects."""
     return shifted_certainty(float(np.median(labelled_peaks)), -_MARGIN)
 

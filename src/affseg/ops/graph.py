@@ -53,12 +53,12 @@ class Edges:
     def where(self, chosen: np.ndarray) -> Edges:
         return Edges(self.pairs[chosen], self.affinity[chosen], self.support[chosen])
 
-    def renamed(self, names: np.ndarray) -> Edges:
-        return Edges(names[self.pairs].astype(np.int64), self.affinity, self.support)
+    def relabelled(self, lut: np.ndarray) -> Edges:
+        return Edges(lut[self.pairs].astype(np.int64), self.affinity, self.support)
 
 
 @dataclass(frozen=True)
-class Places:
+class FragmentBoxes:
     """For each fragment its sample, (n,), and the corners of its box, (n, axes). The background's box is empty."""
 
     samples: np.ndarray
@@ -66,7 +66,7 @@ class Places:
     stops: np.ndarray
 
     @classmethod
-    def of(cls, fragments: np.ndarray) -> Places:
+    def of(cls, fragments: np.ndarray) -> FragmentBoxes:
         """Of `fragments` (*space), which are numbered from 1 without gaps, as sample 0."""
         # Only where a run of one id begins can a box grow, which leaves few voxels to look at.
         is_first = np.ones(fragments.shape, bool)
@@ -94,7 +94,7 @@ class FragmentGraph:
     sizes: np.ndarray
     edges: Edges
     #: In the voxels of the array of fragments. A graph that is only to be scored has none.
-    places: Places | None = None
+    places: FragmentBoxes | None = None
     #: The highest `insideness` in each fragment. Results of format 1 have none.
     peaks: np.ndarray | None = None
 
@@ -149,19 +149,19 @@ def score_edges(
     return scored.where(scored.pairs[:, 0] > 0)
 
 
-def cluster(graph: FragmentGraph, threshold: float, min_size: int, *, keep_small: bool) -> np.ndarray:
+def agglomerate(graph: FragmentGraph, threshold: float, min_size: int, *, keep_small: bool) -> np.ndarray:
     """The object of each fragment, by average linkage down to an affinity of `threshold` (Bailoni et al. 2022).
 
     An object below `min_size` voxels becomes background, or with `keep_small` joins its likeliest large neighbour.
     Objects are numbered from 1 without gaps, in a type that holds them all.
     """
     count, is_predicted = len(graph.sizes), ~np.isnan(graph.edges.affinity)
-    table = _agglomerate(count, graph.edges.where(is_predicted), threshold)
-    edges = Edges.join([graph.edges.renamed(table)])
+    table = _average_linkage(count, graph.edges.where(is_predicted), threshold)
+    edges = Edges.join([graph.edges.relabelled(table)])
     if not is_predicted.all():
         edges = scored_by_overlap(edges, np.bincount(table, graph.sizes), threshold)
-        linked = _agglomerate(int(table.max()) + 1, edges, threshold)
-        table, edges = linked[table], Edges.join([edges.renamed(linked)])
+        linked = _average_linkage(int(table.max()) + 1, edges, threshold)
+        table, edges = linked[table], Edges.join([edges.relabelled(linked)])
     is_small = np.bincount(table, graph.sizes) < min_size
     if keep_small:
         table = _hosts(is_small, edges)[table]
@@ -171,7 +171,7 @@ def cluster(graph: FragmentGraph, threshold: float, min_size: int, *, keep_small
     return np.unique(table, return_inverse=True)[1].astype(np.uint32 if count < 2**32 else np.uint64)
 
 
-def _agglomerate(count: int, edges: Edges, threshold: float) -> np.ndarray:
+def _average_linkage(count: int, edges: Edges, threshold: float) -> np.ndarray:
     if not len(edges.pairs):
         return np.arange(count)
     linkage = graphs.agglomeration.GaspClusterPolicy(linkage="mean")

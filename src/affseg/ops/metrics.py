@@ -122,12 +122,12 @@ class MatchStatuses:
     """
 
     objects: np.ndarray
-    fates: np.ndarray
+    statuses: np.ndarray
     spurious: np.ndarray
 
 
-def judge(table: Overlaps) -> MatchStatuses:
-    return _Tally(table).fates
+def match_statuses(table: Overlaps) -> MatchStatuses:
+    return _Tally(table).statuses
 
 
 def matches_of(table: Overlaps) -> np.ndarray:
@@ -166,15 +166,36 @@ class _Tally:
         is_split = (np.bincount(row, piece) > 1) & (covered > 0.5)
         self.merged, self.split = int(swallowed.sum()), int(is_split.sum())
 
-        fates = np.where(is_split, MatchStatus.SPLIT, MatchStatus.MISSED)
-        fates[row[swallowed]], fates[row[matched]] = MatchStatus.MERGED, MatchStatus.CORRECT
+        statuses = np.where(is_split, MatchStatus.SPLIT, MatchStatus.MISSED)
+        statuses[row[swallowed]], statuses[row[matched]] = MatchStatus.MERGED, MatchStatus.CORRECT
         is_spurious = judged & (ids > 0) & (segment_sizes(table.truth == BACKGROUND) > segment_sizes(is_object))
         is_spurious[segment[matched]] = False
-        self.fates = MatchStatuses(objects, fates, ids[is_spurious])
+        self.statuses = MatchStatuses(objects, statuses, ids[is_spurious])
 
     def voxel_errors(self) -> tuple[float, float, float]:
         """The split and merge VOI, and the adapted Rand error."""
         share = self.shared / self.shared.sum()
         split, merge = (share @ np.log2(size / self.shared) for size in (self.object_size, self.on_objects))
-        both, true, locked_job = (self.shared @ (size - 1) for size in (self.shared, self.object_size, self.on_objects))
-        return split, merge, 1 - 2 * both / (true + locked_job) if true + locked_job else 0.0
+        both, true, predicted = (self.shared @ (size - 1) for size in (self.shared, self.object_size, self.on_objects))
+        return split, merge, 1 - 2 * both / (true + predicted) if true + predicted else 0.0
+
+
+@dataclass(frozen=True)
+class Confusion:
+    """`counts[marked, predicted]` voxels, in the order of the `names`."""
+
+    names: tuple[str, ...]
+    counts: np.ndarray
+
+    @classmethod
+    def count(cls, names: tuple[str, ...], marked: np.ndarray, predicted: np.ndarray) -> Confusion:
+        """Both arrays hold places in `names`. Voxels in which `marked` is negative are left out."""
+        size, is_marked = len(names), marked >= 0
+        pairs = marked[is_marked].astype(np.int64) * size + predicted[is_marked]
+        return cls(names, np.bincount(pairs, minlength=size**2).reshape(size, size))
+
+    @property
+    def iou(self) -> np.ndarray:
+        """Intersection over union for each class; NaN for one of which no voxel is marked."""
+        right, marked = np.diag(self.counts), self.counts.sum(1)
+        return np.where(marked > 0, right / np.maximum(marked + self.counts.sum(0) - right, 1), np.nan)

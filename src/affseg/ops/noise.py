@@ -63,7 +63,7 @@ def spot_heights(parts: Parts, level: float, noise: float) -> tuple[float, float
     return dark, bright
 
 
-def shows_something(tile: np.ndarray) -> bool:
+def has_signal(tile: np.ndarray) -> bool:
     """Whether a small `tile` (..., y, x) holds more than noise on an even or sloping background."""
     is_finite = np.isfinite(tile)
     if not is_finite.any() or np.ptp(tile[is_finite]) == 0:

@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from affseg.ops.background import Shading
-from affseg.ops.outliers import are_hot
+from affseg.ops.hot_pixels import are_hot
 
 Parts = Sequence[np.ndarray]
 

@@ -13,7 +13,7 @@ from affseg.pipelines.locks import training_lock
 from affseg.pipelines.pack import copy_parts, known_boxes
 from affseg.pipelines.project_data import Data, open_pair, record_data
 from affseg.progress import Monitor
-from affseg.settings.choices import Choices, checked, watershed_choices
+from affseg.settings.choices import Choices, parse_choices, watershed_choices
 from affseg.store.atomic import scratch_beside
 from affseg.store.locking import holder_of
 from affseg.store.project import HoldoutRecord, Project, is_project
@@ -32,7 +32,7 @@ def bring_back(project: Project, data: Data, choices: Choices, folder: Path, mon
     # A snapshot knows its image by number.
     is_renumbered = any(there != here for there, here in numbers.items())
     parts = [part for part in copy.training_parts if not (is_renumbered and part == copy.snapshots)]
-    choices = _training_choices(checked(copy.manifest.choices)) | watershed_choices(choices)
+    choices = _training_choices(parse_choices(copy.manifest.choices)) | watershed_choices(choices)
     with training_lock(project), scratch_beside(project.model_path) as scratch:
         arrived = Project(scratch)
         copy_parts(copy, arrived, *parts)

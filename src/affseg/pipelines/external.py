@@ -4,7 +4,7 @@ import os
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from affseg.annotation.matching import match_images
+from affseg.annotation.file_matching import match_images
 from affseg.inference.affinity_format import AffinityHints
 from affseg.inference.precomputed import axes_for
 from affseg.network.exchange.package import Package, is_package

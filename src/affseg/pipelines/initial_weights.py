@@ -10,8 +10,8 @@ from affseg.network.model import ModelInfo, load_any_model
 from affseg.network.transfer import Start, Transfer, layer_of, transfer
 from affseg.pipelines.initial_model import starting_point
 from affseg.settings.choices import Choices, apply
-from affseg.settings.defaults import DataFacts, StepTimes, choose_settings, continue_settings, network_ndim
-from affseg.settings.inheriting import for_like_objects, with_shape_of
+from affseg.settings.defaults import DataFacts, StepTimes, choose_settings, network_ndim, resume_settings
+from affseg.settings.fine_tuning import fine_tuning_choices, with_shape_of
 from affseg.store.image import Image
 from affseg.store.paths import listing
 from affseg.store.project import Project
@@ -55,7 +55,7 @@ def new_network(
     if start:
         settings, is_whole = info.settings, not _fitted(start, info).fresh
         if is_whole and start.info and not start.info.pretraining and start.info.channels == info.channels:
-            inherited = for_like_objects(start.info.settings, settings, facts)
+            inherited = fine_tuning_choices(start.info.settings, settings, facts)
             settings = apply(settings, {key: value for key, value in inherited.items() if key not in choices})
         return info.model_copy(update={"settings": settings, "started_from": start.fingerprint})
     if info.settings.training.freeze_encoder:
@@ -73,7 +73,7 @@ def continued_network(trained: ModelInfo, raw: Image, facts: DataFacts, choices:
             f"This project's network was trained on {len(trained.voxel_size)}D images with {trained.channels} "
             f"channel(s), but {raw.name} is {raw.describe()}. Start training over, or use a new project."
         )
-    info = ModelInfo.of(continue_settings(trained.settings, facts, choices), raw)
+    info = ModelInfo.of(resume_settings(trained.settings, facts, choices), raw)
     return info.model_copy(update=trained.model_dump(include={"classes", "started_from"}))
 
 

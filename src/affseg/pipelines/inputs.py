@@ -6,8 +6,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from affseg.annotation.matching import Match, match_images
-from affseg.annotation.placement import Placed
+from affseg.annotation.file_matching import Match, match_images
+from affseg.annotation.placement import PlacedLabels
 from affseg.errors import InputError
 from affseg.geometry import Box
 from affseg.pipelines.open_pairs import open_raw
@@ -24,7 +24,7 @@ class Target:
 
     image: Image
     box: Box
-    mask: Placed | None
+    mask: PlacedLabels | None
     sample: int | None
 
 
@@ -49,7 +49,7 @@ class Batch:
         part = image.box if self.box is None else image.box_of(self.box)
         if not part.size:
             raise InputError(f"The box holds no voxel of {image.name}, which is {image.describe()}. Correct it.")
-        inside = None if match.mask is None else Placed(as_labels(match.mask, like=image), image)
+        inside = None if match.mask is None else PlacedLabels(as_labels(match.mask, like=image), image)
         return Target(image, part, inside, match.sample)
 
     def output_of(self, match: Match) -> Path | None:

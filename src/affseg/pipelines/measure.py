@@ -12,15 +12,14 @@ import pandas as pd
 from affseg.analysis.correcting.corrected import Corrected
 from affseg.analysis.measuring.spreadsheet import check_csv_path, write_csv
 from affseg.analysis.measuring.tables import tabulate
-from affseg.annotation.binary import can_split, split_into_pieces
-from affseg.annotation.matching import Match, match_images
-from affseg.annotation.mistaken import warn_if_intensities
-from affseg.annotation.placement import Placed
+from affseg.annotation.file_matching import Match, match_images
+from affseg.annotation.label_kinds import can_split, split_into_pieces, warn_if_intensities
+from affseg.annotation.placement import PlacedLabels
 from affseg.errors import InputError
 from affseg.inference.result_io import is_segmentation, open_segmentation
 from affseg.pipelines.result_store import open_corrections
 from affseg.progress import Monitor, Notice
-from affseg.settings.choices import THRESHOLD, checked
+from affseg.settings.choices import THRESHOLD, parse_choices
 from affseg.store.browsing import stacking_note
 from affseg.store.image import Image, ImageSpec, Labels
 from affseg.store.opening import as_image, as_labels
@@ -114,7 +113,7 @@ def _open(match: Match, root: Path | None, options: ImageSpec, monitor: Monitor)
     raw = None if match.image is None else as_image(match.image, options)
     labels = as_labels(match.labels, like=raw) if raw else as_labels(match.labels, options)
     if raw:
-        Placed(labels, raw)
+        PlacedLabels(labels, raw)
     warn_if_intensities(labels, monitor)
     if not options.axes and (note := stacking_note(labels)):
         monitor.notice(note)
@@ -129,7 +128,7 @@ def _open_result(folder: Path, raw: Any, options: ImageSpec, monitor: Monitor) -
     image = None if raw is None else as_image(raw, options)
     result = open_segmentation(folder, image)
     project = next(filter(is_project, folder.resolve().parents), None)
-    if project and (threshold := checked(Project(project).manifest.choices).get(THRESHOLD)) is not None:
+    if project and (threshold := parse_choices(Project(project).manifest.choices).get(THRESHOLD)) is not None:
         result = result.with_threshold(threshold)
     corrected = open_corrections(result, folder, monitor).current
     return _Subject(corrected.objects, image or result.image, [], corrected)

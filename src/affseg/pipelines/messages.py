@@ -4,8 +4,7 @@ import math
 from collections.abc import Mapping
 
 from affseg.geometry import format_shape
-from affseg.ops.confusion import Confusion
-from affseg.ops.metrics import Scores
+from affseg.ops.metrics import Confusion, Scores
 from affseg.settings import layout
 from affseg.settings.schema import Settings
 

@@ -5,9 +5,8 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from affseg.annotation.binary import can_split, split_into_pieces
-from affseg.annotation.matching import Match, match_images
-from affseg.annotation.mistaken import warn_if_intensities
+from affseg.annotation.file_matching import Match, match_images
+from affseg.annotation.label_kinds import can_split, split_into_pieces, warn_if_intensities
 from affseg.annotation.pair import Pair
 from affseg.errors import InputError
 from affseg.pipelines.project_data import Data, open_pair

@@ -11,10 +11,10 @@ from typing import Any
 
 import numpy as np
 
-from affseg.annotation.classes import ClassLabels
 from affseg.annotation.painting import Painting
 from affseg.annotation.pair import KEEPS_ZEROS, Pair
 from affseg.annotation.survey import block_grid
+from affseg.annotation.voxel_classes import ClassLabels
 from affseg.geometry import Box, Shape
 from affseg.inference.domain_shift import appearance_boxes
 from affseg.inference.normalise import scaling_parts

@@ -14,7 +14,7 @@ from affseg.pipelines.initial_weights import times_for
 from affseg.pipelines.locks import training_lock
 from affseg.progress import EventCallback, Monitor
 from affseg.settings.choices import Choices, apply
-from affseg.settings.defaults import DataFacts, choose_settings, continue_settings
+from affseg.settings.defaults import DataFacts, choose_settings, resume_settings
 from affseg.settings.schema import Settings
 from affseg.store.image import Image
 from affseg.store.project import Project
@@ -84,7 +84,7 @@ def _model_info(
 ) -> ModelInfo:
     facts = _assumed_facts(raws, apply(checkpoint.info.settings if checkpoint else Settings(), choices))
     if checkpoint:
-        settings = continue_settings(checkpoint.info.settings, facts, choices)
+        settings = resume_settings(checkpoint.info.settings, facts, choices)
     else:
         # However short the pretraining, its network should suit the training that follows.
         settings = choose_settings(facts, choices, times=times_for(facts, choices, device, budget))

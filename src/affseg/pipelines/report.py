@@ -8,8 +8,8 @@ import torch
 
 from affseg.analysis.correcting.corrected import Corrected
 from affseg.analysis.measuring.object_matches import ObjectMatches
-from affseg.analysis.measuring.tables import Table
-from affseg.analysis.report.facts import Facts, Training
+from affseg.analysis.measuring.tables import MeasurementTable
+from affseg.analysis.report.contents import ReportContents, TrainingHistory
 from affseg.analysis.report.page import write_report
 from affseg.errors import InputError
 from affseg.inference.predict import Predictor
@@ -26,10 +26,10 @@ _CPU = torch.device("cpu")
 
 
 def report_on(
-    table: Table, judgement: ObjectMatches | None, project: Project, trained: Settings | None, path: Path
+    table: MeasurementTable, judgement: ObjectMatches | None, project: Project, trained: Settings | None, path: Path
 ) -> None:
     """`trained` are the settings of the project's own network."""
-    facts = Facts(project.folder.name, table, judgement=judgement)
+    facts = ReportContents(project.folder.name, table, matches=judgement)
     result = table.objects.segmentation if isinstance(table.objects, Corrected) else None
     # The copy that is kept with the result, since the project's model may have learned more since.
     if result and result.folder and result.source and (kept := result.folder / MODEL).is_file():
@@ -61,11 +61,11 @@ def _fingerprint(model: Model) -> str:
     return Start("", model.network.state_dict()).fingerprint
 
 
-def _training_of(project: Project) -> Training:
+def _training_of(project: Project) -> TrainingHistory:
     """By the project's record, since the panel may have been turned to other data since."""
     manifest = project.manifest
     pairs, validation = ([open_pair(project, r) for r in part] for part in (manifest.training, manifest.validation))
-    return Training(pairs, validation, read_curves(project.curves_path))
+    return TrainingHistory(pairs, validation, read_curves(project.curves_path))
 
 
 def _is_of_this_training(model: ModelInfo, kept: Path, project: Project, trained: Settings | None) -> bool:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from affseg.annotation.placement import Placed
+from affseg.annotation.placement import PlacedLabels
 from affseg.errors import InputError
 from affseg.geometry import Box
 from affseg.store.image import Image, Labels
@@ -22,12 +22,12 @@ class RunOptions:
     keep_outputs: bool | None = None
     scheduler: str | None = None
 
-    def region(self, image: Image) -> tuple[Box, Placed | None]:
+    def region(self, image: Image) -> tuple[Box, PlacedLabels | None]:
         """The box and the mask in the voxels of `image`. Those that do not fit it are refused."""
         box = image.box if self.box is None else image.box_of(self.box)
         if not box.size:
             raise InputError(f"The box holds no voxel of {image.name}, which is {image.describe()}. Correct it.")
-        return box, Placed(self.mask, image) if self.mask else None
+        return box, PlacedLabels(self.mask, image) if self.mask else None
 
     def keeps_outputs(self, image: Image) -> bool:
         is_small = image.samples * self.region(image)[0].size <= _SMALL

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from affseg.annotation.placement import Placed
+from affseg.annotation.placement import PlacedLabels
 from affseg.blockwise.events import Written
 from affseg.blockwise.job_lock import discard, locked_job
 from affseg.blockwise.runner import Runner, open_runner
@@ -24,7 +24,7 @@ from affseg.network.devices import CPU
 from affseg.network.model import Model, load_model
 from affseg.pipelines.external import is_no_model, open_package
 from affseg.progress import NO_MONITOR, Monitor
-from affseg.settings.choices import Choices, checked, watershed_choices
+from affseg.settings.choices import Choices, parse_choices, watershed_choices
 from affseg.store import unfinished
 from affseg.store.atomic import flush, put_in_place, remove
 from affseg.store.image import Image, Labels
@@ -80,7 +80,7 @@ def _refuse_diameter(diameter: float | None, subject: str) -> None:
 
 def own_model(path: Path, choices: Choices, device: torch.device = CPU) -> Model:
     """One of our own. A project's comes with the watershed settings that were chosen in it."""
-    remembered = watershed_choices(checked(Project(path).manifest.choices)) if is_project(path) else {}
+    remembered = watershed_choices(parse_choices(Project(path).manifest.choices)) if is_project(path) else {}
     return load_model(path, device).adjusted(remembered | choices)
 
 
@@ -172,7 +172,7 @@ def segment_into(
     scheduler: str | None = None,
     keep_outputs: bool = False,
     box: Box | None = None,
-    mask: Placed | None = None,
+    mask: PlacedLabels | None = None,
 ) -> Segmentation:
     """A segmentation that stays whole, with its model, in a folder of `results` that is named for the job.
 

@@ -7,11 +7,11 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from affseg.annotation.matching import Match
+from affseg.annotation.file_matching import Match
 from affseg.blockwise.events import Written
-from affseg.blockwise.forecast import check_room, estimating
+from affseg.blockwise.forecast import check_disk_space, with_estimate
 from affseg.blockwise.job_lock import LOCK, discard
-from affseg.blockwise.runner import InTurn
+from affseg.blockwise.runner import SerialRunner
 from affseg.errors import InputError, UserError, explain
 from affseg.inference.domain_shift import evenly
 from affseg.inference.models import AnyModel, applicable
@@ -139,7 +139,11 @@ class _Job:
         self.check(match, region)
         if not self.batch.is_many:
             region.tell_differences(monitor)
-        with contextlib.nullcontext(InTurn()) if alone else runner_for(self.scheduler, len(region.blocks)) as runner:
+        with (
+            contextlib.nullcontext(SerialRunner())
+            if alone
+            else runner_for(self.scheduler, len(region.blocks)) as runner
+        ):
             if out is None:
                 return self.product.in_memory(region, runner, monitor)
             # The first note lets the next run replace an output that this one made just before it was killed.
@@ -194,11 +198,11 @@ def _apply_to_many(job: _Job, monitor: Monitor) -> Outcome:
             needed += job.product.bytes_a_voxel(region) * sum(block.box.size for block in region.blocks)
     # A large image that is half done needs less, and says so itself when its turn comes.
     if job.ledger and not any(job.ledger.parent.glob(unfinished.folder_for(Path("*")).name)):
-        check_room(job.ledger.parent, needed)
+        check_disk_space(job.ledger.parent, needed)
     with runner_for(job.scheduler, len(small)) as runner:
         # A worker has another working directory.
         task = replace(job, batch=replace(job.batch, out=job.batch.out and job.batch.out.absolute()))
-        timed = monitor if large else estimating(monitor, needed if job.ledger else 0, "images")
+        timed = monitor if large else with_estimate(monitor, needed if job.ledger else 0, "images")
         with contextlib.closing(runner.map(task.attempt, small, timed, "Images", done=len(results))) as finished:
             for match, result in finished:
                 record(match, result)

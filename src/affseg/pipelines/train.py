@@ -9,8 +9,8 @@ from pathlib import Path
 import torch
 
 from affseg.annotation.checks import check_labels
-from affseg.annotation.classes import ClassLabels
 from affseg.annotation.painting import Painting
+from affseg.annotation.voxel_classes import ClassLabels
 from affseg.network.device_lock import exclusive, released
 from affseg.network.devices import describe_device
 from affseg.network.model import Model, ModelInfo

@@ -8,8 +8,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from affseg.annotation.classes import ClassLabels
 from affseg.annotation.painting import Painting
+from affseg.annotation.voxel_classes import ClassLabels
 from affseg.errors import InputError, explain
 from affseg.pipelines.image_names import name_of
 from affseg.pipelines.locks import ProjectLock

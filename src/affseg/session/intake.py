@@ -3,8 +3,8 @@
 import contextlib
 from pathlib import Path
 
-from affseg.annotation.binary import can_split
-from affseg.annotation.matching import Match
+from affseg.annotation.file_matching import Match
+from affseg.annotation.label_kinds import can_split
 from affseg.annotation.painting import Painting, create_painting
 from affseg.annotation.pair import Pair
 from affseg.annotation.survey import block_grid

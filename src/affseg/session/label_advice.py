@@ -39,7 +39,7 @@ class LabelAdvice:
         self._is_wanted = queue is None
         if queue is None:
             return
-        image = queue.now.segmentation.image
+        image = queue.corrected.segmentation.image
         labelled = next((pair for pair in self._session.data.training if pair.raw.is_same_image(image)), None)
 
         def work(monitor: Monitor) -> None:

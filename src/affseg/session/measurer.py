@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING
 from affseg.analysis.correcting.corrected import Corrected
 from affseg.analysis.measuring.object_matches import compare_objects
 from affseg.analysis.measuring.spreadsheet import check_csv_path, write_csv
-from affseg.analysis.measuring.tables import Table, tabulate
-from affseg.annotation.placement import Placed
+from affseg.analysis.measuring.tables import MeasurementTable, tabulate
+from affseg.annotation.placement import PlacedLabels
 from affseg.errors import InputError
 from affseg.progress import Event, Monitor
 from affseg.session.jobs import Ended
@@ -27,14 +27,14 @@ MEASURING, WRITING, REPORTING = "measure", "csv", "report"
 
 @dataclass(frozen=True)
 class Tabled(Event):
-    table: Table
+    table: MeasurementTable
 
 
 class Measurer:
     def __init__(self, session: Session) -> None:
         self._session, self._jobs = session, session.jobs
         #: The latest table. While a job runs, it is behind.
-        self.table: Table | None = None
+        self.table: MeasurementTable | None = None
         #: What is being measured.
         self.objects: Labels | Corrected | None = None
         self._images: Mapping[str, Image] = {}
@@ -109,11 +109,13 @@ class Measurer:
             tabulating = self._tabulating(self.objects, self._images)
             self._jobs.start(MEASURING, lambda monitor: monitor.report(Tabled(tabulating(monitor))))
 
-    def _tabulating(self, objects: Labels | Corrected, images: Mapping[str, Image]) -> Callable[[Monitor], Table]:
+    def _tabulating(
+        self, objects: Labels | Corrected, images: Mapping[str, Image]
+    ) -> Callable[[Monitor], MeasurementTable]:
         """Work for another thread, which builds on the latest table where it can."""
         before, extra = None if self._is_anew else self.table, self._extra
 
-        def work(monitor: Monitor) -> Table:
+        def work(monitor: Monitor) -> MeasurementTable:
             table = tabulate(objects, _fitting(images, objects, monitor), monitor, before)
             return table.joined(extra) if extra is not None and isinstance(objects, Corrected) else table
 
@@ -131,7 +133,7 @@ def _fitting(images: Mapping[str, Image], objects: Labels | Corrected, monitor: 
     fitting = {}
     for name, image in images.items():
         try:
-            Placed(objects.objects if isinstance(objects, Corrected) else objects, image)
+            PlacedLabels(objects.objects if isinstance(objects, Corrected) else objects, image)
             fitting[name] = image
         except InputError as error:
             monitor.notice(f"No intensities are taken from '{name}'. {error}")

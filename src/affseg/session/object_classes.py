@@ -36,7 +36,7 @@ class ObjectClasses:
         #: Why the saved clicks cannot be used. They are then left as they are.
         self.fault: str | None = None
         try:
-            self.lessons = self._files.read_lessons()
+            self.lessons = self._files.read_examples()
         except InputError as error:
             self.lessons, self.fault = ClassExamples(), str(error)
         self.classified: Classified | None = None
@@ -70,7 +70,7 @@ class ObjectClasses:
         if not ((now := self._review.current) and (label := now.object_at(sample, point))):
             raise InputError("There is no object here. Click inside one.")
         origin = now.segmentation.box.start
-        around, one_voxel = now.place(label)[1].shift(origin), (1,) * len(point)
+        around, one_voxel = now.locate(label)[1].shift(origin), (1,) * len(point)
         near = (c for c in self.clicks_here if c.sample == sample and (Box.at(c.voxel, one_voxel) & around).size)
         on_same_object = [click for click in near if click.object_in(now) == label]
         click = Click(image=self._image, sample=sample, voxel=tuple(np.add(point, origin).tolist()), name=name)
@@ -92,7 +92,7 @@ class ObjectClasses:
             raise InputError(self.fault)
         lessons = change(self.lessons)
         self._session.claim()
-        self._files.write_lessons(lessons)
+        self._files.write_examples(lessons)
         self.lessons, self._is_due, self._is_halted = lessons, True, False
         self._start_if_due()
 
@@ -125,7 +125,9 @@ class ObjectClasses:
                 self._session.jobs.cancel(CLASSIFYING)
             case Edited():
                 self._is_due = True
-            case ObjectsClassified(found) if now and found.now.segmentation.fragments is now.segmentation.fragments:
+            case ObjectsClassified(found) if (
+                now and found.corrected.segmentation.fragments is now.segmentation.fragments
+            ):
                 self.classified = found
             case Ended(error=error) if kind == CLASSIFYING:
                 # A network that cannot be loaded would fail again after every correction.

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 from affseg.analysis.correcting.corrected import Corrected
 from affseg.analysis.correcting.corrections import Corrections
 from affseg.analysis.correcting.journal import Edit
-from affseg.analysis.correcting.to_annotation import teach
+from affseg.analysis.correcting.to_annotation import sync_annotation
 from affseg.annotation.painting import Painting
 from affseg.annotation.pair import Pair
 from affseg.errors import InputError
@@ -120,7 +120,7 @@ class Review:
         corrections = open_corrections(result, folder, monitor)
         try:
             if old := self._to_carry(result, folder, monitor):
-                corrections.take_over(old, monitor)
+                corrections.transfer_from(old, monitor)
             else:
                 self._is_edited = False
         except InputError as error:
@@ -148,7 +148,7 @@ class Review:
         corrections, result = self._corrections, self._session.result
         shown = corrections.current.segmentation if corrections else None
         if corrections and result and shown and shown is not result and shown.fragments is result.fragments:
-            corrections.follow(result)
+            corrections.set_segmentation(result)
             _report(corrections, None, monitor)
 
     def _in_turn(self, work: Callable[[Monitor], object]) -> None:
@@ -164,7 +164,9 @@ class Review:
         now, painting, folder = self.current, self.painting, session.results.folder
         if self._is_lesson_due and now and painting and folder and not jobs.is_running(TEACHING):
             self._is_lesson_due = False
-            jobs.start(TEACHING, lambda monitor: monitor.report(Taught(teach(painting, now, folder.name, monitor))))
+            jobs.start(
+                TEACHING, lambda monitor: monitor.report(Taught(sync_annotation(painting, now, folder.name, monitor)))
+            )
 
     def _follow(self, kind: str, event: Event) -> None:
         results = self._session.results

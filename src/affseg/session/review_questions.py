@@ -67,9 +67,9 @@ class Questions:
             return
 
         def gesture(now: Corrected, monitor: Monitor) -> Edit:
-            if now is not asked.queue.now:
+            if now is not asked.queue.corrected:
                 raise InputError("The objects have changed since that was asked. Look again before you answer.")
-            return asked.queue.accepting(proposal) if yes else edits.answering(None, proposal.key)
+            return asked.queue.edit_for(proposal) if yes else edits.as_answer(None, proposal.key)
 
         self.asked = None
         self._review.do(gesture)
@@ -81,14 +81,18 @@ class Questions:
     def _start_what_is_due(self) -> None:
         now, before, is_looking, skipped = self._review.current, self.queue, self.is_looking, self._skipped
         is_busy = self._review.is_busy or self._session.jobs.is_running(RANKING) or self._session.is_closed
-        if not (now and self._keeps_up) or is_busy or (before is not None and before.now is now and not is_looking):
+        if (
+            not (now and self._keeps_up)
+            or is_busy
+            or (before is not None and before.corrected is now and not is_looking)
+        ):
             return
 
         def work(monitor: Monitor) -> None:
             queue = (
                 ReviewQueue(now, measure_foreground(now.segmentation, monitor))
                 if before is None
-                else before.following(now)
+                else before.updated_for(now)
             )
             monitor.report(Ranked(queue))
             if is_looking:
@@ -103,9 +107,9 @@ class Questions:
                 self._session.jobs.cancel(RANKING)
                 self.queue, self._skipped, self._keeps_up = None, frozenset(), False
                 self.put_aside()
-            case Ranked(queue) if now and queue.now.segmentation.fragments is now.segmentation.fragments:
+            case Ranked(queue) if now and queue.corrected.segmentation.fragments is now.segmentation.fragments:
                 self.queue = queue
-            case Asked(queue) if self.is_looking and queue.now is now:
+            case Asked(queue) if self.is_looking and queue.corrected is now:
                 self.asked, self.is_looking = event, False
             case Edited(to_redo=undone, edit=edit):
                 self.asked = None

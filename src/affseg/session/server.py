@@ -5,10 +5,11 @@ from pathlib import Path
 from affseg.errors import InputError
 from affseg.pipelines.initial_model import StartingPoint, starting_point
 from affseg.pipelines.pack import pack
-from affseg.progress import Event, Monitor, format_bytes
+from affseg.progress import Event, Monitor
 from affseg.session.following import Followed, Follower
 from affseg.session.jobs import Ended
 from affseg.session.session import Session
+from affseg.text import format_bytes
 
 PACK, BRING_BACK = "pack", "bring back"
 

@@ -13,8 +13,8 @@ from pathlib import Path
 from types import ModuleType
 from typing import TYPE_CHECKING
 
-from affseg.annotation.classes import ClassLabels
 from affseg.annotation.pair import Pair
+from affseg.annotation.voxel_classes import ClassLabels
 from affseg.errors import InputError
 from affseg.pipelines.loaded_models import keep_spare_of_loaded
 from affseg.pipelines.locks import ProjectLock, training_lock
@@ -28,8 +28,8 @@ from affseg.session.jobs import Ended, Jobs
 from affseg.session.model_in_use import ModelInUse
 from affseg.session.preview import Preview, View
 from affseg.session.results import Results
-from affseg.settings.choices import THRESHOLD, Choices, checked
-from affseg.settings.defaults import StepTimes, usual_effort
+from affseg.settings.choices import THRESHOLD, Choices, parse_choices
+from affseg.settings.defaults import StepTimes, default_effort
 from affseg.settings.schema import Settings
 from affseg.store import recent
 from affseg.store.image import Image, ImageSpec, Labels, Raster
@@ -61,7 +61,7 @@ class Session:
             if folder:
                 self.claim()
                 project.reload()
-            self.choices: Choices = checked(project.manifest.choices)
+            self.choices: Choices = parse_choices(project.manifest.choices)
             #: `given` has the pairs that are not painted in the project.
             self.paintings, self.given = open_data(project)
             self.classes = ClassLabels(project)
@@ -127,9 +127,9 @@ class Session:
         return self.model.version() is not None
 
     @property
-    def usual_effort(self) -> str:
+    def default_effort(self) -> str:
         """The effort that suits the device and the time limit. A GPU counts once the labels have been checked."""
-        return usual_effort(self.budget.seconds, self._step_times)
+        return default_effort(self.budget.seconds, self._step_times)
 
     def warm_up(self) -> None:
         """Load torch ahead of need. This slows every other thread down, so a window should be drawn first."""
@@ -332,6 +332,6 @@ class Session:
                 self.other_trainer = trainer
                 if project.exists and self._autosave.choices is None:
                     with contextlib.suppress(InputError):
-                        self.choices = checked(project.manifest.choices)
+                        self.choices = parse_choices(project.manifest.choices)
             case Ended() if kind == "train":
                 self.follow_others()

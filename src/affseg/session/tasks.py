@@ -29,7 +29,7 @@ from affseg.progress import Monitor
 from affseg.session.events import Augmented, Checked, EngineReady, FolderSegmented, ModelReady, Segmented
 from affseg.session.preview import View
 from affseg.settings.choices import Choices, apply
-from affseg.settings.defaults import StepTimes, choose_settings, continue_settings
+from affseg.settings.defaults import StepTimes, choose_settings, resume_settings
 from affseg.settings.schema import Settings
 from affseg.store import recent
 from affseg.store.image import Image, ImageSpec
@@ -162,5 +162,5 @@ def _times(surveys: Surveys, plan: Plan) -> StepTimes | None:
 
 def _settings(surveys: Surveys, plan: Plan) -> Settings:
     if plan.trained:
-        return continue_settings(plan.trained, surveys.facts, plan.choices)
+        return resume_settings(plan.trained, surveys.facts, plan.choices)
     return choose_settings(surveys.facts, plan.choices, times=_times(surveys, plan), seconds=plan.budget.seconds)

@@ -59,7 +59,7 @@ def apply(settings: Settings, choices: Mapping[str, Any]) -> Settings:
         raise InputError(f"The setting {key} cannot be {value!r}. {fault['msg']}.{hint}") from None
 
 
-def checked(choices: Mapping[str, Any]) -> Choices:
+def parse_choices(choices: Mapping[str, Any]) -> Choices:
     """Choices with known keys and values of the declared types, from flat or nested ones, or from typed text."""
     flat: Choices = {}
     for key, value in _flatten(choices):
@@ -75,7 +75,7 @@ def watershed_choices(choices: Choices) -> Choices:
     return {key: value for key, value in choices.items() if key.startswith("segment.") or key == "data.objects_fill"}
 
 
-def read_file(path: Path) -> Choices:
+def read_settings_file(path: Path) -> Choices:
     """The choices in a TOML file, whichever editor saved it."""
     try:
         lines = _decode(path.expanduser().read_bytes()).translate(_TYPOGRAPHY).splitlines()
@@ -83,7 +83,7 @@ def read_file(path: Path) -> Choices:
         raise InputError(f"The settings file {path} cannot be read: {error.strerror}. Check the path.") from None
     try:
         # No key or value depends on its case, and TOML itself refuses `True`.
-        return checked(tomllib.loads("\n".join(lines).lower() + "\n"))
+        return parse_choices(tomllib.loads("\n".join(lines).lower() + "\n"))
     except tomllib.TOMLDecodeError as error:
         number = re.search(r"at line (\d+)", str(error))
         line = f": {lines[int(number[1]) - 1].strip()[:80]}" if number else ""

@@ -117,7 +117,7 @@ _STRONGER = {
 }
 
 
-def usual_effort(seconds: float | None, times: StepTimes | None = None) -> str:
+def default_effort(seconds: float | None, times: StepTimes | None = None) -> str:
     """The effort that learns most within the training time: on the GPU that has these `times`, or else on a CPU."""
     cpu_seconds = seconds or _USUAL_SECONDS
     if times:
@@ -140,7 +140,7 @@ def choose_settings(
     facts: DataFacts, choices: Choices, *, times: StepTimes | None = None, seconds: float | None = None
 ) -> Settings:
     """The settings of a new training run: the user's `choices`, and defaults that suit them and the data."""
-    effort_name = choices.get("network.effort", usual_effort(seconds, times))
+    effort_name = choices.get("network.effort", default_effort(seconds, times))
     effort = _EFFORTS[effort_name]
     by_plane, ndim = learns_by_plane(facts, choices), network_ndim(facts, choices)
     spacing = (facts.plane_spacing, 1.0, 1.0)[-ndim:]
@@ -167,7 +167,7 @@ def choose_settings(
         "training.learning_rate": effort.learning_rate,
         "snapshots.interval": 10 if ndim == 2 or times else 30,
         "segment.seeds": "distance" if grown else "mutex",
-        "segment.min_size": untuned_min_size(facts, fills),
+        "segment.min_size": default_min_size(facts, fills),
     }
     settings = apply(Settings(typical=facts.typical), derived | choices | {"data.by_plane": by_plane})
     layout.check_network(settings, ndim)
@@ -177,9 +177,9 @@ def choose_settings(
     return settings
 
 
-def continue_settings(trained: Settings, facts: DataFacts, choices: Choices) -> Settings:
+def resume_settings(trained: Settings, facts: DataFacts, choices: Choices) -> Settings:
     """The settings for going on with a network that was trained with `trained`."""
-    derived = following_labels(trained, facts, choices)
+    derived = changes_for_labels(trained, facts, choices)
     if not _EFFORTS[trained.network.effort].distorts:
         # They were left out, and the rate raised, only because time was short.
         derived |= {f"augment.{name}": True for name in _DISTORTIONS}
@@ -195,11 +195,11 @@ def continue_settings(trained: Settings, facts: DataFacts, choices: Choices) -> 
     return settings
 
 
-def following_labels(settings: Settings, facts: DataFacts, choices: Choices) -> Choices:
+def changes_for_labels(settings: Settings, facts: DataFacts, choices: Choices) -> Choices:
     """Those of the `settings` of a network in training that no longer suit its labels, unless they were chosen."""
     fills = choices.get("data.objects_fill", facts.objects_fill)
     changes = _following_fill(fills, facts) if fills != settings.data.objects_fill else {}
-    usual = untuned_min_size(facts, fills)
+    usual = default_min_size(facts, fills)
     # Up to twice that, it may have been tuned.
     if settings.segment.min_size > 2 * usual + 1:
         changes["segment.min_size"] = usual
@@ -213,13 +213,13 @@ def _following_fill(objects_fill: bool, facts: DataFacts) -> Choices:
         "targets.contact_weight": 1.0 if objects_fill else 4.0,
         # A few painted cells of a tissue show little boundary for all their inside.
         "targets.balance": objects_fill and facts.sparse,
-        "segment.threshold": untuned_threshold(objects_fill, facts),
+        "segment.threshold": default_threshold(objects_fill, facts),
         # Few background voxels are known then, which leaves the foreground a little too wide.
         "segment.foreground": 0.6 if facts.sparse else 0.5,
     }
 
 
-def untuned_threshold(objects_fill: bool, facts: DataFacts | None = None) -> float:
+def default_threshold(objects_fill: bool, facts: DataFacts | None = None) -> float:
     """Objects on a background are mostly convex, so a neck between two fragments is likelier to be a boundary.
 
     That holds less in flat images, with their long cells. A network that has seen only a few painted objects is less
@@ -232,7 +232,7 @@ def untuned_threshold(objects_fill: bool, facts: DataFacts | None = None) -> flo
     return 0.65 if facts and len(facts.shape) == 2 else 0.75
 
 
-def untuned_min_size(facts: DataFacts, objects_fill: bool) -> int:
+def default_min_size(facts: DataFacts, objects_fill: bool) -> int:
     """In voxels: a quarter of a small labelled object. Sections that an object's tip leaves are no measure of that."""
     if facts.single_planes and not objects_fill:
         return round(facts.typical.size / 10)

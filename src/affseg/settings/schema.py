@@ -26,11 +26,11 @@ def _strength(default: float, most: float, text: str, *, derived: bool = False) 
     return _setting(default, "strength", text, derived=derived, ge=0, le=most)
 
 
-class Section(BaseModel):
+class SettingsGroup(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
 
 
-class DataSettings(Section):
+class DataSettings(SettingsGroup):
     objects_fill: bool = _setting(
         False,
         "Objects fill the image",
@@ -65,7 +65,7 @@ class DataSettings(Section):
     )
 
 
-class NetworkSettings(Section):
+class NetworkSettings(SettingsGroup):
     effort: Literal["quick", "standard", "thorough"] = _setting(
         "standard",
         "Effort",
@@ -93,7 +93,7 @@ class NetworkSettings(Section):
     )
 
 
-class TargetSettings(Section):
+class TargetSettings(SettingsGroup):
     long_offsets: tuple[tuple[Annotated[int, Field(ge=-255, le=255)], ...], ...] = _setting(
         ((-3, 0), (0, -3), (-9, 0), (0, -9)),
         "Long offsets",
@@ -123,7 +123,7 @@ class TargetSettings(Section):
     class_weight: float = _setting(1.0, "Classes", "Loss weight of the classes, if any are marked.", gt=0, le=100)
 
 
-class AugmentSettings(Section):
+class AugmentSettings(SettingsGroup):
     mirror: bool = _setting(True, "Mirror", "Flip each axis.")
     mirror_strength: float = _strength(0.5, 1, "The chance that an axis is flipped.")
     transpose: bool = _setting(True, "Transpose", "Shuffle the axes that have the same voxel size.")
@@ -166,7 +166,7 @@ class AugmentSettings(Section):
     missing_planes_strength: float = _strength(0.01, 0.5, "The chance that a plane is blanked.")
 
 
-class TrainingSettings(Section):
+class TrainingSettings(SettingsGroup):
     patch: tuple[Annotated[int, Field(ge=1, le=2048)], ...] = _setting(
         (96, 96), "Patch size", "Voxels per axis in one training example.", derived=True
     )
@@ -198,7 +198,7 @@ class TrainingSettings(Section):
     seed: int = _setting(0, "Seed", "Fixes the first weights and every random draw.", ge=0, le=2**31 - 1)
 
 
-class PretrainSettings(Section):
+class PretrainSettings(SettingsGroup):
     objective: PretrainingObjective = _setting(
         "simulated",
         "Learn from",
@@ -213,7 +213,7 @@ class PretrainSettings(Section):
     )
 
 
-class ValidationSettings(Section):
+class ValidationSettings(SettingsGroup):
     share: float = _setting(
         0.15, "Held-back share", "The share of the labels kept for scoring, without validation data.", ge=0, le=0.5
     )
@@ -230,7 +230,7 @@ class ValidationSettings(Section):
     min_change: float = _setting(0.005, "Least change", "A smaller change of the score does not count.", ge=0, le=10)
 
 
-class SnapshotSettings(Section):
+class SnapshotSettings(SettingsGroup):
     interval: float = _setting(
         10.0,
         "Seconds between snapshots",
@@ -242,7 +242,7 @@ class SnapshotSettings(Section):
     keep: int = _setting(12, "Snapshots kept", "Beyond this many, earlier snapshots are thinned out.", ge=1, le=1000)
 
 
-class SegmentSettings(Section):
+class SegmentSettings(SettingsGroup):
     threshold: float = _setting(
         0.5,
         "Merge or split",
@@ -285,14 +285,14 @@ class SegmentSettings(Section):
     )
 
 
-class TypicalObject(Section):
+class TypicalObject(SettingsGroup):
     """The median labelled object, with which found objects are compared. It is measured, and is no setting."""
 
     size: float = Field(gt=0)  #: in voxels
     area: float = Field(gt=0)  #: of its section with a plane, in pixels
 
 
-class Settings(Section):
+class Settings(SettingsGroup):
     data: DataSettings = Field(default=DataSettings(), title="Data")
     network: NetworkSettings = Field(default=NetworkSettings(), title="Network")
     targets: TargetSettings = Field(default=TargetSettings(), title="Targets")

@@ -8,7 +8,7 @@ import os
 from dataclasses import astuple, dataclass, fields
 from pathlib import Path
 
-from affseg.ops.confusion import Confusion
+from affseg.ops.metrics import Confusion
 from affseg.store.atomic import remove, with_retries, write_bytes
 
 

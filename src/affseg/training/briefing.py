@@ -7,8 +7,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from affseg.annotation.classes import ClassLabels
 from affseg.annotation.pair import Pair
+from affseg.annotation.voxel_classes import ClassLabels
 from affseg.network.model import Model, ModelInfo
 from affseg.progress import NO_MONITOR
 from affseg.store.project import HoldoutRecord, Project

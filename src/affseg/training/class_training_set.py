@@ -6,13 +6,13 @@ from zlib import crc32
 
 import numpy as np
 
-from affseg.annotation.classes import LAST_NUMBER, ClassLabels, ClassMarks
 from affseg.annotation.survey import SPOT, BlockKey
+from affseg.annotation.voxel_classes import LAST_NUMBER, ClassLabels, ClassMarks
 from affseg.geometry import Box, Shape
 from affseg.inference.normalise import Contrasts
 from affseg.inference.predict import Predictor
 from affseg.network.model import Model
-from affseg.ops.confusion import Confusion
+from affseg.ops.metrics import Confusion
 from affseg.progress import Monitor
 from affseg.settings.schema import Settings
 from affseg.store.project import HoldoutRecord

@@ -7,8 +7,7 @@ from pathlib import Path
 
 from affseg.annotation.survey import BlockKey
 from affseg.errors import InputError
-from affseg.ops.confusion import Confusion
-from affseg.ops.metrics import Scores
+from affseg.ops.metrics import Confusion, Scores
 from affseg.progress import Event
 from affseg.settings.schema import Settings
 from affseg.store.curves import CurvePoint

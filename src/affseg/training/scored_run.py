@@ -9,7 +9,7 @@ from affseg.network.model import Model, load_model
 from affseg.ops.metrics import Scores
 from affseg.progress import Monitor
 from affseg.settings.choices import Choices
-from affseg.settings.defaults import following_labels
+from affseg.settings.defaults import changes_for_labels
 from affseg.store.project import Project
 from affseg.store.snapshots import Snapshot
 from affseg.training.checkpoints import Checkpoint, EarlyStopping, saved_model
@@ -62,7 +62,7 @@ class ScoredRun(Run):
         if training_set.held_back != self.project.manifest.held_back:
             self.project.update(held_back=training_set.held_back)
         if not training_set.is_empty and (
-            changes := following_labels(self.trainer.settings, training_set.facts, choices)
+            changes := changes_for_labels(self.trainer.settings, training_set.facts, choices)
         ):
             self.trainer.change(changes)
         self._begin_afresh()
@@ -153,7 +153,7 @@ class ScoredRun(Run):
         if self.trainer.settings.data.objects_fill or training_set.is_empty:
             return None
         check = SelfCheck(self.trainer.freeze(), training_set.sampler, training_set.facts, self._monitor)
-        if "segment.certainty" not in training_set.chosen and (certainty := check.least_certainty()) is not None:
+        if "segment.certainty" not in training_set.chosen and (certainty := check.certainty_threshold()) is not None:
             self.trainer.change({"segment.certainty": certainty})
         return check
 

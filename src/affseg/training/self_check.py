@@ -9,7 +9,7 @@ from affseg.geometry import Box
 from affseg.inference.predict import Predictor
 from affseg.inference.segment import for_box, fragments_of, graph_of, lifted, object_table
 from affseg.network.model import Model
-from affseg.ops.certainty import least_certainty
+from affseg.ops.certainty import certainty_threshold
 from affseg.ops.codes import UNFINISHED, UNPAINTED
 from affseg.ops.fragments import insideness, renumber
 from affseg.ops.graph import peaks_of
@@ -43,13 +43,13 @@ class SelfCheck:
             prediction = Predictor(model, sampler.cache.raws[number], monitor.quiet()).predict(box, sample)
             self._predictions.append(lifted(prediction, model.settings))
 
-    def least_certainty(self) -> float | None:
+    def certainty_threshold(self) -> float | None:
         """The `segment.certainty` that suits the model. None if no finished object was seen."""
         peaks = [
             peaks_of(probe.objects, insideness(prediction.affinities, prediction.offsets, in_plane=True))[1:]
             for probe, prediction in zip(self._probes, self._predictions, strict=True)
         ]
-        return least_certainty(np.concatenate(peaks)) if peaks else None
+        return certainty_threshold(np.concatenate(peaks)) if peaks else None
 
     def likeness(self, settings: Settings) -> Likeness:
         """How the objects that these `settings` give compare with the labelled ones."""

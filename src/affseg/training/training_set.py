@@ -3,9 +3,9 @@
 from collections.abc import Collection, Sequence
 from zlib import crc32
 
-from affseg.annotation.classes import ClassLabels
 from affseg.annotation.pair import Pair, check_alike
 from affseg.annotation.survey import BlockKey, Survey
+from affseg.annotation.voxel_classes import ClassLabels
 from affseg.errors import InputError
 from affseg.geometry import Box, Shape
 from affseg.progress import Monitor

@@ -23,7 +23,7 @@ from affseg.ops.graph import FragmentGraph
 from affseg.ops.metrics import Overlaps, Scores, score
 from affseg.progress import Monitor
 from affseg.settings.choices import Choices, apply, value_of
-from affseg.settings.defaults import DataFacts, untuned_min_size, untuned_threshold
+from affseg.settings.defaults import DataFacts, default_min_size, default_threshold
 from affseg.settings.schema import Settings
 from affseg.training.verdict import MIN_TO_COMPARE
 
@@ -144,10 +144,10 @@ class Validator:
     def _sweeps(self, settings: Settings) -> Iterator[tuple[str, float, Sequence[float]]]:
         """The settings that change only the table, each with its usual value and the values to try."""
         fills, certainty = settings.data.objects_fill, settings.segment.certainty
-        yield "segment.threshold", untuned_threshold(fills, self._facts), _THRESHOLDS
+        yield "segment.threshold", default_threshold(fills, self._facts), _THRESHOLDS
         # Labels that hide extra objects would always favour keeping more, and sections say little about volumes.
         if fills or (self.is_complete and not self._facts.single_planes):
-            size = untuned_min_size(self._facts, fills)
+            size = default_min_size(self._facts, fills)
             yield "segment.min_size", size, (size // 2, size, 2 * size)
         if self.is_complete and not fills:
             yield "segment.certainty", certainty, [shifted_certainty(certainty, n) for n in _CERTAINTY_SHIFTS]

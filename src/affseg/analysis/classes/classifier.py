@@ -77,7 +77,7 @@ class Classifier:
         return cls(info, LastLayer(weights, bias), examples)
 
 
-def teach(
+def fit_classifier(
     lessons: ClassExamples, examples: Mapping[Click, np.ndarray], others: Population, fingerprint: str, frame: Frame
 ) -> tuple[Classifier, Fit] | None:
     """Learn from the clicks whose features are in `examples`; None until two classes have one."""

@@ -34,11 +34,11 @@ class Click(Record):
     #: Of the class.
     name: str
 
-    def object_in(self, now: Corrected) -> int:
+    def object_in(self, corrected: Corrected) -> int:
         """0 if there is none."""
-        if len(self.voxel) != len(now.box.shape) or not 0 <= self.sample < now.objects.samples:
+        if len(self.voxel) != len(corrected.box.shape) or not 0 <= self.sample < corrected.objects.samples:
             return 0
-        return now.object_at(self.sample, np.subtract(self.voxel, now.segmentation.box.start).tolist())
+        return corrected.object_at(self.sample, np.subtract(self.voxel, corrected.segmentation.box.start).tolist())
 
 
 class ClassExamples(Record):
@@ -78,9 +78,9 @@ class ClassExamples(Record):
 
 @dataclass(frozen=True, eq=False)
 class Classified:
-    """The classes of the objects `now`, which have the `ids` and lie in the `samples`."""
+    """The classes of the objects `corrected`, which have the `ids` and lie in the `samples`."""
 
-    now: Corrected
+    corrected: Corrected
     names: tuple[str, ...]
     samples: np.ndarray
     ids: np.ndarray
@@ -110,8 +110,8 @@ class ClassFiles:
         self.encoder = self.folder / "encoder.safetensors"
         self._lessons = self.folder / "clicks.json"
 
-    def read_lessons(self) -> ClassExamples:
+    def read_examples(self) -> ClassExamples:
         return read_record(self._lessons, ClassExamples, _REMEDY) if self._lessons.exists() else ClassExamples()
 
-    def write_lessons(self, lessons: ClassExamples) -> None:
+    def write_examples(self, lessons: ClassExamples) -> None:
         write_bytes(self._lessons, lessons.model_dump_json(indent=1).encode())

@@ -12,7 +12,7 @@ from scipy import ndimage
 
 from affseg.analysis.classes.last_layer import Population
 from affseg.analysis.measuring.sums import Intensities, Moments, Runs
-from affseg.annotation.placement import Placed
+from affseg.annotation.placement import PlacedLabels
 from affseg.annotation.survey import block_grid
 from affseg.geometry import Box
 from affseg.inference.normalise import NormalisedImage
@@ -30,7 +30,7 @@ _MAX_IN_POPULATION = 600
 class Found:
     """The objects of one sample: their `ids` in rising order, and their boxes in the voxels of the raw image."""
 
-    labels: Placed
+    labels: PlacedLabels
     sample: int
     ids: np.ndarray
     boxes: list[Box]
@@ -100,7 +100,7 @@ def describe_objects(
 
     A row starts with what a mean of maps hardly tells: size, elongation, and each channel's brightness and contrast.
     """
-    placed, parts = Placed(labels, raw.image), []
+    placed, parts = PlacedLabels(labels, raw.image), []
     samples = range(raw.image.samples) if only is None else sorted({sample for _, sample, _ in only})
     for done, sample in enumerate(samples):
         wanted = [(label, box) for label, where, box in only or () if where == sample]
@@ -119,7 +119,7 @@ def _tell(monitor: Monitor, done: int, total: int, share: float) -> None:
 
 
 def _sums(
-    labels: Placed, raw: NormalisedImage, sample: int, wanted: list[tuple[int, Box]], monitor: Monitor
+    labels: PlacedLabels, raw: NormalisedImage, sample: int, wanted: list[tuple[int, Box]], monitor: Monitor
 ) -> tuple[Moments, Intensities]:
     """Of the `wanted` objects, or of all. The intensities are the weighted powers 0, 1 and 2 of each channel."""
     region, ndim = labels.box & raw.image.box, len(raw.image.shape)

@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from affseg.analysis.classes.classifier import Classifier, open_extractor, teach
+from affseg.analysis.classes.classifier import Classifier, fit_classifier, open_extractor
 from affseg.analysis.classes.examples import ClassExamples, ClassFiles, Classified, Click
 from affseg.analysis.classes.features import Extractor, ObjectFeatures, describe_objects
 from affseg.analysis.classes.last_layer import Population
@@ -67,30 +67,32 @@ class ClassUpdater:
         self._extractor: Extractor = open_extractor(files, self.network, device)
         self._described = _Described.load(result / _CACHE, self._extractor.fingerprint)
         self._raw = self._extractor.prepare(raw)
-        self._now: Corrected | None = None
+        self._corrected: Corrected | None = None
         self._population: Population | None = None
-        #: The object under each click, in `_now`.
+        #: The object under each click, in `_corrected`.
         self._clicked: dict[Click, int] = {}
         self._examples = _earlier_examples(files.classifier, self._extractor.fingerprint)
 
-    def classify(self, now: Corrected, lessons: ClassExamples, image: str, monitor: Monitor) -> Classified:
-        """Learn from the clicks, of which those on `image` lie on the objects `now`, and save the classifier."""
-        if now is not self._now:
-            self._look_at(now, monitor)
+    def classify(self, corrected: Corrected, lessons: ClassExamples, image: str, monitor: Monitor) -> Classified:
+        """Learn from the clicks, of which those on `image` lie on the objects `corrected`, and save the classifier."""
+        if corrected is not self._corrected:
+            self._look_at(corrected, monitor)
         features = self._described.features
         # Those of an image with another number of channels cannot be compared with these.
         self._examples = {click: row for click, row in self._examples.items() if row.shape == features.values.shape[1:]}
         marked = {}
         for click in (click for click in lessons.clicks if click.image == image):
             if click not in self._clicked:
-                self._clicked[click] = click.object_in(now)
+                self._clicked[click] = click.object_in(corrected)
             self._examples.pop(click, None)
             if (row := features.row_of(click.sample, self._clicked[click])) is not None:
                 self._examples[click], marked[self._clicked[click]] = features.values[row], click.name
-        numbers, confidence = np.full(now.unused_id, -1), np.full(now.unused_id, np.nan)
+        numbers, confidence = np.full(corrected.unused_id, -1), np.full(corrected.unused_id, np.nan)
         held_back = right = 0
-        fingerprint, frame = self._extractor.fingerprint, now.segmentation.image.frame
-        if self._population and (taught := teach(lessons, self._examples, self._population, fingerprint, frame)):
+        fingerprint, frame = self._extractor.fingerprint, corrected.segmentation.image.frame
+        if self._population and (
+            taught := fit_classifier(lessons, self._examples, self._population, fingerprint, frame)
+        ):
             classifier, fit = taught
             classifier.save(self._files.classifier)
             chosen, confidence[features.ids] = classifier.classify(features)
@@ -100,24 +102,26 @@ class ClassUpdater:
             remove(self._files.classifier)
         for label, name in marked.items():
             numbers[label], confidence[label] = lessons.names.index(name), 1
-        return Classified(now, lessons.names, features.samples, features.ids, numbers, confidence, held_back, right)
+        return Classified(
+            corrected, lessons.names, features.samples, features.ids, numbers, confidence, held_back, right
+        )
 
-    def _look_at(self, now: Corrected, monitor: Monitor) -> None:
+    def _look_at(self, corrected: Corrected, monitor: Monitor) -> None:
         before, raw = self._described, self._raw
         if not len(before.features.ids):
             self._described = _Described(
-                describe_objects(self._extractor, raw, now.objects, monitor), now.table, now.sizes
+                describe_objects(self._extractor, raw, corrected.objects, monitor), corrected.lut, corrected.sizes
             )
             self._described.save(self.result / _CACHE, self._extractor.fingerprint)
-        elif len(changed := _changed_objects(before, now)):
-            fragments, origin = np.flatnonzero(np.isin(now.table, changed)), now.segmentation.box.start
-            columns = (column[fragments].tolist() for column in (now.table, *now.places))
+        elif len(changed := _changed_objects(before, corrected)):
+            fragments, origin = np.flatnonzero(np.isin(corrected.lut, changed)), corrected.segmentation.box.start
+            columns = (column[fragments].tolist() for column in (corrected.lut, *corrected.fragment_boxes))
             parts = [(label, s, Box(start, stop).shift(origin)) for label, s, start, stop in zip(*columns, strict=True)]
-            fresh = describe_objects(self._extractor, raw, now.objects, monitor, parts)
+            fresh = describe_objects(self._extractor, raw, corrected.objects, monitor, parts)
             features = ObjectFeatures.join([before.features.where(~np.isin(before.features.ids, changed)), fresh])
-            self._described = _Described(features, now.table, now.sizes)
-        self._population = self._described.features.population(raw.image.channels) if now.count else None
-        self._now, self._clicked = now, {}
+            self._described = _Described(features, corrected.lut, corrected.sizes)
+        self._population = self._described.features.population(raw.image.channels) if corrected.count else None
+        self._corrected, self._clicked = corrected, {}
 
 
 def _earlier_examples(path: Path, fingerprint: str) -> dict[Click, np.ndarray]:
@@ -133,9 +137,9 @@ def _earlier_examples(path: Path, fingerprint: str) -> dict[Click, np.ndarray]:
     )
 
 
-def _changed_objects(before: _Described, now: Corrected) -> np.ndarray:
+def _changed_objects(before: _Described, corrected: Corrected) -> np.ndarray:
     """The ids, of then or of now, of the objects that have other fragments or another size."""
-    tables, sizes = _side_by_side(before.table, now.table), _side_by_side(before.sizes, now.sizes)
+    tables, sizes = _side_by_side(before.table, corrected.lut), _side_by_side(before.sizes, corrected.sizes)
     return np.setdiff1d(np.append(tables[:, np.not_equal(*tables)], np.flatnonzero(np.not_equal(*sizes))), [0])
 
 

@@ -62,7 +62,7 @@ class Corrected:
         #: The voxels of each object, by its id; 0 if there is none.
         self.sizes = sizes * is_shown
         #: The object of each fragment; 0 for those that are deleted or hidden by a filter.
-        self.table = self.owners * is_shown[self.owners]
+        self.lut = self.owners * is_shown[self.owners]
         self.count = int(np.count_nonzero(self.sizes))
         #: How many objects the filters hide.
         self.filtered = int(np.count_nonzero(np.delete(sizes, [0, *self.with_verdict(*_GONE)]))) - self.count
@@ -83,10 +83,10 @@ class Corrected:
 
     @cached_property
     def objects(self) -> Labels:
-        return Labels(looked_up(self.fragments.stored, self.table), ImageSpec())
+        return Labels(looked_up(self.fragments.stored, self.lut), ImageSpec())
 
     @cached_property
-    def places(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    def fragment_boxes(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Of each fragment: its sample (n,), and the start and stop (n, axes) of a box that is never too small."""
         places, ndim = self.segmentation.places, len(self.box.shape)
         return (
@@ -117,19 +117,19 @@ class Corrected:
         """The fragments of an object."""
         return np.flatnonzero(self.owners == name)
 
-    def place(self, name: int) -> tuple[int, Box]:
+    def locate(self, name: int) -> tuple[int, Box]:
         """The sample of an object, and a box around it."""
         if not (name and len(members := self.members(name))):
             raise InputError(f"There is no object {name}. Click on one.")
-        return self.place_of(members)
+        return self.locate_fragments(members)
 
-    def place_of(self, fragments: np.ndarray) -> tuple[int, Box]:
-        samples, starts, stops = (column[fragments] for column in self.places)
+    def locate_fragments(self, fragments: np.ndarray) -> tuple[int, Box]:
+        samples, starts, stops = (column[fragments] for column in self.fragment_boxes)
         return int(samples[0]), Box(tuple(starts.min(0).tolist()), tuple(stops.max(0).tolist()))
 
     def tiles_of(self, fragments: np.ndarray, grid: Sequence[int]) -> list[tuple[int, Box]]:
         """The samples and cells of `grid` that hold these fragments: for a neuron, far less than its box."""
-        samples, starts, stops = (column[fragments] for column in self.places)
+        samples, starts, stops = (column[fragments] for column in self.fragment_boxes)
         spans = np.unique(np.column_stack([samples, starts // grid * grid, -(-stops // grid) * grid]), axis=0).tolist()
         ndim = len(grid)
         boxes = [(span[0], Box(tuple(span[1 : 1 + ndim]), tuple(span[1 + ndim :])) & self.box) for span in spans]
@@ -141,7 +141,7 @@ class Corrected:
         return int(self.fragments.read(voxel, sample).item()) if (voxel & self.box).size else 0
 
     def object_at(self, sample: int, point: Sequence[int]) -> int:
-        return int(self.table[self.fragment_at(sample, point)])
+        return int(self.lut[self.fragment_at(sample, point)])
 
     def patched_since(self, older: Corrected) -> list[tuple[int, Box]] | None:
         """The samples and boxes in which `fragments` differ from those of `older`; None if all of them do."""
@@ -166,7 +166,7 @@ class Corrected:
         is_shown = (sizes >= filters.smallest) & (sizes <= (filters.largest or np.inf))
         is_shown[self.with_verdict(*APPROVED)] = True
         if filters.at_border:
-            _, starts, stops = self.places
+            _, starts, stops = self.fragment_boxes
             is_shown[self.owners[((starts == 0) | (stops == self.box.stop)).any(1)]] = False
         is_shown[[0, *self.with_verdict(*_GONE)]] = False
         return is_shown

@@ -12,7 +12,7 @@ import numpy as np
 
 from affseg.analysis.correcting.corrected import Corrected
 from affseg.analysis.correcting.journal import REMEDY, Edit, Filters, Header, Journal
-from affseg.analysis.correcting.transfer_edits import carry_over
+from affseg.analysis.correcting.transfer_edits import transfer_edits
 from affseg.errors import InputError
 from affseg.geometry import Box
 from affseg.progress import NO_MONITOR, Monitor
@@ -39,7 +39,7 @@ class Corrections:
         if stored and not (stored.fragments_checksum == fragments and _fit(self._done, stored, segmentation)):
             raise InputError(f"The corrections in {folder} do not fit its objects. {REMEDY}")
         self._header = stored or Header(fragments_checksum=fragments, table_checksum=0)
-        self.follow(segmentation)
+        self.set_segmentation(segmentation)
 
     @property
     def to_undo(self) -> Edit | None:
@@ -49,17 +49,17 @@ class Corrections:
     def to_redo(self) -> Edit | None:
         return self._undone[-1] if self._undone else None
 
-    def follow(self, segmentation: Segmentation) -> None:
+    def set_segmentation(self, segmentation: Segmentation) -> None:
         """Go on with the same fragments under another table. Corrected objects keep their fragments and their ids."""
         self._segmentation = segmentation
         if _checksum(segmentation.table) != self._header.table_checksum:
             self._make_room(())
         self._replay()
 
-    def take_over(self, old: Corrected, monitor: Monitor = NO_MONITOR) -> None:
+    def transfer_from(self, old: Corrected, monitor: Monitor = NO_MONITOR) -> None:
         """Go on from the corrections of another segmentation of the same image, in the place of any that are here."""
         self._make_room(old.verdicts)
-        edit = carry_over(old, Corrected(self._segmentation, self._unedited(), ()), monitor)
+        edit = transfer_edits(old, Corrected(self._segmentation, self._unedited(), ()), monitor)
         if self._done or edit.verdicts or old.filters != Filters():
             self.apply(edit)
 

@@ -17,27 +17,27 @@ _BLOCK = {2: (2048, 2048), 3: (64, 256, 256)}
 _MARGIN = {2: (256, 256), 3: (16, 48, 48)}
 
 
-def fill_holes(now: Corrected, name: int | None = None, monitor: Monitor = NO_MONITOR) -> Edit:
+def fill_holes(corrected: Corrected, name: int | None = None, monitor: Monitor = NO_MONITOR) -> Edit:
     """Give the background that one object encloses to that object: for the object `name`, or for all.
 
     Where planes are segmented one by one, a hole need be enclosed only within its plane.
     """
-    ndim, draft = len(now.box.shape), Draft(now)
+    ndim, draft = len(corrected.box.shape), Draft(corrected)
     structure = scipy.ndimage.generate_binary_structure(ndim, 1)
     margin = _MARGIN[ndim]
-    if ndim == 3 and now.segmentation.settings.has_flat_fragments:
+    if ndim == 3 and corrected.segmentation.settings.has_flat_fragments:
         structure[0] = structure[2] = False
         margin = (0, *margin[1:])
-    blocks = now.tiles_of(now.members(name) if name else np.flatnonzero(now.table), _BLOCK[ndim])
+    blocks = corrected.tiles_of(corrected.members(name) if name else np.flatnonzero(corrected.lut), _BLOCK[ndim])
     is_any = False
     for done, (sample, block) in enumerate(blocks):
         monitor.progress("Filling holes", done, len(blocks))
-        context = block.grow(margin) & now.box
-        fragments = np.array(now.fragments.read(context, sample))
-        for owner, mask, part in _holes(now.table[fragments], structure):
+        context = block.grow(margin) & corrected.box
+        fragments = np.array(corrected.fragments.read(context, sample))
+        for owner, mask, part in _holes(corrected.lut[fragments], structure):
             box = part.shift(context.start)
             if name in (None, owner) and (Box.at(box.start, (1,) * ndim) & block).size:
-                verdict = now.verdicts.get(owner)
+                verdict = corrected.verdicts.get(owner)
                 draft.judge(owner, Verdict.CORRECTED if name else verdict if verdict in APPROVED else Verdict.KEPT)
                 draft.cover(mask, box, sample, owner, fragments[part.slices])
                 is_any = True

@@ -15,8 +15,8 @@ from affseg.analysis.correcting.journal import Edit, Verdict
 from affseg.analysis.correcting.patches import box_of_points, inner_faces
 from affseg.errors import InputError
 from affseg.geometry import Box, Shape
-from affseg.ops.forest import grow_seeds
 from affseg.ops.fragments import insideness
+from affseg.ops.spanning_trees import grow_seeds
 
 if TYPE_CHECKING:
     from affseg.inference.source import Prediction
@@ -33,24 +33,24 @@ _DEEPEST, _SEED_RADIUS = 30, 8
 _FAINTEST = 0.1
 
 
-def split(now: Corrected, sample: int, points: Sequence[Shape]) -> Edit:
+def split(corrected: Corrected, sample: int, points: Sequence[Shape]) -> Edit:
     """Cut an object into one part for each point, by a seeded watershed on the affinities.
 
     The watershed runs on voxels where that is quick or necessary, and elsewhere on the graph of the fragments, so a
     neuron that crosses the volume is split without reading it. The largest part keeps the id.
     """
     points = list(dict.fromkeys(map(tuple, points)))
-    seeded = np.array([now.fragment_at(sample, point) for point in points], np.int64)
-    names = set(now.table[seeded].tolist())
+    seeded = np.array([corrected.fragment_at(sample, point) for point in points], np.int64)
+    names = set(corrected.lut[seeded].tolist())
     if len(points) < 2 or len(names) > 1 or 0 in names:
         raise InputError("To split an object, click on two or more of its parts. All points must lie in one object.")
-    members = now.members(name := names.pop())
-    parts = np.zeros(len(now.owners), np.int64)
+    members = corrected.members(name := names.pop())
+    parts = np.zeros(len(corrected.owners), np.int64)
     parts[seeded] = np.arange(len(points)) + 1
     sizes, flood = np.zeros(len(points) + 1), np.zeros(0, np.int64)
-    if window := _window(now, name, points, seeded):
-        fragments = np.array(now.fragments.read(window, sample))
-        flood = _flood(now, now.table[fragments] == name, window, sample, points)
+    if window := _window(corrected, name, points, seeded):
+        fragments = np.array(corrected.fragments.read(window, sample))
+        flood = _flood(corrected, corrected.lut[fragments] == name, window, sample, points)
         met, inverse = np.unique(fragments[flood > 0], return_inverse=True)
         shares = np.bincount(inverse * len(sizes) + flood[flood > 0], minlength=len(met) * len(sizes))
         parts[met] = shares.reshape(len(met), -1).argmax(1)
@@ -58,9 +58,11 @@ def split(now: Corrected, sample: int, points: Sequence[Shape]) -> Edit:
         flood[flood == parts[fragments]] = 0
         sizes += np.bincount(flood[flood > 0], minlength=len(sizes))
         sizes -= np.bincount(parts[fragments[flood > 0]], minlength=len(sizes))
-    parts[members] = _spread(now, members, parts[members])
-    largest = int(np.argmax((sizes + np.bincount(parts[members], now.fragment_sizes[members], len(sizes)))[1:])) + 1
-    draft = Draft(now)
+    parts[members] = _spread(corrected, members, parts[members])
+    largest = (
+        int(np.argmax((sizes + np.bincount(parts[members], corrected.fragment_sizes[members], len(sizes)))[1:])) + 1
+    )
+    draft = Draft(corrected)
     draft.judge(name, Verdict.CORRECTED)
     owners = {part: name if part == largest else draft.new_object(Verdict.CORRECTED) for part in range(1, len(sizes))}
     for part, owner in owners.items():
@@ -70,50 +72,54 @@ def split(now: Corrected, sample: int, points: Sequence[Shape]) -> Edit:
     return draft.finish("split")
 
 
-def add(now: Corrected, sample: int, point: Shape) -> Edit:
+def add(corrected: Corrected, sample: int, point: Shape) -> Edit:
     """Outline the object at `point`: where the network saw it, however faintly, or else where the image shows it."""
-    if now.object_at(sample, point) or not (Box.at(point, (1,) * len(point)) & now.box).size:
+    if corrected.object_at(sample, point) or not (Box.at(point, (1,) * len(point)) & corrected.box).size:
         raise InputError("Click inside the missed object, where there is no colour yet.")
-    hidden = int(now.owners[now.fragment_at(sample, point)])
-    if hidden and now.verdicts.get(hidden) not in (Verdict.DELETED, Verdict.LEFT_OVER):
+    hidden = int(corrected.owners[corrected.fragment_at(sample, point)])
+    if hidden and corrected.verdicts.get(hidden) not in (Verdict.DELETED, Verdict.LEFT_OVER):
         raise InputError("There is an object here, but a filter hides it. Change the filters to see it.")
-    window = Box.around(point, _object_window(now)) & now.box
-    is_free, centre = now.objects.read(window, sample) == 0, tuple(np.subtract(point, window.start))
-    prediction, result = _predict(now, window, sample), now.segmentation
+    window = Box.around(point, _object_window(corrected)) & corrected.box
+    is_free, centre = corrected.objects.read(window, sample) == 0, tuple(np.subtract(point, window.start))
+    prediction, result = _predict(corrected, window, sample), corrected.segmentation
     seen = _inside(prediction) if result.settings.data.objects_fill else prediction.foreground
-    seen = _smoothed(now, seen, 1)
-    mask = _blob(now, is_free & (seen > seen[centre] / 2), window, centre) if seen[centre] > _FAINTEST else None
+    seen = _smoothed(corrected, seen, 1)
+    mask = _blob(corrected, is_free & (seen > seen[centre] / 2), window, centre) if seen[centre] > _FAINTEST else None
     if mask is None:
         raw = result.image.read(window.shift(result.box.start), (result.sample or 0) + sample)
-        channels = np.stack([_smoothed(now, np.nan_to_num(channel.astype(np.float32)), 1.5) for channel in raw])
+        channels = np.stack([_smoothed(corrected, np.nan_to_num(channel.astype(np.float32)), 1.5) for channel in raw])
         channels -= np.median(channels[:, is_free], axis=1).reshape(-1, *(1,) * is_free.ndim)
         # How far each voxel is from the background, in the direction of the clicked one: brighter, darker or in colour.
         likeness = np.tensordot(channels[:, *centre], channels, 1)
-        mask = _blob(now, is_free & (likeness > likeness[centre] / 2), window, centre)
+        mask = _blob(corrected, is_free & (likeness > likeness[centre] / 2), window, centre)
     if mask is None:
         raise InputError("No outline was found here. Click nearer the object's middle, or paint it.")
-    return paint(now, None, mask & is_free, window, sample, "add")
+    return paint(corrected, None, mask & is_free, window, sample, "add")
 
 
-def _window(now: Corrected, name: int, points: list[Shape], seeded: np.ndarray) -> Box | None:
+def _window(corrected: Corrected, name: int, points: list[Shape], seeded: np.ndarray) -> Box | None:
     """The voxels to flood; or None if the seeds are best told apart by the scored contacts of the fragments."""
-    box, is_scored = now.place(name)[1], seeded.max() < now.first_patch
+    box, is_scored = corrected.locate(name)[1], seeded.max() < corrected.first_patch
     is_quick = box.size <= (_QUICK if is_scored else _MAX_FLOODED)
     # A mean over a contact holds where a flood would leak through one gap in a membrane.
-    if is_scored and len(set(seeded)) == len(seeded) and (now.segmentation.settings.data.objects_fill or not is_quick):
+    if (
+        is_scored
+        and len(set(seeded)) == len(seeded)
+        and (corrected.segmentation.settings.data.objects_fill or not is_quick)
+    ):
         return None
     if not is_quick:
         box &= box_of_points(points).grow(_REACH[len(box.shape)])
     if box.size > _MAX_FLOODED:
         raise InputError("These points are too far apart. Click closer to where the object should be cut.")
     # With a margin, the outline of the object is a boundary all round.
-    return box.grow((1,) * len(box.shape)) & now.box
+    return box.grow((1,) * len(box.shape)) & corrected.box
 
 
-def _flood(now: Corrected, mask: np.ndarray, window: Box, sample: int, points: list[Shape]) -> np.ndarray:
+def _flood(corrected: Corrected, mask: np.ndarray, window: Box, sample: int, points: list[Shape]) -> np.ndarray:
     """For each voxel of `mask`, the number of the point that reaches it first, counted from 1."""
-    spacing, seeds = _spacing(now), np.zeros(mask.shape, np.int64)
-    inside = _inside(_predict(now, window, sample))
+    spacing, seeds = _spacing(corrected), np.zeros(mask.shape, np.int64)
+    inside = _inside(_predict(corrected, window, sample))
     nearest = np.full(mask.shape, np.inf, np.float32)
     for number, point in enumerate(np.subtract(points, window.start), 1):
         seeds[tuple(point)] = number
@@ -128,67 +134,69 @@ def _flood(now: Corrected, mask: np.ndarray, window: Box, sample: int, points: l
     return segmentation.watershed((height - inside).astype(np.float32), seeds, mask=mask)
 
 
-def _spread(now: Corrected, members: np.ndarray, parts: np.ndarray) -> np.ndarray:
+def _spread(corrected: Corrected, members: np.ndarray, parts: np.ndarray) -> np.ndarray:
     """Give each of the `members` whose part is 0 that of the one to which its strongest path of contacts leads."""
     if parts.all():
         return parts
-    parts = grow_seeds(parts, *_contacts(now, members))
+    parts = grow_seeds(parts, *_contacts(corrected, members))
     if not parts.all():
         # A piece that touches none of the others goes with the nearest.
-        centres = (now.places[1][members] + now.places[2][members]) * np.array(_spacing(now))
+        centres = (corrected.fragment_boxes[1][members] + corrected.fragment_boxes[2][members]) * np.array(
+            _spacing(corrected)
+        )
         nearest = scipy.spatial.KDTree(centres[parts > 0]).query(centres[parts == 0])[1]
         parts[parts == 0] = parts[parts > 0][nearest]
     return parts
 
 
-def _contacts(now: Corrected, members: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def _contacts(corrected: Corrected, members: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """The pairs of `members` that touch, (n, 2) as places in it, and how strongly, in 0-1."""
-    edges, is_member = now.segmentation.graph.edges, np.zeros(len(now.owners), bool)
+    edges, is_member = corrected.segmentation.graph.edges, np.zeros(len(corrected.owners), bool)
     is_member[members] = True
     edges = edges.where(np.flatnonzero(is_member[edges.pairs[:, 0]] & is_member[edges.pairs[:, 1]]))
     # Between planes that were predicted one by one, there is only the overlap to go by.
-    first, second = now.segmentation.graph.sizes[edges.pairs.T]
+    first, second = corrected.segmentation.graph.sizes[edges.pairs.T]
     overlap = np.minimum(edges.support / np.sqrt(first * second), 1)
     pairs = [(is_member.cumsum() - 1)[edges.pairs]]
     strengths = [np.where(np.isnan(edges.affinity), overlap, edges.affinity)]
-    starts, stops = now.places[1][members], now.places[2][members]
+    starts, stops = corrected.fragment_boxes[1][members], corrected.fragment_boxes[2][members]
     # The contacts of patches were never scored: one hangs weakly on every earlier member whose box it touches.
-    for patch in np.flatnonzero(members >= now.first_patch):
+    for patch in np.flatnonzero(members >= corrected.first_patch):
         touched = np.flatnonzero(((starts[:patch] <= stops[patch]) & (stops[:patch] >= starts[patch])).all(1))
         pairs.append(np.column_stack([touched, np.full_like(touched, patch)]))
         strengths.append(np.zeros(len(touched)))
     return np.concatenate(pairs), np.concatenate(strengths)
 
 
-def _blob(now: Corrected, candidates: np.ndarray, window: Box, centre: Shape) -> np.ndarray | None:
+def _blob(corrected: Corrected, candidates: np.ndarray, window: Box, centre: Shape) -> np.ndarray | None:
     """The piece of `candidates` at `centre`, without holes; or None if it runs out of the window."""
     pieces = scipy.ndimage.label(candidates)[0]
     mask = pieces == pieces[centre]
-    is_open = any(mask.take(face, axis).any() for axis, face in inner_faces(window, now.box))
+    is_open = any(mask.take(face, axis).any() for axis, face in inner_faces(window, corrected.box))
     return scipy.ndimage.binary_fill_holes(mask) if pieces[centre] and not is_open else None
 
 
-def _object_window(now: Corrected) -> Shape:
+def _object_window(corrected: Corrected) -> Shape:
     """A shape that holds an object a few times as wide as the usual one, wherever in it the click is."""
-    spacing, sizes = np.array(_spacing(now)), now.sizes[now.sizes > 0]
+    spacing, sizes = np.array(_spacing(corrected)), corrected.sizes[corrected.sizes > 0]
     width = (np.median(sizes) * spacing.prod()) ** (1 / len(spacing)) if len(sizes) else 32
     return tuple(
         np.clip(6 * width / spacing, 48 / spacing + 5, 1024 if len(spacing) == 2 else 160).astype(int).tolist()
     )
 
 
-def _spacing(now: Corrected) -> list[float]:
+def _spacing(corrected: Corrected) -> list[float]:
     """The voxel size, in widths of the finest axis."""
-    size = now.segmentation.image.voxel_size
+    size = corrected.segmentation.image.voxel_size
     return [along / min(size) for along in size]
 
 
-def _smoothed(now: Corrected, values: np.ndarray, sigma: float) -> np.ndarray:
-    return scipy.ndimage.gaussian_filter(values, np.divide(sigma, _spacing(now)))
+def _smoothed(corrected: Corrected, values: np.ndarray, sigma: float) -> np.ndarray:
+    return scipy.ndimage.gaussian_filter(values, np.divide(sigma, _spacing(corrected)))
 
 
-def _predict(now: Corrected, box: Box, sample: int) -> Prediction:
-    result = now.segmentation
+def _predict(corrected: Corrected, box: Box, sample: int) -> Prediction:
+    result = corrected.segmentation
     return result.predict(box.shift(result.box.start), (result.sample or 0) + sample)
 
 

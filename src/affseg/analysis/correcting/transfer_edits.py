@@ -16,7 +16,7 @@ from affseg.progress import NO_MONITOR, Monitor
 _MIN_LEFT = 0.25
 
 
-def carry_over(old: Corrected, new: Corrected, monitor: Monitor = NO_MONITOR) -> Edit:
+def transfer_edits(old: Corrected, new: Corrected, monitor: Monitor = NO_MONITOR) -> Edit:
     """The edit that gives the unedited `new` every object that has a verdict in `old`, voxel for voxel and by its id.
 
     Only the blocks that hold such objects are read.

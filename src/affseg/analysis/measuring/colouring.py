@@ -71,7 +71,7 @@ def _edges(values: np.ndarray, *, whole: bool) -> np.ndarray:
     return np.linspace(low, high, int(np.clip(2 * np.sqrt(len(values)), 4, _BINS)) + 1)
 
 
-class Lookup:
+class ObjectLut:
     """A small number for some objects, which are given in rising order of sample and id. All others get 0."""
 
     def __init__(self, samples: np.ndarray, ids: np.ndarray, numbers: np.ndarray) -> None:

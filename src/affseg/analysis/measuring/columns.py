@@ -10,7 +10,7 @@ from affseg.geometry import UNIT_SYMBOLS, Frame, Shape
 Columns = dict[str, np.ndarray]
 
 #: The columns that say which object a row is, and measure nothing.
-NAMING = ("file", "sample", "id", "unit")
+KEY_COLUMNS = ("file", "sample", "id", "unit")
 
 _AXES = {2: ("major", "minor"), 3: ("major", "middle", "minor")}
 _POWERS_OF_LENGTH = {"centroid": "", "box": "", "axis": "", "perimeter": "", "area": "²", "surface": "²", "volume": "³"}

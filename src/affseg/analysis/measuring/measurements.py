@@ -11,11 +11,10 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from affseg.analysis.measuring.columns import Columns, intensity_columns, shape_columns, unit_name
-from affseg.analysis.measuring.crofton import crossing_weights
-from affseg.analysis.measuring.sums import Contacts, Intensities, Moments, Runs
-from affseg.annotation.placement import Placed
-from affseg.blockwise.plan import Block, Plan
-from affseg.blockwise.runner import Threads
+from affseg.analysis.measuring.sums import Contacts, Intensities, Moments, Runs, crossing_weights
+from affseg.annotation.placement import PlacedLabels
+from affseg.blockwise.plan import Block, BlockPlan
+from affseg.blockwise.runner import ThreadRunner
 from affseg.geometry import Box, Frame
 from affseg.progress import Monitor
 from affseg.store.image import Image, Labels
@@ -42,8 +41,8 @@ class Measurements:
         self, labels: Labels, images: Mapping[str, Image], known: Mapping[Block, _BlockSums] | None = None
     ) -> None:
         self.labels, self.images, self._known = labels, images, dict(known or {})
-        self._placed = [(image, Placed(labels, image)) for image in images.values()]
-        self._plan = Plan(labels.shape, labels.samples)
+        self._placed = [(image, PlacedLabels(labels, image)) for image in images.values()]
+        self._plan = BlockPlan(labels.shape, labels.samples)
 
     @functools.cached_property
     def frame(self) -> Frame:
@@ -57,7 +56,7 @@ class Measurements:
     def completed(self, monitor: Monitor) -> Measurements:
         """With the sums of every block."""
         missing = [block for block in self._plan if block not in self._known]
-        sums = dict(Threads().map(self._sum_up, missing, monitor, "Measuring"))
+        sums = dict(ThreadRunner().map(self._sum_up, missing, monitor, "Measuring"))
         return Measurements(self.labels, self.images, self._known | sums)
 
     def changed_to(self, labels: Labels, places: Iterable[tuple[int, Box]]) -> Measurements:
@@ -98,7 +97,7 @@ class Measurements:
         intensities = tuple(self._intensities(image, placed, runs, sample, box) for image, placed in self._placed)
         return _BlockSums(Moments.of(runs, box.start), contacts, intensities)
 
-    def _intensities(self, image: Image, placed: Placed, runs: Runs, sample: int, box: Box) -> Intensities:
+    def _intensities(self, image: Image, placed: PlacedLabels, runs: Runs, sample: int, box: Box) -> Intensities:
         """Over the image's own voxels, which may be finer or coarser than those of the labels."""
         lacking = len(image.shape) - len(box.shape)
         part = placed.to_image(Box((0,) * lacking + box.start, (1,) * lacking + box.stop)) & image.box

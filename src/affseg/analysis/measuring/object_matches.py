@@ -4,11 +4,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from affseg.analysis.measuring.colouring import Lookup, derived_labels
-from affseg.annotation.comparison import Comparison, scores_of
+from affseg.analysis.measuring.colouring import ObjectLut, derived_labels
+from affseg.annotation.evaluation import Comparison, scores_of
 from affseg.geometry import Box
 from affseg.ops.codes import BACKGROUND
-from affseg.ops.metrics import MatchStatus, Scores, judge
+from affseg.ops.metrics import MatchStatus, Scores, match_statuses
 from affseg.progress import Monitor
 from affseg.store.image import Labels
 
@@ -42,10 +42,10 @@ class ObjectMatches:
 def compare_objects(segmentation: Labels, truth: Labels, monitor: Monitor) -> ObjectMatches:
     comparison = Comparison(segmentation, truth)
     tables = list(comparison.overlaps(monitor))
-    scores, samples = scores_of(tables), [judge(table) for table in tables]
+    scores, samples = scores_of(tables), [match_statuses(table) for table in tables]
     numbers = np.repeat(range(len(samples)), [len(sample.objects) for sample in samples])
-    fates = np.concatenate([sample.fates for sample in samples])
-    of_truth = Lookup(numbers, np.concatenate([sample.objects for sample in samples]), fates)
+    fates = np.concatenate([sample.statuses for sample in samples])
+    of_truth = ObjectLut(numbers, np.concatenate([sample.objects for sample in samples]), fates)
 
     def read(box: Box, sample: int) -> np.ndarray:
         codes, segments = comparison.codes(box, sample)

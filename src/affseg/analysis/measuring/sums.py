@@ -5,11 +5,15 @@ Each is a table with one entry for each part, along the last axis of its arrays.
 
 from __future__ import annotations
 
+import functools
+import itertools
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Self
 
 import numpy as np
+import scipy
 
 from affseg.geometry import Shape
 from affseg.ops.codes import IdCoder
@@ -131,6 +135,25 @@ class Contacts(_Sums):
         touching = _Groups((low * size + high)[self.shares_face[is_between] & (low > 0)]).ids
         neighbours = np.bincount(np.concatenate(np.divmod(touching, size)), minlength=size)
         return np.asarray(outline, float)[1:], neighbours[1:]
+
+
+@functools.cache
+def crossing_weights(voxel_size: tuple[float, ...]) -> dict[Shape, float]:
+    """For each step to a neighbouring voxel, 4 in 2D and 13 in 3D, the length or area that one crossing stands for.
+
+    This is Crofton's formula: counting the faces of voxels would make a disc's perimeter 27% too long, and a sphere's
+    surface 50% too large. A step counts for the share of all directions that are closest to it in the world, so voxels
+    may have any shape (Lehmann and Legland 2012).
+    """
+    ndim = len(voxel_size)
+    steps = [step for step in itertools.product((-1, 0, 1), repeat=ndim) if step > (0,) * ndim]
+    vectors = np.multiply(steps, voxel_size)
+    lengths = np.linalg.norm(vectors, axis=1)
+    directions = vectors / lengths[:, None]
+    shares = scipy.spatial.SphericalVoronoi(np.concatenate([directions, -directions])).calculate_areas()[: len(steps)]
+    spacing_of_lines = math.prod(voxel_size) / lengths
+    weights = (math.pi / 2 if ndim == 2 else 2) * shares / shares.sum() * spacing_of_lines
+    return dict(zip(steps, weights.tolist(), strict=True))
 
 
 class Runs:

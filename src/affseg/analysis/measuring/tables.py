@@ -21,14 +21,14 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True, eq=False)
-class Table:
+class MeasurementTable:
     """`rows` are in rising order of sample and id. For a corrected segmentation, `sums` are those of its fragments."""
 
     objects: Labels | Corrected
     sums: Measurements
     rows: pd.DataFrame
     #: What the confidence of corrected objects comes from.
-    doubts: ReviewQueue | None = None
+    queue: ReviewQueue | None = None
 
     @property
     def labels(self) -> Labels:
@@ -38,7 +38,7 @@ class Table:
     def unit(self) -> str:
         return unit_name(self.sums.frame)
 
-    def joined(self, columns: pd.DataFrame) -> Table:
+    def joined(self, columns: pd.DataFrame) -> MeasurementTable:
         """With the other `columns` of a table that has `sample` and `id`, empty for objects that it lacks."""
         keyed = columns.astype({"sample": np.int64, "id": np.uint64})
         return replace(self, rows=self.rows.merge(keyed, "left", ["sample", "id"], validate="1:1"))
@@ -61,20 +61,20 @@ class Table:
 
 
 def tabulate(
-    objects: Labels | Corrected, images: Mapping[str, Image], monitor: Monitor, before: Table | None = None
-) -> Table:
+    objects: Labels | Corrected, images: Mapping[str, Image], monitor: Monitor, before: MeasurementTable | None = None
+) -> MeasurementTable:
     """Given the table from `before` some corrections, only blocks in which fragments were cut or painted are read.
 
     That table must be of the same `images`.
     """
     if isinstance(objects, Labels):
         sums = Measurements(objects, images).completed(monitor)
-        return Table(objects, sums, sums.table())
-    if before and before.doubts is not None and (boxes := objects.patched_since(before.doubts.now)) is not None:
-        sums, doubts = before.sums.changed_to(objects.fragments, boxes), before.doubts.following(objects)
+        return MeasurementTable(objects, sums, sums.table())
+    if before and before.queue is not None and (boxes := objects.patched_since(before.queue.corrected)) is not None:
+        sums, queue = before.sums.changed_to(objects.fragments, boxes), before.queue.updated_for(objects)
     else:
-        sums, doubts = Measurements(objects.fragments, images), ReviewQueue(objects)
+        sums, queue = Measurements(objects.fragments, images), ReviewQueue(objects)
     sums = sums.completed(monitor)
-    rows = sums.table(objects.table)
-    rows.insert(rows.columns.get_loc("neighbours"), "confidence", doubts.confidence()[rows["id"].to_numpy()])
-    return Table(objects, sums, rows, doubts)
+    rows = sums.table(objects.lut)
+    rows.insert(rows.columns.get_loc("neighbours"), "confidence", queue.confidence()[rows["id"].to_numpy()])
+    return MeasurementTable(objects, sums, rows, queue)

@@ -12,9 +12,9 @@ from PIL import ImageColor
 from affseg.analysis.measuring.colouring import Bins
 from affseg.analysis.measuring.columns import format_value
 from affseg.analysis.measuring.object_matches import COLOURS
-from affseg.analysis.report.facts import Facts
+from affseg.analysis.report.contents import ReportContents
 from affseg.analysis.report.markup import figure, tag
-from affseg.annotation.placement import Placed
+from affseg.annotation.placement import PlacedLabels
 from affseg.geometry import UNIT_SYMBOLS, Box, format_shape
 from affseg.store.image import Image
 
@@ -63,11 +63,11 @@ def _up(values: np.ndarray, top: float) -> np.ndarray:
     return np.round(_BOTTOM - values / top * (_BOTTOM - _TOP), 1)
 
 
-def examples(facts: Facts) -> Iterator[list[Element]]:
+def examples(facts: ReportContents) -> Iterator[list[Element]]:
     """For a few places that are spread evenly over the objects, and not picked by eye, a row of pictures."""
-    table, judgement = facts.table, facts.judgement
+    table, judgement = facts.table, facts.matches
     image = facts.images[0] if facts.images else Image(table.labels.stored, table.labels.source)
-    objects = Placed(table.labels, image)
+    objects = PlacedLabels(table.labels, image)
     for sample, box in _places(facts, objects, image):
         ids = objects.read(box, sample).reshape(box.shape[-2:])
         plain = _grey(image.read(box, sample).reshape(-1, *ids.shape) if facts.images else (ids > 0)[None])
@@ -76,14 +76,14 @@ def examples(facts: Facts) -> Iterator[list[Element]]:
         outlined[(beside < ids).any(0)] = _OUTLINE
         row = [_picture(plain, _describe(image, sample, box)), _picture(outlined, "The objects")]
         if judgement:
-            fates = Placed(judgement.picture, image).read(box, sample).reshape(ids.shape)
+            fates = PlacedLabels(judgement.picture, image).read(box, sample).reshape(ids.shape)
             for fate, colour in COLOURS.items():
                 plain[fates == fate] = 0.3 * plain[fates == fate] + 0.7 * np.array(ImageColor.getrgb(colour))
             row.append(_picture(plain, "Compared with the truth"))
         yield row
 
 
-def _places(facts: Facts, objects: Placed, image: Image) -> list[tuple[int, Box]]:
+def _places(facts: ReportContents, objects: PlacedLabels, image: Image) -> list[tuple[int, Box]]:
     table, whole = facts.table, objects.box & image.box
     depth = next(name for name in table.rows if name.startswith("centroid"))
     order, places = table.rows.sort_values(["sample", depth]).index, list[tuple[int, Box]]()

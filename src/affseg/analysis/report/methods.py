@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 
 from affseg.analysis.correcting.corrected import Corrected
 from affseg.analysis.correcting.journal import Verdict
-from affseg.analysis.report.facts import Facts
+from affseg.analysis.report.contents import ReportContents
 from affseg.geometry import UNIT_SYMBOLS, format_shape
 from affseg.settings.schema import AugmentSettings, Settings
 
@@ -86,7 +86,7 @@ _AUGMENTATIONS = {
 }
 
 
-def write_methods(facts: Facts) -> str:
+def write_methods(facts: ReportContents) -> str:
     work = "segmented and measured" if facts.corrected else "measured"
     version = metadata.version("napari-affseg")
     sentences = [f"Objects were {work} with napari-affseg {version} in napari (napari contributors 2019)."]
@@ -118,7 +118,7 @@ def _network(model: ModelInfo) -> Iterator[str]:
     )
 
 
-def _training(model: ModelInfo, facts: Facts) -> Iterator[str]:
+def _training(model: ModelInfo, facts: ReportContents) -> Iterator[str]:
     settings, options, training = model.settings, model.settings.training, facts.training
     data = " on simulated objects" if model.pretraining else ""
     if training and not model.pretraining:
@@ -138,7 +138,7 @@ def _training(model: ModelInfo, facts: Facts) -> Iterator[str]:
         yield f"Patches were augmented by random {_listing(changes)}."
 
 
-def _start(model: ModelInfo, facts: Facts) -> str:
+def _start(model: ModelInfo, facts: ReportContents) -> str:
     if not model.started_from:
         # Only of the project's own training is the beginning known.
         return ", starting from random weights" * (facts.training is not None)
@@ -207,7 +207,7 @@ def _review(corrected: Corrected) -> Iterator[str]:
         yield f"Objects were excluded if they {' or '.join(reasons)} ({corrected.filtered:,} in all)."
 
 
-def _measuring(facts: Facts) -> Iterator[str]:
+def _measuring(facts: ReportContents) -> Iterator[str]:
     frame = facts.table.sums.frame
     ndim, scale = len(frame.voxel_size), f"in {_elements(len(frame.voxel_size))}"
     if facts.table.unit != "pixel":
@@ -222,8 +222,8 @@ def _measuring(facts: Facts) -> Iterator[str]:
         yield "Intensities are the stored values, without background subtraction."
     if "class" in facts.table.rows:
         yield "Classes were assigned by a linear classifier of network features, taught by selected examples."
-    if facts.judgement:
-        scores = facts.judgement.scores
+    if facts.matches:
+        scores = facts.matches.scores
         yield (
             f"Against {_count(scores.objects, 'reference object')}, the average precision at an intersection over "
             f"union of 0.5 was {scores.ap50:.2f}, and the variation of information (Meilă 2007) {scores.voi:.2f} bits."

@@ -13,7 +13,7 @@ from affseg.analysis.measuring.colouring import Bins
 from affseg.analysis.measuring.columns import format_value, title_of
 from affseg.analysis.measuring.object_matches import COLOURS
 from affseg.analysis.report import figures
-from affseg.analysis.report.facts import Facts
+from affseg.analysis.report.contents import ReportContents
 from affseg.analysis.report.markup import grid, tag
 from affseg.analysis.report.methods import papers_in, write_methods
 from affseg.store.atomic import write_bytes
@@ -47,7 +47,7 @@ svg { fill: #35618f; } svg text { fill: #56606b; font-size: 11px; }
 """
 
 
-def write_report(facts: Facts, path: Path) -> None:
+def write_report(facts: ReportContents, path: Path) -> None:
     sections = {
         "Methods": _methods,
         "Data": _data,
@@ -75,14 +75,14 @@ def write_report(facts: Facts, path: Path) -> None:
     write_bytes(path, page.encode(errors="replace"))
 
 
-def _methods(facts: Facts) -> Iterator[Element]:
+def _methods(facts: ReportContents) -> Iterator[Element]:
     text = write_methods(facts)
     yield tag("p", text)
     entries = (tag("li", f"{p.citation} ", tag("a", p.address, href=p.address)) for p in papers_in(text))
     yield tag("ul", *entries, class_="note")
 
 
-def _data(facts: Facts) -> Iterator[Element]:
+def _data(facts: ReportContents) -> Iterator[Element]:
     roles: list[tuple[str, Raster]] = [*(("Image", image) for image in facts.images), ("Objects", facts.table.labels)]
     if training := facts.training:
         for purpose, pairs in (("Training", training.pairs), ("Validation", training.validation)):
@@ -93,12 +93,12 @@ def _data(facts: Facts) -> Iterator[Element]:
         yield tag("p", f"The project lists the other {len(roles) - _MAX_LISTED:,}.", class_="note")
 
 
-def _examples(facts: Facts) -> Iterator[Element]:
+def _examples(facts: ReportContents) -> Iterator[Element]:
     for row in figures.examples(facts):
         yield tag("div", *row, class_="figures pair" if len(row) == 2 else "figures")
 
 
-def _measurements(facts: Facts) -> Iterator[Element]:
+def _measurements(facts: ReportContents) -> Iterator[Element]:
     rows, unit, labels = facts.table.rows, facts.table.unit, facts.table.labels
     yield tag("p", f"Objects: {len(rows):,}. At the border of the image: {rows['touches_border'].sum():,}.")
     if not len(rows):
@@ -118,8 +118,8 @@ def _measurements(facts: Facts) -> Iterator[Element]:
         yield tag("p", "Objects in each picture: " + ", ".join(map(str, counts)), class_="note")
 
 
-def _comparison(facts: Facts) -> Iterator[Element]:
-    if not (judgement := facts.judgement):
+def _comparison(facts: ReportContents) -> Iterator[Element]:
+    if not (judgement := facts.matches):
         return
     key = tag("p")
     for fate, count in judgement.counts.items():
@@ -140,7 +140,7 @@ def _comparison(facts: Facts) -> Iterator[Element]:
     yield tag("p", f"The truth is {judgement.truth_name}. {warning * bool(facts.corrected)}", class_="note")
 
 
-def _training(facts: Facts) -> Iterator[Element]:
+def _training(facts: ReportContents) -> Iterator[Element]:
     if not (facts.model and (training := facts.training) and training.curves):
         return
     step, steps, plots = facts.model.step, [point.step for point in training.curves], []
@@ -158,7 +158,7 @@ def _training(facts: Facts) -> Iterator[Element]:
         )
 
 
-def _settings(facts: Facts) -> Iterator[Element]:
+def _settings(facts: ReportContents) -> Iterator[Element]:
     if not facts.corrected:
         return
     groups = facts.corrected.segmentation.settings.model_dump()
@@ -172,7 +172,7 @@ def _settings(facts: Facts) -> Iterator[Element]:
         yield tag("p", "If training was continued with other settings, these are the last.", class_="note")
 
 
-def _versions(facts: Facts) -> Iterator[Element]:
+def _versions(facts: ReportContents) -> Iterator[Element]:
     versions = []
     for name in _PACKAGES:
         with contextlib.suppress(metadata.PackageNotFoundError):

@@ -21,11 +21,11 @@ def places_to_label(
 
     Every picture has its turn before any has a second, since the network learns most from pictures that differ.
     """
-    now, doubt = queue.now, queue.uncertainty()
+    now, doubt = queue.corrected, queue.uncertainty()
     if not len(fragments := np.flatnonzero(doubt)):
         return
-    samples, starts, stops = now.places
-    width = np.median((stops - starts)[now.table > 0, -2:])
+    samples, starts, stops = now.fragment_boxes
+    width = np.median((stops - starts)[now.lut > 0, -2:])
     side = int(np.clip(_OBJECTS_ACROSS * width, _NARROWEST, _WIDEST))
     shape, centres = (1, side, side)[-starts.shape[1] :], (starts + stops)[fragments] // 2
     cells, cell = np.unique(np.column_stack([samples[fragments], centres // shape]), axis=0, return_inverse=True)

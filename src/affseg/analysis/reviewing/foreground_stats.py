@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 import scipy
 
-from affseg.blockwise.plan import Block, Plan
+from affseg.blockwise.plan import Block, BlockPlan
 from affseg.geometry import Box, Shape
 from affseg.progress import NO_MONITOR, Monitor
 from affseg.store.image import Image, ImageSpec, Labels
@@ -47,7 +47,7 @@ def measure_foreground(segmentation: Segmentation, monitor: Monitor = NO_MONITOR
         return ForegroundStats()
     fragments = Labels(segmentation.fragments, ImageSpec())
     foreground = Image(stored, ImageSpec(channels=(len(stored.attributes["offsets"]),)))
-    plan, sums, spots = Plan(fragments.shape, fragments.samples), np.zeros(len(segmentation.table)), []
+    plan, sums, spots = BlockPlan(fragments.shape, fragments.samples), np.zeros(len(segmentation.table)), []
     for block in plan:
         monitor.progress("Looking for doubtful objects", block.number, len(plan))
         context = block.box.grow(_MARGIN[len(fragments.shape)]) & fragments.box

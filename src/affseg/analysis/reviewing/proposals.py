@@ -58,12 +58,15 @@ class Proposal:
         )
 
 
-def meeting_place(now: Corrected, first: int, second: int) -> tuple[int, Shape, bool]:
+def meeting_place(corrected: Corrected, first: int, second: int) -> tuple[int, Shape, bool]:
     """The sample, and a voxel of fragment `second` where it touches `first`; and whether that is only across planes."""
-    (sample, one), (_, other) = now.place_of(np.array([first])), now.place_of(np.array([second]))
+    (sample, one), (_, other) = (
+        corrected.locate_fragments(np.array([first])),
+        corrected.locate_fragments(np.array([second])),
+    )
     rim = (1,) * len(one.shape)
-    box = one.grow(rim) & other.grow(rim) & now.box
-    fragments = now.fragments.read(box, sample)
+    box = one.grow(rim) & other.grow(rim) & corrected.box
+    fragments = corrected.fragments.read(box, sample)
     touching = np.zeros(box.shape, bool)
     for axis in reversed(range(touching.ndim)):
         is_across_planes = axis < touching.ndim - 2
@@ -82,5 +85,5 @@ def middle_of(mask: np.ndarray, box: Box) -> Shape:
     return tuple((voxels[((voxels - voxels.mean(0)) ** 2).sum(1).argmin()] + box.start).tolist())
 
 
-def surroundings(now: Corrected, fragments: np.ndarray, point: Shape) -> Box:
-    return now.place_of(fragments)[1] & Box.around(point, _SHOWN[len(point)])
+def surroundings(corrected: Corrected, fragments: np.ndarray, point: Shape) -> Box:
+    return corrected.locate_fragments(fragments)[1] & Box.around(point, _SHOWN[len(point)])

@@ -5,7 +5,7 @@ import json
 import math
 from argparse import Namespace
 
-from affseg.annotation.comparison import Evaluation, compare
+from affseg.annotation.evaluation import Evaluation, compare
 from affseg.cli.console import Console
 from affseg.geometry import UNIT_SYMBOLS
 from affseg.pipelines.messages import describe_scores

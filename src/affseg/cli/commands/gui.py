@@ -5,7 +5,7 @@ from argparse import Namespace
 
 from affseg.cli.options import reading
 from affseg.errors import InputError
-from affseg.settings.choices import checked
+from affseg.settings.choices import parse_choices
 from affseg.store.opening import as_image, as_labels
 from affseg.store.project import Project
 
@@ -19,5 +19,5 @@ def run(options: Namespace) -> None:
     labels = as_labels(options.labels, like=raw) if options.labels else None
     if options.project:
         Project(options.project)  # Refused here, before a window opens, if it cannot be a project.
-    open_window(options.project, raw, labels, options.sample, checked(dict(options.set)), options.device)
+    open_window(options.project, raw, labels, options.sample, parse_choices(dict(options.set)), options.device)
     run_window()

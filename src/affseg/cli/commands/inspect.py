@@ -4,7 +4,7 @@ import json
 from argparse import Namespace
 from typing import Any
 
-from affseg.annotation.matching import match_images
+from affseg.annotation.file_matching import match_images
 from affseg.annotation.pair import Pair, check_alike
 from affseg.annotation.survey import Survey
 from affseg.cli.console import Console

@@ -8,7 +8,7 @@ from affseg.cli.interrupting import interrupt_stops
 from affseg.cli.options import reading
 from affseg.pipelines.open_pairs import gather_data
 from affseg.progress import Monitor, ignore
-from affseg.settings.choices import checked, read_file
+from affseg.settings.choices import parse_choices, read_settings_file
 from affseg.store.project import Project
 from affseg.training.control import TrainingControl
 from affseg.training.events import Budget
@@ -16,8 +16,12 @@ from affseg.training.events import Budget
 
 def run(options: Namespace) -> None:
     budget, project = Budget(options.seconds, options.steps), Project(options.project)
-    choices = checked(project.manifest.choices) | (read_file(options.settings) if options.settings else {})
-    choices |= checked(dict(options.set)) | checked({} if options.seed is None else {"training.seed": options.seed})
+    choices = parse_choices(project.manifest.choices) | (
+        read_settings_file(options.settings) if options.settings else {}
+    )
+    choices |= parse_choices(dict(options.set)) | parse_choices(
+        {} if options.seed is None else {"training.seed": options.seed}
+    )
     # Of the processes that torchrun starts, only the first speaks.
     speaks = "LOCAL_RANK" not in os.environ or os.environ.get("RANK", "0") == "0"
     with Console() as console:

@@ -11,7 +11,7 @@ from affseg.annotation.checks import Finding
 from affseg.geometry import Box
 from affseg.gui.annotate.background_question import BackgroundQuestion
 from affseg.gui.context import Context
-from affseg.gui.controls.widgets import Button, Fold, Section, Text, column, counted, row, set_tone
+from affseg.gui.controls.widgets import Button, Fold, Section, Text, column, row, set_tone
 from affseg.gui.data.section import DataSection
 from affseg.gui.viewer.box_tool import BoxTool
 from affseg.gui.viewer.guides import Guides
@@ -21,6 +21,7 @@ from affseg.session.events import Checked, PaintingOpened
 from affseg.session.jobs import Ended
 from affseg.session.preview import View
 from affseg.session.review import Taught
+from affseg.text import counted
 from affseg.training.events import LabelsRead
 
 _RECHECK_MILLISECONDS = 700

@@ -8,7 +8,7 @@ from affseg.gui.context import Context
 from affseg.gui.controls.widgets import Button, Choice, Fold, Line, Text, column, row, set_tooltip
 from affseg.gui.data.section import DataSection
 from affseg.gui.viewer.class_layers import PREDICTED, MarkingLayers, colour_of, show_prediction
-from affseg.ops.confusion import Confusion
+from affseg.ops.metrics import Confusion
 from affseg.pipelines.messages import describe_classes
 from affseg.progress import Progress
 from affseg.session.jobs import Ended

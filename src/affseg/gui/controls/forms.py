@@ -9,7 +9,7 @@ from affseg.errors import InputError
 from affseg.gui.context import Context
 from affseg.gui.controls.widgets import Button, column, form, ignore_wheel, set_tooltip
 from affseg.session.events import Checked, ModelReady
-from affseg.settings.choices import FIELDS, apply, checked, format_value, value_of
+from affseg.settings.choices import FIELDS, apply, format_value, parse_choices, value_of
 from affseg.settings.schema import Settings
 from affseg.training.events import Started, Validated
 
@@ -60,7 +60,7 @@ class SettingsForm:
         if field.value == self._in_force()[key]:
             return
         try:
-            self._context.choose(self._context.session.choices | checked({key: field.value}))
+            self._context.choose(self._context.session.choices | parse_choices({key: field.value}))
         except InputError as error:
             self._context.message.emit(str(error), True)
             self._show()

@@ -206,11 +206,6 @@ class Section(QWidget):
         self.whole_step.heading.setChecked(False)
 
 
-def counted(number: int, thing: str) -> str:
-    """Such as "1 object" and "1,200 objects"."""
-    return f"{number:,} {thing}{'s' * (number != 1)}"
-
-
 def row(*widgets: QWidget) -> QWidget:
     holder = QWidget()
     holder.setLayout(_filled(QHBoxLayout(), *widgets))

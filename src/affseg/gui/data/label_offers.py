@@ -6,7 +6,7 @@ from napari.layers import Image as ImageLayer
 from qtpy.QtCore import Signal
 from qtpy.QtWidgets import QHBoxLayout, QWidget
 
-from affseg.annotation.binary import split_into_pieces
+from affseg.annotation.label_kinds import split_into_pieces
 from affseg.annotation.pair import Pair
 from affseg.errors import InputError
 from affseg.gui.context import Context

@@ -9,8 +9,8 @@ from qtpy.QtWidgets import QCheckBox
 
 from affseg.analysis.correcting.corrected import Corrected
 from affseg.analysis.measuring.colouring import Bins
-from affseg.analysis.measuring.columns import NAMING, title_of
-from affseg.analysis.measuring.tables import Table
+from affseg.analysis.measuring.columns import KEY_COLUMNS, title_of
+from affseg.analysis.measuring.tables import MeasurementTable
 from affseg.gui.context import Context
 from affseg.gui.controls.widgets import Choice
 from affseg.gui.measure import overlays
@@ -27,7 +27,7 @@ class TableLink(QObject):
         self._context, self._rows, self._histogram = context, rows, histogram
         self._column, self._colour = column, colour
         self._subject: Subject | None = None
-        self._table: Table | None = None
+        self._table: MeasurementTable | None = None
         #: The sample and the id of the object that is marked.
         self._chosen: tuple[int, int] | None = None
         self._clicks = overlays.Clicks(context)
@@ -41,12 +41,14 @@ class TableLink(QObject):
         self._subject = subject
         self._clicks.watch(subject)
 
-    def show(self, table: Table | None) -> None:
+    def show(self, table: MeasurementTable | None) -> None:
         """The marked object stays marked, unless there is no table."""
         self._table = table
         self._rows.show_table(table)
         if table:
-            self._column.offer({title_of(name, table.unit): name for name in self._rows.names if name not in NAMING})
+            self._column.offer(
+                {title_of(name, table.unit): name for name in self._rows.names if name not in KEY_COLUMNS}
+            )
         else:
             self._chosen = None
         self._show_column()

@@ -10,8 +10,8 @@ import numpy as np
 from napari.utils.colormaps import DirectLabelColormap
 from qtpy.QtCore import QObject, Signal
 
-from affseg.analysis.measuring.colouring import Lookup, derived_labels
-from affseg.analysis.measuring.tables import Table
+from affseg.analysis.measuring.colouring import ObjectLut, derived_labels
+from affseg.analysis.measuring.tables import MeasurementTable
 from affseg.geometry import Box
 from affseg.gui.context import Context
 from affseg.gui.measure.sources import Subject
@@ -40,9 +40,11 @@ def show_overlay(
     return layer
 
 
-def show_colours(context: Context, subject: Subject, table: Table, numbers: np.ndarray, colours: Sequence[str]) -> Any:
+def show_colours(
+    context: Context, subject: Subject, table: MeasurementTable, numbers: np.ndarray, colours: Sequence[str]
+) -> Any:
     """Give each row of the table the colour of its number."""
-    lookup, labels = Lookup(table.rows["sample"].to_numpy(), table.rows["id"].to_numpy(), numbers), table.labels
+    lookup, labels = ObjectLut(table.rows["sample"].to_numpy(), table.rows["id"].to_numpy(), numbers), table.labels
 
     def coloured(array: Any) -> Labels:
         level = Labels(replace(labels.stored, array=array), labels.source.model_copy(update={"axes": labels.axes}))
@@ -52,7 +54,7 @@ def show_colours(context: Context, subject: Subject, table: Table, numbers: np.n
     return show_overlay(context, COLOURS, subject, levels, colours, opacity=0.9)
 
 
-def show_chosen(context: Context, subject: Subject, table: Table, row: int) -> None:
+def show_chosen(context: Context, subject: Subject, table: MeasurementTable, row: int) -> None:
     """Outline one object, in a layer that is no larger than the object."""
     labels, sample, name = table.labels, int(table.rows["sample"].iat[row]), table.rows["id"].iat[row]
     box = table.box(row).grow((0, 2, 2)[-len(labels.shape) :]) & labels.box
@@ -66,7 +68,7 @@ def show_chosen(context: Context, subject: Subject, table: Table, row: int) -> N
     _paint(layer, ["white"])
 
 
-def go_to(viewer: Any, subject: Subject, table: Table, row: int) -> None:
+def go_to(viewer: Any, subject: Subject, table: MeasurementTable, row: int) -> None:
     """Centre the view on an object, and zoom only if it would not fit, or could hardly be seen."""
     reference, box, sample = subject.reference, table.box(row), int(table.rows["sample"].iat[row])
     centre = table.voxel(row, "centroid").round()

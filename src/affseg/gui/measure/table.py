@@ -11,7 +11,7 @@ from qtpy.QtCore import QAbstractTableModel, QModelIndex, Qt, Signal
 from qtpy.QtWidgets import QAbstractItemView, QHeaderView, QTableView
 
 from affseg.analysis.measuring.columns import format_value, meaning_of, title_of
-from affseg.analysis.measuring.tables import Table
+from affseg.analysis.measuring.tables import MeasurementTable
 
 _ROOT = QModelIndex()
 _RIGHT = Qt.AlignmentFlag.AlignRight | Qt.AlignmentFlag.AlignVCenter
@@ -28,7 +28,7 @@ class _Model(QAbstractTableModel):
         self._columns: list[np.ndarray] = []
         self._unit = ""
 
-    def show(self, table: Table | None, sorted_by: str, *, falling: bool) -> None:
+    def show(self, table: MeasurementTable | None, sorted_by: str, *, falling: bool) -> None:
         self.beginResetModel()
         self.names, self._columns, self.order = [], [], np.empty(0, int)
         if table:
@@ -67,7 +67,7 @@ class ObjectTable(QTableView):
     def __init__(self) -> None:
         super().__init__()
         self._model, self._is_marking = _Model(), False
-        self._table: Table | None = None
+        self._table: MeasurementTable | None = None
         self._row: int | None = None
         self._sorted_by, self._is_falling = "", False
         self.setModel(self._model)
@@ -88,7 +88,7 @@ class ObjectTable(QTableView):
     def names(self) -> list[str]:
         return self._model.names
 
-    def show_table(self, table: Table | None) -> None:
+    def show_table(self, table: MeasurementTable | None) -> None:
         """The order and the scrolled position stay as they are."""
         before, bars = self.names, (self.verticalScrollBar(), self.horizontalScrollBar())
         positions, self._table, self._row = [bar.value() for bar in bars], table, None

@@ -76,7 +76,7 @@ class DoubtFold(Fold):
     def _draw(self) -> None:
         if (queue := self._review.questions.queue) is not None:
             tenths = np.minimum(10 * queue.uncertainty(), len(_COLOURS))
-            colour_fragments(self._context, UNCERTAINTY, queue.now, tenths, _COLOURS, opacity=0.7)
+            colour_fragments(self._context, UNCERTAINTY, queue.corrected, tenths, _COLOURS, opacity=0.7)
             doubtful = np.count_nonzero(queue.confidence() <= 0.9)
             self.summary.say(f"Objects in doubt: {doubtful:,}. Yellow may be wrong, and red probably is.")
 

@@ -27,7 +27,7 @@ class FiltersFold(Fold):
         self.discard = Button(
             "Discard corrections",
             "Go back to what the network found. Undo brings your corrections back.",
-            lambda: review.do(lambda *_: edits.starting_over()),
+            lambda: review.do(lambda *_: edits.discard_all()),
         )
         sizes = form({"Smallest": self.smallest, "Largest": self.largest})
         body = column(sizes, self.at_border, row(self.fill_all, self.discard))
@@ -58,4 +58,4 @@ class FiltersFold(Fold):
         sizes = {"smallest": self.smallest.value(), "largest": self.largest.value() or None}
         if (filters := Filters(**sizes, at_border=self.at_border.isChecked())) != self._shown:
             self._shown = filters
-            self._review.do(lambda *_: edits.filtering(filters))
+            self._review.do(lambda *_: edits.set_filters(filters))

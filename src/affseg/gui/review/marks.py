@@ -82,11 +82,11 @@ class ReviewMarks:
             return
         now, sample, parts, around = self._outlined
         in_view = view.box.shift(-a for a in now.segmentation.box.start)
-        box = now.place_of(np.concatenate(parts))[1].grow((2,) * len(around.shape)) & now.box
+        box = now.locate_fragments(np.concatenate(parts))[1].grow((2,) * len(around.shape)) & now.box
         for limit in (in_view, around):
             box = box & limit if box.size > _MAX_OUTLINED else box
         if box != self._drawn and 0 < box.size <= _MAX_OUTLINED:
-            colours = np.zeros(len(now.table), np.uint8)
+            colours = np.zeros(len(now.lut), np.uint8)
             for number, part in enumerate(parts, 1):
                 colours[list(part)] = number
             self._drawn = box

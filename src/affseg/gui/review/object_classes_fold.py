@@ -167,10 +167,10 @@ class ObjectClassesFold(Fold):
             context.outputs.remove(CLASSES, EXAMPLES)
             return
         # The first colour is for objects that have no class yet.
-        now, numbers = (found.now, found.numbers[found.now.table] + 2) if found else (now, 1)
+        now, numbers = (found.corrected, found.numbers[found.corrected.lut] + 2) if found else (now, 1)
         # Neighbours of one class would share an outline, so objects that fill the image are tinted instead.
         is_tinted, is_new = now.segmentation.settings.data.objects_fill, context.outputs.get(CLASSES) is None
-        numbers, colours = numbers * (now.table > 0), [_UNCLASSIFIED, *_COLOURS]
+        numbers, colours = numbers * (now.lut > 0), [_UNCLASSIFIED, *_COLOURS]
         layer = colour_fragments(context, CLASSES, now, numbers, colours, opacity=0.25 if is_tinted else 1)
         if layer is not None and is_new and not is_tinted:
             layer.contour = 1

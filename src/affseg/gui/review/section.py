@@ -135,7 +135,7 @@ class ReviewSection(Section):
     def _teach(self, is_on: bool) -> None:
         with self._context.reporting():
             if (now := self.review.current) and now.teaches != is_on:
-                self.review.do(lambda *_: edits.teaching(is_on))
+                self.review.do(lambda *_: edits.set_teaching(is_on))
             if is_on:
                 self.review.start_annotation()
 
@@ -175,7 +175,7 @@ class ReviewSection(Section):
                 bind_until_closed(self._context, layer, key, action)
 
     def _show_question(self, asked: Asked) -> None:
-        now, proposal, layer = asked.queue.now, asked.proposal, self._objects.layer
+        now, proposal, layer = asked.queue.corrected, asked.proposal, self._objects.layer
         if not proposal:
             self._marks.clear()
             return

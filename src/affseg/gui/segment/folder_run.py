@@ -8,12 +8,13 @@ from qtpy.QtWidgets import QFileDialog, QPlainTextEdit, QVBoxLayout, QWidget
 
 from affseg.gui.context import Context
 from affseg.gui.controls.dialogs import folder_of
-from affseg.gui.controls.widgets import Button, Fold, Text, counted, row, set_tone, set_tooltip
+from affseg.gui.controls.widgets import Button, Fold, Text, row, set_tone, set_tooltip
 from affseg.pipelines.run_options import RunOptions
 from affseg.session.events import FolderSegmented
 from affseg.session.results import CorrectionsLeftOut
 from affseg.store.image import ImageSpec
 from affseg.store.paths import listing
+from affseg.text import counted
 
 
 class FolderRun(QWidget):

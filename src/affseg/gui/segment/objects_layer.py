@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from qtpy.QtCore import QTimer
 
-from affseg.blockwise.events import BlockDone, Growing
+from affseg.blockwise.events import BlockDone, PartialResult
 from affseg.geometry import Box
 from affseg.gui.context import Context
 from affseg.gui.controls.widgets import Choice
@@ -30,7 +30,7 @@ class ObjectsLayer:
         self._context = context
         self.output = Choice("Show the objects, or what the network predicted.")
         self.output.currentIndexChanged.connect(self._show_output)
-        self._growing: Growing | None = None
+        self._growing: PartialResult | None = None
         self._refresh = QTimer(context, singleShot=True, interval=_REFRESH_MILLISECONDS)
         self._refresh.timeout.connect(self._refresh_growing)
         context.happened.connect(self._follow)
@@ -100,7 +100,7 @@ class ObjectsLayer:
     def _follow(self, kind: str, event: object) -> None:
         context = self._context
         match event:
-            case Growing(image=image) if kind == "segment" and self._is_chosen(image):
+            case PartialResult(image=image) if kind == "segment" and self._is_chosen(image):
                 # A run that ends at once would only make the list of layers flicker.
                 self._growing = event
                 self._refresh.start()

@@ -17,7 +17,6 @@ from affseg.gui.controls.widgets import (
     Slider,
     Text,
     column,
-    counted,
     form,
     row,
     side_by_side,
@@ -29,11 +28,12 @@ from affseg.gui.segment.run_fold import RunFold
 from affseg.gui.viewer.layers import image_name
 from affseg.gui.viewer.live_view import LiveView
 from affseg.pipelines.result_store import ResultIndex
-from affseg.progress import Progress, format_duration
+from affseg.progress import Progress
 from affseg.session.events import ModelReady, Segmented
 from affseg.session.jobs import Ended
 from affseg.settings.choices import FIELDS, THRESHOLD
 from affseg.store.image import Image
+from affseg.text import counted, format_duration
 from affseg.training.events import Started, Validated
 
 _TIFF, _ZARR = {"TIFF (*.tif)": ".tif"}, {"OME-Zarr (*.zarr)": ".zarr"}

@@ -19,12 +19,12 @@ class EffortChoice(Choice):
     def _picked(self) -> None:
         session = self._context.session
         others = {key: value for key, value in session.choices.items() if key != EFFORT}
-        self._context.choose(others if self.value == session.usual_effort else others | {EFFORT: self.value})
+        self._context.choose(others if self.value == session.default_effort else others | {EFFORT: self.value})
 
     def _update(self) -> None:
         session = self._context.session
         self.value = (
-            session.trained.network.effort if session.trained else session.choices.get(EFFORT, session.usual_effort)
+            session.trained.network.effort if session.trained else session.choices.get(EFFORT, session.default_effort)
         )
         fixed = (
             "The effort sets the size of the network, which is fixed once it trains. See Project > Start training over."

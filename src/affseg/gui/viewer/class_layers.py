@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from napari.utils.colormaps import DirectLabelColormap
 
-from affseg.annotation.classes import ClassMarks, Click
+from affseg.annotation.voxel_classes import ClassMarks, VoxelClick
 from affseg.gui.context import Context
 from affseg.gui.viewer.outputs import set_visible
 from affseg.gui.viewer.reference_layer import ReferenceLayer
@@ -111,7 +111,7 @@ class MarkingLayers:
         kept = [number for place, number in enumerate(self._numbers) if place not in gone]
         self._numbers = (kept + [self._chosen] * len(layer.data))[: len(layer.data)]
         self._colour(layer)
-        clicks: list[Click] = []
+        clicks: list[VoxelClick] = []
         for number, point in zip(self._numbers, layer.data, strict=True):
             sample, voxel = self.reference.to_voxel(layer.data_to_world(point))
             clicks.append((number, sample, tuple(voxel.tolist())))

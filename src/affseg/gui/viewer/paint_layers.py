@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from napari.utils.colormaps import DirectLabelColormap
 
-from affseg.annotation.accepting import accepted_ids
+from affseg.annotation.accept_predictions import accepted_ids
 from affseg.annotation.paint_cache import PaintCache
 from affseg.annotation.painting import Painting
 from affseg.errors import InputError

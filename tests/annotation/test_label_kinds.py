@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from affseg.annotation.mistaken import warn_if_intensities
+from affseg.annotation.label_kinds import warn_if_intensities
 from affseg.progress import Monitor
 from affseg.store.opening import as_labels
 

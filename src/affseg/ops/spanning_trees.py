@@ -1,6 +1,4 @@
-"""The ways to cut each connected part of a graph in two, along one edge of its strongest spanning tree."""
-
-from __future__ import annotations
+"""Maximum spanning trees of a graph: the cuts along their edges, and the seeded watershed (Cousty et al. 2009)."""
 
 import numpy as np
 import scipy
@@ -71,3 +69,28 @@ def _intervals(order: list[int], parents: list[int]) -> tuple[np.ndarray, np.nda
         first[node] = first[parents[node]] + filled[parents[node]]
         filled[parents[node]] += sizes[node]
     return np.array(first), np.add(first, sizes)
+
+
+def grow_seeds(seeds: np.ndarray, pairs: np.ndarray, strengths: np.ndarray) -> np.ndarray:
+    """For each node, the value in `seeds` (nodes,) that its strongest path leads to; 0 if there is no path to one.
+
+    `pairs` (edges, 2) are nodes, and a path is as strong as its weakest edge. In each of a few rounds, every tree
+    without a seed joins its strongest neighbour (Boruvka). That needs no graph to be built, which takes most of the
+    time of a library's watershed.
+    """
+    first, second = pairs[np.argsort(-strengths)].T
+    nodes = trees = np.arange(len(seeds))
+    is_free = seeds == 0
+    while (is_open := (first != second) & (is_free[first] | is_free[second])).any():
+        first, second = first[is_open], second[is_open]
+        strongest = np.full(len(nodes), len(first))
+        for ends in (first, second):
+            np.minimum.at(strongest, ends, np.arange(len(ends)))
+        joining, parents = np.flatnonzero(is_free & (strongest < len(first))), nodes.copy()
+        parents[joining] = first[strongest[joining]] + second[strongest[joining]] - joining
+        # Of two that have chosen each other, the lower is the root.
+        parents = np.where((parents[parents] == nodes) & (nodes < parents), nodes, parents)
+        while not np.array_equal(further := parents[parents], parents):
+            parents = further
+        trees, first, second = parents[trees], parents[first], parents[second]
+    return seeds[trees]

@@ -30,7 +30,7 @@ _STROKES = "classes"
 _CLICK_REACH = 2
 
 #: The number of a class, a sample, and a voxel.
-Click = tuple[int, int, Shape]
+VoxelClick = tuple[int, int, Shape]
 _Number = Annotated[int, Field(ge=1, le=LAST_NUMBER)]
 
 
@@ -39,7 +39,7 @@ class _Stored(Record):
     names: dict[_Number, str] = Field(default_factory=dict)
     removed: dict[_Number, str] = Field(default_factory=dict)
     #: By the name of the painting's folder.
-    clicks: dict[str, tuple[Click, ...]] = Field(default_factory=dict)
+    clicks: dict[str, tuple[VoxelClick, ...]] = Field(default_factory=dict)
 
 
 class ClassLabels:
@@ -84,10 +84,10 @@ class ClassLabels:
         marks.raw = pair.raw
         return marks
 
-    def clicks_on(self, painting: Path) -> tuple[Click, ...]:
+    def clicks_on(self, painting: Path) -> tuple[VoxelClick, ...]:
         return self._stored.clicks.get(painting.name, ())
 
-    def store_clicks(self, painting: Path, clicks: tuple[Click, ...]) -> None:
+    def store_clicks(self, painting: Path, clicks: tuple[VoxelClick, ...]) -> None:
         """Those of removed classes stay."""
         dormant = tuple(click for click in self.clicks_on(painting) if click[0] in self._stored.removed)
         self._update(clicks=self._stored.clicks | {painting.name: clicks + dormant})
@@ -149,10 +149,10 @@ class ClassMarks(Pair):
             return self._strokes
 
     @property
-    def clicks(self) -> list[Click]:
+    def clicks(self) -> list[VoxelClick]:
         return list(filter(self._counts, self._classes.clicks_on(self._painting)))
 
-    def set_clicks(self, clicks: Iterable[Click]) -> None:
+    def set_clicks(self, clicks: Iterable[VoxelClick]) -> None:
         """Replace this image's clicks. Those outside it are left out."""
         kept = tuple(filter(self._counts, clicks))
         if changed := {*kept} ^ {*self.clicks}:
@@ -182,7 +182,7 @@ class ClassMarks(Pair):
             places += self._places(chunk)
         return sorted({(sample, cell) for sample, box in places for cell in (box & self.raw.box).cells(grid)})
 
-    def _counts(self, click: Click) -> bool:
+    def _counts(self, click: VoxelClick) -> bool:
         number, sample, voxel = click
         place, ends = (sample, *voxel), (self.raw.samples, *self.raw.shape)
         is_inside = len(place) == len(ends) and all(0 <= at < end for at, end in zip(place, ends, strict=True))

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 from affseg.analysis.correcting.corrected import Corrected
 from affseg.analysis.measuring.object_matches import ObjectMatches
-from affseg.analysis.measuring.tables import Table
+from affseg.analysis.measuring.tables import MeasurementTable
 from affseg.annotation.pair import Pair
 from affseg.store.curves import CurvePoint
 from affseg.store.image import Image
@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True)
-class Training:
+class TrainingHistory:
     """How a project trained its network."""
 
     pairs: Sequence[Pair]
@@ -32,16 +32,16 @@ class Training:
 
 
 @dataclass(frozen=True)
-class Facts:
+class ReportContents:
     """All but the table may be missing: for labels that were made elsewhere, nothing is known of a model."""
 
     title: str
-    table: Table
+    table: MeasurementTable
     #: None also where the result keeps no model of ours.
     model: ModelInfo | None = None
     #: Only if it is that of `model`.
-    training: Training | None = None
-    judgement: ObjectMatches | None = None
+    training: TrainingHistory | None = None
+    matches: ObjectMatches | None = None
     #: The network saw the image at the voxel size that it had learned on, and not at its own.
     is_resampled: bool = False
     #: The name under which `model` was loaded from a file; or that of the loaded one that it was fine-tuned from.

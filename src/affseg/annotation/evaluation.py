@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from affseg.annotation.matching import match_images
-from affseg.annotation.placement import Placed
+from affseg.annotation.file_matching import match_images
+from affseg.annotation.placement import PlacedLabels
 from affseg.errors import InputError
 from affseg.geometry import NANOMETERS, Box
 from affseg.ops.codes import HIDDEN, IdCoder
@@ -79,7 +79,7 @@ class Comparison:
         # Whichever of the two names its axes speaks for the other.
         self.segmentation = as_labels(segmentation, like=truth) if segmentation.axes_are_guessed else segmentation
         self._note = stacking_note(truth)
-        self._truth = Placed(as_labels(truth, like=self.segmentation), self.segmentation)
+        self._truth = PlacedLabels(as_labels(truth, like=self.segmentation), self.segmentation)
         self._true_ids, self._segment_ids = IdCoder(truth.name), IdCoder(segmentation.name)
         frame = self.segmentation.frame
         # A plain array has no voxel size, but lies on the grid of the truth, which may have one.

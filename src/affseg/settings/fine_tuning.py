@@ -27,7 +27,7 @@ def with_shape_of(source: Settings, facts: DataFacts, choices: Choices) -> Choic
     return sizes | shape | choices
 
 
-def for_like_objects(source: Settings, own: Settings, facts: DataFacts) -> Choices:
+def fine_tuning_choices(source: Settings, own: Settings, facts: DataFacts) -> Choices:
     """What to change in a network's `own` settings, if its `source` has learned labelled objects of the same kind.
 
     Not the watershed: it was tuned to the source's weights, and suits fine-tuned ones worse than an untuned one does.

@@ -10,14 +10,14 @@ _HOT_RATIO = 3
 _USUAL = (-0.5, 1.5)
 
 
-def suspects_in(scaled: np.ndarray) -> np.ndarray | None:
-    """A mask of the pixels that `mended` may change; None if there are none, which is quick to tell."""
+def outlier_candidates(scaled: np.ndarray) -> np.ndarray | None:
+    """A mask of the pixels that `repair_outliers` may change; None if there are none, which is quick to tell."""
     if scaled.min() >= _USUAL[0] and scaled.max() <= _USUAL[1]:
         return None
     return ~((scaled >= _USUAL[0]) & (scaled <= _USUAL[1]))
 
 
-def mended(scaled: np.ndarray, suspects: np.ndarray) -> np.ndarray:
+def repair_outliers(scaled: np.ndarray, suspects: np.ndarray) -> np.ndarray:
     """Planes (..., y, x) of about 0-1, in which lone outliers among the `suspects` have their neighbours' median.
 
     A value is lone if at most one of its eight neighbours is like it, so a spot of 2 x 2 stays; a NaN, if none is.
