@@ -22,6 +22,7 @@ from affseg.blockwise.plan import BlockPlan
 from affseg.geometry import Box
 from affseg.inference import result_io
 from affseg.inference.result import Segmentation
+from affseg.network.outputs import watershed_inputs
 from affseg.ops.graph import Edges, FragmentBoxes, FragmentGraph
 from affseg.progress import NO_MONITOR
 from affseg.settings.schema import DataSettings, Settings
@@ -102,7 +103,7 @@ def simulate(folder: Path, shape: tuple[int, ...]) -> Segmentation:
     fragments.finish(NO_MONITOR)
 
     rng = np.random.default_rng(0)
-    names = [*(f"affinity {offset}" for offset in OFFSETS), "foreground"]
+    names = watershed_inputs(OFFSETS).channel_names
     outputs = result_io.outputs_image(
         folder / result_io.OUTPUTS, image, plan.block, np.uint8, {"offsets": OFFSETS, "channel_names": names}
     )

@@ -230,8 +230,8 @@ def forward_and_backward(trainer: Trainer, raw: torch.Tensor, dtype: torch.dtype
     """The network alone: no batch is made, and there is no real loss and no update."""
     trainer.network.zero_grad()
     with torch.autocast(trainer.device.type, dtype) if dtype else contextlib.nullcontext():
-        logits, descriptors = trainer.network(raw)
-    (logits.square().mean() + descriptors.square().mean()).backward()
+        logits = trainer.network(raw, ["affinities", "descriptors"])
+    sum(head.square().mean() for head in logits.heads.values()).backward()
 
 
 def rate(work: Callable[[], object], device: torch.device, seconds: float) -> float:

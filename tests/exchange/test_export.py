@@ -28,7 +28,7 @@ def export(*arguments):
 def untrained(specimen, choices, **facts):
     """Random weights, with heads that are strong enough to show any mistake."""
     info = trainer_of(dense(specimen), choices).info.model_copy(update=facts)
-    network = unet.initialised(info.settings, info.channels, info.side_heads).requires_grad_(False)
+    network = unet.initialised(info.settings, info.channels, info.outputs).requires_grad_(False)
     network.boundary_head.weight *= 10
     return Model(info, network.state_dict(), CPU)
 

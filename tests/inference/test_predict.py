@@ -5,11 +5,14 @@ import torch
 from affseg.geometry import Box
 from affseg.inference.normalise import NormalisedImage
 from affseg.inference.predict import Predictor
+from affseg.inference.source import attributes_of
+from affseg.inference.stored import StoredOutputs
 from affseg.network import unet
 from affseg.network.model import Model, ModelInfo
 from affseg.progress import Monitor
 from affseg.settings.choices import apply
 from affseg.settings.schema import Settings
+from affseg.store.image import Image, ImageSpec, StoredArray
 from affseg.store.opening import as_image
 
 VOLUME = {
@@ -21,13 +24,13 @@ VOLUME = {
 ODD = {"network.stem": (3, 1), "network.pooling": [(1, 3), (2, 2)], "network.kernels": [(5, 3), (1, 3), (3, 5)]}
 
 
-def predictor(data, choices=None, monitor=None):
+def predictor(data, choices=None, monitor=None, classes=()):
     settings = apply(Settings(), {"network.width": 4} | (choices or {}))
+    info = ModelInfo(settings=settings, channels=1, voxel_size=(1.0,) * data.ndim, classes=classes)
     # Large weights, so that the rim of the field of view has an effect that can be seen.
-    generator, network = torch.Generator().manual_seed(0), unet.initialised(settings, 1)
+    generator, network = torch.Generator().manual_seed(0), unet.initialised(settings, 1, info.outputs)
     for weight in network.parameters():
         weight.data.normal_(0, 1.2 / weight[0].numel() ** 0.5 if weight.ndim > 1 else 0.1, generator=generator)
-    info = ModelInfo(settings=settings, channels=1, voxel_size=(1.0,) * data.ndim)
     model = Model(info, network.state_dict(), torch.device("cpu"))
     return Predictor(model, NormalisedImage(as_image(data), (1, 99)), monitor or Monitor())
 
@@ -49,16 +52,37 @@ def noise(*shape):
 def test_tiled_prediction_equals_untiled(shape, choices, tile):
     one, box = predictor(noise(*shape), choices), Box.of_shape(shape)
     one.tile = shape
-    whole = one.predict(box, 0, descriptors=True).values
+    whole = one.predict(box, 0, one.outputs.names).values
     one.tile = tile
     assert whole.std() > 0.02
-    np.testing.assert_allclose(one.predict(box, 0, descriptors=True).values, whole, atol=1e-5)
+    np.testing.assert_allclose(one.predict(box, 0, one.outputs.names).values, whole, atol=1e-5)
 
 
 def test_a_box_is_predicted_as_it_is_within_the_whole():
     one, box = predictor(noise(200, 200)), Box((71, 83), (120, 101))
     whole = one.predict(Box.of_shape((200, 200)), 0).values
     np.testing.assert_allclose(one.predict(box, 0).values, whole[:, *box.slices], atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("name", "channels", "layer"),
+    [("descriptors", slice(-8, -2), "descriptor_head"), ("classes", slice(-2, None), "side_heads.classes")],
+)
+def test_an_output_is_asked_for_by_name_and_no_other_head_is_computed(name, channels, layer):
+    one, box = predictor(noise(32, 32), classes=("a", "b: c")), Box.of_shape((32, 32))
+    everything = one.predict(box, 0, one.outputs.names).values
+    computed = []
+    for key, module in one.model.network.named_modules():
+        if "head" in key:
+            module.register_forward_hook(lambda *_, key=key: computed.append(key))
+    np.testing.assert_array_equal(one.predict(box, 0, [name])[name], everything[channels])
+    assert computed == [layer]
+
+    stored = StoredArray(everything, "a prediction", "cyx", attributes=attributes_of(one.offsets, one.outputs))
+    reopened = StoredOutputs(Image(stored, ImageSpec()), one.settings)
+    np.testing.assert_array_equal(reopened.predict(box, 0, [name])[name], everything[channels])
+    with pytest.raises(KeyError, match="no output 'density'"):
+        one.predict(box, 0, ["density"])
 
 
 def test_nan_in_the_raw_stays_where_it_is():

@@ -4,10 +4,19 @@ import pytest
 import torch
 
 from affseg.network.losses import Targets, total_loss
+from affseg.network.outputs import BOUNDARY_HEAD, declare_outputs
+from affseg.network.unet import OutputTensors
 from affseg.settings.choices import apply
 from affseg.settings.schema import Settings
 
 WEIGHTS = {"short": 1, "long": 2, "foreground": 4, "descriptor": 8}
+
+
+def heads(boundaries, descriptors=None):
+    tensors = OutputTensors(declare_outputs(Settings()), {BOUNDARY_HEAD: boundaries})
+    if descriptors is not None:
+        tensors["descriptors"] = descriptors
+    return tensors
 
 
 def loss_and_gradients(kind, known):
@@ -15,8 +24,8 @@ def loss_and_gradients(kind, known):
     choices = {f"targets.{head}_weight": weight for head, weight in WEIGHTS.items()}
     settings = apply(Settings(), choices | {"targets.loss": kind})
     logits, shapes = (torch.zeros(2, n, 4, 4, requires_grad=True) for n in (len(settings.offsets) + 1, 6))
-    targets = Targets(torch.ones_like(logits), known.expand_as(logits), torch.ones_like(shapes), known)
-    loss = total_loss(logits, shapes, targets, settings)
+    targets = Targets(heads(logits, shapes).map(torch.ones_like), heads(known.expand_as(logits), known))
+    loss = total_loss(heads(logits, shapes), targets, settings)
     return loss.item(), torch.cat(torch.autograd.grad(loss, (logits, shapes)), dim=1)
 
 
@@ -41,7 +50,7 @@ def test_the_cross_entropy_and_its_slope_are_torchs_own():
     truth, weights = (torch.randint(n, shape, generator=generator).float() for n in (2, 4))
     errors = torch.nn.functional.binary_cross_entropy_with_logits(logits, truth, weights, reduction="none")
     expected = sum(errors[:, head].sum() / weights[:, head].sum() for head in (slice(2), slice(2, -1), -1))
-    loss = total_loss(logits, None, Targets(truth, weights, None, None), settings)
+    loss = total_loss(heads(logits), Targets(heads(truth), heads(weights)), settings)
     torch.testing.assert_close(loss, expected, rtol=1e-4, atol=0)
     torch.testing.assert_close(*(torch.autograd.grad(value, logits)[0] for value in (loss, expected)))
 
@@ -50,6 +59,6 @@ def test_unlabelled_voxels_lean_to_background_unless_the_network_is_sure_of_an_o
     settings = Settings()
     logits = torch.tensor([0.0, 9.0, 0.0]).expand(1, len(settings.offsets) + 1, 1, 3).clone().requires_grad_()
     nothing, unlabelled = torch.zeros_like(logits), torch.tensor([[[1.0, 1.0, 0.0]]])
-    loss = total_loss(logits, None, Targets(nothing, nothing, None, None, unlabelled=unlabelled), settings)
+    loss = total_loss(heads(logits), Targets(heads(nothing), heads(nothing), unlabelled=unlabelled), settings)
     doubtful, sure, hidden = torch.autograd.grad(loss, logits)[0][0, -1, 0]
     assert doubtful > 1000 * sure > hidden == 0

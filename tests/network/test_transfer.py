@@ -25,13 +25,15 @@ def info_of(choices, channels=1, **more):
 
 def start_of(choices, channels=1, **more):
     info, generator = info_of(choices, channels, **more), torch.Generator().manual_seed(1)
-    weights = unet.initialised(info.settings, channels, info.side_heads).state_dict()
+    weights = unet.initialised(info.settings, channels, info.outputs).state_dict()
     return Start("old", {n: t + 0.1 * torch.randn(t.shape, generator=generator) for n, t in weights.items()}, info)
 
 
 def network_of(start, info=None):
+    """A function from raw to the logits of each head: boundaries, descriptors and any classes."""
     weights = transfer(start, info).weights if info else start.weights
-    return Model(info or start.info, weights, torch.device("cpu")).network
+    network = Model(info or start.info, weights, torch.device("cpu")).network
+    return lambda raw: list(network(raw, network.outputs.names).heads.values())
 
 
 def test_the_same_network_is_copied_whole():
@@ -84,8 +86,7 @@ def test_outputs_follow_their_offsets_and_names():
     info = info_of(FLAT | {"targets.long_offsets": [(0, -4), (2, 2), (-9, 0)]}, classes=("c", "b", "a"))
     old, new = network_of(start), network_of(start, info)
     torch.testing.assert_close(new(PICTURE)[0][:, [0, 1, 4, 2, 5]], old(PICTURE)[0])
-    features = old.features(PICTURE)
-    torch.testing.assert_close(new.classify(features)[:, [2, 1]], old.classify(features))
+    torch.testing.assert_close(new(PICTURE)[2][:, [2, 1]], old(PICTURE)[2])
 
 
 def test_heads_that_pretraining_has_not_taught_are_not_taken():

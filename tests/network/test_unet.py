@@ -3,7 +3,7 @@ import torch
 from training.builders import dense, same_tensors, training_set_of
 
 from affseg.network import unet
-from affseg.ops.descriptors import descriptor_names
+from affseg.network.outputs import BOUNDARY_HEAD, descriptor_names
 from affseg.settings import layout
 
 from helpers import cells, nuclei
@@ -23,7 +23,8 @@ def test_outputs_have_their_shapes_and_depend_on_nothing_beyond_the_halo(specime
     middle = [(reach // step + 2) * step for reach, step in zip(halo, stride, strict=True)]
     network = unet.initialised(settings, channels=2).eval()
     raw = torch.rand(1, 2, *(2 * m for m in middle), generator=torch.Generator().manual_seed(0), requires_grad=True)
-    logits, descriptors = network(raw)
+    outputs = network(raw, network.outputs.names)
+    logits, descriptors = outputs.heads[BOUNDARY_HEAD], outputs["descriptors"]
     assert logits.shape == (1, len(settings.offsets) + 1, *raw.shape[2:])
     assert descriptors.shape[1] == len(descriptor_names(settings.ndim))
     for voxel in (torch.tensor(middle), torch.tensor(middle) - 1):

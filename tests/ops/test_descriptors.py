@@ -3,8 +3,9 @@ import pytest
 import torch
 from lsd_lite import get_lsds
 
+from affseg.network.outputs import descriptor_names
 from affseg.ops.codes import BACKGROUND, HIDDEN, UNFINISHED, UNPAINTED
-from affseg.ops.descriptors import descriptor_names, known_descriptors, shape_descriptors
+from affseg.ops.descriptors import known_descriptors, shape_descriptors
 
 from helpers import cells, nuclei
 

@@ -5,6 +5,7 @@ import pytest
 import torch
 from training.builders import dense, discs, pair_of, training_set_of
 
+from affseg.network.outputs import BOUNDARY_HEAD, WATERSHED_INPUTS
 from affseg.ops.codes import BACKGROUND, HIDDEN, UNFINISHED, UNPAINTED
 from affseg.settings.choices import FIELDS, apply
 from affseg.training import cache
@@ -61,7 +62,7 @@ def test_cubic_voxels_take_all_48_orientations():
 def test_intensity_changes_leave_the_targets_alone():
     plain, changed = (batches_of(dense(), only(*on)).get(0) for on in ((), set(SWITCHES) - set(GEOMETRIC)))
     assert not torch.allclose(plain[0], changed[0], atol=0.01)
-    assert torch.equal(plain[1].boundaries, changed[1].boundaries)
+    assert torch.equal(plain[1].values.heads[BOUNDARY_HEAD], changed[1].values.heads[BOUNDARY_HEAD])
 
 
 def test_a_batch_depends_on_its_number_and_not_on_what_came_before():
@@ -93,20 +94,20 @@ def test_unpainted_objects_are_never_labelled_as_background(monkeypatch):
     batches = batches_of(pair_of(raw, labels * painted, mask, sparse=True), choices)
     seen, targets = zip(*map(batches.get, range(10)), strict=True)
     unpainted = torch.cat(seen)[:, 0] < 0.25
-    weights = torch.cat([target.boundary_weights for target in targets])
+    affinities, foreground = (torch.cat([target.weights[name] for target in targets]) for name in WATERSHED_INPUTS)
     inside = unpainted & unpainted.roll(1, 1) & unpainted.roll(1, 2)
     assert inside.any()
-    assert weights[:, -1][~unpainted].any()
-    assert not weights[:, -1][unpainted].any()
-    assert not weights[:, :2].sum(1)[inside].any()
+    assert foreground[:, 0][~unpainted].any()
+    assert not foreground[:, 0][unpainted].any()
+    assert not affinities[:, :2].sum(1)[inside].any()
 
 
 def test_foreground_counts_on_known_voxels_only():
     settings = training_set_of(dense(), {"targets.balance": False})[1]
     codes = torch.tensor([1, UNFINISHED, BACKGROUND, UNPAINTED, HIDDEN, 1, 1, 1], dtype=torch.int32).expand(1, 8, 8)
     targets = make_targets(codes, settings, (1, 1), sparse=True)
-    assert targets.boundaries[0, -1, 4, :3].tolist() == [1, 1, 0]
-    assert targets.boundary_weights[0, -1, 4, :5].tolist() == [1, 1, 1, 0, 0]
+    assert targets.values["foreground"][0, 0, 4, :3].tolist() == [1, 1, 0]
+    assert targets.weights["foreground"][0, 0, 4, :5].tolist() == [1, 1, 1, 0, 0]
 
 
 def test_an_object_that_is_painted_on_some_planes_is_not_eroded_from_above():
@@ -114,5 +115,5 @@ def test_an_object_that_is_painted_on_some_planes_is_not_eroded_from_above():
     codes = torch.full((1, 4, 8, 8), UNPAINTED, dtype=torch.int32)
     codes[:, 1:3] = 1
     targets = make_targets(codes, settings, (1, 1, 1), sparse=True)
-    assert targets.boundaries[0, 0, :, 4, 4].tolist() == [0, 0, 1, 0]
-    assert (targets.boundary_weights[0, 0, :, 4, 4] > 0).tolist() == [False, False, True, False]
+    assert targets.values["affinities"][0, 0, :, 4, 4].tolist() == [0, 0, 1, 0]
+    assert (targets.weights["affinities"][0, 0, :, 4, 4] > 0).tolist() == [False, False, True, False]

@@ -11,6 +11,7 @@ from affseg.inference.region import Region
 from affseg.inference.seams import note_seams, reached, score_seams
 from affseg.inference.segment import fragments_of, lifted
 from affseg.inference.source import as_bytes
+from affseg.network.outputs import WATERSHED_INPUTS
 from affseg.ops.fragments import insideness, renumber
 from affseg.ops.graph import Edges, FragmentBoxes, cores_of, peaks_of, score_edges
 from affseg.store.block_image import BlockImage
@@ -29,7 +30,7 @@ class WriteOutputs:
     def __call__(self, block: Block) -> Entry:
         if self.region.is_masked_out(block):
             return {}
-        values = self.region.outputs(block, self.outputs.levels[0].dtype)
+        values = self.region.predict_block(block, self.outputs.levels[0].dtype)
         return checksum_entry(self.outputs.write(block.sample, block.box, values))
 
 
@@ -46,7 +47,9 @@ class MakeFragments:
         if region.is_masked_out(block) or region.is_blank(block):
             return {}
         context = (box.grow(self._margin(box)) | reached(box, region.offsets)) & region.image.box
-        prediction, inner = region.predict(context, block.sample, descriptors=bool(self.outputs)), box.within(context)
+        names = region.outputs.names if self.outputs else WATERSHED_INPUTS
+        prediction = region.predict(context, block.sample, names)
+        inner = box.within(context)
         checksum = self.outputs.write(block.sample, box, as_bytes(prediction.values[:, *inner])) if self.outputs else 0
         prediction = lifted(prediction, region.settings)
         inside = insideness(prediction.affinities, prediction.offsets, in_plane=True)

@@ -1,9 +1,10 @@
 """Predicting any box of an image, tile by tile, with the same result as in one piece."""
 
+from collections.abc import Collection
+
 import numpy as np
 import torch
 from numpy.typing import DTypeLike
-from torch.nn import functional
 
 from affseg.errors import is_out_of_memory
 from affseg.geometry import Box, Shape, format_shape
@@ -12,7 +13,7 @@ from affseg.inference.source import Prediction, scale_for_bytes
 from affseg.network.device_lock import exclusive
 from affseg.network.devices import memory_format
 from affseg.network.model import Model
-from affseg.ops.descriptors import descriptor_names
+from affseg.network.outputs import WATERSHED_INPUTS, OutputSpec
 from affseg.progress import NO_MONITOR, Monitor
 from affseg.settings import layout
 from affseg.settings.schema import Settings
@@ -29,23 +30,21 @@ class Predictor:
         self.image, self.settings = raw.image, model.settings
         network, ndim = model.settings.network, len(raw.image.shape)
         self.offsets = offsets_in(model.settings, ndim)
+        self.outputs = model.network.outputs.trained()
         self._halo = (0, *layout.halo(network))[-ndim:]
         self._stride = (1, *layout.stride(network))[-ndim:]
         #: The largest piece that goes through the network at once, without its halo.
         self.tile: Shape = (1, *map(int.__mul__, _TILE[model.settings.ndim], network.stem))[-ndim:]
 
-    def channel_names(self, *, descriptors: bool) -> list[str]:
-        names = [*(f"affinity {offset}" for offset in self.settings.offsets), "foreground"]
-        if descriptors and self._has_descriptors:
-            names += [f"shape: {name}" for name in descriptor_names(self.settings.ndim)]
-        return names + [f"class: {name}" for name in self.model.info.classes if descriptors]
+    def predict(self, box: Box, sample: int, outputs: Collection[str] = WATERSHED_INPUTS) -> Prediction:
+        selected = self.outputs.select(outputs)
+        return Prediction(box, self.offsets, selected, *self.predict_array(box, sample, selected, np.float32))
 
-    def predict(self, box: Box, sample: int, *, descriptors: bool = False) -> Prediction:
-        return Prediction(box, self.offsets, *self.outputs(box, sample, np.float32, descriptors=descriptors))
-
-    def outputs(self, box: Box, sample: int, dtype: DTypeLike, *, descriptors: bool) -> tuple[np.ndarray, np.ndarray]:
+    def predict_array(
+        self, box: Box, sample: int, outputs: OutputSpec, dtype: DTypeLike
+    ) -> tuple[np.ndarray, np.ndarray]:
         """(channels, *box.shape) as float32 in 0-1, or rounded on the device to uint8; and the valid voxels."""
-        values = np.empty((len(self.channel_names(descriptors=descriptors)), *box.shape), dtype)
+        values = np.empty((outputs.channels, *box.shape), dtype)
         # The halos of tiles overlap, so the raw is read once for all of them.
         context = self.context(box)
         data, valid = self._padded(context, sample)
@@ -55,7 +54,7 @@ class Predictor:
             tile = tiles.pop()
             try:
                 with exclusive(self.model.device):
-                    self._run(tile, data[:, *self.context(tile).within(context)], values[:, *tile.within(box)])
+                    self._run(tile, data[:, *self.context(tile).within(context)], outputs, values[:, *tile.within(box)])
             except (RuntimeError, MemoryError) as error:
                 if not is_out_of_memory(error) or max(tile.shape) <= 16:
                     raise
@@ -83,10 +82,6 @@ class Predictor:
         data, valid = self._padded(context, sample)
         return self._as_batch(data), valid
 
-    @property
-    def _has_descriptors(self) -> bool:
-        return self.settings.targets.descriptor_weight > 0
-
     def _padded(self, context: Box, sample: int) -> tuple[np.ndarray, np.ndarray]:
         data, valid = self.raw.read(context & self.image.box, sample)
         padding = [(0, want - have) for want, have in zip(context.shape, valid.shape, strict=True)]
@@ -98,29 +93,21 @@ class Predictor:
         return batch.contiguous(memory_format=memory_format(self.model.device, ndim))
 
     @torch.inference_mode()
-    def _run(self, tile: Box, data: np.ndarray, out: np.ndarray) -> None:
+    def _run(self, tile: Box, data: np.ndarray, outputs: OutputSpec, out: np.ndarray) -> None:
         """Fill `out`, (channels, *tile.shape), from the `data` in the tile's context."""
-
-        def stored(values: torch.Tensor) -> torch.Tensor:
-            return scale_for_bytes(values).to(torch.uint8) if out.dtype == np.uint8 else values
-
-        network, (kept, keep) = self.model.network, self.kept_part(tile, self.context(tile))
-        features = network.features(self._as_batch(data), keep)
-        logits, descriptors = network.heads(features)
-        heads = [stored(logits.sigmoid_())]
-        if len(out) > logits.shape[1] and self._has_descriptors:
-            heads.append(at_full_size(stored(descriptors.sigmoid_()), self.settings))
-        if len(out) > logits.shape[1] and self.model.info.classes:
-            heads.append(stored(network.classify(features).softmax(1)))
-        for part, head in zip(torch.from_numpy(out).split([head.shape[1] for head in heads]), heads, strict=True):
-            head = head[0] if len(tile.shape) == self.settings.ndim else head.transpose(0, 1)
-            part.copy_(head[:, *tile.within(kept)])
+        network = self.model.network
+        computed, keep = self.kept_part(tile, self.context(tile))
+        predicted = network(self._as_batch(data), outputs.names, keep).activate_()
+        parts = torch.from_numpy(out).split([outputs.of_head(head).channels for head in outputs.heads])
+        for head, part in zip(outputs.heads, parts, strict=True):
+            values = predicted.heads[head]
+            if out.dtype == np.uint8:
+                values = scale_for_bytes(values).to(torch.uint8)
+            values = network.at_full_size(head, values)
+            values = values[0] if len(tile.shape) == self.settings.ndim else values.transpose(0, 1)
+            part.copy_(values[:, *tile.within(computed)])
 
 
 def offsets_in(settings: Settings, ndim: int) -> tuple[Shape, ...]:
     """The model's offsets in an image with `ndim` axes, which is one more than it has if it works plane by plane."""
     return tuple((0, *offset)[-ndim:] for offset in settings.offsets)
-
-
-def at_full_size(descriptors: torch.Tensor, settings: Settings) -> torch.Tensor:
-    return functional.interpolate(descriptors.contiguous(), scale_factor=settings.network.stem)

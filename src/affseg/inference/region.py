@@ -1,6 +1,6 @@
 """The part of an image that a model is to work on: all of it, a box, the inside of a mask, or both."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
@@ -18,6 +18,7 @@ from affseg.inference.normalise import varies
 from affseg.inference.predict import Predictor
 from affseg.inference.resample import Resampling, shrink_factor
 from affseg.inference.source import Prediction, as_bytes
+from affseg.network.outputs import WATERSHED_INPUTS
 from affseg.progress import NO_MONITOR, Monitor
 from affseg.store.image import Image, Labels, cropped
 from affseg.store.keys import key_of
@@ -47,6 +48,7 @@ class Region:
         self.model, self.raw, self.box, self._mask = applicable(model), raw, box or raw.box, mask
         self.whole = self.model.source_for(raw, monitor)
         self.settings, self.offsets = self.whole.settings, self.whole.offsets
+        self.outputs = self.whole.outputs
         self.image = raw if (self.box, sample) == (raw.box, None) else cropped(raw, self.box, sample)
         self.plan = BlockPlan(self.image.shape, self.image.samples)
 
@@ -86,9 +88,6 @@ class Region:
             parts = [(range(1), box) for samples, box in parts if self.sample in samples]
         return plan.meeting([(samples, box.shift(back)) for samples, box in parts])
 
-    def channel_names(self, *, descriptors: bool) -> list[str]:
-        return self.whole.channel_names(descriptors=descriptors)
-
     def tell_differences(self, monitor: Monitor) -> None:
         """Give a notice for each way in which the image is unlike those that the model has learned from."""
         if isinstance(self.model, OwnModel) and isinstance(self.whole, Predictor | Resampling):
@@ -112,19 +111,19 @@ class Region:
             return False
         return not values.any() or not varies(self.raw.read(box.grow(_AROUND[-ndim:]) & self.raw.box, sample))
 
-    def predict(self, box: Box, sample: int, *, descriptors: bool = False) -> Prediction:
-        prediction = replace(self.whole.predict(*self._in_raw(box, sample), descriptors=descriptors), box=box)
+    def predict(self, box: Box, sample: int, outputs: Collection[str] = WATERSHED_INPUTS) -> Prediction:
+        prediction = replace(self.whole.predict(*self._in_raw(box, sample), outputs), box=box)
         if self._mask is None:
             return prediction
         inside = self._mask.covers(*self._in_raw(box, sample))
         np.multiply(prediction.values, inside, out=prediction.values)
         return replace(prediction, valid=prediction.valid & inside)
 
-    def outputs(self, block: Block, dtype: DTypeLike) -> np.ndarray:
+    def predict_block(self, block: Block, dtype: DTypeLike) -> np.ndarray:
         """All channels of a block, as float32 or uint8."""
         if isinstance(self.whole, Predictor) and self._mask is None:
-            return self.whole.outputs(*self._in_raw(block.box, block.sample), dtype, descriptors=True)[0]
-        values = self.predict(block.box, block.sample, descriptors=True).values
+            return self.whole.predict_array(*self._in_raw(block.box, block.sample), self.outputs, dtype)[0]
+        values = self.predict(block.box, block.sample, self.outputs.names).values
         return as_bytes(values) if np.dtype(dtype) == np.uint8 else values
 
     @cached_property

@@ -1,7 +1,7 @@
 """Using a model on an image whose voxels differ in size from those that it learned on."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 
 import numpy as np
 from scipy import sparse
@@ -12,6 +12,7 @@ from affseg.inference.normalise import NormalisedImage
 from affseg.inference.predict import Predictor
 from affseg.inference.source import AffinitySource, Prediction
 from affseg.network.model import Model
+from affseg.network.outputs import WATERSHED_INPUTS
 from affseg.progress import Monitor
 from affseg.settings.choices import apply
 from affseg.settings.schema import TypicalObject
@@ -145,6 +146,7 @@ class Resampling:
 
     def __init__(self, model: Model, raw: NormalisedImage, ratios: tuple[float, ...], monitor: Monitor) -> None:
         self._inner, self.raw = Predictor(model, _ResampledImage(raw, ratios), monitor), raw
+        self.outputs = self._inner.outputs
         self._back = tuple(1 / ratio for ratio in ratios)
         min_size = model.settings.segment.min_size
         if "segment.min_size" not in model.chosen:
@@ -159,18 +161,16 @@ class Resampling:
         stretched = np.sign(own) * np.maximum(np.abs(np.multiply(own, ratios)).round(), 1)
         self.offsets: tuple[Shape, ...] = (*own[:ndim], *map(tuple, stretched[ndim:].astype(int).tolist()))
 
-    def channel_names(self, *, descriptors: bool) -> list[str]:
-        return self._inner.channel_names(descriptors=descriptors)
+    def predict(self, box: Box, sample: int, outputs: Collection[str] = WATERSHED_INPUTS) -> Prediction:
+        def read(part: Box) -> np.ndarray:
+            return self._inner.predict(part, sample, outputs).values
 
-    def predict(self, box: Box, sample: int, *, descriptors: bool = False) -> Prediction:
-        def outputs(part: Box) -> np.ndarray:
-            return self._inner.predict(part, sample, descriptors=descriptors).values
-
+        selected = self.outputs.select(outputs)
         # Piece by piece, since on the model's grid the box may be far larger.
         parts = box.split([max(round(n / ratio), 1) for n, ratio in zip(self._inner.tile, self._back, strict=True)])
-        values = np.empty((len(self.channel_names(descriptors=descriptors)), *box.shape), np.float32)
+        values = np.empty((selected.channels, *box.shape), np.float32)
         for part in parts:
-            values[:, *part.within(box)] = resampled(outputs, self._inner.image.shape, part, self._back)
+            values[:, *part.within(box)] = resampled(read, self._inner.image.shape, part, self._back)
         valid = self.raw.read(box, sample)[1]
         values *= valid
-        return Prediction(box, self.offsets, values, valid)
+        return Prediction(box, self.offsets, selected, values, valid)

@@ -8,6 +8,7 @@ from bioimage_cpp.filters import gaussian_smoothing
 
 from affseg.geometry import Shape
 from affseg.inference.source import Prediction
+from affseg.network.outputs import watershed_inputs
 from affseg.ops.certainty import object_evidence
 from affseg.ops.fragments import insideness, make_fragments, without_faint_islands
 from affseg.ops.graph import FragmentGraph, agglomerate, cores_of, links_by_overlap, peaks_of, score_edges
@@ -76,12 +77,16 @@ def lifted(prediction: Prediction, settings: Settings) -> Prediction:
     offsets = lifted_offsets(prediction.offsets, settings)
     if offsets == prediction.offsets:
         return prediction
-    values = np.empty((len(offsets) + 1, *prediction.box.shape), np.float32)
-    scipy.ndimage.gaussian_filter1d(prediction.values[: len(offsets)], _PLANE_SIGMA, axis=1, output=values[1:])
-    inside = insideness(values[1:-1], prediction.offsets, in_plane=True)
-    values[0, 0] = inside[0]
-    values[0, 1:] = np.minimum(inside[1:], inside[:-1])
-    return replace(prediction, offsets=offsets, values=values)
+    outputs = watershed_inputs(offsets)
+    values = np.empty((outputs.channels, *prediction.box.shape), np.float32)
+    volumetric = replace(prediction, offsets=offsets, outputs=outputs, values=values)
+    across, in_plane = volumetric.affinities[0], volumetric.affinities[1:]
+    scipy.ndimage.gaussian_filter1d(prediction.affinities, _PLANE_SIGMA, axis=1, output=in_plane)
+    scipy.ndimage.gaussian_filter1d(prediction.foreground, _PLANE_SIGMA, axis=0, output=volumetric.foreground)
+    inside = insideness(in_plane, prediction.offsets, in_plane=True)
+    across[0] = inside[0]
+    across[1:] = np.minimum(inside[1:], inside[:-1])
+    return volumetric
 
 
 def for_box(settings: Settings, shape: Shape) -> Settings:

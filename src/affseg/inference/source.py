@@ -1,11 +1,13 @@
 """What segmenting needs of a model, whether it is ours, somebody else's, or only its stored outputs."""
 
-from dataclasses import dataclass
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
 import numpy as np
 
 from affseg.geometry import Box, Shape
+from affseg.network.outputs import WATERSHED_INPUTS, OutputSpec
 from affseg.progress import Monitor
 from affseg.settings.schema import Settings
 from affseg.store.image import Image
@@ -13,31 +15,36 @@ from affseg.store.image import Image
 
 @dataclass(frozen=True)
 class Prediction:
-    """`values` is float32 (channels, *box.shape), in 0-1: an affinity per offset, the foreground, and any others."""
+    """`values` is float32 (channels, *box.shape), in 0-1. `prediction[name]` is the channels of one output."""
 
     box: Box
     offsets: tuple[Shape, ...]
+    outputs: OutputSpec
     values: np.ndarray
     valid: np.ndarray  #: (*box.shape), false where the raw is NaN or masked out
 
+    def __getitem__(self, name: str) -> np.ndarray:
+        return self.values[self.outputs.channels_of(name)]
+
     @property
     def affinities(self) -> np.ndarray:
-        return self.values[: len(self.offsets)]
+        return self["affinities"]
 
     @property
     def foreground(self) -> np.ndarray:
-        return self.values[len(self.offsets)]
+        """(*box.shape), without a channel axis."""
+        return self["foreground"][0]
 
     def within(self, box: Box) -> "Prediction":
         """A part of it, which shares its memory."""
-        return Prediction(box, self.offsets, self.values[:, *box.within(self.box)], self.valid[box.within(self.box)])
+        inner = box.within(self.box)
+        return replace(self, box=box, values=self.values[:, *inner], valid=self.valid[inner])
 
 
 class AffinitySource(Protocol):
     """One model on one image. Several threads may use it at once.
 
-    Its `offsets` are along the image's axes, and start with the nearest neighbours, at -1. With `descriptors` it gives
-    all that it has, and without them only the affinities and the foreground.
+    Its `offsets` are along the image's axes, and start with the nearest neighbours, at -1.
     """
 
     @property
@@ -49,9 +56,12 @@ class AffinitySource(Protocol):
     @property
     def offsets(self) -> tuple[Shape, ...]: ...
 
-    def channel_names(self, *, descriptors: bool) -> list[str]: ...
+    @property
+    def outputs(self) -> OutputSpec:
+        """All outputs that it can predict."""
 
-    def predict(self, box: Box, sample: int, *, descriptors: bool = False) -> Prediction: ...
+    def predict(self, box: Box, sample: int, outputs: Collection[str] = WATERSHED_INPUTS) -> Prediction:
+        """A prediction that holds at least the named `outputs`."""
 
 
 class AffinityModel(Protocol):
@@ -65,10 +75,9 @@ class AffinityModel(Protocol):
         """Refuses an image that the model cannot read, and is quick."""
 
 
-def attributes_of(source: AffinitySource, *, descriptors: bool) -> dict[str, Any]:
-    """What a stored prediction says about its channels."""
-    names = source.channel_names(descriptors=descriptors)
-    return {"offsets": [list(offset) for offset in source.offsets], "channel_names": names}
+def attributes_of(offsets: Sequence[Shape], outputs: OutputSpec) -> dict[str, Any]:
+    """The attributes that describe the channels of a stored prediction."""
+    return {"offsets": [list(offset) for offset in offsets], "channel_names": list(outputs.channel_names)}
 
 
 def scale_for_bytes(values: Any) -> Any:

@@ -1,12 +1,13 @@
 """Affinities that were predicted earlier, as a source to segment from."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 import numpy as np
 
 from affseg.geometry import Box, Shape
 from affseg.inference.source import Prediction
+from affseg.network.outputs import WATERSHED_INPUTS, stored_outputs
 from affseg.settings.schema import Settings
 from affseg.store.image import Image
 
@@ -20,21 +21,20 @@ class StoredOutputs:
     def __init__(self, image: Image, settings: Settings, offsets: Sequence[Sequence[int]] | None = None) -> None:
         self.image, self.settings = image, settings
         self.offsets: tuple[Shape, ...] = tuple(map(tuple, offsets or image.stored.attributes["offsets"]))
+        names = image.stored.attributes.get("channel_names") or range(image.channels)
+        self.outputs = stored_outputs(self.offsets, list(map(str, names)))
 
-    def channel_names(self, *, descriptors: bool) -> list[str]:
-        names = [*(f"affinity {offset}" for offset in self.offsets), "foreground"]
-        others = self.image.stored.attributes.get("channel_names") or map(str, range(self.image.channels))
-        return names + list(others)[len(names) :] * descriptors
-
-    def predict(self, box: Box, sample: int, *, descriptors: bool = False) -> Prediction:
-        stored = self.image.read(box, sample)[: None if descriptors else len(self.offsets) + 1]
-        values = np.nan_to_num(stored.astype(np.float32), copy=False)
+    def predict(self, box: Box, sample: int, outputs: Collection[str] = WATERSHED_INPUTS) -> Prediction:
+        selected = self.outputs.select(outputs)
+        heads = [output.head for output in self.outputs for _ in output.channel_names]
+        stored = self.image.read(box, sample)[[n for n, head in enumerate(heads) if head in selected.heads]]
+        values = np.nan_to_num(stored.astype(np.float32, copy=False), copy=False)
         # Outside a mask, and where the raw is NaN, all that was written is zeros.
         valid = np.asarray(values.any(0)) if is_prediction(self.image) else np.ones(box.shape, bool)
         if stored.dtype == np.uint8:
             values += jitter(box)
             values /= 255
-        return Prediction(box, self.offsets, np.clip(values, 0, 1, out=values), valid)
+        return Prediction(box, self.offsets, selected, np.clip(values, 0, 1, out=values), valid)
 
 
 def is_prediction(image: Image) -> bool:

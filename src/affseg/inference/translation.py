@@ -1,15 +1,16 @@
 """Affinities in another program's convention, as a source to segment from."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 
 import numpy as np
 import scipy
 
 from affseg.errors import InputError
 from affseg.geometry import Box
-from affseg.inference.affinity_format import FOREGROUND, AffinityFormat
+from affseg.inference.affinity_format import AffinityFormat
 from affseg.inference.source import Prediction
 from affseg.inference.stored import jitter
+from affseg.network.outputs import WATERSHED_INPUTS, watershed_inputs
 from affseg.ops.fragments import insideness
 from affseg.settings.choices import Choices, apply, watershed_choices
 from affseg.settings.defaults import default_threshold
@@ -39,11 +40,9 @@ class Translated:
         is_thick = convention.ndim == 3 and image.voxel_size[0] > 3 * image.voxel_size[-1]
         self.settings = apply(settings, {"data.by_plane": convention.ndim < ndim, "data.thick_planes": is_thick})
         self.offsets = tuple((0, *offset)[-ndim:] for offset in settings.offsets)
+        self.outputs = watershed_inputs(self.settings.offsets)
 
-    def channel_names(self, *, descriptors: bool) -> list[str]:
-        return [*(f"affinity {offset}" for offset in self.settings.offsets), FOREGROUND]
-
-    def predict(self, box: Box, sample: int, *, descriptors: bool = False) -> Prediction:
+    def predict(self, box: Box, sample: int, outputs: Collection[str] = WATERSHED_INPUTS) -> Prediction:
         convention = self._convention
 
         is_shifted = any(sum(offset) > 0 for offset in list(convention.offsets.values())[: convention.ndim])
@@ -52,7 +51,7 @@ class Translated:
         stored, valid = self._read(context, sample)
         noise = jitter(context) if stored.dtype == np.uint8 and convention.full_scale == 255 else 0
         values, valid = translate(stored, convention, noise)[:, *box.within(context)], valid[box.within(context)]
-        return Prediction(box, self.offsets, values * valid, valid)
+        return Prediction(box, self.offsets, self.outputs, values * valid, valid)
 
 
 def translate(stored: np.ndarray, convention: AffinityFormat, noise: np.ndarray | float = 0) -> np.ndarray:

@@ -1,5 +1,6 @@
 """Segmenting a box that fits in memory, such as the user's view."""
 
+from collections.abc import Collection
 from dataclasses import replace
 
 import numpy as np
@@ -13,19 +14,20 @@ from affseg.ops.metrics import Overlaps
 from affseg.store.image import StoredArray
 
 
-def segment_box(source: AffinitySource, box: Box, sample: int, *, descriptors: bool = True) -> Segmentation:
+def segment_box(source: AffinitySource, box: Box, sample: int, outputs: Collection[str] | None = None) -> Segmentation:
+    """Segment `box`. The result holds the named `outputs` as bytes; by default, all that the model has."""
     image, settings = source.image, for_box(source.settings, box.shape)
-    prediction = source.predict(box, sample, descriptors=descriptors)
+    prediction = source.predict(box, sample, outputs or source.outputs.names)
     volumetric = lifted(prediction, settings)
     fragments = fragments_of(volumetric, settings)
     graph = replace(graph_of(fragments, volumetric), places=FragmentBoxes.of(fragments))
     frame = image.frame.starting_at(box.start)
     stored = StoredArray(fragments, "the fragments", image.space, frame.voxel_size, frame.offset, frame.unit)
     stored = replace(stored, is_volume=image.space == "zyx")
-    values, attributes = as_bytes(prediction.values), attributes_of(source, descriptors=descriptors)
-    outputs = replace(stored, array=values, axes="c" + image.space, attributes=attributes)
+    values, attributes = as_bytes(prediction.values), attributes_of(prediction.offsets, prediction.outputs)
+    as_image = replace(stored, array=values, axes="c" + image.space, attributes=attributes)
     table = object_table(graph, settings)
-    return Segmentation(image, box, sample, stored, graph, settings, table, outputs, lambda: source)
+    return Segmentation(image, box, sample, stored, graph, settings, table, as_image, lambda: source)
 
 
 def with_stable_ids(new: Segmentation, old: Segmentation | None) -> Segmentation:

@@ -35,7 +35,7 @@ _LABEL_BYTES = 1.0
 
 def predict_image(region: Region, folder: Path | None, runner: Runner, monitor: Monitor, dtype: DTypeLike) -> Image:
     """Every output of the network, as float32 or uint8, in `folder` or in memory."""
-    attributes, ledger = attributes_of(region, descriptors=True), Ledger(folder and folder / _LEDGER)
+    attributes, ledger = attributes_of(region.offsets, region.outputs), Ledger(folder and folder / _LEDGER)
     plan = _plan_for_bytes(region) if np.dtype(dtype) == np.uint8 else region.plan
     blocks = region.blocks_of(plan)
     outputs = result_io.outputs_image(folder and folder / IMAGE, region.image, plan.block, dtype, attributes)
@@ -79,7 +79,7 @@ def write_objects(objects: Labels, region: Region, folder: Path, runner: Runner,
 
 def output_bytes(region: Region, dtype: DTypeLike) -> float:
     """On the disk, for each voxel. Little of it can be compressed."""
-    return len(region.channel_names(descriptors=True)) * np.dtype(dtype).itemsize * _WITH_PYRAMID
+    return region.outputs.channels * np.dtype(dtype).itemsize * _WITH_PYRAMID
 
 
 def segmentation_bytes(region: Region, *, keep_outputs: bool) -> float:
@@ -91,7 +91,10 @@ def _segment(
 ) -> Segmentation:
     image, plan, blocks = region.image, region.plan, region.blocks
     made, seams = (Ledger(folder and folder / _LEDGER / name) for name in ("fragments", "seams"))
-    local, attributes = result_io.fragments_image(folder, image, plan.block), attributes_of(region, descriptors=True)
+    local, attributes = (
+        result_io.fragments_image(folder, image, plan.block),
+        attributes_of(region.offsets, region.outputs),
+    )
     outputs = (
         result_io.outputs_image(folder and folder / result_io.OUTPUTS, image, plan.block, np.uint8, attributes)
         if keep_outputs

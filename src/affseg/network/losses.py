@@ -7,6 +7,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from affseg.network.outputs import BOUNDARY_HEAD, WATERSHED_INPUTS
+from affseg.network.unet import OutputTensors
 from affseg.settings.schema import Settings
 
 #: Of the pull of unlabelled voxels towards background.
@@ -15,19 +17,19 @@ _PRIOR_WEIGHT = 0.5
 
 @dataclass(frozen=True)
 class Targets:
-    """What each head should give, in the shape of its output, with weights that are 0 where nothing is known."""
+    """The target of each output, by name and in the shape of its logits, with weights that are 0 where unknown."""
 
-    boundaries: Tensor  #: the affinities, then the foreground
-    boundary_weights: Tensor
-    descriptors: Tensor | None
-    descriptor_weights: Tensor | None
+    values: OutputTensors
+    weights: OutputTensors
     descriptor_step: int = 1  #: the descriptors are those of every such pixel of the head's output
     #: (batch, *space): 1 where nothing is known, if most of that is likely to be background.
     unlabelled: Tensor | None = None
 
     def of(self, patches: slice) -> "Targets":
-        tensors = {name: value[patches] for name, value in vars(self).items() if isinstance(value, Tensor)}
-        return replace(self, **tensors)  # type: ignore[arg-type]
+        """The targets of some patches of the batch."""
+        values, weights = (tensors.map(lambda tensor: tensor[patches]) for tensors in (self.values, self.weights))
+        unlabelled = None if self.unlabelled is None else self.unlabelled[patches]
+        return replace(self, values=values, weights=weights, unlabelled=unlabelled)
 
 
 class _CrossEntropy(torch.autograd.Function):
@@ -54,37 +56,46 @@ def _per_channel(values: Tensor) -> Tensor:
     return values.flatten(2).sum(2).sum(0)
 
 
-def total_loss(logits: Tensor, descriptor_logits: Tensor, targets: Targets, settings: Settings) -> Tensor:
-    """The weighted sum of each head's mean error over the known voxels."""
-    options, ndim, weights = settings.targets, settings.ndim, targets.boundary_weights
-    if options.loss == "bce":
-        error = _CrossEntropy.apply(logits, targets.boundaries, weights)
-    else:
-        error = _per_channel((logits.float().sigmoid() - targets.boundaries).square() * weights)
-    known = _per_channel(weights)
-    heads = (
-        (slice(ndim), options.short_weight),
-        (slice(ndim, -1), options.long_weight),
-        (slice(-1, None), options.foreground_weight),
-    )
-    terms = [weight * error[head].sum() / known[head].sum().clamp(min=1) for head, weight in heads]
+def total_loss(logits: OutputTensors, targets: Targets, settings: Settings) -> Tensor:
+    """The weighted sum of each output's mean error over the known voxels."""
+    terms = _boundary_losses(logits, targets, settings)
     if targets.unlabelled is not None:
-        terms.append(_PRIOR_WEIGHT * background_prior(logits, targets.unlabelled, ndim))
-    if targets.descriptors is not None and targets.descriptor_weights is not None:
-        compared = descriptor_logits[..., :: targets.descriptor_step, :: targets.descriptor_step]
-        squares = (compared.float().sigmoid() - targets.descriptors).square() * targets.descriptor_weights
-        count = targets.descriptor_weights.sum().clamp(min=1) * squares.shape[1]
-        terms.append(options.descriptor_weight * squares.sum() / count)
+        terms.append(_PRIOR_WEIGHT * background_prior(logits, targets.unlabelled, settings.ndim))
+    if "descriptors" in targets.values.names:
+        compared = logits["descriptors"][..., :: targets.descriptor_step, :: targets.descriptor_step]
+        weights = targets.weights["descriptors"]
+        squares = (compared.float().sigmoid() - targets.values["descriptors"]).square() * weights
+        count = weights.sum().clamp(min=1) * squares.shape[1]
+        terms.append(settings.targets.descriptor_weight * squares.sum() / count)
     return torch.stack(terms).sum()
 
 
-def background_prior(logits: Tensor, unlabelled: Tensor, ndim: int) -> Tensor:
+def _boundary_losses(logits: OutputTensors, targets: Targets, settings: Settings) -> list[Tensor]:
+    """The weighted losses of the short affinities, the long affinities and the foreground."""
+    options = settings.targets
+    predicted, truth, weights = (tensors.heads[BOUNDARY_HEAD] for tensors in (logits, targets.values, targets.weights))
+    if options.loss == "bce":
+        errors = _CrossEntropy.apply(predicted, truth, weights)
+    else:
+        errors = _per_channel((predicted.float().sigmoid() - truth).square() * weights)
+    known = _per_channel(weights)
+    affinities, foreground = map(logits.spec.of_head(BOUNDARY_HEAD).channels_of, WATERSHED_INPUTS)
+    first_long = affinities.start + settings.ndim
+    groups = (
+        (slice(affinities.start, first_long), options.short_weight),
+        (slice(first_long, affinities.stop), options.long_weight),
+        (foreground, options.foreground_weight),
+    )
+    return [weight * errors[channels].sum() / known[channels].sum().clamp(min=1) for channels, weight in groups]
+
+
+def background_prior(logits: OutputTensors, unlabelled: Tensor, ndim: int) -> Tensor:
     """The mean of the nearest affinities and the foreground over the `unlabelled` voxels, (batch, *space).
 
     This is the sigmoid loss of positive-unlabelled learning (Kiryo et al. 2017). Its slope vanishes where the network
     is sure of an object, so it clears what is doubtful and leaves unpainted objects standing.
     """
-    chances = logits[:, :ndim].float().sigmoid().sum(1) + logits[:, -1].float().sigmoid()
+    chances = logits["affinities"][:, :ndim].float().sigmoid().sum(1) + logits["foreground"][:, 0].float().sigmoid()
     return (chances * unlabelled).sum() / ((ndim + 1) * unlabelled.sum().clamp(min=1))
 
 

@@ -18,6 +18,7 @@ from affseg.network import unet
 from affseg.network.device_lock import exclusive
 from affseg.network.devices import on_device
 from affseg.network.exchange.package import Package, is_package
+from affseg.network.outputs import OutputSpec, declare_outputs
 from affseg.network.tensor_files import REMEDY, read_tensors, write_tensors
 from affseg.ops.appearance import AppearanceRange
 from affseg.ops.contrast import Contrast
@@ -30,7 +31,6 @@ from affseg.store.project import Project, is_project
 from affseg.store.records import Record, damaged, parse_record
 
 _MAX_CLASSES = 255
-_EMBEDDING_SIZE = 16
 _ADDED_IN_FORMAT_2 = ("contrast", "appearance", "channel_names", "diameter")
 _TRAIN_AGAIN = "Train the project again, for a moment: that restores its model from the last checkpoint."
 
@@ -83,16 +83,12 @@ class ModelInfo(Record):
         return (raw.channels, len(raw.shape)) == (self.channels, len(self.voxel_size))
 
     @property
-    def side_heads(self) -> unet.SideHeads:
-        if self.pretraining == "contrastive":
-            return {"embedding": _EMBEDDING_SIZE}
-        if self.pretraining == "denoising":
-            return {"noise": self.channels}
-        return {"classes": len(self.classes)} if self.classes else {}
+    def outputs(self) -> OutputSpec:
+        return declare_outputs(self.settings, self.channels, self.classes, self.pretraining)
 
     @property
     def can_segment(self) -> bool:
-        return self.pretraining in (None, "simulated")
+        return self.outputs["affinities"].is_trained
 
 
 class Model:
@@ -104,7 +100,7 @@ class Model:
         self.info, self.settings, self.device = info, info.settings, device
         #: The keys of the settings that the user has given for the images at hand.
         self.chosen = chosen
-        network = unet.build(info.settings, info.channels, info.side_heads)
+        network = unet.build(info.settings, info.channels, info.outputs)
         network.load_state_dict(weights, assign=True)
         with exclusive(device, next(network.parameters()).device):
             self.network = on_device(network, device, info.settings.ndim).eval().requires_grad_(False)
@@ -202,7 +198,7 @@ def check_weights(weights: Mapping[str, Tensor], info: ModelInfo, path: Path) ->
 
     This takes no memory for that network, so a small file cannot pass itself off as a large one.
     """
-    wanted = unet.build(info.settings, info.channels, info.side_heads).state_dict()
+    wanted = unet.build(info.settings, info.channels, info.outputs).state_dict()
     forms = [{name: (tensor.shape, tensor.dtype) for name, tensor in each.items()} for each in (weights, wanted)]
     if forms[0] != forms[1]:
         raise damaged(path, "its weights do not fit the network that it describes", REMEDY)

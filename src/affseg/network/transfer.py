@@ -12,9 +12,7 @@ from torch import Tensor
 from affseg.geometry import Shape
 from affseg.network import unet
 from affseg.network.model import ModelInfo
-from affseg.ops.descriptors import descriptor_names
-
-_FOREGROUND = "foreground"
+from affseg.network.outputs import Head
 
 #: What one output of a head stands for: an offset, or a name.
 _Meaning = Shape | str
@@ -52,7 +50,7 @@ class Transfer:
 
 def transfer(start: Start, info: ModelInfo) -> Transfer:
     """The first weights of the network that `info` describes."""
-    first = unet.initialised(info.settings, info.channels, info.side_heads).state_dict()
+    first = unet.initialised(info.settings, info.channels, info.outputs).state_dict()
     given = {name: tensor.detach().float().cpu() for name, tensor in start.weights.items() if tensor.isfinite().all()}
     taken: dict[str, Tensor] = {}
     for layer in dict.fromkeys(map(layer_of, first)):
@@ -80,8 +78,9 @@ def _adapted(
     layer: str, old: dict[str, Tensor], new: dict[str, Tensor], source: ModelInfo, target: ModelInfo
 ) -> dict[str, Tensor]:
     """The layer's `old` tensors in the shapes of the `new` ones, where there is a way; nothing if they are no use."""
-    if "head" in layer:
-        return _adapted_head(layer, old, new, source, target)
+    for head in target.outputs.heads:
+        if head.layer == layer:
+            return _adapted_head(head, old, new, source, target)
     shape = new["weight"].shape
     if old["weight"].shape == shape:
         return old
@@ -117,33 +116,32 @@ def _mean_over_planes(kernels: Tensor, shape: Sequence[int]) -> Tensor:
 
 
 def _adapted_head(
-    layer: str, old: dict[str, Tensor], new: dict[str, Tensor], source: ModelInfo, target: ModelInfo
+    head: Head, old: dict[str, Tensor], new: dict[str, Tensor], source: ModelInfo, target: ModelInfo
 ) -> dict[str, Tensor]:
     """Each output takes the weights of the old one that means the same, and stays random if there is none."""
-    had, wanted = _meanings(layer, source), _meanings(layer, target)
+    had, wanted = _meanings(head, source), _meanings(head, target)
     matches = {row: match for row, meaning in enumerate(wanted) if (match := _closest(meaning, had)) is not None}
-    # All but the descriptors have a set of weights for each of the voxels that the stem has pooled.
+    # A head at full size has a set of weights for each of the voxels that the stem has pooled.
     before, after = (
-        (1, 1, 1) if layer == "descriptor_head" else (1, *info.settings.network.stem)[-3:] for info in (source, target)
+        (1, 1, 1) if head.is_pooled else (1, *info.settings.network.stem)[-3:] for info in (source, target)
     )
     if not matches or before[1:] != after[1:] or old["weight"].shape[1] != new["weight"].shape[1]:
         return {}
-    head = {}
+    adapted = {}
     for part, tensor in new.items():
         known, rows = old[part].reshape(len(had), *before, -1), tensor.clone().view(len(wanted), *after, -1)
         rows[list(matches)] = (known if before == after else known.mean(1, keepdim=True))[list(matches.values())]
-        head[part] = rows.view(tensor.shape)
-    return head
+        adapted[part] = rows.view(tensor.shape)
+    return adapted
 
 
-def _meanings(layer: str, info: ModelInfo) -> list[_Meaning]:
-    """Of the head's outputs; none if it has not been trained."""
-    settings = info.settings
-    if layer == "boundary_head":
-        return [*((0, *offset)[-3:] for offset in settings.offsets), _FOREGROUND] if info.can_segment else []
-    if layer == "descriptor_head":
-        return [*descriptor_names(settings.ndim)] if info.can_segment and settings.targets.descriptor_weight else []
-    return [*info.classes] if layer == "side_heads.classes" else []
+def _meanings(head: Head, info: ModelInfo) -> list[_Meaning]:
+    """The meaning of each of a head's channels; empty if the head is not trained."""
+    meanings: list[_Meaning] = []
+    for output in info.outputs.of_head(head).trained():
+        offsets = [(0, *offset)[-3:] for offset in output.offsets]
+        meanings += offsets or output.channel_names
+    return meanings
 
 
 def _closest(meaning: _Meaning, others: Sequence[_Meaning]) -> int | None:

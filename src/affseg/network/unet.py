@@ -1,15 +1,18 @@
 """A residual U-Net for two or three spatial axes, with one head for each kind of output."""
 
+from __future__ import annotations
+
 import copy
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Collection
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
 from affseg.geometry import Box, Shape
-from affseg.ops.descriptors import descriptor_names
+from affseg.network.outputs import BOUNDARY_HEAD, DESCRIPTOR_HEAD, Head, OutputSpec, declare_outputs
 from affseg.settings import layout
 from affseg.settings.schema import Settings
 
@@ -18,8 +21,49 @@ _RAW_CENTRE, _RAW_GAIN = 0.4, 2.5
 #: The first gains: one that makes up for a ReLU, and a smaller one that starts a residual block near the identity.
 _RELU_GAIN, _BRANCH_GAIN = 1.5, 0.7
 
-#: The heads that only some networks have, each with the number of its outputs per voxel.
-SideHeads = Mapping[str, int]
+
+@dataclass(frozen=True)
+class OutputTensors:
+    """Logits, targets or loss weights by output name, each (batch, channels, *space).
+
+    Outputs that share a head are views of one tensor, so that one kernel call serves them all.
+    """
+
+    spec: OutputSpec
+    heads: dict[Head, Tensor] = field(default_factory=dict)
+
+    @property
+    def names(self) -> list[str]:
+        return [output.name for output in self.spec if output.head in self.heads]
+
+    def __getitem__(self, name: str) -> Tensor:
+        head = self.spec[name].head
+        shared = self.spec.of_head(head)
+        if shared.names == (name,):
+            return self.heads[head]
+        return self.heads[head][:, shared.channels_of(name)]
+
+    def __setitem__(self, name: str, values: Tensor) -> None:
+        head = self.spec[name].head
+        shared = self.spec.of_head(head)
+        if shared.names == (name,):
+            self.heads[head] = values
+            return
+        if head not in self.heads:
+            self.heads[head] = torch.empty(len(values), shared.channels, *values.shape[2:], device=values.device)
+        self[name].copy_(values)
+
+    def map(self, function: Callable[[Tensor], Tensor]) -> OutputTensors:
+        return OutputTensors(self.spec, {head: function(values) for head, values in self.heads.items()})
+
+    def activate_(self) -> OutputTensors:
+        """Turn logits into probabilities, in place."""
+        for head, logits in self.heads.items():
+            if head.activation == "sigmoid":
+                self.heads[head] = logits.sigmoid_()
+            elif head.activation == "softmax":
+                self.heads[head] = logits.softmax(1)
+        return self
 
 
 class UNet(nn.Module):
@@ -29,8 +73,9 @@ class UNet(nn.Module):
     `layout.halo`, so tiles fit together exactly, and small batches and averaged weights work as well as any.
     """
 
-    def __init__(self, settings: Settings, channels: int, side_heads: SideHeads | None = None) -> None:
+    def __init__(self, settings: Settings, channels: int, outputs: OutputSpec) -> None:
         super().__init__()
+        self.outputs = outputs
         network, ndim = settings.network, settings.ndim
         widths = layout.widths(network)
         transitions = list(zip(widths, widths[1:], network.pooling, strict=False))
@@ -44,19 +89,27 @@ class UNet(nn.Module):
         transposed = nn.ConvTranspose2d if ndim == 2 else nn.ConvTranspose3d
         self.up = nn.ModuleList(transposed(coarse, fine, f, f) for fine, coarse, f in transitions)  # type: ignore[arg-type]
         self.decoder = nn.ModuleList(map(_Residual, widths[:-1], kernels))
-        pointwise, pooled = nn.Conv2d if ndim == 2 else nn.Conv3d, math.prod(network.stem)
-        self.boundary_head = pointwise(widths[0], (len(settings.offsets) + 1) * pooled, 1)
-        self.descriptor_head = pointwise(widths[0], len(descriptor_names(ndim)), 1)
-        self.side_heads = nn.ModuleDict(
-            {name: pointwise(widths[0], outputs * pooled, 1) for name, outputs in (side_heads or {}).items()}
-        )
+        pointwise = nn.Conv2d if ndim == 2 else nn.Conv3d
+        heads = {}
+        for head in outputs.heads:
+            voxels = 1 if head.is_pooled else math.prod(network.stem)
+            heads[head.layer] = pointwise(widths[0], outputs.of_head(head).channels * voxels, 1)
+        # Weights are initialised in the order of these attributes.
+        self.boundary_head = heads.pop(BOUNDARY_HEAD.layer)
+        self.descriptor_head = heads.pop(DESCRIPTOR_HEAD.layer)
+        self.side_heads = nn.ModuleDict({name.removeprefix("side_heads."): layer for name, layer in heads.items()})
 
-    def forward(self, raw: Tensor, keep: Box | None = None) -> tuple[Tensor, Tensor]:
-        """The affinities followed by the foreground, at full size; and the descriptors, pooled as the stem is.
+    def forward(self, raw: Tensor, outputs: Collection[str], keep: Box | None = None) -> OutputTensors:
+        """The logits of the named `outputs`. Other heads are not computed.
 
-        With `keep`, a box of the input on the stem's grid, only that part of them is computed.
+        With `keep`, a box of the input on the stem's grid, only that part is computed.
         """
-        return self.heads(self.features(raw, keep))
+        features = self.features(raw, keep)
+        logits = OutputTensors(self.outputs)
+        for head in self.outputs.select(outputs).heads:
+            values = self.get_submodule(head.layer)(features)
+            logits.heads[head] = values if head.is_pooled else _channels_to_space(values, self._shape.stem)
+        return logits
 
     def features(self, raw: Tensor, keep: Box | None = None) -> Tensor:
         """What all heads read: (batch, width, *space), pooled as the stem is."""
@@ -75,16 +128,9 @@ class UNet(nn.Module):
             levels.append(block(down(levels[-1]).relu_()))
         return levels
 
-    def heads(self, features: Tensor) -> tuple[Tensor, Tensor]:
-        return _channels_to_space(self.boundary_head(features), self._shape.stem), self.descriptor_head(features)
-
-    def side_output(self, name: str, features: Tensor) -> Tensor:
-        """(batch, outputs, *space) of one of the side heads, at full size."""
-        return _channels_to_space(self.side_heads[name](features), self._shape.stem)
-
-    def classify(self, features: Tensor) -> Tensor:
-        """(batch, classes, *space) at full size, whose softmax is the chance of each class."""
-        return self.side_output("classes", features)
+    def at_full_size(self, head: Head, values: Tensor) -> Tensor:
+        """Upsample the `values` of a pooled head to the input's grid. Those of other heads are on it already."""
+        return functional.interpolate(values.contiguous(), scale_factor=self._shape.stem) if head.is_pooled else values
 
     def _decode(self, deepest: Tensor, skips: list[Tensor], level: int, wanted: Box) -> Tensor:
         """The `wanted` box of the decoder's features at a level, made from no more than it depends on."""
@@ -106,15 +152,15 @@ class UNet(nn.Module):
             layers.requires_grad_(False)
 
 
-def build(settings: Settings, channels: int, side_heads: SideHeads | None = None) -> UNet:
+def build(settings: Settings, channels: int, outputs: OutputSpec | None = None) -> UNet:
     """A network with shapes but no weights yet, made without touching torch's global generator."""
     with torch.device("meta"):
-        return UNet(settings, channels, side_heads)
+        return UNet(settings, channels, outputs or declare_outputs(settings))
 
 
-def initialised(settings: Settings, channels: int, side_heads: SideHeads | None = None) -> UNet:
+def initialised(settings: Settings, channels: int, outputs: OutputSpec | None = None) -> UNet:
     """A network on the CPU, with first weights that depend on the seed alone."""
-    network, generator = build(settings, channels, side_heads), torch.Generator().manual_seed(settings.training.seed)
+    network, generator = build(settings, channels, outputs), torch.Generator().manual_seed(settings.training.seed)
     for name, parameter in network.to_empty(device="cpu").named_parameters():
         if name.endswith("weight"):
             nn.init.kaiming_uniform_(parameter, a=math.sqrt(5), generator=generator)

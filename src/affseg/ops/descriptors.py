@@ -12,12 +12,6 @@ from affseg.ops.affinities import pad_hidden
 from affseg.ops.codes import HIDDEN, UNFINISHED
 
 
-def descriptor_names(ndim: int) -> list[str]:
-    axes = "zyx"[-ndim:]
-    pairs = [a + b for a, b in itertools.combinations(axes, 2)]
-    return [*(f"offset {a}" for a in axes), *(f"variance {a}" for a in axes), *(f"pearson {p}" for p in pairs), "size"]
-
-
 def shape_descriptors(codes: Tensor, sigma: Sequence[float], stride: Shape, *, exact: bool = False) -> Tensor:
     """Describe, at every `stride`-th voxel, the part of its object that lies in a Gaussian window.
 

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from affseg.geometry import Box
+from affseg.network.outputs import WATERSHED_INPUTS
 from affseg.progress import Monitor
 from affseg.session.events import Previewed
 from affseg.store.image import Image
@@ -140,7 +141,7 @@ class Preview:
             # Beside a GPU the processor has time for both.
             if turn and not is_accelerated:
                 turn.clear()
-            return segment_box(self._source(model, view, monitor), view.box, view.sample, descriptors=False)
+            return segment_box(self._source(model, view, monitor), view.box, view.sample, outputs=WATERSHED_INPUTS)
         finally:
             if turn:
                 turn.set()

@@ -68,8 +68,8 @@ def _predicted(
     predictor, numbers = predictor_for(model, image, monitor.quiet()), np.zeros((len(samples), *box.shape), np.uint8)
     parts = [(sample, part) for sample in samples for part in box.split(_BLOCK[-len(box.shape) :])]
     for done, (sample, part) in enumerate(parts, 1):
-        prediction = predictor.predict(part, sample, descriptors=True)
-        likeliest = np.array(list(names))[prediction.values[-len(names) :].argmax(0)]
+        prediction = predictor.predict(part, sample, outputs=["classes"])
+        likeliest = np.array(list(names))[prediction["classes"].argmax(0)]
         numbers[sample - samples.start][part.within(box)] = likeliest * prediction.valid
         monitor.progress("Predicting classes", done, len(parts))
     return ClassesPredicted(image, samples.start, box, numbers, names)

@@ -11,6 +11,8 @@ from torch import Tensor
 from affseg.annotation.survey import BlockKey
 from affseg.network.devices import memory_format, to_device
 from affseg.network.losses import Targets
+from affseg.network.outputs import BOUNDARY_HEAD, declare_outputs
+from affseg.network.unet import OutputTensors
 from affseg.ops.affinities import affinities, balance, grow_boundaries, known_edges, neighbours
 from affseg.ops.codes import HIDDEN, UNPAINTED
 from affseg.ops.descriptors import known_descriptors, shape_descriptors
@@ -39,31 +41,41 @@ _LotKey = tuple[int, int]
 def make_targets(
     codes: Tensor, settings: Settings, voxel_size: Sequence[float], *, sparse: bool, descriptor_step: int = 1
 ) -> Targets:
-    """The targets and weights for `codes`, (batch, *space)."""
+    """The targets and loss weights of each output that is learned from the label `codes`, (batch, *space)."""
     options, data = settings.targets, settings.data
+    spec = declare_outputs(settings)
+    values, weights = OutputTensors(spec), OutputTensors(spec)
+
     has_open_ends = sparse and not data.whole_objects
     eroded = grow_boundaries(codes, options.grow_boundary, in_plane=data.thick_planes or has_open_ends)
     known = known_edges(codes, settings.offsets, sparse=sparse, whole_objects=data.whole_objects)
-    target = _as_floats(affinities(eroded, settings.offsets), codes.clone().gt_(0))
-    weights = _as_floats(known, codes.clone().ge_(0))
+    # torch converts bytes to floats several times as fast as booleans.
+    values["affinities"] = affinities(eroded, settings.offsets).view(torch.uint8)
+    weights["affinities"] = known.view(torch.uint8)
+    values["foreground"] = codes[:, None].clone().gt_(0)
+    weights["foreground"] = codes[:, None].clone().ge_(0)
     if options.balance:
-        weights = balance(target, weights)
+        weights.heads[BOUNDARY_HEAD] = balance(values.heads[BOUNDARY_HEAD], weights.heads[BOUNDARY_HEAD])
     if options.contact_weight > 1:
-        edges = weights[:, :-1]
+        edges = weights["affinities"]
         edges.addcmul_(edges, _contacts(codes, settings), value=options.contact_weight - 1)
     unlabelled = None
     if sparse and not data.objects_fill:
-        weights.add_(rim_edges(codes, settings.offsets, _RIM_WIDTH) & (weights == 0), alpha=_RIM_WEIGHT)
-        unlabelled = ((codes == UNPAINTED) & (weights[:, -1] == 0)).float()
-    if not options.descriptor_weight:
-        return Targets(target, weights, None, None, unlabelled=unlabelled)
-    sigma = [options.descriptor_sigma / size for size in voxel_size[-settings.ndim :]]
-    stem = settings.network.stem
-    stride = (*stem[:-2], *(descriptor_step * factor for factor in stem[-2:]))
-    # In a volume, an object that may go on into unpainted planes has no known shape near them.
-    settled = codes.masked_fill(codes == UNPAINTED, HIDDEN) if has_open_ends and settings.ndim == 3 else codes
-    descriptors, is_known = shape_descriptors(codes, sigma, stride), known_descriptors(settled, sigma, stride)
-    return Targets(target, weights, descriptors, is_known.float(), descriptor_step, unlabelled)
+        both = weights.heads[BOUNDARY_HEAD]
+        both.add_(rim_edges(codes, settings.offsets, _RIM_WIDTH) & (both == 0), alpha=_RIM_WEIGHT)
+        unlabelled = ((codes == UNPAINTED) & (weights["foreground"][:, 0] == 0)).float()
+
+    if spec["descriptors"].is_trained:
+        sigma = [options.descriptor_sigma / size for size in voxel_size[-settings.ndim :]]
+        stem = settings.network.stem
+        stride = (*stem[:-2], *(descriptor_step * factor for factor in stem[-2:]))
+        values["descriptors"] = shape_descriptors(codes, sigma, stride)
+        closed = codes
+        if has_open_ends and settings.ndim == 3:
+            # An object that may continue into unpainted planes has no known shape near them.
+            closed = codes.masked_fill(codes == UNPAINTED, HIDDEN)
+        weights["descriptors"] = known_descriptors(closed, sigma, stride).float()
+    return Targets(values, weights, descriptor_step, unlabelled)
 
 
 def _contacts(codes: Tensor, settings: Settings) -> Tensor:
@@ -71,14 +83,6 @@ def _contacts(codes: Tensor, settings: Settings) -> Tensor:
     here, there = codes[:, None], neighbours(codes, settings.offsets)
     # Comparing in place is vectorised.
     return torch.minimum(there, here).gt_(0).mul_(there.ne_(here)).float()
-
-
-def _as_floats(edges: Tensor, voxels: Tensor) -> Tensor:
-    """The channels of `edges`, (batch, offsets, *space), followed by `voxels`, (batch, *space)."""
-    floats = torch.empty(len(edges), edges.shape[1] + 1, *voxels.shape[1:], device=edges.device)
-    # torch converts bytes several times as fast as booleans.
-    floats[:, :-1], floats[:, -1] = edges.view(torch.uint8), voxels
-    return floats
 
 
 class Batches:

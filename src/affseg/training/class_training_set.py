@@ -89,9 +89,9 @@ class ClassTrainingSet:
         for number, sample, cell in self._boxes(self._rarest_first(held)[:_MAX_SCORED_CELLS]):
             box, predictor = cell & self._marks[number].raw.box, Predictor(model, self.sampler.cache.raws[number])
             monitor.check()
-            prediction = predictor.predict(box, sample, descriptors=True)
+            prediction = predictor.predict(box, sample, outputs=["classes"])
             marked.append(places[self._marks[number].read_codes(box, sample).clip(0)][prediction.valid])
-            predicted.append(prediction.values[-len(names) :].argmax(0)[prediction.valid])
+            predicted.append(prediction["classes"].argmax(0)[prediction.valid])
         return Confusion.count(names, np.concatenate(marked), np.concatenate(predicted))
 
     def _new_sampler(self) -> Sampler:

@@ -45,10 +45,8 @@ def train_and_predict(device: torch.device) -> None:
             if not math.isfinite(trainer.step()) or trainer.has_exploded():
                 raise ArithmeticError("a training step on it gave NaN")
             model, raw = trainer.freeze(), _pair(ndim).raw
-        found, expected = (
-            predictor_for(each, raw, NO_MONITOR).predict(raw.box, 0, descriptors=True).values
-            for each in (model, model.adjusted({}, CPU))
-        )
+        predictors = [predictor_for(each, raw, NO_MONITOR) for each in (model, model.adjusted({}, CPU))]
+        found, expected = (each.predict(raw.box, 0, each.outputs.names).values for each in predictors)
         if not np.allclose(found, expected, rtol=0, atol=_TOLERANCE):
             raise ArithmeticError("its prediction differs from the CPU's")
 

@@ -50,8 +50,7 @@ class Affinities(Objective):
         return self.batches.get(number)
 
     def loss(self, network: UNet, raw: Tensor, targets: Targets) -> Tensor:
-        logits, descriptors = network(raw)
-        return total_loss(logits, descriptors, targets, self.settings)
+        return total_loss(network(raw, targets.values.names), targets, self.settings)
 
 
 class Classes(Objective):
@@ -69,7 +68,7 @@ class Classes(Objective):
         return raw, self._places[codes.clamp(min=0)]
 
     def loss(self, network: UNet, raw: Tensor, targets: Tensor) -> Tensor:
-        return self.settings.targets.class_weight * class_loss(network.classify(network.features(raw)), targets)
+        return self.settings.targets.class_weight * class_loss(network(raw, ["classes"])["classes"], targets)
 
 
 class SummedLoss(nn.Module):

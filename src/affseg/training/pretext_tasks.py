@@ -51,7 +51,7 @@ class Contrastive(Objective):
         return views, (to_device(points, self.device), to_device(seen_at[first[points]] + len(first), self.device))
 
     def loss(self, network: UNet, raw: Tensor, targets: tuple[Tensor, Tensor]) -> Tensor:
-        embedding = network.side_output("embedding", network.features(raw)).movedim(1, -1).flatten(0, -2)
+        embedding = network(raw, ["embedding"])["embedding"].movedim(1, -1).flatten(0, -2)
         if not len(targets[0]):
             return 0 * embedding.sum()
         return contrastive_loss(embedding[targets[0]], embedding[targets[1]])
@@ -71,7 +71,7 @@ class Denoising(Objective):
 
     def loss(self, network: UNet, raw: Tensor, targets: tuple[Tensor, Tensor]) -> Tensor:
         noise, weights = targets
-        return ((found_noise(network, network.features(raw)) - noise).square() * weights).mean()
+        return ((found_noise(network, raw) - noise).square() * weights).mean()
 
 
 class Simulated(Affinities):
@@ -121,6 +121,6 @@ def grainy_noise(rng: np.random.Generator, like: Tensor, level: float, grain: in
     return (noise * (float(level) / noise.std())).view(like.shape)
 
 
-def found_noise(network: UNet, features: Tensor) -> Tensor:
+def found_noise(network: UNet, raw: Tensor) -> Tensor:
     """(batch, channels, *space), in the units of the normalised raw."""
-    return network.side_output("noise", features).float() * _NOISE_UNIT
+    return network(raw, ["noise"])["noise"].float() * _NOISE_UNIT

@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 
 import numpy as np
-import torch
 from torch import Tensor
 from torch.nn import functional
 
@@ -88,11 +87,11 @@ def _unlabelled(raw: Image) -> Pair:
 def _outputs(model: Model, raw: Tensor) -> dict[str, Tensor]:
     network = model.network
     if model.info.pretraining == "contrastive":
-        return {"raw": raw, "embedding": functional.normalize(network.side_output("embedding", network.features(raw)))}
+        return {"raw": raw, "embedding": functional.normalize(network(raw, ["embedding"])["embedding"])}
     if model.info.pretraining == "denoising":
         noisy = raw + grainy_noise(np.random.default_rng(0), raw, level=0.2, grain=1)
-        return {"raw": raw, "noisy": noisy, "denoised": noisy - found_noise(network, network.features(noisy))}
-    return {"raw": raw, "affinities": torch.sigmoid(network(raw)[0][:, :-1])}
+        return {"raw": raw, "noisy": noisy, "denoised": noisy - found_noise(network, noisy)}
+    return {"raw": raw, "affinities": network(raw, ["affinities"])["affinities"].sigmoid()}
 
 
 def _principal_colours(embedding: np.ndarray) -> np.ndarray:

@@ -5,9 +5,10 @@ import torch
 
 from affseg.annotation.survey import SPOT, BlockKey
 from affseg.geometry import Box
-from affseg.inference.predict import Predictor, at_full_size
+from affseg.inference.predict import Predictor
 from affseg.network.losses import total_loss
 from affseg.network.model import Model
+from affseg.network.outputs import WATERSHED_INPUTS
 from affseg.store.snapshots import Snapshot
 from affseg.training.batches import make_targets
 from affseg.training.sampler import Sampler
@@ -36,22 +37,25 @@ def take_snapshot(sampler: Sampler, model: Model, place: BlockKey) -> Snapshot:
     # Targets depend on far less around the box than the network does.
     reach = np.abs(predictor.offsets).max(0) + np.array([0, 1, 1][-len(box.shape) :]) * settings.targets.grow_boundary
     near, keep = predictor.kept_part(box.grow(reach.tolist()), context)
-    logits, descriptors = model.network(raw, keep)
-    raw = raw[:, :, *keep.slices]
-    codes = torch.from_numpy(sampler.cache.read(number, sample, near)[1]).to(model.device).view_as(raw[:, 0])
+    codes = torch.from_numpy(sampler.cache.read(number, sample, near)[1]).to(model.device).view(len(raw), *keep.shape)
     targets = make_targets(codes, settings, pair.raw.voxel_size, sparse=pair.sparse)
-    (gradient,) = torch.autograd.grad(total_loss(logits.requires_grad_(), descriptors, targets, settings), logits)
+    logits = model.network(raw, targets.values.names, keep).map(torch.Tensor.requires_grad_)
+    total_loss(logits, targets, settings).backward()
+    gradients = logits.map(lambda tensor: tensor.grad)
+    predicted = logits.map(lambda tensor: tensor.detach().clone()).activate_()
     tensors = {
-        "raw": raw,
+        "raw": raw[:, :, *keep.slices],
         "labels": codes.clamp(min=0)[:, None],
-        "target": targets.boundaries[:, :-1],
-        "affinities": logits.detach()[:, :-1].sigmoid(),
-        "weights": targets.boundary_weights[:, :-1],
-        "gradient": gradient[:, :-1],
+        "target": targets.values["affinities"],
+        "affinities": predicted["affinities"],
+        "weights": targets.weights["affinities"],
+        "gradient": gradients["affinities"],
     }
-    if targets.descriptors is not None:
-        tensors["descriptors"] = at_full_size(descriptors.sigmoid(), settings)
-        tensors["target_descriptors"] = at_full_size(targets.descriptors, settings)
+    for name in targets.values.names:
+        if name not in WATERSHED_INPUTS:
+            head = predicted.spec[name].head
+            tensors[name] = model.network.at_full_size(head, predicted[name])
+            tensors[f"target_{name}"] = model.network.at_full_size(head, targets.values[name])
     inner = box.within(near)
     arrays = {name: t[0].cpu().numpy().reshape(-1, *near.shape)[:, *inner] for name, t in tensors.items()}
     return Snapshot(model.info.step, number, sample, box, predictor.offsets, arrays)

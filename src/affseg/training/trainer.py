@@ -14,7 +14,8 @@ from affseg.network import unet
 from affseg.network.device_lock import exclusive
 from affseg.network.devices import fast_dtype, on_device
 from affseg.network.model import Model, ModelInfo
-from affseg.network.transfer import Start, transfer
+from affseg.network.outputs import CLASS_HEAD
+from affseg.network.transfer import Start, layer_of, transfer
 from affseg.progress import Monitor
 from affseg.settings import layout
 from affseg.settings.choices import Choices, apply
@@ -95,7 +96,7 @@ class Trainer:
                 self._build_network()
                 for network, start in zip((self.network, self._ema), before, strict=True):
                     # Whatever is not in use yet, such as the descriptors' head, also stays as it was.
-                    body = {name: t for name, t in start.weights.items() if not name.startswith("side_heads.")}
+                    body = {name: t for name, t in start.weights.items() if layer_of(name) != CLASS_HEAD.layer}
                     network.load_state_dict(transfer(start, self.info).weights | body)
         self._renew_objectives()
 
@@ -153,7 +154,7 @@ class Trainer:
 
     def _build_network(self) -> None:
         info, settings = self.info, self.settings
-        self.network = on_device(unet.initialised(settings, info.channels, info.side_heads), self.device, settings.ndim)
+        self.network = on_device(unet.initialised(settings, info.channels, info.outputs), self.device, settings.ndim)
         if settings.training.freeze_encoder:
             self.network.freeze_encoder()
         self._ema = copy.deepcopy(self.network).requires_grad_(False)
@@ -231,7 +232,7 @@ class Trainer:
     def _backward(self, number: int, count: int) -> Tensor:
         """Add the gradients of a batch, one of the `count` that make a step."""
         if self._loss is None:
-            is_head_idle = not self.settings.targets.descriptor_weight
+            is_head_idle = not all(output.is_trained for output in self.network.outputs)
             self._loss = self._process_group.averaging_gradients(
                 SummedLoss(self.network), has_idle_weights=is_head_idle
             )

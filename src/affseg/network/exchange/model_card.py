@@ -72,12 +72,7 @@ def model_card(name: str, info: ModelInfo) -> str:
     picked = f" (channels {format_value(info.picked_channels)} of the training images)" if info.picked_channels else ""
     names = f" In training the channels were {', '.join(info.channel_names)}." if info.channel_names else ""
     diameter = f"\n- Diameter of the median object in training: {info.diameter:.0f} pixels." if info.diameter else ""
-    meanings = [
-        *(f"affinity at offset {offset}" for offset in interface.offsets),
-        "chance of lying in an object",
-        *("chance of this class" for _ in info.classes),
-    ]
-    channels = zip(interface.channel_names, meanings, strict=True)
+    channels = zip(interface.channel_names, interface.descriptions, strict=True)
     rows = "\n".join(f"| {number} | `{title}` | {meaning} |" for number, (title, meaning) in enumerate(channels))
     watershed = ", ".join(f"{key} {format_value(value)}" for key, value in settings.segment)
     return f"""# {name}

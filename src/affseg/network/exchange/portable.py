@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from affseg.geometry import Shape, round_up
 from affseg.network.exchange.libraries import library
 from affseg.network.model import Model, ModelInfo
+from affseg.network.outputs import OutputSpec
 from affseg.network.unet import UNet, with_plain_convolutions
 from affseg.settings import layout
 
@@ -28,6 +29,7 @@ class Interface:
     offsets: tuple[Shape, ...]
     #: Of the output, as identifiers.
     channel_names: tuple[str, ...]
+    descriptions: tuple[str, ...]
 
     @classmethod
     def of(cls, info: ModelInfo) -> "Interface":
@@ -37,13 +39,18 @@ class Interface:
         # Tiles fit together only if each starts on a multiple of the step.
         halo = tuple(map(round_up, (0, *layout.halo(settings.network))[-ndim:], step))
         offsets = tuple((0, *offset)[-ndim:] for offset in settings.offsets)
-        names = (
-            *("affinity" + "".join(f"_{a}{n}" for a, n in zip(axes, o, strict=True) if n) for o in offsets),
-            "foreground",
-            *(f"class{number}_{name}" for number, name in enumerate(info.classes, 1)),
-        )
+        names, descriptions = [], []
+        for output in exported_outputs(info):
+            if output.offsets:
+                for offset in offsets:
+                    names.append("affinity" + "".join(f"_{a}{n}" for a, n in zip(axes, offset, strict=True) if n))
+                    descriptions.append(f"{output.description} at offset {offset}")
+            else:
+                # Numbered, since two classes' names may differ only in letters that an identifier cannot hold.
+                names += [name.replace(": ", f"{n}_", 1) for n, name in enumerate(output.channel_names, 1)]
+                descriptions += [output.description] * len(output.channel_names)
         identifiers = (re.sub(r"\W", "_", name.replace("-", "m"), flags=re.ASCII) for name in names)
-        return cls(axes, step, halo, offsets, tuple(identifiers))
+        return cls(axes, step, halo, offsets, tuple(identifiers), tuple(descriptions))
 
     @property
     def smallest(self) -> Shape:
@@ -51,8 +58,12 @@ class Interface:
         return tuple(2 * halo + step for halo, step in zip(self.halo, self.step, strict=True))
 
 
+def exported_outputs(info: ModelInfo) -> OutputSpec:
+    return OutputSpec(output for output in info.outputs.trained() if not output.head.is_pooled)
+
+
 class Probabilities(nn.Module):
-    """Maps normalised (batch, channels, *space) to the affinities, the foreground and any classes, all in 0-1."""
+    """Maps normalised (batch, channels, *space) to the channels of all `exported_outputs`, in 0-1."""
 
     def __init__(self, network: UNet, info: ModelInfo) -> None:
         super().__init__()
@@ -66,11 +77,8 @@ class Probabilities(nn.Module):
         return predicted.reshape(batch, planes, -1, rows, columns).transpose(1, 2)
 
     def _predict(self, raw: Tensor) -> Tensor:
-        features = self.network.features(raw)
-        boundaries = self.network.heads(features)[0].sigmoid()
-        if not self._info.classes:
-            return boundaries
-        return torch.cat([boundaries, self.network.classify(features).softmax(1)], 1)
+        logits = self.network(raw, exported_outputs(self._info).names)
+        return torch.cat(list(logits.activate_().heads.values()), 1)
 
 
 def to_torchscript(model: Model) -> bytes | None:

@@ -107,7 +107,7 @@ def _output(info: ModelInfo, interface: Interface) -> dict[str, Any]:
     ]
     return {
         "id": OUTPUT,
-        "description": "An affinity for each offset, high within objects; then the foreground, and any classes.",
+        "description": "An affinity for each offset, high within objects; then the foreground, and any other outputs.",
         "axes": _axes(info, interface, list(interface.channel_names), sizes),
         "data": {"type": "float32", "range": [0.0, 1.0]},
     }
