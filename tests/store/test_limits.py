@@ -67,7 +67,7 @@ def test_a_pyramid_whose_levels_make_no_sense_is_refused(tmp_path, volume, datas
 
 
 def test_too_deep_too_many_and_too_long_are_refused_but_a_named_array_still_opens(tmp_path, volume, monkeypatch):
-    deep = write_zarr(tmp_path.joinpath("deep.zarr", *"g" * (limits.DEEPEST + 1)), volume)
+    deep = write_zarr(tmp_path.joinpath("deep.zarr", *"g" * (limits.MAX_DEPTH + 1)), volume)
     with pytest.raises(InputError, match="groups within groups"):
         open_image(tmp_path / "deep.zarr")
     assert open_image(deep).shape == volume.shape

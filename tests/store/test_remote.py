@@ -85,7 +85,7 @@ def bucket(no_way_out, monkeypatch):
     monkeypatch.setenv("AWS_ENDPOINT_URL", endpoint)
     monkeypatch.setenv("AWS_METADATA_ENDPOINT", endpoint)
     keys = {"aws_access_key_id": "dummy", "aws_secret_access_key": "dummy"}
-    client = boto3.RecordedTraining(**keys, region_name="us-east-1").client("s3", endpoint_url=endpoint)
+    client = boto3.Session(**keys, region_name="us-east-1").client("s3", endpoint_url=endpoint)
     client.create_bucket(Bucket="lab")
 
     def upload(folder, access):

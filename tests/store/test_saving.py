@@ -111,8 +111,8 @@ def test_a_name_that_promises_another_format_is_refused(tmp_path, name):
 
 @pytest.mark.parametrize(("axes", "shape"), [("yx", (40, 50)), ("szcyx", (2, 3, 2, 40, 50))])
 def test_planes_too_large_to_hold_are_written_as_tiles(tmp_path, monkeypatch, axes, shape):
-    monkeypatch.setattr("affseg.store.saving._MAX_PLANE_BYTES", 100)
-    monkeypatch.setattr("affseg.store.saving._TIFF_TILE", (16, 32))
+    monkeypatch.setattr("affseg.store.formats.tiff_write._MAX_PLANE_BYTES", 100)
+    monkeypatch.setattr("affseg.store.formats.tiff_write._TILE", (16, 32))
     data = np.random.default_rng(0).integers(0, 999, shape, np.uint16)
     save(open_image(data, axes=axes), tmp_path / "out.tif")
     with tifffile.TiffFile(tmp_path / "out.tif") as file:

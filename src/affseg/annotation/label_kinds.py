@@ -5,8 +5,8 @@ import numpy as np
 from affseg.annotation.placement import PlacedLabels
 from affseg.geometry import Box
 from affseg.progress import Monitor
-from affseg.store.components import MAX_VOXELS
 from affseg.store.image import Labels
+from affseg.store.lazy import MAX_COMPONENT_VOXELS
 from affseg.store.zarr_write import default_chunks
 
 #: Among objects that fill an image, ids change this often only if they are two pixels wide.
@@ -16,7 +16,7 @@ _MIN_PAIRS = 200
 
 def can_split(labels: Labels) -> bool:
     """Whether `labels` hold 0 and one other value, and are small enough to be split into connected pieces."""
-    if labels.source.components or labels.box.size > MAX_VOXELS:
+    if labels.source.components or labels.box.size > MAX_COMPONENT_VOXELS:
         return False
     seen: set[float] = set()
     for samples, box in PlacedLabels(labels, labels).occupied():

@@ -22,9 +22,10 @@ from affseg.inference.stored import is_prediction
 from affseg.ops.graph import Edges, FragmentBoxes, FragmentGraph
 from affseg.progress import NO_MONITOR
 from affseg.settings.schema import Settings
-from affseg.store import consent, unfinished
+from affseg.store import unfinished
 from affseg.store.atomic import flush, replacing, write_bytes
 from affseg.store.block_image import BlockImage, block_image
+from affseg.store.formats.remote import check_trusted
 from affseg.store.image import Image, ImageSpec, Raster, StoredArray
 from affseg.store.opening import as_image
 from affseg.store.records import NewerFormat, Record, damaged, read_record
@@ -121,7 +122,7 @@ def open_segmentation(folder: Path, image: Image | None = None) -> Segmentation:
     if image is None and not manifest.image.path:
         raise InputError(f"The result in {folder} is of an image that had no file. Open that image first.")
     if image is None:
-        consent.check_recorded(manifest.image.path)
+        check_trusted(manifest.image.path)
         image = as_image(manifest.image.path, manifest.image)
     if not _is_of(manifest, image):
         raise InputError(

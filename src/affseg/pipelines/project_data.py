@@ -12,7 +12,7 @@ from affseg.annotation.pair import Pair
 from affseg.errors import InputError
 from affseg.pipelines.image_names import name_of
 from affseg.progress import Monitor
-from affseg.store import consent
+from affseg.store.formats.remote import check_trusted
 from affseg.store.image import Image, ImageSpec, Labels
 from affseg.store.keys import key_text
 from affseg.store.opening import as_image, as_labels
@@ -121,7 +121,7 @@ def record_data(project: Project, data: Data, monitor: Monitor, copy_limit: floa
 def _located(project: Project, reference: Reference, role: str) -> tuple[object, ImageSpec]:
     if (path := project.locate(reference)) is None:
         raise MissingImage(reference, role)
-    consent.check_recorded(path)
+    check_trusted(path)
     return path, reference.source
 
 

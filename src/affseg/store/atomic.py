@@ -1,4 +1,4 @@
-"""Writes and deletions that a reader, or a crash, sees whole or not at all."""
+"""Atomic writes and deletions: a reader, or a crash, finds the old content or the new, and never a part."""
 
 import contextlib
 import functools
@@ -52,7 +52,7 @@ def write_bytes(path: Path, content: bytes) -> None:
 
 
 def write_part(path: Path, content: bytes) -> None:
-    """For one of very many files. It is whole or absent however the process ends, but does not wait for the disk."""
+    """Write one of very many files atomically, but without fsync."""
     scratch = _unused_beside(path)
     try:
         try:
@@ -95,7 +95,7 @@ def put_in_place(new: Path, path: Path) -> None:
 
 
 def replaced_at(path: Path) -> Path:
-    """Where what was at `path` lies in the moment before its replacement arrives."""
+    """The backup path of a folder while `put_in_place` swaps it."""
     return path.with_name(path.name + _REPLACED)
 
 
@@ -114,7 +114,7 @@ def remove(path: Path) -> None:
 
 
 def with_retries(action: Callable[[], _T]) -> _T:
-    """Windows refuses to move or delete a file that anyone has open, and to open one that is being replaced."""
+    """Retry `action`, since Windows refuses to move an open file, and to open one that is being replaced."""
     for _ in range(_TRIES):
         with contextlib.suppress(PermissionError):
             return action()
@@ -125,7 +125,7 @@ def with_retries(action: Callable[[], _T]) -> _T:
 def copy_finished(source: Path, target: Path) -> None:
     """Copy a file or folder that may be in use, without scratch, locks and links.
 
-    Times are kept, since they order results. Permissions are not: the copy of a read-only project is to be worked in.
+    Times are copied, since they order results. Permissions are not, so the copy of a read-only project is writable.
     """
     status = source.stat()
     if source.is_dir():
@@ -149,8 +149,8 @@ def _unused_beside(path: Path) -> Path:
 
 
 def _is_copied(path: Path) -> bool:
-    is_ours = path.name.startswith(".") and path.name.endswith((".partial", ".lock"))
-    return not (is_ours or path.is_symlink())
+    is_scratch_or_lock = path.name.startswith(".") and path.name.endswith((".partial", ".lock"))
+    return not (is_scratch_or_lock or path.is_symlink())
 
 
 def _is_folder(path: Path) -> bool:
@@ -170,7 +170,8 @@ def _sweep_once(folder: Path) -> None:
     """Delete abandoned scratch. To look at every write would take long in a folder of many files."""
     with contextlib.suppress(OSError):
         for scratch in list(folder.glob(_SCRATCH.format("*"))):
-            parts = (part.lstat() for part in (scratch, *(scratch.rglob("*") if _is_folder(scratch) else ())))
+            below = scratch.rglob("*") if _is_folder(scratch) else ()
+            parts = (part.lstat() for part in (scratch, *below))
             # A copy has the time of change of its original, but not that of creation.
             if all(time.time() - max(part.st_mtime, part.st_ctime) > _ABANDONED_SECONDS for part in parts):
                 _discard(scratch)

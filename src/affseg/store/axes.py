@@ -20,8 +20,8 @@ _UNITS |= dict.fromkeys(("um", "\N{GREEK SMALL LETTER MU}m", "micron", "\\u00b5m
 _UNITS |= {"\\u00c5": "angstrom"}
 
 
-def known_letters(names: Sequence[str | None], types: Sequence[str | None] = ()) -> str | None:
-    """The axes that a file's axis names and OME types stand for, with "?" where they do not say."""
+def partial_axes(names: Sequence[str | None], types: Sequence[str | None] = ()) -> str | None:
+    """Axis letters for a file's axis names and OME axis types, with "?" for each that is unknown."""
     letters = [_letter(str(name), str(kind)) for name, kind in itertools.zip_longest(names, types[: len(names)])]
     if all(letter in "sc?" for letter in letters) and ("space" in types or any(str(n).endswith("^") for n in names)):
         spatial = [place for place, letter in enumerate(letters) if letter == "?"]
@@ -31,13 +31,13 @@ def known_letters(names: Sequence[str | None], types: Sequence[str | None] = ())
 
 
 def axes_from_names(names: Sequence[str | None]) -> str | None:
-    """The axes that axis names stand for, or None unless they name them all."""
-    letters = known_letters(names)
+    """Axis letters for axis names; None unless all are known."""
+    letters = partial_axes(names)
     return letters if letters and is_complete(letters) else None
 
 
 def parse_axes(text: str, shape: Shape, name: str) -> str:
-    """The axes that a user typed, such as `czyx`."""
+    """Validate the axes that a user typed, such as `czyx`."""
     axes = text.lower().replace("t", "s").replace(",", "").replace(" ", "")
     if not is_complete(axes) or len(axes) != len(shape):
         raise InputError(
@@ -50,7 +50,7 @@ def parse_axes(text: str, shape: Shape, name: str) -> str:
 def guess_axes(shape: Shape, name: str, *, labels: bool, spatial: int | None = None, known: str | None = None) -> str:
     """The likeliest axes of an array that does not name them all.
 
-    Where the file tells, `spatial` is the number of spatial axes, and `known` has "?" for each axis that is not named.
+    `spatial` is the number of spatial axes, and `known` the letters with "?" for unnamed axes, if the file has them.
     """
     if not 2 <= len(shape) <= 5:
         raise InputError(f"{name} has {len(shape)} axes, and an image has 2 to 5. Choose another array.")
@@ -58,7 +58,8 @@ def guess_axes(shape: Shape, name: str, *, labels: bool, spatial: int | None = N
         raise InputError(f"{name} has two axes of one kind ({known}). Set the axes, or save a part of it.")
     axes = _guess_from_shape(shape, labels)
     if spatial in (2, 3) and 0 <= len(shape) - spatial <= 2 and spatial != 2 + ("z" in axes):
-        leading = ("", "s" if labels or shape[0] > 2 * _MAX_GUESSED_CHANNELS else "c", "sc")[len(shape) - spatial]
+        single = "s" if labels or shape[0] > 2 * _MAX_GUESSED_CHANNELS else "c"
+        leading = {0: "", 1: single, 2: "sc"}[len(shape) - spatial]
         axes = leading + "zyx"[-spatial:]
     if known is None or all(letter in ("?", guess) for letter, guess in zip(known, axes, strict=True)):
         return axes
@@ -81,9 +82,11 @@ def _guess_from_shape(shape: Shape, labels: bool) -> str:
     few = [n <= (1 if labels else _MAX_GUESSED_CHANNELS) for n in shape]
     if len(shape) > 2 and shape[-1] <= _MAX_GUESSED_CHANNELS < shape[-2]:
         return "zyxc"[-len(shape) :]
-    if len(shape) == 4:
-        return "czyx" if few[0] else "zcyx" if few[1] else "szyx"
-    return "yx" if len(shape) == 2 else "cyx" if few[0] else "zyx"
+    if len(shape) < 4:
+        return ("cyx" if few[0] else "zyx")[-len(shape) :]
+    if few[0]:
+        return "czyx"
+    return "zcyx" if few[1] else "szyx"
 
 
 def other_axes(axes: str, shape: Shape) -> dict[str, str]:
@@ -106,9 +109,10 @@ def parse_unit(text: object) -> str | None:
 
 def _letter(name: str, kind: str) -> str:
     # funlib marks any axis that is not spatial with a caret, and calls even its samples a channel.
-    by_kind = "s" if kind == "time" else "c" if kind == "channel" or name.endswith("^") else None
-    by_name = _LETTERS.get(name.lower().rstrip("^"), "?")
-    return by_name if by_name == "s" else by_kind or by_name
+    letter = _LETTERS.get(name.lower().rstrip("^"), "?")
+    if letter == "s" or kind == "time":
+        return "s"
+    return "c" if kind == "channel" or name.endswith("^") else letter
 
 
 def is_complete(axes: str) -> bool:

@@ -16,14 +16,14 @@ from affseg.geometry import Box, Shape
 from affseg.progress import Monitor
 from affseg.store.atomic import flush, replacing, write_part
 from affseg.store.image import Raster, standard_axes, standard_shape
-from affseg.store.pyramid import fill_level, level_factors, shrunk, steps_between
+from affseg.store.pyramid import downsample, fill_level, level_factors, steps_between
 from affseg.store.zarr_write import add_level, create_image, default_chunks, open_for_writing
 
-_PLANES = 8
+_MULTICHANNEL_CHUNKS = (8, 256, 256)
 
 
 class BlockImage(Protocol):
-    """`levels` are array-likes with the standard axes, from the full size on, each coarser by its `factors`."""
+    """A pyramid: `levels` are array-likes of the standard axes, finest first, downsampled by their `factors`."""
 
     @property
     def levels(self) -> list[Any]: ...
@@ -32,13 +32,13 @@ class BlockImage(Protocol):
     def factors(self) -> list[Shape]: ...
 
     def write(self, sample: int, box: Box, values: np.ndarray) -> int:
-        """Store one whole block, ([channels,] *space), in place of any earlier. Gives its `checksum`."""
+        """Store one whole block, ([channels,] *space), in place of any earlier, and return its `checksum`."""
 
     def checksum(self, sample: int, box: Box) -> int:
-        """Of the files of a block as they are now. `write` does not wait for the disk, so a power cut may lose some."""
+        """The CRC of a block's chunk files. `write` does not fsync, so a power cut may lose some."""
 
     def finish(self, monitor: Monitor) -> None:
-        """Call this once all blocks are written."""
+        """Fill the remaining pyramid levels, once all blocks are written."""
 
 
 def block_image(
@@ -56,12 +56,13 @@ def block_image(
     A block makes its own part of each coarser level, for as long as that is `smallest_chunk` voxels wide. No two
     blocks then share a chunk, and only the last, small levels are left to be made by reading.
     """
-    shape, has_samples = standard_shape(like, channels), like.samples > 1
+    shape = standard_shape(like, channels)
     if path is None:
-        return _InMemory([np.zeros(shape, dtype)], [(1,) * len(block)], has_samples)
-    factors, usual = level_factors(like.shape, like.voxel_size), default_chunks(len(block))
+        return _InMemory([np.zeros(shape, dtype)], [(1,) * len(block)], like.samples > 1)
+    factors = level_factors(like.shape, like.voxel_size)
     # A chunk holds every channel, since making a file costs as much as filling it. It is thinner to make up for that.
-    leading, usual = ((channels,), (_PLANES, *usual[-2:])[-len(block) :]) if channels else ((), usual)
+    leading = (channels,) if channels else ()
+    usual = _MULTICHANNEL_CHUNKS if channels and len(block) == 3 else default_chunks(len(block))
     chunks: list[Shape] = []
     for level in factors:
         part, rest = np.divmod(block, level)
@@ -75,7 +76,7 @@ def block_image(
             for number, level in enumerate(factors[1:], 1):
                 add_level(scratch, level, chunks[number] if number < len(chunks) else usual)
             flush(scratch)
-    return _InZarr(path.absolute(), factors, len(chunks), has_samples, "image-label" in attributes)
+    return _InZarr(path.absolute(), factors, len(chunks), like.samples > 1, "image-label" in attributes)
 
 
 @dataclass(frozen=True)
@@ -85,7 +86,8 @@ class _InMemory:
     has_samples: bool
 
     def write(self, sample: int, box: Box, values: np.ndarray) -> int:
-        self.levels[0][*(sample,) * self.has_samples, ..., *box.slices] = values
+        array = self.levels[0][sample] if self.has_samples else self.levels[0]
+        array[..., *box.slices] = values
         return 0
 
     def checksum(self, sample: int, box: Box) -> int:
@@ -109,9 +111,11 @@ class _InZarr:
         return [open_for_writing(self.path, level) for level in range(len(self.factors))]
 
     def write(self, sample: int, box: Box, values: np.ndarray) -> int:
-        values, steps, total = values.astype(self.levels[0].dtype, copy=False), steps_between(self.factors), 0
+        values = values.astype(self.levels[0].dtype, copy=False)
+        steps = steps_between(self.factors)
+        total = 0
         for level in range(self.own_levels):
-            values = shrunk(values, steps[level - 1], labels=self.is_labels) if level else values
+            values = downsample(values, steps[level - 1], labels=self.is_labels) if level else values
             total += sum(self._write_chunk(level, file, values[part]) for file, part in self._files(level, sample, box))
         return total
 
@@ -130,21 +134,24 @@ class _InZarr:
         """The file of each chunk that a block has in a level, and the index of that chunk in the block's values."""
         array, factors = self.levels[level], self.factors[level]
         grid = array.chunks[-len(factors) :]
-        leading = (sample,) * self.has_samples + (0,) * (array.ndim - self.has_samples - len(factors))
+        leading = [0] * (array.ndim - len(factors))
+        if self.has_samples:
+            leading[0] = sample
         own = Box.at(np.floor_divide(box.start, factors), np.ceil(np.divide(box.shape, factors)))
         for cell in own.cells(grid):
             key = array.metadata.encode_chunk_key((*leading, *np.floor_divide(cell.start, grid).tolist()))
             yield self.path / str(level) / key, (..., *(cell & own).within(own))
 
     def _write_chunk(self, level: int, file: Path, values: np.ndarray) -> int:
-        """Straight to its file: zarr, with its copies and its event loop, takes several times as long."""
+        """Encode a chunk straight to its file: zarr, with its copies and event loop, takes several times as long."""
         array = self.levels[level]
-        grid = array.chunks[self.has_samples :]
+        grid = array.chunks[-values.ndim :]
         if values.size < math.prod(grid):
             values = np.pad(values, [(0, want - have) for want, have in zip(grid, values.shape, strict=True)])
         values = np.ascontiguousarray(values)
         if not (values.flat[0] or values.any()):
             file.unlink(missing_ok=True)
             return 0
-        write_part(file, content := array.metadata.compressor.encode(values))
+        content = array.metadata.compressor.encode(values)
+        write_part(file, content)
         return crc32(content)

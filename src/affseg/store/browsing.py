@@ -1,4 +1,4 @@
-"""What a user may choose from: the images in a container, the levels of a pyramid, and the readings of axes."""
+"""Listing the images of a container and the levels of a pyramid, and explaining how axes were read."""
 
 from dataclasses import dataclass
 from pathlib import Path

@@ -14,7 +14,7 @@ from affseg.store.atomic import remove, with_retries, write_bytes
 
 @dataclass(frozen=True)
 class CurvePoint:
-    """One row. The scores are NaN on steps without validation."""
+    """One row of `curves.csv`. The scores are NaN on steps without validation."""
 
     step: int
     seconds: float
@@ -44,7 +44,7 @@ def rewind_curves(path: Path, step: int) -> None:
 
 
 def append_point(path: Path, point: CurvePoint) -> None:
-    """A row that does not fit on the disk is taken back, so that the next does not run into it."""
+    """Append a row. One that a full disk cuts short is truncated away, so that the next does not run into it."""
     length = path.stat().st_size if path.exists() else 0
     try:
         with path.open("ab") as file:
@@ -56,8 +56,8 @@ def append_point(path: Path, point: CurvePoint) -> None:
 
 
 def write_class_scores(project: Path, confusion: Confusion | None) -> Path:
-    """Without scores, those of an earlier model are removed."""
-    path, text = project / "class-scores.csv", io.StringIO()
+    """Write the confusion matrix into the `project` folder; with None, delete that of an earlier model."""
+    path = project / "class-scores.csv"
     if confusion is None:
         remove(path)
         return path
@@ -65,6 +65,7 @@ def write_class_scores(project: Path, confusion: Confusion | None) -> Path:
     rows: list[list[object]] = [["voxels", *(f"predicted {name}" for name in confusion.names), "IoU"]]
     for name, counts, iou in zip(confusion.names, confusion.counts.tolist(), confusion.iou, strict=True):
         rows.append([f"marked {name}", *counts, "" if math.isnan(iou) else f"{iou:.4f}"])
+    text = io.StringIO()
     csv.writer(text).writerows(rows)
     write_bytes(path, text.getvalue().encode("utf-8-sig"))
     return path

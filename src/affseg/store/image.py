@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -14,16 +14,15 @@ from affseg.errors import InputError
 from affseg.geometry import NANOMETERS, UNIT_SYMBOLS, Box, Frame, Shape, format_shape
 from affseg.store import limits
 from affseg.store.axes import guess_axes, parse_axes
-from affseg.store.components import Components
 from affseg.store.formats.read_errors import reading
-from affseg.store.lazy import Cropped, native
+from affseg.store.lazy import Components, Cropped, native
 
-#: Letters in the name of a channel.
+#: Characters in the name of a channel.
 MAX_NAME_LENGTH = 100
 
 
 class ImageSpec(BaseModel):
-    """How to open an image: its path, and whatever the user said that overrides the file."""
+    """How to open an image: its path, and the user's overrides of the file's metadata."""
 
     model_config = ConfigDict(frozen=True, extra="forbid")
 
@@ -33,13 +32,13 @@ class ImageSpec(BaseModel):
     offset: tuple[float, ...] | None = None
     unit: str | None = None
     channels: tuple[int, ...] | None = None
-    #: Each connected piece of a binary mask is an object.
+    #: Whether each connected component of a binary mask is an object.
     components: bool | None = None
 
 
 @dataclass(frozen=True)
 class StoredArray:
-    """An array-like with what its file says about it. `voxel_size` and `offset` cover its spatial axes, in order."""
+    """An array-like with its file's metadata. `voxel_size` and `offset` cover its spatial axes, in order."""
 
     array: Any
     name: str
@@ -69,19 +68,19 @@ class StoredArray:
 
 
 class Raster:
-    """What images and labels share. `shape`, `voxel_size` and `offset` are spatial, in (z,) y, x order."""
+    """The base of images and labels. `shape`, `voxel_size` and `offset` are spatial, in (z,) y, x order."""
 
     _is_labels = False
 
     def __init__(self, stored: StoredArray, source: ImageSpec) -> None:
-        self.stored, self.source, self.name = stored, source, stored.name
-        self.layer_name = stored.layer_name
+        self.stored, self.source = stored, source
+        self.name, self.layer_name = stored.name, stored.layer_name
         self.dtype = native(stored.array.dtype)
         shape = tuple(int(n) for n in stored.array.shape)
         if self.dtype.kind not in "buif" or 0 in shape:
             raise InputError(f"{self.name} is empty, or holds {self.dtype} and not plain numbers. Choose an image.")
         limits.check_shape(self.name, shape)
-        self.axes, self.axes_are_guessed = self._settle_axes(shape)
+        self.axes, self.axes_are_guessed = self._resolve_axes(shape)
         sizes = dict(zip(self.axes, shape, strict=True))
         #: The letters of the spatial axes. A single plane is a 2D picture.
         self.space = "zyx" if sizes.get("z", 1) > 1 or (stored.is_volume and "z" in sizes) else "yx"
@@ -89,20 +88,8 @@ class Raster:
         self.samples = sizes.get("s", 1)
         self._stored_channels = sizes.get("c", 1)
         self.frame = self.frame_along(self.space)
-        self._check_sense()
-
-    @property
-    def voxel_size(self) -> tuple[float, ...]:
-        return self.frame.voxel_size
-
-    @property
-    def offset(self) -> tuple[float, ...]:
-        """The world position of the first voxel."""
-        return self.frame.offset
-
-    @property
-    def unit(self) -> str | None:
-        return self.frame.unit
+        self.voxel_size, self.offset, self.unit = self.frame.voxel_size, self.frame.offset, self.frame.unit
+        self._validate()
 
     @property
     def channels(self) -> int:
@@ -142,11 +129,10 @@ class Raster:
         return range(start.get("s", 0), min(stop.get("s", 1), self.samples)), space
 
     def describe(self) -> str:
-        parts = [
-            f"{self.samples} pictures of " * (self.samples > 1) + f"{format_shape(self.shape)} ({len(self.shape)}D)"
-        ]
+        shape = f"{format_shape(self.shape)} ({len(self.shape)}D)"
+        parts = [f"{self.samples} pictures of {shape}" if self.samples > 1 else shape]
         if not self._is_labels:
-            parts.append(f"{self.channels} channel{'s' * (self.channels > 1)}")
+            parts.append(f"{self.channels} channels" if self.channels > 1 else "1 channel")
         if self.frame.calibrated:
             size = format_shape(float(f"{v:.4g}") for v in self.voxel_size)
             parts.append(f"voxel size {size} {UNIT_SYMBOLS.get(self.unit or '', '')}".strip())
@@ -155,18 +141,18 @@ class Raster:
     def __repr__(self) -> str:
         return f"<{type(self).__name__} {self.name}: {self.describe()}>"
 
-    def _settle_axes(self, shape: Shape) -> tuple[str, bool]:
+    def _resolve_axes(self, shape: Shape) -> tuple[str, bool]:
         """The axes, and whether they are a guess."""
         stored, source = self.stored, self.source
         if source.axes or stored.axes:
             return parse_axes(source.axes or stored.axes or "", shape, self.name), False
-        # A file that names some axes has a number for every axis, which tells nothing about those that it does not.
+        # A file that names some axes has a number for every axis, which is no evidence about the unnamed ones.
         stated = None if stored.known_axes and stored.known_axes.strip("?") else stored.voxel_size or stored.offset
         spatial = len(stated or source.voxel_size or ()) or None
         axes = guess_axes(shape, self.name, labels=self._is_labels, spatial=spatial, known=stored.known_axes)
         return axes, len(shape) > 2 and not len(shape) == spatial == 3
 
-    def _check_sense(self) -> None:
+    def _validate(self) -> None:
         if not all(math.isfinite(size) and size > 0 for size in self.voxel_size):
             raise InputError(f"The voxel size of {self.name} is {format_shape(self.voxel_size)}. Give one above 0.")
         if not all(abs(start) < 2**53 * size for start, size in zip(self.offset, self.voxel_size, strict=True)):
@@ -180,19 +166,19 @@ class Raster:
             raise limits.past_limit(self.name, "separate pictures", limits.MAX_SAMPLES, advice)
 
     def _per_axis(
-        self, what: str, space: str, given: Sequence[float] | None, stated: Sequence[float] | None, default: float
+        self, what: str, space: str, override: Sequence[float] | None, stated: Sequence[float] | None, default: float
     ) -> tuple[float, ...]:
         # The file's numbers follow the file's own idea of its axes, which the user may have corrected.
         has_all = len(stated or ()) == len(self.axes)
         places = [i for i, axis in enumerate(self.stored.axes or self.axes) if has_all or axis in "zyx"]
         by_place = dict(zip(reversed(places), reversed(stated or ()), strict=False))
         values = [by_place.get(self.axes.index(axis), default) for axis in space]
-        if given is not None and len(given) not in (len(self.space), 2 + ("z" in self.axes)):
+        if override is not None and len(override) not in (len(self.space), 2 + ("z" in self.axes)):
             raise InputError(
                 f"{self.name} is {len(self.space)}D, so its {what} needs {len(self.space)} numbers "
-                f"({', '.join(self.space)}), not {len(given)}."
+                f"({', '.join(self.space)}), not {len(override)}."
             )
-        return tuple(map(float, (*values, *(given or ()))[-len(space) :]))
+        return tuple(map(float, (*values, *(override or ()))[-len(space) :]))
 
     def _read(self, box: Box | Sequence[slice] | None, sample: int) -> np.ndarray:
         if box is None:
@@ -224,7 +210,7 @@ class Image(Raster):
 
     @property
     def stored_channel_names(self) -> tuple[str, ...] | None:
-        """Of all the file's channels, if it gives each a name of its own."""
+        """The names of all the file's channels; None unless each has a distinct one."""
         attributes = self.stored.attributes
         names = self.stored.channel_names or attributes.get("channel_names") or _omero_labels(attributes)
         if not isinstance(names, list | tuple) or not all(isinstance(name, str) and name.strip() for name in names):
@@ -234,7 +220,7 @@ class Image(Raster):
 
     @property
     def channel_names(self) -> tuple[str, ...] | None:
-        """Of the channels that are read."""
+        """The names of the selected channels."""
         names = self.stored_channel_names
         return names and tuple(names[channel] for channel in self.source.channels or range(len(names)))
 
@@ -281,40 +267,37 @@ def _omero_labels(attributes: Mapping[str, Any]) -> list[Any]:
 
 
 def cropped(image: Image, box: Box, sample: int | None = None) -> Image:
-    """A box of `image`, in its place in the world: of one sample, or of all."""
+    """A lazy crop of one sample of `image`, or of all, that keeps its place in the world."""
     cuts: dict[str, slice] = dict(zip(image.space, box.slices, strict=True))
     cuts["s"] = slice(None) if sample is None else slice(sample, sample + 1)
     window = Box.of_slices([cuts.get(axis, slice(None)) for axis in image.axes], image.stored.array.shape)
     array = Cropped(image.stored.array, window)
     stored = StoredArray(array, image.name, is_volume=image.space == "zyx", layer_name=image.layer_name)
-    frame = image.frame.starting_at(box.start)
-    placement = {
-        "path": None,
-        "axes": image.axes,
-        "voxel_size": frame.voxel_size,
-        "offset": frame.offset,
-        "unit": frame.unit,
-    }
-    return Image(stored, image.source.model_copy(update=placement))
+    placement = asdict(image.frame.starting_at(box.start))
+    return Image(stored, image.source.model_copy(update={"path": None, "axes": image.axes, **placement}))
 
 
 def standard_axes(like: Raster, *, channels: bool = False) -> str:
-    """The axes of an array that we make to go with `like`."""
-    return "s" * (like.samples > 1) + "c" * channels + like.space
+    """The axes, (s,) (c,) (z,) y, x, of an array that we make to go with `like`."""
+    samples = "s" if like.samples > 1 else ""
+    return f"{samples}c{like.space}" if channels else samples + like.space
 
 
 def standard_shape(like: Raster, channels: int = 0) -> Shape:
-    return (like.samples,) * (like.samples > 1) + (channels,) * (channels > 0) + like.shape
+    return (*sample_index(like, like.samples), *([channels] if channels else []), *like.shape)
+
+
+def sample_index(like: Raster, sample: int) -> Shape:
+    """The start of an index into an array of the standard axes, which has no sample axis for a single picture."""
+    return (sample,) if like.samples > 1 else ()
 
 
 def standard_index(like: Raster, box: Box, sample: int) -> tuple[Any, ...]:
     """The index of a box, with all its channels, in an array of the standard axes."""
-    return (*(sample,) * (like.samples > 1), ..., *box.slices)
+    return (*sample_index(like, sample), ..., *box.slices)
 
 
 def stored_like(array: Any, like: Raster, name: str, **attributes: Any) -> StoredArray:
     """An array of the standard axes, placed in the world as `like` is."""
     axes = standard_axes(like, channels=array.ndim > len(standard_shape(like)))
-    return StoredArray(
-        array, name, axes, like.voxel_size, like.offset, like.unit, attributes, is_volume=like.space == "zyx"
-    )
+    return StoredArray(array, name, axes, **asdict(like.frame), attributes=attributes, is_volume=like.space == "zyx")

@@ -1,5 +1,6 @@
 """Arrays that are read only where they are indexed."""
 
+import functools
 import math
 import operator
 from abc import ABC, abstractmethod
@@ -7,13 +8,18 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+import scipy
 from numpy.typing import DTypeLike
 
 from affseg.geometry import Box, Shape
+from affseg.store.limits import past_limit
+
+#: A component may reach anywhere, so a whole picture or volume is labelled at once, in memory.
+MAX_COMPONENT_VOXELS = 2**29
 
 
 class LazyArray(ABC):
-    """Gives numpy's basic indexing to anything that can read a box. `chunks` is the piece that is cheapest to read."""
+    """numpy's basic indexing on top of `read_box`. `chunks` is the shape that is cheapest to read."""
 
     def __init__(self, shape: Sequence[int], dtype: DTypeLike, chunks: Sequence[int] | None = None) -> None:
         self.shape, self.dtype = tuple(map(int, shape)), native(dtype)
@@ -51,20 +57,20 @@ class Cropped(LazyArray):
         return self.array[box.shift(self.box.start).slices]
 
     def boxes_within(self, boxes: Sequence[Box]) -> list[Box]:
-        """The parts in this window of boxes of the array behind it, in the window's own voxels."""
+        """`boxes` of the underlying array, clipped to this crop and shifted into its coordinates."""
         back = tuple(map(operator.neg, self.box.start))
-        return [part.shift(back) for box in boxes if (part := box & self.box).size]
+        return [(box & self.box).shift(back) for box in boxes if (box & self.box).size]
 
 
 class Squeezed(LazyArray):
-    """The axes `kept` of another lazy array, whose other axes have length 1."""
+    """The `axes` of another lazy array, whose other axes have length 1."""
 
-    def __init__(self, array: LazyArray, kept: Sequence[int]) -> None:
-        super().__init__([array.shape[axis] for axis in kept], array.dtype, [array.chunks[axis] for axis in kept])
-        self._array, self._kept = array, kept
+    def __init__(self, array: LazyArray, axes: Sequence[int]) -> None:
+        super().__init__([array.shape[axis] for axis in axes], array.dtype, [array.chunks[axis] for axis in axes])
+        self._array, self._axes = array, axes
 
     def read_box(self, box: Box) -> np.ndarray:
-        parts = dict(zip(self._kept, box.slices, strict=True))
+        parts = dict(zip(self._axes, box.slices, strict=True))
         return self._array[tuple(parts.get(axis, 0) for axis in range(self._array.ndim))]
 
 
@@ -77,10 +83,30 @@ class Stack(LazyArray):
         self._parts, self._numbers = parts, np.arange(len(parts)).reshape(counts)
 
     def read_box(self, box: Box) -> np.ndarray:
-        values, leading = np.empty(box.shape, self.dtype), self._numbers.ndim
+        values = np.empty(box.shape, self.dtype)
+        leading = self._numbers.ndim
         for place, number in np.ndenumerate(self._numbers[box.slices[:leading]]):
             values[place] = self._parts[int(number)][box.slices[leading:]]
         return values
+
+
+class Components(LazyArray):
+    """The face-connected components of `mask`, whose axes are `axes`, numbered from 1 in each sample."""
+
+    def __init__(self, mask: Any, axes: str) -> None:
+        super().__init__(mask.shape, np.uint32, [1 if a == "s" else n for a, n in zip(axes, mask.shape, strict=True)])
+        self._mask, self._sample_axis = mask, axes.find("s")
+        self._labelled = functools.lru_cache(max(1, MAX_COMPONENT_VOXELS // math.prod(self.chunks)))(self._label)
+
+    def read_box(self, box: Box) -> np.ndarray:
+        parts = [self._labelled(sample)[(sample & box).within(sample)] for sample in box.cells(self.chunks)]
+        return np.concatenate(parts, max(self._sample_axis, 0))
+
+    def _label(self, sample: Box) -> np.ndarray:
+        if sample.size > MAX_COMPONENT_VOXELS:
+            advice = "Give each object an id of its own."
+            raise past_limit("The mask", "voxels to number at once", MAX_COMPONENT_VOXELS, advice)
+        return scipy.ndimage.label(np.asarray(self._mask[sample.slices]) > 0, output=np.uint32)[0]
 
 
 def expand_ellipsis(index: Sequence[Any], ndim: int) -> list[Any]:

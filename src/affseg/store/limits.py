@@ -16,12 +16,11 @@ MAX_SAMPLES = 10**6
 #: A chunk, or a picture that has none, is decoded whole.
 MAX_CHUNK_BYTES = 2**32
 MAX_METADATA_BYTES = 2**26
-#: Of a file of weights or other arrays, which is read whole.
+#: A safetensors file is read whole.
 MAX_TENSOR_BYTES = 2**33
-#: Of all the arrays of one snapshot.
 MAX_SNAPSHOT_BYTES = 2**30
-#: Groups within groups, and all the groups and arrays of one container.
-DEEPEST = 16
+#: The nesting of groups, and the number of groups and arrays, in one container.
+MAX_DEPTH = 16
 MAX_ENTRIES = 20_000
 MAX_LEVELS = 32
 
@@ -49,8 +48,11 @@ def check_tensor_file(path: Path, remedy: str) -> None:
     """Refuse a safetensors file that cannot be read whole. The reading of a pipe or a device may never end."""
     if path.stat().st_size > MAX_TENSOR_BYTES:
         raise past_limit(str(path), "bytes", MAX_TENSOR_BYTES, remedy)
-    if not path.is_file() or _header_bytes(path) > MAX_METADATA_BYTES:
-        raise InputError(f"{path} is damaged, or is not a safetensors file. {remedy}")
+    if path.is_file():
+        with path.open("rb") as file:
+            if int.from_bytes(file.read(8), "little") <= MAX_METADATA_BYTES:
+                return
+    raise InputError(f"{path} is damaged, or is not a safetensors file. {remedy}")
 
 
 def check_no_links(parts: Iterable[Path]) -> None:
@@ -69,7 +71,7 @@ def check_no_links(parts: Iterable[Path]) -> None:
 
 
 def _is_folder(path: Path) -> bool:
-    """False for a plain file, and for nothing at all. Anything else is refused."""
+    """Whether `path` is a folder. Anything but a folder, a regular file or nothing is refused."""
     try:
         mode = path.lstat().st_mode
     except FileNotFoundError:
@@ -80,8 +82,3 @@ def _is_folder(path: Path) -> bool:
             "elsewhere. Delete it, or put a copy of what it leads to in its place."
         )
     return stat.S_ISDIR(mode)
-
-
-def _header_bytes(path: Path) -> int:
-    with path.open("rb") as file:
-        return int.from_bytes(file.read(8), "little")

@@ -1,7 +1,7 @@
-"""A lock on a folder's contents that no crash leaves behind.
+"""File locks that a crash cannot leave behind.
 
-It is the system's lock on a file, which ends with its process. Some shared file systems have no such locks, or keep
-them to one computer, so the holder also writes the time into the file, and is believed for as long as that is recent.
+The operating system's lock ends with its process. Some shared file systems have no such locks, or confine them to one
+computer, so the holder also writes a heartbeat into the file, which counts as a lock for as long as it is recent.
 """
 
 import contextlib
@@ -22,17 +22,17 @@ from affseg.errors import InputError
 _BEAT_SECONDS = 5.0
 #: This allows for clocks that disagree a little, and for a file system that shows changes late.
 _STALE_SECONDS = 60.0
-_NOTE_BYTES = 512
+_HEARTBEAT_BYTES = 512
 _TRIES, _PAUSE_SECONDS = 10, 0.05
-_TURN_SECONDS = 5.0
+_WAIT_SECONDS = 5.0
 _UNKNOWN = "another process"
 
 if sys.platform == "win32":
     import msvcrt
 
     def _lock(file: BinaryIO) -> None:
-        # Windows keeps others from reading what is locked, so the locked byte lies beyond the note.
-        file.seek(_NOTE_BYTES)
+        # Windows keeps others from reading what is locked, so the locked byte lies beyond the heartbeat.
+        file.seek(_HEARTBEAT_BYTES)
         msvcrt.locking(file.fileno(), msvcrt.LK_NBLCK, 1)
 
 else:
@@ -42,11 +42,11 @@ else:
         fcntl.flock(file, (fcntl.LOCK_EX if file.writable() else fcntl.LOCK_SH) | fcntl.LOCK_NB)
 
 
-_Answer = Literal["granted", "busy", "unsupported"]
+_LockState = Literal["granted", "busy", "unsupported"]
 
 
 @dataclass(frozen=True)
-class _Note:
+class _Heartbeat:
     host: str
     process: int
     time: float
@@ -60,22 +60,22 @@ def locked(path: Path, refusal: Callable[[str], str]) -> Iterator[None]:
     Folders that had to be made for it are deleted afterwards, if they are still empty.
     """
     made = [folder for folder in path.parents if not folder.exists()]
-    file, answer = _acquire(path, refusal)
+    file, state = _acquire(path, refusal)
     released = threading.Event()
 
-    def write_note() -> None:
-        note = _Note(socket.gethostname(), os.getpid(), time.time(), answer == "granted")
+    def write_heartbeat() -> None:
+        heartbeat = _Heartbeat(socket.gethostname(), os.getpid(), time.time(), state == "granted")
         # A full disk is better reported by the work itself.
         with contextlib.suppress(OSError):
             file.seek(0)
-            file.write(json.dumps(asdict(note)).encode().ljust(_NOTE_BYTES))
+            file.write(json.dumps(asdict(heartbeat)).encode().ljust(_HEARTBEAT_BYTES))
             os.fsync(file.fileno())
 
     def beat() -> None:
         while not released.wait(_BEAT_SECONDS):
-            write_note()
+            write_heartbeat()
 
-    write_note()
+    write_heartbeat()
     heart = threading.Thread(target=beat, name="affseg-lock", daemon=True)
     heart.start()
     try:
@@ -90,13 +90,13 @@ def locked(path: Path, refusal: Callable[[str], str]) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def taking_turns(path: Path) -> Iterator[None]:
-    """Hold the lock at `path` for a moment's work, once whoever has it is done.
+def briefly_locked(path: Path) -> Iterator[None]:
+    """Hold the lock at `path` for a moment's work, waiting for any other holder.
 
-    Nobody is refused: where the system's lock is not to be had, or its holder hangs, the work goes ahead without it.
+    This never fails: if the system has no locks, or the holder hangs, the work proceeds without the lock.
     """
     with contextlib.ExitStack() as held:
-        due = time.monotonic() + _TURN_SECONDS
+        due = time.monotonic() + _WAIT_SECONDS
         with contextlib.suppress(OSError):
             while time.monotonic() < due:
                 file = _open(path)
@@ -117,7 +117,7 @@ def holder_of(path: Path) -> str | None:
         return None
 
 
-def _acquire(path: Path, refusal: Callable[[str], str]) -> tuple[BinaryIO, _Answer]:
+def _acquire(path: Path, refusal: Callable[[str], str]) -> tuple[BinaryIO, _LockState]:
     holder = None
     # Whoever only asks for the holder has the lock for a moment too.
     for _ in range(_TRIES):
@@ -127,12 +127,14 @@ def _acquire(path: Path, refusal: Callable[[str], str]) -> tuple[BinaryIO, _Answ
             if not (path.exists() and os.access(path.parent, os.W_OK)):
                 raise
             # In a folder that several users share, the file is another's: in use, or left by a crash.
-            if not (holder := holder_of(path)):
+            holder = holder_of(path)
+            if not holder:
                 path.unlink(missing_ok=True)
         else:
-            answer = _try_lock(file)
-            if not (holder := _holder(file, answer)) and _is_still_at(path, file):
-                return file, answer
+            state = _try_lock(file)
+            holder = _holder(file, state)
+            if not holder and _is_still_at(path, file):
+                return file, state
             file.close()
         time.sleep(_PAUSE_SECONDS)
     raise InputError(refusal(holder or _UNKNOWN))
@@ -165,7 +167,7 @@ def _release(path: Path, file: BinaryIO) -> None:
             path.unlink()
 
 
-def _try_lock(file: BinaryIO) -> _Answer:
+def _try_lock(file: BinaryIO) -> _LockState:
     try:
         _lock(file)
     except OSError as error:
@@ -173,19 +175,21 @@ def _try_lock(file: BinaryIO) -> _Answer:
     return "granted"
 
 
-def _holder(file: BinaryIO, answer: _Answer) -> str | None:
+def _holder(file: BinaryIO, state: _LockState) -> str | None:
     try:
         file.seek(0)
-        note = _Note(**json.loads(file.read(_NOTE_BYTES)))
-        is_recent = abs(time.time() - note.time) < _STALE_SECONDS
+        heartbeat = _Heartbeat(**json.loads(file.read(_HEARTBEAT_BYTES)))
+        is_recent = abs(time.time() - heartbeat.time) < _STALE_SECONDS
     except (OSError, ValueError, TypeError, OverflowError):
-        return _UNKNOWN if answer == "busy" else None
-    has_ended = answer == "granted" and note.has_system_lock and note.host == socket.gethostname()
-    return f"process {note.process} on {note.host}" if answer == "busy" or (is_recent and not has_ended) else None
+        return _UNKNOWN if state == "busy" else None
+    has_ended = state == "granted" and heartbeat.has_system_lock and heartbeat.host == socket.gethostname()
+    return (
+        f"process {heartbeat.process} on {heartbeat.host}" if state == "busy" or (is_recent and not has_ended) else None
+    )
 
 
 def _is_still_at(path: Path, file: BinaryIO) -> bool:
-    """The last holder may have deleted the file between our opening and our locking it."""
+    """Whether `file` is still at `path`. The last holder may have deleted it before we locked it."""
     try:
         return os.path.samestat(path.stat(), os.fstat(file.fileno()))
     except FileNotFoundError:

@@ -1,4 +1,4 @@
-"""Turning whatever the user has, a path or an array, into an image or labels."""
+"""Opening a path or an array as an image or as labels."""
 
 import copyreg
 import os
@@ -15,15 +15,15 @@ _AS_STORED = ImageSpec()
 
 
 def as_image(data: Any, overrides: ImageSpec = _AS_STORED) -> Image:
-    """`data` is a path, an address, an array-like, or an image that is open already."""
+    """Open `data`, which is a path, an address, an array-like, or an image that is open already."""
     return Image(*_locate(data, overrides))
 
 
 def as_labels(data: Any, overrides: ImageSpec = _AS_STORED, *, like: Raster | None = None) -> Labels:
-    """Labels. Where their file leaves room for doubt, their axes are read so that they fit the raw image `like`."""
+    """Open `data` as labels. Ambiguous axes are read so that they fit the raw image `like`."""
     stored, source = _locate(data, overrides, labels=True)
-    if like and not source.axes and (axes := _axes_like(stored, like)):
-        source = source.model_copy(update={"axes": axes})
+    if like and not source.axes:
+        source = source.model_copy(update={"axes": _axes_like(stored, like)})
     return Labels(stored, source)
 
 
@@ -41,7 +41,8 @@ def looks_like_labels(image: Raster) -> bool:
 
 def _axes_like(stored: StoredArray, raw: Raster) -> str | None:
     shape = tuple(stored.array.shape)
-    own, as_raw = stored.axes or stored.known_axes or "?" * len(shape), raw.axes.replace("c", "")
+    own = stored.axes or stored.known_axes or "?" * len(shape)
+    as_raw = raw.axes.replace("c", "")
     # Programs often misname the planes of labels as time or channels, but never their rows and columns.
     possible = [
         axes
@@ -73,7 +74,7 @@ def _locate(data: Any, overrides: ImageSpec, *, labels: bool = False) -> tuple[S
 
 
 def _pickled(image: Raster) -> tuple[Any, ...]:
-    """Open files cannot be sent to another process, so it opens them again."""
+    """Pickle an image by its path, since open files cannot be sent to another process."""
     return as_labels if isinstance(image, Labels) else as_image, (image.source.path or image.stored, image.source)
 
 

@@ -1,9 +1,10 @@
-"""The paths that users type: addresses, patterns, paths that go on inside a file, and names that pair up."""
+"""The paths that users type: URLs, globs, paths that continue inside a file, and pairing files by name."""
 
 import glob
 import os
 import re
 import unicodedata
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -44,7 +45,7 @@ def stem_of(name: str) -> str:
 
 
 def natural_key(name: str) -> list[Any]:
-    """Sorts 2 before 10."""
+    """A sort key that puts 2 before 10."""
     return [int(part) if place % 2 else part for place, part in enumerate(re.split(r"(\d+)", name.casefold()))]
 
 
@@ -54,7 +55,7 @@ def is_named_as_labels(name: str) -> bool:
 
 
 def expand_glob(pattern: Any) -> dict[str, str] | None:
-    """The paths that a glob matches, each under a name that tells it from the others; None if it is no glob."""
+    """The paths that a glob matches, each under a unique name; None if it is no glob."""
     if not isinstance(pattern, str | os.PathLike) or is_url(pattern):
         return None
     start, rest = split_existing(Path(pattern).expanduser())
@@ -68,8 +69,8 @@ def expand_glob(pattern: Any) -> dict[str, str] | None:
     if not found:
         raise InputError(f"{pattern} does not exist, and as a pattern it matches no image. Check the path.")
     names = ["_".join(map(stem_of, match.parts[wild[0] - 1 :])) for match in found]
-    if len({name.casefold() for name in names}) < len(names):
-        twice = next(name for name in names if list(map(str.casefold, names)).count(name.casefold()) > 1)
+    counts = Counter(map(str.casefold, names))
+    if twice := next((name for name in names if counts[name.casefold()] > 1), None):
         raise InputError(f"{pattern} matches more than one image named {twice}. Narrow it down, as in *.tif")
     return {name: str(start.joinpath(match, *inner)) for name, match in zip(names, found, strict=True)}
 
@@ -96,7 +97,7 @@ class Pairing:
 def pair_by_name(raws: Sequence[str], labels: Sequence[str]) -> Pairing:
     """Match file names, as they are or else apart from case, leading zeros and words such as `_masks`."""
     pairs: dict[str, str] = {}
-    for key in (lambda name: stem_of(Path(name).name), _identity):
+    for key in (lambda name: stem_of(Path(name).name), _pairing_key):
         taken = set(pairs.values())
         left = _by_unique_key([name for name in raws if name not in pairs], key)
         right = _by_unique_key([name for name in labels if name not in taken], key)
@@ -110,13 +111,11 @@ def pair_by_name(raws: Sequence[str], labels: Sequence[str]) -> Pairing:
 
 
 def _by_unique_key(names: Sequence[str], key: Any) -> dict[Any, str]:
-    groups: dict[Any, list[str]] = {}
-    for name in names:
-        groups.setdefault(key(name), []).append(name)
-    return {found: group[0] for found, group in groups.items() if len(group) == 1}
+    counts = Counter(map(key, names))
+    return {key(name): name for name in names if counts[key(name)] == 1}
 
 
-def _identity(name: str) -> tuple[str | int, ...]:
+def _pairing_key(name: str) -> tuple[str | int, ...]:
     # macOS stores accents apart from their letters, and other systems do not.
     text = unicodedata.normalize("NFC", stem_of(Path(name).name)).casefold()
     words = re.findall(r"\d+|[^\W\d_]+", text)
@@ -124,4 +123,4 @@ def _identity(name: str) -> tuple[str | int, ...]:
 
 
 def listing(names: Sequence[str], most: int = 12) -> str:
-    return ", ".join(names[:most]) + ", ..." * (len(names) > most)
+    return ", ".join([*names[:most], "..."] if len(names) > most else names)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import datetime
+import itertools
 import os
 import threading
 from collections.abc import Callable, Iterator
@@ -17,16 +18,16 @@ from affseg.geometry import Shape
 from affseg.store.atomic import copy_finished, remove, replace_file, replacing, scratch_beside, write_bytes
 from affseg.store.image import ImageSpec
 from affseg.store.limits import check_no_links
-from affseg.store.locking import holder_of, taking_turns
+from affseg.store.locking import briefly_locked, holder_of
 from affseg.store.paths import is_hidden, is_present, is_url
 from affseg.store.records import Record as Record
 from affseg.store.records import read_record
 
 FORMAT_VERSION = 1
-#: Within the folder of a result. While it exists, that result is neither deleted nor replaced.
+#: A subfolder of a result. While it exists, that result is neither deleted nor replaced.
 CORRECTIONS = "corrections"
 _MANIFEST = "project.json"
-#: All that we write to. Whatever else the folder holds is the user's.
+#: The entries that we write to. Whatever else the folder holds is the user's.
 _PARTS = (
     *(_MANIFEST, "best.safetensors", "loaded.safetensors", "curves.csv", "class-scores.csv", "status.json", "log.txt"),
     *("annotations", "checkpoints", "data", "earlier", "pretraining", "results", "review", "snapshots", "tensorboard"),
@@ -41,7 +42,7 @@ class Reference(Record):
 
     @property
     def key(self) -> str:
-        """Tells it from the project's other images. For one inside the folder, it stays the same when that moves."""
+        """The image's id in the project. For one inside the folder, it stays the same when that moves."""
         return self.source.path or self.relative or ""
 
 
@@ -53,7 +54,7 @@ class PairRecord(Record):
 
 
 class HoldoutRecord(Record):
-    """Which cells of a grid are kept for validation. A cell is (pair, sample, *position on the grid)."""
+    """The validation split: which cells of a grid are held out. A cell is (pair, sample, *position on the grid)."""
 
     cell: Shape
     held: tuple[Shape, ...] = ()
@@ -126,7 +127,7 @@ class Project:
         return path if path.exists() else None
 
     def check_parts(self) -> None:
-        """Before anything is written to a project that may be someone else's. This lists every file."""
+        """Refuse links and devices, before writing to a project that may be someone else's. This lists every file."""
         if self.exists:
             check_no_links([*(self.folder / name for name in _PARTS), *self.folder.glob(".*.lock")])
 
@@ -135,14 +136,15 @@ class Project:
             self.manifest = self._load() if self.exists else self.manifest
 
     def update(self, **changes: Any) -> None:
-        """What is not changed stays as it is on the disk, where another process may be training."""
+        """Change fields of the manifest. The others are reread from the disk, where another process may write."""
         self.change(lambda _: changes)
 
     def change(self, changes: Callable[[Manifest], dict[str, Any]]) -> None:
         """As `update`, for changes that depend on the manifest as it is on the disk."""
-        with self._updating, taking_turns(self.folder / ".manifest.lock"):
+        with self._updating, briefly_locked(self.folder / ".manifest.lock"):
             stored = self._load() if self.exists else None
-            manifest = (before := stored or self.manifest).model_copy(update=changes(before))
+            before = stored or self.manifest
+            manifest = before.model_copy(update=changes(before))
             if stored is None or _encoded(manifest) != _encoded(stored):
                 write_bytes(self.folder / _MANIFEST, _encoded(manifest))
             self.manifest = manifest
@@ -174,7 +176,8 @@ class Project:
         for recorded in filter(None, (reference.source.path, reference.relative)):
             # No system can look up every text, such as one with a NUL, or links that lead in a circle.
             with contextlib.suppress(ValueError, RuntimeError, OSError):
-                if is_present(place := (self.folder / recorded).resolve()):
+                place = (self.folder / recorded).resolve()
+                if is_present(place):
                     return place
         return None
 
@@ -186,12 +189,13 @@ class Project:
     def archive_training(self) -> None:
         """Move the network and its history into `earlier/`, so that training starts over and nothing is lost."""
         if parts := [part for part in self.training_parts if part.exists()]:
-            (aside := unused_path(self.folder / "earlier", "training")).mkdir(parents=True)
-            # The checkpoints go last: while they are here, a crash leaves a project whose training goes on.
-            _move_all(parts[::-1], aside)
+            archive = unused_path(self.folder / "earlier", "training")
+            archive.mkdir(parents=True)
+            # The checkpoints go last: while they are here, a crash leaves a project whose training resumes.
+            _move_all(parts[::-1], archive)
 
     def adopt_training(self, other: Project) -> None:
-        """Move in the network and history of a project on the same disk, once our own are set aside."""
+        """Move in the network and history of a project on the same disk, once our own are archived."""
         _move_all([part for part in other.training_parts if part.exists()], self.folder)
 
     def check_copy(self, folder: Path) -> None:
@@ -208,7 +212,8 @@ class Project:
         def moved(record: PairRecord) -> PairRecord:
             changes = {}
             for role in ("raw", "labels", "mask"):
-                if (image := getattr(record, role)) and image.source.path and (path := self.locate(image)):
+                image = getattr(record, role)
+                if path := image and image.source.path and self.locate(image):
                     changes[role] = copy.refer_to(image.source.model_copy(update={"path": str(path)}))
             return record.model_copy(update=changes)
 
@@ -221,7 +226,7 @@ class Project:
         return copy
 
     def delete_unused_copies(self) -> None:
-        """Unless somebody else's window may be showing them."""
+        """Delete the copied images that no pair refers to, unless another window may be showing them."""
         if not self.holds_window_lock and holder_of(self.window_lock):
             return
         pairs = (*self.manifest.training, *self.manifest.validation)
@@ -230,7 +235,7 @@ class Project:
             remove(copy)
 
     def log(self, text: str) -> None:
-        """A line that cannot be written is no reason to stop the work that it tells of."""
+        """Append a line to `log.txt`. A failure to write it is ignored."""
         if self.exists:
             path = self.folder / "log.txt"
             with contextlib.suppress(OSError), path.open("a", encoding="utf-8", errors="replace") as file:
@@ -261,11 +266,8 @@ def is_project(folder: Path) -> bool:
 
 def unused_path(folder: Path, stem: str, suffix: str = "") -> Path:
     """`stem` in `folder`, numbered if need be."""
-    path, number = folder / f"{stem}{suffix}", 1
-    while path.exists():
-        number += 1
-        path = folder / f"{stem}-{number}{suffix}"
-    return path
+    names = itertools.chain([stem + suffix], (f"{stem}-{number}{suffix}" for number in itertools.count(2)))
+    return next(folder / name for name in names if not (folder / name).exists())
 
 
 def _is_empty_folder(path: Path) -> bool:
@@ -277,7 +279,7 @@ def _encoded(manifest: Manifest) -> bytes:
 
 
 def _move_all(parts: list[Path], folder: Path) -> None:
-    """All or none: on Windows, one that another program has open cannot be moved."""
+    """Move all `parts` or none: on Windows, one that another program has open cannot be moved."""
     with contextlib.ExitStack() as undoing:
         for part in parts:
             replace_file(part, folder / part.name)

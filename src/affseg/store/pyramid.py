@@ -13,21 +13,24 @@ from affseg.progress import Monitor
 from affseg.store.zarr_write import add_level, open_for_writing, read_attributes
 
 #: Levels are added until a plane is no wider than this.
-_SMALLEST_SIDE = 256
+_MIN_SIDE = 256
 
 
 def level_factors(shape: Shape, voxel_size: Sequence[float]) -> list[Shape]:
     """For each level, from the full size on, how much coarser it is along each spatial axis."""
     levels = [np.ones(len(shape), int)]
-    while max((lengths := -(-np.array(shape) // levels[-1]))[-2:]) > _SMALLEST_SIDE:
+    lengths = np.array(shape)
+    while lengths[-2:].max() > _MIN_SIDE:
         # Thick planes are left alone until the pixels have grown as large.
         sizes = levels[-1] * voxel_size
         levels.append(levels[-1] * np.where((sizes < 1.5 * sizes[-2:].max()) & (lengths > 1), 2, 1))
+        lengths = np.ceil(np.divide(shape, levels[-1]))
     return [tuple(factors.tolist()) for factors in levels]
 
 
 def add_pyramid(path: Path, monitor: Monitor) -> None:
-    attributes, finer = read_attributes(path), open_for_writing(path)
+    attributes = read_attributes(path)
+    finer = open_for_writing(path)
     multiscale = attributes["multiscales"][0]
     ndim = sum(axis["type"] == "space" for axis in multiscale["axes"])
     voxel_size = multiscale["datasets"][0]["coordinateTransformations"][0]["scale"][-ndim:]
@@ -47,12 +50,12 @@ def fill_level(coarser: Any, finer: Any, step: Shape, monitor: Monitor, *, label
     step = (1,) * (finer.ndim - len(step)) + step
     for done, block in enumerate(blocks, 1):
         source = Box.at(np.multiply(block.start, step), np.multiply(block.shape, step))
-        coarser[block.slices] = shrunk(np.asarray(finer[source.slices]), step, labels=labels)
+        coarser[block.slices] = downsample(np.asarray(finer[source.slices]), step, labels=labels)
         monitor.progress("Making the pyramid", done, len(blocks))
 
 
-def shrunk(data: np.ndarray, step: Shape, *, labels: bool) -> np.ndarray:
-    """Halved along each of the last axes whose `step` is 2.
+def downsample(data: np.ndarray, step: Shape, *, labels: bool) -> np.ndarray:
+    """Halve `data` along each of the last axes whose `step` is 2.
 
     Intensities are averaged. Labels keep one voxel of each pair, so that no id is made up.
     """
@@ -60,7 +63,7 @@ def shrunk(data: np.ndarray, step: Shape, *, labels: bool) -> np.ndarray:
         return data[tuple(slice(None, None, n) for n in (1,) * (data.ndim - len(step)) + step)]
     if data.ndim > 2 and set(step[:-2]) <= {1}:
         # A plane at a time stays in the processor's cache.
-        return np.stack([shrunk(part, step[-(data.ndim - 1) :], labels=False) for part in data])
+        return np.stack([downsample(part, step[-(data.ndim - 1) :], labels=False) for part in data])
     mean = data if data.dtype == np.uint8 else data.astype(np.result_type(data.dtype, np.float32), copy=False)
     for axis in np.flatnonzero(np.greater(step, 1)) - len(step):
         if mean.shape[axis] % 2:
@@ -71,7 +74,7 @@ def shrunk(data: np.ndarray, step: Shape, *, labels: bool) -> np.ndarray:
 
 
 def _halved(data: np.ndarray, axis: int) -> np.ndarray:
-    first, second = (data[(slice(None),) * (data.ndim + axis) + (slice(start, None, 2),)] for start in (0, 1))
+    first, second = (data.swapaxes(0, axis)[start::2].swapaxes(0, axis) for start in (0, 1))
     if data.dtype != np.uint8:
         return (first + second) / 2
     # Bytes are averaged without widening them, which is ten times as fast: down across rows, and up along them.

@@ -19,23 +19,24 @@ def data_directory() -> Path:
 
 
 def new_project_folder() -> Path:
-    """It is made only when it is first written to, so it is chance that keeps those of two windows apart."""
+    """A path for a new project. It is created on the first write, so a random suffix keeps two windows apart."""
     return data_directory() / "projects" / f"{datetime.datetime.now():%Y-%m-%d_%H-%M}_{secrets.token_hex(3)}"
 
 
 def recent_projects() -> list[Path]:
-    """The newest first, without those that are gone or cannot be read."""
+    """The recently opened projects that still exist, newest first."""
     folders = []
     with contextlib.suppress(OSError):
         for line in (data_directory() / "recent.txt").read_bytes().splitlines():
             with contextlib.suppress(OSError, ValueError):
-                if is_project(folder := Path(os.fsdecode(line))):
+                folder = Path(os.fsdecode(line))
+                if is_project(folder):
                     folders.append(folder)
     return folders
 
 
 def remember(folder: Path) -> None:
-    """The list is a convenience, so nothing is said if it cannot be written."""
+    """Put `folder` first among the recent projects. A failure to write the list is ignored."""
     folders = [folder, *(other for other in recent_projects() if other != folder)][:_MAX_RECENT]
     with contextlib.suppress(OSError):
         write_bytes(data_directory() / "recent.txt", b"".join(os.fsencode(f) + b"\n" for f in folders))

@@ -1,4 +1,4 @@
-"""Small stored facts, as JSON, and what is said when they are damaged or of a newer format."""
+"""Versioned JSON records, and the errors for one that is damaged or of a newer format."""
 
 import json
 from pathlib import Path
@@ -14,7 +14,7 @@ _RESTORE = "Restore it from a backup."
 
 
 class Record(BaseModel):
-    """The default of a field whose name ends in `_version` is the newest version that can be read."""
+    """The base of stored records. The default of a `*_version` field is the newest version that can be read."""
 
     model_config = ConfigDict(frozen=True, extra="forbid")
 
@@ -23,17 +23,17 @@ _R = TypeVar("_R", bound=Record)
 
 
 class NewerFormat(InputError):
-    """Unlike a damaged file, this one is of use to somebody, and must be neither set aside nor replaced."""
+    """A file from a newer release. Unlike a damaged one, it must be neither moved nor replaced."""
 
 
 def refuse_newer(stated: Any, known: int, place: Path) -> None:
-    """`stated` is the version that the file or folder at `place` gives."""
+    """Raise if the version `stated` by the file or folder at `place` is above the `known` one."""
     if isinstance(stated, int) and stated > known:
         raise NewerFormat(f"{place} was made by a newer napari-affseg. Upgrade to open it.")
 
 
 def read_record(path: Path, kind: type[_R], remedy: str = _RESTORE) -> _R:
-    """The record in a file, or an InputError. `remedy` is the sentence that follows the news that it is damaged."""
+    """Read a record. If it is damaged, the InputError ends with the sentence `remedy`."""
     if path.stat().st_size > MAX_METADATA_BYTES:
         raise past_limit(str(path), "bytes", MAX_METADATA_BYTES, remedy)
     if not path.is_file():
@@ -49,7 +49,7 @@ def parse_json(text: bytes | str, path: Path, remedy: str = _RESTORE) -> Any:
 
 
 def parse_record(content: Any, path: Path, kind: type[_R], remedy: str = _RESTORE) -> _R:
-    """`content`, which was read from `path`, as a `kind`."""
+    """Validate `content`, which was read from `path`, as a `kind`."""
     if not isinstance(content, dict):
         raise damaged(path, "it holds something else", remedy)
     for name in (name for name in kind.model_fields if name.endswith("_version")):
@@ -69,6 +69,6 @@ def damaged(path: Path, fault: str, remedy: str = _RESTORE) -> InputError:
 
 
 def _int64(text: str) -> int:
-    if abs(number := int(text)) >= 2**63:
+    if abs(int(text)) >= 2**63:
         raise ValueError("it holds a number that is too large")
-    return number
+    return int(text)

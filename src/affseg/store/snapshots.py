@@ -1,4 +1,4 @@
-"""Snapshots of training, kept as zarr groups in the project."""
+"""Snapshots of training, stored as zarr groups in the project."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -17,7 +17,7 @@ from affseg.store.zarr_write import create_group, create_image, read_attributes
 _REMEDY = "Delete it."
 
 
-class _Stated(Record):
+class _SnapshotAttributes(Record):
     step: int
     pair: NonNegativeInt
     sample: NonNegativeInt
@@ -28,7 +28,7 @@ class _Stated(Record):
 
 @dataclass(frozen=True)
 class Snapshot:
-    """What the network made of one `box` of a training image at one step.
+    """The network's inputs, targets and outputs in one `box` of a training image at one step.
 
     Each of the `arrays` is (channels, *box.shape). Affinities, their weights and their loss gradient have one
     channel for each of the `offsets`.
@@ -44,10 +44,11 @@ class Snapshot:
 
 def write_snapshot(folder: Path, snapshot: Snapshot, image_frame: Frame, keep: int) -> Path:
     """Store a snapshot, and thin out earlier ones so that at most `keep` remain."""
-    path, box = folder / f"step-{snapshot.step:08d}.zarr", snapshot.box
-    frame, axes = image_frame.starting_at(box.start), "c" + "zyx"[-len(box.shape) :]
-    place = {"step": snapshot.step, "pair": snapshot.pair, "sample": snapshot.sample, "start": box.start}
-    # Training does not wait for the disk for these, as it would with `replacing`.
+    path = folder / f"step-{snapshot.step:08d}.zarr"
+    frame = image_frame.starting_at(snapshot.box.start)
+    axes = "c" + "zyx"[-len(snapshot.box.shape) :]
+    place = {"step": snapshot.step, "pair": snapshot.pair, "sample": snapshot.sample, "start": snapshot.box.start}
+    # Not `replacing`, whose fsync would hold up training.
     with scratch_beside(path) as scratch:
         create_group(scratch, **place, offsets=snapshot.offsets, arrays=list(snapshot.arrays))
         for name, data in snapshot.arrays.items():
@@ -66,12 +67,13 @@ def list_snapshots(folder: Path) -> list[Path]:
 
 
 def read_snapshot(path: Path, output: str = "affinities") -> Snapshot:
-    """It must hold the raw, and the network's `output`."""
-    stated = parse_record(read_attributes(path), path, _Stated, _REMEDY)
+    """Read a snapshot, which must hold the raw and the network's `output`."""
+    stated = parse_record(read_attributes(path), path, _SnapshotAttributes, _REMEDY)
     stored = {name: open_own(path / name).array for name in stated.arrays}
     if sum(array.size * array.dtype.itemsize for array in stored.values()) > limits.MAX_SNAPSHOT_BYTES:
         raise limits.past_limit(str(path), "bytes", limits.MAX_SNAPSHOT_BYTES, _REMEDY)
     if {"raw", output} - stored.keys() or any(array.ndim != len(stated.start) + 1 for array in stored.values()):
         raise damaged(path, "its parts do not fit together", _REMEDY)
-    box, arrays = Box.at(stated.start, stored["raw"].shape[1:]), {name: array[...] for name, array in stored.items()}
+    box = Box.at(stated.start, stored["raw"].shape[1:])
+    arrays = {name: array[...] for name, array in stored.items()}
     return Snapshot(stated.step, stated.pair, stated.sample, box, stated.offsets, arrays)

@@ -1,4 +1,4 @@
-"""The mark on work that is not finished, and what is said to whoever opens it."""
+"""The marker file in unfinished outputs, and the errors and notes for whoever opens one."""
 
 import os
 from pathlib import Path
@@ -10,8 +10,8 @@ from affseg.store.records import NewerFormat, Record, read_record
 _MARK = "UNFINISHED.json"
 _SUFFIX = ".unfinished"
 #: How far inside marked work an array can lie.
-_DEEPEST = 8
-_ADVICE = "It is still being made, or its run was stopped: start the same job again, and it goes on where it stopped."
+_MAX_DEPTH = 8
+_ADVICE = "It is still being made, or its run was stopped: start the same job again, and it resumes where it stopped."
 
 
 class _Mark(Record):
@@ -21,7 +21,7 @@ class _Mark(Record):
 
 
 def folder_for(out: Path) -> Path:
-    """Where an output is made. No program finds anything under its own name before it is whole."""
+    """The working folder of the output `out`, which gets its own name only when it is complete."""
     return out.with_name(out.name + _SUFFIX)
 
 
@@ -46,20 +46,21 @@ def marked_job(folder: Path) -> str | None:
 
 
 def is_marked(folder: Path) -> bool:
-    try:
-        return (folder / _MARK).is_file()
-    except OSError:
-        return False
+    return os.path.isfile(folder / _MARK)  # noqa: PTH113 - unlike pathlib's, it raises no PermissionError.
 
 
 def notes_on_opening(path: Path, existing: Path) -> list[str]:
     """Refuse a path that is, or will be, unfinished work. `existing` is as much of it as is on the disk."""
-    awaited = existing / path.relative_to(existing).parts[0] if existing != path else path
-    is_awaited = awaited.name not in ("", "..") and is_marked(folder_for(awaited))
-    if existing != path and awaited.name not in ("", "..") and os.path.exists(old := replaced_at(awaited)):  # noqa: PTH110
-        raise InputError(
-            f"Saving {awaited} was cut short. Save it again, or give {old.name}, which is as it was before, that name."
-        )
-    if any(map(is_marked, (existing, *existing.parents[:_DEEPEST]))) or (is_awaited and existing != path):
+    if any(map(is_marked, (existing, *existing.parents[:_MAX_DEPTH]))):
         raise InputError(f"{path} is unfinished. {_ADVICE}")
-    return [f"{path} is the earlier result: the one that is to replace it is unfinished."] * is_awaited
+    out = path if existing == path else existing / path.relative_to(existing).parts[0]
+    if out.name in ("", ".."):
+        return []
+    if existing != path and os.path.exists(replaced_at(out)):  # noqa: PTH110
+        advice = f"Save it again, or give {replaced_at(out).name}, which is as it was before, that name."
+        raise InputError(f"Saving {out} was cut short. {advice}")
+    if not is_marked(folder_for(out)):
+        return []
+    if existing != path:
+        raise InputError(f"{path} is unfinished. {_ADVICE}")
+    return [f"{path} is the earlier result: the one that is to replace it is unfinished."]

@@ -1,6 +1,5 @@
-"""Zarr on the disk: opening our own images, and what can be told about an array without reading it."""
+"""Zarr on the disk: opening our own images, and finding an array's stored chunks without reading them."""
 
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -8,9 +7,9 @@ import zarr
 from zarr.storage import LocalStore
 
 from affseg.geometry import Box
-from affseg.store.formats.containers import image_keys, open_in
+from affseg.store.formats.containers import open_in
 from affseg.store.formats.zarr_folder import FolderArray
-from affseg.store.formats.zarr_tree import ZARR_METADATA, FolderTree, OwnTree
+from affseg.store.formats.zarr_tree import ZARR_METADATA, OwnTree
 from affseg.store.image import StoredArray
 from affseg.store.lazy import Cropped
 
@@ -24,11 +23,6 @@ def open_own(path: Path) -> StoredArray:
     return open_in(OwnTree(path.absolute()), ())
 
 
-def find_images(folder: Path) -> Iterator[Path]:
-    """The arrays and pyramids at or below `folder`, which need not be a group."""
-    return (folder.joinpath(*key) for key in image_keys(FolderTree(folder), ()))
-
-
 def path_of(array: Any) -> Path | None:
     """The folder of a zarr array that lies on this computer."""
     if isinstance(array, zarr.Array) and isinstance(array.store, LocalStore):
@@ -37,7 +31,7 @@ def path_of(array: Any) -> Path | None:
 
 
 def stored_boxes(array: Any) -> list[Box] | None:
-    """Boxes, over all the array's axes, outside which it is 0; None if that cannot be told without reading it."""
+    """Boxes, over all the array's axes, outside which it is 0; None if only reading it would show that."""
     if hasattr(array, "stored_boxes"):
         return array.stored_boxes()
     if isinstance(array, Cropped):

@@ -76,8 +76,10 @@ def create_image(
 
 def add_level(path: Path, factors: Shape, chunks: Shape = ()) -> zarr.Array:
     """An empty level for an image that `create_image` made. `factors` and `chunks` cover its last axes."""
-    full, group = open_for_writing(path), zarr.open_group(path, mode="r+", zarr_format=2)
-    factors, chunks = ((1,) * full.ndim + factors)[-full.ndim :], (full.chunks[: full.ndim - len(chunks)] + chunks)
+    full = open_for_writing(path)
+    group = zarr.open_group(path, mode="r+", zarr_format=2)
+    factors = (1,) * (full.ndim - len(factors)) + factors
+    chunks = full.chunks[: full.ndim - len(chunks)] + chunks
     multiscales: Any = group.attrs["multiscales"]
     datasets = multiscales[0]["datasets"]
     scale, shift = (np.array(step[step["type"]]) for step in datasets[0]["coordinateTransformations"])
@@ -99,7 +101,7 @@ def _dataset(level: int, scale: Iterable[float], translation: Iterable[float]) -
 
 
 def _funlib_attributes(axes: str, frame: Frame) -> dict[str, Any]:
-    """Both libraries cut to integers, so the numbers are given in the first unit that makes them whole.
+    """The attributes that funlib and gunpowder read, which must be integers, in the first unit that makes them so.
 
     Where none does, they are rounded in the finest, and the offset stays the same number of voxels.
     """
@@ -121,7 +123,7 @@ def _is_whole(numbers: np.ndarray) -> bool:
 
 
 class _DurableStore(FolderStore):
-    """zarr's own writes wait neither for the disk nor, on Windows, for whoever is reading the chunk."""
+    """A store whose writes are atomic, fsynced, and retried on Windows. zarr's own are not."""
 
     async def set(self, key: str, value: Buffer) -> None:
         await asyncio.to_thread(write_bytes, self.root / key, value.to_bytes())
@@ -131,5 +133,5 @@ class _DurableStore(FolderStore):
 
 
 def open_durably(path: Path) -> zarr.Array:
-    """The full-size level of an image that `create_image` made, for writing."""
+    """Open level 0 of an image that `create_image` made, to edit data that exists nowhere else."""
     return open_for_writing(path, store=_DurableStore)

@@ -1,4 +1,4 @@
-"""Finding the images in a container, and opening one with all that its groups say about it."""
+"""Finding the images in a container, and opening one with the metadata of its groups."""
 
 import contextlib
 import itertools
@@ -12,16 +12,16 @@ import numpy as np
 from affseg.errors import InputError, did_you_mean
 from affseg.store import limits
 from affseg.store.formats import n5, webknossos
-from affseg.store.formats.conventions import stated_by_attributes
-from affseg.store.formats.metadata import Stated
-from affseg.store.formats.ome import multiscale_of, ome_attributes, stated_by_ome
+from affseg.store.formats.conventions import metadata_from_attributes
+from affseg.store.formats.metadata import ArrayMetadata
+from affseg.store.formats.ome import metadata_from_ome, multiscale_of, ome_attributes
 from affseg.store.formats.read_errors import reading
 from affseg.store.formats.tree import Key, Node, Tree
 from affseg.store.formats.zarr_tree import ZARR_METADATA
 from affseg.store.image import StoredArray
 from affseg.store.paths import is_hidden, listing, natural_key
 
-_MARKS = (*ZARR_METADATA, n5.METADATA, webknossos.METADATA)
+_METADATA_FILES = (*ZARR_METADATA, n5.METADATA, webknossos.METADATA)
 _MAX_NAMED = 13
 
 
@@ -30,7 +30,7 @@ class NotFound(InputError):
 
 
 def is_container(folder: Path) -> bool:
-    return folder.suffix.lower() in (".zarr", ".n5") or any((folder / name).is_file() for name in _MARKS)
+    return folder.suffix.lower() in (".zarr", ".n5") or any((folder / name).is_file() for name in _METADATA_FILES)
 
 
 def image_keys(tree: Tree, start: Key) -> Iterator[Key]:
@@ -49,10 +49,11 @@ def image_keys(tree: Tree, start: Key) -> Iterator[Key]:
         if node is None or node.shape is not None:
             continue
         names = ["labels"] if is_image else [name for name in tree.children(key) if not is_hidden(name)]
-        if (seen := seen + len(names)) > limits.MAX_ENTRIES:
+        seen += len(names)
+        if seen > limits.MAX_ENTRIES:
             raise limits.past_limit(tree.path(start), "groups and arrays", limits.MAX_ENTRIES, "Name one inside it.")
-        if names and len(key) - len(start) >= limits.DEEPEST:
-            raise limits.past_limit(tree.path(start), "groups within groups", limits.DEEPEST, "Name an array in it.")
+        if names and len(key) - len(start) >= limits.MAX_DEPTH:
+            raise limits.past_limit(tree.path(start), "groups within groups", limits.MAX_DEPTH, "Name an array in it.")
         waiting += [(*key, name) for name in sorted(names, key=natural_key, reverse=True)]
 
 
@@ -71,25 +72,26 @@ def open_in(tree: Tree, key: Key, root: Key = (), *, labels: bool = False) -> St
         raise NotFound(f"{tree.path(key)} holds no array with two axes or more, and no picture. Choose an image.")
     # An image's own labels do not make it one of several.
     others = (other for other in keys if other[: len(first)] != first)
-    if first != key and (found := [first, *itertools.islice(others, _MAX_NAMED)])[1:]:
-        names = ["/".join(other[len(key) :]) for other in found]
+    rivals = [] if first == key else list(itertools.islice(others, _MAX_NAMED))
+    if rivals:
+        names = ["/".join(other[len(key) :]) for other in (first, *rivals)]
         raise InputError(f"{tree.path(key)} contains several arrays: {listing(names)}. Name one: {tree.path(first)}")
-    is_group = (node := tree.node(first)) is not None and node.shape is None
-    if labels and is_group and any(image_keys(tree, (*first, "labels"))):
+    if labels and _existing(tree, first).shape is None and any(image_keys(tree, (*first, "labels"))):
         return open_in(tree, (*first, "labels"))
     with reading(f"The metadata of {tree.path(first)}"):
         return _open_image(tree, first)
 
 
-def _level_keys(tree: Tree, key: Key, node: Node) -> list[Key]:
+def _level_keys(tree: Tree, key: Key, node: Node | None) -> list[Key]:
     """The arrays of the pyramid that the group `key` is, finest first; none if it is no pyramid."""
-    if node.shape is not None:
+    if node is None or node.shape is not None:
         return []
     with reading(f"The metadata of {tree.path(key)}"):
         if multiscale := multiscale_of(node):
             paths = [dataset["path"] for dataset in multiscale["datasets"]]
         else:
-            paths = list(layer.mags) if (layer := webknossos.layer_at(tree, key)) else _numbered_scales(tree, key)
+            layer = webknossos.layer_at(tree, key)
+            paths = list(layer.mags) if layer else _numbered_scales(tree, key)
         if len(paths) > limits.MAX_LEVELS:
             raise limits.past_limit(tree.path(key), "levels", limits.MAX_LEVELS)
         parts = [[name for name in str(path).split("/") if name not in ("", ".")] for path in paths]
@@ -99,10 +101,9 @@ def _level_keys(tree: Tree, key: Key, node: Node) -> list[Key]:
 
 
 def _numbered_scales(tree: Tree, key: Key) -> list[str]:
-    """N5's viewers and funlib call their levels s0, s1 and so on."""
-    sizes: list[Any] = []
-    while len(sizes) < limits.MAX_LEVELS and (level := tree.node((*key, f"s{len(sizes)}"))) and level.shape:
-        sizes.append(level.shape)
+    """The levels s0, s1, ... of a pyramid, as N5's viewers and funlib name them."""
+    nodes = (tree.node((*key, f"s{number}")) for number in range(limits.MAX_LEVELS))
+    sizes: list[Any] = list(itertools.takewhile(bool, (node and node.shape for node in nodes)))
     shrinks = all(len(a) == len(b) and a != b and np.greater_equal(a, b).all() for a, b in itertools.pairwise(sizes))
     return [f"s{number}" for number in range(len(sizes))] if shrinks else []
 
@@ -110,7 +111,8 @@ def _numbered_scales(tree: Tree, key: Key) -> list[str]:
 def _pyramid_around(tree: Tree, key: Key) -> tuple[Key, list[Key]]:
     """The group that the array `key` is a level of, and all its levels; or the array alone."""
     for owner in (key[:depth] for depth in range(len(key) - 1, max(len(key) - 4, -1), -1)):
-        if (node := tree.node(owner)) and key in (levels := _level_keys(tree, owner, node)):
+        levels = _level_keys(tree, owner, tree.node(owner))
+        if key in levels:
             return owner, levels
     return key, [key]
 
@@ -130,26 +132,28 @@ def _open_image(tree: Tree, key: Key) -> StoredArray:
                 break
             coarser.append(candidate)
     attributes = {**_existing(tree, levels[number]).attributes, **ome_attributes(_existing(tree, owner))}
-    if (layer := webknossos.layer_at(tree, owner)) and layer.properties["category"] == "segmentation":
+    layer = webknossos.layer_at(tree, owner)
+    if layer and layer.properties["category"] == "segmentation":
         attributes["image-label"] = {}
     paths = [tree.path(level) for level in (key, *levels[number + 1 :][: len(coarser)])]
-    return stated.applied_to(array, paths[0], attributes=attributes, coarser_levels=coarser, level_paths=paths)
+    return stated.attach(array, paths[0], attributes=attributes, coarser_levels=coarser, level_paths=paths)
 
 
-def _open_level(tree: Tree, owner: Key, levels: list[Key], number: int) -> tuple[Any, Stated]:
+def _open_level(tree: Tree, owner: Key, levels: list[Key], number: int) -> tuple[Any, ArrayMetadata]:
     key, group = levels[number], _existing(tree, owner)
     node = _existing(tree, key)
     if node.shape is None:
         raise InputError(f"{tree.path(key)} should be an array, so its image is incomplete. Copy it again.")
     limits.check_shape(tree.path(key), node.shape)
     array = tree.array(key)
-    if owner != key and (layer := webknossos.layer_at(tree, owner)) and key[-1] in layer.mags:
+    layer = webknossos.layer_at(tree, owner) if owner != key else None
+    if layer and key[-1] in layer.mags:
         return layer.level(array, key[-1])
     multiscale = multiscale_of(group) if owner != key else None
-    by_ome = stated_by_ome(multiscale, number, node, tree.path(owner)) if multiscale else Stated()
+    by_ome = metadata_from_ome(multiscale, number, node, tree.path(owner)) if multiscale else ArrayMetadata()
     if by_ome.size is not None:
         return array, by_ome
-    stated = stated_by_attributes(tree, key, node, group.attributes)
+    stated = metadata_from_attributes(tree, key, node, group.attributes)
     stated = replace(stated, axes=by_ome.axes or stated.axes)
     finest, first = _open_level(tree, owner, levels, 0) if number else (array, stated)
     if number and stated.size == first.size:

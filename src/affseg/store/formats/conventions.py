@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from affseg.store.axes import known_letters
-from affseg.store.formats.metadata import Stated
+from affseg.store.axes import partial_axes
+from affseg.store.formats.metadata import ArrayMetadata
 from affseg.store.formats.tree import Key, Node, Tree
 
 _NAME_KEYS = ("axis_names", "_ARRAY_DIMENSIONS", "dimension_names", "DIMENSION_LABELS", "axes")
@@ -17,11 +17,11 @@ _SIZE_KEYS = ("voxel_size", "resolution", "pixelResolution")
 _MAX_POSITIONS = 2**20
 
 
-def stated_by_attributes(tree: Tree, key: Key, node: Node, inherited: Mapping[str, Any]) -> Stated:
-    """`inherited` are the attributes of the pyramid that the array is a level of, if it is."""
+def metadata_from_attributes(tree: Tree, key: Key, node: Node, inherited: Mapping[str, Any]) -> ArrayMetadata:
+    """Read an array's metadata from its attributes, and from those `inherited` from its pyramid."""
     attributes = {**inherited, **node.attributes}
-    if isinstance(transform := attributes.get("transform"), Mapping) and "scale" in transform:
-        return _from_cosem(transform)
+    if isinstance(attributes.get("transform"), Mapping) and "scale" in attributes["transform"]:
+        return _from_cosem(attributes["transform"])
     stated = _from_lists(attributes, reverse=node.is_reversed)
     if "axistags" in attributes:
         tagged = _from_ilastik(attributes)
@@ -32,18 +32,19 @@ def stated_by_attributes(tree: Tree, key: Key, node: Node, inherited: Mapping[st
     return stated
 
 
-def _from_lists(attributes: Mapping[str, Any], *, reverse: bool) -> Stated:
+def _from_lists(attributes: Mapping[str, Any], *, reverse: bool) -> ArrayMetadata:
     names = next((attributes[key] for key in _NAME_KEYS if attributes.get(key)), ())
     names = [name.get("name") if isinstance(name, Mapping) else name for name in names]
     size, units = _voxel_size(attributes)
-    offset, types = _numbers(attributes.get("offset")), attributes.get("types") or ()
-    if size and (factors := _numbers(attributes.get("downsamplingFactors"))):
+    offset = _numbers(attributes.get("offset"))
+    factors = _numbers(attributes.get("downsamplingFactors"))
+    if size and factors:
         size = [length * factor for length, factor in zip(size, factors, strict=False)]
     order = slice(None, None, -1 if reverse else 1)
     units = [units] if isinstance(units, str) else list(units or ())
     lone = [key for key in _SIZE_KEYS if size is None and np.size(attributes.get(key) or ()) == 1]
-    return Stated(
-        known_letters(names[order], types[order]),
+    return ArrayMetadata(
+        partial_axes(names[order], (attributes.get("types") or ())[order]),
         size and size[order],
         offset and offset[order],
         units[order],
@@ -53,8 +54,8 @@ def _from_lists(attributes: Mapping[str, Any], *, reverse: bool) -> Stated:
 
 def _voxel_size(attributes: Mapping[str, Any]) -> tuple[list[float] | None, Any]:
     units = attributes.get("units", attributes.get("unit"))
-    if isinstance(pixel := attributes.get("pixelResolution"), Mapping):
-        return _numbers(pixel["dimensions"]), pixel.get("unit")
+    if isinstance(attributes.get("pixelResolution"), Mapping):
+        return _numbers(attributes["pixelResolution"]["dimensions"]), attributes["pixelResolution"].get("unit")
     if size := _numbers(attributes.get("element_size_um")):
         return size, "micrometer"
     sizes = (_numbers(attributes.get(key)) for key in _SIZE_KEYS)
@@ -66,13 +67,13 @@ def _numbers(values: Any) -> list[float] | None:
     return [float(value) for value in values] if isinstance(values, list) and len(values) > 1 else None
 
 
-def _from_cosem(transform: Mapping[str, Any]) -> Stated:
+def _from_cosem(transform: Mapping[str, Any]) -> ArrayMetadata:
     order = slice(None, None, -1 if transform.get("ordering", transform.get("order")) == "F" else 1)
     names, size, offset, units = (transform.get(key, [])[order] for key in ("axes", "scale", "translate", "units"))
-    return Stated(known_letters(names), size, offset or None, units, offset_is_centre=True)
+    return ArrayMetadata(partial_axes(names), size, offset or None, units, offset_is_centre=True)
 
 
-def _from_ilastik(attributes: Mapping[str, Any]) -> Stated:
+def _from_ilastik(attributes: Mapping[str, Any]) -> ArrayMetadata:
     tags = json.loads(attributes["axistags"])["axes"]
     names = [tag["key"] for tag in tags]
     # A resolution of 0 means that it is not known.
@@ -80,12 +81,15 @@ def _from_ilastik(attributes: Mapping[str, Any]) -> Stated:
     is_calibrated = any(size for name, size in zip(names, sizes, strict=True) if name in "zyx")
     units = json.loads(attributes.get("axis_units", "{}"))
     size = [size or 1 for size in sizes] if is_calibrated else None
-    return Stated(known_letters(names), size, None, [units.get(name) for name in names])
+    return ArrayMetadata(partial_axes(names), size, None, [units.get(name) for name in names])
 
 
-def _from_coordinates(tree: Tree, key: Key, names: Sequence[str | None], node: Node, stated: Stated) -> Stated:
-    """xarray keeps the position of each plane, row and column in an array named after its axis."""
-    size, offset, units, notes = [1.0] * len(names), [0.0] * len(names), [None] * len(names), []
+def _from_coordinates(
+    tree: Tree, key: Key, names: Sequence[str | None], node: Node, stated: ArrayMetadata
+) -> ArrayMetadata:
+    """Read xarray's coordinates: the positions along each axis, in an array named after that axis."""
+    size, offset, units = [1.0] * len(names), [0.0] * len(names), [None] * len(names)
+    notes = []
     for place, (name, letter, length) in enumerate(zip(names, stated.axes or "", node.shape or (), strict=False)):
         sibling = tree.node((*key[:-1], name)) if key and name and letter in "zyx" else None
         if sibling and sibling.shape == (length,):
@@ -96,9 +100,10 @@ def _from_coordinates(tree: Tree, key: Key, names: Sequence[str | None], node: N
             # An axis that runs backwards is measured from its other end, so that crops keep their place on it.
             positions *= -1 if positions[-1] < positions[0] else 1
             size[place] = float(f"{np.ptp(positions) / (len(positions) - 1):.12g}") if length > 1 else 1.0
-            offset[place], units[place] = positions[0], sibling.attributes.get("units", sibling.attributes.get("unit"))
+            offset[place] = positions[0]
+            units[place] = sibling.attributes.get("units", sibling.attributes.get("unit"))
             if not np.allclose(np.diff(positions), size[place], rtol=0.01, atol=0):
                 notes.append(f"The {name} positions of {tree.path(key)} are uneven, so their mean step is used.")
     if set(size) == {1} and not any(offset) and not any(units):
         return stated
-    return Stated(stated.axes, size, offset, units, offset_is_centre=True, notes=notes)
+    return ArrayMetadata(stated.axes, size, offset, units, offset_is_centre=True, notes=notes)

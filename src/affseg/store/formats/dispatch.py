@@ -14,7 +14,7 @@ from affseg.store.formats.hdf5 import Hdf5Tree
 from affseg.store.formats.ome import ome_attributes
 from affseg.store.formats.read_errors import reading
 from affseg.store.formats.remote import remote_tree
-from affseg.store.formats.tree import Key, Tree
+from affseg.store.formats.tree import Key, Node, Tree
 from affseg.store.formats.zarr_tree import FolderTree, ZipTree
 from affseg.store.image import StoredArray
 from affseg.store.paths import expand_glob, is_url, split_existing, stem_of
@@ -41,7 +41,7 @@ def open_stored(path: Path | str, *, labels: bool = False) -> StoredArray:
 
 def _open_local(path: Path, *, labels: bool) -> StoredArray:
     start, inner = split_existing(path)
-    if inner and (matches := expand_glob(path)):
+    if matches := expand_glob(path):
         raise InputError(f"{path} is a pattern for separate images. Name one, such as {next(iter(matches.values()))}")
     if found := _tree_at(start, inner):
         return open_in(*found, labels=labels)
@@ -73,8 +73,9 @@ def plate_fields(path: Any) -> dict[str, str] | None:
         if is_local and not (Path(path).expanduser().is_dir() and is_container(Path(path).expanduser())):
             return None
         tree, root = (FolderTree(Path(path).expanduser()), ()) if is_local else remote_tree(str(path))
-        attributes = ome_attributes(node) if (node := tree.node(root)) else {}
-        if depth := 3 if "plate" in attributes else int("well" in attributes):
+        attributes = ome_attributes(tree.node(root) or Node())
+        if "plate" in attributes or "well" in attributes:
+            depth = 3 if "plate" in attributes else 1
             fields = (key for key in image_keys(tree, root) if len(key) == len(root) + depth)
             return {"_".join(key[-depth:]): tree.path(key) for key in fields} or None
     return None

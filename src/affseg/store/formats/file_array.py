@@ -1,11 +1,11 @@
-"""Pictures that can only be decoded whole: they are read when first indexed, and the latest are kept."""
+"""The array in one file, and an LRU cache for pictures that can only be decoded whole."""
 
 import threading
-from collections import OrderedDict
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
+import cachetools
 import numpy as np
 from numpy.typing import DTypeLike
 
@@ -14,11 +14,12 @@ from affseg.geometry import Box
 from affseg.store.formats.read_errors import reading
 from affseg.store.lazy import LazyArray, plane_chunks
 
-#: What all decoded pictures together may keep in memory, beyond the latest.
-MAX_KEPT_BYTES = 2**28
+#: The most that one entry counts for, so that even a larger picture is cached. The cache holds twice as much.
+MAX_CACHED_BYTES = 2**28
 
-_kept: OrderedDict[object, np.ndarray] = OrderedDict()
-_keeping = threading.Lock()
+# One budget for the process, however many files are open.
+_cache: Any = cachetools.LRUCache(2 * MAX_CACHED_BYTES, lambda pixels: min(pixels.nbytes, MAX_CACHED_BYTES))
+_cache_lock = threading.Lock()
 
 
 class FileArray(LazyArray):
@@ -35,22 +36,9 @@ class FileArray(LazyArray):
             return np.array(self._load()[box.slices])
 
 
-def kept(decode: Callable[[], np.ndarray]) -> Callable[[], np.ndarray]:
-    """`decode`, run again only if other pictures have pushed its result out."""
-
-    def load() -> np.ndarray:
-        with _keeping:
-            pixels = _kept.get(load)
-        pixels = decode() if pixels is None else pixels
-        with _keeping:
-            _kept[load] = pixels
-            _kept.move_to_end(load)
-            excess = sum(other.nbytes for other in _kept.values()) - pixels.nbytes - MAX_KEPT_BYTES
-            while excess > 0:
-                excess -= _kept.popitem(last=False)[1].nbytes
-        return pixels
-
-    return load
+def cached(decode: Callable[[], np.ndarray]) -> Callable[[], np.ndarray]:
+    """`decode`, run again only after its result was evicted."""
+    return cachetools.cached(_cache, key=lambda: decode, lock=_cache_lock)(decode)
 
 
 def _version(file: Path) -> tuple[int, int]:

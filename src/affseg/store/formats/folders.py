@@ -36,13 +36,16 @@ def open_folder(folder: Path, files: Sequence[Path], open_file: Callable[[Path],
     _check_one_series(folder, files, advice)
     parts = [open_file(file) for file in files]
     _check_alike(files, parts, advice)
-    first, numbers = Image(parts[0], ImageSpec()), _counters(files)
+    first = Image(parts[0], ImageSpec())
+    numbers = _counters(files)
     leading, counts = _leading_axes(folder, files, numbers, first.axes, advice)
-    has_new_z = "z" in leading and first.stored.voxel_size is not None
-    notes = [f"The pictures in {folder} state no distance between planes. Give the voxel size."] * has_new_z
+    notes = []
+    if "z" in leading and first.stored.voxel_size is not None:
+        notes.append(f"The pictures in {folder} state no distance between planes. Give the voxel size.")
     if leading in ("s", "c") and "z" not in first.axes:
         notes.append(f"By their names, the pictures in {folder} are not planes. If they are, set the axes.")
-    if len(types := sorted({str(part.array.dtype) for part in parts})) > 1:
+    types = sorted({str(part.array.dtype) for part in parts})
+    if len(types) > 1:
         notes.append(f"The pictures in {folder} are a mixture of {listing(types)}. Their values are not rescaled.")
     return replace(
         parts[0],
@@ -60,7 +63,7 @@ def open_folder(folder: Path, files: Sequence[Path], open_file: Callable[[Path],
 
 
 def _check_one_series(folder: Path, files: Sequence[Path], advice: str) -> None:
-    """Raw and labels, or two channels, in one folder would otherwise be shuffled into one stack."""
+    """Refuse a folder of several series, such as raw and labels, which would be shuffled into one stack."""
     stems = [stem_of(file.name).casefold() for file in files]
     series: dict[str, list[str]] = {}
     for file, stem in zip(files, stems, strict=True):
@@ -117,4 +120,4 @@ def _leading_axes(
 def _gaps(folder: Path, files: Sequence[Path], counters: list[tuple[str, np.ndarray]]) -> list[str]:
     steps = np.diff(counters[0][1]) if len(counters) == 1 else np.ones(1)
     after = [file.name for file, step in zip(files, steps, strict=False) if step > steps.min()]
-    return [f"The numbers in {folder} skip after {listing(after, 4)}, so pictures may be missing."] * bool(after)
+    return [f"The numbers in {folder} skip after {listing(after, 4)}, so pictures may be missing."] if after else []

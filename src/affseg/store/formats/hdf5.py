@@ -68,7 +68,7 @@ def _attributes(entry: Any) -> dict[str, Any]:
 
 
 def _plain(value: Any) -> Any:
-    """As JSON would hold it."""
+    """An HDF5 attribute as plain Python values."""
     if isinstance(value, np.ndarray | np.generic):
         # By way of text, a float32 of 0.1 stays 0.1.
         value = (value.astype(str).astype(float) if value.dtype == np.float32 else value).tolist()

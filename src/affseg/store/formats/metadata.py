@@ -1,4 +1,4 @@
-"""What a file states about an array's axes and place, as it states it."""
+"""An array's axes and calibration, as its file states them."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -11,8 +11,8 @@ from affseg.store.lazy import Squeezed
 
 
 @dataclass(frozen=True)
-class Stated:
-    """In array order. The lists cover every axis, or only the spatial ones; `axes` has "?" where it is silent."""
+class ArrayMetadata:
+    """Axes and calibration in array order. Lists cover all axes or the spatial ones; an unnamed axis is "?"."""
 
     axes: str | None = None
     size: Sequence[float] | None = None
@@ -21,15 +21,16 @@ class Stated:
     offset_is_centre: bool = False
     notes: Sequence[str] = ()
 
-    def applied_to(self, array: Any, name: str, **others: Any) -> StoredArray:
-        """With the spatial entries alone, in the unit of the last axis that has one."""
+    def attach(self, array: Any, name: str, **others: Any) -> StoredArray:
+        """Combine `array` with the spatial entries, converted to the unit of the last axis that has one."""
         ndim = len(array.shape)
         if max(len(self.size or ()), len(self.offset or ())) > max(ndim, 3):
             raise ValueError(f"its voxel size or offset has more numbers than its {ndim} axes")
         axes = self.axes if self.axes and len(self.axes) == ndim else None
-        if len(kept := _needed_axes(array.shape, axes or "?" * ndim)) < ndim:
-            levels = [Squeezed(level, kept) for level in others.pop("coarser_levels", ())]
-            return self._along(kept, ndim).applied_to(Squeezed(array, kept), name, coarser_levels=levels, **others)
+        needed = _needed_axes(array.shape, axes or "?" * ndim)
+        if len(needed) < ndim:
+            levels = [Squeezed(level, needed) for level in others.pop("coarser_levels", ())]
+            return self._along(needed, ndim).attach(Squeezed(array, needed), name, coarser_levels=levels, **others)
         is_named = is_complete(axes or "")
 
         def spatial(values: Sequence[Any]) -> list[Any]:
@@ -39,19 +40,16 @@ class Stated:
 
         units = [parse_unit(unit) for unit in spatial(self.units)]
         unit = next(filter(None, reversed(units)), None)
-        unknown = {str(text) for text in spatial(self.units) if text and not parse_unit(text)} if unit else ()
-        notes = [
-            f"The unit '{text}' is not known, and is taken to be {unit}s, as on the other axes." for text in unknown
-        ]
+        unknown = {str(text) for text in spatial(self.units) if unit and text and not parse_unit(text)}
+        notes = [f"The unit '{u}' is not known, and is taken to be {unit}s, as on the other axes." for u in unknown]
 
         def converted(values: Sequence[float] | None) -> list[float] | None:
             if values is None:
                 return None
             numbers = [float(value) for value in spatial(values)]
             own = ([unit] * len(numbers) + units)[-len(numbers) :]
-            return [
-                n * (NANOMETERS[u] / NANOMETERS[unit]) if u and unit else n for n, u in zip(numbers, own, strict=True)
-            ]
+            factors = (NANOMETERS[other] / NANOMETERS[unit] if other and unit else 1 for other in own)
+            return [number * factor for number, factor in zip(numbers, factors, strict=True)]
 
         return StoredArray(
             array,
@@ -66,19 +64,19 @@ class Stated:
             **others,
         )
 
-    def _along(self, kept: Sequence[int], ndim: int) -> "Stated":
+    def _along(self, needed: Sequence[int], ndim: int) -> "ArrayMetadata":
         def pick(values: Any) -> Any:
-            return [values[axis] for axis in kept] if values and len(values) == ndim else values
+            return [values[axis] for axis in needed] if values and len(values) == ndim else values
 
         axes = self.axes and "".join(pick(self.axes))
         return replace(self, axes=axes, size=pick(self.size), offset=pick(self.offset), units=pick(self.units))
 
 
 def _needed_axes(shape: Sequence[int], axes: str) -> list[int]:
-    """All but those of length 1 that an image has no room for: a sixth, or a second of one kind."""
-    kept = list(range(len(shape)))
+    """All axes but those of length 1 that an image has no room for: a sixth, or a second of one kind."""
+    needed = list(range(len(shape)))
     for axis in (axis for axis, length in enumerate(shape) if length == 1):
-        is_twin = axes[axis] != "?" and [axes[other] for other in kept].count(axes[axis]) > 1
-        if is_twin or (len(kept) > 5 and axes[axis] == "?"):
-            kept.remove(axis)
-    return kept
+        is_twin = axes[axis] != "?" and [axes[other] for other in needed].count(axes[axis]) > 1
+        if is_twin or (len(needed) > 5 and axes[axis] == "?"):
+            needed.remove(axis)
+    return needed

@@ -23,10 +23,11 @@ def node_of(attributes: Mapping[str, Any]) -> Node:
 
 
 class N5Array(LazyArray):
-    """N5 lists x first. This is its transpose, as in every other Python reader."""
+    """An N5 array, transposed so that x is last, as in every other Python reader."""
 
     def __init__(self, folder: Path) -> None:
-        self._folder, tensorstore = folder.resolve(), require("tensorstore", "N5")
+        self._folder = folder.resolve()
+        tensorstore = require("tensorstore", "N5")
         place = {"driver": "file", "path": f"{self._folder.as_posix()}/"}
         with reading(f"The N5 array {folder}"):
             self._store = tensorstore.open({"driver": "n5", "kvstore": place}, read=True).result().T

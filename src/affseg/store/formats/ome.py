@@ -6,13 +6,13 @@ from typing import Any
 import numpy as np
 
 from affseg.errors import InputError
-from affseg.store.axes import known_letters
-from affseg.store.formats.metadata import Stated
+from affseg.store.axes import partial_axes
+from affseg.store.formats.metadata import ArrayMetadata
 from affseg.store.formats.tree import Node
 
 
 def ome_attributes(node: Node) -> Mapping[str, Any]:
-    """Versions since 0.5 nest them under one key."""
+    """A group's OME attributes, which versions since 0.5 nest under one key."""
     nested = node.attributes.get("ome")
     return {**node.attributes, **nested} if isinstance(nested, Mapping) else node.attributes
 
@@ -21,7 +21,7 @@ def multiscale_of(node: Node) -> Any:
     return next(iter(ome_attributes(node).get("multiscales") or ()), None)
 
 
-def stated_by_ome(multiscale: Any, level: int, array: Node, name: str) -> Stated:
+def metadata_from_ome(multiscale: Any, level: int, array: Node, name: str) -> ArrayMetadata:
     ndim = len(array.shape or ())
     transforms = multiscale["datasets"][level].get("coordinateTransformations") or []
     if "coordinateSystems" in multiscale:
@@ -38,8 +38,8 @@ def stated_by_ome(multiscale: Any, level: int, array: Node, name: str) -> Stated
             size, offset = _transformed(size, offset, step, ndim, name)
     order = slice(None, None, -1 if array.is_reversed and axes and axes[0]["name"] == "x" else 1)
     axes = axes[order]
-    return Stated(
-        known_letters([axis["name"] for axis in axes], [axis.get("type") for axis in axes]),
+    return ArrayMetadata(
+        partial_axes([axis["name"] for axis in axes], [axis.get("type") for axis in axes]),
         None if size is None else size[order].tolist(),
         None if offset is None else offset[order].tolist(),
         [axis.get("unit") for axis in axes],
@@ -68,4 +68,5 @@ def _transformed(size: Any, offset: Any, transform: Any, ndim: int, name: str) -
         raise ValueError(f"its {kind} has {values.size} numbers for {ndim} axes")
     if kind == "translation":
         return size, values if offset is None else offset + values
-    return values if size is None else size * values, None if offset is None else offset * values
+    size = values if size is None else size * values
+    return size, None if offset is None else offset * values

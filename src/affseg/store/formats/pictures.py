@@ -7,7 +7,7 @@ import numpy as np
 
 from affseg.errors import InputError
 from affseg.store import limits
-from affseg.store.formats.file_array import FileArray, kept
+from affseg.store.formats.file_array import FileArray, cached
 from affseg.store.formats.read_errors import reading, require
 from affseg.store.image import StoredArray
 
@@ -16,7 +16,7 @@ _ORIENTATION = 0x0112
 
 
 def open_picture(path: Path) -> StoredArray:
-    """A palette picture gives its indices, which is how labels are kept in one. Transparency is not a channel."""
+    """A palette picture gives its indices, which is how it stores labels. Transparency is not a channel."""
     with reading(f"The picture {path}"), path.open("rb") as file:
         header = file.read(26)
         is_png = header.startswith(PNG)
@@ -28,7 +28,8 @@ def open_picture(path: Path) -> StoredArray:
     # The header's bit depth and colour type; Pillow would cut 16 bits to 8 in anything but plain grey.
     is_deep = is_png and header[24] == 16
     colours = 1 if is_png and header[25] == 4 else min(colours, 3)
-    shape, dtype = (rows, columns, *[colours] * (colours > 1)), np.dtype(np.uint16 if is_deep else np.uint8)
+    shape = (rows, columns, colours) if colours > 1 else (rows, columns)
+    dtype = np.dtype(np.uint16 if is_deep else np.uint8)
     limits.check_chunks(str(path), shape, dtype.itemsize)
 
     def decode() -> np.ndarray:
@@ -39,8 +40,8 @@ def open_picture(path: Path) -> StoredArray:
                 pixels = np.asarray(picture.convert("RGB") if picture.mode == "CMYK" else picture, dtype)
         return pixels.reshape(rows, columns, -1)[..., :colours].reshape(shape)
 
-    notes = [f"{path} is read as it is stored, though it asks viewers to turn it."] * is_turned
-    array = FileArray(path, shape, dtype, kept(decode))
+    notes = [f"{path} is read as it is stored, though it asks viewers to turn it."] if is_turned else []
+    array = FileArray(path, shape, dtype, cached(decode))
     return StoredArray(array, str(path), "yxc"[: len(shape)], notes=notes, is_lossy=not is_png)
 
 

@@ -1,4 +1,4 @@
-"""Turning the failures of the libraries that read files into sentences."""
+"""Turning the failures of the libraries that read files into InputErrors."""
 
 import contextlib
 import importlib
@@ -36,7 +36,7 @@ def reading(what: str) -> Iterator[None]:
 
 
 def check_still_there(metadata: Path) -> None:
-    """For after a read. A chunk that is absent counts as empty, so an array that has vanished would read as zeros."""
+    """Check, after a read, that an array still exists. Absent chunks count as empty, so it would read as zeros."""
     if not metadata.exists():
         raise gone(metadata.parent)
 

@@ -1,11 +1,13 @@
-"""Read-only zarr over HTTP and S3."""
+"""Read-only zarr over HTTP and S3, from servers that the user trusts."""
 
 import contextlib
+import hashlib
 import http.client
 import os
 import re
 from collections.abc import Iterator
 from datetime import timedelta
+from pathlib import Path
 from typing import Any
 from urllib.parse import quote, unquote, urlsplit
 from urllib.request import HTTPHandler, HTTPSHandler, OpenerDirector, ProxyHandler, Request, UnknownHandler
@@ -15,18 +17,19 @@ from zarr.storage import ObjectStore
 
 from affseg.errors import InputError
 from affseg.geometry import Box
-from affseg.store import consent, limits
+from affseg.store import limits, recent
+from affseg.store.atomic import write_bytes
 from affseg.store.formats.read_errors import reason, require
 from affseg.store.formats.tree import Key, Node
 from affseg.store.formats.zarr_codecs import ChecksChunks
 from affseg.store.formats.zarr_tree import ZarrTree
 from affseg.store.lazy import LazyArray
-from affseg.store.paths import stem_of
+from affseg.store.paths import is_url, stem_of
 
 RETRIES = 6
 #: Each further wait is about twice as long.
 FIRST_WAIT = timedelta(seconds=0.2)
-_PATIENCE = timedelta(seconds=60)
+_TIMEOUT = timedelta(seconds=60)
 _REGION_TIMEOUT_SECONDS = 5
 _AMAZON = "https://s3.amazonaws.com"
 
@@ -34,7 +37,7 @@ _AMAZON = "https://s3.amazonaws.com"
 def remote_tree(url: str) -> tuple["RemoteTree", Key]:
     """The server or bucket of an address, and the key that the address names in it.
 
-    The address is one that the user has named. One that comes from a file passes `consent.check_recorded` first.
+    The user has named the address, and so trusts its server. One that comes from a file passes `check_trusted` first.
     """
     try:
         parts = urlsplit(url)
@@ -44,10 +47,13 @@ def remote_tree(url: str) -> tuple["RemoteTree", Key]:
     is_other_format = any(stem_of(name) != name and not name.lower().endswith((".zarr", ".ome")) for name in key)
     if parts.scheme not in ("http", "https", "s3") or parts.query or "@" in parts.netloc or is_other_format:
         raise InputError(
-            "Only a zarr folder at a plain http://, https:// or s3:// address can be read from afar, "
+            "Only a zarr folder at a plain http://, https:// or s3:// address can be read over the network, "
             "without a password or a ? in the address. Download the data, and open it from the disk."
         )
-    consent.give(url)
+    # A data directory that cannot be written to must not stop the reading.
+    with contextlib.suppress(OSError):
+        if not _trust_marker(url).is_file():
+            write_bytes(_trust_marker(url), f"{parts.scheme}://{parts.netloc}".encode(errors="replace"))
     return RemoteTree(parts.scheme, parts.netloc), key
 
 
@@ -58,7 +64,7 @@ class RemoteTree(ZarrTree):
         self._errors = require("obstore.exceptions", "from a server")
         self._was_denied = False
         self._files: dict[Key, bytes | None] = {}
-        with self.asking(()):
+        with self.requesting(()):
             self._store = _connect(scheme, host)
 
     def path(self, key: Key) -> str:
@@ -66,7 +72,7 @@ class RemoteTree(ZarrTree):
 
     def children(self, key: Key) -> list[str]:
         if self._is_s3:
-            with self.asking(key), contextlib.suppress(self._errors.PermissionDeniedError):
+            with self.requesting(key), contextlib.suppress(self._errors.PermissionDeniedError):
                 found = self._store.list_with_delimiter("/".join(key))["common_prefixes"]
                 return [prefix.rpartition("/")[2] for prefix in found]
         return self._named_children(key)
@@ -83,17 +89,18 @@ class RemoteTree(ZarrTree):
         return InputError(f"No zarr image was found at {self.path(key)}. Check the address, and name the array in it.")
 
     @contextlib.contextmanager
-    def asking(self, key: Key) -> Iterator[None]:
+    def requesting(self, key: Key) -> Iterator[None]:
         try:
             yield
         except self._errors.BaseError as error:
+            suspects = "the address, AWS_REGION" if self._is_s3 else "the address"
             raise InputError(
                 f"The server of {self.path(key)} does not answer, or refuses, even after {RETRIES} retries "
-                f"({reason(error)}). Check the address{', AWS_REGION' * self._is_s3} and the connection."
+                f"({reason(error)}). Check {suspects} and the connection."
             ) from error
 
     def _named_children(self, key: Key) -> list[str]:
-        """A web server lists no folders, so these are the names that consolidated and OME metadata give."""
+        """The children that consolidated and OME metadata name, since a web server lists no folders."""
         paths: list[str] = []
         for depth in range(len(key) + 1):
             prefix = "".join(f"{name}/" for name in key[depth:])
@@ -123,11 +130,12 @@ class RemoteTree(ZarrTree):
         return self._files[key]
 
     def _fetch(self, key: Key) -> bytes | None:
-        with self.asking(key[:-1]):
+        with self.requesting(key[:-1]):
             try:
                 content = b""
                 for piece in self._store.get("/".join(key)):
-                    if len(content := content + piece) > limits.MAX_METADATA_BYTES:
+                    content += piece
+                    if len(content) > limits.MAX_METADATA_BYTES:
                         break
             except FileNotFoundError:
                 return None
@@ -147,14 +155,14 @@ class _Store(ChecksChunks, ObjectStore):
 
 
 class _RemoteArray(LazyArray):
-    """A chunk that the server says it lacks is empty. Any other failure is an error, and never zeros."""
+    """A zarr array on a server. A chunk that the server lacks is empty; any other failure is an error."""
 
     def __init__(self, array: Any, tree: RemoteTree, key: Key) -> None:
         super().__init__(array.shape, array.dtype, array.chunks)
         self._array, self._tree, self._key = array, tree, key
 
     def read_box(self, box: Box) -> np.ndarray:
-        with self._tree.asking(self._key):
+        with self._tree.requesting(self._key):
             return self._array[box.slices]
 
 
@@ -162,8 +170,8 @@ def _connect(scheme: str, host: str) -> Any:
     stores = require("obstore.store", "from a server")
     backoff = {"init_backoff": FIRST_WAIT, "max_backoff": 25 * FIRST_WAIT, "base": 2}
     options = {
-        "retry_config": {"max_retries": RETRIES, "backoff": backoff, "retry_timeout": _PATIENCE},
-        "client_options": {"allow_http": True, "timeout": _PATIENCE},
+        "retry_config": {"max_retries": RETRIES, "backoff": backoff, "retry_timeout": _TIMEOUT},
+        "client_options": {"allow_http": True, "timeout": _TIMEOUT},
     }
     if scheme != "s3":
         return stores.HTTPStore.from_url(f"{scheme}://{host}", **options)
@@ -176,7 +184,7 @@ def _connect(scheme: str, host: str) -> Any:
 
 
 def _region_of(bucket: str, endpoint: str) -> str | None:
-    """S3 names a bucket's region in its answer, even in a refusal or a redirection. obstore does not read that."""
+    """A bucket's region, which S3 names even in a refusal or a redirection. obstore does not read that header."""
     # Unlike `urlopen`, this follows no redirection, and raises no error for a status.
     opener = OpenerDirector()
     for handler in (ProxyHandler(), HTTPHandler(), HTTPSHandler(), UnknownHandler()):
@@ -189,3 +197,22 @@ def _region_of(bucket: str, endpoint: str) -> str | None:
         return None  # The first read says what is wrong.
     # It becomes part of a host's name.
     return region if re.fullmatch(r"[a-z0-9-]+", region) else None
+
+
+def check_trusted(path: Path | str | None) -> None:
+    """Refuse a `path` from a project if it is on a server that the user has never named on this computer.
+
+    Otherwise whoever made the project could choose whom this computer contacts.
+    """
+    if isinstance(path, str) and is_url(path) and not _trust_marker(path).is_file():
+        raise InputError(
+            f"The project reads an image from {path}, and you have not used that server on this computer. If you "
+            "trust it, open that address once, in the panel or with 'affseg inspect', and then the project again."
+        )
+
+
+def _trust_marker(url: str) -> Path:
+    """The file that marks a server as trusted. With one for each, processes that work at once need no lock."""
+    origin = "/".join(url.split("/")[:3])
+    digest = hashlib.sha256(origin.encode(errors="surrogatepass")).hexdigest()
+    return recent.data_directory() / "servers" / f"{digest[:32]}.txt"

@@ -14,9 +14,9 @@ import zarr
 
 from affseg.errors import InputError
 from affseg.store import limits
-from affseg.store.formats.file_array import MAX_KEPT_BYTES, FileArray, kept
+from affseg.store.formats.file_array import MAX_CACHED_BYTES, FileArray, cached
 from affseg.store.formats.read_errors import reading
-from affseg.store.formats.tiff_metadata import channel_names, own_attributes, stated_by_tiff
+from affseg.store.formats.tiff_metadata import channel_names, metadata_from_tiff, own_attributes
 from affseg.store.formats.tree import Key
 from affseg.store.image import StoredArray
 from affseg.store.lazy import Stack
@@ -46,16 +46,17 @@ def open_tiff(path: Path, inner: Key = ()) -> StoredArray:
         _check_chain(file)
         if not inner and _is_written_by_plane(file):
             planes = [_array(path, file, number, 0) for number in range(len(file.series))]
-            stated = stated_by_tiff(file, 0)
-            return replace(stated, axes=f"?{stated.axes}").applied_to(Stack(planes, (len(planes),)), str(path))
+            stated = metadata_from_tiff(file, 0)
+            return replace(stated, axes=f"?{stated.axes}").attach(Stack(planes, (len(planes),)), str(path))
         number, level = _choose(path, file, inner)
-        series, stated = file.series[number], stated_by_tiff(file, number)
+        series = file.series[number]
+        stated = metadata_from_tiff(file, number)
         arrays = [_array(path, file, number, n) for n in range(level, len(series.levels))]
         if level:
             factors = np.round(np.divide(series.shape, arrays[0].shape))
             stated = replace(stated, size=(factors * (stated.size or 1)).tolist())
         name = str(path.joinpath(*inner))
-        return stated.applied_to(
+        return stated.attach(
             arrays[0],
             name,
             attributes=own_attributes(file),
@@ -72,7 +73,7 @@ def _image_numbers(file: tifffile.TiffFile) -> list[int]:
 
 
 def _is_written_by_plane(file: tifffile.TiffFile) -> bool:
-    """A stack that was written in a loop has one series for each plane."""
+    """Whether the file is a stack that was written in a loop, and so has one series for each plane."""
     kinds = {(series.shape, series.dtype, len(series)) for series in file.series}
     return not file.is_ome and len(file.series) > 1 and len(kinds) == 1 and len(file.series[0]) == 1
 
@@ -80,7 +81,8 @@ def _is_written_by_plane(file: tifffile.TiffFile) -> bool:
 def _choose(path: Path, file: tifffile.TiffFile, inner: Key) -> tuple[int, int]:
     numbers = _image_numbers(file)
     choices = {(str(n), str(level)): (n, level) for n in numbers for level in range(len(file.series[n].levels))}
-    wanted = (*inner, "0") if len(inner) == 1 else inner or ((str(numbers[0]), "0") if len(numbers) == 1 else ())
+    wanted = (str(numbers[0]),) if not inner and len(numbers) == 1 else inner
+    wanted = (*wanted, "0") if len(wanted) == 1 else wanted
     if wanted in choices:
         return choices[wanted]
     names = listing([f"{n} ({file.series[n].name})" if file.series[n].name else str(n) for n in numbers])
@@ -89,7 +91,7 @@ def _choose(path: Path, file: tifffile.TiffFile, inner: Key) -> tuple[int, int]:
 
 
 def _check_chain(file: tifffile.TiffFile) -> None:
-    """Where a file was cut short, tifffile only logs a line and goes on with the planes that it has."""
+    """Refuse a truncated file, of which tifffile would log a line and return the planes that it has."""
     promised = (file.imagej_metadata or {}).get("images", 0)
     if not file.pages or promised > file.series[0].size // file.series[0].keyframe.size:
         raise ValueError(f"it ends before its {promised or 'first'} planes do")
@@ -118,7 +120,8 @@ def _array(path: Path, file: tifffile.TiffFile, number: int, level: int) -> File
 
 
 def _loader(path: Path, series: Any, which: dict[str, Any]) -> Callable[[], Any]:
-    if not series.is_multifile and (start := series.dataoffset) is not None:
+    start = None if series.is_multifile else series.dataoffset
+    if start is not None:
         if start + series.nbytes > path.stat().st_size:
             raise ValueError("it is shorter than its planes")
         dtype = series.dtype.newbyteorder(series.parent.byteorder)
@@ -129,6 +132,6 @@ def _loader(path: Path, series: Any, which: dict[str, Any]) -> Callable[[], Any]
             raise ValueError("some of its planes, or the files that hold them, are missing")
         if max(map(operator.add, page.dataoffsets, page.databytecounts)) > page.parent.filehandle.size:
             raise ValueError("it is shorter than its planes")
-    if series.nbytes <= MAX_KEPT_BYTES // 2:
-        return kept(lambda: tifffile.imread(path, **which))
+    if series.nbytes <= MAX_CACHED_BYTES // 2:
+        return cached(lambda: tifffile.imread(path, **which))
     return functools.cache(lambda: zarr.open_array(tifffile.imread(path, aszarr=True, **which), mode="r"))

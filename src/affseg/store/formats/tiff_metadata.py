@@ -9,8 +9,8 @@ from xml.etree import ElementTree
 import tifffile
 
 from affseg.geometry import NANOMETERS
-from affseg.store.axes import known_letters, parse_unit
-from affseg.store.formats.metadata import Stated
+from affseg.store.axes import parse_unit, partial_axes
+from affseg.store.formats.metadata import ArrayMetadata
 
 #: The key under which our own TIFFs keep their attributes, as JSON in their description.
 OWN_KEY = "affseg"
@@ -23,7 +23,7 @@ _MAX_LIKELY_CHANNELS = 4
 Calibration = dict[str, tuple[float, Any, float | None]]
 
 
-def stated_by_tiff(file: tifffile.TiffFile, number: int) -> Stated:
+def metadata_from_tiff(file: tifffile.TiffFile, number: int) -> ArrayMetadata:
     series = file.series[number]
     if series.kind == "ome":
         calibration = _from_ome(file, number)
@@ -31,24 +31,18 @@ def stated_by_tiff(file: tifffile.TiffFile, number: int) -> Stated:
         calibration = _from_imagej(file) if file.is_imagej else _from_tags(series.keyframe)
     axes = _axes(series)
     notes = []
-    if axes == "cyx" and series.shape[0] > _MAX_LIKELY_CHANNELS:
-        notes.append(
-            f"{file.filename} says it has {series.shape[0]} channels. If they are planes, set the axes to zyx."
-        )
+    count = series.shape[0]
+    if axes == "cyx" and count > _MAX_LIKELY_CHANNELS:
+        notes.append(f"{file.filename} says it has {count} channels. If they are planes, set the axes to zyx.")
     if not calibration:
-        return Stated(axes, notes=notes)
+        return ArrayMetadata(axes, notes=notes)
     # Until it is known what an unnamed axis holds, it may be the planes.
     letters = ["z" if axis == "?" and "z" not in axes else axis for axis in axes]
     size, units, offset = zip(*(calibration.get(axis, (1.0, None, None)) for axis in letters), strict=True)
     if "z" in letters and "z" not in calibration:
         notes.append(f"{file.filename} states no distance between its planes. Give the voxel size.")
-    return Stated(
-        axes,
-        size,
-        None if set(offset) == {None} else [start or 0.0 for start in offset],
-        units,
-        notes=notes,
-    )
+    origin = None if set(offset) == {None} else [start or 0.0 for start in offset]
+    return ArrayMetadata(axes, size, origin, units, notes=notes)
 
 
 def own_attributes(file: tifffile.TiffFile) -> dict[str, Any]:
@@ -61,7 +55,7 @@ def own_attributes(file: tifffile.TiffFile) -> dict[str, Any]:
 
 
 def channel_names(file: tifffile.TiffFile, number: int) -> list[str]:
-    """As OME names them, or as ImageJ labels the first slices. Empty if neither does."""
+    """The channels' names in the OME-XML, or ImageJ's labels of the first slices. Empty if there are neither."""
     series = file.series[number]
     if series.kind == "ome":
         pixels = ElementTree.fromstring(file.ome_metadata or "").findall("{*}Image/{*}Pixels")[number]
@@ -74,7 +68,7 @@ def _axes(series: Any) -> str:
     letters = series.axes
     # tifffile stores any array whose first axis is 3 or 4 long as planes of colour, whatever they are.
     is_colour = letters.endswith("S") or series.kind != "shaped"
-    return known_letters([("C" if is_colour else "?") if letter == "S" else letter for letter in letters]) or ""
+    return partial_axes(letters.replace("S", "C" if is_colour else "?")) or ""
 
 
 def _from_ome(file: tifffile.TiffFile, number: int) -> Calibration:
@@ -91,14 +85,17 @@ def _from_ome(file: tifffile.TiffFile, number: int) -> Calibration:
 
 
 def _factor(unit: str, target: str) -> float | None:
-    """What turns lengths in `unit` into lengths in `target`, if anything does."""
+    """The factor that converts lengths in `unit` to `target`; None if they cannot be converted."""
     own, other = parse_unit(unit), parse_unit(target)
-    return 1.0 if unit == target else NANOMETERS[own] / NANOMETERS[other] if own and other else None
+    if own and other:
+        return NANOMETERS[own] / NANOMETERS[other]
+    return 1.0 if unit == target else None
 
 
 def _from_imagej(file: tifffile.TiffFile) -> Calibration:
     stated = file.imagej_metadata or {}
-    unit, (per_x, per_y) = stated.get("unit"), file.pages.first.resolution
+    unit = stated.get("unit")
+    per_x, per_y = file.pages.first.resolution
     if str(unit).startswith("inch"):
         return _from_tags(file.pages.first, micrometers=_MICROMETERS[2])
     # Resolutions are stored as fractions, which are seldom exact.

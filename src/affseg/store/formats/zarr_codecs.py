@@ -1,4 +1,4 @@
-"""What zarr is trusted to decode. An array's metadata names its codecs, and one of those on offer unpickles."""
+"""The allow-list of zarr codecs, since an array's metadata may name one that unpickles; and checks of chunks."""
 
 import struct
 from collections.abc import Iterator, Mapping
@@ -11,7 +11,7 @@ _PICTURES = {"jpeg", "jpeg2k", "jpegxl", "png", "webp"}
 _FILTERS = {"astype", "bitround", "delta", "fixedscaleoffset", "packbits", "quantize", "shuffle"}
 _LAYOUTS = {"bytes", "endian", "sharding_indexed", "transpose", "vlen-bytes", "vlen-utf8"}
 _CHECKSUMS = {"adler32", "crc32", "crc32c", "fletcher32", "jenkins_lookup3"}
-_HARMLESS = _COMPRESSORS | _PICTURES | _FILTERS | _LAYOUTS | _CHECKSUMS
+_ALLOWED = _COMPRESSORS | _PICTURES | _FILTERS | _LAYOUTS | _CHECKSUMS
 
 #: A Blosc chunk starts with its flags, its size once unpacked, that of its blocks, and its own.
 _BLOSC_HEADER = struct.Struct("<4xI4xI")
@@ -19,7 +19,7 @@ _BLOSC_HEADER = struct.Struct("<4xI4xI")
 
 def check_codecs(name: str, metadata: Mapping[str, Any]) -> None:
     for codec in map(str, _codecs_in(metadata)):
-        if codec.removeprefix("numcodecs.").removeprefix("imagecodecs_") not in _HARMLESS:
+        if codec.removeprefix("numcodecs.").removeprefix("imagecodecs_") not in _ALLOWED:
             raise InputError(
                 f"{name} is stored with the codec '{codec[:60]}', which is not read, since a codec can run code. "
                 "Have it saved again with a usual compression, such as Blosc or Zstandard."
@@ -27,7 +27,7 @@ def check_codecs(name: str, metadata: Mapping[str, Any]) -> None:
 
 
 class ChecksChunks:
-    """For a store, which then refuses the damaged chunks that zarr and Blosc would take on trust."""
+    """A mixin for zarr stores that refuses the damaged chunks which zarr and Blosc would decode unchecked."""
 
     #: If its chunks are Blosc's, the most bytes that one unpacks to.
     blosc_bytes: int | None = None

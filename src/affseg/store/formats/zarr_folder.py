@@ -1,4 +1,4 @@
-"""A zarr array on the disk, where the names of its files tell which parts are empty."""
+"""A zarr array on the disk, whose file names show which parts are empty."""
 
 import functools
 import itertools
@@ -17,15 +17,16 @@ from affseg.store.formats.read_errors import check_still_there, reading
 from affseg.store.lazy import LazyArray
 
 #: A read of fewer chunks is left to zarr.
-_FEW = 64
+_MIN_LISTED_CHUNKS = 64
 
 
 class FolderArray(LazyArray):
-    """zarr is slow to find a chunk absent, so large reads first ask the disk which chunks there are."""
+    """A zarr array whose large reads first check which chunks exist, since zarr is slow to find one absent."""
 
     def __init__(self, array: zarr.Array, folder: Path) -> None:
         super().__init__(array.shape, array.dtype, array.chunks)
-        self._array, self._folder, self._grid = array, folder, array.shards or array.chunks
+        self._array, self._folder = array, folder
+        self._grid = array.shards or array.chunks
         self._metadata_file = folder / (".zarray" if array.metadata.zarr_format == 2 else "zarr.json")
 
     def read_box(self, box: Box) -> np.ndarray:
@@ -36,13 +37,14 @@ class FolderArray(LazyArray):
 
     def _read(self, box: Box) -> np.ndarray:
         spans = self._spans(box)
-        if math.prod(map(len, spans)) < _FEW:
+        if math.prod(map(len, spans)) < _MIN_LISTED_CHUNKS:
             return np.asarray(self._array[box.slices])
-        name_of, folder = self._array.metadata.encode_chunk_key, f"{self._folder}{os.sep}"
-        present = (place for place in itertools.product(*spans) if _may_exist(folder + name_of(place)))
+        key_of = self._array.metadata.encode_chunk_key
+        present = (place for place in itertools.product(*spans) if _may_exist(f"{self._folder}/{key_of(place)}"))
         parts = [self._cell(place) & box for place in present]
         # Where most are there, one read is quicker, since it decodes them side by side.
-        if parts and math.prod(map(len, self._spans(around := functools.reduce(operator.or_, parts)))) < 3 * len(parts):
+        around = functools.reduce(operator.or_, parts) if parts else box
+        if math.prod(map(len, self._spans(around))) < 3 * len(parts):
             parts = [around]
         if parts == [box]:
             return np.asarray(self._array[box.slices])
@@ -68,7 +70,7 @@ class FolderArray(LazyArray):
 
 
 def _files_in(folder: Path, deepest: int) -> Iterator[str]:
-    """With slashes. Links are followed, so only the limit on depth ends one that leads in a circle."""
+    """The relative paths of the files below `folder`. Links are followed, so `deepest` ends any cycle."""
     for parent, folders, names in os.walk(folder, followlinks=True):
         parts = Path(parent).relative_to(folder).parts
         if len(parts) >= deepest:
@@ -77,7 +79,7 @@ def _files_in(folder: Path, deepest: int) -> Iterator[str]:
 
 
 def _may_exist(file: str) -> bool:
-    """A file that cannot be looked at is not absent: reading it will say what is wrong."""
+    """Whether `file` may exist. If `lstat` fails for another reason, reading the file will report it."""
     try:
         os.lstat(file)
     except OSError as error:

@@ -36,7 +36,7 @@ class _ZipStore(ChecksChunks, ZipStore):
 
 
 class ZarrTree(Tree):
-    """Metadata is read here and not by zarr, so that groups may be missing and one broken array spoils no other."""
+    """A zarr hierarchy. We parse its metadata, so that groups may be missing and a broken array spoils no other."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -76,11 +76,13 @@ class ZarrTree(Tree):
     def _read_node(self, key: Key) -> Node | None:
         with reading(f"The metadata of {self.path(key)}"):
             if (stated := self.document((*key, "zarr.json"))) is not None:
-                self._metadata[key], attributes = stated, dict(stated.get("attributes") or {})
+                self._metadata[key] = stated
+                attributes = dict(stated.get("attributes") or {})
                 if stated["node_type"] == "group":
                     return Node(attributes)
-                names = {"dimension_names": names} if (names := stated.get("dimension_names")) else {}
-                return Node(attributes | names, tuple(map(operator.index, stated["shape"])))
+                if stated.get("dimension_names"):
+                    attributes["dimension_names"] = stated["dimension_names"]
+                return Node(attributes, tuple(map(operator.index, stated["shape"])))
             attributes = self.document((*key, ".zattrs"))
             if (stated := self.document((*key, ".zarray"))) is not None:
                 self._metadata[key] = stated | {"attributes": dict(attributes or {})}
@@ -88,16 +90,16 @@ class ZarrTree(Tree):
             return self._other_node(key) if attributes is None else Node(dict(attributes))
 
     def _other_node(self, key: Key) -> Node | None:
-        """What lies at `key`, where there is neither an array nor any attribute."""
+        """The node at a `key` that has neither zarr metadata nor attributes."""
         return Node() if self.children(key) else None
 
     @abstractmethod
     def _read_file(self, key: Key) -> bytes | None:
-        """No more of it than shows that it is past the limit."""
+        """A file's content, cut off just past `MAX_METADATA_BYTES`; None if it is absent."""
 
     @abstractmethod
     def _store_of(self, key: Key) -> tuple[Any, Key]:
-        """What zarr opens an array from, and the array's place in that."""
+        """The zarr store that holds the array `key`, and the array's key within it."""
 
 
 class FolderTree(ZarrTree):
@@ -144,7 +146,7 @@ class OwnTree(FolderTree):
     """An image in a project. It must be stored as we store ours, so that reading a part takes memory for no more."""
 
     def __init__(self, root: Path, writing: type[FolderStore] | None = None) -> None:
-        """Its arrays are read-only, unless it is given a kind of store for `writing`."""
+        """Arrays are read-only, unless a store class is passed as `writing`."""
         super().__init__(root)
         self._writing = writing
 
@@ -152,7 +154,8 @@ class OwnTree(FolderTree):
         return FolderArray(self.zarr_array(key), self._root.joinpath(*key).absolute())
 
     def zarr_array(self, key: Key) -> zarr.Array:
-        if (node := self.node(key)) is None or node.shape is None or key not in self._metadata:
+        node = self.node(key)
+        if node is None or node.shape is None or key not in self._metadata:
             raise InputError(f"{self.path(key)} is missing or incomplete. Restore it from a backup.")
         limits.check_shape(self.path(key), node.shape)
         array = ZarrTree.array(self, key)
@@ -174,7 +177,7 @@ class ZipTree(ZarrTree):
         self._listing: dict[Key, set[str]] = defaultdict(set)
         for parts in (name.split("/") for name in self._zip.namelist()):
             if parts[-1] in (*ZARR_METADATA, ".zattrs") and not any(map(is_hidden, parts[:-1])):
-                for depth in range(min(len(parts) - 1, limits.DEEPEST + 2)):
+                for depth in range(min(len(parts) - 1, limits.MAX_DEPTH + 2)):
                     self._listing[tuple(parts[:depth])].add(parts[depth])
         # A file manager zips the container's folder, where zarr zips what is in it.
         tops = tuple(self._listing[()])
