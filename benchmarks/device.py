@@ -27,16 +27,16 @@ from affseg.blockwise.plan import BlockPlan
 from affseg.inference.models import predictor_for
 from affseg.network.devices import CPU, describe_device, fast_dtype, synchronize
 from affseg.network.model import Model, ModelInfo
-from affseg.pipelines.project_data import Data
+from affseg.pipelines.datatypes import View
+from affseg.pipelines.devices import choose_device
+from affseg.pipelines.project import TrainingData
 from affseg.progress import NO_MONITOR, Event, Monitor, Notice
 from affseg.session.events import Previewed
 from affseg.session.jobs import Ended
-from affseg.session.preview import View
 from affseg.session.session import Session
 from affseg.settings.choices import apply
 from affseg.settings.defaults import choose_settings
 from affseg.settings.schema import Settings
-from affseg.training.device_choice import choose_device
 from affseg.training.device_trial import measure_step_times, train_and_predict
 from affseg.training.events import Paused, Stepped
 from affseg.training.trainer import Trainer
@@ -72,7 +72,7 @@ class Checks:
     def training(self) -> Iterator[Row]:
         """As the window does it: in a thread, with the preview in another."""
         with contextlib.closing(Session(self.folder / f"{self.ndim}D")) as session:
-            session.given, session.device = Data([self.pair]), str(self.device)
+            session.given, session.device = TrainingData([self.pair]), str(self.device)
             # Or a fast card could level off, and end, in the middle of the check.
             session.choose({"validation.patience": 10**6})
             window = Window(session, View(self.pair.raw, 0, self.pair.raw.box))

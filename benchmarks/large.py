@@ -62,7 +62,7 @@ class Bench:
     def kills(self) -> Iterator[Row]:
         raw, rng = self._mirrored("snemi3d", KILLED), random.Random(0)
         calm, killed, shared = (self._folder / f"{name}.zarr" for name in ("calm", "killed", "shared"))
-        starting = run([sys.executable, "-c", "import affseg.pipelines.segment_many"])[0]
+        starting = run([sys.executable, "-c", "import affseg.pipelines.segment"])[0]
         working = max(run(self._command("snemi3d", raw, calm))[0] - starting, 1)
         kills, verdicts, command = 0, set(), self._command("snemi3d", raw, killed)
         while kills < KILLS:

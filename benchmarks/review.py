@@ -31,11 +31,12 @@ from affseg.inference.result import Segmentation
 from affseg.network.model import Model, load_model
 from affseg.ops.graph import Edges, FragmentBoxes, FragmentGraph
 from affseg.ops.metrics import Overlaps, Scores, score
-from affseg.pipelines.segment import segment_into
+from affseg.pipelines.devices import choose_device
+from affseg.pipelines.inputs import RunOptions
+from affseg.pipelines.segment_interactive import segment_into
 from affseg.progress import NO_MONITOR
 from affseg.settings.schema import Settings
 from affseg.store.image import Image, ImageSpec, Labels, StoredArray
-from affseg.training.device_choice import choose_device
 
 FIRST, ANSWERS, RANDOM_PAIRS = 20, 50, 400
 #: Nuclei are labelled in groups of neighbours, with the background around them.
@@ -64,7 +65,9 @@ class Judge:
 
 
 def segmented(model: Model, raw: Path, scratch: Path) -> Corrections:
-    return Corrections(segment_into(model, affseg.open_image(raw), scratch / "results", NO_MONITOR, keep_outputs=True))
+    return Corrections(
+        segment_into(model, affseg.open_image(raw), scratch / "results", NO_MONITOR, RunOptions(keep_outputs=True))
+    )
 
 
 def is_kept(corrections: Corrections, edit: edits.Edit, judge: Judge) -> bool:

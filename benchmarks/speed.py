@@ -31,15 +31,16 @@ from affseg.inference.models import predictor_for
 from affseg.inference.segment import fragments_of, graph_of, object_table
 from affseg.network.devices import memory_format
 from affseg.network.model import Model
-from affseg.pipelines.project_data import Data
-from affseg.pipelines.train import TrainingJob, TrainingRequest
-from affseg.progress import NO_MONITOR
+from affseg.pipelines.datatypes import TrainingRequest
+from affseg.pipelines.devices import choose_device
+from affseg.pipelines.project import TrainingData
+from affseg.pipelines.train import train
+from affseg.progress import NO_MONITOR, Monitor
 from affseg.settings import layout
 from affseg.settings.choices import apply
 from affseg.store.project import Project
 from affseg.training.batches import Batches
 from affseg.training.control import TrainingControl
-from affseg.training.device_choice import choose_device
 from affseg.training.events import Budget, Stepped
 from affseg.training.trainer import Trainer
 from affseg.training.training_set import Surveys, TrainingSet
@@ -71,11 +72,11 @@ def pair_of(raw: object, labels: object, voxel_size: tuple[float, ...] | None = 
     return Pair(affseg.open_image(raw, voxel_size=voxel_size), affseg.open_labels(labels, voxel_size=voxel_size))
 
 
-def train(pair: Pair, folder: Path, device: torch.device) -> tuple[Model, float]:
+def time_training(pair: Pair, folder: Path, device: torch.device) -> tuple[Model, float]:
     """The model, and the steps a second of the whole job, with its validations, checkpoints and snapshots."""
     events: list = []
-    request = TrainingRequest(Data([pair]), {}, Budget(TRAINING_SECONDS), str(device))
-    model = TrainingJob(Project(folder), request, TrainingControl(), events.append).run()
+    request = TrainingRequest(TrainingData([pair]), {}, Budget(TRAINING_SECONDS), str(device))
+    model = train(Project(folder), request, TrainingControl(), Monitor(events.append))
     last = [event.point for event in events if isinstance(event, Stepped)][-1]
     return model, last.step / last.seconds
 
@@ -153,7 +154,7 @@ def watersheds(pair: Pair, model: Model) -> Iterator[Row]:
 def measure(pairs: tuple[Pair, Pair], options: argparse.Namespace, folder: Path) -> Iterator[Row]:
     pair, unseen = pairs
     name = f"{len(pair.raw.shape)}D"
-    model, steps = train(pair, folder / name, choose_device(options.device))
+    model, steps = time_training(pair, folder / name, choose_device(options.device))
     yield f"{name} training, against one fixed batch", steps, steps_on_a_fixed_batch(pair, model), "steps/s"
     if options.peers:
         yield f"{name} batches, against gunpowder and lsd-lite", *batch_rates(pair, model, options.out), "batches/s"

@@ -10,8 +10,7 @@ import pytest
 import tifffile
 
 import affseg
-from affseg.cli.main import main
-from affseg.cli.parser import build_parser
+from affseg.cli.main import build_parser, main
 from affseg.settings.choices import FIELDS, read_settings_file
 
 from helpers import cells, nuclei, write_zarr

@@ -6,21 +6,9 @@ from typing import TYPE_CHECKING
 from affseg.errors import InputError
 
 if TYPE_CHECKING:
-    from affseg.api.applying import predict, segment
-    from affseg.api.assessing import evaluate, measure
-    from affseg.api.opening import open_image, open_labels
-    from affseg.api.training import train
+    from affseg.api import evaluate, measure, open_image, open_labels, predict, segment, train
 
 __all__ = ["InputError", "evaluate", "measure", "open_image", "open_labels", "predict", "segment", "train"]
-_MODULES = {
-    "evaluate": "assessing",
-    "measure": "assessing",
-    "open_image": "opening",
-    "open_labels": "opening",
-    "predict": "applying",
-    "segment": "applying",
-    "train": "training",
-}
 
 
 def __dir__() -> list[str]:
@@ -32,6 +20,6 @@ if not TYPE_CHECKING:
 
     def __getattr__(name: str) -> object:
         """Loads a function on first use, so that `affseg --help` and napari's plugin discovery stay quick."""
-        if name not in _MODULES:
+        if name not in __all__:
             raise AttributeError(f"module 'affseg' has no attribute {name!r}")
-        return getattr(importlib.import_module(f"affseg.api.{_MODULES[name]}"), name)
+        return getattr(importlib.import_module("affseg.api"), name)

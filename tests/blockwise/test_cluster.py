@@ -9,9 +9,9 @@ from distributed import Client, LocalCluster
 import affseg
 from affseg.blockwise import cluster, plan
 from affseg.blockwise.events import Estimate
-from affseg.pipelines.inputs import gather_batch
-from affseg.pipelines.segment import Segmenting, ready_model
-from affseg.pipelines.segment_many import apply_to_all
+from affseg.pipelines.inputs import RunOptions, gather_inputs
+from affseg.pipelines.models import open_model
+from affseg.pipelines.segment import segment_images
 from affseg.progress import NO_MONITOR, Monitor, Progress
 from affseg.store.image import ImageSpec
 
@@ -61,11 +61,10 @@ def test_killing_a_worker_changes_nothing(workers, trained, tmp_path, monkeypatc
         if isinstance(event, Progress) and (event.task, event.done) == ("Segmenting", 3):
             victim.kill()
 
-    batch = gather_batch(
-        tmp_path / "raw.tif", tmp_path / "out.zarr", overwrite=False, options=ImageSpec(), monitor=NO_MONITOR
-    )
-    model = ready_model(trained, {}, None, on_cluster=True)
-    apply_to_all(model, batch, Segmenting(), Monitor(report), scheduler=workers.scheduler_address)
+    options = RunOptions(tmp_path / "out.zarr", scheduler=workers.scheduler_address)
+    inputs = gather_inputs(tmp_path / "raw.tif", ImageSpec(), options, NO_MONITOR)
+    model = open_model(trained, {}, None, on_cluster=True)
+    segment_images(model, inputs, Monitor(report))
     assert not victim.is_running()
     assert sum(isinstance(event, Estimate) for event in events) == 1
     expected = affseg.segment(trained, cells(1).raw).read()

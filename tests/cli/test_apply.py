@@ -105,5 +105,5 @@ def test_commands_without_a_network_load_neither_torch_nor_qt(files, tmp_path, a
     command = [sys.executable, "-X", "importtime", "-m", "affseg", *arguments]
     said = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=True).stderr
     loaded = {line.rpartition("|")[2].strip() for line in said.splitlines()}
-    assert "affseg.cli.parser" in loaded
+    assert "affseg.cli.main" in loaded
     assert not loaded & {"torch", "qtpy", "napari", "PyQt5", "PyQt6"}

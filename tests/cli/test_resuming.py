@@ -19,9 +19,9 @@ from affseg.blockwise.ledger import Ledger
 from affseg.cli.main import main
 from affseg.inference.blocks import MakeFragments, WriteOutputs
 from affseg.network.model import load_model
-from affseg.pipelines.inputs import gather_batch
-from affseg.pipelines.segment import Segmenting, ready_model
-from affseg.pipelines.segment_many import apply_to_all
+from affseg.pipelines.inputs import RunOptions, gather_inputs
+from affseg.pipelines.models import open_model
+from affseg.pipelines.segment import segment_images
 from affseg.progress import NO_MONITOR
 from affseg.store import atomic
 from affseg.store.image import ImageSpec
@@ -203,10 +203,8 @@ def test_outputs_beside_their_images_are_not_taken_for_images(run, trained, tmp_
 
 def test_a_batch_that_keeps_its_ledger_does_only_what_is_new(trained, tmp_path):
     def press():
-        batch = gather_batch(
-            tmp_path / "*.tif", tmp_path / "out/*.tif", overwrite=False, options=ImageSpec(), monitor=NO_MONITOR
-        )
-        return apply_to_all(ready_model(trained, {}, "cpu"), batch, Segmenting(), NO_MONITOR, keep_ledger=True)
+        inputs = gather_inputs(tmp_path / "*.tif", ImageSpec(), RunOptions(tmp_path / "out/*.tif"), NO_MONITOR)
+        return segment_images(open_model(trained), inputs, NO_MONITOR, keep_ledger=True)
 
     for name in "ab":
         tifffile.imwrite(tmp_path / f"{name}.tif", cells().raw[:60, :90])
@@ -216,7 +214,7 @@ def test_a_batch_that_keeps_its_ledger_does_only_what_is_new(trained, tmp_path):
         tifffile.imwrite(tmp_path / f"{name}.tif", cells().raw[:50, :90])
     outcome = press()
     assert (list(outcome.outputs), list(outcome.failures)) == (["a", "c"], ["b"])
-    assert "made from another image" in outcome.complaint
+    assert "made from another image" in outcome.failures["b"].reason
     assert (tmp_path / "out/a.tif").stat().st_mtime_ns == made
 
 

@@ -15,7 +15,7 @@ from affseg.inference.predict import Predictor
 from affseg.network import device_search, unet
 from affseg.network.device_search import cpu_build_advice, find_device
 from affseg.network.devices import CPU
-from affseg.pipelines import initial_weights
+from affseg.pipelines import train
 from affseg.progress import NO_MONITOR, Monitor
 from affseg.settings.defaults import StepTimes, default_effort
 from affseg.training import device_trial, distributed
@@ -146,7 +146,7 @@ def test_the_trial_finds_a_prediction_that_is_not_the_cpus(monkeypatch):
 def test_the_cpus_effort_follows_the_time_limit_alone():
     efforts = [default_effort(seconds) for seconds in (None, 24, 25, 299, 300)]
     assert efforts == ["standard", "quick", "standard", "standard", "thorough"]
-    assert device_trial.step_times(CPU, 2) is None
+    assert device_trial.step_times_for(training_set_of(dense())[0].facts, {}, CPU, Budget()) is None
 
 
 @pytest.mark.parametrize(
@@ -165,7 +165,7 @@ def test_effort_and_batch_follow_the_measured_step(monkeypatch, milliseconds, se
     facts, raw = training_set_of(dense())[0].facts, image_of(cells().raw)
 
     def settings_on(device, budget):
-        return initial_weights.new_network(None, raw, facts, {}, device, budget).settings
+        return train.new_network(None, raw, facts, {}, device, budget).settings
 
     timed = settings_on(CARD, Budget(seconds))
     assert (timed.network.effort, timed.training.batch) == (effort, batch)

@@ -15,10 +15,11 @@ from affseg.network import device_lock
 from affseg.network.device_lock import exclusive, released
 from affseg.network.devices import CPU, release_gpu_memory
 from affseg.network.model import Model, load_model
+from affseg.pipelines.datatypes import View
 from affseg.progress import NO_MONITOR, Monitor
 from affseg.session.events import Previewed
 from affseg.session.jobs import Jobs
-from affseg.session.preview import Preview, View
+from affseg.session.preview import Preview
 from affseg.training.events import Paused, Stepped
 
 from helpers import cells
@@ -125,7 +126,7 @@ def test_other_threads_get_the_apple_gpu_while_training_runs_or_is_paused(like_a
     training.control.paused = is_paused
 
     def freeze_and_stop():
-        frozen.append(training.job.trainer.freeze())
+        frozen.append(training.control.live.freeze())
         training.control.stop()
 
     thread = threading.Thread(target=freeze_and_stop)
@@ -138,11 +139,17 @@ def test_other_threads_get_the_apple_gpu_while_training_runs_or_is_paused(like_a
 def test_memory_is_handed_back_at_a_pause_and_after_the_data_at_the_end(monkeypatch, tmp_path):
     training, trainers, objectives_left = RecordedTraining(tmp_path, steps=2), [], []
     monkeypatch.setattr(
-        "affseg.training.run.release_gpu_memory", lambda device: objectives_left.append(len(trainers[0].objectives))
+        "affseg.training.loop.release_gpu_memory",
+        lambda device: objectives_left.append(len(next(filter(None, trainers)).objectives)),
     )
     training.control.pause()
-    monkeypatch.setattr(training.job, "_brief_team", lambda run: trainers.append(run.trainer))
-    training.run(lambda event: isinstance(event, Paused) and training.control.resume())
+
+    def react(event):
+        trainers.append(training.control.live)
+        if isinstance(event, Paused):
+            training.control.resume()
+
+    training.run(react)
     assert objectives_left == [1, 0]
 
 

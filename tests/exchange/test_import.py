@@ -25,7 +25,7 @@ from affseg.errors import InputError
 from affseg.inference import packaged
 from affseg.network.exchange.onnx_graphs import onnx_runtime
 from affseg.network.exchange.tiling import Side
-from affseg.pipelines.segment import ready_model
+from affseg.pipelines.models import open_model
 from affseg.progress import NO_MONITOR
 from affseg.store.opening import as_image
 
@@ -209,7 +209,7 @@ def test_windows_have_valid_sizes_and_keep_each_voxel_once_and_clear_of_the_halo
 
 
 def test_a_model_that_is_sent_to_a_worker_is_the_same_there(tmp_path):
-    model, image = ready_model(package_of(tmp_path, "torchscript"), {}, "cpu", trust=True), as_image(LABELS)
+    model, image = open_model(package_of(tmp_path, "torchscript"), {}, "cpu", trust=True), as_image(LABELS)
     sent = pickle.loads(pickle.dumps(model))
     assert sent.identity == model.identity != model.adjusted({"segment.min_size": 99}).identity
     here, there = (one.source_for(image, NO_MONITOR).predict(image.box, 0).values for one in (model, sent))

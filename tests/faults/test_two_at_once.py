@@ -8,7 +8,7 @@ from faults.user import User
 
 import affseg
 from affseg.errors import InputError
-from affseg.pipelines.project_data import Data, open_data, record_data
+from affseg.pipelines.project import TrainingData, open_data, record_data
 from affseg.progress import NO_MONITOR
 from affseg.session.session import Session
 from affseg.store.project import Project
@@ -62,7 +62,7 @@ def test_a_trainer_keeps_a_painting_that_was_begun_after_it_had_read_the_project
     paintings, given = open_data(project := Project(lab / "project"))
     with User(lab) as user:
         assert user.annotate() is None
-    record_data(project, Data([paintings[0].pair, *given.training]), NO_MONITOR)
+    record_data(project, TrainingData([paintings[0].pair, *given.training]), NO_MONITOR)
     with User(lab) as user:
         assert len(user.session.paintings) == 2
 

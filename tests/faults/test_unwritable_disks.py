@@ -11,8 +11,8 @@ from faults.user import IS_LONG, OUTPUTS, User, saved_in
 import affseg
 from affseg.cli.main import main
 from affseg.errors import InputError
+from affseg.pipelines.datatypes import View
 from affseg.session.autosave import NotSaved
-from affseg.session.preview import View
 from affseg.store.opening import as_labels
 from affseg.store.saving import save
 

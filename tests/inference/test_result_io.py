@@ -14,7 +14,8 @@ from affseg.inference.models import predictor_for
 from affseg.inference.result_io import is_segmentation, open_segmentation, save_segmentation
 from affseg.inference.view import segment_box
 from affseg.network.model import load_model
-from affseg.pipelines.segment import segment_into
+from affseg.pipelines.inputs import RunOptions
+from affseg.pipelines.segment_interactive import segment_into
 from affseg.progress import NO_MONITOR, Cancelled, CancelToken, Monitor
 from affseg.store.opening import as_image
 
@@ -34,7 +35,7 @@ def image(tmp_path):
 
 @pytest.mark.parametrize("keep_outputs", [False, True])
 def test_a_result_opens_again_after_a_move_and_can_predict(model, image, tmp_path, keep_outputs):
-    made = segment_into(model, image, tmp_path / "results", NO_MONITOR, keep_outputs=keep_outputs)
+    made = segment_into(model, image, tmp_path / "results", NO_MONITOR, RunOptions(keep_outputs=keep_outputs))
     opened = open_segmentation(shutil.move(made.folder, tmp_path / "moved"))
     objects, box = opened.objects.read(), Box((100, 90), (150, 200))
     np.testing.assert_array_equal(objects, affseg.segment(model, image).read())
@@ -61,7 +62,7 @@ def test_a_result_fills_in_resumes_and_is_then_only_opened(model, image, tmp_pat
             token.cancel()
 
     with pytest.raises(Cancelled):
-        segment_into(model, image, tmp_path / "results", Monitor(stop_at_two, token))
+        segment_into(model, image, tmp_path / "results", Monitor(stop_at_two, token), RunOptions())
     (folder,), (growing,) = (tmp_path / "results").iterdir(), (e for e in events if isinstance(e, PartialResult))
     done = np.zeros(image.shape, bool)
     for event in (e for e in events if isinstance(e, BlockDone)):
@@ -69,9 +70,13 @@ def test_a_result_fills_in_resumes_and_is_then_only_opened(model, image, tmp_pat
     np.testing.assert_array_equal(growing.objects.array[...] > 0, done)
     np.testing.assert_array_equal(growing.objects.coarser_levels[0][...] > 0, done[::2, ::2])
     assert not is_segmentation(folder)
-    made = segment_into(model, image, tmp_path / "results", NO_MONITOR)
+    made = segment_into(model, image, tmp_path / "results", NO_MONITOR, RunOptions())
     np.testing.assert_array_equal(made.objects.read(), affseg.segment(model, image).read())
-    assert segment_into(model, image, tmp_path / "results", Monitor(pytest.fail)).folder == made.folder == folder
+    assert (
+        segment_into(model, image, tmp_path / "results", Monitor(pytest.fail), RunOptions()).folder
+        == made.folder
+        == folder
+    )
 
 
 @pytest.mark.parametrize(
@@ -79,7 +84,7 @@ def test_a_result_fills_in_resumes_and_is_then_only_opened(model, image, tmp_pat
 )
 def test_a_damaged_result_is_refused(model, tmp_path, change, told):
     image = as_image(cells().raw[:40, :40])
-    manifest = segment_into(model, image, tmp_path, NO_MONITOR).folder / "segmentation.json"
+    manifest = segment_into(model, image, tmp_path, NO_MONITOR, RunOptions()).folder / "segmentation.json"
     manifest.write_text(json.dumps(json.loads(manifest.read_text()) | change))
     with pytest.raises(affseg.InputError, match=told):
         open_segmentation(manifest.parent, image)

@@ -7,12 +7,12 @@ from training.projects import pretrained
 import affseg
 from affseg.cli.main import main
 from affseg.errors import InputError
-from affseg.network.model import ModelInfo, load_any_model
+from affseg.network.model import ModelInfo, load_model
 from affseg.progress import NO_MONITOR, Notice
 from affseg.settings.choices import apply
 from affseg.settings.schema import Settings
 from affseg.store.snapshots import list_snapshots, read_snapshot
-from affseg.training.pretraining import raw_sampler
+from affseg.training.pretraining.setup import raw_sampler
 from affseg.training.trainer import Trainer
 
 from helpers import cells, nuclei, write_zarr
@@ -80,7 +80,7 @@ def test_the_command_gives_a_start_for_training_that_cannot_segment_by_itself(tm
     for command in ("predict", "segment"):
         assert main([command, str(project), str(raw), str(tmp_path / "out.zarr")]) == 2
         assert "has only been pretrained (denoising), so it cannot find objects" in capsys.readouterr().err
-    stem = load_any_model(project, torch.device("cpu")).network.stem.weight
+    stem = load_model(project, torch.device("cpu"), allow_pretrained=True).network.stem.weight
     choices = {"training.freeze_encoder": True, "validation.share": 0}
     for folder, start in ((tmp_path / "other", project), (project, None)):
         training = RecordedTraining(folder, choices=choices, steps=1, start=start).run()

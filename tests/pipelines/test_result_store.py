@@ -5,8 +5,8 @@ import threading
 import numpy as np
 
 import affseg
+from affseg.pipelines.inputs import RunOptions
 from affseg.pipelines.result_store import KEPT, prune
-from affseg.pipelines.run_options import RunOptions
 from affseg.session.session import Session
 from affseg.store import unfinished
 from affseg.store.project import CORRECTIONS

@@ -14,7 +14,7 @@ from affseg.progress import Cancelled, Notice
 from affseg.settings.choices import FIELDS
 from affseg.store.curves import read_curves
 from affseg.store.snapshots import list_snapshots, read_snapshot
-from affseg.training import recorder, run
+from affseg.training import curves, loop
 from affseg.training.events import Finished, LabelsRead, Paused, SnapshotTaken, Started, Stepped, Validated
 from affseg.training.validation import Validator
 
@@ -26,7 +26,7 @@ CPU = torch.device("cpu")
 
 @pytest.fixture(autouse=True)
 def _report_every_step(monkeypatch):
-    monkeypatch.setattr(run, "_REPORT_SECONDS", 0)
+    monkeypatch.setattr(loop, "_REPORT_SECONDS", 0)
 
 
 @pytest.fixture
@@ -83,7 +83,7 @@ def test_pauses_scores_snapshots_and_global_seeds_do_not_change_the_weights(tmp_
 def test_cancelling_saves_a_checkpoint_and_a_model(tmp_path):
     training = RecordedTraining(tmp_path)
     with pytest.raises(Cancelled):
-        training.run(at_step(3, training.control.token.cancel))
+        training.run(at_step(3, training.token.cancel))
     assert training.checkpoint.info.step == load_model(tmp_path, CPU).info.step == 3
 
 
@@ -222,20 +222,20 @@ def test_curves_go_to_a_csv_and_to_tensorboard(tmp_path):
 
 
 def test_training_goes_on_while_a_spreadsheet_locks_the_curves(tmp_path, monkeypatch):
-    append = recorder.append_point
+    append = curves.append_point
 
     def locked(*_):
         raise PermissionError
 
-    monkeypatch.setattr(recorder, "append_point", locked)
+    monkeypatch.setattr(curves, "append_point", locked)
     training = RecordedTraining(tmp_path, choices=UNSCORED, steps=3)
-    training.run(at_step(3, lambda: monkeypatch.setattr(recorder, "append_point", append)))
+    training.run(at_step(3, lambda: monkeypatch.setattr(curves, "append_point", append)))
     assert [point.step for point in read_curves(training.project.curves_path)] == [1, 2, 3]
 
 
 @pytest.mark.parametrize("specimen", [cells, nuclei])
 def test_snapshots_lie_on_the_labels_and_are_bounded_in_number(tmp_path, monkeypatch, specimen):
-    monkeypatch.setattr(run, "_FIRST_SNAPSHOT_SECONDS", 0)
+    monkeypatch.setattr(loop, "_FIRST_SNAPSHOT_SECONDS", 0)
     choices = UNSCORED | {"snapshots.interval": 1e-9, "snapshots.keep": 2, "targets.descriptor_weight": 1}
     training = RecordedTraining(tmp_path, dense(specimen()), choices, steps=4).run()
     first, last = map(read_snapshot, list_snapshots(training.project.snapshots))

@@ -14,10 +14,11 @@ from affseg.annotation.pair import Pair
 from affseg.errors import InputError, TrainingError
 from affseg.geometry import Box
 from affseg.network.model import load_model
+from affseg.pipelines.datatypes import View
 from affseg.progress import Monitor, Notice
-from affseg.session.preview import Preview, View
+from affseg.session.preview import Preview
 from affseg.store.curves import read_curves
-from affseg.training import cache, run
+from affseg.training import cache, loop
 from affseg.training.checkpoints import part_of, write_checkpoint
 from affseg.training.events import Finished, Started
 from affseg.training.validation import Validator
@@ -31,7 +32,7 @@ CPU = torch.device("cpu")
 
 @pytest.fixture(autouse=True)
 def _report_every_step(monkeypatch):
-    monkeypatch.setattr(run, "_REPORT_SECONDS", 0)
+    monkeypatch.setattr(loop, "_REPORT_SECONDS", 0)
 
 
 @pytest.fixture(scope="module")
@@ -178,7 +179,7 @@ def test_the_preview_names_raw_that_has_vanished(tmp_path, four_steps):
 def test_a_nan_loss_stops_training_and_keeps_the_last_good_checkpoint(tmp_path):
     training = RecordedTraining(tmp_path, choices=SMALL, steps=10)
     with pytest.raises(TrainingError, match=r"by step 4\. The checkpoint of step 2 is kept"):
-        training.run(at_step(3, lambda: next(training.job.trainer.network.parameters()).data.fill_(math.nan)))
+        training.run(at_step(3, lambda: next(training.control.live.network.parameters()).data.fill_(math.nan)))
     assert training.checkpoint.info.step == load_model(tmp_path, CPU).info.step == 2
     assert all(tensor.isfinite().all() for tensor in training.checkpoint.tensors.values())
 

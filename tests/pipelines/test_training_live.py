@@ -7,10 +7,9 @@ from training.builders import RecordedTraining, discs, drawn_codes, image_of, pa
 from affseg.annotation.painting import create_painting
 from affseg.geometry import Box
 from affseg.ops.codes import UNFINISHED, UNPAINTED
-from affseg.pipelines import train
 from affseg.progress import NO_MONITOR, Notice
 from affseg.store.project import Project
-from affseg.training import batches, run
+from affseg.training import batches, loop
 from affseg.training.events import Finished, LabelsRead, Paused, Stepped, Validated
 
 RAW, LABELS = discs((384, 640))
@@ -20,8 +19,8 @@ FAR = (336, 592)
 
 @pytest.fixture
 def painting(tmp_path, monkeypatch):
-    monkeypatch.setattr(run, "_REPORT_SECONDS", 0)
-    monkeypatch.setattr(train, "_EDIT_SECONDS", 0)
+    monkeypatch.setattr(loop, "_REPORT_SECONDS", 0)
+    monkeypatch.setattr(loop, "_EDIT_SECONDS", 0)
     (project := Project(tmp_path)).update()
     return create_painting(project.annotations / "image.zarr", image_of(RAW), None, NO_MONITOR)
 
@@ -95,10 +94,10 @@ def test_fresh_strokes_are_drawn_more_often_for_a_while():
         return np.mean([LABELS[FAR] in codes for codes in drawn_codes(learned.sampler, 300)])
 
     usual = share_on_stroke()
-    learned.absorb([(0, 0, stroke)], step=100)
-    learned.age(101)
+    learned.apply_edits([(0, 0, stroke)], step=100)
+    learned.expire_recent_edits(101)
     assert share_on_stroke() > max(0.15, 5 * usual)
-    learned.age(10_000)
+    learned.expire_recent_edits(10_000)
     assert share_on_stroke() == usual
 
 
@@ -106,11 +105,11 @@ def test_only_edits_near_held_back_cells_renew_what_is_scored():
     labels = np.stack([LABELS, LABELS * 0])
     learned, _ = training_set_of(pair_of(np.stack([RAW] * 2), labels, sparse=True, axes="syx"))
     validator, (_, _, held) = learned.validator, learned.held_boxes[0]
-    learned.absorb([(0, 1, held)], step=1)
+    learned.apply_edits([(0, 1, held)], step=1)
     assert learned.validator is validator
     erased = len(np.unique(labels[0][held.slices])) - 1
     labels[0][held.slices] = 0
-    learned.absorb([(0, 0, held)], step=2)
+    learned.apply_edits([(0, 0, held)], step=2)
     assert learned.validator.objects == validator.objects - erased
 
 
@@ -121,7 +120,7 @@ def test_with_the_last_object_undone_training_waits_for_the_next(painting, drawn
     def react(event):
         script(step2=lambda: painting.ids.__setitem__(..., 0))(event)
         if isinstance(event, Notice):
-            assert (training.job.trainer.steps, training.told(LabelsRead)[-1].objects) == (2, 0)
+            assert (training.control.live.steps, training.told(LabelsRead)[-1].objects) == (2, 0)
             paint(painting, 50)
 
     training.run(react)
@@ -167,7 +166,7 @@ def test_it_never_stops_by_itself_while_annotating_and_an_edit_resets_the_standi
     def react(event):
         script(step4=lambda: paint(painting, 3), step6=training.control.stop)(event)
         if isinstance(event, Stepped) and event.point.step > 1:
-            stale.append(training.checkpoint.standing.stale)
+            stale.append(training.checkpoint.early_stopping.stale)
 
     training.run(react)
     assert (stale, training.told(Finished)[0].reason) == ([0, 1, 2, 3, 0], "Stopped.")

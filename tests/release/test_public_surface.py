@@ -12,8 +12,7 @@ import pytest
 import tifffile
 
 import affseg
-from affseg.cli.main import main
-from affseg.cli.parser import build_parser
+from affseg.cli.main import build_parser, main
 from affseg.settings.choices import FIELDS
 
 from helpers import cells, nuclei

@@ -16,9 +16,10 @@ from affseg.inference.precomputed import PrecomputedAffinities
 from affseg.inference.region import Region
 from affseg.network.devices import CPU
 from affseg.network.model import load_model
-from affseg.pipelines.project_data import Data, record_data
+from affseg.pipelines.models import open_model
+from affseg.pipelines.project import TrainingData, record_data
 from affseg.pipelines.result_store import results_folder_of
-from affseg.pipelines.segment import Predicting, Segmenting, ready_model
+from affseg.pipelines.segment import PredictTask, SegmentTask
 from affseg.progress import NO_MONITOR
 from affseg.store.keys import key_of
 from affseg.store.opening import as_image, as_labels
@@ -38,8 +39,8 @@ def test_a_job_with_a_model_of_format_1_keeps_the_key_by_which_it_is_resumed(tmp
 
 
 def test_what_a_job_makes_is_part_of_its_key():
-    assert key_of("a", Segmenting(True)).startswith("2f86936987d300b2")
-    assert key_of("a", Predicting("uint8")).startswith("4b0ed3adb72f0453")
+    assert key_of("a", SegmentTask(True)).startswith("2f86936987d300b2")
+    assert key_of("a", PredictTask("uint8")).startswith("4b0ed3adb72f0453")
     assert key_of([slice(0, 5), slice(None)]).startswith("8be60a9a65b25d30")
 
 
@@ -52,7 +53,7 @@ def test_a_job_on_precomputed_affinities_keeps_its_key():
 
 def test_a_job_with_a_bioimageio_package_keeps_its_key(tmp_path, monkeypatch):
     package = write_zip(tmp_path / "model.zip", torch_em_files("pytorch_state_dict"))
-    model = ready_model(package, {}, "cpu", trust=True)
+    model = open_model(package, {}, "cpu", trust=True)
     # The bytes that torch saves differ from one version to the next.
     monkeypatch.setattr("affseg.inference.packaged.key_of", lambda weights, *others: key_of(*others))
     assert model.identity.startswith("f03c03b8ac03c97a")
@@ -62,7 +63,7 @@ def test_the_checksum_of_labels_and_the_name_of_a_copy_stay(tmp_path):
     raw = as_image(tiles(gap=18))
     pair, project = Pair(raw, as_labels(tiles(gap=18), like=raw)), Project(tmp_path)
     assert Survey([pair], NO_MONITOR).checksum == 3795408158
-    record_data(project, Data([pair]), NO_MONITOR)
+    record_data(project, TrainingData([pair]), NO_MONITOR)
     assert (project.copies / "raw-bc3f7d686686.zarr").exists()
 
 

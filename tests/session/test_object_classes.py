@@ -11,7 +11,7 @@ from affseg.analysis.classes import updater
 from affseg.analysis.correcting import edits
 from affseg.analysis.reviewing.proposals import middle_of
 from affseg.errors import InputError
-from affseg.pipelines.run_options import RunOptions
+from affseg.pipelines.inputs import RunOptions
 from affseg.session.object_classes import ObjectClasses
 from affseg.session.review import Review
 from affseg.session.session import Session

@@ -10,10 +10,11 @@ from affseg.geometry import Box
 from affseg.inference import view
 from affseg.inference.models import predictor_for
 from affseg.network.model import load_model
+from affseg.pipelines.datatypes import View
 from affseg.progress import NO_MONITOR
 from affseg.session.events import Previewed
 from affseg.session.jobs import Jobs
-from affseg.session.preview import Preview, View
+from affseg.session.preview import Preview
 from affseg.store.opening import as_image
 
 from helpers import cells

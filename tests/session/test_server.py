@@ -15,9 +15,10 @@ from affseg.errors import InputError
 from affseg.geometry import Box
 from affseg.inference.normalise import NormalisedImage
 from affseg.network.model import load_model
+from affseg.pipelines.datatypes import TrainingRequest
 from affseg.pipelines.pack import MARGIN, pack
-from affseg.pipelines.project_data import Data, open_pair
-from affseg.pipelines.train import TrainingJob, TrainingRequest
+from affseg.pipelines.project import TrainingData, open_pair
+from affseg.pipelines.train import train
 from affseg.progress import NO_MONITOR, Cancelled, CancelToken, Monitor
 from affseg.session.following import Followed
 from affseg.session.jobs import Ended
@@ -74,13 +75,20 @@ def finish(session, kind):
 
 
 def packed(tmp_path, *pairs, validation=()):
-    pack(Project(tmp_path / "project"), Data(pairs, validation), TINY, tmp_path / "packed", NO_MONITOR, network=False)
+    pack(
+        Project(tmp_path / "project"),
+        TrainingData(pairs, validation),
+        TINY,
+        tmp_path / "packed",
+        NO_MONITOR,
+        network=False,
+    )
     return Project(shutil.move(tmp_path / "packed", tmp_path / "server"))
 
 
 def assert_trains_alike(tmp_path, copy, data):
     request = TrainingRequest(data, TINY, Budget(steps=4), "cpu", copy_limit=0)
-    original = TrainingJob(Project(tmp_path / "original"), request, TrainingControl(), NO_MONITOR.report).run()
+    original = train(Project(tmp_path / "original"), request, TrainingControl(), NO_MONITOR)
     on_server = affseg.train(copy.folder, steps=4, device="cpu")
     assert on_server.info == original.info
     torch.testing.assert_close(on_server.network.state_dict(), original.network.state_dict(), rtol=0, atol=1e-6)
@@ -98,7 +106,7 @@ def test_a_packed_copy_is_small_lies_where_the_original_does_and_trains_to_the_s
     for percentiles in ((1, 99.8), (20, 60)):
         np.testing.assert_array_equal(*(NormalisedImage(i, percentiles).read(near, 0)[0] for i in (excerpt, raw)))
     assert str(tmp_path) not in (copy.folder / "project.json").read_text()
-    assert_trains_alike(tmp_path, copy, Data([pair]))
+    assert_trains_alike(tmp_path, copy, TrainingData([pair]))
 
 
 def test_complete_labels_keep_their_offset_mask_empty_pictures_and_validation(tmp_path):
@@ -115,12 +123,12 @@ def test_complete_labels_keep_their_offset_mask_empty_pictures_and_validation(tm
         ours, theirs = (either.read_codes(raw.box, sample) for either in (pair, twin))
         np.testing.assert_array_equal(np.minimum(ours, 1), np.minimum(theirs, 1))
         assert len(set(zip(ours.flat, theirs.flat, strict=True))) == len(set(ours.flat)) == len(set(theirs.flat))
-    assert_trains_alike(tmp_path, copy, Data([pair], [given]))
+    assert_trains_alike(tmp_path, copy, TrainingData([pair], [given]))
 
 
 def test_packing_that_is_cancelled_or_misplaced_leaves_nothing(tmp_path, trained):
     project, token = Project(trained), CancelToken()
-    data = Data([open_pair(project, project.manifest.training[0])])
+    data = TrainingData([open_pair(project, project.manifest.training[0])])
     with pytest.raises(Cancelled):
         pack(project, data, {}, tmp_path / "packed", Monitor(lambda _: token.cancel(), token), network=True)
     assert not list(tmp_path.iterdir())
@@ -173,11 +181,11 @@ def test_the_model_comes_back_and_what_was_painted_since_stays(tmp_path, large, 
 def test_held_back_cells_follow_their_image_and_a_foreign_or_damaged_copy_is_refused(tmp_path, trained, open_bench):
     session = open_bench(tmp_path / "project")
     server, other = Server(session), Pair(as_image(cells(seed=1).raw), as_labels(cells(seed=1).labels))
-    session.given = Data([other])
+    session.given = TrainingData([other])
     server.bring_back(trained)
     assert "other images" in finish(session, BRING_BACK)
 
-    session.given = Data([other, Pair(as_image(cells().raw), as_labels(cells().labels))])
+    session.given = TrainingData([other, Pair(as_image(cells().raw), as_labels(cells().labels))])
     cut_short = shutil.copytree(trained, tmp_path / "cut short")
     for checkpoint in (cut_short / "checkpoints").iterdir():
         checkpoint.write_bytes(checkpoint.read_bytes()[:500])
@@ -200,9 +208,7 @@ def test_a_window_follows_another_trainer_and_neither_is_joined_by_a_second(tmp_
     control, choices = TrainingControl(), session.choices | {"validation.patience": 77}
     request = TrainingRequest(session.data, choices, Budget(), "cpu")
     control.pause()
-    trainer = threading.Thread(
-        target=TrainingJob(Project(session.project.folder), request, control, NO_MONITOR.report).run
-    )
+    trainer = threading.Thread(target=train, args=(Project(session.project.folder), request, control, NO_MONITOR))
     trainer.start()
     try:
         poll_until(session, lambda: session.other_trainer and session.choices == choices)

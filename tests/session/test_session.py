@@ -10,9 +10,10 @@ import torch
 
 from affseg.errors import InputError
 from affseg.geometry import Box
-from affseg.session import tasks
+from affseg.pipelines.datatypes import View
+from affseg.pipelines.devices import leave_a_core
 from affseg.session.jobs import Ended, Jobs
-from affseg.session.preview import Allowance, View
+from affseg.session.preview import Allowance
 from affseg.session.session import Session
 from affseg.store.opening import as_image
 
@@ -100,7 +101,7 @@ def test_leaving_a_core_to_the_window_changes_no_other_thread():
     usual = torch.get_num_threads()
     torch.set_num_threads(4)
     try:
-        assert in_a_thread(tasks.leave_a_core, torch.get_num_threads) == 3
+        assert in_a_thread(leave_a_core, torch.get_num_threads) == 3
         assert in_a_thread(torch.get_num_threads) == 4
     finally:
         torch.set_num_threads(usual)

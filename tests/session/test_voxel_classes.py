@@ -16,7 +16,7 @@ from affseg.network.losses import class_loss
 from affseg.ops.metrics import Confusion
 from affseg.settings.schema import Settings
 from affseg.store.project import Project
-from affseg.training import run
+from affseg.training import loop
 from affseg.training.checkpoints import last_checkpoint
 from affseg.training.class_training_set import ClassTrainingSet
 from affseg.training.events import ClassesScored, Stepped
@@ -106,8 +106,8 @@ def test_a_held_back_cell_stays_so_unless_a_class_is_marked_only_there(tmp_path)
 
 
 def test_a_running_trainer_picks_up_new_and_removed_classes_and_keeps_what_it_has_learned(tmp_path, monkeypatch):
-    monkeypatch.setattr(run, "_REPORT_SECONDS", 0)
-    monkeypatch.setattr("affseg.pipelines.train._EDIT_SECONDS", 0)
+    monkeypatch.setattr(loop, "_REPORT_SECONDS", 0)
+    monkeypatch.setattr("affseg.training.loop._EDIT_SECONDS", 0)
     painting, classes = marked_project(tmp_path)
     classes.remove(2)
     classes.remove(3)
@@ -115,7 +115,7 @@ def test_a_running_trainer_picks_up_new_and_removed_classes_and_keeps_what_it_ha
 
     def edit(event):
         if isinstance(event, Stepped):
-            seen.append(training.job.trainer.info.classes)
+            seen.append(training.control.live.info.classes)
             if changes:
                 changes.pop(0)()
 

@@ -12,7 +12,7 @@ from training.projects import marked_project, pretrained
 
 import affseg
 from affseg.settings.choices import FIELDS
-from affseg.training import run, trainer
+from affseg.training import loop, trainer
 from affseg.training.events import LabelsRead, SnapshotTaken, Validated
 
 from helpers import cells, nuclei
@@ -144,7 +144,7 @@ for switch in (key for key in FIELDS if f"{key}_strength" in FIELDS):
 @pytest.mark.parametrize("key", sorted(FIELDS.keys() | CASES.keys()))
 def test_every_setting_has_an_effect(key, request, monkeypatch):
     assert key in CASES, f"Add a case that shows what {key} does."
-    monkeypatch.setattr(run, "_FIRST_SNAPSHOT_SECONDS", 0)
+    monkeypatch.setattr(loop, "_FIRST_SNAPSHOT_SECONDS", 0)
     # Any processor can emulate this type, though only some are faster with it.
     monkeypatch.setattr(trainer, "fast_dtype", lambda device: torch.bfloat16)
     look, first, second, *needs = CASES[key]

@@ -3,7 +3,7 @@ import pytest
 from skimage import filters, measure
 
 from affseg import simulation
-from affseg.cli.parser import SAMPLES
+from affseg.cli.main import SAMPLES
 
 from helpers import cells, nuclei
 

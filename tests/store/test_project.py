@@ -6,7 +6,7 @@ import pytest
 
 from affseg.annotation.pair import Pair
 from affseg.errors import InputError
-from affseg.pipelines.project_data import Data, MissingImage, open_pair, record_data, relocate
+from affseg.pipelines.project import MissingImage, TrainingData, open_pair, record_data, relocate
 from affseg.progress import NO_MONITOR
 from affseg.store import recent
 from affseg.store.curves import CurvePoint, append_point, read_curves, rewind_curves
@@ -22,7 +22,7 @@ def project(tmp_path):
     """Its raw is a file beside it, and its labels were copied in."""
     raw = as_image(write_zarr(tmp_path / "lab" / "raw.zarr", cells().raw), ImageSpec(voxel_size=(2, 3)))
     project = Project(tmp_path / "lab" / "project")
-    record_data(project, Data([Pair(raw, as_labels(cells().labels))]), NO_MONITOR)
+    record_data(project, TrainingData([Pair(raw, as_labels(cells().labels))]), NO_MONITOR)
     return project
 
 
@@ -79,7 +79,7 @@ def test_a_lost_image_is_replaced_only_by_one_that_fits(project, tmp_path):
 
 def test_only_the_copies_in_use_are_kept(project):
     pair = open_pair(project, project.manifest.training[0])
-    record_data(project, Data([Pair(pair.raw, as_labels(cells(1).labels))]), NO_MONITOR)
+    record_data(project, TrainingData([Pair(pair.raw, as_labels(cells(1).labels))]), NO_MONITOR)
     (copy,) = project.copies.iterdir()
     assert np.array_equal(as_labels(copy).read(), cells(1).labels)
 

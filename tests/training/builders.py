@@ -5,9 +5,10 @@ import torch
 
 from affseg.annotation.pair import Pair
 from affseg.network.model import ModelInfo
-from affseg.pipelines.project_data import Data
-from affseg.pipelines.train import TrainingJob, TrainingRequest
-from affseg.progress import NO_MONITOR
+from affseg.pipelines.datatypes import TrainingRequest
+from affseg.pipelines.project import TrainingData
+from affseg.pipelines.train import train
+from affseg.progress import NO_MONITOR, CancelToken, Monitor
 from affseg.settings.choices import apply, parse_choices
 from affseg.settings.defaults import choose_settings
 from affseg.settings.schema import Settings
@@ -74,13 +75,13 @@ class RecordedTraining:
 
     def __init__(self, folder, pair=None, choices=None, *, steps=None, seconds=None, validation=(), **request):
         self.project, self.control, self.events = Project(folder), TrainingControl(), []
-        data, choices = Data([pair or dense()], validation), parse_choices(QUICK | (choices or {}))
-        request = TrainingRequest(data, choices, Budget(seconds, steps), "cpu", **request)
-        self.job = TrainingJob(self.project, request, self.control, self._hear)
+        data, choices = TrainingData([pair or dense()], validation), parse_choices(QUICK | (choices or {}))
+        self.request = TrainingRequest(data, choices, Budget(seconds, steps), "cpu", **request)
+        self.token = CancelToken()
 
     def run(self, react=lambda event: None):
         self._react = react
-        self.model = self.job.run()
+        self.model = train(self.project, self.request, self.control, Monitor(self._hear, self.token))
         return self
 
     def told(self, kind):

@@ -5,9 +5,9 @@ from training.builders import QUICK, discs, pair_of
 
 from affseg.annotation.painting import create_painting
 from affseg.annotation.voxel_classes import ClassLabels
-from affseg.pipelines.pretrain import pretrain_project
-from affseg.pipelines.project_data import Data, record_data
-from affseg.progress import NO_MONITOR, ignore
+from affseg.pipelines.pretrain import pretrain
+from affseg.pipelines.project import TrainingData, record_data
+from affseg.progress import NO_MONITOR, Monitor, ignore
 from affseg.settings.choices import parse_choices
 from affseg.store.project import Project
 from affseg.training.control import TrainingControl
@@ -16,7 +16,7 @@ from affseg.training.events import Budget
 
 def pretrained(folder, raws, choices=None, *, steps=2, report=ignore):
     choices = parse_choices(QUICK | (choices or {}))
-    return pretrain_project(Project(folder), raws, choices, Budget(steps=steps), "cpu", TrainingControl(), report)
+    return pretrain(Project(folder), raws, choices, Budget(steps=steps), "cpu", TrainingControl(), Monitor(report))
 
 
 def two_kinds():
@@ -29,7 +29,7 @@ def two_kinds():
 def painted_project(folder, start):
     (project := Project(folder)).update()
     painting = create_painting(project.annotations / "image.zarr", start.raw, start, NO_MONITOR)
-    record_data(project, Data([painting.pair]), NO_MONITOR)
+    record_data(project, TrainingData([painting.pair]), NO_MONITOR)
     return painting, ClassLabels(project)
 
 

@@ -4,8 +4,7 @@ import numpy as np
 
 from affseg.store.curves import CurvePoint, read_curves
 from affseg.store.project import Project
-from affseg.training.recorder import Recorder
-from affseg.training.thinning import thinned
+from affseg.training.recorder import Recorder, thinned
 
 
 def points(last, every):

@@ -1,7 +1,10 @@
-"""Showing the events of a job in a terminal."""
+"""The terminal: showing the events of a pipeline, and Ctrl-C during training."""
 
+import contextlib
+import signal
 import sys
-from collections.abc import Mapping
+import threading
+from collections.abc import Iterator, Mapping
 from types import TracebackType
 from typing import Any, Self
 
@@ -11,15 +14,17 @@ from affseg.blockwise.events import Estimate, Written
 from affseg.geometry import format_shape
 from affseg.ops.metrics import Scores
 from affseg.pipelines.messages import describe_network, describe_profile, describe_scores
-from affseg.progress import Event, Notice, Progress
+from affseg.progress import Event, Monitor, Notice, Progress
 from affseg.text import format_duration
+from affseg.training.control import TrainingControl
 from affseg.training.events import Finished, LabelsRead, Started, Stepped, Validated
 
 
 class Console:
-    """A report that keeps one progress bar on standard error, with lines of text above it."""
+    """An event callback that keeps one progress bar on standard error, with lines of text above it."""
 
     def __init__(self) -> None:
+        self.monitor = Monitor(self)
         self._bar: Any = None
         self._profile: Mapping[str, float] = {}
 
@@ -44,10 +49,9 @@ class Console:
             case Notice(text=text) | Estimate(text=text):
                 self._say(text)
             case Started(settings, device, parameters, step):
-                self._say(f"{f'Going on from step {step}' if step else 'Training'} on {device}.")
-                self._say(
-                    f"{describe_network(settings, parameters)}; patches of {format_shape(settings.training.patch)}."
-                )
+                network, patch = describe_network(settings, parameters), format_shape(settings.training.patch)
+                self._say(f"Going on from step {step} on {device}." if step else f"Training on {device}.")
+                self._say(f"{network}; patches of {patch}.")
             case LabelsRead(objects, held_back, _):
                 scoring = ", and those in a few areas are held back for scoring" if held_back else ""
                 self._say(f"Labelled objects: {objects}{scoring}.")
@@ -80,9 +84,30 @@ class Console:
         self._bar.update(done - self._bar.n)
 
     def _say(self, text: str) -> None:
-        (tqdm.write if sys.stderr.isatty() else print)(text, file=sys.stderr)
+        write = tqdm.write if sys.stderr.isatty() else print
+        write(text, file=sys.stderr)
 
     def _close(self) -> None:
         if self._bar is not None:
             self._bar.close()
             self._bar = None
+
+
+@contextlib.contextmanager
+def interrupt_stops(control: TrainingControl) -> Iterator[None]:
+    """The first Ctrl-C ends training between two steps, as Stop does. The second does not wait for the last score."""
+
+    def stop(*_: object) -> None:
+        if control.stopping:
+            raise KeyboardInterrupt
+        print("\nStopping and saving...", file=sys.stderr)
+        control.stop()
+
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    before = signal.signal(signal.SIGINT, stop)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, before)

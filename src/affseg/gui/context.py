@@ -12,10 +12,10 @@ from affseg.errors import UserError, explain
 from affseg.gui.viewer.layer_visibility import LayerVisibility
 from affseg.gui.viewer.outputs import OutputLayers
 from affseg.gui.viewer.reference_layer import ReferenceLayer
+from affseg.pipelines.datatypes import View
 from affseg.progress import Notice
 from affseg.session.autosave import NotSaved
 from affseg.session.jobs import Ended
-from affseg.session.preview import View
 from affseg.session.session import Session
 from affseg.settings.choices import Choices
 

@@ -30,7 +30,7 @@ from affseg.gui.viewer.graphics import guard_removals
 from affseg.gui.viewer.layers import image_name
 from affseg.gui.viewer.llvm import isolate_triton
 from affseg.pipelines.image_names import title_of, with_image
-from affseg.pipelines.project_data import MissingImage, relocate
+from affseg.pipelines.project import MissingImage, relocate
 from affseg.session.session import Session
 from affseg.store.paths import is_present
 from affseg.store.project import Project, is_project

@@ -20,11 +20,17 @@ CPU = torch.device("cpu")
 _MALLOC_OPTIONS = {-1: 2**28, -2: 2**26, -3: 2**25}
 
 
-def describe_device(device: torch.device) -> str:
+def short_name(device: torch.device) -> str:
     if device.type == "cuda":
-        return f"{torch.cuda.get_device_name(device)} ({device})"
+        return torch.cuda.get_device_name(device)
+    return "Apple GPU" if device.type == "mps" else "CPU"
+
+
+def describe_device(device: torch.device) -> str:
+    if device.type != "cpu":
+        return f"{short_name(device)} ({device})"
     threads = torch.get_num_threads()
-    return "Apple GPU (mps)" if device.type == "mps" else f"CPU ({threads} thread{'s' * (threads > 1)})"
+    return "CPU (1 thread)" if threads == 1 else f"CPU ({threads} threads)"
 
 
 def take_cores(share: int, usual: int) -> None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from math import inf, isfinite
 from pathlib import Path
 from typing import Any
@@ -152,10 +152,20 @@ class Model:
             write_tensors(path, self.network.state_dict(), self.info.model_dump(mode="json"))
 
 
-def load_model(path: Path, device: torch.device) -> Model:
-    """The best model of a project folder, or the one in a model file. One that cannot segment is refused."""
-    model = load_any_model(path, device)
-    if not model.info.can_segment:
+def load_model(path: Path, device: torch.device, *, allow_pretrained: bool = False) -> Model:
+    """Read the best model of a project folder, a model file, or one of our own bioimage.io packages.
+
+    One that has only been pretrained cannot segment, and is refused unless `allow_pretrained`.
+    """
+    file = _model_file_of(path) if is_project(path) else path
+    if is_package(file):
+        with Package(file).own_model_file() as copy:
+            model = _read_model(copy, device, file, REMEDY)
+    elif file.is_file():
+        model = _read_model(file, device, file, _TRAIN_AGAIN if _can_be_restored(file) else REMEDY)
+    else:
+        raise InputError(f"{path} is not a model. Choose a project folder, a .safetensors file or a bioimage.io zip.")
+    if not (model.info.can_segment or allow_pretrained):
         raise InputError(
             f"{path} has only been pretrained ({model.info.pretraining}), so it cannot find objects yet. "
             "Train it on a few labelled objects first: in this project, or in another that starts from it (--from)."
@@ -163,37 +173,29 @@ def load_model(path: Path, device: torch.device) -> Model:
     return model
 
 
-def load_any_model(path: Path, device: torch.device) -> Model:
-    """As `load_model`, but it may be one that has only been pretrained."""
-    if is_project(path):
-        project = Project(path)
-        if not (found := project.model_path if project.model_path.exists() else project.pretrained_model()):
-            remedy = _TRAIN_AGAIN if _can_be_restored(project.model_path) else "Train it first."
-            raise InputError(f"The project {path} has no model yet. {remedy}")
-        path = found
-    if is_package(path):
-        with Package(path).own_model_file() as file, _rewording(str(file), str(path)):
-            return _read_model(file, device)
-    if not path.is_file():
-        raise InputError(f"{path} is not a model. Choose a project folder, a .safetensors file or a bioimage.io zip.")
-    with _rewording(REMEDY, _TRAIN_AGAIN if _can_be_restored(path) else REMEDY):
-        return _read_model(path, device)
+def _model_file_of(folder: Path) -> Path:
+    project = Project(folder)
+    file = project.model_path if project.model_path.exists() else project.pretrained_model()
+    if not file:
+        remedy = _TRAIN_AGAIN if _can_be_restored(project.model_path) else "Train it first."
+        raise InputError(f"The project {folder} has no model yet. {remedy}")
+    return file
 
 
-def parse_info(facts: Any, path: Path) -> ModelInfo:
+def parse_info(facts: Any, path: Path, remedy: str = REMEDY) -> ModelInfo:
     """What the file at `path` says about its model, once that is seen to make sense and to lie within the limits."""
-    info = parse_record(facts, path, ModelInfo, REMEDY)
+    info = parse_record(facts, path, ModelInfo, remedy)
     if fault := _fault_of(info):
-        raise damaged(path, fault, REMEDY)
+        raise damaged(path, fault, remedy)
     try:
         layout.check_network(info.settings, info.settings.ndim)
     except InputError as error:
         # Its advice is for someone who can change the settings.
-        raise damaged(path, str(error).partition(". ")[0].rstrip("."), REMEDY) from error
+        raise damaged(path, str(error).partition(". ")[0].rstrip("."), remedy) from error
     return info
 
 
-def check_weights(weights: Mapping[str, Tensor], info: ModelInfo, path: Path) -> None:
+def check_weights(weights: Mapping[str, Tensor], info: ModelInfo, path: Path, remedy: str = REMEDY) -> None:
     """Refuse weights, read from `path`, unless they are those of the network that `info` describes.
 
     This takes no memory for that network, so a small file cannot pass itself off as a large one.
@@ -201,14 +203,16 @@ def check_weights(weights: Mapping[str, Tensor], info: ModelInfo, path: Path) ->
     wanted = unet.build(info.settings, info.channels, info.outputs).state_dict()
     forms = [{name: (tensor.shape, tensor.dtype) for name, tensor in each.items()} for each in (weights, wanted)]
     if forms[0] != forms[1]:
-        raise damaged(path, "its weights do not fit the network that it describes", REMEDY)
+        raise damaged(path, "its weights do not fit the network that it describes", remedy)
     if not all(tensor.isfinite().all() for tensor in weights.values()):
-        raise damaged(path, "some of its weights are not finite numbers", REMEDY)
+        raise damaged(path, "some of its weights are not finite numbers", remedy)
 
 
-def _read_model(path: Path, device: torch.device) -> Model:
-    weights, facts = read_tensors(path, lambda facts: parse_info(facts, path))
-    check_weights(weights, info := parse_info(facts, path), path)
+def _read_model(file: Path, device: torch.device, origin: Path, remedy: str) -> Model:
+    """Errors name `origin`, of which `file` may be a temporary copy, and end with the sentence `remedy`."""
+    weights, facts = read_tensors(file, lambda facts: parse_info(facts, origin, remedy), origin=origin, remedy=remedy)
+    info = parse_info(facts, origin, remedy)
+    check_weights(weights, info, origin, remedy)
     return Model(info, weights, device)
 
 
@@ -241,12 +245,3 @@ def _can_be_restored(path: Path) -> bool:
         if is_project(path.parent) and (project := Project(path.parent)).model_path == path.resolve():
             return any(project.checkpoints.glob("*.safetensors"))
     return False
-
-
-@contextlib.contextmanager
-def _rewording(old: str, new: str) -> Iterator[None]:
-    try:
-        yield
-    except InputError as error:
-        error.args = (str(error).replace(old, new),)
-        raise

@@ -29,15 +29,23 @@ def write_tensors(path: Path, tensors: Mapping[str, Tensor], facts: Mapping[str,
 
 
 def read_tensors(
-    path: Path, check: Callable[[dict[str, Any]], object] | None = None
+    path: Path,
+    check: Callable[[dict[str, Any]], object] | None = None,
+    *,
+    origin: Path | None = None,
+    remedy: str = REMEDY,
 ) -> tuple[dict[str, Tensor], dict[str, Any]]:
-    """What `write_tensors` wrote. `check` may refuse the facts, as of a newer format, before any tensor is read."""
-    check_tensor_file(path, REMEDY)
+    """What `write_tensors` wrote. `check` may refuse the facts, as of a newer format, before any tensor is read.
+
+    Errors name any `origin` that `path` is a copy of, and end with the sentence `remedy`.
+    """
+    origin = origin or path
+    check_tensor_file(path, remedy, origin)
     try:
         with safetensors.safe_open(path, "pt") as file:
-            facts = parse_json((file.metadata() or {}).get(_KEY, "null"), path, REMEDY)
+            facts = parse_json((file.metadata() or {}).get(_KEY, "null"), origin, remedy)
             if not isinstance(facts, dict):
-                raise InputError(f"{path} was not written by napari-affseg, or is damaged. Choose another file.")
+                raise InputError(f"{origin} was not written by napari-affseg, or is damaged. Choose another file.")
             stated = facts.pop(_CHECKSUM, None)
             if check:
                 check(facts)
@@ -45,9 +53,9 @@ def read_tensors(
             tensors = {name: file.get_tensor(name).clone() for name in list(file.keys())}
         # A program that changes a file on purpose may leave the checksum out.
         if stated is not None and stated != _checksum(tensors, facts):
-            raise damaged(path, "it does not match its checksum", REMEDY)
+            raise damaged(origin, "it does not match its checksum", remedy)
     except (safetensors.SafetensorError, RuntimeError, TypeError) as error:
-        raise damaged(path, reason(error), REMEDY) from error
+        raise damaged(origin, reason(error), remedy) from error
     return tensors, facts
 
 

@@ -9,9 +9,8 @@ import torch
 from affseg.annotation.pair import Pair
 from affseg.errors import InputError
 from affseg.network.model import load_model
-from affseg.pipelines.locks import training_lock
 from affseg.pipelines.pack import copy_parts, known_boxes
-from affseg.pipelines.project_data import Data, open_pair, record_data
+from affseg.pipelines.project import TrainingData, open_pair, record_data, training_lock
 from affseg.progress import Monitor
 from affseg.settings.choices import Choices, parse_choices, watershed_choices
 from affseg.store.atomic import scratch_beside
@@ -20,7 +19,7 @@ from affseg.store.project import HoldoutRecord, Project, is_project
 from affseg.training.checkpoints import last_checkpoint
 
 
-def bring_back(project: Project, data: Data, choices: Choices, folder: Path, monitor: Monitor) -> int:
+def bring_back(project: Project, data: TrainingData, choices: Choices, folder: Path, monitor: Monitor) -> int:
     """Returns the step of the model. The network that the project had until now is set aside, not deleted."""
     copy = _trained_copy(project, folder)
     numbers = _match([open_pair(copy, record) for record in copy.manifest.training], data.training, monitor)

@@ -1,4 +1,4 @@
-"""Writing a model to share: as our own single file, or as a bioimage.io package."""
+"""Writing a model to share: as our own single file, or as a bioimage.io package. Loads torch."""
 
 from pathlib import Path
 
@@ -6,11 +6,18 @@ from affseg.errors import InputError
 from affseg.network.devices import CPU
 from affseg.network.exchange.package import Package, is_package
 from affseg.network.exchange.writing import write_package
-from affseg.network.model import Model
+from affseg.network.model import Model, load_model
+from affseg.pipelines.models import project_watershed
 from affseg.progress import Monitor
 from affseg.store.project import Project, is_project
 
 _FORMATS = {".safetensors": "affseg", ".zip": "bioimageio"}
+
+
+def export_file(origin: Path, out: Path, asked: str | None, monitor: Monitor, *, overwrite: bool) -> None:
+    """Export the project or model file at `origin`, in the format that is `asked` for or that `out` is named like."""
+    kind = settle_format(out, asked, origin, overwrite=overwrite)
+    export_model(load_model(origin, CPU).adjusted(project_watershed(origin)), out, kind, monitor)
 
 
 def settle_format(out: Path, asked: str | None, origin: Path, *, overwrite: bool) -> str:

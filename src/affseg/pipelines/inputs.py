@@ -1,4 +1,4 @@
-"""Which images a model is to be applied to, and where each result goes. Nothing here loads torch."""
+"""Which images a model is applied to, which part of each, and where the results go. Does not load torch."""
 
 import os
 from collections.abc import Sequence
@@ -6,21 +6,25 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from pydantic import ValidationError
+
 from affseg.annotation.file_matching import Match, match_images
 from affseg.annotation.placement import PlacedLabels
 from affseg.errors import InputError
 from affseg.geometry import Box
-from affseg.pipelines.open_pairs import open_raw
-from affseg.progress import NO_MONITOR, Monitor
+from affseg.inference.affinity_format import AffinityHints
+from affseg.inference.precomputed import axes_for
+from affseg.progress import Monitor
+from affseg.store.browsing import stacking_note
 from affseg.store.image import Image, ImageSpec
 from affseg.store.opening import as_image, as_labels
-from affseg.store.paths import is_url
+from affseg.store.paths import is_url, stem_of
 from affseg.store.saving import check_output, is_tiff
 
 
 @dataclass(frozen=True)
-class Target:
-    """An image to run a model on, and the part of it that is wanted."""
+class Roi:
+    """The part of an image to work on: a box, within it any mask, and one sample or, if that is None, all."""
 
     image: Image
     box: Box
@@ -29,75 +33,129 @@ class Target:
 
 
 @dataclass(frozen=True)
-class Batch:
-    """One image, or many that have a name each. They are opened one at a time, on whichever computer does the work."""
+class RunOptions:
+    """The user's options for applying a model, from the command line, from Python or from the window."""
+
+    #: The output. For many images it is a folder, or a path whose last part has a star for each image's name.
+    out: Path | None = None
+    box: Sequence[slice] | None = None
+    #: A path, a glob, an array or open labels. The result is 0 wherever it is 0.
+    mask: Any = None
+    #: Whether a segmentation comes with the network's outputs. None leaves it to the pipeline.
+    keep_outputs: bool | None = None
+    #: The address of a dask cluster.
+    scheduler: str | None = None
+    overwrite: bool = False
+
+    def roi(self, image: Image, sample: int | None = None) -> Roi:
+        """The box and the mask in the voxels of `image`. Refuses those that do not fit it."""
+        box = image.box if self.box is None else image.box_of(self.box)
+        if not box.size:
+            raise InputError(f"The box holds no voxel of {image.name}, which is {image.describe()}. Correct it.")
+        mask = None if self.mask is None else PlacedLabels(as_labels(self.mask, like=image), image)
+        return Roi(image, box, mask, sample)
+
+    def check_outputs(self, out: Path, roi: Roi, *, replacing: bool = False) -> None:
+        """Refuse `out`, and any affinities beside it, if writing would destroy something. `replacing` allows it."""
+        inputs = [roi.image, roi.mask.labels] if roi.mask else [roi.image]
+        check_output(out, inputs, overwrite=self.overwrite or replacing)
+        if self.keep_outputs:
+            check_output(affinities_path(out), inputs, overwrite=self.overwrite or replacing)
+
+
+@dataclass(frozen=True)
+class Inputs:
+    """One image, or a batch of named images, which are opened one at a time on whichever computer does the work."""
 
     matches: Sequence[Match]
-    #: As the user gave it, which tells one batch into a folder from another.
+    #: The glob, which tells one batch into a folder from another.
     pattern: str
-    out: Path | None
-    box: Sequence[slice] | None
-    options: ImageSpec
-    overwrite: bool
+    spec: ImageSpec
+    options: RunOptions
+    #: The open image, if there is only one. Its output has been checked.
+    single: Roi | None = None
 
-    @property
-    def is_many(self) -> bool:
-        return self.matches[0].name is not None
-
-    def open(self, match: Match, monitor: Monitor = NO_MONITOR) -> Target:
-        image = open_raw(match.image, self.options, monitor)
-        part = image.box if self.box is None else image.box_of(self.box)
-        if not part.size:
-            raise InputError(f"The box holds no voxel of {image.name}, which is {image.describe()}. Correct it.")
-        inside = None if match.mask is None else PlacedLabels(as_labels(match.mask, like=image), image)
-        return Target(image, part, inside, match.sample)
+    def open(self, match: Match, monitor: Monitor) -> Roi:
+        image = open_raw(match.image, self.spec, monitor)
+        return replace(self.options, mask=match.mask).roi(image, match.sample)
 
     def output_of(self, match: Match) -> Path | None:
-        """For one of many, `out` is a folder; or a path whose last part has a star for the name."""
-        if self.out is None or match.name is None:
-            return self.out
-        if "*" in self.out.name:
-            return self.out.with_name(self.out.name.replace("*", match.name))
-        return self.out / f"{match.name}.zarr"
+        out = self.options.out
+        if out is None or match.name is None:
+            return out
+        if "*" in out.name:
+            return out.with_name(out.name.replace("*", match.name))
+        return out / f"{match.name}.zarr"
 
 
-def gather_batch(
-    images: Any,
-    out: str | os.PathLike[str] | None,
-    *,
-    box: Sequence[slice] | None = None,
-    mask: Any = None,
-    overwrite: bool,
-    options: ImageSpec,
-    monitor: Monitor,
-) -> Batch:
-    """An image; each match of a glob; each field of a plate; or, if `out` has a star, each time point of a series."""
-    path = None if out is None else Path(out).expanduser()
+def gather_inputs(
+    images: Any, spec: ImageSpec, options: RunOptions, monitor: Monitor, affinities: AffinityHints | None = None
+) -> Inputs:
+    """An image; each match of a glob; each field of a plate; or, if the output has a star, each time point.
+
+    Mistakes are refused here, and not after the seconds that loading a network takes. With `affinities` the images
+    hold those, and are read with a channel for each offset.
+    """
     matches = [
-        replace(m, image=_anchored(m.image), mask=_anchored(m.mask)) for m in match_images(images, None, mask, monitor)
+        replace(match, image=_absolute(match.image), mask=_absolute(match.mask))
+        for match in match_images(images, None, options.mask, monitor)
     ]
-    if path and "*" in path.name and matches[0].name is None:
-        if (count := as_image(images, options).samples) == 1:
-            raise InputError(f"{path} is a pattern, but there is only one image. Name the output in full.")
-        matches = [replace(matches[0], name=f"t{n:0{len(str(count - 1))}}", sample=n) for n in range(count)]
-    pattern = str(_anchored(images)) if isinstance(images, str | os.PathLike) else ""
-    batch = Batch(matches, pattern, path, box, options, overwrite)
-    if not batch.is_many:
-        # A mistake is told at once, and not after the seconds that loading a network takes.
-        target = batch.open(matches[0])
-        if path:
-            check_output(path, [target.image, *([target.mask.labels] if target.mask else [])], overwrite=overwrite)
-    elif path and "*" not in path.name and (path.is_file() or is_tiff(path)):
-        raise InputError(f"A pattern gives one output for each image, so {path} must be a folder, or like out/*.tif")
-    elif path:
-        # Where outputs lie beside their images, the pattern matches those of an earlier run too.
-        named = [match for match in matches if isinstance(match.image, str)]
-        outputs = {made for match in named if (made := _anchored(batch.output_of(match))) != match.image}
-        return replace(batch, matches=[m for m in matches if not (isinstance(m.image, str) and m.image in outputs)])
-    return batch
+    if affinities and not spec.axes:
+        spec = spec.model_copy(update={"axes": axes_for(as_image(matches[0].image), affinities)})
+    out = options.out.expanduser() if options.out else None
+    is_pattern = out is not None and "*" in out.name
+    if is_pattern and matches[0].name is None:
+        count = as_image(images, spec).samples
+        if count == 1:
+            raise InputError(f"{out} is a pattern, but there is only one image. Name the output in full.")
+        digits = len(str(count - 1))
+        matches = [replace(matches[0], name=f"t{n:0{digits}}", sample=n) for n in range(count)]
+    pattern = str(_absolute(images)) if isinstance(images, str | os.PathLike) else ""
+    inputs = Inputs(matches, pattern, spec, replace(options, out=out))
+    if matches[0].name is None:
+        roi = inputs.open(matches[0], monitor)
+        if out:
+            options.check_outputs(out, roi)
+        return replace(inputs, single=roi)
+    if out and not is_pattern and (out.is_file() or is_tiff(out)):
+        raise InputError(f"A pattern gives one output for each image, so {out} must be a folder, or like out/*.tif")
+    return _without_outputs(inputs)
 
 
-def _anchored(data: Any) -> Any:
-    """A worker on a cluster has another working directory."""
+def affinities_path(out: Path) -> Path:
+    """Where the network's outputs are written, beside the objects at `out`."""
+    return out.with_name(f"{stem_of(out.name)}_affinities.zarr")
+
+
+def image_spec(axes: str | None, voxel_size: Sequence[float] | None, channels: Sequence[int] | None) -> ImageSpec:
+    """How to read an image, from the user's arguments."""
+    try:
+        return ImageSpec.model_validate({"axes": axes, "voxel_size": voxel_size, "channels": channels})
+    except ValidationError as error:
+        raise InputError(
+            f"The {error.errors()[0]['loc'][0]} cannot be used. Axes are letters such as 'czyx', a voxel size is "
+            "one number for each spatial axis, and channels are a list of whole numbers from 0."
+        ) from None
+
+
+def open_raw(data: Any, spec: ImageSpec, monitor: Monitor) -> Image:
+    """Open an image, with a notice for each doubt about how it is read."""
+    image = as_image(data, spec)
+    for note in image.stored.notes:
+        monitor.notice(note)
+    if not spec.axes and (warning := stacking_note(image)):
+        monitor.notice(warning)
+    return image
+
+
+def _without_outputs(inputs: Inputs) -> Inputs:
+    """Where outputs lie beside their images, the glob matches those of an earlier run too."""
+    output_of = {m.image: _absolute(inputs.output_of(m)) for m in inputs.matches if isinstance(m.image, str)}
+    outputs = {output for image, output in output_of.items() if output != image}
+    return replace(inputs, matches=[m for m in inputs.matches if not (isinstance(m.image, str) and m.image in outputs)])
+
+
+def _absolute(data: Any) -> Any:
+    """A path as an absolute string, since a cluster's workers have another working directory. Arrays pass through."""
     is_path = isinstance(data, str | os.PathLike) and not is_url(data) and str(data).strip()
     return str(Path(data).expanduser().absolute()) if is_path else data

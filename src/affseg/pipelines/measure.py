@@ -54,11 +54,11 @@ def measure_all(
     labels: Any,
     raw: Any,
     out: Path | None,
-    *,
-    classes: Path | None,
-    overwrite: bool,
     options: ImageSpec,
     monitor: Monitor,
+    *,
+    classes: Path | None = None,
+    overwrite: bool = False,
 ) -> Measured:
     """One table for all of `labels`. It is written to `out`, and for several pictures the counts beside it.
 

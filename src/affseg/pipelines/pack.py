@@ -21,8 +21,7 @@ from affseg.inference.normalise import scaling_parts
 from affseg.ops.background import FILL_REACH
 from affseg.ops.codes import BACKGROUND, UNPAINTED
 from affseg.pipelines.image_names import name_of
-from affseg.pipelines.initial_model import StartingPoint
-from affseg.pipelines.project_data import Data
+from affseg.pipelines.project import StartingPoint, TrainingData
 from affseg.progress import Monitor
 from affseg.settings.choices import Choices
 from affseg.store.atomic import copy_finished
@@ -38,7 +37,7 @@ _MIN_PLANES, _MAX_PLANES = 16, 64
 
 def pack(
     project: Project,
-    data: Data,
+    data: TrainingData,
     choices: Choices,
     folder: Path,
     monitor: Monitor,
@@ -86,9 +85,9 @@ def known_boxes(pair: Pair, monitor: Monitor) -> Iterator[tuple[int, Box]]:
 
 def _pack_start(start: StartingPoint, copy: Project) -> None:
     from affseg.network.devices import CPU
-    from affseg.network.model import load_any_model
+    from affseg.network.model import load_model
 
-    load_any_model(start.path, CPU).save(copy.loaded_path)
+    load_model(start.path, CPU, allow_pretrained=True).save(copy.loaded_path)
     copy.update(loaded=LoadedRecord(name=start.name, is_start=True))
 
 

@@ -14,10 +14,9 @@ from affseg.analysis.report.page import write_report
 from affseg.errors import InputError
 from affseg.inference.predict import Predictor
 from affseg.inference.result_io import MODEL
-from affseg.network.model import Model, ModelInfo, load_any_model, load_model
+from affseg.network.model import Model, ModelInfo, load_model
 from affseg.network.transfer import Start
-from affseg.pipelines.loaded_models import spares_of_loaded
-from affseg.pipelines.project_data import open_pair
+from affseg.pipelines.project import loaded_model_backups, open_pair
 from affseg.settings.schema import Settings
 from affseg.store.curves import read_curves
 from affseg.store.project import Project
@@ -49,11 +48,11 @@ def report_on(
 def _names_of_loaded(project: Project) -> dict[str, str]:
     """Of every model of ours that has been loaded into the project, by its fingerprint."""
     names: dict[str, str] = {}
-    for folder in (project.folder, *spares_of_loaded(project)):
+    for folder in (project.folder, *loaded_model_backups(project)):
         # A damaged copy costs the report only that name.
         with contextlib.suppress(InputError):
             if (record := (holder := Project(folder)).manifest.loaded) and not record.foreign_path:
-                names.setdefault(_fingerprint(load_any_model(holder.loaded_path, _CPU)), record.name)
+                names.setdefault(_fingerprint(load_model(holder.loaded_path, _CPU, allow_pretrained=True)), record.name)
     return names
 
 

@@ -1,104 +1,53 @@
-"""Applying a model to one image, and putting the result in its place once it is whole."""
+"""Predicting or segmenting one image or a batch, into files or in memory. Loads torch.
+
+An output is built beside its place, where the same job can resume it, and is moved there once it is whole.
+"""
 
 import contextlib
-import os
+import json
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
-import torch
 
-from affseg.annotation.placement import PlacedLabels
+from affseg.annotation.file_matching import Match
 from affseg.blockwise.events import Written
-from affseg.blockwise.job_lock import discard, locked_job
-from affseg.blockwise.runner import Runner, open_runner
-from affseg.errors import InputError
-from affseg.geometry import Box
+from affseg.blockwise.forecast import check_disk_space, with_estimate
+from affseg.blockwise.job_lock import LOCK, discard, locked_job
+from affseg.blockwise.runner import Runner, SerialRunner, open_runner
+from affseg.errors import InputError, UserError, explain
 from affseg.inference import result_io, whole_image
-from affseg.inference.affinity_format import NO_HINTS, AffinityHints
-from affseg.inference.models import AnyModel, OwnModel, local_runner
-from affseg.inference.precomputed import PrecomputedAffinities
+from affseg.inference.domain_shift import evenly
+from affseg.inference.models import AnyModel, applicable, local_runner
 from affseg.inference.region import Region
-from affseg.inference.result import Segmentation
-from affseg.network.devices import CPU
-from affseg.network.model import Model, load_model
-from affseg.pipelines.external import is_no_model, open_package
-from affseg.progress import NO_MONITOR, Monitor
-from affseg.settings.choices import Choices, parse_choices, watershed_choices
+from affseg.pipelines.datatypes import BatchResult, Failure
+from affseg.pipelines.inputs import Inputs, Roi, affinities_path
+from affseg.progress import NO_MONITOR, Cancelled, Monitor
 from affseg.store import unfinished
-from affseg.store.atomic import flush, put_in_place, remove
+from affseg.store.atomic import flush, put_in_place, remove, write_part
 from affseg.store.image import Image, Labels
 from affseg.store.keys import key_of
-from affseg.store.paths import stem_of
-from affseg.store.project import Project, is_project
+from affseg.store.locking import locked
 from affseg.store.saving import is_tiff, save
-from affseg.training.device_choice import choose_device
 
-_KEY_LETTERS = 12
-_WORK = "job-"
+_WORK_PREFIX = "job-"
+#: Images with no more blocks than this are shared out among the workers whole; larger ones, block by block.
+_FEW_BLOCKS = 2
+#: So many images of a batch are compared with the training data. Each is read for that before any work begins.
+_MAX_COMPARED = 48
 
-
-def ready_model(
-    model: Model | str | os.PathLike[str] | None,
-    choices: Choices,
-    device: str | None,
-    *,
-    diameter: float | None = None,
-    layout: AffinityHints = NO_HINTS,
-    trust: bool = False,
-    on_cluster: bool = False,
-    monitor: Monitor = NO_MONITOR,
-) -> AnyModel:
-    """A model, or the one at a path, with the user's watershed settings and on their device.
-
-    `diameter` is that of the objects to be found, in pixels. `layout` and `trust` are for other programs' models.
-    `on_cluster`, the device is the workers', and this computer need not have one.
-    """
-    if model is None or is_no_model(model):
-        _refuse_diameter(diameter, "Affinities that are given")
-        return PrecomputedAffinities(layout, choices)
-    if not isinstance(model, Model | str | os.PathLike):
-        raise InputError(f"Expected a model, or the path of one, not {type(model).__name__}.")
-    here = "cpu" if on_cluster else device
-    if isinstance(model, Model):
-        own = model.adjusted(choices, choose_device(here, monitor) if here else None)
-    else:
-        path, chosen = Path(model).expanduser(), choose_device(here, monitor)
-        if foreign := open_package(path, layout, choices, chosen, trust=trust, for_workers=device):
-            _refuse_diameter(diameter, "Other programs' models")
-            return foreign
-        own = own_model(path, choices, chosen)
-    if layout != NO_HINTS:
-        raise InputError("This model knows its own offsets and polarity. Leave those out, or give 'none' as the model.")
-    return OwnModel(own, device, diameter)
-
-
-def _refuse_diameter(diameter: float | None, subject: str) -> None:
-    if diameter:
-        raise InputError(f"{subject} state no size of objects to resample to. Leave the diameter out.")
-
-
-def own_model(path: Path, choices: Choices, device: torch.device = CPU) -> Model:
-    """One of our own. A project's comes with the watershed settings that were chosen in it."""
-    remembered = watershed_choices(parse_choices(Project(path).manifest.choices)) if is_project(path) else {}
-    return load_model(path, device).adjusted(remembered | choices)
+_Output = Written | Image | Labels
 
 
 @dataclass(frozen=True)
-class Predicting:
+class PredictTask:
     """Making the network's outputs. Without a `dtype` they are uint8 in a file, and float32 in memory."""
 
     dtype: str | None = None
     key_name = "Predicting"
 
-    def __post_init__(self) -> None:
-        if self.dtype not in (None, "uint8", "float32"):
-            raise InputError(f"Outputs cannot be stored as {self.dtype}. Choose 'uint8' or 'float32'.")
-
-    def paths(self, out: Path) -> list[Path]:
-        return [out]
-
-    def bytes_a_voxel(self, region: Region) -> float:
+    def bytes_per_voxel(self, region: Region) -> float:
         return whole_image.output_bytes(region, self.dtype or np.uint8)
 
     def in_memory(self, region: Region, runner: Runner, monitor: Monitor) -> Image:
@@ -113,16 +62,13 @@ class Predicting:
 
 
 @dataclass(frozen=True)
-class Segmenting:
-    """Making objects. With `keep_affinities`, the network's outputs are written beside them, as 8 bits."""
+class SegmentTask:
+    """Making objects. With `keep_affinities`, the network's outputs are written beside them, as uint8."""
 
     keep_affinities: bool = False
     key_name = "Segmenting"
 
-    def paths(self, out: Path) -> list[Path]:
-        return [out, out.with_name(f"{stem_of(out.name)}_affinities.zarr")][: 1 + self.keep_affinities]
-
-    def bytes_a_voxel(self, region: Region) -> float:
+    def bytes_per_voxel(self, region: Region) -> float:
         return whole_image.segmentation_bytes(region, keep_outputs=self.keep_affinities)
 
     def in_memory(self, region: Region, runner: Runner, monitor: Monitor) -> Labels:
@@ -132,71 +78,208 @@ class Segmenting:
 
     def write(self, region: Region, work: Path, out: Path, runner: Runner, monitor: Monitor) -> Written:
         # One block has nothing to resume from, and for a small picture the files would take longer than the network.
-        folder = work / "segmentation" if len(region.plan) > 1 or self.keep_affinities or runner.is_remote else None
-        made = whole_image.segment_image(region, folder, runner, monitor, keep_outputs=self.keep_affinities)
+        needs_files = len(region.plan) > 1 or self.keep_affinities or runner.is_remote
+        folder = work / "segmentation" if needs_files else None
+        segmentation = whole_image.segment_image(region, folder, runner, monitor, keep_outputs=self.keep_affinities)
         if is_tiff(out):
-            save(made.objects, work / out.name, monitor)
+            save(segmentation.objects, work / out.name, monitor)
         else:
-            whole_image.write_objects(made.objects, region, work, runner, monitor)
-        if folder and made.outputs:
-            _move(folder / result_io.OUTPUTS, self.paths(out)[1])
+            whole_image.write_objects(segmentation.objects, region, work, runner, monitor)
+        if folder and segmentation.outputs:
+            _move(folder / result_io.OUTPUTS, affinities_path(out))
         _move(work / (out.name if is_tiff(out) else whole_image.IMAGE), out)
-        return Written(out, made.count)
+        return Written(out, segmentation.count)
 
 
-Product = Predicting | Segmenting
+def predict_images(model: AnyModel, inputs: Inputs, monitor: Monitor, *, dtype: str | None = None) -> BatchResult:
+    """As `segment_images`, for the network's outputs."""
+    if dtype not in (None, "uint8", "float32"):
+        raise InputError(f"Outputs cannot be stored as {dtype}. Choose 'uint8' or 'float32'.")
+    return _Run(applicable(model), inputs, PredictTask(dtype)).apply(monitor)
 
 
-def write_to(
-    out: Path, product: Product, region: Region, runner: Runner, monitor: Monitor, *, overwrite: bool
-) -> Written:
-    """Make the product beside `out`, where a later run of the same job goes on with it, and then move it there."""
-    folder, key = unfinished.folder_for(out), key_of(region.key, product)
-    with locked_job(folder, key, str(out), overwrite=overwrite) as is_resumed:
-        for other in [] if is_resumed else list(folder.glob(f"{_WORK}*")):
-            remove(other)
-        # The workers of a run that was killed may still be writing, so each job has a folder of its own.
-        written = product.write(region, folder / f"{_WORK}{key[:_KEY_LETTERS]}", out, runner, monitor)
-        discard(folder)
-    with contextlib.suppress(OSError):
-        folder.rmdir()
-    return written
+def segment_images(model: AnyModel, inputs: Inputs, monitor: Monitor, *, keep_ledger: bool = False) -> BatchResult:
+    """Segment each image, and report each file as `Written`. A bad image of a batch is a `Failure`, not an error.
 
-
-def segment_into(
-    model: AnyModel,
-    image: Image,
-    results: Path,
-    monitor: Monitor,
-    *,
-    scheduler: str | None = None,
-    keep_outputs: bool = False,
-    box: Box | None = None,
-    mask: PlacedLabels | None = None,
-) -> Segmentation:
-    """A segmentation that stays whole, with its model, in a folder of `results` that is named for the job.
-
-    The same call goes on with one that is unfinished, and opens one that is finished.
+    The same call resumes a batch that was stopped, or that had failures. With `keep_ledger` it also resumes a finished
+    one, and an output that is in the way fails only its own image.
     """
-    region = Region(model, image, box, mask, monitor=monitor)
-    key = key_of(region.key, keep_outputs)
-    folder = results / f"segmentation-{key[:_KEY_LETTERS]}"
-    if result_io.is_segmentation(folder):
-        return replace(result_io.open_segmentation(folder, image), source=lambda: region.whole)
-    region.tell_differences(monitor)
-    with (
-        runner_for(scheduler, len(region.blocks)) as runner,
-        locked_job(folder, key, "This segmentation", overwrite=True),
-    ):
-        if isinstance(region.model, OwnModel):
-            region.model.model.save(folder / result_io.MODEL)
-        made = whole_image.segment_image(region, folder, runner, monitor, keep_outputs=keep_outputs, live=True)
-        unfinished.unmark(folder)
-    return made
+    task = SegmentTask(bool(inputs.options.keep_outputs))
+    return _Run(applicable(model), inputs, task, keep_ledger).apply(monitor)
 
 
 def runner_for(scheduler: str | None, items: int) -> contextlib.AbstractContextManager[Runner]:
+    """The cluster at the address `scheduler`, or else local threads for so many blocks or images."""
     return open_runner(scheduler, local_runner(items))
+
+
+@dataclass(frozen=True)
+class _Run:
+    """One task on all the inputs. It is pickled to reach the workers of a cluster."""
+
+    model: AnyModel
+    inputs: Inputs
+    task: PredictTask | SegmentTask
+    keeps_ledger: bool = False
+
+    def apply(self, monitor: Monitor) -> BatchResult:
+        options = self.inputs.options
+        if options.scheduler and options.out is None:
+            raise InputError("The workers of a cluster write to the disk, so give a path for the output.")
+        if self.inputs.single:
+            region = self._region(self.inputs.single, monitor)
+            region.tell_differences(monitor)
+            with runner_for(options.scheduler, len(region.blocks)) as runner:
+                output = self._process(region, options.out, runner, monitor)
+            if isinstance(output, Written):
+                monitor.report(output)
+            return BatchResult({"": output}, {})
+        with self._ledger_lock():
+            result = self._apply_to_batch(monitor.without_repeats())
+            is_resumable = self.keeps_ledger or (result.failures and result.outputs)
+            if self._ledger and not is_resumable:
+                discard(self._ledger)
+        return result
+
+    def _region(self, roi: Roi, monitor: Monitor) -> Region:
+        return Region(self.model, roi.image, roi.box, roi.mask, roi.sample, monitor)
+
+    def _process(self, region: Region, out: Path | None, runner: Runner, monitor: Monitor) -> _Output:
+        if out is None:
+            return self.task.in_memory(region, runner, monitor)
+        entry = self._ledger_entry(out, region)
+        if entry:
+            # An empty entry lets the next run replace an output that this one made just before it was killed.
+            write_part(entry, b"")
+        folder, key = unfinished.folder_for(out), key_of(region.key, self.task)
+        with locked_job(folder, key, str(out), overwrite=self.inputs.options.overwrite) as is_resumed:
+            if not is_resumed:
+                for other in list(folder.glob(f"{_WORK_PREFIX}*")):
+                    remove(other)
+            # The workers of a run that was killed may still be writing, so each job has a folder of its own.
+            written = self.task.write(region, folder / f"{_WORK_PREFIX}{key[:12]}", out, runner, monitor)
+            discard(folder)
+        with contextlib.suppress(OSError):
+            folder.rmdir()
+        if entry:
+            write_part(entry, json.dumps([written.count, written.things]).encode())
+        return written
+
+    def _apply_to_batch(self, monitor: Monitor) -> BatchResult:
+        inputs, options = self.inputs, self.inputs.options
+        results: dict[str | None, _Output | Failure] = {}
+
+        def record(match: Match, result: _Output | Failure) -> None:
+            if isinstance(result, Written):
+                result = replace(result, path=inputs.output_of(match) or result.path)
+                monitor.report(result)
+            results[match.name] = result
+
+        small, large, needed_bytes = self._check_batch(record, monitor)
+        # A large image that is half done needs less, and checks the room itself when its turn comes.
+        if self._ledger and not any(self._ledger.parent.glob(unfinished.folder_for(Path("*")).name)):
+            check_disk_space(self._ledger.parent, needed_bytes)
+        # A worker has another working directory.
+        absolute = replace(options, out=options.out and options.out.absolute())
+        on_worker = replace(self, inputs=replace(inputs, options=absolute))._attempt
+        timed = monitor if large else with_estimate(monitor, needed_bytes if self._ledger else 0, "images")
+        with (
+            runner_for(options.scheduler, len(small)) as runner,
+            contextlib.closing(runner.map(on_worker, small, timed, "Images", done=len(results))) as finished,
+        ):
+            for match, result in finished:
+                record(match, result)
+        for match in large:
+            monitor.notice(f"Image {len(results) + 1} of {len(inputs.matches)}: {match.name}")
+            record(match, self._attempt(match, monitor, in_parallel=True))
+        ordered = [(str(match.name), results[match.name]) for match in inputs.matches]
+        return BatchResult(
+            {name: result for name, result in ordered if not isinstance(result, Failure)},
+            {name: result for name, result in ordered if isinstance(result, Failure)},
+        )
+
+    def _check_batch(
+        self, record: Callable[[Match, Written | Failure], None], monitor: Monitor
+    ) -> tuple[list[Match], list[Match], float]:
+        """The small and the large images that are still to do, and their bytes on the disk. `record` gets the others.
+
+        No image stays open, since a batch may not fit in memory.
+        """
+        matches = self.inputs.matches
+        small: list[Match] = []
+        large: list[Match] = []
+        needed_bytes = 0.0
+        compared = evenly(range(len(matches)), _MAX_COMPARED)
+        for number, match in enumerate(matches):
+            monitor.progress("Checking the images", number, len(matches))
+            try:
+                roi = self.inputs.open(match, monitor)
+                region = self._region(roi, monitor)
+                if number in compared:
+                    region.tell_differences(monitor)
+            except InputError as error:
+                record(match, Failure(str(error)))
+                continue
+            out = self.inputs.output_of(match)
+            if out and (result := self._check_output(out, roi, region)):
+                record(match, result)
+                continue
+            group = small if len(region.plan) <= _FEW_BLOCKS else large
+            group.append(match)
+            needed_bytes += self.task.bytes_per_voxel(region) * sum(block.box.size for block in region.blocks)
+        return small, large, needed_bytes
+
+    def _check_output(self, out: Path, roi: Roi, region: Region) -> Written | Failure | None:
+        """None if `out` is to be written, or its result if an earlier run of this batch has finished it."""
+        entry = self._ledger_entry(out, region)
+        is_ours = entry is not None and entry.exists()
+        if self.keeps_ledger and out.exists() and not is_ours:
+            return Failure(
+                f"{out} was made from another image, model or settings. Delete it, or save to another folder."
+            )
+        self.inputs.options.check_outputs(out, roi, replacing=is_ours)
+        if entry and out.exists():
+            with contextlib.suppress(OSError, ValueError, TypeError):
+                return Written(out, *json.loads(entry.read_bytes()))
+        return None
+
+    def _attempt(self, match: Match, monitor: Monitor = NO_MONITOR, *, in_parallel: bool = False) -> _Output | Failure:
+        """Process one image of a batch: in this thread, or with its blocks shared out `in_parallel`."""
+        try:
+            region = self._region(self.inputs.open(match, monitor), monitor)
+            out = self.inputs.output_of(match)
+            if not in_parallel:
+                return self._process(region, out, SerialRunner(), monitor)
+            with runner_for(self.inputs.options.scheduler, len(region.blocks)) as runner:
+                return self._process(region, out, runner, monitor)
+        except Exception as error:
+            # A full disk or a lost cluster would fail every other image too.
+            if isinstance(error, Cancelled | OSError | UserError) and not isinstance(error, InputError):
+                raise
+            return Failure(explain(error))
+
+    @property
+    def _ledger(self) -> Path | None:
+        """The folder that records which outputs of a batch have been begun, and which finished."""
+        inputs, out = self.inputs, self.inputs.options.out
+        first = inputs.output_of(inputs.matches[0])
+        if inputs.single or out is None or first is None:
+            return None
+        return first.with_name(f".batch-{key_of(inputs.pattern, out.absolute().name)[:12]}")
+
+    def _ledger_entry(self, out: Path, region: Region) -> Path | None:
+        return self._ledger and self._ledger / key_of(out.name, region.key, self.task)[:24]
+
+    @contextlib.contextmanager
+    def _ledger_lock(self) -> Iterator[None]:
+        ledger = self._ledger
+        if ledger is None:
+            yield
+            return
+        with locked(ledger / LOCK, lambda holder: f"This batch is being done by {holder}. Wait for it, or stop it."):
+            yield
+        with contextlib.suppress(OSError):
+            ledger.rmdir()
 
 
 def _move(image: Path, out: Path) -> None:

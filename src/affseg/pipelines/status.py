@@ -1,4 +1,4 @@
-"""`status.json`: what a trainer says beside its curves, for a window in another process."""
+"""A training run's `log.txt` and `status.json`, which a window in another process follows. Does not load torch."""
 
 import contextlib
 import time
@@ -7,11 +7,12 @@ from typing import Any, Literal
 
 from pydantic import BaseModel
 
-from affseg.pipelines.messages import describe_pace, describe_scores
-from affseg.progress import Event
+from affseg.pipelines.messages import describe_classes, describe_pace, describe_scores
+from affseg.progress import Event, EventCallback, Notice
 from affseg.store.atomic import write_bytes
+from affseg.store.curves import write_class_scores
 from affseg.store.project import Project
-from affseg.training.events import Finished, Started, Stepped, Validated
+from affseg.training.events import ClassesScored, Finished, Started, Stepped, Validated
 
 _PACE_SECONDS = 3.0
 _MAX_BYTES = 2**16
@@ -45,15 +46,30 @@ def read_status(path: Path) -> Status:
         return Status()
 
 
-class StatusWriter:
-    def __init__(self, project: Project) -> None:
-        self._path, self._status = project.status_path, Status()
-        self._device, self._pace_due = "", 0.0
+class TrainingLog:
+    """An event callback that writes the events of training into the project, and passes them on to `listener`."""
 
-    def note(self, event: Event) -> None:
+    def __init__(self, project: Project, listener: EventCallback) -> None:
+        self._project = project
+        self._listener = listener
+        self._status = Status()
+        self._device = ""
+        self._pace_due = 0.0
+
+    def __call__(self, event: Event) -> None:
+        if isinstance(event, Notice | Started | Finished):
+            self._project.log(event.text if isinstance(event, Notice) else repr(event))
+        self._update_status(event)
+        self._listener(event)
+        if isinstance(event, ClassesScored) and event.is_final:
+            path = write_class_scores(self._project.folder, event.confusion)
+            where = f" The confusion matrix is in {path}" if event.confusion else ""
+            self(Notice(describe_classes(event.confusion) + where))
+
+    def _update_status(self, event: Event) -> None:
         match event:
-            case Started(settings=settings, device=device):
-                self._device = device.partition(" (")[0]
+            case Started(settings=settings, device_name=name):
+                self._device = name
                 self._write(objects_fill=settings.data.objects_fill, pace="starting...")
             case Stepped() if time.monotonic() >= self._pace_due:
                 self._pace_due = time.monotonic() + _PACE_SECONDS
@@ -68,4 +84,4 @@ class StatusWriter:
         self._status = self._status.model_copy(update=changes)
         # Windows refuses while a follower reads the file, which is no reason to end training.
         with contextlib.suppress(OSError):
-            write_bytes(self._path, self._status.model_dump_json(indent=1).encode())
+            write_bytes(self._project.status_path, self._status.model_dump_json(indent=1).encode())

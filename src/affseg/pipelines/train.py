@@ -1,234 +1,212 @@
-"""Training a project from start to end. The window runs this in a thread, and the command line directly."""
+"""Training a project: choosing the network and its first weights, and running the loop. Loads torch."""
 
 import contextlib
-import time
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterable
 from pathlib import Path
 
 import torch
 
 from affseg.annotation.checks import check_labels
-from affseg.annotation.painting import Painting
 from affseg.annotation.voxel_classes import ClassLabels
+from affseg.errors import InputError
 from affseg.network.device_lock import exclusive, released
-from affseg.network.devices import describe_device
-from affseg.network.model import Model, ModelInfo
-from affseg.network.transfer import Start, transfer
-from affseg.network.unet import count_parameters
-from affseg.pipelines.initial_weights import continued_network, describe_transfer, find_start, new_network
-from affseg.pipelines.locks import training_lock
-from affseg.pipelines.messages import describe_classes
-from affseg.pipelines.project_data import COPY_LIMIT, Data, record_data
-from affseg.pipelines.status import StatusWriter
-from affseg.progress import Event, EventCallback, Monitor, Notice
-from affseg.settings.choices import Choices
+from affseg.network.devices import CPU
+from affseg.network.model import Model, ModelInfo, load_model
+from affseg.network.transfer import Start, Transfer, layer_of, transfer
+from affseg.pipelines.datatypes import TrainingRequest
+from affseg.pipelines.devices import choose_device
+from affseg.pipelines.project import StartingPoint, record_data, starting_point, training_lock
+from affseg.pipelines.status import TrainingLog
+from affseg.progress import NO_MONITOR, Monitor
+from affseg.settings.choices import Choices, apply
+from affseg.settings.defaults import DataFacts, choose_settings, resume_settings
+from affseg.settings.fine_tuning import fine_tuning_choices, with_shape_of
 from affseg.settings.schema import Settings
-from affseg.store.curves import write_class_scores
+from affseg.store.image import Image
+from affseg.store.paths import listing
 from affseg.store.project import Project
-from affseg.training.briefing import brief_team, follow_writer
-from affseg.training.checkpoints import Checkpoint, checkpoint_to_resume
+from affseg.training.checkpoints import checkpoint_to_resume
 from affseg.training.control import TrainingControl
-from affseg.training.device_choice import choose_device
-from affseg.training.distributed import SINGLE_PROCESS, ProcessGroup, join_process_group, own_device
-from affseg.training.events import Budget, ClassesScored, Finished, LabelsRead, Paused, Started
-from affseg.training.scored_run import ScoredRun
+from affseg.training.device_trial import step_times_for
+from affseg.training.distributed import InitialState, ProcessGroup, join_process_group, own_device
+from affseg.training.events import Budget
+from affseg.training.loop import SupervisedLoop
 from affseg.training.trainer import Trainer
 from affseg.training.training_set import Surveys, TrainingSet
 
-_EDIT_SECONDS = 0.3
 #: How to follow the advice of a label check with flags instead of a brush.
-_WITHOUT_A_WINDOW = {
+_ADVICE_FOR_FLAGS = {
     "no background": "Here, --mask says where 0 is background. ",
     "blank planes": "Here, that is --sparse, with a --mask of the planes or areas that are complete. ",
     "unpainted": "Here, that is --sparse, with a --mask of where 0 is background. ",
 }
 
 
-@dataclass(frozen=True)
-class TrainingRequest:
-    data: Data
-    choices: Choices
-    budget: Budget
-    device: str | None = None
-    copy_limit: float = COPY_LIMIT
-    #: Those of the training pairs that may be painted on while training runs.
-    paintings: Sequence[Painting] = ()
-    #: Whether to tell of flaws in the labels first. The window checks them by itself, as they are painted.
-    check_labels: bool = False
-    #: A model whose weights a new network starts from.
-    start: Path | None = None
-    #: Those that a window has open, and may change while training runs. Otherwise the project's are read.
-    classes: ClassLabels | None = None
+def train(project: Project, request: TrainingRequest, control: TrainingControl, monitor: Monitor) -> Model:
+    """Train or resume the project's network, alone or with the other processes of `torchrun`.
 
-
-def train_project(project: Project, request: TrainingRequest, control: TrainingControl, report: EventCallback) -> Model:
-    """Run the job: alone, or with the other processes that `torchrun` has started."""
-    device = choose_device(own_device(request.device), Monitor(report))
+    Returns the best model. Bad input is refused before anything is written.
+    """
+    device = choose_device(own_device(request.device), monitor)
     with join_process_group(device) as process_group:
-        if process_group.is_main:
-            return TrainingJob(project, replace(request, device=str(device)), control, report, process_group).run()
-        return follow_writer(process_group, project, request.data.training, device)
+        if not process_group.is_main:
+            return _train_replica(project, request, device, process_group)
+        monitor = Monitor(TrainingLog(project, monitor.report), monitor.token)
+        with training_lock(project), exclusive(device):
+            return _build_loop(project, request, device, process_group, control, monitor).run(process_group)
 
 
-class TrainingJob:
-    """Between steps it takes in edits, and serves the commands of its `control`."""
-
-    def __init__(
-        self,
-        project: Project,
-        request: TrainingRequest,
-        control: TrainingControl,
-        report: EventCallback,
-        process_group: ProcessGroup = SINGLE_PROCESS,
-    ) -> None:
-        self._project, self._request, self._control, self._listener = project, request, control, report
-        self._process_group, self._status = process_group, StatusWriter(project)
-        self._monitor = Monitor(self._report, control.token)
-        self._edits_due = 0.0
-        #: Why no steps are being taken, if none are.
-        self._resting: str | None = None
-        #: Set while steps are being taken. Other threads may only `freeze` it.
-        self.trainer: Trainer | None = None
-
-    def run(self) -> Model:
-        """Returns the best model. Bad input is refused before anything is written."""
-        device = choose_device(self._request.device, self._monitor)
-        with training_lock(self._project), exclusive(device), contextlib.ExitStack() as at_the_end:
-            with (run := self._prepare(device)).kept_safe():
-                at_the_end.callback(self._replace_loaded)
-                try:
-                    self.trainer = run.trainer
-                    self._brief_team(run)
-                    reason = self._train(run)
-                    self._process_group.next_rate(None)
-                    self._absorb_edits(run)
-                    model = run.finish()
-                finally:
-                    self.trainer = None
-            self._report(Finished(reason, run.trainer.steps, model.info.step, model.settings))
-        return model
-
-    def _prepare(self, device: torch.device) -> ScoredRun:
-        project, request, monitor = self._project, self._request, self._monitor
-        for painting in request.paintings:
-            painting.finish_object()
-            painting.take_edits()
+def _build_loop(
+    project: Project,
+    request: TrainingRequest,
+    device: torch.device,
+    process_group: ProcessGroup,
+    control: TrainingControl,
+    monitor: Monitor,
+) -> SupervisedLoop:
+    data, choices = request.data, request.choices
+    for painting in request.paintings:
+        painting.finish_object()
+        painting.take_edits()
+    with released():
+        surveys = Surveys(data.training, data.validation, monitor)
+    classes = request.classes or ClassLabels(project)
+    checkpoint = checkpoint_to_resume(project, monitor)
+    start = _find_start(project, request.start, checkpoint.info if checkpoint else None)
+    if checkpoint:
+        info = _resumed_network(checkpoint.info, data.training[0].raw, surveys.facts, choices)
+    else:
+        # Another thread may be timing the device, and is waited for.
         with released():
-            surveys = Surveys(request.data.training, request.data.validation, monitor)
-        classes, checkpoint = request.classes or ClassLabels(project), checkpoint_to_resume(project, monitor)
-        start = find_start(project, request.start, checkpoint.info if checkpoint else None)
-        raw, facts, choices = request.data.training[0].raw, surveys.facts, request.choices
-        if checkpoint:
-            info = continued_network(checkpoint.info, raw, facts, choices)
-        else:
-            # Another thread may be timing the device, and is waited for.
-            with released():
-                info = new_network(start, raw, facts, choices, device, request.budget)
-        settings = info.settings
-        project.update(choices=request.choices)
-        record_data(project, request.data, monitor, request.copy_limit)
-        if request.check_labels:
-            self._tell_of_flaws(surveys, settings)
-        held_back = project.manifest.held_back if checkpoint else None
-        training_set = TrainingSet(surveys, settings, held_back, request.choices, monitor)
-        training_set.add_classes(classes, checkpoint.class_cells if checkpoint else None)
-        project.update(held_back=training_set.held_back)
-        trainer = self._trainer(training_set.traits.added_to(info), training_set, checkpoint, start, device)
-        run = ScoredRun(project, training_set, trainer, checkpoint, request.budget, monitor)
-        run.is_annotating = bool(request.paintings)
-        parameters = count_parameters(settings, info.channels)
-        self._report(Started(settings, describe_device(device), parameters, trainer.steps))
-        self._report(LabelsRead(training_set.objects, training_set.held_boxes, training_set.facts.objects_fill))
-        return run
+            info = new_network(start, data.training[0].raw, surveys.facts, choices, device, request.budget)
 
-    def _trainer(
-        self,
-        info: ModelInfo,
-        training_set: TrainingSet,
-        checkpoint: Checkpoint | None,
-        start: Start | None,
-        device: torch.device,
-    ) -> Trainer:
-        if start and training_set.classes:
-            info = info.model_copy(update={"classes": tuple(training_set.classes.taught.values())})
-        trainer = Trainer(info, training_set.sampler, device, self._monitor, self._process_group)
-        if checkpoint:
-            trainer.restore(checkpoint.tensors, checkpoint.info.step)
-        elif start:
-            taken = transfer(start, info)
-            trainer.start_from(taken.weights)
-            self._monitor.notice(describe_transfer(start, taken))
+    project.update(choices=choices)
+    record_data(project, data, monitor, request.copy_limit)
+    if request.check_labels:
+        _report_flaws(surveys, info.settings, monitor)
+    held_back = project.manifest.held_back if checkpoint else None
+    training_set = TrainingSet(surveys, info.settings, held_back, choices, monitor)
+    training_set.add_classes(classes, checkpoint.class_cells if checkpoint else None)
+    project.update(held_back=training_set.held_back)
+
+    info = training_set.with_data_statistics(info)
+    if start and training_set.classes:
+        info = info.model_copy(update={"classes": tuple(training_set.classes.taught.values())})
+    trainer = Trainer(info, training_set.sampler, device, monitor, process_group)
+    if checkpoint:
+        trainer.restore(checkpoint.tensors, checkpoint.info.step)
+    elif start:
+        transferred = transfer(start, info)
+        trainer.start_from(transferred.weights)
+        monitor.notice(_describe_transfer(start, transferred))
+    trainer.teach_classes(training_set.classes)
+    if process_group.size > 1:
+        tensors = {name: tensor.cpu() for name, tensor in trainer.state().items()}
+        state = InitialState(trainer.info, trainer.steps, tensors, training_set.held_back, training_set.class_cells)
+        process_group.broadcast(state)
+        monitor.notice(f"{process_group.size} processes train together, each on patches of its own.")
+    return SupervisedLoop(
+        project,
+        trainer,
+        checkpoint,
+        request.budget,
+        control,
+        monitor,
+        training_set=training_set,
+        paintings=request.paintings,
+        choices=choices,
+    )
+
+
+def _train_replica(project: Project, request: TrainingRequest, device: torch.device, group: ProcessGroup) -> Model:
+    """Take the main process's steps in another rank, which neither validates nor writes. Returns the last model."""
+    state: InitialState = group.broadcast()
+    surveys = Surveys(request.data.training, (), NO_MONITOR)
+    training_set = TrainingSet(surveys, state.info.settings, state.held_back, (), NO_MONITOR)
+    training_set.add_classes(ClassLabels(project), state.class_cells)
+    with contextlib.closing(Trainer(state.info, training_set.sampler, device, NO_MONITOR, group)) as trainer:
+        trainer.restore(state.tensors, state.steps)
         trainer.teach_classes(training_set.classes)
-        return trainer
+        trainer.follow()
+        return trainer.freeze()
 
-    def _brief_team(self, run: ScoredRun) -> None:
-        if self._process_group.size > 1:
-            brief_team(self._process_group, run.trainer, run.training_set)
-            self._monitor.notice(f"{self._process_group.size} processes train together, each on patches of its own.")
 
-    def _replace_loaded(self) -> None:
-        """A model from elsewhere is kept until the project's own has been saved, so that a crash leaves one."""
-        if self._project.manifest.loaded and self._project.model_path.exists():
-            self._project.forget_loaded()
+def _find_start(project: Project, wanted: Path | None, trained: ModelInfo | None) -> Start | None:
+    """The weights of the model at `wanted`, or else of the project's starting point. None if it is `trained`."""
+    point = StartingPoint(wanted.expanduser(), str(wanted)) if wanted else starting_point(project)
+    if point is None or (trained and not wanted):
+        return None
+    model = load_model(point.path, CPU, allow_pretrained=True)
+    start = Start(point.name, model.network.state_dict(), model.info)
+    if not trained:
+        return start
+    # Repeating the command that began a training resumes it.
+    if trained.started_from != start.fingerprint and point.path.resolve() != project.folder:
+        raise InputError(
+            f"{project.folder} has been trained already, and did not start from {wanted}. "
+            "Leave that model out to resume; or start training over, or use a new project, to start from it."
+        )
+    return None
 
-    def _tell_of_flaws(self, surveys: Surveys, settings: Settings) -> None:
-        for finding in check_labels(surveys.training, surveys.facts, settings, self._monitor):
-            number, sample, voxel = finding.places[0]
-            labels = surveys.training.pairs[number].labels
-            picture = f"picture {sample} of " * (labels.samples > 1)
-            how = _WITHOUT_A_WINDOW.get(finding.kind, "")
-            self._monitor.notice(f"{finding.text} {how}See {voxel} in {picture}{labels.name}.")
 
-    def _train(self, run: ScoredRun) -> str:
-        control = self._control
-        while not (reason := run.end_reason):
-            self._monitor.check()
-            self._replace_loaded()
-            run.focus = control.focus
-            if time.monotonic() >= self._edits_due:
-                self._absorb_edits(run)
-            if control.wants_snapshot:
-                control.wants_snapshot = False
-                run.snapshot()
-            is_paused, is_stopping = control.paused, control.stopping
-            if is_stopping and run.trainer.steps:
-                return "Stopped."
-            if (is_paused or run.training_set.is_empty) and not is_stopping:
-                self._rest(run, is_paused)
-            else:
-                self._resting = None
-                with run.trainer.profile.between_steps("preview"), released():
-                    control.turn.wait()
-                run.advance()
-        return reason
+def new_network(
+    start: Start | None, raw: Image, facts: DataFacts, choices: Choices, device: torch.device, budget: Budget
+) -> ModelInfo:
+    """A network that suits the data, the device and any time limit, and that the weights of `start` fit."""
+    if start and start.info:
+        choices = with_shape_of(start.info.settings, facts, choices)
+    times = step_times_for(facts, choices, device, budget)
+    info = ModelInfo.of(choose_settings(facts, choices, times=times, seconds=budget.seconds), raw)
+    settings = info.settings
+    if not start:
+        if settings.training.freeze_encoder:
+            raise InputError(
+                "The encoder is to be frozen (training.freeze_encoder), but it has learned nothing yet. "
+                "Start from an earlier model or from pretraining, or turn that setting off."
+            )
+        return info
+    transferred = transfer(start, info)
+    if not (transferred.copied or transferred.adapted):
+        raise InputError(
+            f"None of the weights of {start.name} fits this network. "
+            "Leave the network's settings on automatic, so that it takes that model's shape, or start from another."
+        )
+    if not transferred.fresh and start.info and not start.info.pretraining and start.info.channels == info.channels:
+        inherited = fine_tuning_choices(start.info.settings, settings, facts)
+        settings = apply(settings, {key: value for key, value in inherited.items() if key not in choices})
+    return info.model_copy(update={"settings": settings, "started_from": start.fingerprint})
 
-    def _rest(self, run: ScoredRun, is_paused: bool) -> None:
-        """Wait a moment: for the user to resume, or to paint something to learn from."""
-        reason = "paused" if is_paused else "no objects"
-        if reason != self._resting:
-            self._resting = reason
-            run.pause()
-            if is_paused:
-                self._report(Paused(run.trainer.steps))
-        with released():
-            self._control.wait()
 
-    def _absorb_edits(self, run: ScoredRun) -> None:
-        pairs = list(self._request.data.training)
-        edits = [(pairs.index(p.pair), *edit) for p in self._request.paintings for edit in p.take_edits()]
-        if edits:
-            run.absorb(edits, self._request.choices)
-            run.trainer.info = run.training_set.traits.added_to(run.trainer.info)
-        run.absorb_classes()
-        self._edits_due = time.monotonic() + _EDIT_SECONDS
+def _resumed_network(trained: ModelInfo, raw: Image, facts: DataFacts, choices: Choices) -> ModelInfo:
+    """The `trained` network, with new values for the settings that may still change."""
+    if not trained.reads(raw):
+        channels = "1 channel" if trained.channels == 1 else f"{trained.channels} channels"
+        raise InputError(
+            f"This project's network was trained on {len(trained.voxel_size)}D images with {channels}, "
+            f"but {raw.name} is {raw.describe()}. Start training over, or use a new project."
+        )
+    info = ModelInfo.of(resume_settings(trained.settings, facts, choices), raw)
+    return info.model_copy(update=trained.model_dump(include={"classes", "started_from"}))
 
-    def _report(self, event: Event) -> None:
-        if isinstance(event, Notice | Started | Finished):
-            self._project.log(event.text if isinstance(event, Notice) else repr(event))
-        self._status.note(event)
-        self._listener(event)
-        if isinstance(event, ClassesScored) and event.is_final:
-            path = write_class_scores(self._project.folder, event.confusion)
-            where = f" The confusion matrix is in {path}" if event.confusion else ""
-            self._monitor.notice(describe_classes(event.confusion) + where)
+
+def _report_flaws(surveys: Surveys, settings: Settings, monitor: Monitor) -> None:
+    for finding in check_labels(surveys.training, surveys.facts, settings, monitor):
+        number, sample, voxel = finding.places[0]
+        labels = surveys.training.pairs[number].labels
+        place = f"picture {sample} of {labels.name}" if labels.samples > 1 else labels.name
+        monitor.notice(f"{finding.text} {_ADVICE_FOR_FLAGS.get(finding.kind, '')}See {voxel} in {place}.")
+
+
+def _describe_transfer(start: Start, transferred: Transfer) -> str:
+    def layers(names: Iterable[str]) -> list[str]:
+        return list(dict.fromkeys(map(layer_of, names)))
+
+    changed = layers((*transferred.adapted, *transferred.fresh))
+    same = [layer for layer in layers(transferred.copied) if layer not in changed]
+    lists = {
+        "Adapted": layers(transferred.adapted),
+        "Starting from random weights": layers(transferred.fresh),
+        "Not used": [layer for layer in layers(transferred.unused) if layer not in changed],
+    }
+    details = "".join(f" {what}: {listing(names, 40)}." for what, names in lists.items() if names)
+    return f"Starting from {start.name}: {len(same)} of {len(same) + len(changed)} layers fit as they are.{details}"

@@ -12,7 +12,7 @@ from affseg.annotation.painting import Painting
 from affseg.annotation.voxel_classes import ClassLabels
 from affseg.errors import InputError, explain
 from affseg.pipelines.image_names import name_of
-from affseg.pipelines.locks import ProjectLock
+from affseg.pipelines.project import ProjectLock
 from affseg.progress import Monitor, Notice
 from affseg.session.jobs import every
 from affseg.settings.choices import Choices

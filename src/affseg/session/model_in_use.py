@@ -14,10 +14,9 @@ from affseg.settings.schema import Settings
 from affseg.training.events import Started
 
 if TYPE_CHECKING:
-    from affseg.pipelines.train import TrainingJob
     from affseg.session.events import LoadedModel
     from affseg.session.session import Session
-    from affseg.training.trainer import Trainer
+    from affseg.training.control import LiveWeights
 
 #: Until this step the network outlines only noise.
 _FIRST_USEFUL_STEP = 15
@@ -33,7 +32,6 @@ class ModelInUse:
         self.is_foreign = False
         #: The settings that the project's own network has been trained with, if it has.
         self.trained: Settings | None = None
-        self.training: TrainingJob | None = None
         #: Counts the times that the slider went back to the model's own threshold.
         self.threshold_resets = 0
         self._loaded: LoadedModel | None = None
@@ -41,7 +39,7 @@ class ModelInUse:
 
     def current(self, *, threshold: bool = True) -> LoadedModel | None:
         """On the user's device, with their watershed settings or all but their threshold. For a job to ask."""
-        from affseg.training.device_choice import choose_device
+        from affseg.pipelines.devices import choose_device
 
         model = trainer.freeze() if (trainer := self._useful_trainer()) else self._loaded
         if model is None:
@@ -77,8 +75,8 @@ class ModelInUse:
         chosen = watershed_choices(self._session.choices)
         return {key: value for key, value in chosen.items() if threshold or key != THRESHOLD}
 
-    def _useful_trainer(self) -> Trainer | None:
-        trainer = self.training and self.training.trainer
+    def _useful_trainer(self) -> LiveWeights | None:
+        trainer = self._session.control.live
         return trainer if trainer and trainer.steps >= _FIRST_USEFUL_STEP else None
 
     def _follow(self, kind: str, event: Event) -> None:
@@ -93,7 +91,6 @@ class ModelInUse:
             case ModelSaved() if self.path == own or not self._session.project.manifest.loaded:
                 self.load(own)
             case Ended() if kind == "train":
-                self.training = None
                 if not own.exists():
                     self.trained = None
                 elif event != Ended():

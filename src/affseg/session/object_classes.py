@@ -106,7 +106,7 @@ class ObjectClasses:
 
         def work(_: object, monitor: Monitor) -> None:
             from affseg.analysis.classes.updater import ClassUpdater
-            from affseg.training.device_choice import choose_device
+            from affseg.pipelines.devices import choose_device
 
             teacher, device = self._teacher, choose_device(device_name)
             if not teacher or (teacher.result, teacher.network, teacher.device) != (folder, lessons.network, device):

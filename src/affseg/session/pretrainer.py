@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from affseg.pipelines.locks import training_lock
+from affseg.pipelines.project import training_lock
 from affseg.progress import Event, Monitor, Notice
 from affseg.session.jobs import Ended
 from affseg.session.session import Session, Tasks
@@ -35,15 +35,18 @@ class Pretrainer:
         arguments = session.project, raws, session.choices, budget, session.device, self.control
 
         def work(tasks: Tasks, monitor: Monitor) -> None:
-            from affseg.pipelines.pretrain import pretrain_project
+            from affseg.pipelines.pretrain import pretrain
 
-            pretrain_project(*arguments, lambda e: monitor.report(e if isinstance(e, Notice) else OfPretraining(e)))
+            report = monitor.report
+            pretrain(
+                *arguments, Monitor(lambda e: report(e if isinstance(e, Notice) else OfPretraining(e)), monitor.token)
+            )
 
         session.claim()
         # It would take this job for another process.
         session.jobs.cancel("follow")
         session.forget_start()
-        session.start_job(JOB, work, self.control.token)
+        session.start_job(JOB, work)
 
     def set_aside(self) -> None:
         if self._session.project.pretrained_model():

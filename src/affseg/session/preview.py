@@ -5,14 +5,12 @@ from __future__ import annotations
 import threading
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from affseg.geometry import Box
 from affseg.network.outputs import WATERSHED_INPUTS
+from affseg.pipelines.datatypes import View
 from affseg.progress import Monitor
 from affseg.session.events import Previewed
-from affseg.store.image import Image
 
 if TYPE_CHECKING:
     from affseg.inference.normalise import NormalisedImage
@@ -31,19 +29,6 @@ _SHORTEST_REST = 0.7
 _HEAD_START_SECONDS = 2.0
 #: While no training waits for it, a 2D network outlines all of a view with up to this many pixels: a camera's picture.
 _MAX_AT_LEISURE = 1_500_000
-
-
-@dataclass(frozen=True)
-class View:
-    image: Image
-    sample: int
-    box: Box
-
-    def bounded(self, side: int, planes: int) -> View:
-        """The middle of the view: at most `side` pixels across, and `planes` deep unless it is a single slice."""
-        is_slice = len(self.box.shape) == 2 or 1 in self.box.shape
-        largest = (side if is_slice else planes, side, side)[-len(self.box.shape) :]
-        return View(self.image, self.sample, Box.around(self.box.centre, largest).moved_into(self.box) & self.box)
 
 
 class Allowance:

@@ -12,12 +12,12 @@ from affseg.analysis.correcting.corrected import Corrected
 from affseg.analysis.correcting.corrections import Corrections
 from affseg.errors import InputError
 from affseg.inference.result_io import open_segmentation
+from affseg.pipelines.datatypes import View
+from affseg.pipelines.inputs import RunOptions
 from affseg.pipelines.result_store import ResultIndex, has_corrections, read_result_index, results_folder_of, results_in
-from affseg.pipelines.run_options import RunOptions
 from affseg.progress import Event, Monitor
-from affseg.session.events import Segmented
+from affseg.session.events import FolderSegmented, Segmented
 from affseg.session.jobs import Ended
-from affseg.session.preview import View
 from affseg.settings.choices import THRESHOLD
 from affseg.store.image import Image, ImageSpec, Labels
 from affseg.store.project import CORRECTIONS, Project
@@ -71,18 +71,20 @@ class Results:
         """A whole image is segmented into the project, going on from where the same run was interrupted."""
         session, in_use = self._session, self.folder
         if isinstance(target, Image):
-            options.region(target)
+            options.roi(target)
             if options.out:
                 self._check_destination(options.out, target, overwrite=False)
             session.claim()
 
         def work(tasks: Tasks, monitor: Monitor) -> None:
             if isinstance(target, View):
-                tasks.segment_view(model or self._model(), target, monitor)
+                monitor.report(Segmented(tasks.segment_view(model or self._model(), target, monitor)))
             else:
                 # The slider is left out of the run, so that moving it does not make this another one.
                 chosen = model or self._model(threshold=False)
-                self._deliver(tasks.segment_whole(chosen, target, session.project, options, in_use, monitor), monitor)
+                self._deliver(
+                    tasks.segment_in_project(chosen, target, session.project, options, monitor, in_use), monitor
+                )
 
         session.start_job("segment", work, after="table")
         self._is_new_image = False
@@ -92,7 +94,9 @@ class Results:
         """Write one output for each image in `folder`. The result on screen stays."""
 
         def work(tasks: Tasks, monitor: Monitor) -> None:
-            tasks.segment_folder(self._model(), folder, reading, options, monitor)
+            done = tasks.segment_folder(self._model(), folder, reading, options, monitor)
+            failures = {name: failure.reason for name, failure in done.failures.items()}
+            monitor.report(FolderSegmented(done.place, done.written, failures, done.tables))
             if names := _corrected_images_in(folder, self._session.project):
                 monitor.report(CorrectionsLeftOut(names))
 

@@ -3,8 +3,8 @@
 from pathlib import Path
 
 from affseg.errors import InputError
-from affseg.pipelines.initial_model import StartingPoint, starting_point
 from affseg.pipelines.pack import pack
+from affseg.pipelines.project import StartingPoint, starting_point
 from affseg.progress import Event, Monitor
 from affseg.session.following import Followed, Follower
 from affseg.session.jobs import Ended

@@ -16,17 +16,34 @@ from typing import TYPE_CHECKING
 from affseg.annotation.pair import Pair
 from affseg.annotation.voxel_classes import ClassLabels
 from affseg.errors import InputError
-from affseg.pipelines.loaded_models import keep_spare_of_loaded
-from affseg.pipelines.locks import ProjectLock, training_lock
-from affseg.pipelines.project_data import COPY_LIMIT, Data, open_data, record_data
+from affseg.pipelines.datatypes import TrainingRequest, View
+from affseg.pipelines.open_pairs import is_binary_mask, open_folders
+from affseg.pipelines.project import (
+    COPY_LIMIT,
+    ProjectLock,
+    TrainingData,
+    back_up_loaded_model,
+    new_painting,
+    open_data,
+    record_data,
+    training_lock,
+)
 from affseg.progress import NO_MONITOR, CancelToken, Event, Monitor
-from affseg.session import intake
 from affseg.session.autosave import Autosave
-from affseg.session.events import Checked, EngineReady, ModelReady, PaintingOpened, Previewed
+from affseg.session.events import (
+    Augmented,
+    Checked,
+    EngineReady,
+    MaskFound,
+    ModelReady,
+    PaintingOpened,
+    PairsOpened,
+    Previewed,
+)
 from affseg.session.following import Followed, Follower
 from affseg.session.jobs import Ended, Jobs
 from affseg.session.model_in_use import ModelInUse
-from affseg.session.preview import Preview, View
+from affseg.session.preview import Preview
 from affseg.session.results import Results
 from affseg.settings.choices import THRESHOLD, Choices, parse_choices
 from affseg.settings.defaults import StepTimes, default_effort
@@ -95,8 +112,10 @@ class Session:
             self.load_model(project.model_path)
 
     @property
-    def data(self) -> Data:
-        return Data([*(painting.pair for painting in self.paintings), *self.given.training], self.given.validation)
+    def data(self) -> TrainingData:
+        return TrainingData(
+            [*(painting.pair for painting in self.paintings), *self.given.training], self.given.validation
+        )
 
     @property
     def training_raws(self) -> list[Image]:
@@ -185,20 +204,21 @@ class Session:
             self.project.update(loaded=loaded.model_copy(update={"is_start": False}))
 
     def check_labels(self) -> None:
-        data, plan = self.data, (self.trained, self.choices, self.device, self.budget)
-        self.start_job("check", lambda tasks, monitor: tasks.check(data, tasks.Plan(*plan), monitor))
+        plan = TrainingRequest(self.data, self.choices, self.budget, self.device), self.trained
+        self.start_job("check", lambda tasks, m: m.report(Checked(**vars(tasks.check_labels(*plan, m)))))
 
     def show_augmentation(self, seed: int) -> None:
-        data, plan = self.data, (self.trained, self.choices, self.device, self.budget)
-        self.start_job("augment", lambda tasks, monitor: tasks.augment(data, tasks.Plan(*plan), seed, monitor))
+        plan = TrainingRequest(self.data, self.choices, self.budget, self.device), self.trained
+        self.start_job("augment", lambda tasks, m: m.report(Augmented(**vars(tasks.augment_patch(*plan, seed, m)))))
 
     def look_for_mask(self, labels: Labels | None) -> None:
         """Find out whether `labels` are a binary mask, which may take reading all of them."""
-        self.jobs.start("mask", partial(intake.look_for_mask, labels))
+        self.jobs.start("mask", lambda m: m.report(MaskFound(labels)) if labels and is_binary_mask(labels) else None)
 
     def open_folders(self, raw: Path, labels: Path, options: ImageSpec, *, sparse: bool) -> None:
         """Open the pictures of two folders as independent images, paired by name."""
-        self.jobs.start("folders", partial(intake.open_folders, raw, labels, options, sparse))
+        work = partial(open_folders, raw, labels, options, sparse=sparse)
+        self.jobs.start("folders", lambda monitor: monitor.report(PairsOpened(tuple(work(monitor)))))
 
     def start_annotating(self, raw: Image, start: Pair | None) -> None:
         """Make labels for `raw` in the project, which take the place of `start`. Any training is saved and ended."""
@@ -211,8 +231,8 @@ class Session:
 
         def work(monitor: Monitor) -> None:
             self.project.update(choices=self.choices)
-            painting = intake.new_painting(self.project, raw, start, monitor)
-            data = Data([*painted, painting.pair, *others], self.given.validation)
+            painting = new_painting(self.project, raw, start, monitor)
+            data = TrainingData([*painted, painting.pair, *others], self.given.validation)
             record_data(self.project, data, monitor, self.copy_limit)
             monitor.report(PaintingOpened(painting))
 
@@ -233,18 +253,17 @@ class Session:
         has_steps = self.budget.steps is not None
 
         def work(tasks: Tasks, monitor: Monitor) -> None:
-            from affseg.pipelines.train import TrainingJob, TrainingRequest
+            from affseg.pipelines.train import train
 
             # A number of steps must give the weights that the command line gives, which takes the same threads.
             if not has_steps:
                 tasks.leave_a_core()
             # A packed project has no spare yet, and the choice of a start may have changed since loading.
-            keep_spare_of_loaded(self.project)
+            back_up_loaded_model(self.project)
             request = TrainingRequest(*arguments, start=self.start, classes=self.classes)
-            self.model.training = TrainingJob(self.project, request, control, monitor.report)
-            monitor.report(ModelReady(self.model.training.run()))
+            monitor.report(ModelReady(train(self.project, request, control, monitor)))
 
-        self.start_job("train", work, control.token)
+        self.start_job("train", work)
 
     def start_over(self) -> None:
         self.jobs.cancel("follow")

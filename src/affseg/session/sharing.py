@@ -10,10 +10,9 @@ from affseg.errors import InputError, explain
 from affseg.inference.affinity_format import NO_HINTS, AffinityHints, NeedsOffsets
 from affseg.inference.precomputed import PrecomputedAffinities
 from affseg.network.exchange.package import NeedsTrust
-from affseg.pipelines.external import open_package
-from affseg.pipelines.initial_model import model_name
-from affseg.pipelines.loaded_models import keep_spare_of_loaded, restore_loaded
-from affseg.pipelines.run_options import RunOptions
+from affseg.pipelines.inputs import RunOptions
+from affseg.pipelines.models import open_model
+from affseg.pipelines.project import back_up_loaded_model, model_name, restore_loaded_model
 from affseg.progress import Event, Monitor
 from affseg.session.events import ModelReady
 from affseg.session.jobs import Ended
@@ -72,7 +71,7 @@ class Sharing:
     def return_to_loaded(self) -> None:
         """Once the project's own network is set aside, the model that was last loaded is in use again."""
         project = self._session.project
-        restore_loaded(project)
+        restore_loaded_model(project)
         # Another program's model that is still in use would only ask its questions again.
         if (record := project.manifest.loaded) and not (record.foreign_path and self._session.model.borrowed):
             start = ", and Train starts from it" * (record.is_start and not self._session.start)
@@ -105,17 +104,17 @@ class Sharing:
         self._session.claim()
 
         def work(tasks: Tasks, monitor: Monitor) -> None:
-            from affseg.network.devices import CPU
-            from affseg.network.model import load_model
+            from affseg.inference.packaged import PackagedModel
+            from affseg.network.model import Model
 
             try:
-                foreign = open_package(path, loading.layout, {}, CPU, trust=loading.trust)
+                model = open_model(path, hints=loading.layout, trust=loading.trust)
             except NeedsTrust:
                 monitor.report(TrustWanted(loading))
             except NeedsOffsets as error:
                 monitor.report(OffsetsWanted(loading, str(error)))
             else:
-                own = None if foreign else load_model(path, CPU)
+                own = model if isinstance(model, Model) else None
                 monitor.check()
                 try:
                     self._keep(path, name, own)
@@ -123,7 +122,7 @@ class Sharing:
                 except OSError as error:
                     monitor.notice(f"Loaded {name}, but it cannot be kept with the project. {explain(error)}")
                 monitor.report(Loaded(path, name, is_foreign=own is None))
-                if model := foreign or own:
+                if isinstance(model, Model | PackagedModel):
                     monitor.report(ModelReady(model))
 
         self._session.start_job("model", work)
@@ -150,7 +149,7 @@ class Sharing:
             own.save(project.loaded_path)
         project.update(loaded=LoadedRecord(name=name, foreign_path=None if own else str(path), is_start=bool(own)))
         recent.remember(project.folder)
-        keep_spare_of_loaded(project)
+        back_up_loaded_model(project)
 
     def _follow(self, kind: str, event: Event) -> None:
         session, model = self._session, self._session.model

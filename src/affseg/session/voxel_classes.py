@@ -4,23 +4,16 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 import numpy as np
 
-from affseg.errors import InputError
 from affseg.geometry import Box
+from affseg.pipelines.datatypes import View
 from affseg.progress import Event, Monitor
-from affseg.session.preview import View
 from affseg.session.session import Session, Tasks
 from affseg.store.image import Image
 
-if TYPE_CHECKING:
-    from affseg.network.model import Model
-
 JOB = "voxel classes"
-_MAX_VOXELS = 2**29
-_BLOCK = (16, 512, 512)
 
 
 @dataclass(frozen=True)
@@ -39,37 +32,7 @@ def predict_classes(session: Session, target: View | Image) -> None:
     own = dict(session.classes.names)
 
     def work(tasks: Tasks, monitor: Monitor) -> None:
-        from affseg.network.model import Model
-
-        model = session.current_model()
-        if not (isinstance(model, Model) and model.info.classes):
-            if isinstance(target, View):
-                return
-            raise InputError("The model knows no classes yet. Mark at least two, and press Train.")
-        if isinstance(target, View):
-            view = target.bounded(640 if model.settings.ndim == 2 else 256, planes=8)
-            monitor.report(_predicted(model, view.image, range(view.sample, view.sample + 1), view.box, own, monitor))
-        elif target.samples * target.box.size > _MAX_VOXELS:
-            raise InputError("This image's classes would not fit in memory. 'affseg predict' writes them to a file.")
-        else:
-            monitor.report(_predicted(model, target, range(target.samples), target.box, own, monitor))
+        if classes := tasks.predict_classes(session.current_model(), target, own, monitor):
+            monitor.report(ClassesPredicted(**vars(classes)))
 
     session.start_job(JOB, work)
-
-
-def _predicted(
-    model: Model, image: Image, samples: range, box: Box, own: Mapping[int, str], monitor: Monitor
-) -> ClassesPredicted:
-    from affseg.inference.models import predictor_for
-
-    # A class has the number, and so the colour, of the project's class of that name.
-    known, spare = {name: number for number, name in own.items()}, (n for n in range(1, 512) if n not in own)
-    names = {known.get(name) or next(spare): name for name in model.info.classes}
-    predictor, numbers = predictor_for(model, image, monitor.quiet()), np.zeros((len(samples), *box.shape), np.uint8)
-    parts = [(sample, part) for sample in samples for part in box.split(_BLOCK[-len(box.shape) :])]
-    for done, (sample, part) in enumerate(parts, 1):
-        prediction = predictor.predict(part, sample, outputs=["classes"])
-        likeliest = np.array(list(names))[prediction["classes"].argmax(0)]
-        numbers[sample - samples.start][part.within(box)] = likeliest * prediction.valid
-        monitor.progress("Predicting classes", done, len(parts))
-    return ClassesPredicted(image, samples.start, box, numbers, names)

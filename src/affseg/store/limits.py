@@ -44,15 +44,15 @@ def check_chunks(name: str, chunks: Sequence[int], itemsize: int) -> None:
         raise past_limit(name, "bytes in one piece", MAX_CHUNK_BYTES, "Save it again in smaller chunks or tiles.")
 
 
-def check_tensor_file(path: Path, remedy: str) -> None:
+def check_tensor_file(path: Path, remedy: str, origin: Path | None = None) -> None:
     """Refuse a safetensors file that cannot be read whole. The reading of a pipe or a device may never end."""
     if path.stat().st_size > MAX_TENSOR_BYTES:
-        raise past_limit(str(path), "bytes", MAX_TENSOR_BYTES, remedy)
+        raise past_limit(str(origin or path), "bytes", MAX_TENSOR_BYTES, remedy)
     if path.is_file():
         with path.open("rb") as file:
             if int.from_bytes(file.read(8), "little") <= MAX_METADATA_BYTES:
                 return
-    raise InputError(f"{path} is damaged, or is not a safetensors file. {remedy}")
+    raise InputError(f"{origin or path} is damaged, or is not a safetensors file. {remedy}")
 
 
 def check_no_links(parts: Iterable[Path]) -> None:

@@ -5,11 +5,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-import torch
 from torch import Tensor
 
 from affseg.errors import InputError
-from affseg.network.model import Model, ModelInfo, check_weights, load_any_model, parse_info
+from affseg.network.devices import CPU
+from affseg.network.model import Model, ModelInfo, check_weights, load_model, parse_info
 from affseg.network.tensor_files import read_tensors, write_tensors
 from affseg.progress import Monitor
 from affseg.store.curves import CurvePoint, read_curves
@@ -29,16 +29,16 @@ class EarlyStopping(Record):
     benchmark: float | None = None
     stale: int = 0
 
-    def is_as_good(self, quality: float, noise: float) -> bool:
+    def is_as_good(self, metric: float, noise: float) -> bool:
         """Scores are noisy, and of two models that score alike the one that has learned longer is better."""
-        return self.best is None or quality >= self.best - noise
+        return self.best is None or metric >= self.best - noise
 
-    def after(self, quality: float, min_change: float) -> "EarlyStopping":
-        is_gain = self.benchmark is None or quality > self.benchmark + min_change
+    def after(self, metric: float, min_change: float) -> "EarlyStopping":
+        is_gain = self.benchmark is None or metric > self.benchmark + min_change
         return EarlyStopping(
             checksum=self.checksum,
-            best=quality if self.best is None else max(self.best, quality),
-            benchmark=quality if is_gain else self.benchmark,
+            best=metric if self.best is None else max(self.best, metric),
+            benchmark=metric if is_gain else self.benchmark,
             stale=0 if is_gain else self.stale + 1,
         )
 
@@ -47,7 +47,7 @@ class EarlyStopping(Record):
 class Checkpoint:
     info: ModelInfo
     seconds: float
-    standing: EarlyStopping
+    early_stopping: EarlyStopping
     tensors: dict[str, Tensor]
     #: The marks of classes that these weights have learned, and those that they have not.
     class_cells: HoldoutRecord | None = None
@@ -65,7 +65,7 @@ def write_checkpoint(folder: Path, checkpoint: Checkpoint) -> None:
     metadata = {
         "model": checkpoint.info.model_dump(mode="json"),
         "seconds": checkpoint.seconds,
-        "standing": checkpoint.standing.model_dump(),
+        "standing": checkpoint.early_stopping.model_dump(),
         "class_cells": checkpoint.class_cells and checkpoint.class_cells.model_dump(),
     }
     write_tensors(folder / _file_name(checkpoint), checkpoint.tensors, metadata)
@@ -87,7 +87,7 @@ def last_checkpoint(folder: Path, monitor: Monitor) -> Checkpoint | None:
 
 def checkpoint_to_resume(project: Project, monitor: Monitor) -> Checkpoint | None:
     """The last checkpoint, or failing that the project's model. None if it has never been trained."""
-    (checkpoint, damaged), model = _newest_sound(project.checkpoints), saved_model(project)
+    (checkpoint, damaged), model = _newest_sound(project.checkpoints), read_best_model(project)
     curve = read_curves(project.curves_path)
     if checkpoint:
         source = _file_name(checkpoint)
@@ -108,10 +108,10 @@ def checkpoint_to_resume(project: Project, monitor: Monitor) -> Checkpoint | Non
     return checkpoint
 
 
-def saved_model(project: Project) -> Model | None:
-    """On the CPU. None if it is missing or damaged."""
+def read_best_model(project: Project) -> Model | None:
+    """The project's saved model, on the CPU. None if it is missing or damaged."""
     try:
-        return load_any_model(project.model_path, torch.device("cpu"))
+        return load_model(project.model_path, CPU, allow_pretrained=True)
     except NewerFormat:
         raise
     except InputError:

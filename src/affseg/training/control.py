@@ -1,19 +1,44 @@
-"""The commands that another thread gives to a training job, which serves them between steps."""
+"""How another thread steers the training loop and reaches its live weights. Does not load torch."""
+
+from __future__ import annotations
 
 import threading
+from typing import TYPE_CHECKING, Protocol
 
 from affseg.annotation.survey import BlockKey
-from affseg.progress import CancelToken
+from affseg.settings.schema import Settings
+
+if TYPE_CHECKING:
+    from affseg.network.model import Model
+
+
+class LiveWeights(Protocol):
+    """The network that is being trained, as far as other threads may use it."""
+
+    @property
+    def steps(self) -> int: ...
+
+    @property
+    def settings(self) -> Settings: ...
+
+    def freeze(self) -> Model:
+        """A copy of the EMA weights, which training no longer changes."""
 
 
 class TrainingControl:
+    """Commands, which the loop serves between steps.
+
+    `stop` validates the model and tunes the watershed first. Cancelling the loop's monitor only saves a checkpoint.
+    """
+
     def __init__(self) -> None:
-        #: Cancelling saves a checkpoint and ends at once; `stop` also scores the model and tunes the watershed.
-        self.token = CancelToken()
         self.paused = False
         self.stopping = False
         self.wants_snapshot = False
+        #: Snapshots are taken at the labels nearest to this, such as the user's view.
         self.focus: BlockKey | None = None
+        #: Set by the loop for as long as it runs.
+        self.live: LiveWeights | None = None
         #: Cleared while a preview on the CPU has the processor, so that the two do not fight over it.
         self.turn = threading.Event()
         self.turn.set()

@@ -18,9 +18,10 @@ from affseg.network.devices import CPU, release_gpu_memory, synchronize
 from affseg.network.model import ModelInfo
 from affseg.progress import NO_MONITOR
 from affseg.settings.choices import FIELDS, Choices
-from affseg.settings.defaults import LARGE_BATCH_FACTOR, StepTimes, choose_settings
+from affseg.settings.defaults import LARGE_BATCH_FACTOR, DataFacts, StepTimes, choose_settings, network_ndim
 from affseg.store.image import ImageSpec
 from affseg.store.opening import as_image, as_labels
+from affseg.training.events import Budget
 from affseg.training.trainer import Trainer
 from affseg.training.training_set import Surveys, TrainingSet
 
@@ -51,12 +52,15 @@ def train_and_predict(device: torch.device) -> None:
             raise ArithmeticError("its prediction differs from the CPU's")
 
 
-def step_times(device: torch.device, ndim: int) -> StepTimes | None:
-    """Measured once for each GPU. None for the CPU, whose defaults do not depend on a clock."""
-    if device.type == "cpu":
+def step_times_for(facts: DataFacts, choices: Choices, device: torch.device, budget: Budget) -> StepTimes | None:
+    """The step times that a GPU's default settings follow, measured once for each.
+
+    None on the CPU, and for a budget in steps, so that no clock has a say in their weights.
+    """
+    if device.type == "cpu" or budget.steps:
         return None
     with _TIMING:
-        return measure_step_times(device, ndim)
+        return measure_step_times(device, network_ndim(facts, choices))
 
 
 @functools.cache

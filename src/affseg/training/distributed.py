@@ -1,4 +1,4 @@
-"""Training in several processes that `torchrun` has started. The first decides and writes; the others follow."""
+"""Data-parallel training (DDP) under `torchrun`. The main process, rank 0, alone validates and writes."""
 
 import contextlib
 import math
@@ -8,14 +8,27 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import distributed, nn
+from torch import Tensor, distributed, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from affseg.errors import InputError, TrainingError
 from affseg.network.device_search import device_name
+from affseg.network.model import ModelInfo
+from affseg.store.project import HoldoutRecord
 
 #: Odd and large, so that the ranks of nearby seeds do not draw the same patches.
 _SEED_STRIDE = 0x3C6EF35F
+
+
+@dataclass(frozen=True)
+class InitialState:
+    """What the main process broadcasts before its first step, so that all ranks begin alike."""
+
+    info: ModelInfo
+    steps: int
+    tensors: dict[str, Tensor]
+    held_back: HoldoutRecord
+    class_cells: HoldoutRecord | None
 
 
 @dataclass(frozen=True)
@@ -40,22 +53,22 @@ class ProcessGroup:
         is_waiting = isinstance(module, DistributedDataParallel) and not now
         return module.no_sync() if is_waiting else contextlib.nullcontext()  # type: ignore[operator]
 
-    def share(self, value: Any = None) -> Any:
-        """The writer's `value`, in every process."""
+    def broadcast(self, value: Any = None) -> Any:
+        """The main process's `value`, in every process."""
         holder = [value]
         if self.size > 1:
-            with _in_touch():
+            with _explaining_lost_peer():
                 distributed.broadcast_object_list(holder, src=0, device=torch.device("cpu"))
         return holder[0]
 
-    def next_rate(self, rate: float | None = None) -> float | None:
-        """The writer's learning `rate` for the next step, or None at the end. Only its clock counts, so all agree."""
+    def broadcast_rate(self, rate: float | None = None) -> float | None:
+        """The main process's learning `rate` for the next step, or None at the end, so that only its clock counts."""
         if self.size == 1:
             return rate
-        word = torch.tensor([math.nan if rate is None else rate], dtype=torch.float64)
-        with _in_touch():
-            distributed.broadcast(word, src=0)
-        return None if word.isnan() else word.item()
+        message = torch.tensor([math.nan if rate is None else rate], dtype=torch.float64)
+        with _explaining_lost_peer():
+            distributed.broadcast(message, src=0)
+        return None if message.isnan() else message.item()
 
 
 SINGLE_PROCESS = ProcessGroup()
@@ -67,15 +80,17 @@ def is_distributed() -> bool:
 
 
 def own_device(name: str | None) -> str | None:
-    """In a team, the name of the card that belongs to this process, if it is to use one. Otherwise `name`."""
+    """Under `torchrun`, the name of the card that belongs to this process, if it is to use one. Otherwise `name`."""
     wants_card = device_name(name).startswith(("auto", "cuda"))
-    if not (is_distributed() and wants_card and (cards := torch.cuda.device_count())):
+    cards = torch.cuda.device_count() if is_distributed() and wants_card else 0
+    if not cards:
         return name
     if ":" in (name or ""):
         raise InputError("Each process takes a card of its own. Leave out --device, and set CUDA_VISIBLE_DEVICES.")
-    if (place := int(os.environ["LOCAL_RANK"])) >= cards:
-        raise InputError(f"This computer has {cards} card(s), and each process needs one. Lower --nproc-per-node.")
-    return f"cuda:{place}"
+    local_rank = int(os.environ["LOCAL_RANK"])
+    if local_rank >= cards:
+        raise InputError(f"Each process needs a card, and this computer has only {cards}. Lower --nproc-per-node.")
+    return f"cuda:{local_rank}"
 
 
 @contextlib.contextmanager
@@ -93,7 +108,7 @@ def join_process_group(device: torch.device) -> Iterator[ProcessGroup]:
     distributed.init_process_group("cpu:gloo,cuda:nccl" if has_nccl else "gloo")
     try:
         # Nothing is written until all have read the project as it was.
-        with _in_touch():
+        with _explaining_lost_peer():
             distributed.all_reduce(torch.zeros(1))
         yield ProcessGroup(distributed.get_rank(), distributed.get_world_size())
     finally:
@@ -101,7 +116,7 @@ def join_process_group(device: torch.device) -> Iterator[ProcessGroup]:
 
 
 @contextlib.contextmanager
-def _in_touch() -> Iterator[None]:
+def _explaining_lost_peer() -> Iterator[None]:
     try:
         yield
     except RuntimeError as error:

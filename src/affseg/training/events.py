@@ -33,10 +33,13 @@ class Budget:
 
 @dataclass(frozen=True)
 class Started(Event):
+    """`device` is like "CPU (4 threads)", and `device_name` like "CPU". `step` is above 0 if training resumes."""
+
     settings: Settings
     device: str
     parameters: int
     step: int
+    device_name: str
 
 
 @dataclass(frozen=True)

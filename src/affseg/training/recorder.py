@@ -1,13 +1,40 @@
-"""Writing the curves: always to the project's CSV, and to TensorBoard when it is installed."""
+"""Recording the curves, thinned so that they stay short: as CSV, and for any TensorBoard. Does not load torch."""
 
 import contextlib
 import importlib.util
+import math
 import time
+from collections.abc import Sequence
 from pathlib import Path
 
 from affseg.store.curves import CurvePoint, append_point, rewind_curves
 from affseg.store.project import Project
-from affseg.training.thinning import adds_detail, is_scored
+
+#: Points lie apart by at least this share of their step, so that ten times the steps add 460 of each kind.
+_MIN_GAP = 1 / 200
+
+
+def is_scored(point: CurvePoint) -> bool:
+    """Scores and losses are curves of their own."""
+    return not math.isnan(point.voi)
+
+
+def adds_detail(point: CurvePoint, before: CurvePoint | None) -> bool:
+    """Whether `point` is far enough from the one of its kind that was recorded `before` it."""
+    return before is None or point.step - before.step >= _MIN_GAP * point.step
+
+
+def thinned(points: Sequence[CurvePoint]) -> list[CurvePoint]:
+    """The points that add detail, and the newest of each kind."""
+    newest = {is_scored(point): point for point in points}
+    remaining: list[CurvePoint] = []
+    before: dict[bool, CurvePoint] = {}
+    for point in points:
+        kind = is_scored(point)
+        if point is newest[kind] or adds_detail(point, before.get(kind)):
+            remaining.append(point)
+            before[kind] = point
+    return remaining
 
 
 class Recorder:

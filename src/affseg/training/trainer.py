@@ -25,7 +25,7 @@ from affseg.training.class_training_set import ClassTrainingSet
 from affseg.training.distributed import SINGLE_PROCESS, ProcessGroup
 from affseg.training.objectives import Affinities, Classes, Objective, SummedLoss
 from affseg.training.optimisers import learning_rate, make_optimiser, moments_of, restore_moments
-from affseg.training.pretext_tasks import PRETEXTS
+from affseg.training.pretraining.tasks import PRETEXTS
 from affseg.training.profile import Profile
 from affseg.training.sampler import Sampler
 
@@ -74,12 +74,12 @@ class Trainer:
     def step(self, budget_used: float | None = None, *, is_timed: bool = False) -> Tensor:
         """Update the weights once. The loss stays on the device."""
         rate = learning_rate(self.settings.training, self.steps, budget_used, is_timed=is_timed)
-        self._process_group.next_rate(rate)
+        self._process_group.broadcast_rate(rate)
         return self._update(rate)
 
     def follow(self) -> None:
         """Take every step that the writer of the team takes, until it has finished."""
-        while (rate := self._process_group.next_rate()) is not None:
+        while (rate := self._process_group.broadcast_rate()) is not None:
             self._update(rate)
 
     def start_from(self, weights: Mapping[str, Tensor]) -> None:

@@ -3,11 +3,14 @@
 from collections.abc import Collection, Sequence
 from zlib import crc32
 
+from affseg.annotation.diameter import DiameterGauge
 from affseg.annotation.pair import Pair, check_alike
 from affseg.annotation.survey import BlockKey, Survey
 from affseg.annotation.voxel_classes import ClassLabels
 from affseg.errors import InputError
 from affseg.geometry import Box, Shape
+from affseg.inference.domain_shift import measure_pictures
+from affseg.network.model import ModelInfo
 from affseg.progress import Monitor
 from affseg.settings.schema import Settings
 from affseg.store.project import HoldoutRecord
@@ -15,7 +18,6 @@ from affseg.training import holdout, verdict
 from affseg.training.cache import BlockCache
 from affseg.training.class_training_set import ClassTrainingSet
 from affseg.training.sampler import Sampler, Spots, find_spots
-from affseg.training.traits import TrainingTraits
 from affseg.training.validation import Validator, given_pieces, held_back_pieces
 
 _FRESH_STEPS = 250
@@ -49,8 +51,13 @@ class TrainingSet:
     ) -> None:
         self._survey, self._given, self.facts = surveys.training, surveys.validation, surveys.facts
         self._settings, self.chosen, self._monitor = settings, chosen, monitor
-        self.traits = TrainingTraits(self._survey, settings.data.percentiles)
-        self.cache = BlockCache(self._survey.pairs, settings.data.percentiles, self.traits.contrast)
+        self._diameter_gauge = DiameterGauge(self._survey)
+        # Empty fields say nothing about the contrast of objects.
+        with_objects = sorted({key[:2] for key, block in self._survey.blocks.items() if len(block.ids)})
+        pictures = [(self._survey.pairs[number].raw, sample) for number, sample in with_objects]
+        # The contrast is fixed for the run, since cached blocks are scaled by it.
+        self._contrast, self._appearance = measure_pictures(pictures, settings.data.percentiles)
+        self.cache = BlockCache(self._survey.pairs, settings.data.percentiles, self._contrast)
         self._share = 0.0 if self._given else settings.validation.share
         self.held_back = held_back or holdout.plan_cells(self._survey, self.facts)
         self._decide_held_back()
@@ -64,7 +71,15 @@ class TrainingSet:
     def add_classes(self, labels: ClassLabels, held_back: HoldoutRecord | None) -> None:
         """Take in the classes that are marked, now or later, on the images that are painted in the project."""
         if marks := list(filter(None, map(labels.marks_on, self._survey.pairs))):
-            self.classes = ClassTrainingSet(labels, marks, self._settings, held_back, self.traits.contrast)
+            self.classes = ClassTrainingSet(labels, marks, self._settings, held_back, self._contrast)
+
+    def with_data_statistics(self, info: ModelInfo) -> ModelInfo:
+        """`info` with the contrast and appearance of the images, and the size of the objects labelled so far."""
+        statistics: dict[str, object] = {"contrast": self._contrast, "appearance": self._appearance}
+        if self._survey.has_objects:
+            statistics["diameter"] = self._diameter_gauge.diameter()
+            statistics["settings"] = info.settings.model_copy(update={"typical": self._survey.facts().typical})
+        return info.model_copy(update=statistics)
 
     @property
     def class_cells(self) -> HoldoutRecord | None:
@@ -95,13 +110,13 @@ class TrainingSet:
     def validator(self) -> Validator:
         if self._validator is None:
             if self._given:
-                pieces = given_pieces(self._given, self._settings.data.percentiles, self.traits.contrast, self.facts)
+                pieces = given_pieces(self._given, self._settings.data.percentiles, self._contrast, self.facts)
             else:
                 pieces = held_back_pieces(self._survey.pairs, self.cache.raws, self.held_boxes, self.facts)
             self._validator = Validator(pieces, self.facts, self.chosen, self._monitor)
         return self._validator
 
-    def absorb(self, edits: Collection[BlockKey], step: int) -> None:
+    def apply_edits(self, edits: Collection[BlockKey], step: int) -> None:
         """Take in the labels of the boxes that were edited, and draw from them more often for a while."""
         strokes = _one_per_block(edits, self._survey.grid)
         for key in strokes:
@@ -121,7 +136,7 @@ class TrainingSet:
         if self.held_back.held != was_held or self._touches_held_back(strokes):
             self._validator = None
 
-    def age(self, step: int) -> None:
+    def expire_recent_edits(self, step: int) -> None:
         """Let strokes that have been learned for long enough count as any other."""
         if self._fresh and self._fresh[0][0] + _FRESH_STEPS < step:
             self._update_fresh(step)

@@ -49,10 +49,10 @@ class Piece:
 
 
 @dataclass(frozen=True)
-class Outcome:
+class ValidationResult:
     scores: Scores
     #: Higher is better: minus the VOI where objects fill the image, and otherwise the AP.
-    quality: float
+    metric: float
     #: The watershed settings that gave these scores.
     tuned: Choices
 
@@ -96,7 +96,7 @@ class Validator:
         """About how far two equally good models differ in quality on this many objects."""
         return 0.4 / math.sqrt(max(self.objects, 1))
 
-    def validate(self, model: Model, *, thorough: bool = False) -> Outcome:
+    def validate(self, model: Model, *, thorough: bool = False) -> ValidationResult:
         """Score `model` with the best table that its fragments allow. If `thorough`, try other fragments too."""
         quiet = self._monitor.quiet()
         settings = model.settings
@@ -105,21 +105,21 @@ class Validator:
         if thorough and not settings.data.objects_fill:
             for value in self._options("segment.foreground", _FOREGROUNDS, settings):
                 other = self._tune_table(predictions, apply(settings, {"segment.foreground": value}))
-                best = other if other.quality > best.quality + self.noise / 2 else best
+                best = other if other.metric > best.metric + self.noise / 2 else best
         return best
 
     def _options(self, key: str, values: Iterable[float], settings: Settings) -> list[float]:
         may_tune = key not in self._chosen and self.objects >= MIN_TO_COMPARE
         return [value for value in values if may_tune and value != value_of(settings, key)]
 
-    def _tune_table(self, predictions: Sequence[Prediction], settings: Settings) -> Outcome:
+    def _tune_table(self, predictions: Sequence[Prediction], settings: Settings) -> ValidationResult:
         tables: list[tuple[FragmentGraph, Overlaps]] = []
         for piece, prediction in zip(self.pieces, predictions, strict=True):
             self._monitor.check()
             fragments = fragments_of(prediction, settings)
             tables.append((graph_of(fragments, prediction), Overlaps.count(piece.truth, fragments)))
 
-        def outcome(key: str, value: float) -> Outcome:
+        def outcome(key: str, value: float) -> ValidationResult:
             tried = apply(settings, {key: value})
             scores = score(
                 [
@@ -127,14 +127,14 @@ class Validator:
                     for piece, (graph, overlaps) in zip(self.pieces, tables, strict=True)
                 ]
             )
-            quality = -scores.voi if tried.data.objects_fill else (scores.ap50 + scores.ap[0.7]) / 2
-            return Outcome(scores, quality, {f"segment.{name}": v for name, v in tried.segment})
+            metric = -scores.voi if tried.data.objects_fill else (scores.ap50 + scores.ap[0.7]) / 2
+            return ValidationResult(scores, metric, {f"segment.{name}": v for name, v in tried.segment})
 
         for key, usual, values in self._sweeps(settings):
             tried = sorted([value_of(settings, key), *self._options(key, values, settings)])
             outcomes = [outcome(key, value) for value in tried]
             # A value is judged with its neighbours, since a lone peak beside a cliff rarely holds on other data.
-            smoothed = np.convolve(np.pad([o.quality for o in outcomes], 1, "edge"), [0.2, 0.6, 0.2], "valid")
+            smoothed = np.convolve(np.pad([o.metric for o in outcomes], 1, "edge"), [0.2, 0.6, 0.2], "valid")
             # And the further it lies from the usual one, the more it must gain.
             distance = np.abs(np.subtract(tried, usual)) / max(usual, 1e-9)
             best = outcomes[int(np.argmax(smoothed - self.noise * distance))]

@@ -38,14 +38,14 @@ class Likeness:
     size_ratio: float | None
 
 
-def trend_of(qualities: Sequence[float], noise: float, stale: int) -> Trend:
+def trend_of(metrics: Sequence[float], noise: float, stale: int) -> Trend:
     """Of the scores since the labels last changed, higher being better. A change within their `noise` is none.
 
     `stale` counts the validations since the last that was an improvement.
     """
-    if len(qualities) > 1 and qualities[-1] < max(qualities) - 2 * noise:
+    if len(metrics) > 1 and metrics[-1] < max(metrics) - 2 * noise:
         return Trend.FALLING
-    if len(qualities) > 1 and qualities[-1] > max(qualities[:-1]) + noise:
+    if len(metrics) > 1 and metrics[-1] > max(metrics[:-1]) + noise:
         return Trend.RISING
     return Trend.LEVEL if stale >= _LEVEL_AFTER else Trend.UNCLEAR
 

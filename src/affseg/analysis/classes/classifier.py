@@ -18,7 +18,7 @@ from affseg.errors import InputError
 from affseg.geometry import Frame
 from affseg.network.backbones import PretrainedNetwork
 from affseg.network.devices import CPU
-from affseg.network.model import load_any_model
+from affseg.network.model import load_model
 from affseg.network.tensor_files import read_tensors, write_tensors
 from affseg.progress import Monitor
 from affseg.store.image import Image, Labels
@@ -104,7 +104,7 @@ def open_extractor(files: ClassFiles, network: str | None, device: torch.device)
         if network not in SUGGESTED_NETWORKS.values() and not Path(network).is_dir():
             raise InputError(f"The network's folder {network} is not there. Choose it again under Classes of objects.")
         return PictureEmbeddings(PretrainedNetwork(network, device))
-    return EncoderMeans(load_any_model(files.encoder, device))
+    return EncoderMeans(load_model(files.encoder, device, allow_pretrained=True))
 
 
 def class_columns(project: Path) -> Callable[[Labels, Image | None, pd.DataFrame, Monitor], dict[str, np.ndarray]]:

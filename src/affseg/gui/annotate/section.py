@@ -16,10 +16,10 @@ from affseg.gui.data.section import DataSection
 from affseg.gui.viewer.box_tool import BoxTool
 from affseg.gui.viewer.guides import Guides
 from affseg.gui.viewer.keys import bind_until_closed
+from affseg.pipelines.datatypes import View
 from affseg.progress import Progress
 from affseg.session.events import Checked, PaintingOpened
 from affseg.session.jobs import Ended
-from affseg.session.preview import View
 from affseg.session.review import Taught
 from affseg.text import counted
 from affseg.training.events import LabelsRead

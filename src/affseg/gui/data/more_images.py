@@ -13,7 +13,7 @@ from affseg.annotation.pair import Pair
 from affseg.gui.context import Context
 from affseg.gui.controls.widgets import Button, Choice, form, row, set_tooltip
 from affseg.gui.viewer.layers import image_of, labels_of
-from affseg.pipelines.project_data import Data
+from affseg.pipelines.project import TrainingData
 from affseg.store.image import ImageSpec
 
 #: For each use of a pair: whether it is for validation, and whether its labels are sparse.
@@ -47,8 +47,10 @@ class MoreImages(QWidget):
             layout.addWidget(part)
 
     @property
-    def data(self) -> Data:
-        return Data(*([pair for pair, validates in self._pairs if validates == wanted] for wanted in (False, True)))
+    def data(self) -> TrainingData:
+        return TrainingData(
+            *([pair for pair, validates in self._pairs if validates == wanted] for wanted in (False, True))
+        )
 
     @property
     def validates(self) -> bool:
@@ -66,7 +68,7 @@ class MoreImages(QWidget):
         self._context.message.emit("Opening the pictures...", False)
         self._context.session.open_folders(raw, labels, options, sparse=self.use.value[1])
 
-    def list_pairs(self, data: Data) -> None:
+    def list_pairs(self, data: TrainingData) -> None:
         self._pairs = [*((pair, False) for pair in data.training), *((pair, True) for pair in data.validation)]
         self.listing.clear()
         self.listing.addItems(

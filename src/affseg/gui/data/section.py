@@ -23,7 +23,7 @@ from affseg.gui.data.readings import Readings
 from affseg.gui.viewer.layers import image_name, labels_of, lay_over, layers_of, origin_of, replace_layers, same_image
 from affseg.gui.viewer.paint_layers import PaintLayers
 from affseg.gui.viewer.reference_layer import ReferenceLayer
-from affseg.pipelines.project_data import COPY_LIMIT, Data
+from affseg.pipelines.project import COPY_LIMIT, TrainingData
 from affseg.session.events import PaintingOpened, PairsOpened
 from affseg.store.image import Image, Raster
 from affseg.training.events import Started
@@ -123,7 +123,7 @@ class DataSection(Section):
         self._chosen.take_into_use()
         self._note_names()
         others = self.more.data
-        context.session.given = Data([*filter(None, [self.pair]), *others.training], others.validation)
+        context.session.given = TrainingData([*filter(None, [self.pair]), *others.training], others.validation)
         self._describe(layer, image)
         self.data_changed.emit()
         context.changed.emit()
@@ -236,7 +236,7 @@ class DataSection(Section):
             self._chosen.choose(raws[0])
         elif others:
             self._show_pair(others.pop(0))
-        self.more.list_pairs(Data(others, session.given.validation))
+        self.more.list_pairs(TrainingData(others, session.given.validation))
 
     def _show_pair(self, pair: Pair) -> None:
         parts = {"raw": pair.raw, "labels": pair.labels, "mask": pair.mask}

@@ -15,7 +15,7 @@ from affseg.gui.viewer.layers import image_of, origin_of
 from affseg.gui.viewer.outputs import is_output
 from affseg.inference.affinity_format import AffinityHints
 from affseg.inference.precomputed import axes_for
-from affseg.pipelines.run_options import RunOptions
+from affseg.pipelines.inputs import RunOptions
 from affseg.session.events import Segmented
 from affseg.session.sharing import Sharing
 

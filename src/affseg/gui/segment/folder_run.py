@@ -9,7 +9,7 @@ from qtpy.QtWidgets import QFileDialog, QPlainTextEdit, QVBoxLayout, QWidget
 from affseg.gui.context import Context
 from affseg.gui.controls.dialogs import folder_of
 from affseg.gui.controls.widgets import Button, Fold, Text, row, set_tone, set_tooltip
-from affseg.pipelines.run_options import RunOptions
+from affseg.pipelines.inputs import RunOptions
 from affseg.session.events import FolderSegmented
 from affseg.session.results import CorrectionsLeftOut
 from affseg.store.image import ImageSpec

@@ -10,7 +10,7 @@ from affseg.gui.context import Context
 from affseg.gui.controls.widgets import Button, Choice, Fold, Line, form, row
 from affseg.gui.viewer.layers import labels_of
 from affseg.gui.viewer.outputs import is_output
-from affseg.pipelines.run_options import RunOptions
+from affseg.pipelines.inputs import RunOptions
 
 
 class RunFold(Fold):

@@ -11,8 +11,8 @@ from affseg.gui.train.effort import EffortChoice
 from affseg.gui.train.settings_folds import SettingsFolds
 from affseg.gui.train.snapshot_viewer import SnapshotViewer
 from affseg.gui.viewer.live_view import LiveView
-from affseg.pipelines.initial_model import starting_point
 from affseg.pipelines.messages import describe_pace, describe_profile
+from affseg.pipelines.project import starting_point
 from affseg.pipelines.status import describe_ending, describe_validation, read_status
 from affseg.progress import Progress
 from affseg.session.events import EngineReady, ModelReady
@@ -21,7 +21,7 @@ from affseg.session.jobs import Ended
 from affseg.session.preview import steps_of
 from affseg.store.curves import read_curves
 from affseg.training.events import Budget, Finished, Paused, Started, Stepped, Validated
-from affseg.training.thinning import thinned
+from affseg.training.recorder import thinned
 
 if TYPE_CHECKING:
     from affseg.gui.train.curve_plot import CurvePlot
@@ -125,8 +125,8 @@ class TrainSection(Section):
                     self.status.say(f"on {devices[self._context.session.device or default]}")
             case Progress(task, done, total) if kind == "train":
                 self.status.say(f"{task}: {done / total:.0%}")
-            case Started(settings, device, _, step):
-                self._device_name, self._objects_fill = device.partition(" (")[0], settings.data.objects_fill
+            case Started(settings, _, _, step, device_name):
+                self._device_name, self._objects_fill = device_name, settings.data.objects_fill
                 self._points = [point for point in self._points if point.step <= step]
             case Stepped(point, rate, _, seconds_left, profile):
                 self.profile.say(describe_profile(profile) or _NO_PROFILE)

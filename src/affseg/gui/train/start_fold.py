@@ -9,7 +9,7 @@ from affseg.gui.context import Context
 from affseg.gui.controls.forms import SettingsForm
 from affseg.gui.controls.pictures import Picture
 from affseg.gui.controls.widgets import Button, Choice, Fold, Text, column, row
-from affseg.pipelines.initial_model import starting_point
+from affseg.pipelines.project import starting_point
 from affseg.session.jobs import Ended
 from affseg.session.pretrainer import JOB, OfPretraining, Pretrainer
 from affseg.store.snapshots import Snapshot

@@ -8,7 +8,7 @@ from qtpy.QtCore import QObject, Signal
 
 from affseg.gui.context import Context
 from affseg.gui.viewer.guides import Guides
-from affseg.session.preview import View
+from affseg.pipelines.datatypes import View
 
 #: A drag shorter than this many screen pixels is a click.
 _CLICK_RADIUS = 5

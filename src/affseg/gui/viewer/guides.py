@@ -5,7 +5,7 @@ import numpy as np
 from affseg.geometry import Box
 from affseg.gui.context import Context
 from affseg.gui.viewer.reference_layer import ReferenceLayer
-from affseg.session.preview import View
+from affseg.pipelines.datatypes import View
 from affseg.store.image import Image
 
 _LAYER = "boxes"

@@ -12,7 +12,7 @@ from affseg.errors import InputError
 from affseg.gui.context import Context
 from affseg.gui.viewer.outputs import move_below, set_visible
 from affseg.gui.viewer.reference_layer import ReferenceLayer
-from affseg.session.preview import View
+from affseg.pipelines.datatypes import View
 from affseg.store.image import standard_axes
 
 _KNOWN_COLOUR = "#4aa3ff"

@@ -11,7 +11,7 @@ from napari.utils.transforms import Affine
 from affseg.geometry import Box
 from affseg.gui.viewer.arrays import rearranged
 from affseg.gui.viewer.layers import full_size, layer_axes
-from affseg.session.preview import View
+from affseg.pipelines.datatypes import View
 from affseg.store.image import Image
 
 

@@ -1,15 +1,16 @@
-"""`affseg inspect`."""
+"""What `affseg inspect` and `affseg evaluate` print, as text or as JSON."""
 
+import dataclasses
 import json
-from argparse import Namespace
+import math
 from typing import Any
 
+from affseg.annotation.evaluation import Evaluation
 from affseg.annotation.file_matching import match_images
 from affseg.annotation.pair import Pair, check_alike
 from affseg.annotation.survey import Survey
-from affseg.cli.console import Console
-from affseg.cli.options import reading
-from affseg.geometry import format_shape
+from affseg.geometry import UNIT_SYMBOLS, format_shape
+from affseg.pipelines.messages import describe_scores
 from affseg.pipelines.open_pairs import open_match
 from affseg.progress import Monitor
 from affseg.settings.choices import FIELDS, format_value, has_trait, value_of
@@ -21,18 +22,13 @@ from affseg.store.opening import as_image
 _PROPERTIES = ("shape", "channels", "samples", "voxel_size", "offset", "unit", "axes", "axes_are_guessed")
 
 
-def run(options: Namespace) -> None:
-    with Console() as console:
-        results, text = _inspect(options.path, options.labels, reading(options), Monitor(console))
-    print(json.dumps(results) if options.json else text)
-
-
-def _inspect(path: str, labels: str | None, options: ImageSpec, monitor: Monitor) -> tuple[Any, str]:
-    """A mapping for an image, or a list of them for a glob; and the same for people to read."""
+def describe_images(path: str, labels: str | None, options: ImageSpec, monitor: Monitor, *, as_json: bool) -> str:
+    """How an image is read. The JSON is an object, or for a glob a list of them."""
     matches = match_images(path, labels, None, monitor)
     pairs = [open_match(match, options, monitor) for match in matches] if labels else []
     images = [pair.raw for pair in pairs] or [as_image(match.image, options) for match in matches]
-    results, lines = [_properties(image) for image in images], []
+    results = [_properties(image) for image in images]
+    lines = []
     for number, image in enumerate(images):
         lines += _describe(image)
         if pairs:
@@ -40,7 +36,35 @@ def _inspect(path: str, labels: str | None, options: ImageSpec, monitor: Monitor
             lines.append(f"{pairs[number].labels.name}: {pairs[number].labels.describe()}")
     if pairs:
         lines += _add_survey(pairs, results, monitor)
-    return results if matches[0].name else results[0], "\n".join(lines)
+    if as_json:
+        return json.dumps(results if matches[0].name else results[0])
+    return "\n".join(lines)
+
+
+def describe_evaluation(scores: Evaluation, *, as_json: bool) -> str:
+    if as_json:
+        summaries = {name: getattr(scores, name) for name in ("objects", "ap50", "mean_ap", "voi")}
+        fields = dataclasses.asdict(scores)
+        del fields["unit"]
+        if math.isnan(scores.surface_distance):
+            fields["surface_distance"] = None  # JSON has no NaN.
+        return json.dumps(fields | summaries)
+    rows = {
+        "Objects": describe_scores(scores),
+        "IoU": " ".join(f"{threshold:5.2f}" for threshold in scores.ap) + "  mean",
+        "AP": " ".join(f"{ap:5.3f}" for ap in (*scores.ap.values(), scores.mean_ap)),
+        "VOI": f"{scores.voi:.3f} (split {scores.voi_split:.3f}, merge {scores.voi_merge:.3f})",
+        "Adapted Rand error": f"{scores.rand_error:.3f}",
+        "Surface distance": _describe_distance(scores),
+    }
+    return "\n".join(f"{title:20}{text}" for title, text in rows.items())
+
+
+def _describe_distance(scores: Evaluation) -> str:
+    if math.isnan(scores.surface_distance):
+        return "not measured" if scores.found else "not measured, since no object was found"
+    unit = UNIT_SYMBOLS[scores.unit] if scores.unit else "(pixels, or the unit of the voxel size)"
+    return f"{scores.surface_distance:.4g} {unit}"
 
 
 def _properties(image: Raster) -> dict[str, Any]:

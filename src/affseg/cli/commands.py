@@ -1,0 +1,175 @@
+"""What each command does with its arguments. torch is imported only once the input has been accepted."""
+
+import contextlib
+import importlib.util
+import os
+from argparse import Namespace
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from affseg.annotation.file_matching import match_images
+from affseg.cli.console import Console, interrupt_stops
+from affseg.errors import InputError
+from affseg.inference.affinity_format import AffinityHints
+from affseg.pipelines.datatypes import TrainingRequest
+from affseg.pipelines.inputs import Inputs, RunOptions, gather_inputs, image_spec, open_raw
+from affseg.pipelines.models import ModelWord, checked_diameter, model_word, open_model
+from affseg.pipelines.open_pairs import gather_data
+from affseg.progress import NO_MONITOR, Monitor
+from affseg.settings.choices import parse_choices, read_settings_file
+from affseg.store.image import ImageSpec
+from affseg.store.opening import as_image, as_labels
+from affseg.store.project import Project, is_project
+from affseg.training.control import TrainingControl
+from affseg.training.events import Budget
+
+if TYPE_CHECKING:
+    from affseg.inference.models import AnyModel
+
+
+def run(args: Namespace) -> None:
+    with Console() as console:
+        _COMMANDS[args.command](args, console)
+
+
+def _gui(args: Namespace, console: Console) -> None:
+    if not importlib.util.find_spec("napari"):
+        raise InputError('The window needs napari and Qt. Install them with: pip install "napari-affseg[pyqt6]"')
+    from affseg.gui.launch import open_window, run_window
+
+    raw = as_image(args.raw, _spec(args)) if args.raw else None
+    labels = as_labels(args.labels, like=raw) if args.labels else None
+    if args.project:
+        Project(args.project)  # Refused here, before a window opens, if it cannot be a project.
+    open_window(args.project, raw, labels, args.sample, parse_choices(dict(args.set)), args.device)
+    run_window()
+
+
+def _inspect(args: Namespace, console: Console) -> None:
+    from affseg.cli.describe import describe_images
+
+    console.result(describe_images(args.path, args.labels, _spec(args), console.monitor, as_json=args.json))
+
+
+def _train(args: Namespace, console: Console) -> None:
+    budget = Budget(args.seconds, args.steps)
+    project = Project(args.project)
+    choices = parse_choices(project.manifest.choices)
+    if args.settings:
+        choices |= read_settings_file(args.settings)
+    choices |= parse_choices(dict(args.set))
+    if args.seed is not None:
+        choices |= parse_choices({"training.seed": args.seed})
+    # Of the processes that torchrun starts, only the first prints.
+    is_main = "LOCAL_RANK" not in os.environ or os.environ.get("RANK", "0") == "0"
+    data = gather_data(
+        project,
+        (args.raw, args.labels, args.mask),
+        (args.val_raw, args.val_labels, args.val_mask),
+        _spec(args),
+        console.monitor if is_main else NO_MONITOR,
+        sparse=args.sparse,
+    )
+    from affseg.pipelines.train import train
+
+    request = TrainingRequest(data, choices, budget, args.device, check_labels=True, start=args.start)
+    control = TrainingControl()
+    with interrupt_stops(control):
+        train(project, request, control, console.monitor)
+    if is_main:
+        console.result(f"The model is in {project.folder}")
+
+
+def _pretrain(args: Namespace, console: Console) -> None:
+    budget = Budget(args.seconds)
+    project = Project(args.project)
+    choices = parse_choices(project.manifest.choices) | parse_choices(dict(args.set))
+    matches = (match for path in args.raw for match in match_images(path, None, None, console.monitor))
+    raws = [open_raw(match.image, _spec(args), console.monitor) for match in matches]
+    from affseg.pipelines.pretrain import pretrain
+
+    control = TrainingControl()
+    with interrupt_stops(control):
+        pretrain(project, raws, choices, budget, args.device, control, console.monitor)
+    console.result(f"{project.folder} is pretrained. 'affseg train' on it, with labels, starts from these weights.")
+
+
+def _predict(args: Namespace, console: Console) -> None:
+    model, inputs = _model_and_inputs(args, console.monitor)
+    from affseg.pipelines.segment import predict_images
+
+    predict_images(model, inputs, console.monitor, dtype=args.dtype).raise_for_failures()
+
+
+def _segment(args: Namespace, console: Console) -> None:
+    model, inputs = _model_and_inputs(args, console.monitor, keep_outputs=args.keep_affinities)
+    from affseg.pipelines.segment import segment_images
+
+    segment_images(model, inputs, console.monitor).raise_for_failures()
+
+
+def _evaluate(args: Namespace, console: Console) -> None:
+    from affseg.annotation.evaluation import compare
+    from affseg.cli.describe import describe_evaluation
+
+    console.result(describe_evaluation(compare(args.segmentation, args.truth, console.monitor), as_json=args.json))
+
+
+def _measure(args: Namespace, console: Console) -> None:
+    from affseg.pipelines.measure import counts_path, measure_all
+
+    out = args.out.expanduser()
+    measured = measure_all(
+        args.labels, args.raw, out, _spec(args), console.monitor, classes=args.classes, overwrite=args.overwrite
+    )
+    console.result(f"Wrote {len(measured.objects)} objects to {out}")
+    if len(measured.counts) > 1:
+        console.result(f"Wrote their number in each of {len(measured.counts)} pictures to {counts_path(out)}")
+
+
+def _export(args: Namespace, console: Console) -> None:
+    from affseg.pipelines.export import export_file
+
+    out = args.out.expanduser()
+    export_file(args.model.expanduser(), out, args.format, console.monitor, overwrite=args.overwrite)
+    console.result(f"Wrote {out}")
+
+
+def _model_and_inputs(args: Namespace, monitor: Monitor, *, keep_outputs: bool = False) -> tuple["AnyModel", Inputs]:
+    with contextlib.suppress(OSError):
+        if args.path.endswith(".safetensors") or is_project(Path(args.path)):
+            raise InputError(f"{args.path} is a model, and not an image. The order is MODEL PATH OUT.")
+    choices = parse_choices(dict(args.set))
+    hints = AffinityHints.given(args.offsets, args.polarity)
+    diameter = checked_diameter(args.diameter)
+    options = RunOptions(args.out, args.box, args.mask, keep_outputs, args.scheduler, args.overwrite)
+    affinities = hints if model_word(args.model) is ModelWord.NONE else None
+    inputs = gather_inputs(args.path, _spec(args), options, monitor, affinities)
+    model = open_model(
+        args.model,
+        choices,
+        args.device,
+        diameter=diameter,
+        hints=hints,
+        trust=args.trust,
+        on_cluster=bool(args.scheduler),
+        monitor=monitor,
+    )
+    return model, inputs
+
+
+def _spec(args: Namespace) -> ImageSpec:
+    return image_spec(args.axes, args.voxel_size, args.channels)
+
+
+_COMMANDS = {
+    "gui": _gui,
+    "inspect": _inspect,
+    "train": _train,
+    "pretrain": _pretrain,
+    "predict": _predict,
+    "segment": _segment,
+    "evaluate": _evaluate,
+    "measure": _measure,
+    "export": _export,
+}

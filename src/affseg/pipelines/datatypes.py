@@ -1,0 +1,141 @@
+"""The requests and results of the pipelines that need torch. Does not load torch."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from affseg.annotation.checks import Finding
+from affseg.annotation.painting import Painting
+from affseg.annotation.voxel_classes import ClassLabels
+from affseg.blockwise.events import Written
+from affseg.errors import InputError
+from affseg.geometry import Box
+from affseg.pipelines.project import COPY_LIMIT, TrainingData
+from affseg.settings.choices import Choices
+from affseg.settings.defaults import DataFacts, StepTimes
+from affseg.settings.schema import Settings
+from affseg.store.image import Image, Labels
+from affseg.training.events import Budget
+
+_MAX_LISTED_FAILURES = 20
+
+
+@dataclass(frozen=True)
+class Devices:
+    """What `probe_devices` found. `working` maps the name of each usable device to its description."""
+
+    working: dict[str, str]
+    default: str
+    #: The name of the device that was asked for, if it works.
+    asked: str | None
+    #: Why others cannot be used, each with its fix.
+    faults: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class TrainingRequest:
+    """All that decides a training run, beside the project's own state."""
+
+    data: TrainingData
+    choices: Choices
+    budget: Budget
+    device: str | None = None
+    copy_limit: float = COPY_LIMIT
+    #: The training pairs that may be painted on while training runs.
+    paintings: Sequence[Painting] = ()
+    #: Whether to report flaws in the labels first. The window checks them by itself, as they are painted.
+    check_labels: bool = False
+    #: A model whose weights a new network starts from.
+    start: Path | None = None
+    #: The class labels that a window has open and may change. Otherwise the project's are read.
+    classes: ClassLabels | None = None
+
+
+@dataclass(frozen=True)
+class LabelCheck:
+    """The flaws of labels that can be trained on, and the settings that training would use."""
+
+    facts: DataFacts
+    settings: Settings
+    parameters: int
+    findings: tuple[Finding, ...]
+    #: Of the GPU that the settings are for, if they are for one.
+    step_times: StepTimes | None
+
+
+@dataclass(frozen=True)
+class AugmentedPatches:
+    """One training patch as it is, then augmented several times. Each is (y, x): the first channel, and the codes."""
+
+    raw: tuple[np.ndarray, ...]
+    codes: tuple[np.ndarray, ...]
+
+
+@dataclass(frozen=True)
+class View:
+    """The part of an image that is on screen."""
+
+    image: Image
+    sample: int
+    box: Box
+
+    def bounded(self, side: int, planes: int) -> View:
+        """The middle of the view: at most `side` pixels across, and `planes` deep unless it is a single slice."""
+        is_slice = len(self.box.shape) == 2 or 1 in self.box.shape
+        largest = (side if is_slice else planes, side, side)[-len(self.box.shape) :]
+        return View(self.image, self.sample, Box.around(self.box.centre, largest).moved_into(self.box) & self.box)
+
+
+@dataclass(frozen=True)
+class VoxelClasses:
+    """The likeliest class of each voxel. `numbers` is uint8 (samples, *box.shape), from `first_sample` on."""
+
+    image: Image
+    first_sample: int
+    box: Box
+    numbers: np.ndarray
+    #: The name of the class that each number stands for.
+    names: Mapping[int, str]
+
+
+@dataclass(frozen=True)
+class Failure:
+    """Why one image of a batch has no output."""
+
+    reason: str
+
+
+@dataclass(frozen=True)
+class BatchResult:
+    """The outputs, on disk or in memory, and the failures, each by the name of its image and in the images' order."""
+
+    outputs: dict[str, Written | Image | Labels]
+    failures: dict[str, Failure]
+
+    @property
+    def written(self) -> list[Written]:
+        return [output for output in self.outputs.values() if isinstance(output, Written)]
+
+    def raise_for_failures(self) -> None:
+        if not self.failures:
+            return
+        names = list(self.failures)
+        sentences = [f"{len(names)} of {len(names) + len(self.outputs)} images could not be done."]
+        sentences += [f"{name}: {self.failures[name].reason}" for name in names[:_MAX_LISTED_FAILURES]]
+        if others := names[_MAX_LISTED_FAILURES:]:
+            sentences.append(f"The others are {', '.join(others)}.")
+        raise InputError(" ".join(sentences))
+
+
+@dataclass(frozen=True)
+class FolderResult:
+    """The segmented images of a folder, which are in `place`. `tables` are the files of measurements and counts."""
+
+    place: Path
+    written: tuple[Written, ...]
+    failures: Mapping[str, Failure]
+    tables: tuple[Path, ...]

@@ -1,0 +1,104 @@
+"""Opening whatever the user names as a model. torch is loaded only by calling `open_model`."""
+
+from __future__ import annotations
+
+import math
+import os
+from enum import StrEnum
+from numbers import Real
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from affseg.errors import InputError
+from affseg.inference.affinity_format import NO_HINTS, AffinityHints
+from affseg.inference.precomputed import PrecomputedAffinities
+from affseg.network.exchange.package import Package, is_package
+from affseg.progress import NO_MONITOR, Monitor
+from affseg.settings.choices import Choices, parse_choices, watershed_choices
+from affseg.store.project import Project, is_project
+
+if TYPE_CHECKING:
+    from affseg.inference.models import AnyModel
+    from affseg.network.model import Model
+
+
+class ModelWord(StrEnum):
+    """The words that may stand in the place of a model's path."""
+
+    #: The image holds affinities already.
+    NONE = "none"
+
+
+def model_word(model: object) -> ModelWord | None:
+    """The word that `model` is, if it is one. A path that exists wins over the word."""
+    if model is None:
+        return ModelWord.NONE
+    if isinstance(model, str | os.PathLike) and str(model) in list(ModelWord) and not Path(model).exists():
+        return ModelWord(str(model))
+    return None
+
+
+def open_model(
+    model: Model | str | os.PathLike[str] | None,
+    choices: Choices | None = None,
+    device: str | None = "cpu",
+    *,
+    diameter: float | None = None,
+    hints: AffinityHints = NO_HINTS,
+    trust: bool = False,
+    on_cluster: bool = False,
+    monitor: Monitor = NO_MONITOR,
+) -> AnyModel:
+    """A `ModelWord`, a project, a model file, a bioimage.io package or an open model, ready to apply to images.
+
+    `choices` are watershed settings, and `diameter` is that of the objects to find, in pixels. `hints` and `trust` are
+    for other programs' models. If `on_cluster`, `device` is the workers', and this computer need not have one.
+    One of our own comes back as a plain `Model`, unless it has a diameter or goes to a cluster.
+    """
+    choices = choices or {}
+    if model_word(model) is ModelWord.NONE:
+        _refuse_diameter(diameter, "Precomputed affinities")
+        return PrecomputedAffinities(hints, choices)
+
+    from affseg.inference.models import OwnModel
+    from affseg.network.model import Model, load_model
+    from affseg.pipelines.devices import choose_device
+
+    local_name = "cpu" if on_cluster else device
+    if isinstance(model, Model):
+        own = model.adjusted(choices, choose_device(local_name, monitor) if local_name else None)
+    elif isinstance(model, str | os.PathLike):
+        path = Path(model).expanduser()
+        local_device = choose_device(local_name, monitor)
+        # Our own packages hold a model file, which needs no trust.
+        package = Package(path) if is_package(path) else None
+        if package and not package.is_ours:
+            from affseg.inference.packaged import PackagedModel
+
+            _refuse_diameter(diameter, "Other programs' models")
+            return PackagedModel(package, hints, choices, local_device, trust=trust, for_workers=device)
+        own = load_model(path, local_device).adjusted(project_watershed(path) | choices)
+    else:
+        raise InputError(f"Expected a model, or the path of one, not {type(model).__name__}.")
+    if hints != NO_HINTS:
+        raise InputError("This model knows its own offsets and polarity. Leave those out, or give 'none' as the model.")
+    return OwnModel(own, device, diameter) if diameter or on_cluster else own
+
+
+def checked_diameter(diameter: Any) -> float | None:
+    """The user's diameter of objects in pixels, for `open_model`."""
+    if diameter is None:
+        return None
+    if isinstance(diameter, bool) or not isinstance(diameter, Real) or not 0 < float(diameter) < math.inf:
+        raise InputError(f"The diameter cannot be {diameter!r}. Give the width of a typical object in pixels, above 0.")
+    return float(diameter)
+
+
+def project_watershed(path: Path) -> Choices:
+    """The watershed settings that the user chose in the project at `path`. Empty if it is no project."""
+    return watershed_choices(parse_choices(Project(path).manifest.choices)) if is_project(path) else {}
+
+
+def _refuse_diameter(diameter: float | None, subject: str) -> None:
+    if diameter:
+        raise InputError(f"{subject} state no size of objects to resample to. Leave the diameter out.")
