@@ -48,8 +48,8 @@ def ball(shape, centre, radius):
     return np.linalg.norm(np.moveaxis(np.indices(shape), 0, -1) - centre, axis=-1) <= radius
 
 
-def read_all(now):
-    return np.asarray(now.objects.stored.array[...])
+def read_all(corrected):
+    return np.asarray(corrected.objects.stored.array[...])
 
 
 def same_objects(first, second):

@@ -19,7 +19,7 @@ class NoObjectsError(InputError):
 
 
 class TrainingError(UserError):
-    """Training could not go on, although the input was accepted."""
+    """Training failed, although the input was accepted."""
 
 
 def did_you_mean(word: str, options: Iterable[str]) -> str:
@@ -29,7 +29,7 @@ def did_you_mean(word: str, options: Iterable[str]) -> str:
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    """torch raises a RuntimeError for that, in words that differ from one device and system to the next."""
+    """Whether memory ran out. torch has no one type for that, and its words differ between devices."""
     phrases = (
         "out of memory",
         "can't allocate memory",
@@ -43,7 +43,7 @@ def is_out_of_memory(error: BaseException) -> bool:
 
 
 def explain(error: BaseException) -> str:
-    """What to tell the user about any failure."""
+    """The message to show the user for any exception."""
     if isinstance(error, UserError):
         return str(error)
     if is_out_of_memory(error):

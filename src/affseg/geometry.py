@@ -1,4 +1,4 @@
-"""Boxes in integer voxels, and frames that place voxels in the world. Axes are (z,) y, x."""
+"""Boxes (ROIs) in integer voxels, and frames that place voxels in the world. Axes are (z,) y, x."""
 
 from __future__ import annotations
 
@@ -25,6 +25,11 @@ NANOMETERS = {name: length for name, _, length in _UNITS}
 UNIT_SYMBOLS = {name: symbol for name, symbol, _ in _UNITS}
 
 
+def unit_factor(source: str | None, target: str | None) -> float:
+    """The factor that converts lengths between two units; 1 if either is unknown."""
+    return NANOMETERS[source] / NANOMETERS[target] if source and target else 1.0
+
+
 def format_shape(values: Iterable[float]) -> str:
     return " x ".join(f"{value:.10g}" for value in values)
 
@@ -47,7 +52,7 @@ def round_up(value: float, multiple: int) -> int:
 
 @dataclass(frozen=True, order=True)
 class Box:
-    """The voxels from `start` up to, and without, `stop`."""
+    """A region of interest: the voxels from `start` up to, but not including, `stop`."""
 
     start: Shape
     stop: Shape
@@ -109,26 +114,32 @@ class Box:
     def shift(self, by: Iterable[int]) -> Box:
         return Box.at((a + d for a, d in zip(self.start, by, strict=True)), self.shape)
 
-    def grow(self, margin: Sequence[int]) -> Box:
+    def grow(self, margin: Sequence[int] | int) -> Box:
+        margin = (margin,) * len(self.start) if isinstance(margin, int) else margin
         return Box(
             tuple(a - m for a, m in zip(self.start, margin, strict=True)),
             tuple(b + m for b, m in zip(self.stop, margin, strict=True)),
         )
 
     def snap(self, grid: Sequence[int]) -> Box:
-        """Grown until every face lies on a multiple of `grid`."""
+        """This box, grown until every face lies on a multiple of `grid`."""
         return Box(
             tuple(a // g * g for a, g in zip(self.start, grid, strict=True)),
             tuple(round_up(b, g) for b, g in zip(self.stop, grid, strict=True)),
         )
 
     def moved_into(self, outer: Box) -> Box:
-        """Moved as little as puts it inside `outer`, and centred on it along axes where it does not fit."""
+        """This box, moved just inside `outer`, and centred on it along axes where it does not fit."""
         start = (
             min(max(a, low), high - n) if n <= high - low else low + (high - low - n) // 2
             for a, n, low, high in zip(self.start, self.shape, outer.start, outer.stop, strict=True)
         )
         return Box.at(start, self.shape)
+
+    def inner_faces(self, outer: Box) -> list[tuple[int, int]]:
+        """The axis and the index, 0 or -1, of each face of this box beyond which `outer` continues."""
+        low = [(axis, 0) for axis, start in enumerate(self.start) if start > outer.start[axis]]
+        return low + [(axis, -1) for axis, stop in enumerate(self.stop) if stop < outer.stop[axis]]
 
     def cells(self, grid: Sequence[int]) -> Iterator[Box]:
         """The whole cells that meet this box, in raster order, of a grid that starts at the origin."""
@@ -165,8 +176,8 @@ class Frame:
         return self != Frame.plain(len(self.voxel_size))
 
     def in_unit(self, unit: str | None) -> Frame:
-        """Converted where both units are known; otherwise the numbers are taken to be in `unit` already."""
-        factor = NANOMETERS[self.unit] / NANOMETERS[unit] if self.unit and unit else 1.0
+        """This frame in another unit. If either unit is unknown, the numbers stay as they are."""
+        factor = unit_factor(self.unit, unit)
         return Frame(tuple(v * factor for v in self.voxel_size), tuple(o * factor for o in self.offset), unit)
 
     def starting_at(self, voxel: Sequence[int]) -> Frame:

@@ -1,4 +1,4 @@
-"""How long work tells of its progress, and how it is told to stop."""
+"""Progress events and cancellation, for long-running work."""
 
 import threading
 from collections.abc import Callable
@@ -29,7 +29,7 @@ EventCallback = Callable[[Event], None]
 
 
 def ignore(event: Event) -> None:
-    """The report of a caller that does not listen."""
+    """The callback of a caller that does not listen."""
 
 
 class Cancelled(Exception):
@@ -51,7 +51,7 @@ class CancelToken:
 
 @dataclass(frozen=True)
 class Monitor:
-    """Whoever waits for a piece of work: hears its events, and may cancel it."""
+    """The caller's side of a piece of work: it receives the events, and may cancel."""
 
     report: EventCallback = ignore
     token: CancelToken | None = None
@@ -68,18 +68,18 @@ class Monitor:
         self.report(Notice(text))
 
     def quiet(self) -> "Monitor":
-        """For a part of the work that can be cancelled, but whose progress is of no interest."""
+        """A monitor that can still cancel, but drops all events."""
         return Monitor(token=self.token)
 
     def without_repeats(self) -> "Monitor":
-        """One that passes on each notice once."""
-        told: set[Notice] = set()
+        """A monitor that passes on each notice only once."""
+        seen: set[Notice] = set()
 
         def report(event: Event) -> None:
             if isinstance(event, Notice):
-                if event in told:
+                if event in seen:
                     return
-                told.add(event)
+                seen.add(event)
             self.report(event)
 
         return Monitor(report, self.token)

@@ -33,42 +33,42 @@ def mosaic(rng, shape, samples=False):
     return fake_result(np.stack(pictures) if samples else pictures[0], table, samples=samples)
 
 
-def random_edit(rng, now):
+def random_edit(rng, corrected):
     """An edit, and the labels of its sample that plain numpy says it gives (None where that is not so easily said)."""
-    sample = int(rng.integers(now.objects.samples))
-    labels = now.objects.read(None, sample)
+    sample = int(rng.integers(corrected.objects.samples))
+    labels = corrected.objects.read(None, sample)
     names, shape = np.unique(labels[labels > 0]).tolist(), labels.shape
     kind = rng.choice(["merge", "delete", "confirm", "paint", "new", "erase", "split", "add", "fill", "filter", "over"])
     first, second = rng.choice(names or [1], 2).tolist()
     mask = ball(shape, rng.integers(shape), rng.uniform(1, 6))
     if kind in ("paint", "new", "erase"):
         name = {"paint": first, "new": None, "erase": 0}[kind]
-        expected = np.where(mask, now.unused_id if name is None else name, labels)
-        return edits.paint(now, name, mask, now.box, sample), sample, expected
+        expected = np.where(mask, corrected.unused_id if name is None else name, labels)
+        return edits.paint(corrected, name, mask, corrected.box, sample), sample, expected
     if kind == "split" and names:
         points = rng.choice(np.argwhere(labels == first), rng.integers(2, 5)).tolist()
-        return seeded.split(now, sample, points), sample, None
+        return seeded.split(corrected, sample, points), sample, None
     make, expected = {
-        "merge": (lambda: edits.merge(now, [first, second]), np.where(labels == second, first, labels)),
-        "delete": (lambda: edits.delete(now, [first]), np.where(labels == first, 0, labels)),
-        "confirm": (lambda: edits.confirm(now, [first]), labels),
-        "add": (lambda: seeded.add(now, sample, tuple(rng.integers(shape).tolist())), None),
-        "fill": (lambda: holes.fill_holes(now), None),
+        "merge": (lambda: edits.merge(corrected, [first, second]), np.where(labels == second, first, labels)),
+        "delete": (lambda: edits.delete(corrected, [first]), np.where(labels == first, 0, labels)),
+        "confirm": (lambda: edits.confirm(corrected, [first]), labels),
+        "add": (lambda: seeded.add(corrected, sample, tuple(rng.integers(shape).tolist())), None),
+        "fill": (lambda: holes.fill_holes(corrected), None),
         "filter": (
             lambda: edits.set_filters(Filters(smallest=rng.integers(2) * 60, at_border=rng.random() < 0.2)),
             None,
         ),
-    }.get(kind, (edits.discard_all, now.segmentation.objects.read(None, sample)))
+    }.get(kind, (edits.discard_all, corrected.segmentation.objects.read(None, sample)))
     return make(), sample, expected
 
 
-def check_bookkeeping(now):
-    labels = read_all(now)
-    counted = np.bincount(labels.ravel(), minlength=len(now.sizes))
-    np.testing.assert_array_equal(now.sizes[1:], counted[1:])
-    for name in np.flatnonzero(now.sizes):
-        sample, box = now.locate(name)
-        assert (now.objects.read(box, sample) == name).sum() == counted[name]
+def check_bookkeeping(corrected):
+    labels = read_all(corrected)
+    counted = np.bincount(labels.ravel(), minlength=len(corrected.sizes))
+    np.testing.assert_array_equal(corrected.sizes[1:], counted[1:])
+    for name in np.flatnonzero(corrected.sizes):
+        sample, box = corrected.locate(name)
+        assert (corrected.objects.read(box, sample) == name).sum() == counted[name]
 
 
 @settings(max_examples=16)
@@ -87,12 +87,12 @@ def test_any_sequence_of_edits_does_what_numpy_does_and_is_undone_exactly(tmp_pa
         with contextlib.suppress(InputError):
             edit, sample, expected = random_edit(rng, before)
             corrections.apply(edit)
-            history.append(read_all(now := corrections.current))
-            check_bookkeeping(now)
-            if expected is not None and now.filters == before.filters == Filters():
-                np.testing.assert_array_equal(now.objects.read(None, sample), expected)
-            changed = now.fragments.read(None, sample) != before.fragments.read(None, sample)
-            for _, box in now.patched_since(before):
+            history.append(read_all(corrected := corrections.current))
+            check_bookkeeping(corrected)
+            if expected is not None and corrected.filters == before.filters == Filters():
+                np.testing.assert_array_equal(corrected.objects.read(None, sample), expected)
+            changed = corrected.fragments.read(None, sample) != before.fragments.read(None, sample)
+            for _, box in corrected.patched_since(before):
                 changed[box.slices] = False
             assert not changed.any()
 
@@ -239,9 +239,9 @@ def three_edits(folder):
     corrections = Corrections(result := stripes([0, 1, 2, 3, 4]), folder)
     history = [read_all(corrections.current)]
     for gesture in (
-        lambda now: edits.merge(now, [1, 2]),
-        lambda now: edits.paint(now, None, ball((9, 20), (4, 12), 3), now.box, 0),
-        lambda now: edits.delete(now, [4]),
+        lambda corrected: edits.merge(corrected, [1, 2]),
+        lambda corrected: edits.paint(corrected, None, ball((9, 20), (4, 12), 3), corrected.box, 0),
+        lambda corrected: edits.delete(corrected, [4]),
     ):
         corrections.apply(gesture(corrections.current))
         history.append(read_all(corrections.current))
@@ -311,9 +311,9 @@ def test_an_edit_that_another_window_has_overtaken_is_refused_and_changes_nothin
 
 
 def test_objects_of_two_pictures_are_never_joined():
-    now = Corrections(mosaic(np.random.default_rng(0), (20, 20), samples=True)).current
-    first, last = np.flatnonzero(now.sizes)[[0, -1]].tolist()
+    corrected = Corrections(mosaic(np.random.default_rng(0), (20, 20), samples=True)).current
+    first, last = np.flatnonzero(corrected.sizes)[[0, -1]].tolist()
     with pytest.raises(InputError, match="different pictures"):
-        edits.merge(now, [first, last])
+        edits.merge(corrected, [first, last])
     with pytest.raises(InputError, match="another picture"):
-        edits.stroke(now, first, np.array([[5, 5]]), (2, 2), 1)
+        edits.stroke(corrected, first, np.array([[5, 5]]), (2, 2), 1)

@@ -62,7 +62,7 @@ def test_the_pyramid_of_a_large_picture_holds_every_so_many_rows_and_columns(mon
     picture = derived_labels(labels, "picture", labels.read)
     assert overviews(picture, NO_MONITOR) == []
     blocks = [(sample, box) for sample in range(labels.samples) for box in labels.box.tiles((7,) * len(labels.shape))]
-    for name, value in {"_MAX_HELD": 200, "_COARSEST_SIDE": 6, "blocks_of": lambda _: blocks}.items():
+    for name, value in {"_MAX_VOXELS_IN_MEMORY": 200, "_COARSEST_SIDE": 6, "blocks_of": lambda _: blocks}.items():
         monkeypatch.setattr(f"affseg.analysis.measuring.colouring.{name}", value)
     levels = overviews(picture, NO_MONITOR)
     assert len(levels) > 1

@@ -90,24 +90,24 @@ def test_every_gesture_is_made_or_refused_and_the_table_and_the_report_follow(id
     corrections, first, last = Corrections(result, tmp_path / "c"), (0,) * ids.ndim, tuple(n - 1 for n in ids.shape)
     queue, table = ReviewQueue(corrections.current, measure_foreground(result)), None
     gestures = [
-        lambda now: queue.edit_for(best) if (best := queue.best()) else edits.set_teaching(False),
-        lambda now: seeded.split(now, 0, [first, (*first[:-1], 1)]),
-        lambda now: edits.merge(now, [now.object_at(0, first), now.object_at(0, last)]),
-        lambda now: edits.delete(now, [now.object_at(0, last)]),
-        lambda now: seeded.add(now, 0, last),
-        lambda now: edits.stroke(now, None, np.array([first]), (0, 1, 1)[-ids.ndim :], 0),
+        lambda corrected: queue.edit_for(best) if (best := queue.best()) else edits.set_teaching(False),
+        lambda corrected: seeded.split(corrected, 0, [first, (*first[:-1], 1)]),
+        lambda corrected: edits.merge(corrected, [corrected.object_at(0, first), corrected.object_at(0, last)]),
+        lambda corrected: edits.delete(corrected, [corrected.object_at(0, last)]),
+        lambda corrected: seeded.add(corrected, 0, last),
+        lambda corrected: edits.stroke(corrected, None, np.array([first]), (0, 1, 1)[-ids.ndim :], 0),
         holes.fill_holes,
-        lambda now: edits.paint(now, 0, np.ones(ids.shape, bool), now.box, 0),
+        lambda corrected: edits.paint(corrected, 0, np.ones(ids.shape, bool), corrected.box, 0),
     ]
     for gesture in gestures:
-        now = corrections.current
-        queue, table = queue.updated_for(now), tabulate(now, {"raw": result.image}, NO_MONITOR, table)
-        names, sizes = np.unique(labels := read_all(now), return_counts=True)
+        corrected = corrections.current
+        queue, table = queue.updated_for(corrected), tabulate(corrected, {"raw": result.image}, NO_MONITOR, table)
+        names, sizes = np.unique(labels := read_all(corrected), return_counts=True)
         np.testing.assert_array_equal(table.rows[["id", "voxels"]].T, [names[names > 0], sizes[names > 0]])
         assert table.rows["confidence"].between(0, 1).all()
         assert all(box.size for _, box in itertools.islice(places_to_label(queue, None), 3))
         with contextlib.suppress(InputError):
-            corrections.apply(gesture(now))
+            corrections.apply(gesture(corrected))
     assert f"Objects: {len(np.unique(labels[labels > 0])):,}." in report_of(table, tmp_path)
     assert corrections.current.count == 0
     while corrections.undo():

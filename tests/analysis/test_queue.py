@@ -94,15 +94,17 @@ def test_following_any_edits_equals_ranking_afresh(seed, fill):
     clues = measure_foreground(corrections.current.segmentation)
     queue = ReviewQueue(corrections.current, clues)
     for _ in range(40):
-        now, proposal, action = corrections.current, queue.best(), rng.integers(9)
-        names = rng.permutation(np.flatnonzero(now.sizes)).tolist()
+        corrected, proposal, action = corrections.current, queue.best(), rng.integers(9)
+        names = rng.permutation(np.flatnonzero(corrected.sizes)).tolist()
         if action < 4 and proposal:
             corrections.apply(queue.edit_for(proposal) if action < 2 else edits.as_answer(None, proposal.key))
         elif action == 4 and len(names) > 1:
-            corrections.apply(edits.merge(now, names[:2]) if rng.integers(2) else edits.confirm(now, names[:1]))
+            corrections.apply(
+                edits.merge(corrected, names[:2]) if rng.integers(2) else edits.confirm(corrected, names[:1])
+            )
         elif action == 5:
             corrections.apply(
-                edits.paint(now, None, np.ones((3, 3), bool), Box.at(rng.integers(45, size=2), (3, 3)), 0)
+                edits.paint(corrected, None, np.ones((3, 3), bool), Box.at(rng.integers(45, size=2), (3, 3)), 0)
             )
         elif action == 6:
             corrections.apply(edits.set_filters(Filters(smallest=int(rng.integers(200)))))

@@ -36,13 +36,13 @@ def test_without_a_boundary_a_split_cuts_the_neck_wherever_the_clicks_are():
 def test_a_long_object_is_split_at_its_weakest_contact_without_a_patch():
     fragments = np.repeat(np.arange(1, 9), 6)[None].repeat(8, 0)
     truth = 1 + (fragments > 6)
-    now = Corrections(fake_result(fragments, [0] + [1] * 8, seen=truth, fill=True)).current
-    assert not seeded.split(now, 0, [(4, 2), (4, 46)]).patches
-    np.testing.assert_array_equal(after(now.segmentation, seeded.split, 0, [(4, 2), (4, 46)]), truth)
+    corrected = Corrections(fake_result(fragments, [0] + [1] * 8, seen=truth, fill=True)).current
+    assert not seeded.split(corrected, 0, [(4, 2), (4, 46)]).patches
+    np.testing.assert_array_equal(after(corrected.segmentation, seeded.split, 0, [(4, 2), (4, 46)]), truth)
 
 
 def test_a_large_object_is_flooded_only_near_seeds_that_share_a_fragment(monkeypatch):
-    monkeypatch.setattr(seeded, "_QUICK", 10)
+    monkeypatch.setattr(seeded, "_MAX_QUICK_VOXELS", 10)
     monkeypatch.setattr(seeded, "_REACH", {2: (12, 12)})
     fragments = np.repeat(np.arange(1, 8), 20)[None].repeat(8, 0)
     truth = 1 + (np.indices(fragments.shape)[1] >= 72)

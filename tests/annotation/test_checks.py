@@ -103,7 +103,7 @@ def test_blank_planes_in_labels_that_are_taken_as_complete():
     planes = np.stack([labels * 0, labels, labels * 0])
     found = findings(pair_of(np.stack([raw] * 3), planes))
     assert not planes[only_place(found, "blank planes")[0]].any()
-    assert found["blank planes"].text.startswith("2 plane(s)")
+    assert found["blank planes"].text.startswith("2 planes")
 
 
 @pytest.mark.parametrize(

@@ -259,7 +259,7 @@ def test_what_a_power_cut_loses_is_done_again(run, trained, tmp_path, monkeypatc
         patch.setattr(os, "fsync", flushing)
         run(*command, trained, raw, tmp_path / "calm/out.zarr")
     told = "".join(run(*command, trained, raw, folder / "out.zarr").err for folder in remains)
-    assert "were damaged" in told
+    assert "damaged, as by a power cut" in told
     cut_power()
     for folder, output in itertools.product(remains, (tmp_path / "calm").iterdir()):
         np.testing.assert_equal(levels_of(folder / output.name), levels_of(output))

@@ -3,7 +3,7 @@ import pytest
 import torch
 from scipy import ndimage
 
-from affseg.ops import warp
+from affseg.ops import augmentations
 
 
 @pytest.mark.parametrize("ndim", [2, 3])
@@ -12,8 +12,8 @@ def test_resampling_matches_scipy_and_carries_large_codes(ndim):
     raw, codes = rng.random(crop, np.float32), rng.integers(2**30, 2**31 - 1, crop, np.int32)
     matrix = np.eye(ndim, dtype=np.float32)
     matrix[-2:, -2:] += rng.uniform(-0.3, 0.3, (2, 2))
-    positions = warp.affine_positions(torch.tensor(matrix[-2:, -2:])[None], patch[-2:])
-    warped, picked = warp.resample(torch.tensor(raw)[None, None], torch.tensor(codes)[None], positions)
+    positions = augmentations.affine_positions(torch.tensor(matrix[-2:, -2:])[None], patch[-2:])
+    warped, picked = augmentations.resample(torch.tensor(raw)[None, None], torch.tensor(codes)[None], positions)
     offset = (np.array(crop) - 1) / 2 - matrix @ (np.array(patch) - 1) / 2
     for ours, source, order in ((warped[0, 0], raw, 1), (picked[0], codes, 0)):
         expected = ndimage.affine_transform(source, matrix, offset, patch, order=order, mode="nearest")
@@ -22,5 +22,5 @@ def test_resampling_matches_scipy_and_carries_large_codes(ndim):
 
 def test_the_elastic_field_passes_through_its_control_points():
     control = torch.arange(18.0).view(1, 2, 3, 3)
-    field = warp.elastic_field(control, (9, 9))
+    field = augmentations.elastic_field(control, (9, 9))
     torch.testing.assert_close(field[:, :, ::4, ::4], control)

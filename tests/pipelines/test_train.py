@@ -207,7 +207,7 @@ def test_flaws_in_the_labels_are_told_before_training_on_request(tmp_path):
     (notice,) = (
         RecordedTraining(tmp_path, pair_of(raw, labels), UNSCORED, steps=1, check_labels=True).run().told(Notice)
     )
-    assert "1 speck(s)" in notice.text
+    assert "1 speck." in notice.text
     assert "(64, 96)" in notice.text
 
 

@@ -149,7 +149,7 @@ def test_another_network_takes_over_the_clicks_and_a_missing_one_is_reported(pro
             user.classes.use_network("someone/some-network")
             user.wait()
         assert "is not there" in user.errors[1]
-    assert set(affseg.measure(own.now.objects.read(), raw=stained(1)[0], classes=project)["class"]) == {
+    assert set(affseg.measure(own.corrected.objects.read(), raw=stained(1)[0], classes=project)["class"]) == {
         "dark",
         "bright",
     }

@@ -8,6 +8,7 @@ from affseg.errors import InputError
 from affseg.settings.choices import FIELDS, format_value, parse_choices, read_settings_file
 
 FILE = '[training]\nbatch = 8\noptimiser = "sgd"\npatch = [64, 64]\n\n[augment]\nelastic = false\n'
+CURLY = FILE.replace('"sgd"', "\N{LEFT DOUBLE QUOTATION MARK}sgd\N{RIGHT DOUBLE QUOTATION MARK}")
 CHOICES = {"training.batch": 8, "training.optimiser": "sgd", "training.patch": (64, 64), "augment.elastic": False}
 
 
@@ -19,12 +20,17 @@ CHOICES = {"training.batch": 8, "training.optimiser": "sgd", "training.patch": (
         FILE.encode("utf-16"),
         codecs.BOM_UTF16_BE + FILE.encode("utf-16-be"),
         ("# 0.2 µm\n" + FILE).encode("cp1252"),
+        ("# 0.2 µm\n" + CURLY).encode("cp1252"),
+        ("# 細胞、核\n" + FILE).encode("shift_jis"),
+        ("# veľkosť\n" + CURLY).encode("cp1250"),
+        ("# →\n" + FILE.replace(" ", "\N{NO-BREAK SPACE}")).encode(),
+        ("# coding: cp1252\n" + CURLY).encode(),
         FILE.replace("\n", "\r\n").encode(),
         FILE.replace("\n", "\r").encode(),
         FILE.upper().encode(),
         FILE.title().encode(),
         FILE.replace(" ", "\N{NO-BREAK SPACE}").encode(),
-        FILE.replace('"sgd"', "\N{LEFT DOUBLE QUOTATION MARK}sgd\N{RIGHT DOUBLE QUOTATION MARK}").encode(),
+        CURLY.encode(),
         FILE.replace("[64, 64]", '"64 x 64"').replace("8", '"8"').encode(),
     ],
 )

@@ -17,19 +17,20 @@ from affseg.progress import Monitor
 from affseg.settings import layout
 from affseg.settings.defaults import DataFacts
 from affseg.settings.schema import Settings
+from affseg.text import counted
 
 _MAX_BLOCKS = 24
-_SMALLEST_DIAMETER = 4
+_MIN_DIAMETER = 4
 #: No more painted pieces than this are compared with the image, since the checks run as the user paints.
 _MAX_SCRIBBLE_CHECKS = 100
+#: For each kind of flaw: the noun that is counted, and the message.
 _FLAWS = {
-    "strokes": "{} label(s) look like a stroke or dab inside a larger object. Paint each object out to its edge.",
-    "outlines": "{} label(s) look like only the outline of an object. Fill them, unless the objects are hollow.",
-    "unpainted": "{} place(s) look like objects, but are marked as background. Paint them, or say that only some "
-    "objects are labelled.",
-    "reused": "{} id(s) are used for separate objects. Give each object an id of its own.",
-    "specks": "{} speck(s) are labelled as objects. Erase them, unless they are real.",
-    "holes": "{} hole(s) lie inside objects. Fill them, unless they are real.",
+    "strokes": ("label", "A stroke or dab inside a larger object: {}. Paint each object out to its edge."),
+    "outlines": ("label", "Only the outline of an object: {}. Fill each object, unless it is hollow."),
+    "unpainted": ("place", "Objects marked as background: {}. Paint them, or say that only some objects are labelled."),
+    "reused": ("id", "One id for separate objects: {}. Give each object an id of its own."),
+    "specks": ("speck", "The labels have {}. Erase specks, unless they are real objects."),
+    "holes": ("hole", "The objects have {}. Fill holes, unless they are real."),
 }
 
 #: The number of a pair, a sample and a voxel.
@@ -44,11 +45,11 @@ class Finding:
 
 
 @dataclass(frozen=True)
-class _Block:
+class _LabelBlock:
     key: BlockKey
     box: Box
     codes: np.ndarray
-    #: The faces, as (axis, 0 or -1), beyond which an object may go on and join up again.
+    #: The faces, as (axis, 0 or -1), beyond which an object may continue and join up again.
     open_faces: list[tuple[int, int]]
 
     def pieces(self, values: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
@@ -72,15 +73,14 @@ class _Block:
 
 
 def check_labels(survey: Survey, facts: DataFacts, settings: Settings, monitor: Monitor) -> list[Finding]:
-    """What is wrong with the labels. Of large labels, a fixed random part is looked at."""
+    """The problems of the labels. Of large labels, a fixed random part is checked."""
     flaws = _flaws(survey, facts, monitor)
-    return [
-        *_no_background(survey, settings),
-        *_blank_planes(survey, facts),
-        *_one_corner(survey, facts),
-        *_misfit(survey, facts, settings),
-        *(Finding(kind, text.format(len(at)), tuple(at)) for kind, text in _FLAWS.items() if (at := flaws[kind])),
-    ]
+    findings = [*_no_background(survey, settings), *_blank_planes(survey, facts), *_one_corner(survey, facts)]
+    findings += _size_mismatch(survey, facts, settings)
+    for kind, (noun, text) in _FLAWS.items():
+        if places := flaws[kind]:
+            findings.append(Finding(kind, text.format(counted(len(places), noun)), tuple(places)))
+    return findings
 
 
 def _flaws(survey: Survey, facts: DataFacts, monitor: Monitor) -> dict[str, list[Place]]:
@@ -98,7 +98,7 @@ def _flaws(survey: Survey, facts: DataFacts, monitor: Monitor) -> dict[str, list
         picture = (*block.key[:2], block.box.start[0] if facts.single_planes else 0)
         for piece in np.flatnonzero(sizes[1:] >= speck) + 1:
             pieces_of_id[*picture, block.codes.flat[first[piece]]].append((whole[piece], block.place(first[piece])))
-        flaws["specks"] += map(block.place, first[whole & (sizes < speck) & ~_at_the_rim(pieces)])
+        flaws["specks"] += map(block.place, first[whole & (sizes < speck) & ~_touches_edge(pieces)])
         flaws["holes"] += _holes(block, typical)
         flaws["unpainted"] += _unpainted(block, survey, facts, typical)
         examined += itertools.islice(_examine(block, pieces, survey, speck), _MAX_SCRIBBLE_CHECKS - len(examined))
@@ -115,33 +115,32 @@ def _flaws(survey: Survey, facts: DataFacts, monitor: Monitor) -> dict[str, list
     return flaws
 
 
-def _blocks(survey: Survey, keys: list[BlockKey], facts: DataFacts) -> Iterator[_Block]:
+def _blocks(survey: Survey, keys: list[BlockKey], facts: DataFacts) -> Iterator[_LabelBlock]:
     for key in keys:
         pair = survey.pairs[key[0]]
         whole = key[2] & pair.region
-        boxes, summary = [whole], survey.blocks[key]
+        boxes = [whole]
         if facts.single_planes:
+            summary = survey.blocks[key]
             planes = np.unique(summary.spots[summary.voxels > 0, 0]).tolist()
             boxes = [Box((z, *whole.start[1:]), (z + 1, *whole.stop[1:])) for z in planes]
         for box in boxes:
-            is_volume = len(box.shape) == 3 and not facts.single_planes
-            faces = [
-                (axis, face)
-                for axis in range(facts.single_planes, len(box.shape))
-                for face, is_inner in ((0, box.start[axis] > 0), (-1, box.stop[axis] < pair.raw.shape[axis]))
-                if is_inner or is_volume
-            ]
-            yield _Block(key, box, pair.read_codes(box, key[1]), faces)
+            if facts.single_planes:
+                faces = [(axis, face) for axis, face in box.inner_faces(pair.raw.box) if axis > 0]
+            else:
+                # In a volume, an object may also join up beyond the faces of the image.
+                faces = box.inner_faces(box.grow(1) if len(box.shape) == 3 else pair.raw.box)
+            yield _LabelBlock(key, box, pair.read_codes(box, key[1]), faces)
 
 
-def _at_the_rim(pieces: np.ndarray) -> np.ndarray:
+def _touches_edge(pieces: np.ndarray) -> np.ndarray:
     """For each piece, whether the edge of a plane cuts it, so that it may be the tip of a real object."""
     is_cut = np.zeros(pieces.max() + 1, bool)
     is_cut[pieces[..., [0, -1], :]] = is_cut[pieces[..., [0, -1]]] = True
     return is_cut
 
 
-def _holes(block: _Block, typical: float) -> Iterator[Place]:
+def _holes(block: _LabelBlock, typical: float) -> Iterator[Place]:
     gaps, sizes, first, whole = block.pieces(block.codes <= 0)
     boxes = scipy.ndimage.find_objects(gaps)
     for gap in np.flatnonzero(whole & (sizes < typical)):
@@ -154,7 +153,7 @@ def _holes(block: _Block, typical: float) -> Iterator[Place]:
 
 
 def _examine(
-    block: _Block, pieces: np.ndarray, survey: Survey, speck: float
+    block: _LabelBlock, pieces: np.ndarray, survey: Survey, speck: float
 ) -> Iterator[tuple[Place, Scribble | None]]:
     """A place on each finished piece that is seen whole in its widest plane, with the scribble that it looks like."""
     raw = None
@@ -167,11 +166,11 @@ def _examine(
             if len(pieces) > 1 and plane[0] in (0, len(pieces) - 1):
                 continue
         bounds = Box.of_slices(slices[-2:], plane_box.shape)
-        window = bounds.grow((MARGIN, MARGIN)) & plane_box
+        window = bounds.grow(MARGIN) & plane_box
         index: tuple[int | slice, ...] = (*plane, *window.slices)
         paint = pieces[index] == piece
         codes = block.codes[index]
-        with_rim = bounds.grow((1, 1))
+        with_rim = bounds.grow(1)
         is_cut = with_rim & plane_box != with_rim or (codes[with_rim.within(window)] == HIDDEN).any()
         if is_cut or paint.sum() < speck or codes[paint][0] == UNFINISHED:
             continue
@@ -190,7 +189,7 @@ def _scribbled(examined: list[tuple[Place, Scribble | None]], kind: str) -> list
     return [place for place, scribble in found if is_habit or scribble.is_clear]
 
 
-def _unpainted(block: _Block, survey: Survey, facts: DataFacts, typical: float) -> Iterator[Place]:
+def _unpainted(block: _LabelBlock, survey: Survey, facts: DataFacts, typical: float) -> Iterator[Place]:
     """Blobs in the known background that are as large as objects, and about as bright."""
     is_object, is_background = block.codes > 0, block.codes == BACKGROUND
     if not is_object.any() or not is_background.any() or facts.objects_fill:
@@ -200,7 +199,7 @@ def _unpainted(block: _Block, survey: Survey, facts: DataFacts, typical: float) 
     low, middle, high = np.percentile(smooth[:, is_object], [15, 50, 85], axis=1).reshape(3, -1, *(1,) * is_object.ndim)
     ground = np.median(smooth[:, is_background], axis=1).reshape(middle.shape)
     nearer_objects = np.abs(smooth - middle).sum(0) < np.abs(smooth - ground).sum(0)
-    # In tissue, the unpainted cells are the background, and are told by looking just like the painted ones.
+    # In tissue, the unpainted cells are the background, and are recognised by looking just like the painted ones.
     alike = ((smooth >= low) & (smooth <= high)).all(0) if ((low < ground) & (ground < high)).all() else nearer_objects
     clear = is_background & ~scipy.ndimage.maximum_filter(is_object, 5, axes=(-2, -1))
     _, sizes, first, _ = block.pieces(scipy.ndimage.minimum_filter(alike & clear, 3, axes=(-2, -1)))
@@ -223,15 +222,17 @@ def _blank_planes(survey: Survey, facts: DataFacts) -> Iterator[Finding]:
         labelled = {int(spot[0]) for key, spots in _object_spots(survey) if key[0] == number for spot in spots}
         if blank := sorted(set(range(pair.region.start[0], pair.region.stop[0])) - labelled):
             text = (
-                f"{len(blank)} plane(s) have no labels, and would be learned as background. "
+                f"{counted(len(blank), 'plane')} without labels would be learned as background. "
                 "Say that only some objects are labelled."
             )
             yield Finding("blank planes", text, ((number, 0, (blank[len(blank) // 2], *pair.region.centre[1:])),))
 
 
 def _one_corner(survey: Survey, facts: DataFacts) -> Iterator[Finding]:
-    located, (number, sample, voxel) = _object_spots(survey), _any_object(survey)
-    corners, plane = np.concatenate([spots for _, spots in located])[:, -2:], survey.pairs[number].raw.shape[-2:]
+    located = _object_spots(survey)
+    number, sample, voxel = _any_object(survey)
+    corners = np.concatenate([spots for _, spots in located])[:, -2:]
+    plane = survey.pairs[number].raw.shape[-2:]
     covered = (np.ptp(corners, axis=0) + SPOT) / plane
     if facts.objects >= 5 and len({key[:2] for key, _ in located}) == 1 and covered.max() < 0.35:
         far = np.where(corners.mean(0) < np.divide(plane, 2), 0.75, 0.25) * plane
@@ -239,12 +240,12 @@ def _one_corner(survey: Survey, facts: DataFacts) -> Iterator[Finding]:
         yield Finding("corner", text, ((number, sample, (*voxel[:-2], *far.astype(int).tolist())),))
 
 
-def _misfit(survey: Survey, facts: DataFacts, settings: Settings) -> Iterator[Finding]:
+def _size_mismatch(survey: Survey, facts: DataFacts, settings: Settings) -> Iterator[Finding]:
     view, pooling = layout.field_of_view(settings.network)[-1], settings.network.stem[-1]
     if facts.diameter > view:
         text = f"Objects are about {facts.diameter:.0f} pixels across, but the network sees {view}. Give it more depth."
         yield Finding("too large", text, (_any_object(survey),))
-    if facts.diameter < _SMALLEST_DIAMETER * pooling:
+    if facts.diameter < _MIN_DIAMETER * pooling:
         remedy = "Set its first pooling to 1" if pooling > 1 else "Use an image of higher resolution"
         text = f"Objects are only about {facts.diameter:.0f} pixels across, which is small for the network. {remedy}."
         yield Finding("too small", text, (_any_object(survey),))

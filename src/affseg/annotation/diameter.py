@@ -11,14 +11,14 @@ _MAX_BLOCKS = 48
 
 
 class DiameterGauge:
-    """Follows a `Survey` through its edits, and reads again only the blocks that have changed."""
+    """Measures the objects of a `Survey`, and after an edit reads again only the blocks that have changed."""
 
     def __init__(self, survey: Survey) -> None:
         self._survey = survey
         self._sections: dict[BlockKey, tuple[int, dict[tuple[int, ...], int]]] = {}
 
     def diameter(self) -> float:
-        """In pixels: that of a disc with the median object's area. An object of a volume counts by its widest plane."""
+        """The diameter in pixels of a disc with the median object's area. In a volume, its widest plane counts."""
         areas = self._survey.object_sizes() if len(self._survey.grid) == 2 else self._widest_areas()
         return float(2 * np.sqrt(np.median(areas) / np.pi))
 
@@ -32,13 +32,14 @@ class DiameterGauge:
             # Ids on separately painted planes are never compared.
             return np.array(list(sections.values()))
         widest: dict[tuple[int, ...], int] = {}
-        for (*name, _), area in sections.items():
-            widest[tuple(name)] = max(area, widest.get(tuple(name), 0))
+        for (*identity, _), area in sections.items():
+            widest[tuple(identity)] = max(area, widest.get(tuple(identity), 0))
         return np.array(list(widest.values()))
 
     def _sections_in(self, key: BlockKey) -> dict[tuple[int, ...], int]:
         """The pixels in a block of each (pair, sample, object, plane)."""
-        (number, sample, cell), checksum = key, self._survey.blocks[key].checksum
+        number, sample, cell = key
+        checksum = self._survey.blocks[key].checksum
         if key not in self._sections or self._sections[key][0] != checksum:
             pair = self._survey.pairs[number]
             areas: dict[tuple[int, ...], int] = {}

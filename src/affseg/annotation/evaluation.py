@@ -1,4 +1,4 @@
-"""Scoring whole segmentations against the truth, block by block."""
+"""Evaluating whole segmentations against the ground truth, block by block."""
 
 import itertools
 import math
@@ -12,7 +12,7 @@ import numpy as np
 from affseg.annotation.file_matching import match_images
 from affseg.annotation.placement import PlacedLabels
 from affseg.errors import InputError
-from affseg.geometry import NANOMETERS, Box
+from affseg.geometry import Box, unit_factor
 from affseg.ops.codes import HIDDEN, IdCoder
 from affseg.ops.metrics import Overlaps, Scores, matches_of, score
 from affseg.ops.surfaces import SurfaceDistances
@@ -34,11 +34,11 @@ class Evaluation(Scores):
     unit: str | None
 
 
-def compare(found: Any, expected: Any, monitor: Monitor) -> Evaluation:
+def compare(prediction: Any, ground_truth: Any, monitor: Monitor) -> Evaluation:
     """The scores over the part of a segmentation that the truth covers. Both are paths, globs, arrays or labels."""
     tables = []
     distances = []
-    for match in match_images(found, expected, None, monitor):
+    for match in match_images(prediction, ground_truth, None, monitor):
         comparison = Comparison(match.image, match.labels)
         for sample, parts in comparison.block_overlaps(monitor):
             table = Overlaps.join(list(parts.values()))
@@ -58,9 +58,7 @@ def _mean_distance(samples: list[tuple[np.ndarray, str | None]], monitor: Monito
         monitor.notice("Only some of the images have a unit, so there is no surface distance. Score them separately.")
         return math.nan, None
     first = samples[0][1]
-    converted = [
-        distances * (NANOMETERS[unit] / NANOMETERS[first] if unit and first else 1) for distances, unit in samples
-    ]
+    converted = [distances * unit_factor(unit, first) for distances, unit in samples]
     return float(np.concatenate(converted).mean()), first
 
 
@@ -72,10 +70,10 @@ def scores_of(tables: list[Overlaps]) -> Scores:
 
 
 class Comparison:
-    """A segmentation, with the truth laid over its voxels."""
+    """A segmentation, with the ground truth placed on its voxels."""
 
-    def __init__(self, found: Any, expected: Any) -> None:
-        segmentation, truth = as_labels(found), as_labels(expected)
+    def __init__(self, prediction: Any, ground_truth: Any) -> None:
+        segmentation, truth = as_labels(prediction), as_labels(ground_truth)
         # Whichever of the two names its axes speaks for the other.
         self.segmentation = as_labels(segmentation, like=truth) if segmentation.axes_are_guessed else segmentation
         self._note = stacking_note(truth)
@@ -89,13 +87,13 @@ class Comparison:
 
     def codes(self, box: Box, sample: int) -> tuple[np.ndarray, np.ndarray]:
         """The codes of the truth, which are hidden where it does not reach, and those of the segments."""
-        truth, covered = np.full(box.shape, HIDDEN, np.int32), box & self._truth.box
-        if covered.size:
+        truth = np.full(box.shape, HIDDEN, np.int32)
+        if (covered := box & self._truth.box).size:
             truth[covered.within(box)] = self._true_ids.encode(self._truth.read(covered, sample))
         return truth, np.maximum(self._segment_ids.encode(self.segmentation.read(box, sample)), 0)
 
     def overlaps(self, monitor: Monitor) -> Iterator[Overlaps]:
-        """One table for each sample."""
+        """The overlap table of each sample."""
         for _, parts in self.block_overlaps(monitor):
             yield Overlaps.join(list(parts.values()))
 
@@ -103,9 +101,8 @@ class Comparison:
         """Each sample, with a table for each of its blocks."""
         if self._note:
             monitor.notice(self._note)
-        blocks = [
-            (sample, part) for sample, box in blocks_of(self.segmentation) if (part := box & self._truth.box).size
-        ]
+        blocks = [(sample, box & self._truth.box) for sample, box in blocks_of(self.segmentation)]
+        blocks = [(sample, box) for sample, box in blocks if box.size]
         for sample, numbered in itertools.groupby(enumerate(blocks, 1), key=lambda entry: entry[1][0]):
             parts = {}
             for done, (_, box) in numbered:

@@ -1,4 +1,4 @@
-"""Which labels and mask go with which image, when they are given as globs or plates."""
+"""Pairing images with their labels and masks by file name, for globs and plates."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -22,7 +22,7 @@ class Match:
 
 
 def match_images(images: Any, labels: Any, masks: Any, monitor: Monitor) -> list[Match]:
-    """One image with what was given for it; or each match of a glob with the labels and mask of its name.
+    """One image with its labels and mask; or each match of a glob with the labels and mask of its name.
 
     Images without labels, and labels without an image, are reported and left out. One mask may serve them all.
     """
@@ -32,8 +32,8 @@ def match_images(images: Any, labels: Any, masks: Any, monitor: Monitor) -> list
     if named is None or (labels is not None and named_labels is None):
         raise InputError("Some of the paths are patterns and some are not. Give one for the images and their labels.")
     # Where labels lie beside their images, as Cellpose keeps them, "*.tif" matches both.
-    theirs = {*(named_labels or {}).values(), *(named_masks or {}).values()}
-    named = {name: path for name, path in named.items() if path not in theirs} or named
+    label_paths = {*(named_labels or {}).values(), *(named_masks or {}).values()}
+    named = {name: path for name, path in named.items() if path not in label_paths} or named
     labels_of = _labels_by_name(named, named_labels, monitor) if named_labels else dict.fromkeys(named)
     mask_of = _masks_by_name(list(labels_of), named_masks) if named_masks else dict.fromkeys(labels_of, masks)
     return [Match(named[name], partner, mask_of[name], name) for name, partner in labels_of.items()]

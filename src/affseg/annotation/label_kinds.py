@@ -3,7 +3,7 @@
 import numpy as np
 
 from affseg.annotation.placement import PlacedLabels
-from affseg.geometry import Box
+from affseg.geometry import Box, with_z
 from affseg.progress import Monitor
 from affseg.store.image import Labels
 from affseg.store.lazy import MAX_COMPONENT_VOXELS
@@ -28,13 +28,13 @@ def can_split(labels: Labels) -> bool:
 
 
 def split_into_pieces(mask: Labels) -> Labels:
-    """Each connected piece as an object of its own. A project remembers this, and splits the file again."""
+    """The connected components of `mask` as objects. A project remembers this, and splits the file again."""
     return Labels(mask.stored, mask.source.model_copy(update={"components": True}))
 
 
 def warn_if_intensities(labels: Labels, monitor: Monitor) -> None:
-    """Judge by the middle of the first sample, in which ids should mostly be those of their neighbours."""
-    middle = Box.around(labels.box.centre, (1, 256, 256)[-len(labels.shape) :]) & labels.box
+    """Warn if `labels` look like a raw image: in the middle of the first sample, most neighbours differ."""
+    middle = Box.around(labels.box.centre, with_z((256, 256), len(labels.shape), z=1)) & labels.box
     values = labels.read(middle)
     left, right = values[..., :-1], values[..., 1:]
     changes = (left != right)[(left > 0) & (right > 0)]

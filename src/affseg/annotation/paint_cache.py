@@ -6,9 +6,9 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
-import scipy
 
 from affseg.geometry import Box, Shape
+from affseg.ops.labels import box_around
 from affseg.store.formats.read_errors import reading
 from affseg.store.lazy import expand_ellipsis
 from affseg.store.zarr_read import path_of, stored_boxes
@@ -25,7 +25,7 @@ class PaintCache:
     """
 
     def __init__(self, stored: Any, on_edit: Callable[[Box, np.ndarray], object]) -> None:
-        """`on_edit` is given the box around the voxels that an edit changed, over all axes, and their new values."""
+        """`on_edit` receives the box around the voxels that an edit changed, over all axes, and their new values."""
         self._stored, self._on_edit, self._folder = stored, on_edit, path_of(stored)
         self.shape: Shape = stored.shape
         self.dtype, self.ndim, self.size = stored.dtype, stored.ndim, stored.size
@@ -67,10 +67,11 @@ class PaintCache:
         """A layer that napari duplicates gets the values as they are now, and no tie to the project."""
         return self[...]
 
-    def rewrite(self, index: Any, change: Callable[[np.ndarray], np.ndarray]) -> None:
-        """Replace values by a function of themselves, with no stroke of another thread lost in between."""
+    def replace(self, index: Any, replaceable: list[int], values: np.ndarray) -> None:
+        """Write `values` only over those that are `replaceable`, with no stroke of another thread lost in between."""
         with self._lock:
-            self[index] = change(self[index])
+            old = self[index]
+            self[index] = np.where(np.isin(old, replaceable), values, old)
 
     def stored_boxes(self) -> list[Box]:
         with self._lock:
@@ -93,7 +94,7 @@ class PaintCache:
             return chunks
 
     def save(self, chunks: Mapping[Box, np.ndarray]) -> None:
-        """Write what `unsaved` gave, a chunk at a time. Painting may go on meanwhile, but no other saving."""
+        """Write the chunks from `unsaved`, one at a time. Painting may continue meanwhile, but no other saving."""
         for cell, chunk in chunks.items():
             self._stored[(cell & self._whole).slices] = chunk
             with self._lock:
@@ -117,8 +118,8 @@ class PaintCache:
         values = np.broadcast_to(np.asarray(values, self.dtype), points[0].shape)
         changed = np.zeros(values.shape, bool)
         for cell, chosen, local in self._by_chunk(points):
-            changed[chosen] = differs = self._chunk(cell)[local] != values[chosen]
-            if differs.any():
+            changed[chosen] = self._chunk(cell)[local] != values[chosen]
+            if changed[chosen].any():
                 self._writable(cell)[local] = values[chosen]
         if not changed.any():
             return None
@@ -131,22 +132,21 @@ class PaintCache:
         after = before.copy()
         after[rest] = values
         changed = after != before
-        if not changed.any():
+        if (around := box_around(changed, box)) is None:
             return None
-        for cell, in_cell, in_box in self._cut(box):
+        for cell, in_cell, in_box in self._chunks_in(box):
             if changed[in_box].any():
                 self._writable(cell)[in_cell] = after[in_box]
-        (around,) = scipy.ndimage.find_objects(changed.view(np.uint8), 1)
-        return Box.of_slices(around, changed.shape).shift(box.start), after[changed]
+        return around, after[changed]
 
     def _read(self, box: Box) -> np.ndarray:
         values = np.zeros(box.shape, self.dtype)
-        for cell, in_cell, in_box in self._cut(box):
+        for cell, in_cell, in_box in self._chunks_in(box):
             if cell in self._occupied:
                 values[in_box] = self._chunk(cell)[in_cell]
         return values
 
-    def _cut(self, box: Box) -> Iterator[tuple[Box, tuple[slice, ...], tuple[slice, ...]]]:
+    def _chunks_in(self, box: Box) -> Iterator[tuple[Box, tuple[slice, ...], tuple[slice, ...]]]:
         """Each chunk that `box` meets, with the slices that cut their overlap from the chunk and from the box."""
         for overlap in itertools.product(*map(_overlaps, box.start, box.stop, self._grid)):
             start, stop, in_cell, in_box = zip(*overlap, strict=True)
@@ -225,7 +225,7 @@ def _span(part: Any, length: int) -> tuple[int, int, Any]:
 
 
 def _overlaps(start: int, stop: int, size: int) -> Iterator[tuple[int, int, slice, slice]]:
-    """`PaintCache._cut` along one axis, whose chunks have this `size`."""
+    """`PaintCache._chunks_in` along one axis, whose chunks have this `size`."""
     for first in range(start - start % size, stop, size):
         low, high = max(first, start), min(first + size, stop)
         yield first, first + size, slice(low - first, high - first), slice(low - start, high - start)

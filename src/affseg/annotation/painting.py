@@ -1,4 +1,4 @@
-"""Labels that are painted inside a project: saved as they change, and told to whoever learns from them."""
+"""Labels that are painted inside a project: saved as they change, with a list of the edits for training."""
 
 from __future__ import annotations
 
@@ -43,10 +43,10 @@ class Painting:
             for cache, name in ((self.ids, "labels"), (self.known, "known"))
         )
         self.pair = Pair(raw, labels, mask, sparse=True)
-        notes: dict[str, Any] = dict(self._stored.attrs)
-        self.pair.accepted = frozenset(notes.get("accepted", ()))
-        self._largest_id: int = notes.get("largest_id", 0)
-        self._saved_notes = self._largest_id, self.pair.accepted
+        attributes: dict[str, Any] = dict(self._stored.attrs)
+        self.pair.accepted = frozenset(attributes.get("accepted", ()))
+        self._largest_id: int = attributes.get("largest_id", 0)
+        self._saved_attributes = self._largest_id, self.pair.accepted
         self._edits: set[tuple[int, Box]] = set()
         self._unfinished_in: set[tuple[int, Box]] = set()
         self._last_stroke = 0.0
@@ -65,12 +65,12 @@ class Painting:
             self._unfinished_in = set()
 
     def mark_accepted(self, ids: set[int]) -> None:
-        """Note that these objects are the network's own work, so that it is never scored on them."""
+        """Mark these objects as accepted predictions, on which the network is never scored."""
         with self._lock:
             self.pair.accepted |= ids
 
     def reserve_ids(self, count: int) -> range:
-        """Ids for accepted objects that another thread will paint. The one that the brush may hold is passed over."""
+        """Reserve ids for accepted objects that another thread will paint. The brush's next id is skipped."""
         with self._lock:
             ids = range(self._largest_id + 2, self._largest_id + 2 + count)
             self._largest_id = max(ids, default=self._largest_id)
@@ -87,29 +87,29 @@ class Painting:
 
     @property
     def is_saved(self) -> bool:
-        return self.ids.is_saved and self.known.is_saved and self._saved_notes == self._notes()
+        return self.ids.is_saved and self.known.is_saved and self._saved_attributes == self._attributes()
 
     def flush(self) -> None:
-        """However this is cut short, the disk has no id that is not noted, and no background newer than the objects.
+        """Save, in an order that leaves no id above the stored largest, and no background newer than the objects.
 
-        Otherwise an id would be given out twice, or an object in a complete region be learned as background.
+        After a crash, an id would otherwise be used twice, or an object in a complete region be learned as background.
         """
         with self._flushing:
-            known, ids, notes = self.known.unsaved(), self.ids.unsaved(), self._notes()
-            if notes != self._saved_notes:
-                _write_notes(self._stored, *notes)
-                self._saved_notes = notes
+            known, ids, attributes = self.known.unsaved(), self.ids.unsaved(), self._attributes()
+            if attributes != self._saved_attributes:
+                _write_attributes(self._stored, *attributes)
+                self._saved_attributes = attributes
             self.ids.save(ids)
             self.known.save(known)
 
     def write_unsaved(self, annotations: Path) -> None:
         """Bring the painting up to date in a copy of the project's `annotations`."""
         ids, known = (open_durably(annotations / self.folder.name / name) for name in ("labels", "known"))
-        _write_notes(ids, *self._notes())
+        _write_attributes(ids, *self._attributes())
         self.ids.write_unsaved(ids)
         self.known.write_unsaved(known)
 
-    def _notes(self) -> tuple[int, frozenset[int]]:
+    def _attributes(self) -> tuple[int, frozenset[int]]:
         return self._largest_id, self.pair.accepted
 
     def _edited(self, box: Box, values: np.ndarray) -> set[tuple[int, Box]]:
@@ -147,8 +147,10 @@ def create_painting(folder: Path, raw: Image, start: Pair | None, monitor: Monit
 
 
 def _copy_labels(start: Pair, ids: Any, known: Any, monitor: Monitor) -> None:
-    """Ids too large for a code are renumbered."""
-    raw, grid, largest = start.raw, block_grid(len(start.raw.shape)), 0
+    """Copy the labels of `start` into the arrays `ids` and `known`. Ids too large for a code are renumbered."""
+    raw = start.raw
+    grid = block_grid(len(raw.shape))
+    largest = 0
     if start.sparse:
         cells = start.labelled_cells(grid)
     else:
@@ -156,12 +158,13 @@ def _copy_labels(start: Pair, ids: Any, known: Any, monitor: Monitor) -> None:
     for done, (sample, cell) in enumerate(cells, 1):
         box = cell & raw.box
         codes, index = start.read_codes(box, sample), standard_index(raw, box, sample)
+        ids[index] = np.maximum(codes, 0)
         # Where labels are complete, erasing an object leaves background.
-        ids[index], known[index] = np.maximum(codes, 0), codes == BACKGROUND if start.sparse else codes >= 0
+        known[index] = codes == BACKGROUND if start.sparse else codes >= 0
         largest = max(largest, int(codes.max()))
         monitor.progress("Copying the labels", done, len(cells))
-    _write_notes(ids, largest, map(start.coder.code_of, start.accepted))
+    _write_attributes(ids, largest, map(start.coder.code_of, start.accepted))
 
 
-def _write_notes(ids: Any, largest_id: int, accepted: Iterable[int]) -> None:
+def _write_attributes(ids: Any, largest_id: int, accepted: Iterable[int]) -> None:
     ids.update_attributes({"largest_id": largest_id, "accepted": sorted(accepted)})

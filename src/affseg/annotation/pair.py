@@ -1,4 +1,4 @@
-"""A raw image with all that is known about its objects."""
+"""A training pair: a raw image with its labels and mask."""
 
 import itertools
 import math
@@ -38,19 +38,19 @@ class Pair:
         self.accepted: frozenset[int] = frozenset(labels.stored.attributes.get("accepted", ()))
 
     def read_codes(self, box: Box, sample: int) -> np.ndarray:
-        """What is known of each voxel of `box`, which may stick out of the image (see `ops.codes`)."""
+        """The codes (see `ops.codes`) of `box`, which may stick out of the image."""
         codes = np.full(box.shape, HIDDEN, np.int32)
         part = box & self.region
         if not part.size:
             return codes
-        found = self.coder.encode(self._labels.read(part, sample))
+        known = self.coder.encode(self._labels.read(part, sample))
         if self.sparse:
-            found[(found == BACKGROUND) & ~self._read_mask(part, sample)] = UNPAINTED
+            known[(known == BACKGROUND) & ~self._read_mask(part, sample)] = UNPAINTED
         elif self.mask:
-            found[~self._read_mask(part, sample)] = HIDDEN
+            known[~self._read_mask(part, sample)] = HIDDEN
         if self.unfinished:
-            found[found == self.coder.code_of(self.unfinished)] = UNFINISHED
-        codes[part.within(box)] = found
+            known[known == self.coder.code_of(self.unfinished)] = UNFINISHED
+        codes[part.within(box)] = known
         return codes
 
     def labelled_cells(self, grid: Shape) -> list[tuple[int, Box]]:
@@ -64,10 +64,8 @@ class Pair:
         return sorted(cells)
 
     def _occupied_cells(self, layer: PlacedLabels, grid: Shape) -> set[tuple[int, Box]]:
-        parts = layer.occupied()
-        return {
-            (sample, cell) for samples, box in parts for sample in samples for cell in (box & self.region).cells(grid)
-        }
+        parts = [(samples, box & self.region) for samples, box in layer.occupied()]
+        return {(sample, cell) for samples, box in parts for sample in samples for cell in box.cells(grid)}
 
     def _shuffled_cells(self, grid: Shape) -> Iterator[tuple[int, Box]]:
         """Cells in which 0 is background, in a seeded order: all of them, or some thousands of a huge image."""

@@ -1,9 +1,9 @@
-"""Where labels lie on the image that they belong to."""
+"""Placing labels on the voxel grid of their image, by the offsets and voxel sizes of both."""
 
 import numpy as np
 
 from affseg.errors import InputError
-from affseg.geometry import Box, Frame, format_shape
+from affseg.geometry import Box, Frame, format_shape, with_z
 from affseg.store.image import ImageSpec, Labels, Raster
 from affseg.store.paths import pair_by_name
 from affseg.store.zarr_read import stored_boxes
@@ -18,9 +18,9 @@ class PlacedLabels:
     def __init__(self, labels: Labels, image: Raster) -> None:
         self.labels, self._image = labels, image
         _check_file_names(labels, image)
-        self._shape = _shape_among(labels, image)
+        self._shape = _shape_on_axes(labels, image)
         #: The corner of the labels' first voxel, and the size of their voxels, in voxels of the image.
-        self._corner, self._ratio = self._measure()
+        self._corner, self._ratio = self._corner_and_ratio()
         #: What the labels cover of the image's voxels. It may stick out.
         self.box = self.to_image(Box.of_shape(self._shape))
         self._check_overlap()
@@ -55,40 +55,39 @@ class PlacedLabels:
         boxes = stored_boxes(self.labels.stored.array)
         if boxes is None:
             return [(range(self.labels.samples), self.box)]
-        parts, lacking = (self.labels.split_box(box) for box in boxes), len(self._shape) - len(self.labels.shape)
-        return [
-            (samples, self.to_image(Box((0,) * lacking + box.start, (1,) * lacking + box.stop)) & self.box)
-            for samples, box in parts
-        ]
+        return [(samples, self.to_image(box) & self.box) for samples, box in map(self.labels.split_box, boxes)]
 
     def to_image(self, box: Box) -> Box:
         """The voxels of the image whose centres lie in a box of the labels."""
-        start, stop = (np.ceil(self._corner + self._ratio * corner - 0.5 - 1e-6) for corner in (box.start, box.stop))
+        corners = with_z(box.start, len(self._shape), z=0), with_z(box.stop, len(self._shape), z=1)
+        start, stop = np.ceil(self._corner + self._ratio * corners - 0.5 - 1e-6)
         return Box.at(start, stop - start)
 
-    def _measure(self) -> tuple[np.ndarray, np.ndarray]:
+    def _corner_and_ratio(self) -> tuple[np.ndarray, np.ndarray]:
         labels, image, ndim = self.labels, self._image, len(self._shape)
         # A correction of the image's voxel size alone must not move the labels, so the files' own figures are compared.
         if not labels.source.voxel_size:
             image = Raster(image.stored, ImageSpec(axes=image.axes))
         frame, own = image.frame, labels.frame_along(image.space)
-        converted, has_offset = own.in_unit(frame.unit), _states(labels, "offset")
+        converted = own.in_unit(frame.unit)
+        has_offset = _has_metadata(labels, "offset")
         ratio = np.divide(converted.voxel_size, frame.voxel_size)
         ratio[abs(ratio - 1) < _ROUNDING] = 1
         if self._shape == image.shape:
-            if not own.calibrated or (not frame.calibrated and not _states(image, "offset")):
+            if not own.calibrated or (not frame.calibrated and not _has_metadata(image, "offset")):
                 return np.zeros(ndim), np.ones(ndim)
             ratio = self._ratio_at_equal_shape(ratio, own, frame)
             if not has_offset:
                 return np.zeros(ndim), ratio
-        if (ratio != 1).any() and not (_states(labels, "voxel_size") and _states(image, "voxel_size")):
+        if (ratio != 1).any() and not (_has_metadata(labels, "voxel_size") and _has_metadata(image, "voxel_size")):
             raise _mismatch(labels, image)
         corner = np.subtract(converted.offset, frame.offset) / frame.voxel_size
         if labels.stored.offset_is_centre:
             # Equal offsets on unequal grids come from writers that leave the half voxel out.
             corner = np.where(abs(corner) < 1e-6, 0, corner - (ratio - 1) / 2)
         corner = np.where(ratio == 1, corner.round(), corner)
-        excess, slack = ratio * self._shape - image.shape, np.where(ratio == 1, 0.5, np.maximum(ratio, 1))
+        excess = ratio * self._shape - image.shape
+        slack = np.where(ratio == 1, 0.5, np.maximum(ratio, 1))
         if not has_offset and (abs(excess) < slack).all():
             return np.zeros(ndim), ratio
         # With nothing to say that one is a part of the other, a difference in size is a mistake.
@@ -98,7 +97,7 @@ class PlacedLabels:
         return corner, ratio
 
     def _ratio_at_equal_shape(self, ratio: np.ndarray, own: Frame, frame: Frame) -> np.ndarray:
-        """All ones, if the voxel sizes agree wherever both are known."""
+        """A ratio of all ones, after checking that the voxel sizes agree wherever both are known."""
         is_unknown = np.equal(own.voxel_size, 1) | np.equal(frame.voxel_size, 1)
         # Where one file names no unit, nanometres stand beside micrometres.
         factors = (1,) if own.unit and frame.unit else (1, 1e3, 1e-3)
@@ -119,15 +118,17 @@ class PlacedLabels:
             )
 
 
-def _shape_among(labels: Labels, image: Raster) -> tuple[int, ...]:
+def _shape_on_axes(labels: Labels, image: Raster) -> tuple[int, ...]:
     """The labels' shape along the image's axes: one plane of a volume has a z of 1."""
-    is_one_plane = (labels.space, image.space) == ("yx", "zyx") and "z" in labels.axes and _states(labels, "offset")
+    is_one_plane = (
+        (labels.space, image.space) == ("yx", "zyx") and "z" in labels.axes and _has_metadata(labels, "offset")
+    )
     if labels.samples != image.samples or not (labels.space == image.space or is_one_plane):
         raise _mismatch(labels, image)
-    return (1,) * is_one_plane + labels.shape
+    return with_z(labels.shape, len(image.shape), z=1)
 
 
-def _states(raster: Raster, what: str) -> bool:
+def _has_metadata(raster: Raster, what: str) -> bool:
     return getattr(raster.source, what) is not None or getattr(raster.stored, what) is not None
 
 
@@ -137,7 +138,9 @@ def _check_file_names(labels: Labels, image: Raster) -> None:
     pairing = pair_by_name(ours, theirs)
     if pairing.pairs and list(pairing.pairs.items()) != list(zip(ours, theirs, strict=False)):
         fault = pairing.describe_unpaired() or "Their names sort differently."
-    elif not (fault := pairing.describe_unpaired() if ours and theirs and len(ours) != len(theirs) else ""):
+    elif ours and theirs and len(ours) != len(theirs) and pairing.describe_unpaired():
+        fault = pairing.describe_unpaired()
+    else:
         return
     raise InputError(
         f"The pictures in {image.name} and {labels.name} do not pair up. {fault} Complete the folders, or if the "

@@ -12,7 +12,7 @@ from bioimage_cpp.filters import gaussian_smoothing
 
 from affseg.annotation.pair import Pair
 from affseg.errors import InputError, NoObjectsError
-from affseg.geometry import Box, Shape
+from affseg.geometry import Box, Shape, with_z
 from affseg.ops.codes import BACKGROUND, UNPAINTED
 from affseg.progress import Monitor
 from affseg.settings.defaults import DataFacts
@@ -62,7 +62,7 @@ class BlockSummary:
         return cls(
             ids=ids,
             sizes=sizes,
-            spots=np.argwhere(used) * (1, SPOT, SPOT)[-codes.ndim :] + start,
+            spots=np.argwhere(used) * with_z((SPOT, SPOT), codes.ndim, z=1) + start,
             objects=objects[used],
             drawn=drawn[used],
             voxels=voxels[used],
@@ -96,11 +96,12 @@ class Survey:
         """Summarise a block, anew if it was edited. Returns its voxels, or 0 if it has no objects."""
         number, sample, cell = key
         pair = self.pairs[number]
-        box, accepted = cell & pair.raw.box, list(map(pair.coder.code_of, pair.accepted))
-        codes, resemblance = pair.read_codes(box, sample), None
+        box = cell & pair.raw.box
+        codes = pair.read_codes(box, sample)
+        resemblance = None
         if pair.sparse and (codes > 0).any() and not (codes == BACKGROUND).any():
             resemblance = _resemblance(pair.raw.read(box, sample), codes)
-        summary = BlockSummary.of(codes, box.start, accepted, resemblance)
+        summary = BlockSummary.of(codes, box.start, list(map(pair.coder.code_of, pair.accepted)), resemblance)
         self.blocks.pop(key, None)
         if len(summary.spots):
             self.blocks[key] = summary
@@ -108,7 +109,7 @@ class Survey:
 
     @property
     def checksum(self) -> int:
-        """Changes when any label does."""
+        """A checksum that changes when any label does."""
         return crc32(key_text(sorted((key, block.checksum) for key, block in self.blocks.items())).encode())
 
     def object_sizes(self) -> np.ndarray:
@@ -132,7 +133,7 @@ class Survey:
             )
 
     def require_numbers(self) -> None:
-        """There must be something to see where some object is labelled: neither NaN, which is masked, nor a blank."""
+        """Refuse a raw image that is NaN, which is masked, or blank wherever an object is labelled."""
         fault = "NaN"
         for number, sample, cell in (key for key, block in self.blocks.items() if len(block.ids)):
             pair = self.pairs[number]
@@ -140,7 +141,8 @@ class Survey:
             raw = pair.raw.read(box, sample)
             is_finite = np.isfinite(raw).all(0)
             if is_finite[pair.read_codes(box, sample) > 0].any():
-                if ((values := raw[:, is_finite]) != values[:, :1]).any():
+                values = raw[:, is_finite]
+                if (values != values[:, :1]).any():
                     return
                 fault = "blank"
         raise InputError(
@@ -195,7 +197,7 @@ class Survey:
 def _resemblance(raw: np.ndarray, codes: np.ndarray) -> float | None:
     """The overlap, in 0-1, of the histograms of the painted objects and of the unpainted rest.
 
-    `raw` is (channels, *space). Of each channel's brightness and texture, that which tells them apart best counts.
+    `raw` is (channels, *space). Of each channel's brightness and texture, the feature that separates them best counts.
     Of a volume, one plane is used.
     """
     if codes.ndim == 3:
@@ -226,7 +228,7 @@ def _per_spot(values: np.ndarray) -> np.ndarray:
 
 
 def _steps(codes: np.ndarray, is_object: np.ndarray, axis: int) -> tuple[int, int]:
-    """Only steps within the block are counted, so that its faces do not shorten objects."""
+    """The steps along `axis` from a voxel of an object, and those that leave it. The block's faces do not count."""
     codes, is_object = np.moveaxis(codes, axis, 0), np.moveaxis(is_object, axis, 0)
     differs = codes[1:] != codes[:-1]
     ends = is_object[1:], is_object[:-1]

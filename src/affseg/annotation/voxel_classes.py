@@ -1,4 +1,4 @@
-"""Named classes, and the brush strokes and clicks that teach them. They are kept beside a project's painted labels."""
+"""Classes of voxels: their names, and the strokes and clicks that mark them, stored beside the painted labels."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from pydantic import Field
 from affseg.annotation.paint_cache import PaintCache
 from affseg.annotation.pair import Pair
 from affseg.errors import InputError
-from affseg.geometry import Box, Shape
+from affseg.geometry import Box, Shape, with_z
 from affseg.ops.codes import HIDDEN, UNPAINTED
 from affseg.store.atomic import replacing, write_bytes
 from affseg.store.image import standard_axes, standard_index, standard_shape
@@ -24,7 +24,7 @@ from affseg.store.zarr_write import create_image, open_durably
 _FORMAT_VERSION = 1
 #: Strokes are bytes, and the number of a class is never given to another.
 LAST_NUMBER = 255
-_LONGEST_NAME = 60
+_MAX_NAME_LENGTH = 60
 _STROKES = "classes"
 #: A click marks the pixels this near it, within its plane.
 _CLICK_REACH = 2
@@ -34,7 +34,7 @@ VoxelClick = tuple[int, int, Shape]
 _Number = Annotated[int, Field(ge=1, le=LAST_NUMBER)]
 
 
-class _Stored(Record):
+class _ClassFile(Record):
     format_version: int = _FORMAT_VERSION
     names: dict[_Number, str] = Field(default_factory=dict)
     removed: dict[_Number, str] = Field(default_factory=dict)
@@ -48,17 +48,18 @@ class ClassLabels:
     def __init__(self, project: Project) -> None:
         self._folder = project.annotations
         self._path = self._folder / "classes.json"
-        self._stored = read_record(self._path, _Stored) if self._path.exists() else _Stored()
+        self._stored = read_record(self._path, _ClassFile) if self._path.exists() else _ClassFile()
         self._marks: dict[Path, ClassMarks] = {}
 
     @property
     def names(self) -> Mapping[int, str]:
-        """By the number that strokes and clicks carry."""
+        """The name of each class, by the number that strokes and clicks carry."""
         return self._stored.names
 
     def add(self, name: str) -> int:
-        """Returns its number. A class of this name that was removed comes back with its marks."""
-        name, removed = self._usable(name), dict(self._stored.removed)
+        """Add a class, and return its number. A removed class of this name comes back with its marks."""
+        name = self._valid_name(name)
+        removed = dict(self._stored.removed)
         number = next((n for n in removed if removed[n] == name), max([0, *removed, *self.names]) + 1)
         if number > LAST_NUMBER:
             raise InputError(f"A project can have {LAST_NUMBER} classes, removed ones included. Rename one instead.")
@@ -67,15 +68,15 @@ class ClassLabels:
         return number
 
     def rename(self, number: int, name: str) -> None:
-        self._update(names={**self.names, number: self._usable(name)})
+        self._update(names={**self.names, number: self._valid_name(name)})
 
     def remove(self, number: int) -> None:
-        """Its strokes and clicks stay in the files, and no longer count."""
+        """Remove a class. Its strokes and clicks stay in the files, and no longer count."""
         names = dict(self.names)
         self._update(removed=self._stored.removed | {number: names.pop(number)}, names=names)
 
     def marks_on(self, pair: Pair) -> ClassMarks | None:
-        """None unless the pair's labels are painted in the project."""
+        """The class marks on an image; None unless its labels are painted in the project."""
         painting = Path(pair.labels.source.path or "").parent
         if painting.parent != self._folder:
             return None
@@ -88,7 +89,7 @@ class ClassLabels:
         return self._stored.clicks.get(painting.name, ())
 
     def store_clicks(self, painting: Path, clicks: tuple[VoxelClick, ...]) -> None:
-        """Those of removed classes stay."""
+        """Replace the clicks on a painting. Those of removed classes stay."""
         dormant = tuple(click for click in self.clicks_on(painting) if click[0] in self._stored.removed)
         self._update(clicks=self._stored.clicks | {painting.name: clicks + dormant})
 
@@ -108,10 +109,10 @@ class ClassLabels:
     def _open_strokes(self) -> dict[Path, PaintCache]:
         return {painting: marks.strokes for painting, marks in list(self._marks.items()) if marks.are_strokes_open}
 
-    def _usable(self, name: str) -> str:
+    def _valid_name(self, name: str) -> str:
         name = " ".join(name.split())
-        if not 0 < len(name) <= _LONGEST_NAME:
-            raise InputError(f"Type a name of up to {_LONGEST_NAME} letters for the class, such as: mitochondrion")
+        if not 0 < len(name) <= _MAX_NAME_LENGTH:
+            raise InputError(f"Type a name of up to {_MAX_NAME_LENGTH} letters for the class, such as: mitochondrion")
         if name in self.names.values():
             raise InputError(f"There is a class '{name}' already. Choose another name.")
         return name
@@ -150,14 +151,14 @@ class ClassMarks(Pair):
 
     @property
     def clicks(self) -> list[VoxelClick]:
-        return list(filter(self._counts, self._classes.clicks_on(self._painting)))
+        return list(filter(self._is_valid, self._classes.clicks_on(self._painting)))
 
     def set_clicks(self, clicks: Iterable[VoxelClick]) -> None:
         """Replace this image's clicks. Those outside it are left out."""
-        kept = tuple(filter(self._counts, clicks))
-        if changed := {*kept} ^ {*self.clicks}:
-            self._classes.store_clicks(self._painting, kept)
-            self._note((sample, _around(voxel)) for _, sample, voxel in changed)
+        valid = tuple(filter(self._is_valid, clicks))
+        if changed := {*valid} ^ {*self.clicks}:
+            self._classes.store_clicks(self._painting, valid)
+            self._record_edits((sample, _click_box(voxel)) for _, sample, voxel in changed)
 
     def take_edits(self) -> set[tuple[int, Box]]:
         """The samples and boxes that have changed since the last call."""
@@ -166,34 +167,35 @@ class ClassMarks(Pair):
         return edits
 
     def read_codes(self, box: Box, sample: int) -> np.ndarray:
-        codes, part = np.full(box.shape, HIDDEN, np.int32), box & self.raw.box
+        part = box & self.raw.box
         numbers = np.zeros(part.shape, np.int32)
         if part.size and self.has_strokes:
             numbers[...] = self.strokes[standard_index(self.raw, part, sample)]
         for number, clicked, voxel in self.clicks:
-            if clicked == sample and (near := _around(voxel) & part).size:
+            near = _click_box(voxel) & part
+            if clicked == sample and near.size:
                 numbers[near.within(part)] = number
+        codes = np.full(box.shape, HIDDEN, np.int32)
         codes[part.within(box)] = np.where(np.isin(numbers, list(self._classes.names)), numbers, UNPAINTED)
         return codes
 
     def labelled_cells(self, grid: Shape) -> list[tuple[int, Box]]:
-        places = [(sample, _around(voxel)) for _, sample, voxel in self.clicks]
+        places = [(sample, _click_box(voxel)) for _, sample, voxel in self.clicks]
         for chunk in self.strokes.stored_boxes() if self.has_strokes else ():
             places += self._places(chunk)
         return sorted({(sample, cell) for sample, box in places for cell in (box & self.raw.box).cells(grid)})
 
-    def _counts(self, click: VoxelClick) -> bool:
+    def _is_valid(self, click: VoxelClick) -> bool:
         number, sample, voxel = click
-        place, ends = (sample, *voxel), (self.raw.samples, *self.raw.shape)
-        is_inside = len(place) == len(ends) and all(0 <= at < end for at, end in zip(place, ends, strict=True))
-        return is_inside and number in self._classes.names
+        is_inside = len(voxel) == len(self.raw.shape) and self.raw.box.contains(voxel)
+        return is_inside and 0 <= sample < self.raw.samples and number in self._classes.names
 
     def _open_strokes(self) -> PaintCache:
         axes, shape = standard_axes(self.raw), standard_shape(self.raw)
         if not self._path.exists():
             with replacing(self._path) as scratch:
                 create_image(scratch, axes, shape, np.uint8, self.raw.frame, (1, 256, 256))
-        strokes = PaintCache(open_durably(self._path), lambda box, _: self._note(self._places(box)))
+        strokes = PaintCache(open_durably(self._path), lambda box, _: self._record_edits(self._places(box)))
         if strokes.shape != shape:
             raise InputError(f"The strokes in {self._path} do not fit {self.raw.name}. Restore or delete that folder.")
         return strokes
@@ -203,10 +205,10 @@ class ClassMarks(Pair):
         samples, space = self.labels.split_box(box)
         return [(sample, space) for sample in samples]
 
-    def _note(self, places: Iterable[tuple[int, Box]]) -> None:
+    def _record_edits(self, places: Iterable[tuple[int, Box]]) -> None:
         with self._lock:
             self._edits.update(places)
 
 
-def _around(voxel: Shape) -> Box:
-    return Box.at(voxel, (1,) * len(voxel)).grow((0, _CLICK_REACH, _CLICK_REACH)[-len(voxel) :])
+def _click_box(voxel: Shape) -> Box:
+    return Box.of_voxel(voxel).grow(with_z((_CLICK_REACH, _CLICK_REACH), len(voxel), z=0))

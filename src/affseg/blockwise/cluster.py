@@ -16,7 +16,7 @@ from typing import Any
 from affseg.blockwise.runner import Runner
 from affseg.errors import InputError, UserError
 
-#: For a task that raised. That of a worker that died goes to another worker in any case.
+#: Retries of a task that raised. The task of a worker that died goes to another worker in any case.
 _RETRIES = 2
 _CONNECT_SECONDS = 10
 _RECOUNT_SECONDS = 5
@@ -44,14 +44,14 @@ def connected(address: str) -> Iterator[Runner]:
         cause = "The scheduler went away. Start it again"
         if isinstance(error, distributed.KilledWorker):
             cause = "Workers kept dying. See their logs, check that each of their threads has 1 GB of memory"
-        raise UserError(f"{cause}, and then repeat the job: it goes on where it stopped.") from error
+        raise UserError(f"{cause}, and then repeat the job: it resumes where it stopped.") from error
     finally:
         client.close()
         logging.getLogger("distributed.client").removeFilter(_has_no_traceback)
 
 
 def _has_no_traceback(record: logging.LogRecord) -> bool:
-    """dask logs pages about a lost scheduler, of which the user is told in a sentence."""
+    """A log filter: dask logs pages about a lost scheduler, which we report in one sentence."""
     return not record.exc_info
 
 
@@ -59,7 +59,8 @@ class _Cluster(Runner):
     is_remote = True
 
     def __init__(self, client: Any) -> None:
-        self._client, self._threads, self._counted_at = client, 0, -float("inf")
+        self._client = client
+        self._threads, self._counted_at = 0, -float("inf")
 
     @property
     def width(self) -> int:
@@ -74,7 +75,7 @@ class _Cluster(Runner):
         return self.width > self._threads
 
     @contextlib.contextmanager
-    def _taking(self, task: Callable[[Any], Any]) -> Iterator[Callable[[Any], Any]]:
+    def _submitter(self, task: Callable[[Any], Any]) -> Iterator[Callable[[Any], Any]]:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "Sending large graph")
             # Scattered data would be lost with the worker that held it. The result of a task is made again.
@@ -83,7 +84,8 @@ class _Cluster(Runner):
 
         def submit(item: Any) -> Any:
             key = f"affseg-block-{uuid.uuid4().hex}"
-            futures.add(future := self._client.submit(_work, packed, item, key=key, retries=_RETRIES))
+            future = self._client.submit(_work, packed, item, key=key, retries=_RETRIES)
+            futures.add(future)
             return future
 
         try:

@@ -1,4 +1,4 @@
-"""What a run over blocks tells, besides its progress."""
+"""The events of a blockwise run, besides its progress."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,7 +11,7 @@ from affseg.text import format_bytes, format_duration
 
 @dataclass(frozen=True)
 class Estimate(Event):
-    """What the blocks that are still to do will take. The time is that of the first few, scaled."""
+    """The time and disk space that the remaining blocks will take, extrapolated from the first few."""
 
     seconds: float
     bytes: int

@@ -20,13 +20,13 @@ def check_disk_space(path: Path, needed: float) -> None:
 
 
 def with_estimate(monitor: Monitor, needed: float, things: str = "blocks") -> Monitor:
-    """A watcher that also reports an `Estimate`, as soon as progress comes with a time."""
-    is_told = False
+    """A monitor that also reports one `Estimate`, as soon as progress comes with a time."""
+    is_reported = False
 
     def report(event: Event) -> None:
-        nonlocal is_told
-        if isinstance(event, Progress) and event.seconds_left and not is_told:
-            is_told = True
+        nonlocal is_reported
+        if isinstance(event, Progress) and event.seconds_left and not is_reported:
+            is_reported = True
             monitor.report(Estimate(event.seconds_left, round(needed), event.total - event.done, things))
         monitor.report(event)
 

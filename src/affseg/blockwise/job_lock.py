@@ -1,4 +1,4 @@
-"""The folder in which a job keeps its unfinished work, and which only one run at a time may use."""
+"""The lock on the folder of a job's unfinished work, which only one run at a time may use."""
 
 import contextlib
 from collections.abc import Iterator
@@ -15,12 +15,13 @@ LOCK = ".lock"
 
 @contextlib.contextmanager
 def locked_job(folder: Path, job: str, name: str, *, overwrite: bool = False) -> Iterator[bool]:
-    """Hold `folder` for the job with that key, and mark it as unfinished. Gives whether it has this job's work.
+    """Lock `folder` for the job with that key, and mark it as unfinished. Yields whether the job can be resumed.
 
     The mark stays unless the caller takes it off. `name` is what the user calls the result.
     """
     with locked(folder / LOCK, lambda holder: f"{name} is being made by {holder}. Wait for it, or stop it."):
-        earlier, was_empty = unfinished.marked_job(folder), {part.name for part in folder.iterdir()} == {LOCK}
+        earlier = unfinished.marked_job(folder)
+        was_empty = {part.name for part in folder.iterdir()} == {LOCK}
         if earlier not in (None, job) and not overwrite:
             raise InputError(
                 f"{name} was begun with another model, input or settings, and is unfinished. Give the same ones to "
@@ -37,7 +38,7 @@ def locked_job(folder: Path, job: str, name: str, *, overwrite: bool = False) ->
 
 
 def discard(folder: Path) -> None:
-    """Empty a claimed folder. It goes with its lock, if the claim made it."""
+    """Empty a locked folder. If the lock created the folder, releasing it removes the folder too."""
     unfinished.unmark(folder)
     for part in list(folder.iterdir()):
         if part.name != LOCK:

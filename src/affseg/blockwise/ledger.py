@@ -1,13 +1,13 @@
-"""The ledger of finished blocks, by which a job that was stopped in any way goes on where it was.
+"""The ledger of finished blocks, from which an interrupted job resumes.
 
 Neither blocks nor entries wait for the disk, which would stall every thread. Each entry has checksums instead, so the
 next run finds what a power cut has lost.
 """
 
 import contextlib
+import functools
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 from zlib import crc32
 
@@ -22,12 +22,13 @@ from affseg.progress import Monitor
 from affseg.store.atomic import write_part
 from affseg.store.block_image import BlockImage
 from affseg.store.limits import check_tensor_file
+from affseg.text import counted
 
 Entry = Mapping[str, np.ndarray]
 
 _SUFFIX = ".block"
 #: In an entry, the checksums of the block's files and of the entry's other arrays.
-_OF_FILES, _OF_ARRAYS = "checksum of files", "checksum of arrays"
+_FILES_CHECKSUM, _ARRAYS_CHECKSUM = "checksum of files", "checksum of arrays"
 #: Confirming the input takes at most about this share of the time.
 _CONFIRMING_SHARE = 0.03
 
@@ -48,12 +49,12 @@ class Ledger:
 
     def enter(self, number: int, entry: Entry) -> None:
         if path := self._path(number):
-            write_part(path, pack_arrays({**entry, _OF_ARRAYS: np.array([_checksum(entry)])}))
+            write_part(path, pack_arrays({**entry, _ARRAYS_CHECKSUM: np.array([_checksum(entry)])}))
         else:
             self._entries[number] = entry
 
     def read(self, number: int, *names: str) -> Entry:
-        """Those of the named arrays that a block has. One that was skipped has none."""
+        """Read the named arrays of a block's entry, as far as it has them. A skipped block has none."""
         if path := self._path(number):
             return read_arrays(path, names) if path.exists() else {}
         return {name: array for name, array in self._entries.get(number, {}).items() if name in names}
@@ -67,28 +68,31 @@ class Ledger:
     def forget_damaged(
         self, blocks: Sequence[Block], images: Sequence[BlockImage], runner: Runner, monitor: Monitor
     ) -> None:
-        """Have those blocks done again whose entry, or whose part of the `images`, is not as it was written."""
+        """Forget the blocks whose entry, or whose part of the `images`, fails its checksum, so that they are redone."""
         finished = self.finished()
         if not (entered := [block for block in blocks if block.number in finished]):
             return
-        with contextlib.closing(runner.map(_Checking(images, self), entered, monitor, "Checking blocks")) as checks:
+        verify = functools.partial(self.is_whole, images=images)
+        with contextlib.closing(runner.map(verify, entered, monitor, "Checking blocks")) as checks:
             damaged = [block.number for block, is_whole in checks if not is_whole]
         self.forget(damaged)
         if damaged:
-            monitor.notice(f"{len(damaged):,} block(s) were damaged, as by a power cut, and are done again.")
+            subject = counted(len(damaged), "block was", "blocks were")
+            monitor.notice(f"{subject} damaged, as by a power cut, and will be done again.")
 
     def is_whole(self, block: Block, images: Sequence[BlockImage]) -> bool:
+        self.check_visible()
         if (path := self._path(block.number)) is None:
             return True
         try:
             entry = safetensors.numpy.load(path.read_bytes())
-            of_arrays, of_files = entry.pop(_OF_ARRAYS)[0], entry.get(_OF_FILES, [0])[0]
+            of_arrays, of_files = entry.pop(_ARRAYS_CHECKSUM)[0], entry.get(_FILES_CHECKSUM, [0])[0]
         except (safetensors.SafetensorError, KeyError):
             return False
         found = sum(image.checksum(block.sample, block.box) for image in images)
         return bool(of_arrays == _checksum(entry) and of_files == found)
 
-    def check_reach(self) -> None:
+    def check_visible(self) -> None:
         if self._folder and not self._folder.is_dir():
             raise InputError(f"A worker cannot see {self._folder}. Write to a disk that all workers have at one path.")
 
@@ -102,7 +106,7 @@ class Ledger:
         then: Callable[[Block], None] = lambda block: None,
         confirm: Callable[[], None] = lambda: None,
     ) -> None:
-        """Enter what `task` gives for each block that has no entry. `then` hears of every block, once it has one.
+        """Run `task` on each block without an entry, and enter the result. `then` is called for every finished block.
 
         `confirm` raises if the input has gone or changed. The entries since it last passed are then taken back.
         """
@@ -112,39 +116,44 @@ class Ledger:
                 monitor.check()
                 then(block)
         left = _spread_first([block for block in blocks if block.number not in finished], runner.width)
-        work = runner.map(_Entering(task, self), left, monitor, title, done=len(blocks) - len(left))
-        with contextlib.closing(_Probation(self, finished, confirm)) as probation, contextlib.closing(work):
+        work = runner.map(functools.partial(self._run, task), left, monitor, title, done=len(blocks) - len(left))
+        with contextlib.closing(_InputCheck(self, finished, confirm)) as input_check, contextlib.closing(work):
             for block, _ in work:
-                probation.add(block.number)
+                input_check.add(block.number)
                 then(block)
+
+    def _run(self, task: Callable[[Block], Entry], block: Block) -> None:
+        """The worker writes the entry itself, so that a block counts even if the client has died."""
+        self.check_visible()
+        self.enter(block.number, task(block))
 
     def _path(self, number: int) -> Path | None:
         return self._folder and self._folder / f"{number}{_SUFFIX}"
 
 
-class _Probation:
-    """An entry stands only if the input is confirmed after it, since zarr reads chunks that have gone as zeros."""
+class _InputCheck:
+    """Drops the entries after which the input was not confirmed, since zarr reads chunks that have gone as zeros."""
 
-    def __init__(self, ledger: Ledger, standing: set[int], confirm: Callable[[], None]) -> None:
-        self._ledger, self._confirmed, self._confirm = ledger, set(standing), confirm
+    def __init__(self, ledger: Ledger, confirmed: set[int], confirm: Callable[[], None]) -> None:
+        self._ledger, self._confirmed, self._confirm = ledger, set(confirmed), confirm
         self._waiting: list[int] = []
         self._due, self._has_failed = time.monotonic(), False
 
     def add(self, number: int) -> None:
         self._waiting.append(number)
         if time.monotonic() >= self._due:
-            self._try()
+            self._check()
 
     def close(self) -> None:
         """Call this once no more entries are being made, however the work has ended."""
         try:
             if not self._has_failed:
-                self._try()
+                self._check()
         finally:
             if self._has_failed:
                 self._ledger.forget(self._ledger.finished() - self._confirmed)
 
-    def _try(self) -> None:
+    def _check(self) -> None:
         began, self._has_failed = time.monotonic(), True
         self._confirm()
         self._confirmed.update(self._waiting)
@@ -152,35 +161,13 @@ class _Probation:
         self._due = began + (time.monotonic() - began) / _CONFIRMING_SHARE
 
 
-@dataclass(frozen=True)
-class _Entering:
-    """The worker makes the entry itself, so that a block counts even if nobody hears of it."""
-
-    task: Callable[[Block], Entry]
-    ledger: Ledger
-
-    def __call__(self, block: Block) -> None:
-        self.ledger.check_reach()
-        self.ledger.enter(block.number, self.task(block))
-
-
-@dataclass(frozen=True)
-class _Checking:
-    images: Sequence[BlockImage]
-    ledger: Ledger
-
-    def __call__(self, block: Block) -> bool:
-        self.ledger.check_reach()
-        return self.ledger.is_whole(block, self.images)
-
-
 def checksum_entry(checksum: int) -> Entry:
-    """What a task that writes to images adds to its entry: the sum of what their `write` gave."""
-    return {_OF_FILES: np.array([checksum], np.int64)}
+    """The part of an entry for a task that writes to images: the sum of the checksums from their `write`."""
+    return {_FILES_CHECKSUM: np.array([checksum], np.int64)}
 
 
 def has_entries(folder: Path) -> bool:
-    """Whether any ledger below `folder` has."""
+    """Whether any ledger below `folder` has an entry."""
     return any(folder.rglob(f"*{_SUFFIX}"))
 
 

@@ -1,14 +1,14 @@
 """Cutting an image into blocks."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from affseg.geometry import Box, Shape
 
-#: Whole chunks of what we write. It is the same on every machine, so that results are too.
+#: The block shape: whole chunks of what we write. It is the same on every machine, so that results are too.
 BLOCK = {2: (1024, 2048), 3: (32, 256, 256)}
 
 
@@ -19,18 +19,19 @@ class Block:
     box: Box
 
 
-class BlockPlan:
+class BlockPlan(Sequence[Block]):
     """The blocks of every sample of an image, in raster order. Each is made when it is asked for."""
 
     def __init__(self, shape: Shape, samples: int = 1, block: Shape | None = None) -> None:
-        self.box, self.block = Box.of_shape(shape), block or BLOCK[len(shape)]
+        self.box = Box.of_shape(shape)
+        self.block = block or BLOCK[len(shape)]
         #: The number of samples, and then that of the blocks along each axis.
         self.grid = (samples, *(-(-n // side) for n, side in zip(shape, self.block, strict=True)))
 
     def __len__(self) -> int:
         return math.prod(self.grid)
 
-    def __getitem__(self, number: int) -> Block:
+    def __getitem__(self, number: int) -> Block:  # type: ignore[override]
         sample, *place = np.unravel_index(number, self.grid)
         return Block(int(number), int(sample), Box.at(np.multiply(place, self.block), self.block) & self.box)
 

@@ -32,7 +32,7 @@ def _shifted(codes: Tensor, offsets: Sequence[Shape]) -> list[Tensor]:
 def grow_boundaries(codes: Tensor, steps: int, *, in_plane: bool) -> Tensor:
     """Erode each finished object by `steps` voxels. Unknown voxels stay as they are.
 
-    An object is not eroded where it meets a hidden voxel, since it may go on there.
+    An object is not eroded where it meets a hidden voxel, since it may continue there.
     """
     ndim = codes.ndim - 1
     axes = range(ndim - 2 if in_plane else 0, ndim)
@@ -50,7 +50,8 @@ def affinities(codes: Tensor, offsets: Sequence[Shape]) -> Tensor:
     """(batch, offsets, *space), true where `p` and `p + offset` lie in one object."""
     # A code that no neighbour has stands for all that is not an object.
     here = codes.clamp(min=0).add_(codes.clone().le_(0), alpha=HIDDEN - 1)
-    same, scratch = codes.new_empty(len(codes), len(offsets), *codes.shape[1:], dtype=torch.uint8), codes.clone()
+    same = codes.new_empty(len(codes), len(offsets), *codes.shape[1:], dtype=torch.uint8)
+    scratch = codes.clone()
     for channel, there in enumerate(_shifted(codes, offsets)):
         same[:, channel] = torch.eq(here, there, out=scratch)
     return same.view(torch.bool)
@@ -83,7 +84,7 @@ def known_edges(codes: Tensor, offsets: Sequence[Shape], *, sparse: bool, whole_
 
 
 def balance(target: Tensor, known: Tensor) -> Tensor:
-    """Weights that give both classes of each channel half the loss, by gunpowder's rule.
+    """Loss weights that give both classes of each channel half the loss, by gunpowder's rule.
 
     `target` and `known` are floats of 0 and 1, (batch, channels, *space).
     """

@@ -1,4 +1,4 @@
-"""A few numbers on how a picture looks, by which one that is unlike the training data is recognised."""
+"""Statistics of a picture's appearance, which reveal a domain shift from the training data."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -12,7 +12,7 @@ Range = tuple[float, float]
 #: In pixels.
 _LAGS = np.array([1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128])
 _SURROUNDINGS = 41
-#: A smaller skew than this tells no polarity.
+#: A smaller skew than this shows no polarity.
 _MIN_SKEW = 0.25
 #: Pictures of one kind differ in grain by up to this factor beyond those that were learned.
 _GRAIN_TOLERANCE = 2.0
@@ -21,7 +21,7 @@ _MIN_MISFIT, _MAX_MISFIT_LEFT = 0.8, 0.2
 
 
 class Appearance(NamedTuple):
-    """Of one channel of a picture."""
+    """The appearance of one channel of a picture."""
 
     #: Above 0 if details are brighter than their surroundings, and below if they are darker.
     skew: float
@@ -32,7 +32,7 @@ class Appearance(NamedTuple):
 
 
 class AppearanceRange(NamedTuple):
-    """Of one channel of some pictures."""
+    """The range of the appearances of one channel, over some pictures."""
 
     skew: Range
     grain: Range
@@ -44,7 +44,7 @@ class AppearanceRange(NamedTuple):
 
 
 def appearance_of(planes: Sequence[np.ndarray], brightness: float) -> Appearance:
-    """Of some `planes` (y, x) of one channel, scaled to about 0-1."""
+    """Measure some `planes` (y, x) of one channel, which are scaled to about 0-1."""
     smooth = [scipy.ndimage.uniform_filter(plane.clip(-0.25, 1.25), 3) for plane in planes]
     details = np.concatenate([(plane - scipy.ndimage.uniform_filter(plane, _SURROUNDINGS)).ravel() for plane in smooth])
     details -= details.mean()
@@ -74,11 +74,11 @@ def magnification(found: Sequence[Appearance], trained: Sequence[AppearanceRange
 def likely_channel_order(
     found: Sequence[Appearance], trained: Sequence[AppearanceRange], shrink: float
 ) -> list[int] | None:
-    """For each channel of the training data the picture's channel that is like it, if the given order clearly fails."""
+    """For each trained channel, the picture's channel that resembles it; None unless the order clearly fails."""
     misfits = np.array([[_misfit(channel, known, shrink) for channel in found] for known in trained])
     rows, order = scipy.optimize.linear_sum_assignment(misfits - 1e-6 * np.eye(len(found)))
-    given, best = misfits.trace(), misfits[rows, order].sum()
-    return order.tolist() if given >= _MIN_MISFIT and best <= _MAX_MISFIT_LEFT * given else None
+    current, best = misfits.trace(), misfits[rows, order].sum()
+    return order.tolist() if current >= _MIN_MISFIT and best <= _MAX_MISFIT_LEFT * current else None
 
 
 def _misfit(found: Appearance, trained: AppearanceRange, shrink: float) -> float:

@@ -14,7 +14,7 @@ from numpy.polynomial import legendre
 _STRIP = (5, 49)
 #: Whether a pixel is fill depends on those up to this far away.
 FILL_REACH = _STRIP[1] - 1
-#: In pixels. Between stretches of fill a picture goes on for this long on average, or else its edges are straight.
+#: In pixels. Between stretches of fill a picture continues for this long on average, or else its edges are straight.
 _MIN_PICTURE_RUN = 100
 _STRAIGHT_RUN = 16
 
@@ -71,7 +71,7 @@ class Shading:
     limits: tuple[float, float]  #: what it reaches where it was fitted; a polynomial runs wild elsewhere
 
     def within(self, corner: Sequence[int], shape: Sequence[int]) -> np.ndarray:
-        """Float32 (y, x), for the pixels of a box of which the last two axes are given."""
+        """The shading as float32 (y, x), within the box at `corner`. Only the last two axes count."""
         places = zip(corner[-2:], shape[-2:], self.extent, strict=True)
         y, x = (_centred(start + np.arange(length), whole) for start, length, whole in places)
         return legendre.leggrid2d(y, x, self.coefficients).clip(*self.limits).astype(np.float32)

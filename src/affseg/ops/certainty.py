@@ -22,7 +22,7 @@ def log_odds(affinity: ArrayLike) -> np.ndarray:
 def object_evidence(
     peaks: np.ndarray, sizes: np.ndarray, typical_size: float, certainty_threshold: float
 ) -> np.ndarray:
-    """In logits, for objects with these `peaks` of insideness and `sizes` in voxels. Below 0, an object is dropped."""
+    """The evidence in logits for objects with these `peaks` of insideness and `sizes`. Below 0, one is dropped."""
     smallness = np.log(np.maximum(sizes, 1) / typical_size).clip(max=0)
     return log_odds(peaks) + _SIZE_WEIGHT * smallness - log_odds(certainty_threshold)
 

@@ -1,4 +1,4 @@
-"""Codes: one int32 a voxel that says all that is known about it. Objects are above 0."""
+"""Codes: one int32 for each voxel, which says whether it is an object (above 0), background or unknown."""
 
 import threading
 
@@ -14,7 +14,7 @@ HIDDEN = -2
 #: The object that is being painted right now, whose outline cannot be trusted yet.
 UNFINISHED = 2**31 - 1
 
-_FIRST_STAND_IN = 2**30
+_FIRST_LARGE_ID = 2**30
 _FIRST_RESERVED = 2**64 - 3
 
 
@@ -23,30 +23,30 @@ class IdCoder:
 
     def __init__(self, name: str) -> None:
         self._name = name
-        self._stand_ins: dict[int, int] = {}
+        self._large_ids: dict[int, int] = {}
         self._lock = threading.Lock()
 
     def encode(self, labels: np.ndarray) -> np.ndarray:
         """The codes of `labels`. NaN, negative ids and the three largest uint64 values become `HIDDEN`."""
         if labels.dtype.kind == "f":
             labels = self._whole_numbers(labels)
-            codes = labels.clip(-1, _FIRST_STAND_IN).astype(np.int32)
+            codes = labels.clip(-1, _FIRST_LARGE_ID).astype(np.int32)
         else:
             codes = labels.astype(np.int32)
         if labels.dtype.kind in "if":
             codes[labels < 0] = HIDDEN
-        if labels.dtype.itemsize >= 4 and (large := labels >= _FIRST_STAND_IN).any():
+        if labels.dtype.itemsize >= 4 and (large := labels >= _FIRST_LARGE_ID).any():
             ids, inverse = np.unique(labels[large], return_inverse=True)
             codes[large] = np.array([self.code_of(int(i)) for i in ids])[inverse]
         return codes
 
     def code_of(self, label: int) -> int:
-        if label < _FIRST_STAND_IN:
+        if label < _FIRST_LARGE_ID:
             return label
         if label >= _FIRST_RESERVED:
             return HIDDEN
         with self._lock:
-            return self._stand_ins.setdefault(label, _FIRST_STAND_IN + len(self._stand_ins))
+            return self._large_ids.setdefault(label, _FIRST_LARGE_ID + len(self._large_ids))
 
     def _whole_numbers(self, labels: np.ndarray) -> np.ndarray:
         labels = np.where(np.isfinite(labels), labels, -1).astype(np.float64)

@@ -35,7 +35,7 @@ _MAX_VALUES = 2**18
 
 
 class Contrast(NamedTuple):
-    """Of a scaled picture: its median, which for objects on a background is that background, and its noise."""
+    """The median of a scaled picture, which for objects on a background is that background, and its noise."""
 
     background: float
     noise: float
@@ -78,7 +78,7 @@ def contrast_of(scale: Scale) -> Contrast:
 
 
 def _sparse_scale(scale: Scale, dark: float, bright: float, trained: Contrast | None) -> Scale:
-    """For an image that is noise but for any spots, which lie `dark` below its background and `bright` above it."""
+    """The scale of an image that is noise but for spots `dark` below its background and `bright` above it."""
     below, above = scale.level - scale.black, scale.black + scale.span - scale.level
     if trained:
         # Dust on a fluorescent field is no object, and must not turn its background grey.
@@ -112,18 +112,20 @@ def _without_specks(
             continue
         # A speck with a soft edge is cut off lower down.
         for cut in reach / np.array([2, 4, 8, 16]):
-            if not 0 < (share := np.mean(sign * (values - scale.level) > cut)) <= _MAX_SPECK_SHARE:
+            share = np.mean(sign * (values - scale.level) > cut)
+            if not 0 < share <= _MAX_SPECK_SHARE:
                 break
             masks = [_with_rim(sign * (part - scale.level) > cut) for part in parts]
             specks = sum(scipy.ndimage.label(mask)[1] for mask in masks if mask.any())
             rest = [np.where(mask, np.nan, part) for mask, part in zip(masks, parts, strict=True)]
-            if specks > _MAX_SPECKS or not len(kept := _sample(rest)):
+            remaining = _sample(rest)
+            if specks > _MAX_SPECKS or not len(remaining):
                 break
-            black, white = np.percentile(kept, percentiles)
+            black, white = np.percentile(remaining, percentiles)
             # Without a gap below the cut, what was cut off is only the brightest of the objects.
             has_gap = max(sign * (black - scale.level), sign * (white - scale.level)) < 0.8 * cut
             if has_gap and _MIN_SPECK_STRETCH * (white - black) < scale.span:
-                is_larger = np.mean(np.abs(kept - scale.level) > (white - black) / 3) > share
+                is_larger = np.mean(np.abs(remaining - scale.level) > (white - black) / 3) > share
                 if is_larger and _is_specimen(replace(scale, black=black, span=white - black), scale, specks, trained):
                     # Its glow reaches further than its rim.
                     glows = (_with_rim(_with_rim(mask)) for mask in masks)

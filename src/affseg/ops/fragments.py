@@ -1,4 +1,4 @@
-"""From affinities to fragments: pieces that each lie within one object.
+"""From affinities to fragments (supervoxels): pieces that each lie within one object.
 
 Seeds are found inside the objects, and flooded out to the boundaries. Affinities are (offsets, *space), float32 in
 0-1, and start with the nearest neighbour, at -1, along each axis.
@@ -19,17 +19,18 @@ _CORE = 0.7
 #: In pixels. Two maxima of the distance that are closer than about twice this make one seed.
 _SMOOTHING = 1.5
 #: Depth within an object counts up to this many pixels, so that a seed depends only on what is near it.
-_DEEPEST = 30
+_MAX_DEPTH = 30
 #: Per pixel of depth: enough to put the cut through a neck that the affinities do not show.
 _DEPTH_WEIGHT = 0.03
 _MUTEX_BIAS = 0.2
-_SMALLEST_MUTEX_SEED = 4
+_MIN_MUTEX_SEED = 4
 
 
 def insideness(affinities: np.ndarray, offsets: Sequence[Shape], *, in_plane: bool) -> np.ndarray:
     """(*space): each voxel's mean affinity to its nearest neighbours, on both sides."""
     ndim = affinities.ndim - 1
-    total, axes = np.zeros(affinities.shape[1:], np.float32), range(ndim - 2 if in_plane else 0, ndim)
+    total = np.zeros(affinities.shape[1:], np.float32)
+    axes = range(ndim - 2 if in_plane else 0, ndim)
     for axis in axes:
         edges = np.moveaxis(affinities[offsets.index(tuple(-(a == axis) for a in range(ndim)))], axis, 0)
         sums = np.moveaxis(total, axis, 0)
@@ -58,25 +59,25 @@ def make_fragments(
     Returns uint64 (*space): 0 outside the foreground, and otherwise ids from 1 without gaps.
     """
     if not (by_plane and foreground.ndim == 3):
-        return _flooded(affinities, offsets, foreground, seeding)
+        return _seeded_watershed(affinities, offsets, foreground, seeding)
     in_plane = [channel for channel, offset in enumerate(offsets) if offset[0] == 0]
     flat_offsets = [offsets[channel][1:] for channel in in_plane]
     fragments, count = np.zeros(foreground.shape, np.uint64), 0
     for z, inside in enumerate(foreground):
-        plane = _flooded(affinities[in_plane, z], flat_offsets, inside, seeding)
+        plane = _seeded_watershed(affinities[in_plane, z], flat_offsets, inside, seeding)
         np.add(plane, count, out=fragments[z], where=inside)
         count += int(plane.max())
     return fragments
 
 
 def without_faint_islands(
-    foreground: np.ndarray, affinities: np.ndarray, offsets: Sequence[Shape], least: float
+    foreground: np.ndarray, affinities: np.ndarray, offsets: Sequence[Shape], threshold: float
 ) -> np.ndarray:
-    """The connected pieces of `foreground` (*space) that have a voxel whose affinities in plane are above `least`."""
+    """The connected pieces of `foreground` (*space) with a voxel whose affinities in plane exceed `threshold`."""
     islands = renumber(foreground).view(np.int64)
-    is_kept = np.zeros(islands.max() + 1, bool)
-    is_kept[islands[foreground & (insideness(affinities, offsets, in_plane=True) > least)]] = True
-    return is_kept[islands]
+    is_certain = np.zeros(islands.max() + 1, bool)
+    is_certain[islands[foreground & (insideness(affinities, offsets, in_plane=True) > threshold)]] = True
+    return is_certain[islands]
 
 
 def renumber(fragments: np.ndarray) -> np.ndarray:
@@ -84,7 +85,9 @@ def renumber(fragments: np.ndarray) -> np.ndarray:
     return segmentation.label(fragments, connectivity=1)
 
 
-def _flooded(affinities: np.ndarray, offsets: Sequence[Shape], foreground: np.ndarray, seeding: Seeding) -> np.ndarray:
+def _seeded_watershed(
+    affinities: np.ndarray, offsets: Sequence[Shape], foreground: np.ndarray, seeding: Seeding
+) -> np.ndarray:
     if not foreground.any():
         return np.zeros(foreground.shape, np.uint64)
     inside = insideness(affinities, offsets, in_plane=False)
@@ -104,8 +107,8 @@ def _flooded(affinities: np.ndarray, offsets: Sequence[Shape], foreground: np.nd
 
 def _depth(core: np.ndarray) -> np.ndarray:
     if core.all():
-        return np.full(core.shape, _DEEPEST, np.float32)
-    return filters.gaussian_smoothing(np.minimum(distance.distance_transform(core), _DEEPEST), _SMOOTHING)
+        return np.full(core.shape, _MAX_DEPTH, np.float32)
+    return filters.gaussian_smoothing(np.minimum(distance.distance_transform(core), _MAX_DEPTH), _SMOOTHING)
 
 
 def _is_maximum(values: np.ndarray) -> np.ndarray:
@@ -130,5 +133,5 @@ def _mutex_seeds(affinities: np.ndarray, offsets: Sequence[Shape], foreground: n
     # The nearest neighbours repel as well as attract: a clear boundary then holds without a long edge across it.
     weights = np.concatenate([affinities[:ndim], np.float32(1 + _MUTEX_BIAS) - affinities])
     seeds = segmentation.mutex_watershed(weights, [*offsets[:ndim], *offsets], ndim, mask=core)
-    seeds[(np.bincount(seeds.ravel().view(np.int64)) < _SMALLEST_MUTEX_SEED)[seeds]] = 0
+    seeds[(np.bincount(seeds.ravel().view(np.int64)) < _MIN_MUTEX_SEED)[seeds]] = 0
     return renumber(seeds)

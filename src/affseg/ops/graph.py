@@ -1,4 +1,4 @@
-"""The scored graph of fragments, and the table from fragment to object that clustering it gives."""
+"""The region adjacency graph (RAG) of fragments, and its agglomeration into a lookup table (LUT) of objects."""
 
 from __future__ import annotations
 
@@ -11,6 +11,7 @@ from numpy.typing import ArrayLike
 
 from affseg.geometry import Box, Shape
 from affseg.ops.fragments import insideness
+from affseg.ops.labels import run_starts
 from affseg.ops.metrics import Overlaps
 
 #: Sections of neighbouring planes join when their overlap is above this share of the threshold for affinities.
@@ -43,15 +44,20 @@ class Edges:
 
     @classmethod
     def of_voxels(cls, first: np.ndarray, second: np.ndarray, affinity: np.ndarray) -> Edges:
-        """From the fragments at both ends of voxel pairs, and their affinities, (n,) each. The background has none."""
+        """The edges from the fragments at both ends of voxel pairs, and their affinities, (n,) each. 0 gets none."""
         # Neighbouring voxels mostly join the same fragments, and summing those first leaves little to sort.
         runs = np.flatnonzero(np.diff(first, prepend=-1) | np.diff(second, prepend=-1))
-        lengths, pairs = np.diff(runs, append=len(first)), np.column_stack([first[runs], second[runs]])
+        lengths = np.diff(runs, append=len(first))
+        pairs = np.column_stack([first[runs], second[runs]])
         means = np.add.reduceat(affinity, runs, dtype=float) / lengths
         return cls.join([cls(pairs, means, lengths).where(pairs.min(1) > 0)])
 
     def where(self, chosen: np.ndarray) -> Edges:
         return Edges(self.pairs[chosen], self.affinity[chosen], self.support[chosen])
+
+    def within(self, is_member: np.ndarray) -> Edges:
+        """The edges that have both ends among the members, a mask by fragment."""
+        return self.where(is_member[self.pairs[:, 0]] & is_member[self.pairs[:, 1]])
 
     def relabelled(self, lut: np.ndarray) -> Edges:
         return Edges(lut[self.pairs].astype(np.int64), self.affinity, self.support)
@@ -67,12 +73,11 @@ class FragmentBoxes:
 
     @classmethod
     def of(cls, fragments: np.ndarray) -> FragmentBoxes:
-        """Of `fragments` (*space), which are numbered from 1 without gaps, as sample 0."""
+        """The boxes of `fragments` (*space), which are numbered from 1 without gaps, as sample 0."""
         # Only where a run of one id begins can a box grow, which leaves few voxels to look at.
-        is_first = np.ones(fragments.shape, bool)
-        np.not_equal(fragments[..., 1:], fragments[..., :-1], out=is_first[..., 1:])
-        firsts = np.flatnonzero(is_first)
-        lasts, ids = np.append(firsts[1:], fragments.size) - 1, fragments.ravel()[firsts].astype(np.intp)
+        firsts = run_starts(fragments)
+        lasts = np.append(firsts[1:], fragments.size) - 1
+        ids = fragments.ravel()[firsts].astype(np.intp)
         starts = np.full((fragments.ndim, ids.max() + 1), max(fragments.shape))
         stops = np.zeros_like(starts)
         for bounds, extreme, ends in ((starts, np.minimum, firsts), (stops, np.maximum, lasts)):
@@ -82,14 +87,14 @@ class FragmentBoxes:
         return cls(np.zeros(starts.shape[1], np.int32), starts.T.astype(np.int32), stops.T.astype(np.int32) + 1)
 
     def box(self, fragments: ArrayLike) -> Box:
-        """The smallest that holds these fragments."""
+        """The smallest box that holds these fragments."""
         rows = np.atleast_1d(fragments)
         return Box(tuple(self.starts[rows].min(0).tolist()), tuple(self.stops[rows].max(0).tolist()))
 
 
 @dataclass(frozen=True)
 class FragmentGraph:
-    """`sizes[i]` is the number of voxels of fragment `i`. Fragment 0 is the background, and has no edges."""
+    """A RAG. `sizes[i]` is the number of voxels of fragment `i`. Fragment 0 is the background, and has no edges."""
 
     sizes: np.ndarray
     edges: Edges
@@ -112,7 +117,7 @@ def peaks_of(labels: np.ndarray, values: np.ndarray) -> np.ndarray:
 
 
 def counts_everywhere(offset: Shape) -> bool:
-    """Whether it leads to a nearest neighbour in plane. The others count only between cores."""
+    """Whether `offset` leads to a nearest neighbour in plane. The others count only between cores."""
     return bool(np.abs(offset).sum() == np.abs(offset[-2:]).sum() == 1)
 
 
@@ -150,25 +155,26 @@ def score_edges(
 
 
 def agglomerate(graph: FragmentGraph, threshold: float, min_size: int, *, keep_small: bool) -> np.ndarray:
-    """The object of each fragment, by average linkage down to an affinity of `threshold` (Bailoni et al. 2022).
+    """The LUT from fragment to object, by average linkage down to `threshold` (Bailoni et al. 2022).
 
     An object below `min_size` voxels becomes background, or with `keep_small` joins its likeliest large neighbour.
     Objects are numbered from 1 without gaps, in a type that holds them all.
     """
-    count, is_predicted = len(graph.sizes), ~np.isnan(graph.edges.affinity)
-    table = _average_linkage(count, graph.edges.where(is_predicted), threshold)
-    edges = Edges.join([graph.edges.relabelled(table)])
+    count = len(graph.sizes)
+    is_predicted = ~np.isnan(graph.edges.affinity)
+    lut = _average_linkage(count, graph.edges.where(is_predicted), threshold)
+    edges = Edges.join([graph.edges.relabelled(lut)])
     if not is_predicted.all():
-        edges = scored_by_overlap(edges, np.bincount(table, graph.sizes), threshold)
-        linked = _average_linkage(int(table.max()) + 1, edges, threshold)
-        table, edges = linked[table], Edges.join([edges.relabelled(linked)])
-    is_small = np.bincount(table, graph.sizes) < min_size
+        edges = scored_by_overlap(edges, np.bincount(lut, graph.sizes), threshold)
+        linked = _average_linkage(int(lut.max()) + 1, edges, threshold)
+        lut, edges = linked[lut], Edges.join([edges.relabelled(linked)])
+    is_small = np.bincount(lut, graph.sizes) < min_size
     if keep_small:
-        table = _hosts(is_small, edges)[table]
+        lut = _hosts(is_small, edges)[lut]
     else:
-        table[is_small[table]] = table[0]
-    table[table == table[0]] = -1
-    return np.unique(table, return_inverse=True)[1].astype(np.uint32 if count < 2**32 else np.uint64)
+        lut[is_small[lut]] = lut[0]
+    lut[lut == lut[0]] = -1
+    return np.unique(lut, return_inverse=True)[1].astype(np.uint32 if count < 2**32 else np.uint64)
 
 
 def _average_linkage(count: int, edges: Edges, threshold: float) -> np.ndarray:

@@ -1,4 +1,4 @@
-"""Scores of a segmentation against the truth, all from a table of their overlaps."""
+"""Scores of a segmentation against the ground truth, from the table of their overlaps; and of voxel classes."""
 
 from __future__ import annotations
 
@@ -37,9 +37,9 @@ class Overlaps:
         """The table of an image, from those of its blocks."""
         return cls.count(*(np.concatenate(column) for column in zip(*(vars(p).values() for p in parts), strict=True)))
 
-    def merged(self, table: np.ndarray) -> Overlaps:
+    def merged(self, lut: np.ndarray) -> Overlaps:
         """The overlaps after each segment `i` has become `table[i]`."""
-        return Overlaps.count(self.truth, table[self.segment], self.voxels)
+        return Overlaps.count(self.truth, lut[self.segment], self.voxels)
 
 
 @dataclass(frozen=True)
@@ -155,9 +155,9 @@ class _Tally:
 
         matched = self.iou > 0.5
         self.matches = np.stack([objects[row[matched]], ids[segment[matched]]])
-        judged = segment_sizes(table.truth >= 0) > segment_sizes(True) / 2
-        judged[segment[matched]] = True
-        self.objects, self.segments = len(objects), int((judged & (ids > 0)).sum())
+        is_counted = segment_sizes(table.truth >= 0) > segment_sizes(True) / 2
+        is_counted[segment[matched]] = True
+        self.objects, self.segments = len(objects), int((is_counted & (ids > 0)).sum())
 
         unmatched = real & ~np.isin(row, row[matched])
         swallowed = unmatched & (shared > self.object_size / 2) & (self.on_objects > 1.5 * shared)
@@ -167,8 +167,9 @@ class _Tally:
         self.merged, self.split = int(swallowed.sum()), int(is_split.sum())
 
         statuses = np.where(is_split, MatchStatus.SPLIT, MatchStatus.MISSED)
-        statuses[row[swallowed]], statuses[row[matched]] = MatchStatus.MERGED, MatchStatus.CORRECT
-        is_spurious = judged & (ids > 0) & (segment_sizes(table.truth == BACKGROUND) > segment_sizes(is_object))
+        statuses[row[swallowed]] = MatchStatus.MERGED
+        statuses[row[matched]] = MatchStatus.CORRECT
+        is_spurious = is_counted & (ids > 0) & (segment_sizes(table.truth == BACKGROUND) > segment_sizes(is_object))
         is_spurious[segment[matched]] = False
         self.statuses = MatchStatuses(objects, statuses, ids[is_spurious])
 
@@ -182,14 +183,14 @@ class _Tally:
 
 @dataclass(frozen=True)
 class Confusion:
-    """`counts[marked, predicted]` voxels, in the order of the `names`."""
+    """A confusion matrix: `counts[marked, predicted]` voxels, in the order of the `names`."""
 
     names: tuple[str, ...]
     counts: np.ndarray
 
     @classmethod
     def count(cls, names: tuple[str, ...], marked: np.ndarray, predicted: np.ndarray) -> Confusion:
-        """Both arrays hold places in `names`. Voxels in which `marked` is negative are left out."""
+        """Both arrays hold indices into `names`. Voxels in which `marked` is negative are left out."""
         size, is_marked = len(names), marked >= 0
         pairs = marked[is_marked].astype(np.int64) * size + predicted[is_marked]
         return cls(names, np.bincount(pairs, minlength=size**2).reshape(size, size))

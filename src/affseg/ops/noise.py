@@ -1,4 +1,4 @@
-"""Telling a specimen from the camera's noise, whatever the bit depth and the exposure.
+"""Separating a specimen from the camera's noise, whatever the bit depth and the exposure.
 
 `parts` are pieces of one channel that stand for an image: floats (..., y, x), with NaN where nothing was imaged.
 """
@@ -70,11 +70,11 @@ def has_signal(tile: np.ndarray) -> bool:
         return False
     if not is_finite.all():
         return True
-    noise, level = noise_of([tile]), _without_slope(tile)
-    return not is_mostly_noise([level], noise) or any(spot_heights([level], 0, noise))
+    noise, flat = noise_of([tile]), _detrended(tile)
+    return not is_mostly_noise([flat], noise) or any(spot_heights([flat], 0, noise))
 
 
-def _without_slope(tile: np.ndarray) -> np.ndarray:
+def _detrended(tile: np.ndarray) -> np.ndarray:
     """`tile` less the plane that fits it best."""
     rest = tile - tile.mean()
     for axis in (-2, -1):

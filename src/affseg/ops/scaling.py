@@ -13,14 +13,14 @@ from affseg.ops.hot_pixels import are_hot
 
 Parts = Sequence[np.ndarray]
 
-#: Whether the upper percentile is that of hot pixels is told from this many of the brightest in each part.
+#: Whether the upper percentile is that of hot pixels is judged from this many of the brightest in each part.
 _BRIGHTEST = 500
-#: In pixels. Between stretches of padding, a picture goes on for longer than this on average; objects on black do not.
-_SHORTEST_PICTURE = 64
+#: In pixels. Between stretches of padding, a picture is longer than this on average; objects on black are not.
+_MIN_PICTURE_RUN = 64
 #: An image is nearly blank if its upper percentile is lower than this one of the voxels that are not black.
 _NEARLY_BLANK = 80
 #: In an image of noise, this many bright voxels are an object.
-_SMALLEST_OBJECT = 16
+_MIN_OBJECT = 16
 
 
 @dataclass(frozen=True)
@@ -54,8 +54,11 @@ def scale_of(parts: Parts, percentiles: tuple[float, float]) -> Scale:
     if black == 0 and _is_padded(parts):
         inner = scale_of([np.where(part == 0, np.nan, part) for part in parts], percentiles)
         return replace(inner, is_padded=True)
-    if _are_mostly_hot(parts, black, white) and ((kept := _without_hot(parts, black)) > black).any():
-        values, (black, white) = kept, np.percentile(kept, percentiles)
+    if _are_mostly_hot(parts, black, white):
+        cleaned = _without_hot(parts, black)
+        if (cleaned > black).any():
+            values = cleaned
+            black, white = np.percentile(values, percentiles)
     lit = np.count_nonzero(values > black)
     if not lit:
         # It is constant, or has a few dark things on a blank white.
@@ -65,7 +68,8 @@ def scale_of(parts: Parts, percentiles: tuple[float, float]) -> Scale:
     elif values.max() - white > white - black and is_white_noise(parts, black, white):
         # The objects are too few to reach the percentile.
         bright = _without_hot(parts, black)
-        if len(bright := bright[bright - white > white - black]) >= _SMALLEST_OBJECT:
+        bright = bright[bright - white > white - black]
+        if len(bright) >= _MIN_OBJECT:
             white = np.percentile(bright, _NEARLY_BLANK)
     return Scale(black, white - black)
 
@@ -81,7 +85,7 @@ def _is_padded(parts: Parts) -> bool:
     lit, edges = sum(map(np.count_nonzero, masks)), sum(np.count_nonzero(np.diff(mask)) for mask in masks)
     blank = sum(mask.size for mask in masks) - lit
     changes = sum(np.count_nonzero(part[..., 1:] != part[..., :-1]) for part in parts)
-    return bool(2 * lit > _SHORTEST_PICTURE * edges and blank > 2 * edges and 4 * changes > lit)
+    return bool(2 * lit > _MIN_PICTURE_RUN * edges and blank > 2 * edges and 4 * changes > lit)
 
 
 def is_white_noise(parts: Parts, black: float, white: float) -> bool:
@@ -92,7 +96,7 @@ def is_white_noise(parts: Parts, black: float, white: float) -> bool:
 
 
 def _are_mostly_hot(parts: Parts, black: float, white: float) -> bool:
-    """Whether the voxels from `white` on are."""
+    """Whether most of the pixels from `white` up are hot pixels."""
     hot = []
     for part in parts:
         brightest = np.flatnonzero(part >= white if white > black else part > black)
@@ -102,12 +106,12 @@ def _are_mostly_hot(parts: Parts, black: float, white: float) -> bool:
 
 
 def _without_hot(parts: Parts, black: float) -> np.ndarray:
-    """The other numbers, (n,)."""
-    kept = []
+    """The finite values without those of hot pixels, (n,)."""
+    values = []
     for part in parts:
-        is_kept = np.isfinite(part)
+        is_good = np.isfinite(part)
         # A hot pixel is brighter than most, which spares the others the look at their neighbours.
-        places = np.nonzero(is_kept & (part > max(black, np.median(part[is_kept]) if is_kept.any() else black)))
-        is_kept[places] = ~are_hot(part, places, black)
-        kept.append(part[is_kept])
-    return np.concatenate(kept)
+        places = np.nonzero(is_good & (part > max(black, np.median(part[is_good]) if is_good.any() else black)))
+        is_good[places] = ~are_hot(part, places, black)
+        values.append(part[is_good])
+    return np.concatenate(values)

@@ -5,14 +5,14 @@ import scipy
 
 
 class TreeCuts:
-    """Cut `n` takes node `n`, with all below it in the tree, from the rest. Both sides stay connected.
+    """The two-way cuts of a graph along its maximum spanning forest. Cut `n` takes the subtree of node `n`.
 
     A narrow or weak place between two well-knit groups of nodes is crossed by one edge of the tree, and so is among
     these cuts. The sums over all of them together take a few passes over the graph.
     """
 
     def __init__(self, count: int, pairs: np.ndarray, strength: np.ndarray) -> None:
-        """Of `count` nodes, and the distinct edges `pairs` (n, 2)."""
+        """`count` is the number of nodes, and `pairs` (n, 2) are the distinct edges."""
         rank = np.empty(len(pairs))
         rank[np.argsort(-strength, kind="stable")] = np.arange(1, len(pairs) + 1)
         # One more node, joined to all others by edges weaker than any, makes a single tree of the forest.
@@ -26,11 +26,11 @@ class TreeCuts:
         #: The other end of each cut's edge of the tree; -1 for the top of a part, which has no cut.
         self.across = np.where(parents[:count] == count, -1, parents[:count])
         self._first, self._stop = _intervals(order.tolist(), parents.tolist())
-        self._meeting = self._lowest_above(*pairs.T)
+        self._ancestors = self._common_ancestors(*pairs.T)
 
     def below(self, node: int) -> np.ndarray:
         """The nodes that a cut takes."""
-        return np.flatnonzero(self._is_above(node, np.arange(len(self.across))))
+        return np.flatnonzero(self._is_ancestor(node, np.arange(len(self.across))))
 
     def node_sums(self, values: np.ndarray) -> np.ndarray:
         """For each cut, the sum of the nodes' `values` over what it takes."""
@@ -40,25 +40,25 @@ class TreeCuts:
     def edge_sums(self, values: np.ndarray) -> np.ndarray:
         """For each cut, the sum of the edges' `values` over those that it crosses."""
         at_first, at_second, at_meeting = (
-            np.bincount(nodes, values, len(self.across)) for nodes in (*self._pairs.T, self._meeting)
+            np.bincount(nodes, values, len(self.across)) for nodes in (*self._pairs.T, self._ancestors)
         )
         return self.node_sums(at_first + at_second - 2 * at_meeting)
 
-    def _is_above(self, upper: np.ndarray | int, lower: np.ndarray) -> np.ndarray:
+    def _is_ancestor(self, upper: np.ndarray | int, lower: np.ndarray) -> np.ndarray:
         return (self._first[upper] <= self._first[lower]) & (self._first[lower] < self._stop[upper])
 
-    def _lowest_above(self, one: np.ndarray, other: np.ndarray) -> np.ndarray:
-        """The lowest common ancestors, by jumps of halving length."""
+    def _common_ancestors(self, one: np.ndarray, other: np.ndarray) -> np.ndarray:
+        """The lowest common ancestors, by binary lifting."""
         jumps = [self._parents]
         while (jumps[-1] != len(self.across)).any():
             jumps.append(jumps[-1][jumps[-1]])
         for jump in reversed(jumps):
-            one = np.where(self._is_above(jump[one], other), one, jump[one])
-        return np.where(self._is_above(one, other), one, self._parents[one])
+            one = np.where(self._is_ancestor(jump[one], other), one, jump[one])
+        return np.where(self._is_ancestor(one, other), one, self._parents[one])
 
 
 def _intervals(order: list[int], parents: list[int]) -> tuple[np.ndarray, np.ndarray]:
-    """Places for the nodes such that all below one follow it: its own, and the first beyond those.
+    """Each node's depth-first position, and the first position beyond its subtree.
 
     `order` has each parent before its children. scipy's depth-first order would take quadratic time at the top node.
     """
@@ -86,11 +86,12 @@ def grow_seeds(seeds: np.ndarray, pairs: np.ndarray, strengths: np.ndarray) -> n
         strongest = np.full(len(nodes), len(first))
         for ends in (first, second):
             np.minimum.at(strongest, ends, np.arange(len(ends)))
-        joining, parents = np.flatnonzero(is_free & (strongest < len(first))), nodes.copy()
+        joining = np.flatnonzero(is_free & (strongest < len(first)))
+        parents = nodes.copy()
         parents[joining] = first[strongest[joining]] + second[strongest[joining]] - joining
         # Of two that have chosen each other, the lower is the root.
         parents = np.where((parents[parents] == nodes) & (nodes < parents), nodes, parents)
-        while not np.array_equal(further := parents[parents], parents):
-            parents = further
+        while not np.array_equal(parents[parents], parents):
+            parents = parents[parents]
         trees, first, second = parents[trees], parents[first], parents[second]
     return seeds[trees]

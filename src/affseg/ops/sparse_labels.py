@@ -1,4 +1,4 @@
-"""Making the most of a few painted objects on a background, in torch. Codes are (batch, *space); see `codes`."""
+"""Copy-paste augmentation and background rims for sparse labels, in torch. Codes are (batch, *space)."""
 
 from collections.abc import Sequence
 
@@ -28,7 +28,7 @@ def paste_objects(raw: Tensor, codes: Tensor, sources: Tensor) -> tuple[Tensor, 
     # The copy brings its real edge along and fades out beyond it, so that no seam gives the outline away.
     opacity = functional.avg_pool2d(with_edge[:, None].to(raw.dtype), 3, stride=1, padding=1) * is_free[:, None]
     codes = torch.where(is_copied & is_free, theirs.bitwise_xor(_COPY_BIT).clamp_(1, UNFINISHED - 1), codes)
-    # Where the source is hidden the object may go on, so its cut there is no outline.
+    # Where the source is hidden the object may continue, so its cut there is no outline.
     codes = codes.masked_fill(with_edge & is_free & (theirs == HIDDEN), HIDDEN)
     return torch.lerp(raw, raw[sources], opacity), codes
 

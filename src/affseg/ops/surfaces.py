@@ -58,7 +58,7 @@ class SurfaceDistances:
 
     def _surfaces(self, box: Box) -> list[np.ndarray]:
         """The surface voxels in `box` of the true objects and of the segments, as rows of (match, (z,) y, x)."""
-        padded = box.grow([1] * len(box.shape)) & self._region
+        padded = box.grow(1) & self._region
         sides = self._read(padded)
         visible = sides[0] != HIDDEN
         inner = box.within(padded)
@@ -112,9 +112,8 @@ def _is_surface(labels: np.ndarray, visible: np.ndarray) -> np.ndarray:
     """Where a visible voxel of an object shares a face with a visible voxel of anything else."""
     is_surface = np.zeros(labels.shape, bool)
     for axis in range(labels.ndim):
-        before = (*[slice(None)] * axis, slice(None, -1))
-        after = (*[slice(None)] * axis, slice(1, None))
-        differs = (labels[before] != labels[after]) & visible[before] & visible[after]
-        is_surface[before] |= differs
-        is_surface[after] |= differs
+        ids, is_seen, marks = (np.moveaxis(array, axis, 0) for array in (labels, visible, is_surface))
+        differs = (ids[:-1] != ids[1:]) & is_seen[:-1] & is_seen[1:]
+        marks[:-1] |= differs
+        marks[1:] |= differs
     return is_surface & (labels > 0)

@@ -1,13 +1,14 @@
 """The user's choices: a flat mapping such as `{"training.batch": 8}`, laid over the defaults."""
 
 import ast
-import codecs
+import math
 import re
 import tomllib
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, get_args, get_origin
 
+from charset_normalizer import from_bytes
 from pydantic import ValidationError
 from pydantic.fields import FieldInfo
 
@@ -26,6 +27,8 @@ FIELDS: dict[str, FieldInfo] = {
     for name, field in type(defaults).model_fields.items()
 }
 
+#: Only comments and punctuation are not ASCII. cp1256 has the punctuation of cp1252, and a letter for every byte.
+_ENCODINGS = ["utf_8", "utf_16", "cp1252", "cp1256"]
 #: What word processors and web pages put in place of quotes, spaces and minus signs.
 _TYPOGRAPHY = str.maketrans("\u201c\u201d\u201e\u2018\u2019\u00a0\u2212\u2013", '"""\'\' --', "\ufeff\u200b")
 
@@ -42,45 +45,50 @@ def value_of(settings: Settings, key: str) -> Any:
 
 
 def apply(settings: Settings, choices: Mapping[str, Any]) -> Settings:
-    """`settings` with the `choices` made. Each value is checked against its declaration."""
+    """A copy of `settings` with the `choices` made. Each value is checked against its declaration."""
     values = settings.model_dump()
     for key, value in choices.items():
-        section, name = _known(key).split(".")
+        section, name = _canonical_key(key).split(".")
         values[section][name] = value
     try:
         return Settings.model_validate(values)
     except ValidationError as error:
-        fault = error.errors()[0]
-        key = ".".join(map(str, fault["loc"][:2]))
+        detail = error.errors()[0]
+        key = ".".join(map(str, detail["loc"][:2]))
         section, name = key.split(".")
         value, kind = values[section][name], FIELDS[key].annotation
         words = ("true", "false") if kind is bool else [word for word in get_args(kind) if isinstance(word, str)]
         hint = did_you_mean(str(value), words)
-        raise InputError(f"The setting {key} cannot be {value!r}. {fault['msg']}.{hint}") from None
+        raise InputError(f"The setting {key} cannot be {value!r}. {detail['msg']}.{hint}") from None
 
 
 def parse_choices(choices: Mapping[str, Any]) -> Choices:
-    """Choices with known keys and values of the declared types, from flat or nested ones, or from typed text."""
+    """Flatten and validate `choices`: their keys become canonical, and typed text becomes values."""
     flat: Choices = {}
     for key, value in _flatten(choices):
-        if _known(key) in flat:
-            raise InputError(f"The setting {_known(key)} is given twice, in different spellings. Keep one.")
-        flat[_known(key)] = value
-    settings = apply(Settings(), {key: _parse(key, value) for key, value in flat.items()})
+        if key in flat:
+            raise InputError(f"The setting {key} is given twice, in different spellings. Keep one.")
+        flat[key] = value
+    settings = apply(Settings(), {key: _parse_value(key, value) for key, value in flat.items()})
     return {key: value_of(settings, key) for key in flat}
 
 
 def watershed_choices(choices: Choices) -> Choices:
-    """Those of the choices that a trained model can still take."""
+    """The choices that only affect the watershed, and so also apply to a trained model."""
     return {key: value for key, value in choices.items() if key.startswith("segment.") or key == "data.objects_fill"}
 
 
 def read_settings_file(path: Path) -> Choices:
     """The choices in a TOML file, whichever editor saved it."""
     try:
-        lines = _decode(path.expanduser().read_bytes()).translate(_TYPOGRAPHY).splitlines()
+        content = path.expanduser().read_bytes()
     except OSError as error:
         raise InputError(f"The settings file {path} cannot be read: {error.strerror}. Check the path.") from None
+    # Statistics mislead on so little text. With a sample of one byte and no threshold, the first encoding to fit wins.
+    text = from_bytes(
+        content, steps=1, chunk_size=1, threshold=math.inf, cp_isolation=_ENCODINGS, preemptive_behaviour=False
+    ).best()
+    lines = str(text).translate(_TYPOGRAPHY).splitlines()
     try:
         # No key or value depends on its case, and TOML itself refuses `True`.
         return parse_choices(tomllib.loads("\n".join(lines).lower() + "\n"))
@@ -100,15 +108,7 @@ def format_value(value: Any) -> str:
     return f"{value:.10g}" if isinstance(value, float) else str(value).lower()
 
 
-def _decode(content: bytes) -> str:
-    is_wide = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    try:
-        return content.decode("utf-16" if is_wide else "utf-8-sig")
-    except UnicodeError:
-        return content.decode("cp1252", errors="replace")
-
-
-def _known(key: str) -> str:
+def _canonical_key(key: str) -> str:
     key = re.sub(r"[-\s]+", "_", key.strip().lower())
     if key in FIELDS:
         return key
@@ -122,10 +122,10 @@ def _flatten(choices: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str
         if isinstance(value, Mapping):
             yield from _flatten(value, f"{prefix}{key}.")
         else:
-            yield prefix + key, value
+            yield _canonical_key(prefix + key), value
 
 
-def _parse(key: str, value: Any) -> Any:
+def _parse_value(key: str, value: Any) -> Any:
     """Lists may be typed as `8, 96, 96`, `8x96x96` or `(2, 2), (2, 2)`. Pydantic reads all other text."""
     field = FIELDS[key]
     unusable = InputError(f"The setting {key} cannot be {value!r}. Write it like this: {format_value(field.default)}")

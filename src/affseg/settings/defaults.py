@@ -1,5 +1,6 @@
 """Choosing the settings that the user left alone, from the size of objects and voxels."""
 
+import bisect
 import math
 from dataclasses import dataclass
 
@@ -21,7 +22,7 @@ class DataFacts:
     small_object: int  #: the voxels of an object at the tenth percentile
     objects: int
     objects_fill: bool
-    single_planes: bool  #: whether hardly any object goes on from one plane to the next
+    single_planes: bool  #: whether hardly any object continues from one plane to the next
     median_object: float = 1.0  #: the voxels of the median object, which on single planes is a section
     sparse: bool = False  #: whether only some objects are painted, among unpainted ones
 
@@ -56,7 +57,7 @@ class DataFacts:
 #: A step of the standard effort on the two cores where the efforts were compared, by the network's axes.
 _CPU_STEP_SECONDS = {2: 1 / 38, 3: 1 / 18}
 #: Training without a time limit is taken to last about this long.
-_USUAL_SECONDS = 120
+_DEFAULT_SECONDS = 120
 #: A larger network or batch is taken wherever it makes a step no more than this much slower.
 _TOLERATED_SLOWING = 1.5
 LARGE_BATCH_FACTOR = 4
@@ -119,7 +120,7 @@ _STRONGER = {
 
 def default_effort(seconds: float | None, times: StepTimes | None = None) -> str:
     """The effort that learns most within the training time: on the GPU that has these `times`, or else on a CPU."""
-    cpu_seconds = seconds or _USUAL_SECONDS
+    cpu_seconds = seconds or _DEFAULT_SECONDS
     if times:
         cpu_seconds *= _CPU_STEP_SECONDS[times.ndim] / times.standard
     if cpu_seconds < 25:
@@ -149,9 +150,10 @@ def choose_settings(
     fills = choices.get("data.objects_fill", facts.objects_fill)
     # More and smaller patches teach more in a step, unless they are full of labelled tissue anyway.
     small_patches = not thick and (not fills or (facts.sparse and ndim == 2))
-    batch = effort.batch * (1 + small_patches) if ndim == 2 else 2 + small_patches
+    usual_batch, larger_batch = (effort.batch, 2 * effort.batch) if ndim == 2 else (2, 3)
+    batch = larger_batch if small_patches else usual_batch
     derived = {
-        **_following_fill(fills, facts),
+        **_fill_dependent(fills, facts),
         "data.thick_planes": facts.planes_per_object < _MIN_PLANES_FOR_SHAPE if by_plane else thick,
         "data.percentiles": (1.0, 99.0) if facts.objects_fill else (1.0, 99.8),
         "network.effort": effort_name,
@@ -178,7 +180,7 @@ def choose_settings(
 
 
 def resume_settings(trained: Settings, facts: DataFacts, choices: Choices) -> Settings:
-    """The settings for going on with a network that was trained with `trained`."""
+    """The settings for resuming a training that used `trained`."""
     derived = changes_for_labels(trained, facts, choices)
     if not _EFFORTS[trained.network.effort].distorts:
         # They were left out, and the rate raised, only because time was short.
@@ -196,9 +198,9 @@ def resume_settings(trained: Settings, facts: DataFacts, choices: Choices) -> Se
 
 
 def changes_for_labels(settings: Settings, facts: DataFacts, choices: Choices) -> Choices:
-    """Those of the `settings` of a network in training that no longer suit its labels, unless they were chosen."""
+    """New values for those `settings` of a running training that no longer suit its labels, unless chosen."""
     fills = choices.get("data.objects_fill", facts.objects_fill)
-    changes = _following_fill(fills, facts) if fills != settings.data.objects_fill else {}
+    changes = _fill_dependent(fills, facts) if fills != settings.data.objects_fill else {}
     usual = default_min_size(facts, fills)
     # Up to twice that, it may have been tuned.
     if settings.segment.min_size > 2 * usual + 1:
@@ -206,7 +208,7 @@ def changes_for_labels(settings: Settings, facts: DataFacts, choices: Choices) -
     return {key: choices.get(key, value) for key, value in changes.items()}
 
 
-def _following_fill(objects_fill: bool, facts: DataFacts) -> Choices:
+def _fill_dependent(objects_fill: bool, facts: DataFacts) -> Choices:
     """The settings that change with whether objects fill the image, and that a trained network can still take."""
     return {
         "data.objects_fill": objects_fill,
@@ -220,10 +222,10 @@ def _following_fill(objects_fill: bool, facts: DataFacts) -> Choices:
 
 
 def default_threshold(objects_fill: bool, facts: DataFacts | None = None) -> float:
-    """Objects on a background are mostly convex, so a neck between two fragments is likelier to be a boundary.
+    """The threshold before any tuning. On a background, a neck between fragments is likelier to be a boundary.
 
-    That holds less in flat images, with their long cells. A network that has seen only a few painted objects is less
-    sure of their insides.
+    Such objects are mostly convex, though less so in flat images, with their long cells. A network that has seen only
+    a few painted objects is less sure of their insides.
     """
     if facts and facts.sparse:
         return 0.45 if objects_fill else 0.55
@@ -233,7 +235,7 @@ def default_threshold(objects_fill: bool, facts: DataFacts | None = None) -> flo
 
 
 def default_min_size(facts: DataFacts, objects_fill: bool) -> int:
-    """In voxels: a quarter of a small labelled object. Sections that an object's tip leaves are no measure of that."""
+    """A quarter of the voxels of a small labelled object. Sections of an object's tip are no measure of that."""
     if facts.single_planes and not objects_fill:
         return round(facts.typical.size / 10)
     return facts.small_object // 4
@@ -242,10 +244,11 @@ def default_min_size(facts: DataFacts, objects_fill: bool) -> int:
 def _network(facts: DataFacts, spacing: tuple[float, ...], effort: _Effort, choices: Choices) -> Choices:
     """Convolve across planes only once pixels have grown about as large as planes are thick; never pool thick ones."""
     # Thick sections are costly to see enough of, and lose little from coarse pooling within their planes.
-    step = 1 if facts.diameter < 10 else 2 if facts.diameter < (40 if spacing[0] > 3 else 100) else 4
+    large = 40 if spacing[0] > 3 else 100
+    step = (1, 2, 4)[bisect.bisect((10, large), facts.diameter)]
     depth = (3 if facts.diameter / step < 32 else 4) + (effort.extra_levels if len(spacing) == 2 else 0)
     # A stem that pools more must carry more detail in its maps; the deepest level stays about as wide.
-    width = effort.width + 8 * (step == 4)
+    width = effort.width + 8 if step == 4 else effort.width
     growth = round(effort.growth * math.sqrt(effort.width / width), 1)
     for key, levels_more in (("network.kernels", 0), ("network.pooling", 1)):
         depth = len(choices[key]) + levels_more if key in choices else depth

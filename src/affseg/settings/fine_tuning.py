@@ -1,4 +1,4 @@
-"""What a new network takes from the one that it starts from: its shape, and for like objects a gentler rate."""
+"""Settings for fine-tuning: the shape of the initial network, and for similar objects a lower learning rate."""
 
 from affseg.settings.choices import Choices
 from affseg.settings.defaults import FEW_OBJECTS, DataFacts, choose_settings
@@ -14,10 +14,11 @@ def with_shape_of(source: Settings, facts: DataFacts, choices: Choices) -> Choic
 
     That holds within planes. How a network looks across them depends on their thickness, and so follows the data.
     """
-    old, keeps_levels = source.network, not _LEVELS & choices.keys()
-    sizes = {"network.width": old.width, "network.growth": old.growth} | (
-        {"network.depth": old.depth} if keeps_levels else {}
-    )
+    old = source.network
+    sizes = {"network.width": old.width, "network.growth": old.growth}
+    keeps_levels = not _LEVELS & choices.keys()
+    if keeps_levels:
+        sizes["network.depth"] = old.depth
     patchless = {key: value for key, value in choices.items() if key != "training.patch"}
     own = choose_settings(facts, sizes | patchless).network
     shape: Choices = {"network.stem": own.stem[:-2] + old.stem[-2:]}
@@ -28,7 +29,7 @@ def with_shape_of(source: Settings, facts: DataFacts, choices: Choices) -> Choic
 
 
 def fine_tuning_choices(source: Settings, own: Settings, facts: DataFacts) -> Choices:
-    """What to change in a network's `own` settings, if its `source` has learned labelled objects of the same kind.
+    """The changes to a network's `own` settings, if its `source` has learned labelled objects of the same kind.
 
     Not the watershed: it was tuned to the source's weights, and suits fine-tuned ones worse than an untuned one does.
     """

@@ -1,4 +1,4 @@
-"""What follows from the network's settings by arithmetic alone, and the check that settings fit together."""
+"""The network's geometry (widths, stride, halo), and the checks that the settings fit together."""
 
 import math
 
@@ -11,14 +11,14 @@ RAW_LIMITS = (-4, 8)
 
 _MAX_MAPS = 2048
 #: These bound the memory that a network takes on the smallest image, which the size of its file does not.
-_MAX_POOLED, _LONGEST_HALO, _MAX_SEEN = 2**18, 1024, 2**30
+_MAX_POOLED, _MAX_HALO, _MAX_SEEN = 2**18, 1024, 2**30
 _MAX_LONG_OFFSETS = 64
 #: Far beyond any device. Where such a batch is tried, the system may end the process instead of refusing the memory.
 _MAX_BATCH_VOXELS = 2**27
 
 
 def widths(network: NetworkSettings) -> list[int]:
-    """Deeper levels are rounded to a multiple of 8, since processors work on that many maps at once anyway."""
+    """The feature maps at each level. Deeper ones are rounded to a multiple of 8, which processors take at once."""
     exact = (network.width * network.growth**level for level in range(1, network.depth))
     return [network.width, *(round(maps) if maps < 16 else 8 * round(maps / 8) for maps in exact)]
 
@@ -86,7 +86,7 @@ def check_network(settings: Settings, ndim: int) -> None:
             "Lower network.width, network.growth or network.depth."
         )
     pooled, seen = math.prod(stride(network)), math.prod(field_of_view(network))
-    if pooled > _MAX_POOLED or max(halo(network)) > _LONGEST_HALO or seen > _MAX_SEEN:
+    if pooled > _MAX_POOLED or max(halo(network)) > _MAX_HALO or seen > _MAX_SEEN:
         raise InputError(
             f"The network would pool {format_shape(stride(network))} voxels and see "
             f"{format_shape(field_of_view(network))}, which is past the limit. "

@@ -8,7 +8,7 @@ from affseg.geometry import Shape
 
 #: Raised whenever a stored setting changes its meaning.
 SETTINGS_VERSION = 1
-#: That add up to one step.
+#: The most batches whose gradients can be accumulated in one step.
 MAX_BATCHES = 256
 
 Factors = tuple[Annotated[int, Field(ge=1, le=9)], ...]
@@ -22,8 +22,8 @@ def _setting(default: Any, title: str, text: str, *, derived: bool = False, fixe
     )
 
 
-def _strength(default: float, most: float, text: str, *, derived: bool = False) -> Any:
-    return _setting(default, "strength", text, derived=derived, ge=0, le=most)
+def _strength(default: float, maximum: float, text: str, *, derived: bool = False) -> Any:
+    return _setting(default, "strength", text, derived=derived, ge=0, le=maximum)
 
 
 class SettingsGroup(BaseModel):

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from affseg.geometry import Shape
 from affseg.network.devices import to_device
-from affseg.ops import intensity, warp
+from affseg.ops import augmentations
 from affseg.settings.schema import Settings
 
 _NOISE_CHANCE = 0.3
@@ -39,7 +39,7 @@ class Augmenter:
         is_volume = len(self._patch) == 3
         if is_volume:
             raw, codes = self._slip_planes(raw, codes, rng)
-        raw, codes = warp.resample(raw, codes, self._positions(len(raw), rng, raw.device))
+        raw, codes = augmentations.resample(raw, codes, self._positions(len(raw), rng, raw.device))
         if is_volume:
             raw, codes = self._turn_planes(raw, codes, rng)
         return self._change_intensities(raw, rng), codes
@@ -57,11 +57,11 @@ class Augmenter:
 
     def _positions(self, batch: int, rng: np.random.Generator, device: torch.device) -> Tensor:
         warped, plane = rng.random(batch) < self._options.warped_share, self._patch[-2:]
-        positions = warp.affine_positions(_tensor([self._matrix(rng, w) for w in warped], device), plane)
+        positions = augmentations.affine_positions(_tensor([self._matrix(rng, w) for w in warped], device), plane)
         if (bend := self._strength("elastic")) and warped.any():
             points = [n // _ELASTIC_SPACING + 2 for n in plane]
             control = rng.uniform(-bend, bend, (batch, 2, *points)) * warped[:, None, None, None]
-            positions += warp.elastic_field(_tensor(control, device), plane)
+            positions += augmentations.elastic_field(_tensor(control, device), plane)
         return positions
 
     def _matrix(self, rng: np.random.Generator, warped: bool) -> np.ndarray:
@@ -99,9 +99,9 @@ class Augmenter:
         device, per_channel = raw.device, (batch, channels, *(1,) * len(space))
         if (most := self._strength("blur")) and len(chosen := _some(batch, _BLUR_CHANCE, rng, device)):
             sigma = _tensor(rng.uniform(0, most, len(chosen)), device)
-            raw = raw.index_copy(0, chosen, intensity.blur(raw[chosen], sigma, math.ceil(2 * most)))
+            raw = raw.index_copy(0, chosen, augmentations.blur(raw[chosen], sigma, math.ceil(2 * most)))
         if most := self._strength("gamma"):
-            raw = intensity.gamma(raw, _tensor((1 + most) ** rng.uniform(-1, 1, per_channel), device))
+            raw = augmentations.gamma(raw, _tensor((1 + most) ** rng.uniform(-1, 1, per_channel), device))
         if most := self._strength("contrast"):
             raw = raw * _tensor((1 + most) ** rng.uniform(-1, 1, per_channel), device)
         if most := self._strength("brightness"):

@@ -1,13 +1,14 @@
-"""The classifier of objects: taught by clicks, kept in the project, and run on other images. This loads torch."""
+"""The object classifier: trained on clicks, saved in the project, and run on other images. This loads torch."""
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import numpy as np
+import pandas as pd
 import torch
 
 from affseg.analysis.classes.examples import SUGGESTED_NETWORKS, ClassExamples, ClassFiles, Click
@@ -25,12 +26,9 @@ from affseg.store.image import Image, Labels
 from affseg.store.project import Project, is_project
 from affseg.store.records import Record, damaged, parse_record
 
-if TYPE_CHECKING:
-    import pandas as pd
-
 _REMEDY = "Open the project in the window, which teaches the classes again from your clicks."
 #: Voxel sizes that differ by a larger factor make objects look different.
-_TOLERATED = 1.2
+_MAX_SCALE_RATIO = 1.2
 
 
 class ClassifierInfo(Record):
@@ -46,14 +44,14 @@ class ClassifierInfo(Record):
 
 @dataclass(frozen=True)
 class Classifier:
-    """`examples` holds the features of `info.clicks`, so that they go on teaching while another image is open."""
+    """A trained layer. `examples` holds the features of `info.clicks`, so they count while another image is open."""
 
     info: ClassifierInfo
     layer: LastLayer
     examples: np.ndarray
 
     def classify(self, features: ObjectFeatures) -> tuple[np.ndarray, np.ndarray]:
-        """For each object, the place of its class among `info.names`, and the chance that it is right."""
+        """For each object, the index of its class in `info.names`, and the probability that it is right."""
         if not len(features.ids):
             return np.empty(0, int), np.empty(0)
         if features.values.shape[1] != len(self.layer.weights):
@@ -69,7 +67,8 @@ class Classifier:
     def load(cls, path: Path) -> Classifier:
         tensors, metadata = read_tensors(path)
         info = parse_record(metadata, path, ClassifierInfo, _REMEDY)
-        shapes, classes = {name: tuple(tensor.shape) for name, tensor in tensors.items()}, len(info.names)
+        shapes = {name: tuple(tensor.shape) for name, tensor in tensors.items()}
+        classes = len(info.names)
         width = shapes.get("weights", ())[:1]
         if shapes != {"weights": (*width, classes), "bias": (classes,), "examples": (len(info.clicks), *width)}:
             raise damaged(path, "its parts do not fit together", _REMEDY)
@@ -78,18 +77,18 @@ class Classifier:
 
 
 def fit_classifier(
-    lessons: ClassExamples, examples: Mapping[Click, np.ndarray], others: Population, fingerprint: str, frame: Frame
+    examples: ClassExamples, clicked: Mapping[Click, np.ndarray], others: Population, fingerprint: str, frame: Frame
 ) -> tuple[Classifier, Fit] | None:
-    """Learn from the clicks whose features are in `examples`; None until two classes have one."""
-    clicks = tuple(click for click in lessons.clicks if click in examples)
-    names = tuple(name for name in lessons.names if any(click.name == name for click in clicks))
+    """Train on the clicks whose features are in `clicked`; None until two classes have one."""
+    clicks = tuple(click for click in examples.clicks if click in clicked)
+    names = tuple(name for name in examples.names if any(click.name == name for click in clicks))
     if len(names) < 2:
         return None
-    features = np.stack([examples[click] for click in clicks])
+    features = np.stack([clicked[click] for click in clicks])
     fit = fit_last_layer(features, np.array([names.index(click.name) for click in clicks]), others)
     info = ClassifierInfo(
         names=names,
-        network=lessons.network,
+        network=examples.network,
         fingerprint=fingerprint,
         voxel_size=frame.voxel_size,
         unit=frame.unit,
@@ -108,8 +107,9 @@ def open_extractor(files: ClassFiles, network: str | None, device: torch.device)
 
 
 def class_columns(project: Path) -> Callable[[Labels, Image | None, pd.DataFrame, Monitor], dict[str, np.ndarray]]:
-    """A function that gives `class` and `class_confidence` for a table of measurements, by a project's classifier."""
-    if not is_project(project) or not (files := ClassFiles(Project(project))).classifier.exists():
+    """A function that computes the columns `class` and `class_confidence` with a project's classifier."""
+    files = ClassFiles(Project(project)) if is_project(project) else None
+    if not (files and files.classifier.exists()):
         raise InputError(
             f"{project} is not a project with classes of objects. Teach them in the window, under Review > Classes."
         )
@@ -128,9 +128,7 @@ def class_columns(project: Path) -> Callable[[Labels, Image | None, pd.DataFrame
         _warn_of_other_scale(classifier.info, raw, monitor)
         features = describe_objects(extractor, extractor.prepare(raw), labels, monitor)
         numbers, confidence = classifier.classify(features)
-        row_of = {
-            key: row for row, key in enumerate(zip(features.samples.tolist(), features.ids.tolist(), strict=True))
-        }
+        row_of = dict(zip(zip(features.samples.tolist(), features.ids.tolist(), strict=True), itertools.count()))
         # An object that lies outside the raw image has no features, and gets the last entry: no class.
         rows = [row_of.get(key, -1) for key in zip(table["sample"].tolist(), table["id"].tolist(), strict=True)]
         names = np.array([*classifier.info.names, ""], object)
@@ -141,9 +139,9 @@ def class_columns(project: Path) -> Callable[[Labels, Image | None, pd.DataFrame
 
 def _warn_of_other_scale(info: ClassifierInfo, raw: Image, monitor: Monitor) -> None:
     if info.unit and raw.unit:
-        taught = Frame(info.voxel_size, (0.0,) * len(info.voxel_size), info.unit).in_unit(raw.unit)
-        ratio = raw.voxel_size[-1] / taught.voxel_size[-1]
-        if not 1 / _TOLERATED <= ratio <= _TOLERATED:
+        trained = Frame(info.voxel_size, (0.0,) * len(info.voxel_size), info.unit).in_unit(raw.unit)
+        ratio = raw.voxel_size[-1] / trained.voxel_size[-1]
+        if not 1 / _MAX_SCALE_RATIO <= ratio <= _MAX_SCALE_RATIO:
             monitor.notice(
                 f"The pixels of {raw.name} are {ratio:.2g} times the size of those that the classes were taught on, "
                 "so its classes may be wrong. Click a few examples in an image like it."

@@ -1,4 +1,4 @@
-"""What the user has said about classes of objects: their names, and a few clicked examples of each."""
+"""The user's classes of objects: their names, and a few clicked examples of each."""
 
 from __future__ import annotations
 
@@ -19,24 +19,24 @@ from affseg.store.records import Record, read_record
 #: The only networks that are ever downloaded. Any other of these two kinds can be read from a folder.
 SUGGESTED_NETWORKS = {"DINOv2": "facebook/dinov2-small", "ResNet-50": "microsoft/resnet-50"}
 MAX_CLASSES = 10
-_LONGEST_NAME = 40
+_MAX_NAME_LENGTH = 40
 _REMEDY = "Restore it from a backup, or delete it, open the project again and teach the classes anew."
 
 
 class Click(Record):
-    """A voxel, not an id, so that the example outlasts corrections and new segmentations."""
+    """An example of a class. It is a voxel, not an id, so that it outlasts corrections and new segmentations."""
 
     #: The name of the image's folder among the project's results.
     image: str
     sample: int
     #: In the voxels of the whole image.
     voxel: Shape
-    #: Of the class.
+    #: The name of the class.
     name: str
 
     def object_in(self, corrected: Corrected) -> int:
-        """0 if there is none."""
-        if len(self.voxel) != len(corrected.box.shape) or not 0 <= self.sample < corrected.objects.samples:
+        """The id of the clicked object; 0 if there is none."""
+        if len(self.voxel) != corrected.ndim or not 0 <= self.sample < corrected.objects.samples:
             return 0
         return corrected.object_at(self.sample, np.subtract(self.voxel, corrected.segmentation.box.start).tolist())
 
@@ -57,8 +57,8 @@ class ClassExamples(Record):
 
     def with_class(self, name: str) -> ClassExamples:
         name = " ".join(name.split())
-        if not 0 < len(name) <= _LONGEST_NAME:
-            raise InputError(f"Type a name of up to {_LONGEST_NAME} letters for the class, such as 'dividing'.")
+        if not 0 < len(name) <= _MAX_NAME_LENGTH:
+            raise InputError(f"Type a name of up to {_MAX_NAME_LENGTH} letters for the class, such as 'dividing'.")
         if name in self.names:
             raise InputError(f"There is a class '{name}' already. Choose another name.")
         if len(self.names) >= MAX_CLASSES:
@@ -78,16 +78,16 @@ class ClassExamples(Record):
 
 @dataclass(frozen=True, eq=False)
 class Classified:
-    """The classes of the objects `corrected`, which have the `ids` and lie in the `samples`."""
+    """The predicted classes of the objects of `corrected`, which have the `ids` and lie in the `samples`."""
 
     corrected: Corrected
     names: tuple[str, ...]
     samples: np.ndarray
     ids: np.ndarray
-    #: By object id: the place of its class among `names`, or -1; and the chance that this is right, or NaN.
+    #: By object id: the index of its class in `names`, or -1; and the chance that this is right, or NaN.
     numbers: np.ndarray
     confidence: np.ndarray
-    #: So many examples were kept from a trial run of the training, and it got so many of them `right`.
+    #: Cross-validation: how many examples were held out, and how many of those were classified rightly.
     held_back: int
     right: int
 
@@ -95,23 +95,23 @@ class Classified:
         return int(np.count_nonzero(self.numbers == self.names.index(name))) if name in self.names else 0
 
     def columns(self) -> dict[str, np.ndarray]:
-        """For the table of measurements."""
+        """The class columns for the table of measurements."""
         names = np.array([*self.names, ""], object)[self.numbers[self.ids]]
         return {"sample": self.samples, "id": self.ids, "class": names, "class_confidence": self.confidence[self.ids]}
 
 
 class ClassFiles:
-    """Where a project keeps its classes of objects."""
+    """The files in which a project stores its classes of objects."""
 
     def __init__(self, project: Project) -> None:
         self.folder = project.review / "classes"
         self.classifier = self.folder / "classifier.safetensors"
-        #: A copy of the project's network, since training goes on changing that.
+        #: A copy of the project's network, which further training would change.
         self.encoder = self.folder / "encoder.safetensors"
-        self._lessons = self.folder / "clicks.json"
+        self._clicks = self.folder / "clicks.json"
 
     def read_examples(self) -> ClassExamples:
-        return read_record(self._lessons, ClassExamples, _REMEDY) if self._lessons.exists() else ClassExamples()
+        return read_record(self._clicks, ClassExamples, _REMEDY) if self._clicks.exists() else ClassExamples()
 
-    def write_examples(self, lessons: ClassExamples) -> None:
-        write_bytes(self._lessons, lessons.model_dump_json(indent=1).encode())
+    def write_examples(self, examples: ClassExamples) -> None:
+        write_bytes(self._clicks, examples.model_dump_json(indent=1).encode())

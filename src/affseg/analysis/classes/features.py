@@ -1,7 +1,8 @@
-"""What objects look like to a frozen network: one row of numbers for each."""
+"""Object features: one vector for each object, from its shape, its intensities and a frozen network."""
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from functools import partial
@@ -14,20 +15,20 @@ from affseg.analysis.classes.last_layer import Population
 from affseg.analysis.measuring.sums import Intensities, Moments, Runs
 from affseg.annotation.placement import PlacedLabels
 from affseg.annotation.survey import block_grid
-from affseg.geometry import Box
+from affseg.geometry import Box, with_z
 from affseg.inference.normalise import NormalisedImage
 from affseg.progress import Monitor
 from affseg.store.image import Image, Labels
 
 #: The outer pixels of an object are dimmed by blur, and hardly count for its brightness and contrast.
-_RIM, _WEIGHT_OF_RIM = 2, 0.02
-#: All of a network's maps together, against all the plain features.
-_WEIGHT_OF_MAPS = 0.6
-_MAX_IN_POPULATION = 600
+_RIM, _RIM_WEIGHT = 2, 0.02
+#: The weight of all of a network's maps together, against all the plain features.
+_MAPS_WEIGHT = 0.6
+_MAX_POPULATION = 600
 
 
 @dataclass(frozen=True)
-class Found:
+class SampleObjects:
     """The objects of one sample: their `ids` in rising order, and their boxes in the voxels of the raw image."""
 
     labels: PlacedLabels
@@ -36,7 +37,7 @@ class Found:
     boxes: list[Box]
 
     def rows_in(self, box: Box) -> np.ndarray:
-        """(*box.shape): each voxel's place among `ids`, or -1."""
+        """Each voxel's index into `ids`, or -1, with the shape of `box`."""
         rows, part = np.full(box.shape, -1), box & self.labels.box
         ids = np.nan_to_num(self.labels.read(part, self.sample)).clip(0).astype(np.uint64)
         places = np.searchsorted(self.ids, ids).clip(max=len(self.ids) - 1)
@@ -49,10 +50,10 @@ class Extractor(Protocol):
     fingerprint: str
 
     def prepare(self, raw: Image) -> NormalisedImage:
-        """`raw` as the network reads it. Refuses an image that it cannot."""
+        """Normalise `raw` for the network. Raises for an image that it cannot take."""
 
-    def extract(self, raw: NormalisedImage, found: Found, tell: Callable[[float], None]) -> np.ndarray:
-        """(objects, features). It tells of the share of the work that is done."""
+    def extract(self, raw: NormalisedImage, objects: SampleObjects, on_progress: Callable[[float], None]) -> np.ndarray:
+        """The features, (objects, features). `on_progress` is called with the share of the work that is done."""
 
 
 @dataclass(frozen=True)
@@ -78,14 +79,15 @@ class ObjectFeatures:
         return int(rows[0]) if len(rows) else None
 
     def population(self, channels: int) -> Population:
-        """A sample of the objects, which lie on an image that was read with so many `channels`."""
-        values, plain = self.values[:: -(-len(self.values) // _MAX_IN_POPULATION)], 2 + 2 * channels
+        """A sample of the objects, standardised for classifying. The image has so many `channels`."""
+        values = self.values[:: math.ceil(len(self.values) / _MAX_POPULATION)]
+        plain = 2 + 2 * channels
         spread = values.std(0, dtype=float)
         # A map that hardly ever responds would otherwise be blown up to noise.
         spread[plain:] += 0.1 * spread[plain:].mean()
         # The few plain features would be drowned by hundreds of maps, so each kind is given a share as a whole.
         spread[:plain] *= np.sqrt(plain)
-        spread[plain:] *= np.sqrt(len(spread) - plain) / _WEIGHT_OF_MAPS
+        spread[plain:] *= np.sqrt(len(spread) - plain) / _MAPS_WEIGHT
         return Population.of(values, np.maximum(spread, 1e-3))
 
 
@@ -96,11 +98,12 @@ def describe_objects(
     monitor: Monitor,
     only: Collection[tuple[int, int, Box]] | None = None,
 ) -> ObjectFeatures:
-    """Of all objects on `raw`; or `only` of some, given as the id, sample and box in `raw` of each of their parts.
+    """The features of all objects; or `only` of some, listed by the id, sample and box in `raw` of each part.
 
-    A row starts with what a mean of maps hardly tells: size, elongation, and each channel's brightness and contrast.
+    A row starts with what a mean of maps hardly shows: size, elongation, and each channel's brightness and contrast.
     """
-    placed, parts = PlacedLabels(labels, raw.image), []
+    placed = PlacedLabels(labels, raw.image)
+    parts = []
     samples = range(raw.image.samples) if only is None else sorted({sample for _, sample, _ in only})
     for done, sample in enumerate(samples):
         wanted = [(label, box) for label, where, box in only or () if where == sample]
@@ -108,36 +111,39 @@ def describe_objects(
         if not len(moments.ids):
             continue
         boxes = list(map(Box, map(tuple, moments.start.T.tolist()), map(tuple, moments.stop.T.tolist())))
-        found, watching = Found(placed, sample, moments.ids, boxes), partial(_tell, monitor, done, len(samples))
-        columns = [_shapes(moments, raw.image), _intensities(powers), extractor.extract(raw, found, watching)]
+        objects = SampleObjects(placed, sample, moments.ids, boxes)
+        embeddings = extractor.extract(raw, objects, partial(_report_progress, monitor, done, len(samples)))
+        columns = [_shapes(moments, raw.image), _intensities(powers), embeddings]
         parts.append(ObjectFeatures(np.full(len(boxes), sample), moments.ids, np.hstack(columns, dtype=np.float32)))
     return ObjectFeatures.join(parts)
 
 
-def _tell(monitor: Monitor, done: int, total: int, share: float) -> None:
+def _report_progress(monitor: Monitor, done: int, total: int, share: float) -> None:
     monitor.progress("Looking at the objects", round(100 * (done + share)), 100 * total)
 
 
 def _sums(
     labels: PlacedLabels, raw: NormalisedImage, sample: int, wanted: list[tuple[int, Box]], monitor: Monitor
 ) -> tuple[Moments, Intensities]:
-    """Of the `wanted` objects, or of all. The intensities are the weighted powers 0, 1 and 2 of each channel."""
-    region, ndim = labels.box & raw.image.box, len(raw.image.shape)
-    names, boxes = zip(*wanted or [(0, region)], strict=True)
-    rim, moments, powers = (0, _RIM, _RIM)[-ndim:], [], []
-    for cell in sorted({cell for box in boxes for cell in (box & region).cells(block_grid(ndim))}):
+    """The moments of the `wanted` objects, or of all, and the weighted powers 0, 1 and 2 of each channel."""
+    region = labels.box & raw.image.box
+    wanted_ids, boxes = zip(*wanted or [(0, region)], strict=True)
+    rim = with_z((_RIM, _RIM), len(region.shape), z=0)
+    window = [2 * reach + 1 for reach in rim]
+    moments, powers = [], []
+    for cell in sorted({cell for box in boxes for cell in (box & region).cells(block_grid(len(rim)))}):
         monitor.check()
         block, context = cell & region, cell.grow(rim) & region
-        ids, window = labels.read(context, sample), [2 * reach + 1 for reach in rim]
+        ids = labels.read(context, sample)
         # scipy filters in floats, which cannot tell large ids apart.
         numbers = Runs(ids, labels.labels.name).numbered()[1]
         is_inner = ndimage.maximum_filter(numbers, window) == ndimage.minimum_filter(numbers, window)
         ids, values = ids[block.within(context)], raw.read(block, sample)[0]
-        runs = Runs(ids * np.isin(ids, names) if wanted else ids, labels.labels.name)
-        weights = np.where(is_inner[block.within(context)], np.float32(1), np.float32(_WEIGHT_OF_RIM))
+        runs = Runs(ids * np.isin(ids, wanted_ids) if wanted else ids, labels.labels.name)
+        weights = np.where(is_inner[block.within(context)], np.float32(1), np.float32(_RIM_WEIGHT))
         moments.append(Moments.of(runs, block.start))
         powers.append(Intensities.of(runs, np.concatenate([weights * values**power for power in range(3)])))
-    return Moments.joined(moments, None).by_id(), Intensities.joined(powers, None).by_id()
+    return Moments.joined(moments).by_id(), Intensities.joined(powers).by_id()
 
 
 def _intensities(powers: Intensities) -> np.ndarray:

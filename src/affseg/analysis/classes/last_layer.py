@@ -15,15 +15,15 @@ from itertools import islice
 import numpy as np
 from scipy import special
 
-#: Each of this many shares of the examples is held back in turn. A class with a single example is never held back.
-_SHARES = 5
+#: The folds of the cross-validation. The only example of a class is never held out.
+_FOLDS = 5
 _MAX_ROUNDS = 8
 _MAX_COMPONENTS = 40
-#: All the objects that were not clicked weigh as much as this many examples at most, so further clicks keep telling.
-_WEIGHT_OF_OTHERS = 100
+#: All the objects that were not clicked weigh as much as this many examples at most, so further clicks still count.
+_UNLABELLED_WEIGHT = 100
 #: Added to the spread within classes along each component, as a share of its total: at first, and in later rounds.
 _FIRST_SHRINKAGE, _SHRINKAGE = 0.3, 0.02
-_SHARPNESSES = np.geomspace(0.03, 10, 30)
+_INVERSE_TEMPERATURES = np.geomspace(0.03, 10, 30)
 
 
 @dataclass(frozen=True)
@@ -32,13 +32,13 @@ class LastLayer:
     bias: np.ndarray  #: float32 (classes,)
 
     def chances(self, features: np.ndarray) -> np.ndarray:
-        """(objects, classes), from (objects, features)."""
+        """The class probabilities (objects, classes), from (objects, features)."""
         return special.softmax(features @ self.weights + self.bias, axis=1)
 
 
 @dataclass(frozen=True)
 class Population:
-    """Objects of unknown classes, as the main components of their features: `(features - centre) @ axes`."""
+    """The unlabelled objects, as the principal components of their features: `(features - centre) @ axes`."""
 
     centre: np.ndarray
     axes: np.ndarray
@@ -46,7 +46,7 @@ class Population:
 
     @classmethod
     def of(cls, features: np.ndarray, scale: np.ndarray) -> Population:
-        """From (objects, features), in which a difference of `scale` counts alike for each feature."""
+        """The PCA of (objects, features), after dividing each feature by its `scale`."""
         centre = features.mean(0, dtype=float)
         axes = np.linalg.svd((features - centre) / scale, full_matrices=False)[2][:_MAX_COMPONENTS].T / scale[:, None]
         return cls(centre, axes, (features - centre) @ axes)
@@ -54,7 +54,7 @@ class Population:
 
 @dataclass(frozen=True)
 class Fit:
-    """`right` of the `held_back` examples were classified rightly by a layer that had not been told their class."""
+    """A trained layer, with its cross-validation: `right` of the `held_back` examples were classified rightly."""
 
     layer: LastLayer
     rounds: int
@@ -62,49 +62,51 @@ class Fit:
     right: int
 
 
-def fit_last_layer(features: np.ndarray, classes: np.ndarray, others: Population) -> Fit:
+def fit_last_layer(features: np.ndarray, classes: np.ndarray, unlabelled: Population) -> Fit:
     """Learn the `classes` (examples,), which are numbered from 0 without gaps, of `features` (examples, features)."""
-    inputs, targets = (features - others.centre) @ others.axes, np.eye(classes.max() + 1)[classes]
+    inputs = (features - unlabelled.centre) @ unlabelled.axes
+    targets = np.eye(classes.max() + 1)[classes]
     is_held = targets @ targets.sum(0) > 1
-    share = np.where(is_held, np.argsort(np.argsort(classes, kind="stable")) % _SHARES, -1)
+    fold = np.where(is_held, np.argsort(np.argsort(classes, kind="stable")) % _FOLDS, -1)
     logits = np.zeros((_MAX_ROUNDS + 1, *targets.shape))
-    for held in (share == number for number in np.unique(share[is_held])):
-        for scores, (weights, bias) in zip(logits, _rounds(inputs[~held], targets[~held], others), strict=False):
+    for held in (fold == number for number in np.unique(fold[is_held])):
+        for scores, (weights, bias) in zip(logits, _rounds(inputs[~held], targets[~held], unlabelled), strict=False):
             scores[held] = inputs[held] @ weights + bias
     right = (logits.argmax(2) == classes)[:, is_held].sum(1)
     # Among so few examples, one more that is wrong is chance.
     rounds = int(np.flatnonzero(right >= right.max() - 1)[-1]) if is_held.any() else 0
-    sharpness = _sharpness(logits[rounds, is_held], targets[is_held])
-    weights, bias = (sharpness * part for part in next(islice(_rounds(inputs, targets, others), rounds, None)))
+    factor = _inverse_temperature(logits[rounds, is_held], targets[is_held])
+    weights, bias = (factor * part for part in next(islice(_rounds(inputs, targets, unlabelled), rounds, None)))
     # With the components folded in, classifying is one product, and makes no copy of the features.
-    folded = others.axes @ weights
-    layer = LastLayer(folded.astype(np.float32), (bias - others.centre @ folded).astype(np.float32))
+    folded = unlabelled.axes @ weights
+    layer = LastLayer(folded.astype(np.float32), (bias - unlabelled.centre @ folded).astype(np.float32))
     return Fit(layer, rounds, int(is_held.sum()), int(right[rounds]))
 
 
-def _sharpness(logits: np.ndarray, targets: np.ndarray) -> float:
-    """The factor for `logits` (examples, classes) with which chances are as high as they deserve to be."""
+def _inverse_temperature(logits: np.ndarray, targets: np.ndarray) -> float:
+    """The factor for `logits` (examples, classes) that calibrates their probabilities."""
     # A few examples that are all right do not justify certainty (Platt 1999).
     doubt = 1 / (len(targets) + 2)
     softened = (1 - doubt) * targets + doubt / targets.shape[1]
-    losses = -(special.log_softmax(np.multiply.outer(_SHARPNESSES, logits), axis=-1) * softened).sum((1, 2))
-    return float(_SHARPNESSES[losses.argmin()])
+    losses = -(special.log_softmax(np.multiply.outer(_INVERSE_TEMPERATURES, logits), axis=-1) * softened).sum((1, 2))
+    return float(_INVERSE_TEMPERATURES[losses.argmin()])
 
 
-def _rounds(inputs: np.ndarray, targets: np.ndarray, others: Population) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-    """The weights and the bias from the examples alone, and then after each round of guessing at the `others`."""
-    yield (layer := _discriminant(inputs, targets, _FIRST_SHRINKAGE))
-    points, weight = np.vstack([inputs, others.components]), min(1, _WEIGHT_OF_OTHERS / len(others.components))
+def _rounds(inputs: np.ndarray, targets: np.ndarray, unlabelled: Population) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    """The weights and the bias from the examples alone, and then after each round of guessing at the `unlabelled`."""
+    layer = _discriminant(inputs, targets, _FIRST_SHRINKAGE)
+    points = np.vstack([inputs, unlabelled.components])
+    weight = min(1, _UNLABELLED_WEIGHT / len(unlabelled.components))
     frequency = np.ones(targets.shape[1])
     while True:
-        guesses = special.softmax(others.components @ layer[0] + layer[1] + np.log(frequency), axis=1)
+        yield layer
+        guesses = special.softmax(unlabelled.components @ layer[0] + layer[1] + np.log(frequency), axis=1)
         frequency = guesses.sum(0) + 1
         layer = _discriminant(points, np.vstack([targets, weight * guesses]), _SHRINKAGE)
-        yield layer
 
 
 def _discriminant(points: np.ndarray, memberships: np.ndarray, shrinkage: float) -> tuple[np.ndarray, np.ndarray]:
-    """For classes that are alike in how they spread around their means. `memberships` is (points, classes)."""
+    """The weights and bias of a linear discriminant (LDA), from soft `memberships` (points, classes)."""
     totals = memberships.sum(0)
     means = points.T @ memberships / totals
     overall = points.T @ (points * memberships.sum(1)[:, None]) / totals.sum()

@@ -1,12 +1,9 @@
 """The history of a segmentation's corrections: saved as they are made, undone and redone."""
 
-from __future__ import annotations
-
 import itertools
 import zlib
 from collections.abc import Collection
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -15,20 +12,18 @@ from affseg.analysis.correcting.journal import REMEDY, Edit, Filters, Header, Jo
 from affseg.analysis.correcting.transfer_edits import transfer_edits
 from affseg.errors import InputError
 from affseg.geometry import Box
+from affseg.inference.result import Segmentation
 from affseg.progress import NO_MONITOR, Monitor
-
-if TYPE_CHECKING:
-    from affseg.inference.result import Segmentation
 
 #: Arrays are indexed by id, so that an absurd one in a file would take all the memory.
 _SPARE_IDS = 2**24
 
 
 class Corrections:
-    """One thread at a time changes it; `current` may be handed to any other."""
+    """The undo history of one segmentation. One thread at a time changes it; any may read `current`."""
 
     def __init__(self, segmentation: Segmentation, folder: Path | None = None) -> None:
-        """Take up the corrections in `folder`, which is made by the first edit. Without one, nothing is saved."""
+        """Open the corrections saved in `folder`, which the first edit creates. Without one, nothing is saved."""
         self._journal = Journal(folder) if folder else None
         self._done: list[Edit] = self._journal.read() if self._journal else []
         self._undone: list[Edit] = []
@@ -36,7 +31,7 @@ class Corrections:
         self.damage = self._journal.damage if self._journal else None
         stored = self._journal.header if self._journal else None
         fragments = _checksum(segmentation.graph.sizes)
-        if stored and not (stored.fragments_checksum == fragments and _fit(self._done, stored, segmentation)):
+        if stored and not (stored.fragments_checksum == fragments and _edits_fit(self._done, stored, segmentation)):
             raise InputError(f"The corrections in {folder} do not fit its objects. {REMEDY}")
         self._header = stored or Header(fragments_checksum=fragments, table_checksum=0)
         self.set_segmentation(segmentation)
@@ -50,21 +45,21 @@ class Corrections:
         return self._undone[-1] if self._undone else None
 
     def set_segmentation(self, segmentation: Segmentation) -> None:
-        """Go on with the same fragments under another table. Corrected objects keep their fragments and their ids."""
+        """Switch to the same fragments under another LUT. Corrected objects keep their fragments and their ids."""
         self._segmentation = segmentation
         if _checksum(segmentation.table) != self._header.table_checksum:
-            self._make_room(())
+            self._free_ids(())
         self._replay()
 
     def transfer_from(self, old: Corrected, monitor: Monitor = NO_MONITOR) -> None:
-        """Go on from the corrections of another segmentation of the same image, in the place of any that are here."""
-        self._make_room(old.verdicts)
+        """Replace these corrections by those of another segmentation of the same image."""
+        self._free_ids(old.verdicts)
         edit = transfer_edits(old, Corrected(self._segmentation, self._unedited(), ()), monitor)
         if self._done or edit.verdicts or old.filters != Filters():
             self.apply(edit)
 
     def apply(self, edit: Edit) -> None:
-        """Make an edit that was worked out from `current`. If it cannot be saved, nothing changes."""
+        """Apply an edit that was computed from `current`. If it cannot be saved, nothing changes."""
         self._push(edit)
         self._undone.clear()
 
@@ -89,9 +84,9 @@ class Corrections:
         self._done.append(edit)
         self._replay()
 
-    def _make_room(self, wanted: Collection[int]) -> None:
-        """Give other ids to the objects of the table that have one that is `wanted`, or that an edit has taken."""
-        taken = {name for edit in (*self._done, *self._undone) for name in edit.verdicts}.union(wanted)
+    def _free_ids(self, reserved: Collection[int]) -> None:
+        """Relabel the objects of the LUT whose ids are `reserved`, or taken by an edit."""
+        taken = {label for edit in (*self._done, *self._undone) for label in edit.verdicts}.union(reserved)
         largest = int(self._segmentation.table.max())
         renamed = dict(zip(sorted(n for n in taken if n <= largest), itertools.count(max(largest, *taken, 0) + 1)))
         self._header = self._header.model_copy(
@@ -102,34 +97,30 @@ class Corrections:
         self.current = Corrected(self._segmentation, self._unedited(), self._done)
 
     def _unedited(self) -> np.ndarray:
-        table, renamed = self._segmentation.table, self._header.renamed
-        names = np.arange(max(int(table.max()), *renamed, 0) + 1, dtype=np.uint32)
-        names[list(renamed)] = list(renamed.values())
-        return names[table]
+        lut, renamed = self._segmentation.table, self._header.renamed
+        labels = np.arange(max(int(lut.max()), *renamed, 0) + 1, dtype=np.uint32)
+        labels[list(renamed)] = list(renamed.values())
+        return labels[lut]
 
 
 def _checksum(numbers: np.ndarray) -> int:
     return zlib.crc32(numbers.astype("<i8").tobytes())
 
 
-def _fit(edits: list[Edit], header: Header, segmentation: Segmentation) -> bool:
-    """Whether edits that were read from files name only fragments, ids and voxels that there can be."""
-    stored, whole = len(segmentation.table), Box.of_shape(segmentation.box.shape)
-    count, names = stored, [*header.renamed, *header.renamed.values()]
+def _edits_fit(edits: list[Edit], header: Header, segmentation: Segmentation) -> bool:
+    """Whether edits that were read from files refer only to fragments, ids and voxels that can exist."""
+    whole = Box.of_shape(segmentation.box.shape)
+    count = stored = len(segmentation.graph.sizes)
+    labels = [*header.renamed, *header.renamed.values()]
     for edit in edits:
         count = (stored if edit.starts_over else count) + len(edit.patches)
-        names += edit.verdicts
-        if not (
-            len(edit.fragments) == len(edit.owners)
-            and edit.verdicts.keys() >= set(edit.owners)
-            and all(0 < fragment < count for fragment in (*edit.fragments, *edit.covered))
-            and all(
-                len(part.box.start) == len(part.box.stop) == len(whole.shape)
-                and part.box & whole == part.box
-                and 0 <= part.size <= whole.size
-                and 0 <= part.sample < segmentation.image.samples
-                for part in (*edit.patches, *edit.covered.values())
-            )
-        ):
+        labels += edit.verdicts
+        if len(edit.fragments) != len(edit.owners) or not edit.verdicts.keys() >= set(edit.owners):
             return False
-    return all(0 < name < 4 * count + _SPARE_IDS for name in names)
+        if not all(0 < fragment < count for fragment in (*edit.fragments, *edit.covered)):
+            return False
+        for part in (*edit.patches, *edit.covered.values()):
+            is_inside = len(part.box.start) == len(part.box.stop) == len(whole.shape) and part.box & whole == part.box
+            if not (is_inside and 0 <= part.size <= whole.size and 0 <= part.sample < segmentation.image.samples):
+                return False
+    return all(0 < label < 4 * count + _SPARE_IDS for label in labels)

@@ -1,4 +1,4 @@
-"""The gestures that need no affinities. Each works out one `Edit` from the current state, and changes nothing."""
+"""The gestures that need no affinities. Each computes one `Edit` from the current state, and changes nothing."""
 
 from collections.abc import Sequence
 
@@ -6,49 +6,52 @@ import numpy as np
 
 from affseg.analysis.correcting.corrected import Corrected
 from affseg.analysis.correcting.journal import Edit, Filters, Verdict
-from affseg.analysis.correcting.patches import Extent, Patch, box_around, box_of_points
+from affseg.analysis.correcting.patches import Extent, Patch, box_of_points
 from affseg.errors import InputError
 from affseg.geometry import Box
+from affseg.ops.labels import box_around
 
-_LARGEST_STROKE = 2**24
+_MAX_STROKE_VOXELS = 2**24
 
 
 class Draft:
-    """An edit in the making. Whole fragments are moved in the table; only parts of them need a patch."""
+    """Builds an `Edit`. Whole fragments are moved in the LUT; only parts of fragments need a patch."""
 
     def __init__(self, corrected: Corrected) -> None:
-        self._corrected, self._unused_id = corrected, corrected.unused_id
+        self._corrected = corrected
+        self._unused_id = corrected.unused_id
         self.owners = corrected.owners.copy()
         self._patches: list[Patch] = []
         self._patch_owners: list[int] = []
         self._covered: dict[int, Extent] = {}
         self._verdicts: dict[int, Verdict] = {}
 
-    def judge(self, name: int, verdict: Verdict) -> None:
-        self._verdicts[name] = verdict
-        self._unused_id = max(self._unused_id, name + 1)
+    def set_verdict(self, label: int, verdict: Verdict) -> None:
+        self._verdicts[label] = verdict
+        self._unused_id = max(self._unused_id, label + 1)
 
     def new_object(self, verdict: Verdict) -> int:
-        self.judge(name := self._unused_id, verdict)
-        return name
+        label = self._unused_id
+        self.set_verdict(label, verdict)
+        return label
 
-    def move(self, fragments: np.ndarray | Sequence[int], name: int) -> None:
-        """Give fragments to an object that has been judged."""
-        self.owners[fragments] = name
+    def move(self, fragments: np.ndarray | Sequence[int], label: int) -> None:
+        """Assign fragments to an object that has a verdict."""
+        self.owners[fragments] = label
 
-    def cover(self, mask: np.ndarray, box: Box, sample: int, name: int, fragments: np.ndarray) -> None:
-        """Give the voxels of `mask`, over `box`, to an object that has been judged. No voxel may be given twice.
+    def cover(self, mask: np.ndarray, box: Box, sample: int, label: int, fragments: np.ndarray) -> None:
+        """Assign the voxels of `mask`, over `box`, to an object that has a verdict. No voxel may be assigned twice.
 
-        `fragments` are those in `box`. What is given is zeroed in them, so they can serve for the next mask too.
+        `fragments` are those in `box`. Assigned voxels are zeroed in them, so they can serve for the next mask too.
         """
-        met, counts = np.unique(fragments[mask], return_counts=True)
-        is_whole = (met > 0) & (counts == self._corrected.fragment_sizes[met])
-        self.move(met[is_whole], name)
-        parts = list(Patch.cut_from(mask & ~np.isin(fragments, met[is_whole]), box, sample))
+        touched, counts = np.unique(fragments[mask], return_counts=True)
+        is_whole = (touched > 0) & (counts == self._corrected.fragment_sizes[touched])
+        self.move(touched[is_whole], label)
+        parts = list(Patch.cut_from(mask & ~np.isin(fragments, touched[is_whole]), box, sample))
         self._patches += parts
-        self._patch_owners += [name] * len(parts)
+        self._patch_owners += [label] * len(parts)
         fragments[mask] = 0
-        for fragment, count in zip(met[~is_whole].tolist(), counts[~is_whole].tolist(), strict=True):
+        for fragment, count in zip(touched[~is_whole].tolist(), counts[~is_whole].tolist(), strict=True):
             if fragment:
                 before = self.extent(fragment)
                 around = before.box
@@ -75,69 +78,71 @@ class Draft:
         )
 
 
-def merge(corrected: Corrected, names: Sequence[int]) -> Edit:
-    """Make the objects one, which has the id of the first."""
-    if len(set(names)) < 2:
+def merge(corrected: Corrected, labels: Sequence[int]) -> Edit:
+    """Merge objects into one, which has the id of the first."""
+    if len(set(labels)) < 2:
         raise InputError("That is one object already. Click on two different ones.")
-    if len({corrected.locate(name)[0] for name in names}) > 1:
+    if len({corrected.locate(label)[0] for label in labels}) > 1:
         raise InputError("These objects are in different pictures. Only objects of one picture can be merged.")
     draft = Draft(corrected)
-    draft.judge(names[0], Verdict.CORRECTED)
-    draft.move(np.flatnonzero(np.isin(corrected.owners, names)), names[0])
+    draft.set_verdict(labels[0], Verdict.CORRECTED)
+    draft.move(np.flatnonzero(np.isin(corrected.owners, labels)), labels[0])
     return draft.finish("merge")
 
 
 def detach(corrected: Corrected, fragments: Sequence[int]) -> Edit:
-    """Split an object along the faces of its fragments: these become a new one."""
+    """Split an object along the faces of its fragments: `fragments` become a new object."""
     draft = Draft(corrected)
-    for name in set(corrected.lut[list(fragments)].tolist()) - {0}:
-        draft.judge(name, Verdict.CORRECTED)
+    for label in set(corrected.lut[list(fragments)].tolist()) - {0}:
+        draft.set_verdict(label, Verdict.CORRECTED)
     draft.move(list(fragments), draft.new_object(Verdict.CORRECTED))
     return draft.finish("split")
 
 
-def delete(corrected: Corrected, names: Sequence[int]) -> Edit:
-    return _judged(corrected, names, Verdict.DELETED, "delete")
+def delete(corrected: Corrected, labels: Sequence[int]) -> Edit:
+    return _with_verdict(corrected, labels, Verdict.DELETED, "delete")
 
 
-def confirm(corrected: Corrected, names: Sequence[int]) -> Edit:
-    """Say that the objects are right as they are."""
-    return _judged(corrected, names, Verdict.CONFIRMED, "confirm")
+def confirm(corrected: Corrected, labels: Sequence[int]) -> Edit:
+    """Mark the objects as right as they are."""
+    return _with_verdict(corrected, labels, Verdict.CONFIRMED, "confirm")
 
 
-def paint(corrected: Corrected, name: int | None, mask: np.ndarray, box: Box, sample: int, called: str = "") -> Edit:
-    """Give the voxels of `mask`, over `box`, to an object: to a new one if `name` is None, and to none if it is 0."""
-    if name and corrected.locate(name)[0] != sample:
+def paint(corrected: Corrected, label: int | None, mask: np.ndarray, box: Box, sample: int, title: str = "") -> Edit:
+    """Assign the voxels of `mask`, over `box`, to an object: a new one if `label` is None, and none if it is 0."""
+    if label and corrected.locate(label)[0] != sample:
         raise InputError("The selected object is in another picture. Select one in this picture, or paint a new one.")
-    draft, fragments = Draft(corrected), np.array(corrected.fragments.read(box, sample))
+    is_erasing = label == 0
+    fragments = np.array(corrected.fragments.read(box, sample))
     before = corrected.lut[fragments]
-    mask = mask if name is None else mask & (before != name)
+    mask = mask if label is None else mask & (before != label)
     if not mask.any():
-        raise InputError("There is nothing to erase here." if name == 0 else "That changes nothing.")
-    if name == 0:
+        raise InputError("There is nothing to erase here." if is_erasing else "That changes nothing.")
+    draft = Draft(corrected)
+    if is_erasing:
         for trimmed in np.unique(before[mask]).tolist():
-            draft.judge(trimmed, Verdict.CORRECTED)
-    elif name:
-        draft.judge(name, Verdict.CORRECTED)
-    owner = name or draft.new_object(Verdict.DELETED if name == 0 else Verdict.CORRECTED)
+            draft.set_verdict(trimmed, Verdict.CORRECTED)
+    elif label:
+        draft.set_verdict(label, Verdict.CORRECTED)
+    owner = label or draft.new_object(Verdict.DELETED if is_erasing else Verdict.CORRECTED)
     draft.cover(mask, box, sample, owner, fragments)
-    return draft.finish(called or ("erase" if name == 0 else "paint"))
+    return draft.finish(title or ("erase" if is_erasing else "paint"))
 
 
-def stroke(corrected: Corrected, name: int | None, path: np.ndarray, radii: Sequence[float], sample: int) -> Edit:
+def stroke(corrected: Corrected, label: int | None, path: np.ndarray, radii: Sequence[float], sample: int) -> Edit:
     """`paint` with a round brush at each voxel of `path`, (n, axes). `radii` are in voxels, and 0 across the plane."""
     reach = [int(radius) for radius in radii]
     offsets = np.indices([2 * n + 1 for n in reach]).reshape(len(reach), -1).T - reach
     brush = offsets[((offsets / np.maximum(radii, 1)) ** 2).sum(1) <= 1]
     around = box_of_points(path).grow(reach)
-    if around.size > _LARGEST_STROKE:
+    if around.size > _MAX_STROKE_VOXELS:
         raise InputError("That stroke is too long. Zoom in, and paint in shorter strokes.")
-    mask, box = np.zeros(around.shape, bool), around & corrected.box
+    mask = np.zeros(around.shape, bool)
     for centre in np.unique(path, axis=0) - around.start:
         mask[tuple((brush + centre).T)] = True
-    if not box.size:
+    if not (box := around & corrected.box).size:
         raise InputError("That is outside the objects. Paint on the image.")
-    return paint(corrected, name, mask[box.within(around)], box, sample)
+    return paint(corrected, label, mask[box.within(around)], box, sample)
 
 
 def set_filters(filters: Filters) -> Edit:
@@ -155,14 +160,14 @@ def discard_all() -> Edit:
 
 
 def as_answer(edit: Edit | None, key: str) -> Edit:
-    """`edit` as the answer to a proposal. Without one, the answer is no."""
+    """Mark `edit` as the answer to the proposal with this `key`. Without an edit, the answer is no."""
     return (edit or Edit(name="answer no")).model_copy(update={"answers": key})
 
 
-def _judged(corrected: Corrected, names: Sequence[int], verdict: Verdict, called: str) -> Edit:
+def _with_verdict(corrected: Corrected, labels: Sequence[int], verdict: Verdict, title: str) -> Edit:
     draft = Draft(corrected)
-    for name in names:
-        if not corrected.has(name):
-            raise InputError(f"There is no object here to {called}. Click on one.")
-        draft.judge(name, verdict)
-    return draft.finish(called)
+    for label in labels:
+        if not corrected.has(label):
+            raise InputError(f"There is no object here to {title}. Click on one.")
+        draft.set_verdict(label, verdict)
+    return draft.finish(title)

@@ -1,4 +1,4 @@
-"""Edits, and the folder in which each is a small file of its own. Replaying them in order gives the corrections."""
+"""The edit journal: a folder with one small file for each edit. Replaying them in order gives the corrections."""
 
 from __future__ import annotations
 
@@ -22,11 +22,11 @@ FORMAT_VERSION = 1
 _HEADER = "corrections.json"
 _EDIT = re.compile(r"edit-([0-9]{6})\.json")
 #: The next step when none of a result's corrections can be used.
-REMEDY = "Restore it from a backup, or delete the folder 'corrections' to go on without them."
+REMEDY = "Restore it from a backup, or delete the folder 'corrections' to continue without them."
 
 
 class Verdict(enum.StrEnum):
-    """What the user has said of an object. One that has a verdict keeps its fragments, whatever the slider does."""
+    """What the user has decided about an object. One that has a verdict keeps its fragments at any threshold."""
 
     #: Changed along with many others, unseen, so that there is nothing to learn from it.
     KEPT = "kept"
@@ -48,9 +48,9 @@ class Filters(Record):
 class Edit(Record):
     """One gesture, and so one step of undo."""
 
-    #: What it is called in "Undo: merge".
+    #: The title, as in "Undo: merge".
     name: str
-    #: New fragments, numbered on from those that there are.
+    #: New fragments, whose ids follow the existing ones.
     patches: tuple[Patch, ...] = ()
     #: What is left of the fragments that the patches cover.
     covered: dict[int, Extent] = Field(default_factory=dict)
@@ -63,7 +63,7 @@ class Edit(Record):
     teaches: bool | None = None
     #: The key of the proposal that this answers.
     answers: str | None = None
-    #: All earlier edits are set aside.
+    #: Whether all earlier edits are discarded.
     starts_over: bool = False
     can_be_undone: bool = True
 
@@ -82,20 +82,20 @@ class Edit(Record):
 
 
 class Header(Record):
-    #: It holds for the edits too.
+    #: Also the version of the edit files.
     format_version: int = FORMAT_VERSION
-    #: Of the sizes of the fragments that the edits refer to, and of the table from which `renamed` was worked out.
+    #: Checksums of the sizes of the fragments that the edits refer to, and of the LUT that `renamed` applies to.
     fragments_checksum: int
     table_checksum: int
-    #: Objects of that table whose ids had been taken by corrected ones, and the ids that they have instead.
+    #: Objects of that LUT whose ids had been taken by corrected ones, and the ids that they have instead.
     renamed: dict[int, int] = Field(default_factory=dict)
 
 
 class Journal:
     """Each change is one atomic write or one deletion, so a crash loses at most the gesture that was under way.
 
-    An edit may still be cut off or lost, as by a copy that was interrupted. Those before it hold. Those after it build
-    on it, so they are passed over, and moved to a folder of their own before anything else is changed.
+    An edit may still be cut off or lost, as by a copy that was interrupted. Earlier edits hold. Later ones build
+    on it, so they are skipped, and moved to a folder of their own before anything else is changed.
     """
 
     def __init__(self, folder: Path) -> None:
@@ -105,9 +105,9 @@ class Journal:
             if not (folder / _HEADER).exists():
                 raise InputError(f"{folder / _HEADER} is missing. {REMEDY}")
             self.header = read_record(folder / _HEADER, Header, REMEDY)
-        #: What the user should know, if `read` could not give all the edits.
+        #: A warning for the user, if `read` could not return all the edits.
         self.damage: str | None = None
-        self._passed_over: list[Path] = []
+        self._skipped: list[Path] = []
 
     def read(self) -> list[Edit]:
         """The edits up to the first that is missing or damaged."""
@@ -118,7 +118,7 @@ class Journal:
             while numbers and len(edits) <= numbers[-1]:
                 edits.append(read_record(self._path(len(edits)), Edit))
         except (FileNotFoundError, InputError):
-            self._passed_over = [self._path(number) for number in numbers if number >= len(edits)]
+            self._skipped = [self._path(number) for number in numbers if number >= len(edits)]
             self.damage = (
                 f"Only the first {len(edits):,} of {numbers[-1] + 1:,} corrections are used, because "
                 f"{self._path(len(edits))} is damaged or missing. Restore it from a backup, or make the others again."
@@ -127,7 +127,7 @@ class Journal:
 
     def write(self, number: int, edit: Edit, header: Header) -> None:
         """Store `edit` as the one that follows `number` others."""
-        path, content = self._path(number), edit.model_dump_json(exclude_defaults=True).encode()
+        content = edit.model_dump_json(exclude_defaults=True).encode()
         if len(content) > MAX_METADATA_BYTES:
             raise InputError("That changes too many objects to be saved as one correction. Work on fewer at a time.")
         self._prepare(number)
@@ -135,12 +135,12 @@ class Journal:
             if header != self.header:
                 write_bytes(self.folder / _HEADER, header.model_dump_json().encode())
                 self.header = header
-            write_bytes(path, content)
+            write_bytes(self._path(number), content)
         else:
             # The folder is the sign that a result has corrections of its own, so it appears only with the first.
             with replacing(self.folder) as scratch:
                 write_bytes(scratch / _HEADER, header.model_dump_json().encode())
-                write_bytes(scratch / path.name, content)
+                write_bytes(scratch / self._path(number).name, content)
             self.header = header
 
     def remove(self, number: int) -> None:
@@ -148,14 +148,14 @@ class Journal:
         remove(self._path(number))
 
     def _prepare(self, length: int) -> None:
-        """Make sure that the folder holds so many edits, and no others."""
-        if self._passed_over:
+        """Check that the folder holds exactly `length` edits, after moving the skipped ones aside."""
+        if self._skipped:
             aside = unused_path(self.folder, "passed-over")
             aside.mkdir()
             # From the last back, so that a crash never leaves later edits without the damage that keeps them out.
-            while self._passed_over:
-                replace_file(self._passed_over[-1], aside / self._passed_over[-1].name)
-                self._passed_over.pop()
+            while self._skipped:
+                replace_file(self._skipped[-1], aside / self._skipped[-1].name)
+                self._skipped.pop()
         if self._path(length).exists() or (length and not self._path(length - 1).exists()):
             raise InputError(
                 f"Another window or program has changed the corrections in {self.folder}. Open the project again."

@@ -1,4 +1,4 @@
-"""Patches: fragments that the user has cut or painted, kept as compressed masks that lie over the stored fragments."""
+"""Patches: fragments that the user has cut or painted, stored as compressed masks over the original fragments."""
 
 from __future__ import annotations
 
@@ -9,14 +9,14 @@ from collections.abc import Iterator, Sequence
 from typing import Any, Self
 
 import numpy as np
-import scipy
 from pydantic import model_validator
 
 from affseg.geometry import Box, Shape
+from affseg.ops.labels import box_around
 from affseg.store.lazy import LazyArray
 from affseg.store.records import Record
 
-#: The most that one patch spans, by the number of axes. Drawing any part of a patch unpacks all of it.
+#: The largest shape of one patch, by the number of axes. Drawing any part of a patch unpacks all of it.
 TILE = {2: (1024, 1024), 3: (16, 256, 256)}
 _MAX_VOXELS = 2**20
 
@@ -48,7 +48,7 @@ class Patch(Extent):
 
     @model_validator(mode="after")
     def _check_bits(self) -> Self:
-        """Now, so that damage is found when a file is read, and not while the objects are being drawn."""
+        """Validate the mask, so that damage is found when a file is read, and not while objects are being drawn."""
         if not 0 < self.box.size <= _MAX_VOXELS:
             raise ValueError("a patch is empty or too large")
         length, stream = -(-self.box.size // 8), zlib.decompressobj()
@@ -59,7 +59,7 @@ class Patch(Extent):
 
 
 class Patched(LazyArray):
-    """`fragments`, of the standard axes, under `patches`: the later on top, and numbered from `first`.
+    """A lazy array of `fragments` with `patches` painted over them in order, whose ids count from `first`.
 
     `bounds` is (patches, 2, axes): the start and stop of each over all the axes. On a coarser level of a pyramid,
     a voxel stands for `step` voxels of the patches.
@@ -72,27 +72,15 @@ class Patched(LazyArray):
 
     def read_box(self, box: Box) -> np.ndarray:
         starts, stops = np.maximum(self._bounds[:, 0], box.start), np.minimum(self._bounds[:, 1], box.stop)
-        met = np.flatnonzero((starts < stops).all(1))
-        values = np.array(self._fragments[box.slices], np.uint64, copy=True if len(met) else None)
-        for number in met.tolist():
+        touched = np.flatnonzero((starts < stops).all(1))
+        values = np.array(self._fragments[box.slices], np.uint64, copy=True if len(touched) else None)
+        for number in touched.tolist():
             part = Box.at(starts[number], stops[number] - starts[number])
             mask = self._patches[number].mask()
             low = starts[number] * self._step - self._origins[number]
-            picks = map(slice, low, low + np.multiply(part.shape, self._step), self._step)
-            values[part.within(box)][mask[(None,) * (self.ndim - mask.ndim)][tuple(picks)]] = self._first + number
+            strided = map(slice, low, low + np.multiply(part.shape, self._step), self._step)
+            values[part.within(box)][mask[(None,) * (self.ndim - mask.ndim)][tuple(strided)]] = self._first + number
         return values
-
-
-def box_around(mask: np.ndarray, box: Box) -> Box | None:
-    """The smallest box that holds the true voxels of `mask`, which lies over `box`."""
-    (slices,) = scipy.ndimage.find_objects(mask.view(np.uint8), 1)
-    return slices and Box.of_slices(slices, mask.shape).shift(box.start)
-
-
-def inner_faces(box: Box, whole: Box) -> list[tuple[int, int]]:
-    """The axis and the index, 0 or -1, of each face of `box` at which `whole` goes on."""
-    low = [(axis, 0) for axis, (a, b) in enumerate(zip(box.start, whole.start, strict=True)) if a > b]
-    return low + [(axis, -1) for axis, (a, b) in enumerate(zip(box.stop, whole.stop, strict=True)) if a < b]
 
 
 def box_of_points(points: np.ndarray | Sequence[Shape]) -> Box:

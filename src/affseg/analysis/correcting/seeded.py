@@ -1,9 +1,6 @@
 """Splitting an object from seed points, and outlining a missed one from a click."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
 import numpy as np
 import scipy
@@ -12,25 +9,24 @@ from bioimage_cpp import distance, segmentation
 from affseg.analysis.correcting.corrected import Corrected
 from affseg.analysis.correcting.edits import Draft, paint
 from affseg.analysis.correcting.journal import Edit, Verdict
-from affseg.analysis.correcting.patches import box_of_points, inner_faces
+from affseg.analysis.correcting.patches import box_of_points
 from affseg.errors import InputError
 from affseg.geometry import Box, Shape
+from affseg.inference.source import Prediction
 from affseg.ops.fragments import insideness
+from affseg.ops.graph import links_by_overlap
 from affseg.ops.spanning_trees import grow_seeds
 
-if TYPE_CHECKING:
-    from affseg.inference.source import Prediction
-
 #: An object whose box has at most this many voxels is flooded whole. A larger one is flooded near the seeds.
-_QUICK = 2**20
-_MAX_FLOODED = 2**24
+_MAX_QUICK_VOXELS = 2**20
+_MAX_FLOODED_VOXELS = 2**24
 _REACH = {2: (192, 192), 3: (6, 80, 80)}
 #: Where the affinities show no boundary, the cut goes through a neck, or else midway between the seeds.
 _NECK_WEIGHT, _MIDWAY_WEIGHT = 0.03, 0.05
 #: In pixels. Depth counts up to the first, and a seed is a peak within the second, so that none is drowned at once.
-_DEEPEST, _SEED_RADIUS = 30, 8
+_MAX_DEPTH, _SEED_RADIUS = 30, 8
 #: A prediction below this is taken to show nothing at all.
-_FAINTEST = 0.1
+_MIN_PREDICTION = 0.1
 
 
 def split(corrected: Corrected, sample: int, points: Sequence[Shape]) -> Edit:
@@ -41,125 +37,124 @@ def split(corrected: Corrected, sample: int, points: Sequence[Shape]) -> Edit:
     """
     points = list(dict.fromkeys(map(tuple, points)))
     seeded = np.array([corrected.fragment_at(sample, point) for point in points], np.int64)
-    names = set(corrected.lut[seeded].tolist())
-    if len(points) < 2 or len(names) > 1 or 0 in names:
+    labels = set(corrected.lut[seeded].tolist())
+    if len(points) < 2 or len(labels) > 1 or 0 in labels:
         raise InputError("To split an object, click on two or more of its parts. All points must lie in one object.")
-    members = corrected.members(name := names.pop())
+    label = labels.pop()
+    members = corrected.members(label)
     parts = np.zeros(len(corrected.owners), np.int64)
     parts[seeded] = np.arange(len(points)) + 1
-    sizes, flood = np.zeros(len(points) + 1), np.zeros(0, np.int64)
-    if window := _window(corrected, name, points, seeded):
+    sizes = np.zeros(len(points) + 1)
+    if window := _flood_window(corrected, label, points, seeded):
         fragments = np.array(corrected.fragments.read(window, sample))
-        flood = _flood(corrected, corrected.lut[fragments] == name, window, sample, points)
-        met, inverse = np.unique(fragments[flood > 0], return_inverse=True)
-        shares = np.bincount(inverse * len(sizes) + flood[flood > 0], minlength=len(met) * len(sizes))
-        parts[met] = shares.reshape(len(met), -1).argmax(1)
-        # What is left to patch: the voxels that do not go with the most of their fragment.
+        flood = _flood(corrected, corrected.lut[fragments] == label, window, sample, points)
+        touched, inverse = np.unique(fragments[flood > 0], return_inverse=True)
+        votes = np.bincount(inverse * len(sizes) + flood[flood > 0], minlength=len(touched) * len(sizes))
+        parts[touched] = votes.reshape(len(touched), -1).argmax(1)
+        # What is left to patch: the voxels that do not go with the majority of their fragment.
         flood[flood == parts[fragments]] = 0
         sizes += np.bincount(flood[flood > 0], minlength=len(sizes))
         sizes -= np.bincount(parts[fragments[flood > 0]], minlength=len(sizes))
-    parts[members] = _spread(corrected, members, parts[members])
-    largest = (
-        int(np.argmax((sizes + np.bincount(parts[members], corrected.fragment_sizes[members], len(sizes)))[1:])) + 1
-    )
+    parts[members] = _graph_watershed(corrected, members, parts[members])
+    sizes += np.bincount(parts[members], corrected.fragment_sizes[members], len(sizes))
+    largest = int(np.argmax(sizes[1:])) + 1
     draft = Draft(corrected)
-    draft.judge(name, Verdict.CORRECTED)
-    owners = {part: name if part == largest else draft.new_object(Verdict.CORRECTED) for part in range(1, len(sizes))}
-    for part, owner in owners.items():
+    draft.set_verdict(label, Verdict.CORRECTED)
+    for part in range(1, len(sizes)):
+        owner = label if part == largest else draft.new_object(Verdict.CORRECTED)
         draft.move(members[parts[members] == part], owner)
-        if window and (mask := flood == part).any():
-            draft.cover(mask, window, sample, owner, fragments)
+        if window and part in flood:
+            draft.cover(flood == part, window, sample, owner, fragments)
     return draft.finish("split")
 
 
 def add(corrected: Corrected, sample: int, point: Shape) -> Edit:
     """Outline the object at `point`: where the network saw it, however faintly, or else where the image shows it."""
-    if corrected.object_at(sample, point) or not (Box.at(point, (1,) * len(point)) & corrected.box).size:
+    if corrected.object_at(sample, point) or not corrected.box.contains(point):
         raise InputError("Click inside the missed object, where there is no colour yet.")
     hidden = int(corrected.owners[corrected.fragment_at(sample, point)])
     if hidden and corrected.verdicts.get(hidden) not in (Verdict.DELETED, Verdict.LEFT_OVER):
         raise InputError("There is an object here, but a filter hides it. Change the filters to see it.")
     window = Box.around(point, _object_window(corrected)) & corrected.box
-    is_free, centre = corrected.objects.read(window, sample) == 0, tuple(np.subtract(point, window.start))
-    prediction, result = _predict(corrected, window, sample), corrected.segmentation
-    seen = _inside(prediction) if result.settings.data.objects_fill else prediction.foreground
-    seen = _smoothed(corrected, seen, 1)
-    mask = _blob(corrected, is_free & (seen > seen[centre] / 2), window, centre) if seen[centre] > _FAINTEST else None
+    is_free = corrected.objects.read(window, sample) == 0
+    centre = tuple(np.subtract(point, window.start))
+    prediction = _predict(corrected, window, sample)
+    chance = _smoothed(corrected, _insideness(prediction) if corrected.objects_fill else prediction.foreground, 1)
+    mask = None
+    if chance[centre] > _MIN_PREDICTION:
+        mask = _piece_at(corrected, is_free & (chance > chance[centre] / 2), window, centre)
     if mask is None:
+        result = corrected.segmentation
         raw = result.image.read(window.shift(result.box.start), (result.sample or 0) + sample)
         channels = np.stack([_smoothed(corrected, np.nan_to_num(channel.astype(np.float32)), 1.5) for channel in raw])
         channels -= np.median(channels[:, is_free], axis=1).reshape(-1, *(1,) * is_free.ndim)
         # How far each voxel is from the background, in the direction of the clicked one: brighter, darker or in colour.
         likeness = np.tensordot(channels[:, *centre], channels, 1)
-        mask = _blob(corrected, is_free & (likeness > likeness[centre] / 2), window, centre)
+        mask = _piece_at(corrected, is_free & (likeness > likeness[centre] / 2), window, centre)
     if mask is None:
         raise InputError("No outline was found here. Click nearer the object's middle, or paint it.")
     return paint(corrected, None, mask & is_free, window, sample, "add")
 
 
-def _window(corrected: Corrected, name: int, points: list[Shape], seeded: np.ndarray) -> Box | None:
-    """The voxels to flood; or None if the seeds are best told apart by the scored contacts of the fragments."""
-    box, is_scored = corrected.locate(name)[1], seeded.max() < corrected.first_patch
-    is_quick = box.size <= (_QUICK if is_scored else _MAX_FLOODED)
+def _flood_window(corrected: Corrected, label: int, points: list[Shape], seeded: np.ndarray) -> Box | None:
+    """The box to flood; or None if the graph watershed separates the seeds better."""
+    box = corrected.locate(label)[1]
+    is_scored = seeded.max() < corrected.first_patch
+    is_quick = box.size <= (_MAX_QUICK_VOXELS if is_scored else _MAX_FLOODED_VOXELS)
     # A mean over a contact holds where a flood would leak through one gap in a membrane.
-    if (
-        is_scored
-        and len(set(seeded)) == len(seeded)
-        and (corrected.segmentation.settings.data.objects_fill or not is_quick)
-    ):
+    if is_scored and len(set(seeded)) == len(seeded) and (corrected.objects_fill or not is_quick):
         return None
     if not is_quick:
-        box &= box_of_points(points).grow(_REACH[len(box.shape)])
-    if box.size > _MAX_FLOODED:
+        box &= box_of_points(points).grow(_REACH[corrected.ndim])
+    if box.size > _MAX_FLOODED_VOXELS:
         raise InputError("These points are too far apart. Click closer to where the object should be cut.")
     # With a margin, the outline of the object is a boundary all round.
-    return box.grow((1,) * len(box.shape)) & corrected.box
+    return box.grow(1) & corrected.box
 
 
 def _flood(corrected: Corrected, mask: np.ndarray, window: Box, sample: int, points: list[Shape]) -> np.ndarray:
-    """For each voxel of `mask`, the number of the point that reaches it first, counted from 1."""
-    spacing, seeds = _spacing(corrected), np.zeros(mask.shape, np.int64)
-    inside = _inside(_predict(corrected, window, sample))
+    """The seeded watershed within `mask`: each voxel gets the number of its point, counted from 1."""
+    spacing = _spacing(corrected)
+    seeds = np.zeros(mask.shape, np.int64)
+    inside = _insideness(_predict(corrected, window, sample))
     nearest = np.full(mask.shape, np.inf, np.float32)
     for number, point in enumerate(np.subtract(points, window.start), 1):
         seeds[tuple(point)] = number
-        along = (
-            ((np.arange(n) - p) * s).astype(np.float32) ** 2 for n, p, s in zip(mask.shape, point, spacing, strict=True)
-        )
-        np.minimum(nearest, sum(np.ix_(*along)), out=nearest)
+        offsets = ((np.arange(n) - p) * s for n, p, s in zip(mask.shape, point, spacing, strict=True))
+        np.minimum(nearest, sum(np.ix_(*(along.astype(np.float32) ** 2 for along in offsets))), out=nearest)
     nearest = np.sqrt(nearest)
     core = mask & (inside > 0.5)
-    depth = 0 if core.all() else np.minimum(distance.distance_transform(core, spacing), _DEEPEST)
+    depth = 0 if core.all() else np.minimum(distance.distance_transform(core, spacing), _MAX_DEPTH)
     height = _NECK_WEIGHT * (np.minimum(nearest, _SEED_RADIUS) - depth) + _MIDWAY_WEIGHT * nearest / nearest.max()
     return segmentation.watershed((height - inside).astype(np.float32), seeds, mask=mask)
 
 
-def _spread(corrected: Corrected, members: np.ndarray, parts: np.ndarray) -> np.ndarray:
-    """Give each of the `members` whose part is 0 that of the one to which its strongest path of contacts leads."""
+def _graph_watershed(corrected: Corrected, members: np.ndarray, parts: np.ndarray) -> np.ndarray:
+    """Fill in the `parts` that are 0, from the seeded member to which the strongest path of contacts leads."""
     if parts.all():
         return parts
     parts = grow_seeds(parts, *_contacts(corrected, members))
     if not parts.all():
         # A piece that touches none of the others goes with the nearest.
-        centres = (corrected.fragment_boxes[1][members] + corrected.fragment_boxes[2][members]) * np.array(
-            _spacing(corrected)
-        )
+        _, starts, stops = corrected.fragment_boxes
+        centres = (starts[members] + stops[members]) * np.array(_spacing(corrected))
         nearest = scipy.spatial.KDTree(centres[parts > 0]).query(centres[parts == 0])[1]
         parts[parts == 0] = parts[parts > 0][nearest]
     return parts
 
 
 def _contacts(corrected: Corrected, members: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The pairs of `members` that touch, (n, 2) as places in it, and how strongly, in 0-1."""
-    edges, is_member = corrected.segmentation.graph.edges, np.zeros(len(corrected.owners), bool)
+    """The pairs of `members` that touch, as (n, 2) indices into it, and the strength of each contact in 0-1."""
+    graph = corrected.segmentation.graph
+    is_member = np.zeros(len(corrected.owners), bool)
     is_member[members] = True
-    edges = edges.where(np.flatnonzero(is_member[edges.pairs[:, 0]] & is_member[edges.pairs[:, 1]]))
+    edges = graph.edges.within(is_member)
     # Between planes that were predicted one by one, there is only the overlap to go by.
-    first, second = corrected.segmentation.graph.sizes[edges.pairs.T]
+    first, second = graph.sizes[edges.pairs.T]
     overlap = np.minimum(edges.support / np.sqrt(first * second), 1)
     pairs = [(is_member.cumsum() - 1)[edges.pairs]]
     strengths = [np.where(np.isnan(edges.affinity), overlap, edges.affinity)]
-    starts, stops = corrected.fragment_boxes[1][members], corrected.fragment_boxes[2][members]
+    starts, stops = (corner[members] for corner in corrected.fragment_boxes[1:])
     # The contacts of patches were never scored: one hangs weakly on every earlier member whose box it touches.
     for patch in np.flatnonzero(members >= corrected.first_patch):
         touched = np.flatnonzero(((starts[:patch] <= stops[patch]) & (stops[:patch] >= starts[patch])).all(1))
@@ -168,21 +163,21 @@ def _contacts(corrected: Corrected, members: np.ndarray) -> tuple[np.ndarray, np
     return np.concatenate(pairs), np.concatenate(strengths)
 
 
-def _blob(corrected: Corrected, candidates: np.ndarray, window: Box, centre: Shape) -> np.ndarray | None:
+def _piece_at(corrected: Corrected, candidates: np.ndarray, window: Box, centre: Shape) -> np.ndarray | None:
     """The piece of `candidates` at `centre`, without holes; or None if it runs out of the window."""
     pieces = scipy.ndimage.label(candidates)[0]
     mask = pieces == pieces[centre]
-    is_open = any(mask.take(face, axis).any() for axis, face in inner_faces(window, corrected.box))
+    is_open = any(mask.take(face, axis).any() for axis, face in window.inner_faces(corrected.box))
     return scipy.ndimage.binary_fill_holes(mask) if pieces[centre] and not is_open else None
 
 
 def _object_window(corrected: Corrected) -> Shape:
     """A shape that holds an object a few times as wide as the usual one, wherever in it the click is."""
-    spacing, sizes = np.array(_spacing(corrected)), corrected.sizes[corrected.sizes > 0]
+    spacing = np.array(_spacing(corrected))
+    sizes = corrected.sizes[corrected.sizes > 0]
     width = (np.median(sizes) * spacing.prod()) ** (1 / len(spacing)) if len(sizes) else 32
-    return tuple(
-        np.clip(6 * width / spacing, 48 / spacing + 5, 1024 if len(spacing) == 2 else 160).astype(int).tolist()
-    )
+    longest = 1024 if corrected.ndim == 2 else 160
+    return tuple(np.clip(6 * width / spacing, 48 / spacing + 5, longest).astype(int).tolist())
 
 
 def _spacing(corrected: Corrected) -> list[float]:
@@ -200,6 +195,5 @@ def _predict(corrected: Corrected, box: Box, sample: int) -> Prediction:
     return result.predict(box.shift(result.box.start), (result.sample or 0) + sample)
 
 
-def _inside(prediction: Prediction) -> np.ndarray:
-    is_flat = len(prediction.box.shape) == 3 and not any(offset[0] for offset in prediction.offsets)
-    return insideness(prediction.affinities, prediction.offsets, in_plane=is_flat)
+def _insideness(prediction: Prediction) -> np.ndarray:
+    return insideness(prediction.affinities, prediction.offsets, in_plane=links_by_overlap(prediction.offsets))

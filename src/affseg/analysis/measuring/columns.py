@@ -39,7 +39,7 @@ _MEANINGS = {
 
 
 def shape_columns(moments: Moments, contacts: Contacts, frame: Frame, shape: Shape) -> tuple[Columns, Columns]:
-    """What each object is like, and where it is among labels of `shape`. `moments` has one entry for each id."""
+    """The columns of shape and of position, for labels of `shape`. `moments` has one entry for each id."""
     ndim, voxel = len(shape), np.array(frame.voxel_size)
     size, outline = ("area", "perimeter") if ndim == 2 else ("volume", "surface")
     rows = moments.ids > 0
@@ -60,11 +60,12 @@ def shape_columns(moments: Moments, contacts: Contacts, frame: Frame, shape: Sha
 
 
 def intensity_columns(sums: Intensities, ids: np.ndarray, channel_names: Sequence[str]) -> Columns:
-    """For the objects `ids`, in rising order. One that has no finite value in a channel gets NaN."""
+    """The intensity columns of the objects `ids`, in rising order. NaN where a channel has no finite value."""
     is_wanted = np.isin(sums.ids, ids)
-    rows, columns = np.searchsorted(ids, sums.ids[is_wanted]), {}
+    rows = np.searchsorted(ids, sums.ids[is_wanted])
     count = np.where(sums.count > 0, sums.count, np.nan)
     kinds = {"mean": sums.total / count, "total": sums.total + 0 * count, "max": sums.highest}
+    columns = {}
     for channel, name in enumerate(channel_names):
         for kind, values in kinds.items():
             column = columns[f"{kind}_intensity_{name}"] = np.full(len(ids), np.nan)
@@ -73,13 +74,14 @@ def intensity_columns(sums: Intensities, ids: np.ndarray, channel_names: Sequenc
 
 
 def unit_name(frame: Frame) -> str:
-    """What lengths are given in."""
+    """The unit of the lengths in the table."""
     return frame.unit or ("pixel" if set(frame.voxel_size) == {1} else "unstated")
 
 
 def title_of(column: str, unit: str) -> str:
     """Such as "area (µm²)", for a table whose `unit_name` is `unit`."""
-    symbol, power = {**UNIT_SYMBOLS, "pixel": "px"}.get(unit), _POWERS_OF_LENGTH.get(column.split("_")[0])
+    symbol = {**UNIT_SYMBOLS, "pixel": "px"}.get(unit)
+    power = _POWERS_OF_LENGTH.get(column.split("_")[0])
     kind, intensity, channel = column.partition("_intensity_")
     words = f"{kind} intensity, {channel}" if intensity else column.replace("_", " ")
     return f"{words} ({symbol}{power})" if symbol and power is not None else words
@@ -90,9 +92,10 @@ def meaning_of(column: str) -> str:
 
 
 def format_value(value: object) -> str:
-    """For reading, not for calculating: numbers are rounded to four digits or to whole ones."""
+    """A cell's text for display: numbers are rounded to four digits or to whole ones."""
     if isinstance(value, bool | np.bool_):
         return "yes" if value else "no"
     if isinstance(value, float | np.floating):
-        return "" if np.isnan(value) else f"{value:.0f}" if 1000 <= abs(float(value)) < 1e12 else f"{value:.4g}"
+        spec = ".0f" if 1000 <= abs(float(value)) < 1e12 else ".4g"
+        return "" if np.isnan(value) else format(value, spec)
     return "" if value is None else str(value)

@@ -1,4 +1,4 @@
-"""Comparing a segmentation with the truth, object by object."""
+"""Comparing a segmentation with the ground truth, object by object."""
 
 from dataclasses import dataclass
 
@@ -44,8 +44,8 @@ def compare_objects(segmentation: Labels, truth: Labels, monitor: Monitor) -> Ob
     tables = list(comparison.overlaps(monitor))
     scores, samples = scores_of(tables), [match_statuses(table) for table in tables]
     numbers = np.repeat(range(len(samples)), [len(sample.objects) for sample in samples])
-    fates = np.concatenate([sample.statuses for sample in samples])
-    of_truth = ObjectLut(numbers, np.concatenate([sample.objects for sample in samples]), fates)
+    statuses = np.concatenate([sample.statuses for sample in samples])
+    of_truth = ObjectLut(numbers, np.concatenate([sample.objects for sample in samples]), statuses)
 
     def read(box: Box, sample: int) -> np.ndarray:
         codes, segments = comparison.codes(box, sample)
@@ -53,6 +53,6 @@ def compare_objects(segmentation: Labels, truth: Labels, monitor: Monitor) -> Ob
         picture[(codes == BACKGROUND) & np.isin(segments, samples[sample].spurious)] = MatchStatus.EXTRA
         return picture
 
-    counts = {fate: int((fates == fate).sum()) for fate in MatchStatus}
+    counts = {status: int((statuses == status).sum()) for status in MatchStatus}
     counts[MatchStatus.EXTRA] = sum(len(sample.spurious) for sample in samples)
     return ObjectMatches(truth.name, scores, counts, derived_labels(comparison.segmentation, "the comparison", read))

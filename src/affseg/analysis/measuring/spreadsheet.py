@@ -21,7 +21,7 @@ _ROWS_AT_ONCE = 5000
 
 
 def check_csv_path(path: Path, inputs: Iterable[Raster], *, overwrite: bool) -> None:
-    """Refuse, before any work is done, a place for a table that would destroy something."""
+    """Refuse, before any work is done, a path whose writing would destroy something."""
     if path.suffix.lower() != ".csv" or path.is_dir():
         raise InputError(f"{path} cannot be written. Name a file that ends in .csv")
     for source in (Path(image.source.path) for image in inputs if image.source.path and not image.stored.files):
@@ -36,8 +36,8 @@ def write_csv(table: pd.DataFrame, path: Path, monitor: Monitor = NO_MONITOR) ->
     safe = table.copy(deep=False)
     for name, column in table.items():
         if column.dtype.kind not in "biuf":
-            safe[name] = column.map({text: _as_text(str(text)) for text in column.dropna().unique()})
-    safe.columns = [_as_text(name) for name in table.columns]
+            safe[name] = column.map({text: _escape_formula(str(text)) for text in column.dropna().unique()})
+    safe.columns = [_escape_formula(name) for name in table.columns]
     # Without the byte order mark, Excel garbles every name that is not ASCII.
     with replacing(path) as scratch, scratch.open("w", encoding="utf-8-sig", errors="replace", newline="") as file:
         for first in range(0, max(len(safe), 1), _ROWS_AT_ONCE):
@@ -46,5 +46,5 @@ def write_csv(table: pd.DataFrame, path: Path, monitor: Monitor = NO_MONITOR) ->
             part.to_csv(file, index=False, header=not first, float_format="%.15g", lineterminator="\r\n")
 
 
-def _as_text(text: str) -> str:
+def _escape_formula(text: str) -> str:
     return _FORMULA.sub(r"\1'", text)

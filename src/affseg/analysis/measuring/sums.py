@@ -17,6 +17,7 @@ import scipy
 
 from affseg.geometry import Shape
 from affseg.ops.codes import IdCoder
+from affseg.ops.labels import run_starts
 
 
 @dataclass(frozen=True)
@@ -24,10 +25,10 @@ class _Sums:
     ids: np.ndarray
 
     @classmethod
-    def joined(cls, parts: Sequence[Self], names: np.ndarray | None) -> Self:
-        """All the entries of `parts`; if there are `names`, with `names[id]` in the place of each id."""
+    def joined(cls, parts: Sequence[Self], lut: np.ndarray | None = None) -> Self:
+        """The entries of all `parts`, with their ids mapped by `lut` if there is one."""
         ids, *sums = (np.concatenate(same, axis=-1) for same in zip(*(vars(p).values() for p in parts), strict=True))
-        return cls(ids if names is None else names[ids].astype(np.uint64), *sums)
+        return cls(ids if lut is None else lut[ids].astype(np.uint64), *sums)
 
 
 @dataclass(frozen=True)
@@ -45,17 +46,18 @@ class Moments(_Sums):
 
     @classmethod
     def of(cls, runs: Runs, corner: Shape) -> Moments:
-        """Of a block whose first voxel is `corner`."""
-        ndim, length = len(corner), runs.lengths.astype(float)
+        """The moments of a block whose first voxel is `corner`."""
+        length = runs.lengths.astype(float)
         start = np.array(np.unravel_index(runs.starts, runs.shape), np.int64) + np.array(corner)[:, None]
-        stop, first, second = start + 1, np.zeros(start.shape), np.zeros((ndim, *start.shape))
+        stop = start + 1
+        first, second = np.zeros(start.shape), np.zeros((len(corner), *start.shape))
         stop[-1] = start[-1] + runs.lengths
         first[-1] = length * (length - 1) / 2
         second[-1, -1] = first[-1] * (2 * length - 1) / 3
         return cls(runs.ids, length, start, stop, first, second).by_id()
 
     def by_id(self) -> Moments:
-        """With one entry for each id, in rising order."""
+        """These moments, summed to one entry for each id, in rising order."""
         groups = _Groups(self.ids)
         start = groups.reduce(np.minimum, self.start)
         shift = (self.start - start[:, groups.number]).astype(float)
@@ -104,7 +106,7 @@ class Contacts(_Sums):
 
     @classmethod
     def of(cls, runs: Runs, weights: Mapping[Shape, float]) -> Contacts:
-        """Of a block with one more voxel at the far end of each axis. `weights` are those of `crossing_weights`.
+        """The contacts in a block with one more voxel at the far end of each axis. See `crossing_weights`.
 
         Neighbouring voxels belong to the block that holds the lower corner of the box around them, so count once.
         """
@@ -121,15 +123,14 @@ class Contacts(_Sums):
             faces.append(np.full(len(key), np.count_nonzero(step) == 1))
         low, high = np.sort(np.divmod(np.concatenate(keys), len(ids)), axis=0)
         pairs = _Groups(low * len(ids) + high)
-        extent, shares_face = (
-            pairs.reduce(np.add, np.concatenate(extents)),
-            pairs.reduce(np.fmax, np.concatenate(faces)),
-        )
+        extent = pairs.reduce(np.add, np.concatenate(extents))
+        shares_face = pairs.reduce(np.fmax, np.concatenate(faces))
         return cls(ids[np.array(np.divmod(pairs.ids, len(ids)))], extent, shares_face)
 
     def of_objects(self, ids: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The perimeter or surface, and the number of neighbours, of all the objects: `ids`, in rising order."""
-        size, is_between = len(ids) + 1, self.ids[0] != self.ids[1]
+        size = len(ids) + 1
+        is_between = self.ids[0] != self.ids[1]
         low, high = np.sort(np.searchsorted(ids, self.ids[:, is_between], "right"), axis=0)
         outline = sum(np.bincount(end, self.extent[is_between], size) for end in (low, high))
         touching = _Groups((low * size + high)[self.shares_face[is_between] & (low > 0)]).ids
@@ -157,39 +158,37 @@ def crossing_weights(voxel_size: tuple[float, ...]) -> dict[Shape, float]:
 
 
 class Runs:
-    """A block of labels, as the stretches of one object along its last axis: far fewer than its voxels."""
+    """A block of labels, run-length encoded along its last axis: far fewer runs than voxels."""
 
     def __init__(self, labels: np.ndarray, name: str) -> None:
-        """Values that mean unlabelled are no objects. Fractions are refused, as a fault of the labels `name`."""
-        is_first = np.ones(labels.shape, bool)
-        np.not_equal(labels[..., 1:], labels[..., :-1], out=is_first[..., 1:])
-        self.shape, self._all_starts = labels.shape, np.flatnonzero(is_first)
+        """Unlabelled values are no objects. Fractions are refused, in an error that quotes the labels' `name`."""
+        self.shape = labels.shape
+        self._all_starts = run_starts(labels)
         stored = labels.ravel()[self._all_starts]
-        self._is_kept = IdCoder(name).encode(stored) > 0
+        self._is_object = IdCoder(name).encode(stored) > 0
         self._all_lengths = np.diff(self._all_starts, append=labels.size)
-        self.ids = stored[self._is_kept].astype(np.uint64)
-        self.starts, self.lengths = self._all_starts[self._is_kept], self._all_lengths[self._is_kept]
+        self.ids = stored[self._is_object].astype(np.uint64)
+        self.starts, self.lengths = self._all_starts[self._is_object], self._all_lengths[self._is_object]
 
     def reduce(self, function: np.ufunc, values: np.ndarray) -> np.ndarray:
         """`function` over the `values`, of the block's shape, along each run."""
-        return function.reduceat(values.ravel(), self._all_starts, dtype=float)[self._is_kept]
+        return function.reduceat(values.ravel(), self._all_starts, dtype=float)[self._is_object]
 
     def numbered(self) -> tuple[np.ndarray, np.ndarray]:
-        """0 and the ids; and the block with each id's place among those."""
-        groups, numbers = _Groups(self.ids), np.zeros(len(self._all_starts), np.int32)
-        numbers[self._is_kept] = groups.number + 1
+        """The sorted ids, with 0 first; and the block with each id replaced by its index in those."""
+        groups = _Groups(self.ids)
+        numbers = np.zeros(len(self._all_starts), np.int32)
+        numbers[self._is_object] = groups.number + 1
         return np.append(np.uint64(0), groups.ids), np.repeat(numbers, self._all_lengths).reshape(self.shape)
 
 
 class _Groups:
-    """Entries, gathered by their keys. `ids` are the distinct keys, and `number` is each entry's place among them."""
+    """A group-by on `keys`. `ids` are the distinct keys, and `number` is each entry's index in them."""
 
     def __init__(self, keys: np.ndarray) -> None:
+        self.ids, self.number, counts = np.unique(keys, return_inverse=True, return_counts=True)
         self._order = np.argsort(keys, kind="stable")
-        is_first, keys = np.ones(len(keys), bool), keys[self._order]
-        is_first[1:] = keys[1:] != keys[:-1]
-        self._starts, self.ids, self.number = np.flatnonzero(is_first), keys[is_first], np.empty(len(keys), np.intp)
-        self.number[self._order] = is_first.cumsum() - 1
+        self._starts = counts.cumsum() - counts
 
     def reduce(self, function: np.ufunc, values: np.ndarray) -> np.ndarray:
         return function.reduceat(values.take(self._order, axis=-1), self._starts, axis=-1)

@@ -22,12 +22,12 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True, eq=False)
 class MeasurementTable:
-    """`rows` are in rising order of sample and id. For a corrected segmentation, `sums` are those of its fragments."""
+    """Objects with their `rows`, sorted by sample and id. For a `Corrected`, `sums` are those of its fragments."""
 
     objects: Labels | Corrected
     sums: Measurements
     rows: pd.DataFrame
-    #: What the confidence of corrected objects comes from.
+    #: The source of the column `confidence`.
     queue: ReviewQueue | None = None
 
     @property
@@ -39,16 +39,16 @@ class MeasurementTable:
         return unit_name(self.sums.frame)
 
     def joined(self, columns: pd.DataFrame) -> MeasurementTable:
-        """With the other `columns` of a table that has `sample` and `id`, empty for objects that it lacks."""
+        """This table with the other `columns` of one that has `sample` and `id`; empty for objects that it lacks."""
         keyed = columns.astype({"sample": np.int64, "id": np.uint64})
         return replace(self, rows=self.rows.merge(keyed, "left", ["sample", "id"], validate="1:1"))
 
-    def find(self, sample: int, name: int) -> int | None:
+    def find(self, sample: int, label: int) -> int | None:
         """The row of an object."""
         first, last = np.searchsorted(self.rows["sample"].to_numpy(), [sample, sample + 1])
         ids = self.rows["id"].to_numpy()[first:last]
-        place = int(np.searchsorted(ids, np.uint64(max(name, 0))))
-        return int(first) + place if place < len(ids) and int(ids[place]) == name else None
+        place = int(np.searchsorted(ids, np.uint64(max(label, 0))))
+        return int(first) + place if place < len(ids) and int(ids[place]) == label else None
 
     def voxel(self, row: int, column: str) -> np.ndarray:
         """A position, such as the `centroid`, in the voxels of the labels."""
@@ -63,14 +63,15 @@ class MeasurementTable:
 def tabulate(
     objects: Labels | Corrected, images: Mapping[str, Image], monitor: Monitor, before: MeasurementTable | None = None
 ) -> MeasurementTable:
-    """Given the table from `before` some corrections, only blocks in which fragments were cut or painted are read.
+    """Measure all objects. With the table from `before` some corrections, only blocks that they changed are read.
 
     That table must be of the same `images`.
     """
     if isinstance(objects, Labels):
         sums = Measurements(objects, images).completed(monitor)
         return MeasurementTable(objects, sums, sums.table())
-    if before and before.queue is not None and (boxes := objects.patched_since(before.queue.corrected)) is not None:
+    boxes = objects.patched_since(before.queue.corrected) if before and before.queue is not None else None
+    if before and before.queue is not None and boxes is not None:
         sums, queue = before.sums.changed_to(objects.fragments, boxes), before.queue.updated_for(objects)
     else:
         sums, queue = Measurements(objects.fragments, images), ReviewQueue(objects)

@@ -1,4 +1,4 @@
-"""What a report tells of."""
+"""The data that a report is written from."""
 
 from __future__ import annotations
 
@@ -33,13 +33,13 @@ class TrainingHistory:
 
 @dataclass(frozen=True)
 class ReportContents:
-    """All but the table may be missing: for labels that were made elsewhere, nothing is known of a model."""
+    """The contents of a report. All but the table may be missing, as for labels that were made elsewhere."""
 
     title: str
     table: MeasurementTable
-    #: None also where the result keeps no model of ours.
+    #: None also where the result stores no model of ours.
     model: ModelInfo | None = None
-    #: Only if it is that of `model`.
+    #: Only if the project trained `model`.
     training: TrainingHistory | None = None
     matches: ObjectMatches | None = None
     #: The network saw the image at the voxel size that it had learned on, and not at its own.
@@ -54,6 +54,9 @@ class ReportContents:
 
     @property
     def images(self) -> list[Image]:
-        """The one that was segmented, and the others whose intensities were measured."""
-        images = [*([self.corrected.segmentation.image] if self.corrected else []), *self.table.sums.images.values()]
-        return [image for n, image in enumerate(images) if not any(map(image.is_same_image, images[:n]))]
+        """The image that was segmented, and the others whose intensities were measured."""
+        images = [self.corrected.segmentation.image] if self.corrected else []
+        for image in self.table.sums.images.values():
+            if not any(map(image.is_same_image, images)):
+                images.append(image)
+        return images

@@ -15,7 +15,7 @@ from affseg.analysis.measuring.object_matches import COLOURS
 from affseg.analysis.report.contents import ReportContents
 from affseg.analysis.report.markup import figure, tag
 from affseg.annotation.placement import PlacedLabels
-from affseg.geometry import UNIT_SYMBOLS, Box, format_shape
+from affseg.geometry import UNIT_SYMBOLS, Box, format_shape, with_z
 from affseg.store.image import Image
 
 _LEFT, _RIGHT, _TOP, _BOTTOM = 44, 252, 8, 128
@@ -25,24 +25,24 @@ _OUTLINE = (255, 160, 30)
 
 
 def curve(steps: Sequence[float], values: Sequence[float], title: str, *, mark: float) -> Element:
-    """With a dashed line at the step `mark`. Values that are not finite are left out."""
+    """A line plot with a dashed line at the step `mark`. Values that are not finite are left out."""
     known = np.array([steps, values])[:, np.isfinite(values)]
     x, y = known[:, :: 1 + known.shape[1] // _MAX_POINTS]
     last, top = max(*steps, mark, 1), float(y.max(initial=0)) or 1
-    places = list(zip(_across(x, 0, last), _up(y, top), strict=True))
+    places = list(zip(_to_x(x, 0, last), _to_y(y, top), strict=True))
     parts = [tag("polyline", points=" ".join(f"{a},{b}" for a, b in places), class_="curve")]
     parts += [tag("circle", cx=a, cy=b, r=2) for a, b in places if len(places) < 40]
-    parts.append(tag("path", d=f"M{_across(np.array(mark), 0, last)},{_TOP}V{_BOTTOM}", class_="mark"))
+    parts.append(tag("path", d=f"M{_to_x(np.array(mark), 0, last)},{_TOP}V{_BOTTOM}", class_="mark"))
     return _plot(parts, 0, last, top, title)
 
 
 def histogram(bins: Bins, title: str) -> Element:
     edges = np.arange(len(bins.counts) + 1) if bins.edges is None else bins.edges
-    x, top = _across(edges, edges[0], edges[-1]), int(bins.counts.max()) or 1
-    bars = zip(x[:-1], x[1:], _up(bins.counts, top), strict=True)
+    x, top = _to_x(edges, edges[0], edges[-1]), int(bins.counts.max()) or 1
+    bars = zip(x[:-1], x[1:], _to_y(bins.counts, top), strict=True)
     path = "".join(f"M{left + 0.4:.1f},{_BOTTOM}V{y}H{right - 0.4:.1f}V{_BOTTOM}z" for left, right, y in bars)
     # The bars of whole numbers are named by those, and not by their edges.
-    inset = 0.5 * (edges[1] - edges[0] == 1 and edges[0] % 1 == 0.5)
+    inset = 0.5 if edges[1] - edges[0] == 1 and edges[0] % 1 == 0.5 else 0.0
     return _plot([tag("path", d=path)], edges[0] + inset, edges[-1] - inset, top, title)
 
 
@@ -55,42 +55,43 @@ def _plot(parts: list[Element], low: float, high: float, top: float, title: str)
     return figure(tag("svg", *parts, viewBox="0 0 260 146", role="img", aria_label=title), title)
 
 
-def _across(values: np.ndarray, low: float, high: float) -> np.ndarray:
+def _to_x(values: np.ndarray, low: float, high: float) -> np.ndarray:
     return np.round(_LEFT + (values - low) / (high - low) * (_RIGHT - _LEFT), 1)
 
 
-def _up(values: np.ndarray, top: float) -> np.ndarray:
+def _to_y(values: np.ndarray, top: float) -> np.ndarray:
     return np.round(_BOTTOM - values / top * (_BOTTOM - _TOP), 1)
 
 
-def examples(facts: ReportContents) -> Iterator[list[Element]]:
-    """For a few places that are spread evenly over the objects, and not picked by eye, a row of pictures."""
-    table, judgement = facts.table, facts.matches
-    image = facts.images[0] if facts.images else Image(table.labels.stored, table.labels.source)
+def examples(contents: ReportContents) -> Iterator[list[Element]]:
+    """A row of pictures for each of a few places, which are spread evenly over the objects and not picked by eye."""
+    table, matches = contents.table, contents.matches
+    image = contents.images[0] if contents.images else Image(table.labels.stored, table.labels.source)
     objects = PlacedLabels(table.labels, image)
-    for sample, box in _places(facts, objects, image):
+    for sample, box in _example_boxes(contents, objects, image):
         ids = objects.read(box, sample).reshape(box.shape[-2:])
-        plain = _grey(image.read(box, sample).reshape(-1, *ids.shape) if facts.images else (ids > 0)[None])
+        plain = _grey(image.read(box, sample).reshape(-1, *ids.shape) if contents.images else (ids > 0)[None])
         outlined, around = plain.copy(), np.pad(ids, 1, "edge")
         beside = np.array([around[:-2, 1:-1], around[2:, 1:-1], around[1:-1, :-2], around[1:-1, 2:]])
         outlined[(beside < ids).any(0)] = _OUTLINE
         row = [_picture(plain, _describe(image, sample, box)), _picture(outlined, "The objects")]
-        if judgement:
-            fates = PlacedLabels(judgement.picture, image).read(box, sample).reshape(ids.shape)
-            for fate, colour in COLOURS.items():
-                plain[fates == fate] = 0.3 * plain[fates == fate] + 0.7 * np.array(ImageColor.getrgb(colour))
+        if matches:
+            statuses = PlacedLabels(matches.picture, image).read(box, sample).reshape(ids.shape)
+            for status, colour in COLOURS.items():
+                plain[statuses == status] = 0.3 * plain[statuses == status] + 0.7 * np.array(ImageColor.getrgb(colour))
             row.append(_picture(plain, "Compared with the truth"))
         yield row
 
 
-def _places(facts: ReportContents, objects: PlacedLabels, image: Image) -> list[tuple[int, Box]]:
-    table, whole = facts.table, objects.box & image.box
+def _example_boxes(contents: ReportContents, objects: PlacedLabels, image: Image) -> list[tuple[int, Box]]:
+    table, whole = contents.table, objects.box & image.box
     depth = next(name for name in table.rows if name.startswith("centroid"))
-    order, places = table.rows.sort_values(["sample", depth]).index, list[tuple[int, Box]]()
+    order = table.rows.sort_values(["sample", depth]).index
+    places: list[tuple[int, Box]] = []
     for row in order[(2 * np.arange(_EXAMPLES) + 1) * len(order) // (2 * _EXAMPLES)] if len(order) else ():
-        voxel = (0, *table.voxel(row, "centroid").round())[-len(image.shape) :]
-        centre = objects.to_image(Box.at(voxel, (1,) * len(voxel))).start
-        box = Box.around(centre, (1, _SIDE, _SIDE)[-len(centre) :]).moved_into(whole) & whole
+        voxel = table.voxel(row, "centroid").round().tolist()
+        centre = objects.to_image(Box.of_voxel(voxel)).start
+        box = Box.around(centre, with_z((_SIDE, _SIDE), len(centre), z=1)).moved_into(whole) & whole
         sample = int(table.rows["sample"].iat[row])
         if not any(sample == other and 2 * (box & shown).size > box.size for other, shown in places):
             places.append((sample, box))
@@ -106,13 +107,15 @@ def _grey(channels: np.ndarray) -> np.ndarray:
 
 
 def _describe(image: Image, sample: int, box: Box) -> str:
-    parts = [f"picture {sample}"] * (image.samples > 1) + [f"plane {box.start[0]}"] * (len(box.shape) == 3)
     size = format_shape(float(f"{n:.3g}") for n in np.multiply(box.shape, image.voxel_size if image.unit else 1)[-2:])
     unit = UNIT_SYMBOLS.get(image.unit or "", "pixels")
-    return ", ".join([f"{size} {unit}", *parts, f"from y {box.start[-2]}, x {box.start[-1]}"])
+    picture = f"picture {sample}, " if image.samples > 1 else ""
+    plane = f"plane {box.start[0]}, " if len(box.shape) == 3 else ""
+    return f"{size} {unit}, {picture}{plane}from y {box.start[-2]}, x {box.start[-1]}"
 
 
 def _picture(rgb: np.ndarray, caption: str) -> Element:
-    Pillow.fromarray(rgb).save(file := io.BytesIO(), "PNG")
+    file = io.BytesIO()
+    Pillow.fromarray(rgb).save(file, "PNG")
     source = "data:image/png;base64," + base64.b64encode(file.getvalue()).decode()
     return figure(tag("img", src=source, alt=caption), caption)

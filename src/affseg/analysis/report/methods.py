@@ -4,22 +4,21 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from importlib import metadata
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from affseg.analysis.correcting.corrected import Corrected
 from affseg.analysis.correcting.journal import Verdict
 from affseg.analysis.report.contents import ReportContents
 from affseg.geometry import UNIT_SYMBOLS, format_shape
 from affseg.settings.schema import AugmentSettings, Settings
+from affseg.text import counted
 
 if TYPE_CHECKING:
     from affseg.network.model import ModelInfo
 
 
-@dataclass(frozen=True)
-class Paper:
+class Paper(NamedTuple):
     citation: str
     address: str
 
@@ -86,18 +85,19 @@ _AUGMENTATIONS = {
 }
 
 
-def write_methods(facts: ReportContents) -> str:
-    work = "segmented and measured" if facts.corrected else "measured"
+def write_methods(contents: ReportContents) -> str:
+    work = "segmented and measured" if contents.corrected else "measured"
     version = metadata.version("napari-affseg")
     sentences = [f"Objects were {work} with napari-affseg {version} in napari (napari contributors 2019)."]
-    if corrected := facts.corrected:
-        if facts.model:
-            sentences += [*_network(facts.model), *_training(facts.model, facts)]
-            sentences += ["The image was resampled to the voxel size of the training data."] * facts.is_resampled
+    if corrected := contents.corrected:
+        if contents.model:
+            sentences += [*_network(contents.model), *_training(contents.model, contents)]
+            if contents.is_resampled:
+                sentences.append("The image was resampled to the voxel size of the training data.")
         else:
             sentences.append("Affinities (Turaga et al. 2010) came from [name and cite the model here].")
-        sentences += [*_watershed(corrected.segmentation.settings, len(corrected.box.shape)), *_review(corrected)]
-    return " ".join([*sentences, *_measuring(facts)])
+        sentences += [*_watershed(corrected.segmentation.settings, corrected.ndim), *_review(corrected)]
+    return " ".join([*sentences, *_measuring(contents)])
 
 
 def papers_in(text: str) -> list[Paper]:
@@ -110,27 +110,30 @@ def _network(model: ModelInfo) -> Iterator[str]:
     low, high = settings.data.percentiles
     exception = ", unless those measured noise, debris, shading or fill and not the specimen" if model.contrast else ""
     yield f"Each channel was scaled so that its percentiles {low:g} and {high:g} became 0 and 1{exception}."
-    side_task = ", with local shape descriptors (Sheridan et al. 2023) as an auxiliary task"
+    side_task = ""
+    if settings.targets.descriptor_weight > 0:
+        side_task = ", with local shape descriptors (Sheridan et al. 2023) as an auxiliary task"
     yield (
-        f"A {settings.ndim}D U-Net (Ronneberger et al. 2015) with {_count(network.depth, 'level')} and "
+        f"A {settings.ndim}D U-Net (Ronneberger et al. 2015) with {counted(network.depth, 'level')} and "
         f"{network.width} feature maps at the finest predicted the foreground and affinities (Turaga et al. 2010) at "
-        f"{len(settings.offsets)} offsets{side_task * (settings.targets.descriptor_weight > 0)}."
+        f"{len(settings.offsets)} offsets{side_task}."
     )
 
 
-def _training(model: ModelInfo, facts: ReportContents) -> Iterator[str]:
-    settings, options, training = model.settings, model.settings.training, facts.training
+def _training(model: ModelInfo, contents: ReportContents) -> Iterator[str]:
+    settings, options, training = model.settings, model.settings.training, contents.training
     data = " on simulated objects" if model.pretraining else ""
     if training and not model.pretraining:
-        partly = "partly " * any(pair.sparse or pair.mask for pair in training.pairs)
-        data = f" on {_count(sum(pair.raw.samples for pair in training.pairs), f'{partly}labelled image')}"
-    course = f"trained{data} for {_count(model.step, 'step')}{_start(model, facts)}"
-    if facts.loaded_as:
-        yield f"The model was loaded from the file {facts.loaded_as}, and had been {course} {_WHO_TRAINED_IT}."
+        is_partial = any(pair.sparse or pair.mask for pair in training.pairs)
+        noun = "partly labelled image" if is_partial else "labelled image"
+        data = f" on {counted(sum(pair.raw.samples for pair in training.pairs), noun)}"
+    course = f"trained{data} for {counted(model.step, 'step')}{_start(model, contents)}"
+    if contents.loaded_as:
+        yield f"The model was loaded from the file {contents.loaded_as}, and had been {course} {_WHO_TRAINED_IT}."
     else:
-        yield f"It was {course}{f' {_WHO_TRAINED_IT}' * (training is None)}."
+        yield f"It was {course}." if training else f"It was {course} {_WHO_TRAINED_IT}."
     yield (
-        f"Each step used {_count(options.batch * options.accumulate, 'patch', 'patches')} of "
+        f"Each step used {counted(options.batch * options.accumulate, 'patch', 'patches')} of "
         f"{format_shape(options.patch)} {_elements(settings.ndim)}, a {_LOSSES[settings.targets.loss]} loss and the "
         f"optimiser {_OPTIMISERS[options.optimiser]} at a peak learning rate of {options.learning_rate:g}."
     )
@@ -138,25 +141,20 @@ def _training(model: ModelInfo, facts: ReportContents) -> Iterator[str]:
         yield f"Patches were augmented by random {_listing(changes)}."
 
 
-def _start(model: ModelInfo, facts: ReportContents) -> str:
+def _start(model: ModelInfo, contents: ReportContents) -> str:
     if not model.started_from:
         # Only of the project's own training is the beginning known.
-        return ", starting from random weights" * (facts.training is not None)
+        return ", starting from random weights" if contents.training else ""
     origin = "an earlier model"
-    if facts.fine_tuned_from:
-        origin = f"a model that was loaded from the file {facts.fine_tuned_from} {_WHO_TRAINED_IT}"
-    fixed = ", whose encoder was kept fixed" * model.settings.training.freeze_encoder
+    if contents.fine_tuned_from:
+        origin = f"a model that was loaded from the file {contents.fine_tuned_from} {_WHO_TRAINED_IT}"
+    fixed = ", whose encoder was kept fixed" if model.settings.training.freeze_encoder else ""
     return f", starting from the weights of {origin}{fixed}"
 
 
 def _augmentations(augment: AugmentSettings) -> list[str]:
-    return [
-        words
-        for name, words in _AUGMENTATIONS.items()
-        if getattr(augment, name)
-        and getattr(augment, f"{name}_strength")
-        and (augment.warped_share or name not in _WARPS)
-    ]
+    names = [name for name in _AUGMENTATIONS if getattr(augment, name) and getattr(augment, f"{name}_strength")]
+    return [_AUGMENTATIONS[name] for name in names if augment.warped_share or name not in _WARPS]
 
 
 def _watershed(settings: Settings, ndim: int) -> Iterator[str]:
@@ -165,7 +163,7 @@ def _watershed(settings: Settings, ndim: int) -> Iterator[str]:
     seeds = "maxima of the distance from the boundaries"
     if options.seeds == "mutex":
         seeds = "segments of a mutex watershed (Wolf et al. 2018)"
-    planes = ", plane by plane," * (ndim == 3 and settings.has_flat_fragments)
+    planes = ", plane by plane," if ndim == 3 and settings.has_flat_fragments else ""
     yield f"{region} was cut into fragments{planes} by a watershed seeded at the {seeds}."
     drops_uncertain = options.certainty and not data.objects_fill
     if drops_uncertain and settings.typical is None:
@@ -185,19 +183,21 @@ def _watershed(settings: Settings, ndim: int) -> Iterator[str]:
             "than the median labelled object, were removed."
         )
     if options.min_size > 1:
-        fate = "joined to a neighbour" if data.objects_fill else "removed"
-        yield f"Objects of fewer than {options.min_size:,} {_elements(ndim)} were {fate}."
+        treatment = "joined to a neighbour" if data.objects_fill else "removed"
+        yield f"Objects of fewer than {options.min_size:,} {_elements(ndim)} were {treatment}."
 
 
 def _review(corrected: Corrected) -> Iterator[str]:
-    deeds = {Verdict.CORRECTED: "corrected or added", Verdict.DELETED: "deleted", Verdict.CONFIRMED: "confirmed"}
+    actions = {Verdict.CORRECTED: "corrected or added", Verdict.DELETED: "deleted", Verdict.CONFIRMED: "confirmed"}
     owners = set(corrected.owners.tolist())
-    counts = {deed: len(owners.intersection(corrected.with_verdict(verdict))) for verdict, deed in deeds.items()}
-    if done := [f"{_count(count, 'object was', 'objects were')} {deed}" for deed, count in counts.items() if count]:
+    counts = {action: len(owners.intersection(corrected.with_verdict(verdict))) for verdict, action in actions.items()}
+    if done := [
+        f"{counted(count, 'object was', 'objects were')} {action}" for action, count in counts.items() if count
+    ]:
         yield f"On review, {_listing(done)}."
     if owners.intersection(corrected.with_verdict(Verdict.KEPT)):
         yield "Holes in objects were filled."
-    filters, elements = corrected.filters, _elements(len(corrected.box.shape))
+    filters, elements = corrected.filters, _elements(corrected.ndim)
     rules = {
         f"had fewer than {filters.smallest:,} {elements}": filters.smallest,
         f"had more than {filters.largest or 0:,} {elements}": filters.largest,
@@ -207,35 +207,32 @@ def _review(corrected: Corrected) -> Iterator[str]:
         yield f"Objects were excluded if they {' or '.join(reasons)} ({corrected.filtered:,} in all)."
 
 
-def _measuring(facts: ReportContents) -> Iterator[str]:
-    frame = facts.table.sums.frame
-    ndim, scale = len(frame.voxel_size), f"in {_elements(len(frame.voxel_size))}"
-    if facts.table.unit != "pixel":
+def _measuring(contents: ReportContents) -> Iterator[str]:
+    frame = contents.table.sums.frame
+    ndim = len(frame.voxel_size)
+    scale = f"in {_elements(ndim)}"
+    if contents.table.unit != "pixel":
         size = format_shape(float(f"{step:.4g}") for step in frame.voxel_size)
         scale = f"with {_elements(ndim)} of {size} {UNIT_SYMBOLS.get(frame.unit or '', '[state the unit]')}"
     yield (
-        f"{_count(len(facts.table.rows), 'object was', 'objects were')} measured {scale}; "
+        f"{counted(len(contents.table.rows), 'object was', 'objects were')} measured {scale}; "
         f"{'perimeters' if ndim == 2 else 'surfaces'} were estimated by Crofton's formula in {(3**ndim - 1) // 2} "
         "directions (Lehmann and Legland 2012)."
     )
-    if facts.table.sums.images:
+    if contents.table.sums.images:
         yield "Intensities are the stored values, without background subtraction."
-    if "class" in facts.table.rows:
+    if "class" in contents.table.rows:
         yield "Classes were assigned by a linear classifier of network features, taught by selected examples."
-    if facts.matches:
-        scores = facts.matches.scores
+    if contents.matches:
+        scores = contents.matches.scores
         yield (
-            f"Against {_count(scores.objects, 'reference object')}, the average precision at an intersection over "
+            f"Against {counted(scores.objects, 'reference object')}, the average precision at an intersection over "
             f"union of 0.5 was {scores.ap50:.2f}, and the variation of information (Meilă 2007) {scores.voi:.2f} bits."
         )
 
 
 def _elements(ndim: int) -> str:
     return "pixels" if ndim == 2 else "voxels"
-
-
-def _count(number: int, one: str, several: str = "") -> str:
-    return f"{number:,} {one if number == 1 else several or one + 's'}"
 
 
 def _listing(words: Sequence[str]) -> str:

@@ -20,7 +20,7 @@ from affseg.store.atomic import write_bytes
 from affseg.store.image import Raster
 
 _PACKAGES = ("napari-affseg", "napari", "torch", "bioimage-cpp", "numpy", "scipy", "pandas", "zarr")
-_SUMMED_UP = ("area", "volume", "perimeter", "surface", "axis_", "mean_", "total_", "max_", "confidence", "neighbours")
+_SUMMARISED = ("area", "volume", "perimeter", "surface", "axis_", "mean_", "total_", "max_", "confidence", "neighbours")
 _PLOTTED = ("area", "volume", "axis_major", "mean_", "confidence", "neighbours")
 _MAX_PLOTS, _MAX_LISTED = 6, 200
 _POLICY = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"
@@ -47,7 +47,7 @@ svg { fill: #35618f; } svg text { fill: #56606b; font-size: 11px; }
 """
 
 
-def write_report(facts: ReportContents, path: Path) -> None:
+def write_report(contents: ReportContents, path: Path) -> None:
     sections = {
         "Methods": _methods,
         "Data": _data,
@@ -59,32 +59,35 @@ def write_report(facts: ReportContents, path: Path) -> None:
         "Versions": _versions,
     }
     written = f"Written on {datetime.datetime.now().astimezone():%Y-%m-%d at %H:%M %Z}"
-    body = tag("body", tag("h1", facts.title), tag("p", written, class_="note"))
+    body = tag("body", tag("h1", contents.title), tag("p", written, class_="note"))
     for title, section in sections.items():
-        if parts := list(section(facts)):
+        if parts := list(section(contents)):
             body.append(tag("section", tag("h2", title), *parts))
     head = tag(
         "head",
         tag("meta", charset="utf-8"),
         tag("meta", http_equiv="Content-Security-Policy", content=_POLICY),
         tag("meta", name="viewport", content="width=device-width"),
-        tag("title", facts.title),
+        tag("title", contents.title),
         tag("style", _STYLE),
     )
     page = "<!DOCTYPE html>\n" + tostring(tag("html", head, body, lang="en"), "unicode", method="html")
     write_bytes(path, page.encode(errors="replace"))
 
 
-def _methods(facts: ReportContents) -> Iterator[Element]:
-    text = write_methods(facts)
+def _methods(contents: ReportContents) -> Iterator[Element]:
+    text = write_methods(contents)
     yield tag("p", text)
     entries = (tag("li", f"{p.citation} ", tag("a", p.address, href=p.address)) for p in papers_in(text))
     yield tag("ul", *entries, class_="note")
 
 
-def _data(facts: ReportContents) -> Iterator[Element]:
-    roles: list[tuple[str, Raster]] = [*(("Image", image) for image in facts.images), ("Objects", facts.table.labels)]
-    if training := facts.training:
+def _data(contents: ReportContents) -> Iterator[Element]:
+    roles: list[tuple[str, Raster]] = [
+        *(("Image", image) for image in contents.images),
+        ("Objects", contents.table.labels),
+    ]
+    if training := contents.training:
         for purpose, pairs in (("Training", training.pairs), ("Validation", training.validation)):
             for pair in pairs:
                 roles += [(f"{purpose} image", pair.raw), (f"{purpose} labels", pair.labels)]
@@ -93,21 +96,20 @@ def _data(facts: ReportContents) -> Iterator[Element]:
         yield tag("p", f"The project lists the other {len(roles) - _MAX_LISTED:,}.", class_="note")
 
 
-def _examples(facts: ReportContents) -> Iterator[Element]:
-    for row in figures.examples(facts):
+def _examples(contents: ReportContents) -> Iterator[Element]:
+    for row in figures.examples(contents):
         yield tag("div", *row, class_="figures pair" if len(row) == 2 else "figures")
 
 
-def _measurements(facts: ReportContents) -> Iterator[Element]:
-    rows, unit, labels = facts.table.rows, facts.table.unit, facts.table.labels
+def _measurements(contents: ReportContents) -> Iterator[Element]:
+    rows, unit, labels = contents.table.rows, contents.table.unit, contents.table.labels
     yield tag("p", f"Objects: {len(rows):,}. At the border of the image: {rows['touches_border'].sum():,}.")
     if not len(rows):
         return
     if "class" in rows:
-        yield grid(
-            ((str(c), f"{n:,}") for c, n in rows["class"].value_counts().items()), ("Class", "Objects"), "numbers"
-        )
-    summary = rows[[name for name in rows if name.startswith(_SUMMED_UP)]].astype(float).describe()
+        classes = ((str(name), f"{count:,}") for name, count in rows["class"].value_counts().items())
+        yield grid(classes, ("Class", "Objects"), "numbers")
+    summary = rows[[name for name in rows if name.startswith(_SUMMARISED)]].astype(float).describe()
     measures = {"mean": "Mean", "std": "SD", "min": "Least", "50%": "Median", "max": "Most"}
     lines = ((title_of(name, unit), *map(format_value, summary[name][list(measures)])) for name in summary)
     yield grid(lines, ("", *measures.values()), "numbers")
@@ -118,15 +120,14 @@ def _measurements(facts: ReportContents) -> Iterator[Element]:
         yield tag("p", "Objects in each picture: " + ", ".join(map(str, counts)), class_="note")
 
 
-def _comparison(facts: ReportContents) -> Iterator[Element]:
-    if not (judgement := facts.matches):
+def _comparison(contents: ReportContents) -> Iterator[Element]:
+    if not (matches := contents.matches):
         return
     key = tag("p")
-    for fate, count in judgement.counts.items():
-        key.append(
-            tag("span", tag("span", "■", style=f"color: {COLOURS[fate]}"), f" {count:,} {fate.name.lower()} \u2003")
-        )
-    scores = judgement.scores
+    for status, count in matches.counts.items():
+        swatch = tag("span", "■", style=f"color: {COLOURS[status]}")
+        key.append(tag("span", swatch, f" {count:,} {status.name.lower()} \u2003"))
+    scores = matches.scores
     figures_of_merit = {
         "Average precision at an IoU of 0.5 (best at 1)": scores.ap50,
         "Average precision over IoUs of 0.5 to 0.95": scores.mean_ap,
@@ -137,16 +138,19 @@ def _comparison(facts: ReportContents) -> Iterator[Element]:
     }
     yield from (key, grid(((name, f"{value:.3f}") for name, value in figures_of_merit.items()), kind="numbers"))
     warning = "If the network was trained on these labels, the scores say little about other images."
-    yield tag("p", f"The truth is {judgement.truth_name}. {warning * bool(facts.corrected)}", class_="note")
+    yield tag("p", f"The truth is {matches.truth_name}. {warning if contents.corrected else ''}", class_="note")
 
 
-def _training(facts: ReportContents) -> Iterator[Element]:
-    if not (facts.model and (training := facts.training) and training.curves):
+def _training(contents: ReportContents) -> Iterator[Element]:
+    training = contents.training
+    if not (contents.model and training and training.curves):
         return
-    step, steps, plots = facts.model.step, [point.step for point in training.curves], []
-    titles = {"loss": "Loss", "ap50": "Average precision", "voi": "Variation of information"}
-    for name, title in titles.items() if training.scored_by(steps[-1]) else [("loss", "Loss")]:
-        plots.append(figures.curve(steps, [getattr(p, name) for p in training.curves], f"{title}, by step", mark=step))
+    step, steps = contents.model.step, [point.step for point in training.curves]
+    titles = {"loss": "Loss"}
+    if training.scored_by(steps[-1]):
+        titles |= {"ap50": "Average precision", "voi": "Variation of information"}
+    curves = {title: [getattr(point, name) for point in training.curves] for name, title in titles.items()}
+    plots = (figures.curve(steps, values, f"{title}, by step", mark=step) for title, values in curves.items())
     yield tag("div", *plots, class_="figures")
     yield tag("p", f"The objects come from the weights of step {step:,}, at the dashed line.")
     if point := training.scored_by(step):
@@ -158,21 +162,21 @@ def _training(facts: ReportContents) -> Iterator[Element]:
         )
 
 
-def _settings(facts: ReportContents) -> Iterator[Element]:
-    if not facts.corrected:
+def _settings(contents: ReportContents) -> Iterator[Element]:
+    if not contents.corrected:
         return
-    groups = facts.corrected.segmentation.settings.model_dump()
-    if facts.model:
-        groups = facts.model.settings.model_dump() | {group: groups[group] for group in ("data", "segment")}
-    unused = {"snapshots", "pretrain"} - ({"pretrain"} if facts.model and facts.model.pretraining else set())
-    used = [group for group in groups if group not in unused] if facts.model else ["segment"]
+    groups = contents.corrected.segmentation.settings.model_dump()
+    if contents.model:
+        groups = contents.model.settings.model_dump() | {group: groups[group] for group in ("data", "segment")}
+    unused = {"snapshots"} if contents.model and contents.model.pretraining else {"snapshots", "pretrain"}
+    used = [group for group in groups if group not in unused] if contents.model else ["segment"]
     tables = (grid((f"{group}.{key}", json.dumps(value)) for key, value in groups[group].items()) for group in used)
     yield tag("div", *tables, class_="settings")
-    if facts.model:
+    if contents.model:
         yield tag("p", "If training was continued with other settings, these are the last.", class_="note")
 
 
-def _versions(facts: ReportContents) -> Iterator[Element]:
+def _versions(contents: ReportContents) -> Iterator[Element]:
     versions = []
     for name in _PACKAGES:
         with contextlib.suppress(metadata.PackageNotFoundError):

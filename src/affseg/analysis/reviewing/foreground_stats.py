@@ -1,23 +1,20 @@
 """What the predicted foreground says about objects on a background: which are doubtful, and which were missed."""
 
-from __future__ import annotations
-
+from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 import numpy as np
 import scipy
 
 from affseg.blockwise.plan import Block, BlockPlan
 from affseg.geometry import Box, Shape
+from affseg.inference.result import Segmentation
+from affseg.ops.labels import bounding_boxes
 from affseg.progress import NO_MONITOR, Monitor
 from affseg.store.image import Image, ImageSpec, Labels
 
-if TYPE_CHECKING:
-    from affseg.inference.result import Segmentation
-
 #: A spot is where the foreground is above this.
-_FAINT = 0.2
+_MIN_FOREGROUND = 0.2
 #: A block sees this far beyond its faces. A spot that reaches further from its peak's block is not found.
 _MARGIN = {2: (48, 48), 3: (8, 24, 24)}
 
@@ -41,13 +38,15 @@ class ForegroundStats:
 
 
 def measure_foreground(segmentation: Segmentation, monitor: Monitor = NO_MONITOR) -> ForegroundStats:
-    """One pass over the kept foreground. There are no clues without it, or if objects fill the image."""
+    """Measure the stored foreground in one pass. The result is empty without one, or if objects fill the image."""
     stored = segmentation.outputs
     if stored is None or segmentation.settings.data.objects_fill:
         return ForegroundStats()
     fragments = Labels(segmentation.fragments, ImageSpec())
     foreground = Image(stored, ImageSpec(channels=(len(stored.attributes["offsets"]),)))
-    plan, sums, spots = BlockPlan(fragments.shape, fragments.samples), np.zeros(len(segmentation.table)), []
+    plan = BlockPlan(fragments.shape, fragments.samples)
+    sums = np.zeros(len(segmentation.graph.sizes))
+    spots: list[Spot] = []
     for block in plan:
         monitor.progress("Looking for doubtful objects", block.number, len(plan))
         context = block.box.grow(_MARGIN[len(fragments.shape)]) & fragments.box
@@ -62,18 +61,15 @@ def measure_foreground(segmentation: Segmentation, monitor: Monitor = NO_MONITOR
 
 def _spots(
     chance: np.ndarray, is_object: np.ndarray, context: Box, block: Block, whole: Box, smallest: int
-) -> list[Spot]:
-    """Those that have their peak in `block`. The arrays lie over `context`."""
-    pieces, count = scipy.ndimage.label((chance > _FAINT) | is_object)
+) -> Iterator[Spot]:
+    """The spots that have their peak in `block`. The arrays lie over `context`."""
+    pieces, count = scipy.ndimage.label((chance > _MIN_FOREGROUND) | is_object)
     is_spot = np.bincount(pieces.ravel(), minlength=count + 1) >= smallest
     is_spot[pieces[is_object]] = False
-    spots, rim = [], (1,) * chance.ndim
-    for number, slices in enumerate(scipy.ndimage.find_objects(pieces), 1):
-        if not is_spot[number]:
-            continue
-        box, mask = Box.of_slices(slices, context.shape).shift(context.start), pieces[slices] == number
-        values = chance[slices] * mask
-        peak, around = Box.at(np.add(np.unravel_index(values.argmax(), mask.shape), box.start), rim), box.grow(rim)
-        if (peak & block.box).size and around & whole == around & context:
-            spots.append(Spot(block.sample, peak.start, float(values.max()), box, mask))
-    return spots
+    for number, part in bounding_boxes(pieces * is_spot[pieces]):
+        box = part.shift(context.start)
+        mask = pieces[part.slices] == number
+        values = chance[part.slices] * mask
+        peak = tuple(np.add(np.unravel_index(values.argmax(), mask.shape), box.start).tolist())
+        if block.box.contains(peak) and box.grow(1) & whole == box.grow(1) & context:
+            yield Spot(block.sample, peak, float(values.max()), box, mask)

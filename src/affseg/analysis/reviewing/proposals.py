@@ -11,7 +11,7 @@ from affseg.analysis.correcting.corrected import Corrected
 from affseg.geometry import Box, Shape
 
 #: The most that is shown around the place in question, by the number of axes.
-_SHOWN = {2: (384, 384), 3: (16, 256, 256)}
+_MAX_SHOWN = {2: (384, 384), 3: (16, 256, 256)}
 
 
 class Fix(enum.StrEnum):
@@ -31,16 +31,16 @@ _SENTENCES = {
 
 @dataclass(frozen=True, eq=False)
 class Proposal:
-    """`sample`, `point` and `box` are in the voxels of the corrected objects."""
+    """One question for the user. `sample`, `point` and `box` are in the voxels of the corrected objects."""
 
     fix: Fix
-    #: Names the question, for as long as the fragments are the same.
+    #: Identifies the question, for as long as the fragments are the same.
     key: str
     #: The chance that the fix is right.
     probability: float
     sample: int
     point: Shape
-    #: What is worth showing, which is always little enough to read at once.
+    #: The box to show, which is always small enough to read at once.
     box: Box
     #: The two objects to merge, the larger first; or the one to split or delete.
     objects: tuple[int, ...] = ()
@@ -53,19 +53,15 @@ class Proposal:
 
     @property
     def sentence(self) -> str:
-        return (
-            _SENTENCES[self.fix] + " The parts meet between planes: step through them to see." * self.is_between_planes
-        )
+        hint = " The parts meet between planes: step through them to see." if self.is_between_planes else ""
+        return _SENTENCES[self.fix] + hint
 
 
 def meeting_place(corrected: Corrected, first: int, second: int) -> tuple[int, Shape, bool]:
     """The sample, and a voxel of fragment `second` where it touches `first`; and whether that is only across planes."""
-    (sample, one), (_, other) = (
-        corrected.locate_fragments(np.array([first])),
-        corrected.locate_fragments(np.array([second])),
-    )
-    rim = (1,) * len(one.shape)
-    box = one.grow(rim) & other.grow(rim) & corrected.box
+    sample, one = corrected.locate_fragments(np.array([first]))
+    _, other = corrected.locate_fragments(np.array([second]))
+    box = one.grow(1) & other.grow(1) & corrected.box
     fragments = corrected.fragments.read(box, sample)
     touching = np.zeros(box.shape, bool)
     for axis in reversed(range(touching.ndim)):
@@ -86,4 +82,4 @@ def middle_of(mask: np.ndarray, box: Box) -> Shape:
 
 
 def surroundings(corrected: Corrected, fragments: np.ndarray, point: Shape) -> Box:
-    return corrected.locate_fragments(fragments)[1] & Box.around(point, _SHOWN[len(point)])
+    return corrected.locate_fragments(fragments)[1] & Box.around(point, _MAX_SHOWN[len(point)])
