@@ -45,7 +45,7 @@ def main() -> None:
         folder, began = Path(scratch), time.perf_counter()
         result = simulate(folder, (side,) * 3)
         print(
-            f"Made {result.box.size:,} voxels, {len(result.table) - 1:,} fragments and {result.count:,} objects", end=""
+            f"Made {result.box.size:,} voxels, {len(result.lut) - 1:,} fragments and {result.count:,} objects", end=""
         )
         print(f" in {time.perf_counter() - began:.0f} s")
         measure(Corrections(result, folder / "corrections"))

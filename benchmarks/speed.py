@@ -28,7 +28,7 @@ from affseg import simulation
 from affseg.annotation.pair import Pair
 from affseg.geometry import Box
 from affseg.inference.models import predictor_for
-from affseg.inference.segment import fragments_of, graph_of, object_table
+from affseg.inference.segment import fragments_of, graph_of, object_lut
 from affseg.network.devices import memory_format
 from affseg.network.model import Model
 from affseg.pipelines.datatypes import TrainingRequest
@@ -135,7 +135,7 @@ def watersheds(pair: Pair, model: Model) -> Iterator[Row]:
     prediction, truth = predictor_for(model, pair.raw, NO_MONITOR).predict(pair.raw.box, 0), pair.labels.read()
     start = time.perf_counter()
     fragments = fragments_of(prediction, model.settings)
-    objects = object_table(graph_of(fragments, prediction), model.settings)[fragments]
+    objects = object_lut(graph_of(fragments, prediction), model.settings)[fragments]
     seconds, theirs = time.perf_counter() - start, []
     offsets = [list(offset) for offset in prediction.offsets]
     strides = [[1, 1, 1]] * 3 + [[1, 3, 3]] * (len(offsets) - 3)

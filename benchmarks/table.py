@@ -21,13 +21,13 @@ from qtpy.QtWidgets import QApplication
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 
+from fake_results import save_segmentation
 from robot import Robot, scratch_user
 
 from affseg.analysis.correcting import edits
 from affseg.geometry import Box
 from affseg.gui.launch import open_window
 from affseg.inference.result import Segmentation
-from affseg.inference.result_io import save_segmentation
 from affseg.ops.graph import Edges, FragmentBoxes, FragmentGraph
 from affseg.session.events import Segmented
 from affseg.settings.schema import Settings

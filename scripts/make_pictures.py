@@ -39,7 +39,7 @@ class Film:
         self._robot.wait(0.15)
         left = self._robot.canvas.mapTo(self._robot.window, self._robot.canvas.rect().topLeft()).x()
         picture = Image.fromarray(self._robot.screenshot()[26:-28, left:])
-        picture.thumbnail((FILM_WIDTH, FILM_WIDTH), Image.Resampling.LANCZOS)
+        picture.thumbnail((FILM_WIDTH, FILM_WIDTH), Image.ResamplingPredictor.LANCZOS)
         frame = Image.new("RGB", (picture.width, picture.height + CAPTION_HEIGHT), "#111111")
         frame.paste(picture, (0, CAPTION_HEIGHT))
         ImageDraw.Draw(frame).text((12, CAPTION_HEIGHT / 2), self.caption, "white", ImageFont.load_default(20), "lm")

@@ -1,12 +1,18 @@
 """Segmentations that are drawn by a test, so that no network is needed and the right answer is known."""
 
+from dataclasses import replace
+
 import numpy as np
 from scipy import ndimage
 
+from affseg.blockwise.plan import BlockPlan
 from affseg.inference.result import Segmentation
+from affseg.inference.result_io import OUTPUTS, fragments_image, open_segmentation, outputs_image, write_graph
 from affseg.ops.graph import Edges, FragmentBoxes, FragmentGraph, score_edges
+from affseg.progress import NO_MONITOR
 from affseg.settings.schema import DataSettings, Settings
-from affseg.store.image import ImageSpec, StoredArray, stored_like
+from affseg.store.atomic import replacing
+from affseg.store.image import Image, ImageSpec, StoredArray, stored_like
 from affseg.store.opening import as_image
 
 
@@ -57,3 +63,22 @@ def same_objects(first, second):
     pairs = np.unique(np.stack([first.ravel(), second.ravel()]), axis=1)
     is_one_to_one = len(np.unique(pairs[0])) == len(np.unique(pairs[1])) == pairs.shape[1]
     return is_one_to_one and np.array_equal(first > 0, second > 0)
+
+
+def save_segmentation(made, folder):
+    """Store a segmentation that is in memory, with its outputs, and open it from `folder`."""
+    like = Image(made.fragments, ImageSpec())
+    plan = BlockPlan(like.shape, like.samples)
+    with replacing(folder) as scratch:
+        fragments = fragments_image(scratch, like, plan.block)
+        copies = [(like, fragments)]
+        if made.outputs:
+            outputs = outputs_image(scratch / OUTPUTS, like, plan.block, np.uint8, made.outputs.attributes)
+            copies.append((Image(made.outputs, ImageSpec()), outputs))
+        for image, copy in copies:
+            for block in plan:
+                values = image.read(block.box, block.sample)
+                copy.write(block.sample, block.box, values[0] if image is like else values)
+            copy.finish(NO_MONITOR)
+        write_graph(made, scratch, fragments, np.zeros(plan.grid, np.int64), plan.block)
+    return replace(open_segmentation(folder, made.image), get_predictor=made.get_predictor)

@@ -208,7 +208,7 @@ def predict(
         As for `segment`.
     """
     options = RunOptions(_optional_path(out, "out"), box, mask, False, scheduler, overwrite)
-    spec, hints = image_spec(axes, voxel_size, channels), AffinityHints.given(offsets, polarity)
+    spec, hints = image_spec(axes, voxel_size, channels), AffinityHints.parse(offsets, polarity)
     opened, inputs = _model_and_inputs(model, image, spec, options, settings, device, diameter, hints, trust)
     from affseg.pipelines.segment import predict_images
 
@@ -281,7 +281,7 @@ def segment(
         If the model, the image or `out` cannot be used. The bad images of a batch raise it once the rest are done.
     """
     options = RunOptions(_optional_path(out, "out"), box, mask, keep_affinities, scheduler, overwrite)
-    spec, hints = image_spec(axes, voxel_size, channels), AffinityHints.given(offsets, polarity)
+    spec, hints = image_spec(axes, voxel_size, channels), AffinityHints.parse(offsets, polarity)
     opened, inputs = _model_and_inputs(model, image, spec, options, settings, device, diameter, hints, trust)
     from affseg.pipelines.segment import segment_images
 

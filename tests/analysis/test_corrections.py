@@ -7,7 +7,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from fake_results import ball, fake_result, read_all, same_objects
+from fake_results import ball, fake_result, read_all, same_objects, save_segmentation
 from faults import disk
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -18,7 +18,6 @@ from affseg.analysis.correcting import edits, holes, seeded
 from affseg.analysis.correcting.corrections import Corrections
 from affseg.analysis.correcting.journal import Filters
 from affseg.geometry import Box
-from affseg.inference.result_io import save_segmentation
 
 
 def mosaic(rng, shape, samples=False):
@@ -142,7 +141,7 @@ def test_the_slider_moves_all_but_the_corrected_objects_and_ids_stay_apart(tmp_p
     result = stripes([0, 1, 2, 3, 4, 5, 6])
     corrections = Corrections(result, tmp_path / "c")
     corrections.apply(edits.merge(corrections.current, [2, 3]))
-    corrections.set_segmentation(merged := replace(result, table=np.array([0, 1, 1, 1, 2, 2, 2], np.uint32)))
+    corrections.set_segmentation(merged := replace(result, lut=np.array([0, 1, 1, 1, 2, 2, 2], np.uint32)))
     corrections.apply(edits.confirm(corrections.current, [1]))
     table = corrections.current.lut.tolist()
     assert table[:4] == [0, 1, 2, 2]
@@ -279,8 +278,8 @@ def test_work_goes_on_after_a_lost_edit_and_the_later_ones_are_kept_aside(tmp_pa
 def test_a_disk_that_fills_at_any_write_leaves_the_objects_and_the_journal_as_they_were(tmp_path):
     corrections = Corrections(result := stripes([0, 1, 2, 3, 4]), folder := tmp_path / "c")
     # The first edit makes the folder, and the one after the slider has moved writes the header again.
-    for table in (result.table, np.array([0, 1, 1, 2, 3], np.uint32)):
-        corrections.set_segmentation(moved := replace(result, table=table))
+    for table in (result.lut, np.array([0, 1, 1, 2, 3], np.uint32)):
+        corrections.set_segmentation(moved := replace(result, lut=table))
         before, had_folder = corrections.current, folder.exists()
         edit = edits.delete(before, [int(before.lut[4 if had_folder else 1])])
         for writes in itertools.count():

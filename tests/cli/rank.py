@@ -7,11 +7,11 @@ import sys
 from pathlib import Path
 
 from affseg.cli.main import main
-from affseg.training.objectives import Affinities
+from affseg.training.objectives import AffinityObjective
 from affseg.training.trainer import Trainer
 
 notes = {"rates": [], "patches": []}
-update, get = Trainer._update, Affinities.get
+update, get = Trainer._update, AffinityObjective.get
 
 
 def digest(*tensors):
@@ -31,7 +31,7 @@ def noted_get(objective, number):
     return batch
 
 
-Trainer._update, Affinities.get = noted_update, noted_get
+Trainer._update, AffinityObjective.get = noted_update, noted_get
 status = main(sys.argv[2:])
 (Path(sys.argv[1]) / f"{os.environ['RANK']}.json").write_text(json.dumps(notes))
 sys.exit(status)

@@ -4,13 +4,12 @@ import numpy as np
 import pandas as pd
 import pytest
 import tifffile
-from fake_results import fake_result
+from fake_results import fake_result, save_segmentation
 
 import affseg
 from affseg.analysis.correcting import edits
 from affseg.analysis.correcting.corrections import Corrections
 from affseg.analysis.measuring.spreadsheet import write_csv
-from affseg.inference.result_io import save_segmentation
 from affseg.store.project import CORRECTIONS
 
 from helpers import cells, write_zarr

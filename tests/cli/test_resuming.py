@@ -120,7 +120,7 @@ def test_dying_at_any_write_changes_nothing(run, trained, files, tmp_path, monke
         replace_file(new, path)
 
     with monkeypatch.context() as patch:
-        patch.setattr("affseg.inference.models._MAX_BLOCKS", 1)
+        patch.setattr("affseg.inference.whole_image._MAX_BLOCKS", 1)
         patch.setattr(atomic, "replace_file", copying)
         run("segment", trained, files.raw, tmp_path / "calm/out.zarr")
     assert len(remains) >= 10
@@ -254,7 +254,7 @@ def test_what_a_power_cut_loses_is_done_again(run, trained, tmp_path, monkeypatc
             cut_power()
 
     with monkeypatch.context() as patch:
-        patch.setattr("affseg.inference.models._MAX_BLOCKS", 1)
+        patch.setattr("affseg.inference.whole_image._MAX_BLOCKS", 1)
         patch.setattr(atomic, "replace_file", moving)
         patch.setattr(os, "fsync", flushing)
         run(*command, trained, raw, tmp_path / "calm/out.zarr")

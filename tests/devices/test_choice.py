@@ -11,7 +11,7 @@ from training.builders import dense, image_of, training_set_of
 import affseg
 from affseg.errors import InputError
 from affseg.inference.models import worker_device
-from affseg.inference.predict import Predictor
+from affseg.inference.network_predictor import NetworkPredictor
 from affseg.network import device_search, unet
 from affseg.network.device_search import cpu_build_advice, find_device
 from affseg.network.devices import CPU
@@ -118,7 +118,7 @@ def test_the_trial_is_passed_by_a_device_that_works(callers_mode):
         (torch.nn.functional, "grid_sample"),
         (torch, "hardshrink"),
         (torch.nn.functional, "conv_transpose3d"),
-        (Predictor, "predict"),
+        (NetworkPredictor, "predict"),
     ],
 )
 def test_the_trial_finds_an_operation_that_a_device_lacks(monkeypatch, owner, operation):
@@ -138,7 +138,7 @@ def test_the_trial_finds_nan(monkeypatch):
 
 def test_the_trial_finds_a_prediction_that_is_not_the_cpus(monkeypatch):
     outputs = iter((0.2, 0.4))
-    monkeypatch.setattr(Predictor, "_run", lambda self, tile, data, out: out.fill(next(outputs)))
+    monkeypatch.setattr(NetworkPredictor, "_run", lambda self, tile, data, spec, out: out.fill(next(outputs)))
     with pytest.raises(ArithmeticError, match="differs from the CPU's"):
         device_trial.train_and_predict(CPU)
 

@@ -24,7 +24,7 @@ from affseg.cli.main import main
 from affseg.errors import InputError
 from affseg.inference import packaged
 from affseg.network.exchange.onnx_graphs import onnx_runtime
-from affseg.network.exchange.tiling import Side
+from affseg.network.exchange.tiling import AxisTiling
 from affseg.pipelines.models import open_model
 from affseg.progress import NO_MONITOR
 from affseg.store.opening import as_image
@@ -197,22 +197,22 @@ def test_a_network_of_one_size_and_without_padding_leaves_no_seams(tmp_path, siz
 def test_windows_have_valid_sizes_and_keep_each_voxel_once_and_clear_of_the_halo(
     least, step, halo, shrink, length, data
 ):
-    side = Side(least + 2 * (halo + shrink) * (step == 0), step, halo, shrink)
+    side = AxisTiling(least + 2 * (halo + shrink) * (step == 0), step, halo, shrink)
     wanted = range(start := data.draw(st.integers(0, length - 1)), data.draw(st.integers(start + 1, length)))
-    windows = list(side.windows(wanted, length, 30))
-    assert [voxel for window in windows for voxel in window.kept] == list(wanted)
+    windows = list(side.spans(wanted, length, 30))
+    assert [voxel for window in windows for voxel in window.output] == list(wanted)
     for window in windows:
-        assert len(window.taken) in [side.least + n * step for n in range(200)]
-        assert (window.taken.start + shrink) % side.grid == 0
-        assert window.taken.start + shrink <= max(window.kept.start - halo, 0)
-        assert window.taken.stop - shrink >= min(window.kept.stop + halo, length)
+        assert len(window.input) in [side.least + n * step for n in range(200)]
+        assert (window.input.start + shrink) % side.grid == 0
+        assert window.input.start + shrink <= max(window.output.start - halo, 0)
+        assert window.input.stop - shrink >= min(window.output.stop + halo, length)
 
 
 def test_a_model_that_is_sent_to_a_worker_is_the_same_there(tmp_path):
     model, image = open_model(package_of(tmp_path, "torchscript"), {}, "cpu", trust=True), as_image(LABELS)
     sent = pickle.loads(pickle.dumps(model))
     assert sent.identity == model.identity != model.adjusted({"segment.min_size": 99}).identity
-    here, there = (one.source_for(image, NO_MONITOR).predict(image.box, 0).values for one in (model, sent))
+    here, there = (one.get_predictor(image, NO_MONITOR).predict(image.box, 0).values for one in (model, sent))
     assert np.array_equal(here, there)
 
 

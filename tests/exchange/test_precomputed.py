@@ -34,7 +34,7 @@ def test_any_order_sign_scale_and_polarity_gives_the_objects_back(offsets, scale
 def test_positive_offsets_become_ours_in_any_box():
     labels, box = cells().labels, Box((20, 31), (77, 90))
     image = as_image(affinities_of(labels, [(0, 1), (1, 0)]), ImageSpec(axes="cyx"))
-    source = PrecomputedAffinities(AffinityHints.given("(0, 1) (1, 0)"), {}).source_for(image, NO_MONITOR)
+    source = PrecomputedAffinities(AffinityHints.parse("(0, 1) (1, 0)"), {}).get_predictor(image, NO_MONITOR)
     assert source.offsets == ((-1, 0), (0, -1))
     assert np.array_equal(source.predict(box, 0).affinities, affinities_of(labels, source.offsets)[:, *box.slices])
     assert np.array_equal(source.predict(box, 0).values, source.predict(image.box, 0).values[:, *box.slices])
@@ -45,7 +45,7 @@ def test_the_faster_seeds_are_taken_only_where_boundaries_have_a_width(width, se
     labels = cells().labels
     grown = labels * (ndimage.minimum_filter(labels, width) == ndimage.maximum_filter(labels, width))
     image = as_image(affinities_of(grown, NEGATIVE), ImageSpec(axes="cyx"))
-    settings = PrecomputedAffinities(AffinityHints.given(NEGATIVE), {}).source_for(image, NO_MONITOR).settings
+    settings = PrecomputedAffinities(AffinityHints.parse(NEGATIVE), {}).get_predictor(image, NO_MONITOR).settings
     assert (settings.segment.seeds, settings.data.objects_fill) == (seeds, True)
     assert affseg.evaluate(affseg.segment(None, image, offsets=NEGATIVE), labels).ap50 > 0.95
 
@@ -88,19 +88,24 @@ def test_affinities_that_cover_part_of_the_raw_lie_in_their_place(tmp_path):
     raw = as_image(write_zarr(tmp_path / "raw.zarr", labels, resolution=[4, 4], offset=[0, 0]))
     inner = affinities_of(labels, offsets)[:, 8:-8, 4:-4]
     apart = as_image(write_zarr(tmp_path / "affs.zarr", inner, resolution=[4, 4], offset=[32, 16], offsets=offsets))
-    prediction = PrecomputedAffinities(NO_HINTS, {}, apart).source_for(raw, NO_MONITOR).predict(raw.box, 0)
+    prediction = PrecomputedAffinities(NO_HINTS, {}, apart).get_predictor(raw, NO_MONITOR).predict(raw.box, 0)
     assert np.array_equal(prediction.affinities, np.pad(inner, [(0, 0), (8, 8), (4, 4)]))
     assert prediction.valid.sum() == inner[0].size
     with pytest.raises(InputError, match="voxel for voxel"):
-        PrecomputedAffinities(NO_HINTS, {}, apart).source_for(as_image(nuclei().raw), NO_MONITOR)
+        PrecomputedAffinities(NO_HINTS, {}, apart).get_predictor(as_image(nuclei().raw), NO_MONITOR)
 
 
 @pytest.mark.parametrize(
     "text",
-    ["foreground (-1,0) (0,-1)", "['foreground', [-1, 0], [0, -1]]", "Foreground, (\N{MINUS SIGN}1, 0); (0, -1),"],
+    [
+        "foreground (-1,0) (0,-1)",
+        '("foreground",\n[- 1, +0,][0, -1])',
+        "['foreground', [-1, 0], [0, -1]]",
+        "Foreground, (\N{MINUS SIGN}1, 0); (0, -1),",
+    ],
 )
 def test_offsets_are_read_as_people_write_them(text):
-    assert AffinityHints.given(text).channels == ("foreground", (-1, 0), (0, -1))
+    assert AffinityHints.parse(text).channels == ("foreground", (-1, 0), (0, -1))
 
 
 @pytest.mark.parametrize(
@@ -113,6 +118,7 @@ def test_offsets_are_read_as_people_write_them(text):
         ({"offsets": [(-1, 0, 0), (0, -1, 0), (0, 0, -1)]}, 1, "for 3D"),
         ({"offsets": [(0, 0), (0, -1), (-1, 0)]}, 1, "cannot be used"),
         ({"offsets": "-1, 0, 0, -1"}, 1, "cannot be used"),
+        ({"offsets": "(-1, 0) (0, -1) (-3, 0"}, 1, "cannot be used"),
         ({"offsets": [(-1.5, 0), (0, -1), (-3, 0)]}, 1, "cannot be used"),
         ({"offsets": NEGATIVE[:3], "polarity": "up"}, 1, "inside, or boundary"),
         ({"offsets": NEGATIVE[:3], "settings": {"training.batch": 2}}, 1, "has no effect"),

@@ -1,14 +1,13 @@
 import numpy as np
 import pandas as pd
 import tifffile
-from fake_results import ball, fake_result, same_objects
+from fake_results import ball, fake_result, same_objects, save_segmentation
 from qtpy.QtCore import Qt
 from qtpy.QtTest import QTest
 from qtpy.QtWidgets import QFileDialog
 from scipy import ndimage
 
 import affseg
-from affseg.inference.result_io import save_segmentation
 from affseg.session.sharing import Loading
 from affseg.training.events import LabelsRead
 

@@ -7,7 +7,7 @@ from qtpy.QtTest import QTest
 from qtpy.QtWidgets import QFileDialog
 
 import affseg
-from affseg.inference.predict import Predictor
+from affseg.inference.network_predictor import NetworkPredictor
 
 from helpers import cells
 
@@ -27,7 +27,7 @@ def test_the_slider_merges_and_splits_without_the_network(robot, monkeypatch):
     segment, layers = robot.ui.segment, robot.viewer.layers
     tuned = len(np.unique(robot.segment(segment.whole)))
     with monkeypatch.context() as patch:
-        patch.delattr(Predictor, "predict")
+        patch.delattr(NetworkPredictor, "predict")
         QTest.keyClick(segment.slider, Qt.Key.Key_Home)
         robot.wait_until(lambda: max(count(layers["live outlines"]), count(layers["objects"])) < tuned / 4)
         QTest.keyClick(segment.slider, Qt.Key.Key_End)

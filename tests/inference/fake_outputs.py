@@ -3,8 +3,8 @@
 from affseg.annotation.placement import PlacedLabels
 from affseg.blockwise.runner import ThreadRunner
 from affseg.inference import whole_image
+from affseg.inference.predictor import AffinityModel, StoredPredictor
 from affseg.inference.region import Region
-from affseg.inference.stored import StoredOutputs
 from affseg.progress import NO_MONITOR
 from affseg.settings.choices import apply
 from affseg.settings.schema import Settings
@@ -12,16 +12,16 @@ from affseg.store.image import ImageSpec
 from affseg.store.opening import as_image, as_labels
 
 
-class Given:
-    """A foreign model whose outputs are the image itself."""
+class FakeModel(AffinityModel):
+    """A model whose outputs are the image itself."""
 
     identity = "given"
 
     def __init__(self, offsets, typical=None, **choices):
         self._offsets, self._settings = offsets, apply(Settings(typical=typical), {"segment.min_size": 0} | choices)
 
-    def source_for(self, image, monitor):
-        return StoredOutputs(image, self._settings, self._offsets)
+    def get_predictor(self, image, monitor, cache=None):
+        return StoredPredictor(image, self._settings, self._offsets)
 
 
 def segmented(model, data, monitor=NO_MONITOR, axes=None, mask=None):

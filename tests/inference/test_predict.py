@@ -3,10 +3,9 @@ import pytest
 import torch
 
 from affseg.geometry import Box
+from affseg.inference.network_predictor import NetworkPredictor
 from affseg.inference.normalise import NormalisedImage
-from affseg.inference.predict import Predictor
-from affseg.inference.source import attributes_of
-from affseg.inference.stored import StoredOutputs
+from affseg.inference.predictor import StoredPredictor, attributes_of
 from affseg.network import unet
 from affseg.network.model import Model, ModelInfo
 from affseg.progress import Monitor
@@ -32,7 +31,7 @@ def predictor(data, choices=None, monitor=None, classes=()):
     for weight in network.parameters():
         weight.data.normal_(0, 1.2 / weight[0].numel() ** 0.5 if weight.ndim > 1 else 0.1, generator=generator)
     model = Model(info, network.state_dict(), torch.device("cpu"))
-    return Predictor(model, NormalisedImage(as_image(data), (1, 99)), monitor or Monitor())
+    return NetworkPredictor(model, NormalisedImage(as_image(data), (1, 99)), monitor or Monitor())
 
 
 def noise(*shape):
@@ -79,7 +78,7 @@ def test_an_output_is_asked_for_by_name_and_no_other_head_is_computed(name, chan
     assert computed == [layer]
 
     stored = StoredArray(everything, "a prediction", "cyx", attributes=attributes_of(one.offsets, one.outputs))
-    reopened = StoredOutputs(Image(stored, ImageSpec()), one.settings)
+    reopened = StoredPredictor(Image(stored, ImageSpec()), one.settings)
     np.testing.assert_array_equal(reopened.predict(box, 0, [name])[name], everything[channels])
     with pytest.raises(KeyError, match="no output 'density'"):
         one.predict(box, 0, ["density"])

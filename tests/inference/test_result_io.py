@@ -4,6 +4,7 @@ import shutil
 import numpy as np
 import pytest
 import torch
+from fake_results import save_segmentation
 from scipy import ndimage
 
 import affseg
@@ -11,7 +12,7 @@ from affseg.blockwise import plan
 from affseg.blockwise.events import BlockDone, PartialResult
 from affseg.geometry import Box
 from affseg.inference.models import predictor_for
-from affseg.inference.result_io import is_segmentation, open_segmentation, save_segmentation
+from affseg.inference.result_io import is_segmentation, open_segmentation
 from affseg.inference.view import segment_box
 from affseg.network.model import load_model
 from affseg.pipelines.inputs import RunOptions
@@ -49,7 +50,7 @@ def test_the_result_of_a_view_is_stored_with_its_place(model, image, tmp_path):
     saved = save_segmentation(view, tmp_path / "view")
     assert (saved.box, saved.sample, saved.objects.offset) == (view.box, 0, (20, 30))
     np.testing.assert_array_equal(saved.objects.read(), view.objects.read())
-    boxes = [saved.places.box(fragment).slices for fragment in range(1, len(saved.table))]
+    boxes = [saved.fragment_boxes.box(fragment).slices for fragment in range(1, len(saved.lut))]
     assert boxes == ndimage.find_objects(view.fragments.array.astype(int))
 
 

@@ -1,13 +1,13 @@
 import numpy as np
 import pytest
-from fake_results import ball, same_objects
-from inference.fake_outputs import Given, segmented
+from fake_results import ball, same_objects, save_segmentation
+from inference.fake_outputs import FakeModel, segmented
 from scipy import ndimage
 
 import affseg
 from affseg.blockwise import plan
 from affseg.geometry import Box
-from affseg.inference.result_io import open_segmentation, save_segmentation
+from affseg.inference.result_io import open_segmentation
 from affseg.inference.view import segment_box
 from affseg.progress import NO_MONITOR
 from affseg.settings.schema import TypicalObject
@@ -17,7 +17,7 @@ IN_PLANE = [(0, -1, 0), (0, 0, -1)]
 
 
 def model_of(offsets, size, area, **choices):
-    return Given(offsets, TypicalObject(size=size, area=area), **choices)
+    return FakeModel(offsets, TypicalObject(size=size, area=area), **choices)
 
 
 def outputs_for(inside, certainty=0.99):
@@ -40,13 +40,13 @@ def test_a_faint_object_is_dropped_and_a_small_one_must_be_surer(doubtful_object
     labels, outputs = doubtful_objects
     result = segmented(model_of(FLAT, 440, 440, **{"segment.certainty": 0.9}), outputs, axes="cyx")
     assert result.objects.read()[20, 20::40].astype(bool).tolist() == [True, True, True, False, False]
-    assert result.table.max() == result.count == 3
+    assert result.lut.max() == result.count == 3
     assert affseg.evaluate(result.objects, labels * (labels <= 3)).ap50 == 1
 
 
 def test_settings_of_format_1_judge_whole_patches_whatever_their_size(doubtful_objects):
     labels, outputs = doubtful_objects
-    result = segmented(Given(FLAT, **{"segment.certainty": 0.9}), outputs, axes="cyx")
+    result = segmented(FakeModel(FLAT, **{"segment.certainty": 0.9}), outputs, axes="cyx")
     assert same_objects(result.objects.read(), labels * (labels <= 4))
 
 
@@ -62,7 +62,7 @@ def test_a_checkerboard_in_the_foreground_leaves_no_comb_in_the_outline():
     outputs[-1] = (0.5 + (20 - distance) / 12 + 0.2 * (-1) ** np.indices((64, 64)).sum(0)).clip(0, 1)
     combed, smooth = (
         affseg.measure(segmented(model, outputs, axes="cyx").objects)["perimeter"].sum()
-        for model in (Given(FLAT), model_of(FLAT, 1200, 1200))
+        for model in (FakeModel(FLAT), model_of(FLAT, 1200, 1200))
     )
     assert combed > 1.5 * smooth
     assert smooth == pytest.approx(2 * np.pi * 20, rel=0.05)
@@ -83,12 +83,12 @@ def test_planes_are_lifted_into_objects_that_end_at_their_waist(stacked_balls, b
     monkeypatch.setitem(plan.BLOCK, 3, block)
     labels, outputs = stacked_balls
     choices = {"data.by_plane": True, "segment.threshold": 0.75}
-    assert segmented(Given(IN_PLANE, **choices), outputs, axes="czyx").count != 2
+    assert segmented(FakeModel(IN_PLANE, **choices), outputs, axes="czyx").count != 2
     result = segmented(model_of(IN_PLANE, 4000, 200, **choices), outputs, axes="czyx")
     assert affseg.evaluate(result.objects, labels).ap[0.85] == 1
 
 
 def test_one_plane_of_a_volume_is_judged_by_the_size_of_sections(stacked_balls):
     model = model_of(IN_PLANE, 4000, 200, **{"data.by_plane": True, "segment.min_size": 1000})
-    source = model.source_for(affseg.open_image(stacked_balls[1], axes="czyx"), NO_MONITOR)
+    source = model.get_predictor(affseg.open_image(stacked_balls[1], axes="czyx"), NO_MONITOR)
     assert segment_box(source, Box((15, 0, 0), (16, 40, 40)), 0).count == 1

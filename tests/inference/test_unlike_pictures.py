@@ -15,8 +15,10 @@ from affseg.annotation.pair import Pair, check_alike
 from affseg.cli.main import main
 from affseg.errors import InputError
 from affseg.inference.models import OwnModel
+from affseg.inference.network_predictor import NetworkPredictor
+from affseg.inference.predictor import InputCache
 from affseg.network.model import Model, ModelInfo
-from affseg.progress import NO_MONITOR
+from affseg.progress import NO_MONITOR, Monitor
 from affseg.store.opening import as_image, as_labels
 
 from helpers import TINY, photo, scattered, write_zarr
@@ -156,7 +158,20 @@ def test_the_command_takes_a_diameter_and_so_do_workers(model, tmp_path):
     own = OwnModel(model.adjusted({"segment.min_size": 77}), "cpu", 54.0)
     sent = pickle.loads(pickle.dumps(own))
     assert sent.identity == own.identity != OwnModel(own.model).identity
-    assert sent.source_for(as_image(raw), NO_MONITOR).settings.segment.min_size == 77
+    assert sent.get_predictor(as_image(raw), NO_MONITOR).settings.segment.min_size == 77
+
+
+def test_a_cache_measures_an_image_once_for_all_weights_and_warns_once(model, monkeypatch):
+    cache, events, compared = InputCache(), [], []
+    monkeypatch.setattr(NetworkPredictor, "domain_shift", lambda self, samples: compared.append(samples) or ["unlike"])
+    image, other = as_image(stained()), as_image(stained())
+    first, again, elsewhere = (
+        cache.get_predictor(OwnModel(model.adjusted({})), each, 0, Monitor(events.append))
+        for each in (image, image, other)
+    )
+    assert first.raw is again.raw is not elsewhere.raw
+    assert compared == [[0], [0]]
+    assert [event.text for event in events] == ["unlike", "unlike"]
 
 
 @pytest.mark.parametrize("diameter", [0, -3, float("nan"), "large", 1000])

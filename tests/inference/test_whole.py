@@ -1,15 +1,15 @@
 import numpy as np
 import pytest
 import torch
-from inference.fake_outputs import Given, segmented
+from inference.fake_outputs import FakeModel, segmented
 from scipy import ndimage
 
 import affseg
 from affseg.blockwise import plan
 from affseg.blockwise.runner import ThreadRunner
-from affseg.inference.models import local_runner
-from affseg.inference.predict import Predictor
-from affseg.inference.stored import StoredOutputs
+from affseg.inference.network_predictor import NetworkPredictor
+from affseg.inference.predictor import StoredPredictor
+from affseg.inference.whole_image import local_runner
 from affseg.network.model import load_model
 from affseg.ops.graph import score_edges
 from affseg.progress import NO_MONITOR, Cancelled, CancelToken, Monitor
@@ -46,7 +46,7 @@ def test_one_object_that_winds_through_all_blocks_has_one_id(monkeypatch, thick_
     truth[2:8, 11:16, 14:30], truth[2:8, 16:19, 14:30] = 2, 1
     same = [(truth == ndimage.shift(truth, np.negative(offset), order=0)) & (truth > 0) for offset in NEAREST]
     outputs = np.stack([*same, truth > 0]).astype(np.float32)
-    model = Given(NEAREST, **{"data.thick_planes": thick_planes, "data.objects_fill": False})
+    model = FakeModel(NEAREST, **{"data.thick_planes": thick_planes, "data.objects_fill": False})
     one_block = segmented(model, outputs, axes="czyx").objects.read()
     monkeypatch.setitem(plan.BLOCK, 3, (10, 16, 16))
     result = segmented(model, outputs, axes="czyx")
@@ -61,7 +61,7 @@ def test_the_graph_across_blocks_is_that_of_the_same_fragments_in_one_piece(monk
     noise = ndimage.gaussian_filter(np.random.default_rng(0).normal(size=(2, 1, 9, 30, 40)), (0, 0, 1, 2, 2))
     outputs = (0.65 + 5 * noise + np.random.default_rng(1).normal(0, 0.02, (2, len(offsets) + 1, 9, 30, 40))).clip(0, 1)
     flat = {"data.by_plane": NEAREST[0] not in offsets, "data.objects_fill": False}
-    result = segmented(Given(offsets, **flat), outputs.astype(np.float32), axes="sczyx")
+    result = segmented(FakeModel(offsets, **flat), outputs.astype(np.float32), axes="sczyx")
     fragments, edges = result.fragments.array, result.graph.edges
     parts = [score_edges(fragments[n], outputs[n, :-1].astype(np.float32), offsets) for n in range(2)]
     np.testing.assert_array_equal(edges.pairs, np.concatenate([part.pairs for part in parts]))
@@ -69,7 +69,10 @@ def test_the_graph_across_blocks_is_that_of_the_same_fragments_in_one_piece(monk
     np.testing.assert_allclose(edges.affinity, np.concatenate([part.affinity for part in parts]), atol=0.002)
     np.testing.assert_array_equal(result.graph.sizes[1:], np.bincount(fragments.ravel().astype(int))[1:])
     for fragment, (sample, *slices) in enumerate(ndimage.find_objects(fragments.astype(int)), 1):
-        assert (result.places.samples[fragment], result.places.box(fragment).slices) == (sample.start, tuple(slices))
+        assert (result.fragment_boxes.samples[fragment], result.fragment_boxes.box(fragment).slices) == (
+            sample.start,
+            tuple(slices),
+        )
 
 
 def test_a_2d_network_gives_3d_objects_across_blocks(model, monkeypatch):
@@ -84,15 +87,19 @@ def test_more_objects_than_16_bits_hold_keep_their_ids(monkeypatch):
     monkeypatch.setitem(plan.BLOCK, 2, (256, 256))
     outputs = np.zeros((3, 520, 520), np.float32)
     outputs[2, ::2, ::2] = 1
-    objects = segmented(Given([(-1, 0), (0, -1)], **{"data.objects_fill": False}), outputs, axes="cyx").objects.read()
+    objects = segmented(
+        FakeModel([(-1, 0), (0, -1)], **{"data.objects_fill": False}), outputs, axes="cyx"
+    ).objects.read()
     np.testing.assert_array_equal(np.sort(objects[::2, ::2], None), np.arange(260**2) + 1)
 
 
 def test_blocks_that_are_masked_out_or_blank_never_reach_the_network(model, monkeypatch):
     monkeypatch.setitem(plan.BLOCK, 2, (64, 64))
-    raw, mask, asked, predict = cells(1).raw.copy(), np.ones((192, 192), bool), [], Predictor.predict
+    raw, mask, asked, predict = cells(1).raw.copy(), np.ones((192, 192), bool), [], NetworkPredictor.predict
     raw[:64], mask[:, 60:] = 0, False
-    monkeypatch.setattr(Predictor, "predict", lambda *given, **more: asked.append(given) or predict(*given, **more))
+    monkeypatch.setattr(
+        NetworkPredictor, "predict", lambda *given, **more: asked.append(given) or predict(*given, **more)
+    )
     objects = segmented(model, raw, mask=mask).objects.read()
     assert len(asked) == 2
     assert np.count_nonzero(objects) == np.count_nonzero(objects[64:, :60]) > 7000
@@ -112,7 +119,7 @@ def test_stored_8_bit_affinities_give_the_same_objects_and_have_no_ties(model, t
     stored = affseg.predict(model, cells(1).raw, tmp_path / "outputs.zarr")
     assert affseg.evaluate(affseg.segment(model, stored), affseg.segment(model, cells(1).raw)).ap[0.8] > 0.95
     flat = as_image(np.full((3, 40, 40), 100, np.uint8), ImageSpec(axes="cyx"))
-    values = StoredOutputs(flat, model.settings, [(-1, 0), (0, -1)]).predict(flat.box, 0).values[0]
+    values = StoredPredictor(flat, model.settings, [(-1, 0), (0, -1)]).predict(flat.box, 0).values[0]
     assert len(np.unique(values)) > 1500
     assert ((values * 255).round() == 100).all()
 

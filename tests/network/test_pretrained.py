@@ -7,7 +7,7 @@ import torch
 from affseg.analysis.classes.extractors import PictureEmbeddings
 from affseg.analysis.classes.features import describe_objects
 from affseg.errors import InputError
-from affseg.network.backbones import PretrainedNetwork
+from affseg.network.backbones import Backbone
 from affseg.progress import NO_MONITOR
 from affseg.store.image import ImageSpec
 from affseg.store.opening import as_image, as_labels
@@ -35,7 +35,7 @@ def restate(folder, **changes):
 @pytest.mark.parametrize(("kind", "channels", "width"), [("resnet", 2, 24), ("dinov2", 3, 12)])
 def test_objects_that_look_the_same_get_the_same_features(kind, channels, width, tmp_path):
     saved = tiny(kind, tmp_path)
-    network = PretrainedNetwork(str(tmp_path), CPU)
+    network = Backbone(str(tmp_path), CPU)
     assert all(torch.equal(weights, saved.state_dict()[name]) for name, weights in network.network.state_dict().items())
     raw, labels = np.zeros((channels, 3, 40, 90), np.float32), np.zeros((3, 40, 90), np.uint8)
     textures = np.random.default_rng(0).random((2, channels, 1, 12, 12))
@@ -54,13 +54,13 @@ def test_code_in_the_folder_is_not_run_and_pickles_are_not_read(tmp_path):
     weights = tiny("resnet", tmp_path).state_dict()
     (tmp_path / "own.py").write_text("raise SystemExit('ran')")
     restate(tmp_path, auto_map={"AutoModel": "own.Model", "AutoConfig": "own.Config"})
-    assert type(PretrainedNetwork(str(tmp_path), CPU).network) is transformers.ResNetModel
+    assert type(Backbone(str(tmp_path), CPU).network) is transformers.ResNetModel
     (tmp_path / "model.safetensors").unlink()
     torch.save(weights, tmp_path / "pytorch_model.bin")
     index = {"metadata": {}, "weight_map": dict.fromkeys(weights, "pytorch_model.bin")}
     (tmp_path / "model.safetensors.index.json").write_text(json.dumps(index))
     with pytest.raises(InputError, match=r"model\.safetensors"):
-        PretrainedNetwork(str(tmp_path), CPU)
+        Backbone(str(tmp_path), CPU)
 
 
 @pytest.mark.parametrize(
@@ -77,4 +77,4 @@ def test_other_networks_are_refused(changes, reason, tmp_path):
     tiny("resnet", tmp_path)
     restate(tmp_path, **changes)
     with pytest.raises(InputError, match=reason):
-        PretrainedNetwork(str(tmp_path), CPU)
+        Backbone(str(tmp_path), CPU)

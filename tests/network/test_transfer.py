@@ -3,7 +3,7 @@ import torch
 
 from affseg.network import unet
 from affseg.network.model import Model, ModelInfo
-from affseg.network.transfer import Start, transfer
+from affseg.network.transfer import InitialWeights, transfer
 from affseg.settings.choices import apply
 from affseg.settings.schema import Settings
 
@@ -26,7 +26,9 @@ def info_of(choices, channels=1, **more):
 def start_of(choices, channels=1, **more):
     info, generator = info_of(choices, channels, **more), torch.Generator().manual_seed(1)
     weights = unet.initialised(info.settings, channels, info.outputs).state_dict()
-    return Start("old", {n: t + 0.1 * torch.randn(t.shape, generator=generator) for n, t in weights.items()}, info)
+    return InitialWeights(
+        "old", {n: t + 0.1 * torch.randn(t.shape, generator=generator) for n, t in weights.items()}, info
+    )
 
 
 def network_of(start, info=None):
@@ -59,7 +61,7 @@ def test_foreign_weights_are_taken_where_name_and_shape_agree():
     own = start_of(FLAT).weights
     weights = {name: own[name].double() for name in HEAD} | {"fc": torch.ones(3)}
     weights |= {"stem.weight": torch.ones(9, 1, 3, 3), "stem.bias": own["stem.bias"]}
-    taken = transfer(Start("theirs", weights | {"up.0.bias": own["up.0.bias"] / 0}), info_of(FLAT))
+    taken = transfer(InitialWeights("theirs", weights | {"up.0.bias": own["up.0.bias"] / 0}), info_of(FLAT))
     assert (taken.copied, taken.adapted) == (HEAD, ())
     assert taken.unused == ("fc", "stem.weight", "stem.bias", "up.0.bias")
 

@@ -46,7 +46,7 @@ def test_what_a_job_makes_is_part_of_its_key():
 
 def test_a_job_on_precomputed_affinities_keeps_its_key():
     model = PrecomputedAffinities(
-        AffinityHints.given("foreground (-1,0) (0,-1)", "boundary"), {"segment.threshold": 0.4}
+        AffinityHints.parse("foreground (-1,0) (0,-1)", "boundary"), {"segment.threshold": 0.4}
     )
     assert model.identity.startswith("31b84b4c70916167")
 

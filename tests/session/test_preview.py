@@ -29,7 +29,7 @@ def predictor(trained):
 
 def test_objects_keep_their_ids_when_the_view_moves_and_no_two_share_one(predictor):
     old = view.segment_box(predictor, Box((0, 0), (150, 150)), 0)
-    old = replace(old, table=old.table * np.uint32(3))
+    old = replace(old, lut=old.lut * np.uint32(3))
     moved = view.segment_box(predictor, Box((40, 40), (192, 192)), 0)
     new = view.with_stable_ids(moved, old)
     assert (new.objects.read()[:110, :110] == old.objects.read()[40:, 40:]).mean() > 0.85

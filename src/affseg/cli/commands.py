@@ -140,7 +140,7 @@ def _model_and_inputs(args: Namespace, monitor: Monitor, *, keep_outputs: bool =
         if args.path.endswith(".safetensors") or is_project(Path(args.path)):
             raise InputError(f"{args.path} is a model, and not an image. The order is MODEL PATH OUT.")
     choices = parse_choices(dict(args.set))
-    hints = AffinityHints.given(args.offsets, args.polarity)
+    hints = AffinityHints.parse(args.offsets, args.polarity)
     diameter = checked_diameter(args.diameter)
     options = RunOptions(args.out, args.box, args.mask, keep_outputs, args.scheduler, args.overwrite)
     affinities = hints if model_word(args.model) is ModelWord.NONE else None

@@ -101,5 +101,5 @@ class SharingMenu:
         def agreed() -> None:
             self.sharing.load(replace(loading, layout=fields.read()))
 
-        text = f"{reason.replace(' (--offsets)', '')}\n\nThe model's documentation, or its makers, will tell you."
+        text = f"{reason}\n\nThe model's documentation, or its makers, will tell you."
         Question(self._context.window, text, "Load", agreed, fields.widget).open()

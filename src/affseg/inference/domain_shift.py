@@ -1,4 +1,4 @@
-"""Measuring how the training pictures look, and telling the user of a picture that looks otherwise."""
+"""Measuring how the training pictures look, and warning about a picture that looks otherwise."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, TypeVar
 
 import numpy as np
 
-from affseg.geometry import Box
+from affseg.geometry import Box, with_z
 from affseg.inference.normalise import NormalisedImage
 from affseg.ops.appearance import (
     Appearance,
@@ -40,7 +40,7 @@ def measure_pictures(
 ) -> tuple[tuple[Contrast, ...], tuple[AppearanceRange, ...]]:
     """For each channel, the median contrast and the range of appearances of some samples of images."""
     contrasts, appearances, is_empty = [], [], []
-    for image, sample in evenly(pictures, _MAX_TRAINING_PICTURES):
+    for image, sample in evenly_spaced(pictures, _MAX_TRAINING_PICTURES):
         raw = NormalisedImage(image, percentiles, [None] * image.channels)
         contrasts.append(list(map(contrast_of, raw.scales(sample))))
         is_empty.append([scale.is_empty for scale in raw.scales(sample)])
@@ -60,7 +60,7 @@ def differences(info: ModelInfo, raw: NormalisedImage, samples: Sequence[int], s
     image, trained = raw.image, info.appearance
     if not trained or min(image.shape[-2:]) < _MIN_SIDE:
         return
-    for sample in evenly(samples, _MAX_SAMPLES):
+    for sample in evenly_spaced(samples, _MAX_SAMPLES):
         name = f"Picture {sample} of {image.name}" if image.samples > 1 else image.name
         is_empty = [scale.is_empty for scale in raw.scales(sample)]
         if all(is_empty):
@@ -70,9 +70,9 @@ def differences(info: ModelInfo, raw: NormalisedImage, samples: Sequence[int], s
             )
             continue
         found = _appearances(raw, sample)
-        lit = [channel for channel, empty in enumerate(is_empty) if not empty]
+        with_signal = [channel for channel, empty in enumerate(is_empty) if not empty]
         is_named = info.channel_names is not None and info.channel_names == image.channel_names
-        inverted = [found[n] for n in lit if is_inverted(found[n], trained[n])]
+        inverted = [found[n] for n in with_signal if is_inverted(found[n], trained[n])]
         order = None if is_named or any(is_empty) else likely_channel_order(found, trained, shrink)
         if order:
             stored = image.source.channels or range(image.channels)
@@ -80,13 +80,13 @@ def differences(info: ModelInfo, raw: NormalisedImage, samples: Sequence[int], s
                 f"{name} seems to have its channels in another order than the training data. "
                 f"If so, choose the channels {','.join(str(stored[n]) for n in order)}."
             )
-        elif 2 * len(inverted) > len(lit):
-            now, then = ("bright", "dark") if inverted[0].skew > 0 else ("dark", "bright")
+        elif 2 * len(inverted) > len(with_signal):
+            here, in_training = ("bright", "dark") if inverted[0].skew > 0 else ("dark", "bright")
             yield (
-                f"{name} looks inverted: its details are {now}, and those of the training data were {then}. "
+                f"{name} looks inverted: its details are {here}, and those of the training data were {in_training}. "
                 "Invert it, or train on pictures like it."
             )
-        elif factor := magnification([found[n] for n in lit], [trained[n] for n in lit], shrink):
+        elif factor := magnification([found[n] for n in with_signal], [trained[n] for n in with_signal], shrink):
             looks = f"looks much {'coarser' if factor > 1 else 'finer'} than the training data"
             if shrink != 1:
                 yield f"Resampled, {name} {looks}. Check the diameter or the voxel size that it was resampled by."
@@ -98,13 +98,13 @@ def differences(info: ModelInfo, raw: NormalisedImage, samples: Sequence[int], s
             )
 
 
-def evenly(items: Sequence[_T], count: int) -> Sequence[_T]:
+def evenly_spaced(items: Sequence[_T], count: int) -> Sequence[_T]:
     """At most `count` of the `items`, spread over all of them."""
     return items[:: max(math.ceil(len(items) / count), 1)]
 
 
 def _appearances(raw: NormalisedImage, sample: int) -> list[Appearance]:
-    """Of each channel."""
+    """The appearance of each channel of a sample."""
     boxes = appearance_boxes(raw.image, sample, raw.scaling_boxes(sample))
     planes = [raw.read(box, sample)[0].reshape(-1, *box.shape[-2:]) for box in boxes]
     # Where there is shading, the level is what is left without it.
@@ -125,4 +125,6 @@ def appearance_boxes(image: Image, sample: int, scaling_boxes: Sequence[Box]) ->
         centres = [(z, *whole.centre[1:]) for z in depths]
     else:
         centres = [whole.centre]
-    return [Box.around(centre, (1, side, side)[-len(whole.shape) :]).moved_into(whole) & whole for centre in centres]
+    return [
+        Box.around(centre, with_z((side, side), len(whole.shape), 1)).moved_into(whole) & whole for centre in centres
+    ]

@@ -1,4 +1,4 @@
-"""Telling whether an image is still the one that some work was begun on."""
+"""Detecting whether an image has changed since a job was started on it."""
 
 import contextlib
 import hashlib
@@ -21,42 +21,45 @@ _MAX_FILES = 100_000
 
 
 def identity_of(image: Image | Labels) -> str:
-    return Inventory(image).key
+    return InputState(image).key
 
 
-class Inventory:
-    """An image as it is now: the size and time of each of its files; or, if it has none here, some of its voxels."""
+class InputState:
+    """The size and time of each file of an image; or, if it has no local files, a hash of some of its voxels."""
 
     def __init__(self, image: Image | Labels) -> None:
-        self._image, self._is_in_memory = image, isinstance(image.stored.array, np.ndarray)
+        self._image = image
+        self._is_in_memory = isinstance(image.stored.array, np.ndarray)
         self._files = dict(itertools.islice(_files_of(image), _MAX_FILES))
-        self._likeness = None if self._files or self._is_in_memory else _likeness(image)
+        self._voxel_hash = None if self._files or self._is_in_memory else _voxel_hash(image)
 
     @cached_property
     def key(self) -> str:
-        """Changes with the image, and with how it is read."""
-        image, array, digest = self._image, self._image.stored.array, hashlib.sha256()
+        """A hash that changes with the image, and with how it is read."""
+        image, array = self._image, self._image.stored.array
+        digest = hashlib.sha256()
         for file, state in self._files.items():
             digest.update(f"{file.name} {state}".encode(errors="replace"))
         if self._is_in_memory and not self._files:
             for part in array if array.ndim > 2 else [array]:
                 digest.update(part.tobytes())
         reading = (image.source.model_dump(), image.axes, array.shape, image.dtype, image.frame)
-        return key_of(digest.hexdigest(), self._likeness, *reading)
+        return key_of(digest.hexdigest(), self._voxel_hash, *reading)
 
     def confirm(self) -> None:
-        """Raise if any of it has gone or changed since."""
+        """Raise InputError if any of the image has gone or changed."""
         if self._is_in_memory:
             return
         changed = next((file for file, state in self._files.items() if _state(file) != state), None)
-        if changed or (self._likeness and self._likeness != _likeness(self._image)):
+        if changed or (self._voxel_hash and self._voxel_hash != _voxel_hash(self._image)):
+            which = f" ({changed})" if changed else ""
             raise InputError(
-                f"{self._image.name} went away or changed while it was being read{f' ({changed})' if changed else ''}. "
+                f"{self._image.name} went away or changed while it was being read{which}. "
                 "Bring it back and start the same job again, which goes on where it stopped."
             )
 
 
-def _likeness(image: Image | Labels) -> str:
+def _voxel_hash(image: Image | Labels) -> str:
     digest = hashlib.sha256()
     for sample, box in itertools.product(sorted({0, image.samples - 1}), measured_boxes(image)):
         digest.update(image.read(box, sample).tobytes())
@@ -64,8 +67,9 @@ def _likeness(image: Image | Labels) -> str:
 
 
 def _files_of(image: Image | Labels) -> Iterator[tuple[Path, tuple[int, int]]]:
-    """Each with its `_state`, in a fixed order."""
-    if not (path := image.source.path) or is_url(path) or not is_present(Path(path)):
+    """The image's local files, each with its `_state`, in a fixed order."""
+    path = image.source.path
+    if not path or is_url(path) or not is_present(Path(path)):
         return
     start = split_existing(Path(path))[0]
     files = [start] if start.is_file() else _files_below(start, deep=not image.stored.files)
@@ -80,7 +84,7 @@ def _files_below(folder: Path, *, deep: bool) -> Iterator[Path]:
 
 
 def _state(file: Path) -> tuple[int, int] | None:
-    """Its size and time; None if it is not there."""
+    """A file's size and modification time; None if it is missing."""
     with contextlib.suppress(OSError):
         status = file.stat()
         return status.st_size, status.st_mtime_ns

@@ -1,4 +1,6 @@
-"""Putting any model to work on an image, here or on the worker of a cluster."""
+"""One of our models as an `AffinityModel`, here or on the worker of a cluster."""
+
+from __future__ import annotations
 
 import contextlib
 import functools
@@ -12,39 +14,44 @@ from typing import Any
 import safetensors.torch
 import torch
 
-from affseg.blockwise.runner import Runner, ThreadRunner
 from affseg.errors import InputError
+from affseg.inference.network_predictor import predictor_at_own_scale
 from affseg.inference.normalise import NormalisedImage
-from affseg.inference.resample import predictor_at_own_scale
-from affseg.inference.source import AffinityModel, AffinitySource
-from affseg.inference.stored import StoredOutputs, is_prediction
+from affseg.inference.predictor import AffinityModel, InputCache, LoadedModel, Predictor, StoredPredictor, is_prediction
 from affseg.network import unet
 from affseg.network.device_lock import exclusive
-from affseg.network.device_search import fault_of, find_device
-from affseg.network.devices import take_cores
+from affseg.network.device_search import device_problem, find_device
 from affseg.network.model import Model, ModelInfo
 from affseg.progress import NO_MONITOR, Monitor
+from affseg.settings.choices import Choices
 from affseg.settings.schema import Settings
 from affseg.store.image import Image, channels_are_reordered
 from affseg.store.locking import locked
 
 AnyModel = Model | AffinityModel
 
-#: At once, on one computer. Each takes up to about half a gigabyte.
-_MAX_BLOCKS = 4
-
 #: A worker keeps its card for as long as its process lives.
 _held_cards = contextlib.ExitStack()
 
 
-class OwnModel:
-    """One of our models as a `AffinityModel`. Workers put it on `device`, or else on their default.
+class OwnModel(LoadedModel):
+    """A trained network. Workers put it on `device`, or else on their default.
 
     `diameter` is that of the objects in the images that it is to segment, in pixels.
     """
 
+    skips_blank_blocks = True
+
     def __init__(self, model: Model, device: str | None = None, diameter: float | None = None) -> None:
         self.model, self._device, self.diameter = model, device, diameter
+        self.settings = model.settings
+
+    @property
+    def own_model(self) -> Model:
+        return self.model
+
+    def adjusted(self, choices: Choices, device: torch.device | None = None) -> OwnModel:
+        return OwnModel(self.model.adjusted(choices, device), self._device, self.diameter)
 
     @functools.cached_property
     def identity(self) -> str:
@@ -53,11 +60,17 @@ class OwnModel:
             digest.update(f"diameter {self.diameter}".encode())
         return digest.hexdigest()
 
-    def source_for(self, image: Image, monitor: Monitor) -> AffinitySource:
+    def get_predictor(self, image: Image, monitor: Monitor, cache: InputCache | None = None) -> Predictor:
         model = self.model
         if is_prediction(image) and image.channels != model.info.channels:
-            return StoredOutputs(image, model.settings)
-        return predictor_at_own_scale(model, normalised_for(model, image, monitor), monitor, self.diameter)
+            return StoredPredictor(image, model.settings)
+        cache = cache or InputCache()
+        channels = (model.info.channels, model.info.picked_channels, model.info.channel_names)
+        key = (image, model.settings.data.percentiles, model.info.contrast, channels)
+        if key not in cache.normalised:
+            cache.normalised = {key: normalised_for(model, image, monitor)}
+            cache.compared.clear()
+        return predictor_at_own_scale(model, cache.normalised[key], monitor, self.diameter)
 
     def __reduce__(self) -> tuple[Any, ...]:
         info = self.model.info.model_dump_json()
@@ -71,9 +84,10 @@ class OwnModel:
 
 
 def normalised_for(model: Model, image: Image, monitor: Monitor = NO_MONITOR) -> NormalisedImage:
-    """`image` as `model` reads it. Says so if the names of its channels are not where they were in training."""
-    fitted, expected = model.fitted_to(image), model.info.channel_names
-    if expected and (names := fitted.channel_names):
+    """`image` as `model` reads it, with a notice if its named channels are not in the order of training."""
+    fitted = model.fitted_to(image)
+    names, expected = fitted.channel_names, model.info.channel_names
+    if names and expected:
         if channels_are_reordered(names, expected):
             monitor.notice(
                 f"The model learned on the channels {', '.join(expected)}, but is given {', '.join(names)} of "
@@ -84,22 +98,13 @@ def normalised_for(model: Model, image: Image, monitor: Monitor = NO_MONITOR) ->
     return NormalisedImage(fitted, model.settings.data.percentiles, model.info.contrast)
 
 
-def applicable(model: AnyModel) -> AffinityModel:
+def as_affinity_model(model: AnyModel) -> AffinityModel:
+    """Wrap a bare `Model`, as the Python functions and the trainer give it."""
     return OwnModel(model) if isinstance(model, Model) else model
 
 
-def predictor_for(model: AnyModel, image: Image, monitor: Monitor) -> AffinitySource:
-    return applicable(model).source_for(image, monitor)
-
-
-def local_runner(blocks: int) -> Runner:
-    """Threads that each take a block from raw to fragments, and share out among them the cores that torch may use.
-
-    That keeps cores busier than one network on all of them, and puts reading, writing and the watershed beside it.
-    """
-    cores = torch.get_num_threads()
-    count = max(min(cores, blocks, _MAX_BLOCKS), 1)
-    return ThreadRunner(count, functools.partial(take_cores, -(-cores // count), cores))
+def predictor_for(model: AnyModel, image: Image, monitor: Monitor) -> Predictor:
+    return as_affinity_model(model).get_predictor(image, monitor)
 
 
 @functools.lru_cache(maxsize=1)
@@ -114,7 +119,7 @@ def worker_device(name: str | None) -> torch.device:
     """The device of that name; where no card is named, one that no other worker on this computer has taken."""
     if name in (None, "auto", "cuda") and torch.cuda.device_count() > 1 and torch.cuda.is_available():
         own = f"cuda:{_own_card()}"
-        if name == "cuda" or not fault_of(own, _predict_once):
+        if name == "cuda" or not device_problem(own, _predict_once):
             name = own
     return find_device(name, _predict_once, NO_MONITOR)
 
@@ -122,14 +127,14 @@ def worker_device(name: str | None) -> torch.device:
 def _predict_once(device: torch.device) -> None:
     """The trial of a worker's device. Workers never train."""
     network = unet.initialised(Settings(), channels=1).to(device).requires_grad_(False)
-    if not network(torch.zeros(1, 1, 64, 64, device=device))[0].isfinite().all():
+    if not network(torch.zeros(1, 1, 64, 64, device=device), ["affinities"])["affinities"].isfinite().all():
         raise ArithmeticError("a prediction on it gave NaN")
 
 
 @functools.cache
 def _own_card() -> int:
     for card in range(torch.cuda.device_count()):
-        # A batch system numbers the cards anew for each job, so they are told apart by their serial numbers.
+        # A batch system numbers the cards anew for each job, so they are distinguished by their serial numbers.
         name = f"affseg-{getpass.getuser()}-{torch.cuda.get_device_properties(card).uuid}.lock"
         with contextlib.suppress(InputError, OSError):
             _held_cards.enter_context(locked(Path(tempfile.gettempdir(), name), str))

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from affseg.geometry import Box
+from affseg.geometry import Box, with_z
 from affseg.ops.background import FILL_REACH, fill_mask
 from affseg.ops.contrast import Contrast, specimen_scale
 from affseg.ops.hot_pixels import outlier_candidates, repair_outliers
@@ -39,24 +39,26 @@ class NormalisedImage:
 
     def read(self, box: Box, sample: int) -> tuple[np.ndarray, np.ndarray]:
         """Float32 (channels, *space), and a mask (*space) of the voxels that hold numbers; the others are 0."""
-        data, valid = self._scaled(box, sample), np.ones(box.shape, bool)
-        if (suspects := outlier_candidates(data)) is None:
+        data = self._scaled(box, sample)
+        valid = np.ones(box.shape, bool)
+        if (outliers := outlier_candidates(data)) is None:
             return data, valid
         around = self._around(box, 1)
-        if around != box and (suspects[..., [0, -1]].any() or suspects[..., [0, -1], :].any()):
-            data = repair_outliers(self._scaled(around, sample), _within(suspects, box, around))[
-                :, *box.within(around)
-            ].copy()
+        if around != box and (outliers[..., [0, -1]].any() or outliers[..., [0, -1], :].any()):
+            wider = repair_outliers(self._scaled(around, sample), _within(outliers, box, around))
+            data = wider[:, *box.within(around)].copy()
         else:
-            data = repair_outliers(data, suspects)
-        if (gaps := np.isnan(data)).any():
-            data[gaps], valid = 0, ~gaps.any(0)
+            data = repair_outliers(data, outliers)
+        gaps = np.isnan(data)
+        if gaps.any():
+            data[gaps] = 0
+            valid = ~gaps.any(0)
         for values, scale in zip(data, self.scales(sample), strict=True):
             np.clip(values, *(_LIMITS_WITH_SPECKS if scale.has_specks else RAW_LIMITS), out=values)
         return data, valid
 
     def scales(self, sample: int) -> list[Scale]:
-        """One for each channel."""
+        """The intensity scale of each channel."""
         return self._measure(sample, {})[1]
 
     def scaling_boxes(self, sample: int) -> list[Box]:
@@ -68,12 +70,14 @@ class NormalisedImage:
         return np.result_type(self.image.dtype, np.float32)
 
     def _around(self, box: Box, pixels: int) -> Box:
-        return box.grow((0, pixels, pixels)[-len(box.shape) :]) & self.image.box
+        return box.grow(with_z((pixels, pixels), len(box.shape), 0)) & self.image.box
 
     def _scaled(self, box: Box, sample: int) -> np.ndarray:
         stored = self.image.read(box, sample)
         scales = self._measure(sample, {box: stored})[1]
-        data, around, wider = np.empty(stored.shape, np.float32), self._around(box, FILL_REACH), None
+        data = np.empty(stored.shape, np.float32)
+        around = self._around(box, FILL_REACH)
+        wider = None
         for channel, (values, scale) in enumerate(zip(stored, scales, strict=True)):
             # What is too large for float32 becomes infinite, and so is a gap.
             with np.errstate(over="ignore"):
@@ -122,7 +126,8 @@ def measured_boxes(image: Raster) -> list[Box]:
     if whole.size <= _MAX_VOXELS:
         return [whole]
     # Many small boxes stand for the image better than a few large ones, and each costs only a chunk or two.
-    tiles, rng = _PROBE[-len(whole.shape) :], np.random.default_rng(0)
+    tiles = _PROBE[-len(whole.shape) :]
+    rng = np.random.default_rng(0)
     strata = (np.array([rng.permutation(_PROBES) for _ in tiles]).T + 0.5) / _PROBES
     return [next(Box.at(p * whole.shape, (1,) * len(p)).cells(tiles)) & whole for p in strata]
 
@@ -148,11 +153,13 @@ def _specimen_parts(image: Image, sample: int) -> Iterator[tuple[Box, np.ndarray
     pieces = sorted({cell for samples, box in places if sample in samples for cell in (box & image.box).tiles(grid)})
     rng = np.random.default_rng(0)
     for piece in (pieces[n] for n in rng.permutation(len(pieces))):
-        if varies(values := image.read(piece, sample)):
+        values = image.read(piece, sample)
+        if varies(values):
             probes = ((tile, values[:, *tile.within(piece)]) for tile in piece.tiles(_PROBE[-ndim:]))
             found = [(tile, probe) for tile, probe in probes if _shows_specimen(probe)]
             yield from (found[n] for n in rng.permutation(len(found))[:4])
-        if (searched := searched + piece.size) > _MAX_SEARCHED:
+        searched += piece.size
+        if searched > _MAX_SEARCHED:
             return
 
 

@@ -10,8 +10,8 @@ from affseg.geometry import Box
 from affseg.inference.affinity_format import AffinityHints, resolve_format
 from affseg.inference.identity import identity_of
 from affseg.inference.normalise import measured_boxes
-from affseg.inference.stored import is_prediction
-from affseg.inference.translation import Translated, announce, watershed_for
+from affseg.inference.predictor import AffinityModel, InputCache, is_prediction
+from affseg.inference.translation import ConvertingPredictor, describe_format, watershed_for
 from affseg.progress import Monitor
 from affseg.settings.choices import Choices
 from affseg.store.image import Image, Labels
@@ -19,55 +19,57 @@ from affseg.store.keys import key_of
 
 
 @dataclass(frozen=True)
-class PrecomputedAffinities:
-    """A `AffinityModel`. The image that it is applied to holds the affinities, or is the raw that `apart` belongs to.
+class PrecomputedAffinities(AffinityModel):
+    """The image that this is applied to holds the affinities, or is the raw that the `separate` ones belong to.
 
-    `layout` is what the user says, and counts for more than what the array says.
+    The user's `hints` overrule the array's attributes.
     """
 
-    layout: AffinityHints
+    hints: AffinityHints
     choices: Choices
-    apart: Image | None = None
+    separate: Image | None = None
 
     @property
     def identity(self) -> str:
-        return key_of(self.layout, self.choices, self.apart and identity_of(self.apart))
+        return key_of(self.hints, self.choices, self.separate and identity_of(self.separate))
 
-    def source_for(self, image: Image, monitor: Monitor) -> Translated:
-        affinities = self.apart or image
+    def get_predictor(self, image: Image, monitor: Monitor, cache: InputCache | None = None) -> ConvertingPredictor:
+        affinities = self.separate or image
         samples = [affinities.read(box, affinities.samples // 2) for box in measured_boxes(affinities)]
-        layout = self.layout | AffinityHints.stated_in(affinities.stored.attributes)
-        convention = resolve_format(layout, affinities.channels, samples, affinities.name)
-        if convention.ndim > len(affinities.shape):
+        hints = self.hints | AffinityHints.from_metadata(affinities.stored.attributes)
+        affinity_format = resolve_format(hints, affinities.channels, samples, affinities.name)
+        if affinity_format.ndim > len(affinities.shape):
             raise InputError(
                 f"The offsets are for 3D, but {affinities.name} is {affinities.describe()}. Correct them, or the axes."
             )
-        settings = watershed_for(convention, samples, self.choices)
-        monitor.notice(announce(affinities.name, convention, settings))
-        reader = _Reader(affinities, _place(affinities, image) if self.apart else image.box)
-        return Translated(image, reader.read, convention, settings)
+        settings = watershed_for(affinity_format, samples, self.choices)
+        monitor.notice(describe_format(affinities.name, affinity_format, settings))
+        reader = _Reader(affinities, _box_in_raw(affinities, image) if self.separate else image.box)
+        return ConvertingPredictor(image, reader.read, affinity_format, settings)
 
 
-def axes_for(image: Image, layout: AffinityHints) -> str | None:
-    """The axes that give `image` a channel for each offset, unless it has those. Many are taken for planes."""
-    layout |= AffinityHints.stated_in(image.stored.attributes)
-    count, shape = len(layout.channels), image.stored.array.shape
+def axes_for(image: Image, hints: AffinityHints) -> str | None:
+    """Axes that give `image` a channel per offset; None if it has those. Many channels are misread as planes."""
+    hints |= AffinityHints.from_metadata(image.stored.attributes)
+    count = len(hints.channels)
+    shape = image.stored.array.shape
     if image.channels >= count or image.source.axes or image.source.channels or len(shape) < 3:
         return None
-    place = next((place for place, length in enumerate(shape) if length in (count, count + 1)), 0)
-    are_pictures = (len(shape), place, len(layout.offsets[0])) == (4, 1, 2)
+    axis = next((axis for axis, length in enumerate(shape) if length in (count, count + 1)), 0)
+    are_pictures = (len(shape), axis, len(hints.offsets[0])) == (4, 1, 2)
     others = "syx" if are_pictures else "szyx"[1 - len(shape) :]
-    return others[:place] + "c" + others[place:]
+    return others[:axis] + "c" + others[axis:]
 
 
 @dataclass(frozen=True)
 class _Reader:
     affinities: Image
-    #: Where they lie in the image. A network without padding leaves out a rim of it.
+    #: The position of the affinities in the image. A network without padding leaves out a rim of it.
     box: Box
 
     def read(self, box: Box, sample: int) -> tuple[np.ndarray, np.ndarray]:
-        part, valid = box & self.box, np.zeros(box.shape, bool)
+        part = box & self.box
+        valid = np.zeros(box.shape, bool)
         values = np.zeros((self.affinities.channels, *box.shape), self.affinities.dtype)
         if part.size:
             values[:, *part.within(box)] = stored = self.affinities.read(part.within(self.box), sample)
@@ -76,7 +78,7 @@ class _Reader:
         return values, valid
 
 
-def _place(affinities: Image, raw: Image) -> Box:
+def _box_in_raw(affinities: Image, raw: Image) -> Box:
     one_channel = Labels(
         affinities.stored, affinities.source.model_copy(update={"axes": affinities.axes, "channels": (0,)})
     )

@@ -11,13 +11,10 @@ from numpy.typing import DTypeLike
 from affseg.annotation.placement import PlacedLabels
 from affseg.blockwise.plan import Block, BlockPlan
 from affseg.geometry import Box
-from affseg.inference.domain_shift import differences
-from affseg.inference.identity import Inventory
-from affseg.inference.models import AnyModel, OwnModel, applicable
+from affseg.inference.identity import InputState
+from affseg.inference.models import AnyModel, as_affinity_model
 from affseg.inference.normalise import varies
-from affseg.inference.predict import Predictor
-from affseg.inference.resample import Resampling, shrink_factor
-from affseg.inference.source import Prediction, as_bytes
+from affseg.inference.predictor import Prediction, Predictor
 from affseg.network.outputs import WATERSHED_INPUTS
 from affseg.progress import NO_MONITOR, Monitor
 from affseg.store.image import Image, Labels, cropped
@@ -25,12 +22,12 @@ from affseg.store.keys import key_of
 
 #: Raised whenever blocks would be made in another way, so that no job is resumed with a mixture.
 _METHOD = 1
-#: The voxels at which a block is first looked, and how far around it one value must reach for it to be blank.
-_GLANCE, _AROUND = (1, 16, 16), (8, 128, 128)
+#: The voxels of a block that are read first, and how far around it one value must reach for it to be blank.
+_PROBE, _BLANK_MARGIN = (1, 16, 16), (8, 128, 128)
 
 
-class Region:
-    """An `AffinitySource` that presents a `box` of one `sample`, or of all, as the whole `image`. It can be pickled.
+class Region(Predictor):
+    """A predictor that presents a `box` of one `sample`, or of all, as the whole `image`. It can be pickled.
 
     The network still sees what lies around the box, and intensities are still scaled by all of `raw`.
     """
@@ -44,11 +41,11 @@ class Region:
         sample: int | None = None,
         monitor: Monitor = NO_MONITOR,
     ) -> None:
-        self.sample, self._first = sample, sample or 0
-        self.model, self.raw, self.box, self._mask = applicable(model), raw, box or raw.box, mask
-        self.whole = self.model.source_for(raw, monitor)
-        self.settings, self.offsets = self.whole.settings, self.whole.offsets
-        self.outputs = self.whole.outputs
+        self.model = as_affinity_model(model)
+        self.raw, self.sample, self._mask = raw, sample, mask
+        self.box = box or raw.box
+        self.whole = self.model.get_predictor(raw, monitor)
+        self.settings, self.offsets, self.outputs = self.whole.settings, self.whole.offsets, self.whole.outputs
         self.image = raw if (self.box, sample) == (raw.box, None) else cropped(raw, self.box, sample)
         self.plan = BlockPlan(self.image.shape, self.image.samples)
 
@@ -61,17 +58,17 @@ class Region:
 
     @cached_property
     def key(self) -> str:
-        """Changes with the input, the model and the settings."""
-        inputs = [inventory.key for inventory in self._inventories]
+        """A hash that changes with the input, the model and the settings."""
+        inputs = [state.key for state in self._input_states]
         return key_of(_METHOD, self.model.identity, inputs, self.box, self.sample, self.plan.block)
 
     def confirmation(self) -> Callable[[], None]:
         """A function that raises once the input is no longer as it is now, or was when the `key` was made."""
-        inventories = self._inventories
+        states = self._input_states
 
         def confirm() -> None:
-            for inventory in inventories:
-                inventory.confirm()
+            for state in states:
+                state.confirm()
 
         return confirm
 
@@ -80,36 +77,38 @@ class Region:
         return self.blocks_of(self.plan)
 
     def blocks_of(self, plan: BlockPlan) -> list[Block]:
-        """Without those for which the mask has no files."""
+        """The blocks of `plan`, without those for which the mask has no files."""
         if self._mask is None:
             return list(plan)
-        back, parts = [-n for n in self.box.start], self._mask.occupied()
+        back = [-n for n in self.box.start]
+        parts = self._mask.occupied()
         if self.sample is not None:
             parts = [(range(1), box) for samples, box in parts if self.sample in samples]
         return plan.meeting([(samples, box.shift(back)) for samples, box in parts])
 
-    def tell_differences(self, monitor: Monitor) -> None:
+    def report_differences(self, monitor: Monitor) -> None:
         """Give a notice for each way in which the image is unlike those that the model has learned from."""
-        if isinstance(self.model, OwnModel) and isinstance(self.whole, Predictor | Resampling):
-            model, raw = self.model.model, self.whole.raw
-            samples = range(self.raw.samples) if self.sample is None else [self.sample]
-            for text in differences(model.info, raw, samples, shrink_factor(model, raw.image, self.model.diameter)):
-                monitor.notice(text)
+        samples = range(self.raw.samples) if self.sample is None else [self.sample]
+        for warning in self.whole.domain_shift(samples):
+            monitor.notice(warning)
 
     def is_masked_out(self, block: Block) -> bool:
         return self._mask is not None and not self._mask.covers(*self._in_raw(block.box, block.sample)).any()
 
     def is_blank(self, block: Block) -> bool:
         """Whether the raw is all 0, as where nothing was imaged; or has any one value here and far around."""
-        if not isinstance(self.model, OwnModel):
-            # The image may be affinities of the kind in which 0 is the inside of an object.
+        if not self.model.skips_blank_blocks:
             return False
-        (box, sample), ndim = self._in_raw(block.box, block.sample), len(self.box.shape)
+        box, sample = self._in_raw(block.box, block.sample)
+        ndim = len(box.shape)
         # A few voxels settle it for most blocks.
-        glance = Box.at(box.centre, _GLANCE[-ndim:]) & box
-        if varies(self.raw.read(glance, sample)) or varies(values := self.raw.read(box, sample)):
+        probe = Box.at(box.centre, _PROBE[-ndim:]) & box
+        if varies(self.raw.read(probe, sample)):
             return False
-        return not values.any() or not varies(self.raw.read(box.grow(_AROUND[-ndim:]) & self.raw.box, sample))
+        values = self.raw.read(box, sample)
+        if varies(values):
+            return False
+        return not values.any() or not varies(self.raw.read(box.grow(_BLANK_MARGIN[-ndim:]) & self.raw.box, sample))
 
     def predict(self, box: Box, sample: int, outputs: Collection[str] = WATERSHED_INPUTS) -> Prediction:
         prediction = replace(self.whole.predict(*self._in_raw(box, sample), outputs), box=box)
@@ -119,19 +118,17 @@ class Region:
         np.multiply(prediction.values, inside, out=prediction.values)
         return replace(prediction, valid=prediction.valid & inside)
 
-    def predict_block(self, block: Block, dtype: DTypeLike) -> np.ndarray:
-        """All channels of a block, as float32 or uint8."""
-        if isinstance(self.whole, Predictor) and self._mask is None:
-            return self.whole.predict_array(*self._in_raw(block.box, block.sample), self.outputs, dtype)[0]
-        values = self.predict(block.box, block.sample, self.outputs.names).values
-        return as_bytes(values) if np.dtype(dtype) == np.uint8 else values
+    def predict_all(self, box: Box, sample: int, dtype: DTypeLike) -> np.ndarray:
+        if self._mask is None:
+            return self.whole.predict_all(*self._in_raw(box, sample), dtype)
+        return super().predict_all(box, sample, dtype)
 
     @cached_property
-    def _inventories(self) -> list[Inventory]:
-        return list(map(Inventory, self.inputs))
+    def _input_states(self) -> list[InputState]:
+        return list(map(InputState, self.inputs))
 
     def _in_raw(self, box: Box, sample: int) -> tuple[Box, int]:
-        return box.shift(self.box.start), sample + self._first
+        return box.shift(self.box.start), sample + (self.sample or 0)
 
 
 def _on_worker(model: AnyModel, raw: Image, box: Box, mask: Labels | None, sample: int | None) -> Region:

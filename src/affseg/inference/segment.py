@@ -1,4 +1,4 @@
-"""From a prediction to a segmentation: fragments, a scored graph, and a table from fragment to object."""
+"""From a prediction to a segmentation: fragments, a scored graph, and a LUT from fragment to object."""
 
 from dataclasses import replace
 
@@ -7,7 +7,7 @@ import scipy
 from bioimage_cpp.filters import gaussian_smoothing
 
 from affseg.geometry import Shape
-from affseg.inference.source import Prediction
+from affseg.inference.predictor import Prediction
 from affseg.network.outputs import watershed_inputs
 from affseg.ops.certainty import object_evidence
 from affseg.ops.fragments import insideness, make_fragments, without_faint_islands
@@ -22,7 +22,7 @@ _PLANE_SIGMA = 1.0
 
 
 def fragments_of(prediction: Prediction, settings: Settings) -> np.ndarray:
-    """Uint64 (*space), numbered from 1. The `prediction` has been `lifted`."""
+    """Watershed fragments, uint64 (*space), numbered from 1. Call `lift_to_3d` on the `prediction` first."""
     inside = prediction.valid
     if not settings.data.objects_fill:
         inside = inside & _foreground(prediction, settings)
@@ -41,35 +41,35 @@ def graph_of(fragments: np.ndarray, prediction: Prediction) -> FragmentGraph:
     return FragmentGraph(np.bincount(fragments.ravel().view(np.int64)), edges, peaks=peaks_of(fragments, inside))
 
 
-def object_table(graph: FragmentGraph, settings: Settings) -> np.ndarray:
+def object_lut(graph: FragmentGraph, settings: Settings) -> np.ndarray:
     """The object of each fragment. Objects are numbered from 1 without gaps, and 0 is the background."""
     options = settings.segment
-    table = agglomerate(graph, options.threshold, options.min_size, keep_small=settings.data.objects_fill)
-    if (evidence := evidence_of(graph, table, settings)) is None:
-        return table
+    lut = agglomerate(graph, options.threshold, options.min_size, keep_small=settings.data.objects_fill)
+    if (evidence := evidence_of(graph, lut, settings)) is None:
+        return lut
     is_kept = evidence >= 0
     is_kept[0] = False
-    return (is_kept.cumsum() * is_kept).astype(table.dtype)[table]
+    return (is_kept.cumsum() * is_kept).astype(lut.dtype)[lut]
 
 
-def evidence_of(graph: FragmentGraph, table: np.ndarray, settings: Settings) -> np.ndarray | None:
-    """The `object_evidence` of each object of `table`, by id. None where objects are not decided by it."""
+def evidence_of(graph: FragmentGraph, lut: np.ndarray, settings: Settings) -> np.ndarray | None:
+    """The `object_evidence` of each object of `lut`, by id. None where objects are not decided by it."""
     certainty = settings.segment.certainty
     if settings.typical is None or graph.peaks is None or settings.data.objects_fill or not certainty:
         return None
-    sizes = np.bincount(table, graph.sizes)
-    return object_evidence(peaks_of(table, graph.peaks), sizes, settings.typical.size, certainty)
+    sizes = np.bincount(lut, graph.sizes)
+    return object_evidence(peaks_of(lut, graph.peaks), sizes, settings.typical.size, certainty)
 
 
 def lifted_offsets(offsets: tuple[Shape, ...], settings: Settings) -> tuple[Shape, ...]:
-    """The offsets of a prediction once it has been `lifted`."""
+    """The offsets of a prediction after `lift_to_3d`."""
     if links_by_overlap(offsets) and settings.data.by_plane and not settings.has_flat_fragments:
         return ((-1, 0, 0), *offsets)
     return offsets
 
 
-def lifted(prediction: Prediction, settings: Settings) -> Prediction:
-    """A 2D network's prediction of objects on a background, as that of a 3D network. Any other stays as it is.
+def lift_to_3d(prediction: Prediction, settings: Settings) -> Prediction:
+    """Add z affinities to a 2D network's prediction of objects on a background. Any other stays as it is.
 
     Two voxels above one another are as likely to lie in one object as the less likely is to lie inside any. Fragments
     are then 3D, and end at the waist between two objects, which linking sections by their overlap would pass through.
@@ -89,7 +89,7 @@ def lifted(prediction: Prediction, settings: Settings) -> Prediction:
     return volumetric
 
 
-def for_box(settings: Settings, shape: Shape) -> Settings:
+def settings_for_box(settings: Settings, shape: Shape) -> Settings:
     """`settings` for a box of this shape. In a single slice of a volume, objects are only as large as sections."""
     typical = settings.typical
     if typical is None or len(shape) == 2 or min(shape) > 1:
@@ -100,7 +100,8 @@ def for_box(settings: Settings, shape: Shape) -> Settings:
 
 
 def _foreground(prediction: Prediction, settings: Settings) -> np.ndarray:
-    chances, options = prediction.foreground, settings.segment
+    chances = prediction.foreground
+    options = settings.segment
     if settings.typical is None:
         inside = prediction.valid & (chances > options.foreground)
         if options.certainty:

@@ -23,7 +23,7 @@ _SMALLEST_PATCH = 8
 _MAX_CONFIG_BYTES = 2**22
 
 
-class PretrainedNetwork:
+class Backbone:
     """Frozen. Only safetensors are read, into transformers' own classes, so loading runs no foreign code."""
 
     def __init__(self, source: str, device: torch.device) -> None:

@@ -41,12 +41,12 @@ def find_device(name: str | None, trial: Trial, monitor: Monitor) -> torch.devic
     if wanted not in (listed := listed_devices()):
         missing = f"There is no device '{name}' here. Choose from: {', '.join(listed)}. {cpu_build_advice()}"
         raise InputError(missing.strip())
-    if fault := fault_of(wanted, trial):
+    if fault := device_problem(wanted, trial):
         raise InputError(f"{fault} Until then, choose the CPU (--device cpu).")
     return torch.device(wanted)
 
 
-def fault_of(name: str, trial: Trial) -> str | None:
+def device_problem(name: str, trial: Trial) -> str | None:
     """Why a listed device cannot be used, with the fix; None if it can. A GPU is tried once, and the CPU never."""
     if name == "cpu":
         return None
@@ -67,7 +67,7 @@ def cpu_build_advice() -> str:
 def _default_device(trial: Trial, monitor: Monitor) -> torch.device:
     # Never Apple's GPU: it is unmeasured, and its 3D convolutions are reported to be slow (pytorch#192213).
     for index in range(torch.cuda.device_count()):
-        if not (fault := fault_of(f"cuda:{index}", trial)):
+        if not (fault := device_problem(f"cuda:{index}", trial)):
             return torch.device("cuda", index)
         monitor.notice(fault)
     if advice := cpu_build_advice():

@@ -33,7 +33,7 @@ def describe_device(device: torch.device) -> str:
     return "CPU (1 thread)" if threads == 1 else f"CPU ({threads} threads)"
 
 
-def take_cores(share: int, usual: int) -> None:
+def set_thread_cores(share: int, usual: int) -> None:
     """Have torch use `share` cores for this thread's work, and the `usual` number for that of later threads."""
     # torch keeps a number for each thread. A thread takes, when it first asks, whichever was set last by any other.
     torch.get_num_threads()

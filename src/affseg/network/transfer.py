@@ -19,7 +19,7 @@ _Meaning = Shape | str
 
 
 @dataclass(frozen=True)
-class Start:
+class InitialWeights:
     """Weights to start from, by their names in `UNet`. Without `info`, only those of the same shape can be used."""
 
     name: str
@@ -28,14 +28,11 @@ class Start:
 
     @property
     def fingerprint(self) -> str:
-        digest = hashlib.sha256()
-        for name in sorted(self.weights):
-            digest.update(name.encode() + self.weights[name].float().cpu().numpy().tobytes())
-        return digest.hexdigest()[:16]
+        return weights_fingerprint(self.weights)
 
 
 @dataclass(frozen=True)
-class Transfer:
+class WeightTransfer:
     """All the `weights` of the new network, and by name where they came from."""
 
     weights: dict[str, Tensor]
@@ -48,7 +45,15 @@ class Transfer:
     unused: tuple[str, ...]
 
 
-def transfer(start: Start, info: ModelInfo) -> Transfer:
+def weights_fingerprint(weights: Mapping[str, Tensor]) -> str:
+    """A short hash of a state_dict, the same on every device."""
+    digest = hashlib.sha256()
+    for name in sorted(weights):
+        digest.update(name.encode() + weights[name].float().cpu().numpy().tobytes())
+    return digest.hexdigest()[:16]
+
+
+def transfer(start: InitialWeights, info: ModelInfo) -> WeightTransfer:
     """The first weights of the network that `info` describes."""
     first = unet.initialised(info.settings, info.channels, info.outputs).state_dict()
     given = {name: tensor.detach().float().cpu() for name, tensor in start.weights.items() if tensor.isfinite().all()}
@@ -61,7 +66,7 @@ def transfer(start: Start, info: ModelInfo) -> Transfer:
         if all(new[part].shape == tensor.shape for part, tensor in old.items() if part in new):
             taken |= {f"{layer}.{part}": tensor for part, tensor in old.items() if part in new}
     copied = [name for name in first if name in taken and torch.equal(taken[name], given[name])]
-    return Transfer(
+    return WeightTransfer(
         first | taken,
         copied=tuple(copied),
         adapted=tuple(name for name in first if name in taken and name not in copied),

@@ -2,8 +2,8 @@
 
 import torch
 
-from affseg.network.device_search import cpu_build_advice, device_name, fault_of, find_device, listed_devices
-from affseg.network.devices import describe_device, take_cores
+from affseg.network.device_search import cpu_build_advice, device_name, device_problem, find_device, listed_devices
+from affseg.network.devices import describe_device, set_thread_cores
 from affseg.pipelines.datatypes import Devices
 from affseg.progress import NO_MONITOR, Monitor
 
@@ -15,7 +15,7 @@ def choose_device(name: str | None, monitor: Monitor = NO_MONITOR) -> torch.devi
 
 def probe_devices(asked: str | None) -> Devices:
     """Try every device that torch lists. `asked` is the user's choice, if there is one."""
-    faults = {name: fault_of(name, _trial) for name in listed_devices()}
+    faults = {name: device_problem(name, _trial) for name in listed_devices()}
     working = {name: describe_device(torch.device(name)) for name, fault in faults.items() if not fault}
     reasons = [reason for reason in (*faults.values(), cpu_build_advice()) if reason]
     name = device_name(asked)
@@ -32,7 +32,7 @@ def warm_up_optimiser() -> None:
 def leave_a_core() -> None:
     """Use one core less in this thread. torch's threads wait for one another, so one that is held up stalls all."""
     cores = torch.get_num_threads()
-    take_cores(max(cores - 1, 1), cores)
+    set_thread_cores(max(cores - 1, 1), cores)
 
 
 def _trial(device: torch.device) -> None:

@@ -12,10 +12,9 @@ from affseg.analysis.measuring.tables import MeasurementTable
 from affseg.analysis.report.contents import ReportContents, TrainingHistory
 from affseg.analysis.report.page import write_report
 from affseg.errors import InputError
-from affseg.inference.predict import Predictor
 from affseg.inference.result_io import MODEL
 from affseg.network.model import Model, ModelInfo, load_model
-from affseg.network.transfer import Start
+from affseg.network.transfer import weights_fingerprint
 from affseg.pipelines.project import loaded_model_backups, open_pair
 from affseg.settings.schema import Settings
 from affseg.store.curves import read_curves
@@ -31,12 +30,12 @@ def report_on(
     facts = ReportContents(project.folder.name, table, matches=judgement)
     result = table.objects.segmentation if isinstance(table.objects, Corrected) else None
     # The copy that is kept with the result, since the project's model may have learned more since.
-    if result and result.folder and result.source and (kept := result.folder / MODEL).is_file():
+    if result and result.folder and result.get_predictor and (kept := result.folder / MODEL).is_file():
         model, names = load_model(kept, _CPU), _names_of_loaded(project)
         facts = replace(
             facts,
             model=model.info,
-            is_resampled=not isinstance(result.source(), Predictor),
+            is_resampled=result.get_predictor().is_resampled,
             loaded_as=names.get(_fingerprint(model)),
             fine_tuned_from=names.get(model.info.started_from or ""),
         )
@@ -57,7 +56,7 @@ def _names_of_loaded(project: Project) -> dict[str, str]:
 
 
 def _fingerprint(model: Model) -> str:
-    return Start("", model.network.state_dict()).fingerprint
+    return weights_fingerprint(model.network.state_dict())
 
 
 def _training_of(project: Project) -> TrainingHistory:

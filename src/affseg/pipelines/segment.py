@@ -18,9 +18,10 @@ from affseg.blockwise.job_lock import LOCK, discard, locked_job
 from affseg.blockwise.runner import Runner, SerialRunner, open_runner
 from affseg.errors import InputError, UserError, explain
 from affseg.inference import result_io, whole_image
-from affseg.inference.domain_shift import evenly
-from affseg.inference.models import AnyModel, applicable, local_runner
+from affseg.inference.domain_shift import evenly_spaced
+from affseg.inference.models import AnyModel, as_affinity_model
 from affseg.inference.region import Region
+from affseg.inference.whole_image import local_runner
 from affseg.pipelines.datatypes import BatchResult, Failure
 from affseg.pipelines.inputs import Inputs, Roi, affinities_path
 from affseg.progress import NO_MONITOR, Cancelled, Monitor
@@ -95,7 +96,7 @@ def predict_images(model: AnyModel, inputs: Inputs, monitor: Monitor, *, dtype: 
     """As `segment_images`, for the network's outputs."""
     if dtype not in (None, "uint8", "float32"):
         raise InputError(f"Outputs cannot be stored as {dtype}. Choose 'uint8' or 'float32'.")
-    return _Run(applicable(model), inputs, PredictTask(dtype)).apply(monitor)
+    return _Run(as_affinity_model(model), inputs, PredictTask(dtype)).apply(monitor)
 
 
 def segment_images(model: AnyModel, inputs: Inputs, monitor: Monitor, *, keep_ledger: bool = False) -> BatchResult:
@@ -105,7 +106,7 @@ def segment_images(model: AnyModel, inputs: Inputs, monitor: Monitor, *, keep_le
     one, and an output that is in the way fails only its own image.
     """
     task = SegmentTask(bool(inputs.options.keep_outputs))
-    return _Run(applicable(model), inputs, task, keep_ledger).apply(monitor)
+    return _Run(as_affinity_model(model), inputs, task, keep_ledger).apply(monitor)
 
 
 def runner_for(scheduler: str | None, items: int) -> contextlib.AbstractContextManager[Runner]:
@@ -128,7 +129,7 @@ class _Run:
             raise InputError("The workers of a cluster write to the disk, so give a path for the output.")
         if self.inputs.single:
             region = self._region(self.inputs.single, monitor)
-            region.tell_differences(monitor)
+            region.report_differences(monitor)
             with runner_for(options.scheduler, len(region.blocks)) as runner:
                 output = self._process(region, options.out, runner, monitor)
             if isinstance(output, Written):
@@ -209,14 +210,14 @@ class _Run:
         small: list[Match] = []
         large: list[Match] = []
         needed_bytes = 0.0
-        compared = evenly(range(len(matches)), _MAX_COMPARED)
+        compared = evenly_spaced(range(len(matches)), _MAX_COMPARED)
         for number, match in enumerate(matches):
             monitor.progress("Checking the images", number, len(matches))
             try:
                 roi = self.inputs.open(match, monitor)
                 region = self._region(roi, monitor)
                 if number in compared:
-                    region.tell_differences(monitor)
+                    region.report_differences(monitor)
             except InputError as error:
                 record(match, Failure(str(error)))
                 continue

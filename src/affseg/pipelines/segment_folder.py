@@ -9,7 +9,7 @@ from affseg.analysis.measuring.spreadsheet import write_csv
 from affseg.blockwise.events import Written
 from affseg.errors import InputError
 from affseg.inference.identity import identity_of
-from affseg.inference.models import AnyModel, applicable
+from affseg.inference.models import AnyModel, as_affinity_model
 from affseg.network.devices import release_gpu_memory
 from affseg.network.model import Model
 from affseg.pipelines.datatypes import FolderResult
@@ -50,7 +50,7 @@ def segment_folder(
 def _default_output(model: AnyModel, folder: Path, spec: ImageSpec, options: RunOptions) -> Path:
     """Named for the job, so that the same one resumes its work and another does not meet it."""
     mask = options.mask and identity_of(options.mask)
-    job = key_of(applicable(model).identity, spec.model_dump(), options.box, mask, bool(options.keep_outputs))
+    job = key_of(as_affinity_model(model).identity, spec.model_dump(), options.box, mask, bool(options.keep_outputs))
     return folder.parent / f"{folder.name}-objects-{job[:6]}" / "*.tif"
 
 

@@ -74,8 +74,8 @@ def segment_into(model: AnyModel, image: Image, results: Path, monitor: Monitor,
     key = key_of(region.key, keep_outputs)
     folder = results / f"segmentation-{key[:12]}"
     if result_io.is_segmentation(folder):
-        return replace(result_io.open_segmentation(folder, image), source=lambda: region.whole)
-    region.tell_differences(monitor)
+        return replace(result_io.open_segmentation(folder, image), get_predictor=lambda: region.whole)
+    region.report_differences(monitor)
     with (
         runner_for(options.scheduler, len(region.blocks)) as runner,
         locked_job(folder, key, "This segmentation", overwrite=True),

@@ -12,7 +12,7 @@ from affseg.errors import InputError
 from affseg.network.device_lock import exclusive, released
 from affseg.network.devices import CPU
 from affseg.network.model import Model, ModelInfo, load_model
-from affseg.network.transfer import Start, Transfer, layer_of, transfer
+from affseg.network.transfer import InitialWeights, WeightTransfer, layer_of, transfer
 from affseg.pipelines.datatypes import TrainingRequest
 from affseg.pipelines.devices import choose_device
 from affseg.pipelines.project import StartingPoint, record_data, starting_point, training_lock
@@ -131,13 +131,13 @@ def _train_replica(project: Project, request: TrainingRequest, device: torch.dev
         return trainer.freeze()
 
 
-def _find_start(project: Project, wanted: Path | None, trained: ModelInfo | None) -> Start | None:
+def _find_start(project: Project, wanted: Path | None, trained: ModelInfo | None) -> InitialWeights | None:
     """The weights of the model at `wanted`, or else of the project's starting point. None if it is `trained`."""
     point = StartingPoint(wanted.expanduser(), str(wanted)) if wanted else starting_point(project)
     if point is None or (trained and not wanted):
         return None
     model = load_model(point.path, CPU, allow_pretrained=True)
-    start = Start(point.name, model.network.state_dict(), model.info)
+    start = InitialWeights(point.name, model.network.state_dict(), model.info)
     if not trained:
         return start
     # Repeating the command that began a training resumes it.
@@ -150,7 +150,7 @@ def _find_start(project: Project, wanted: Path | None, trained: ModelInfo | None
 
 
 def new_network(
-    start: Start | None, raw: Image, facts: DataFacts, choices: Choices, device: torch.device, budget: Budget
+    start: InitialWeights | None, raw: Image, facts: DataFacts, choices: Choices, device: torch.device, budget: Budget
 ) -> ModelInfo:
     """A network that suits the data, the device and any time limit, and that the weights of `start` fit."""
     if start and start.info:
@@ -197,7 +197,7 @@ def _report_flaws(surveys: Surveys, settings: Settings, monitor: Monitor) -> Non
         monitor.notice(f"{finding.text} {_ADVICE_FOR_FLAGS.get(finding.kind, '')}See {voxel} in {place}.")
 
 
-def _describe_transfer(start: Start, transferred: Transfer) -> str:
+def _describe_transfer(start: InitialWeights, transferred: WeightTransfer) -> str:
     def layers(names: Iterable[str]) -> list[str]:
         return list(dict.fromkeys(map(layer_of, names)))
 

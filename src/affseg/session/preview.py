@@ -7,15 +7,15 @@ import time
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
+from affseg.inference.predictor import InputCache
 from affseg.network.outputs import WATERSHED_INPUTS
 from affseg.pipelines.datatypes import View
 from affseg.progress import Monitor
 from affseg.session.events import Previewed
 
 if TYPE_CHECKING:
-    from affseg.inference.normalise import NormalisedImage
+    from affseg.inference.predictor import Predictor
     from affseg.inference.result import Segmentation
-    from affseg.inference.source import AffinitySource
     from affseg.session.events import LoadedModel
 
 #: The share of the time that the preview may take from training.
@@ -65,9 +65,7 @@ class Preview:
         self.turn: threading.Event | None = None
         self.allowance = Allowance()
         self._moved_at = 0.0
-        self._raws: dict[object, NormalisedImage] = {}
-        #: The samples of that image that have been compared with the training data.
-        self._compared: set[int] = set()
+        self._inputs = InputCache()
         self._shown: Segmentation | None = None
 
     def look_at(self, view: View | None) -> None:
@@ -132,26 +130,10 @@ class Preview:
                 turn.set()
                 self.allowance.charge(start, time.monotonic())
 
-    def _source(self, model: LoadedModel, view: View, monitor: Monitor) -> AffinitySource:
-        """The intensities of an image are measured once, and not again for each new set of weights."""
-        from affseg.inference.domain_shift import differences
-        from affseg.inference.models import normalised_for, predictor_for
-        from affseg.inference.resample import predictor_at_own_scale, shrink_factor
-        from affseg.network.model import Model
+    def _source(self, model: LoadedModel, view: View, monitor: Monitor) -> Predictor:
+        from affseg.inference.models import as_affinity_model
 
-        if not isinstance(model, Model):
-            return predictor_for(model, view.image, monitor)
-        info = model.info
-        channels = (info.channels, info.picked_channels, info.channel_names)
-        key = (view.image, model.settings.data.percentiles, info.contrast, channels)
-        if key not in self._raws:
-            self._raws, self._compared = {key: normalised_for(model, view.image, monitor)}, set()
-        raw = self._raws[key]
-        if view.sample not in self._compared:
-            self._compared.add(view.sample)
-            for text in differences(info, raw, [view.sample], shrink_factor(model, raw.image, None)):
-                monitor.notice(text)
-        return predictor_at_own_scale(model, raw, monitor)
+        return self._inputs.get_predictor(as_affinity_model(model), view.image, view.sample, monitor)
 
 
 def steps_of(model: LoadedModel) -> int | None:

@@ -112,7 +112,7 @@ class Sharing:
             except NeedsTrust:
                 monitor.report(TrustWanted(loading))
             except NeedsOffsets as error:
-                monitor.report(OffsetsWanted(loading, str(error)))
+                monitor.report(OffsetsWanted(loading, error.reason))
             else:
                 own = model if isinstance(model, Model) else None
                 monitor.check()

@@ -9,8 +9,8 @@ import numpy as np
 from affseg.annotation.survey import SPOT, BlockKey
 from affseg.annotation.voxel_classes import LAST_NUMBER, ClassLabels, ClassMarks
 from affseg.geometry import Box, Shape
+from affseg.inference.network_predictor import NetworkPredictor
 from affseg.inference.normalise import Contrasts
-from affseg.inference.predict import Predictor
 from affseg.network.model import Model
 from affseg.ops.metrics import Confusion
 from affseg.progress import Monitor
@@ -87,7 +87,10 @@ class ClassTrainingSet:
         if not (names and held and names == model.info.classes):
             return None
         for number, sample, cell in self._boxes(self._rarest_first(held)[:_MAX_SCORED_CELLS]):
-            box, predictor = cell & self._marks[number].raw.box, Predictor(model, self.sampler.cache.raws[number])
+            box, predictor = (
+                cell & self._marks[number].raw.box,
+                NetworkPredictor(model, self.sampler.cache.raws[number]),
+            )
             monitor.check()
             prediction = predictor.predict(box, sample, outputs=["classes"])
             marked.append(places[self._marks[number].read_codes(box, sample).clip(0)][prediction.valid])

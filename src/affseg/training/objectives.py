@@ -43,7 +43,7 @@ class Objective(ABC):
             return self.batches.augmented(raw, codes, rng)
 
 
-class Affinities(Objective):
+class AffinityObjective(Objective):
     """Affinities, foreground and shape descriptors of labelled objects."""
 
     def get(self, number: int) -> tuple[Tensor, Targets]:
@@ -53,7 +53,7 @@ class Affinities(Objective):
         return total_loss(network(raw, targets.values.names), targets, self.settings)
 
 
-class Classes(Objective):
+class ClassObjective(Objective):
     """The class of each marked voxel, on patches of their own around the marks."""
 
     def __init__(

@@ -6,8 +6,8 @@ import numpy as np
 
 from affseg.annotation.survey import SPOT, BlockKey
 from affseg.geometry import Box
-from affseg.inference.predict import Predictor
-from affseg.inference.segment import for_box, fragments_of, graph_of, lifted, object_table
+from affseg.inference.network_predictor import NetworkPredictor
+from affseg.inference.segment import fragments_of, graph_of, lift_to_3d, object_lut, settings_for_box
 from affseg.network.model import Model
 from affseg.ops.certainty import certainty_threshold
 from affseg.ops.codes import UNFINISHED, UNPAINTED
@@ -40,8 +40,8 @@ class SelfCheck:
         self._probes, self._predictions = _choose_probes(sampler, facts), []
         for probe in self._probes:
             number, sample, box = probe.place
-            prediction = Predictor(model, sampler.cache.raws[number], monitor.quiet()).predict(box, sample)
-            self._predictions.append(lifted(prediction, model.settings))
+            prediction = NetworkPredictor(model, sampler.cache.raws[number], monitor.quiet()).predict(box, sample)
+            self._predictions.append(lift_to_3d(prediction, model.settings))
 
     def certainty_threshold(self) -> float | None:
         """The `segment.certainty` that suits the model. None if no finished object was seen."""
@@ -58,7 +58,7 @@ class SelfCheck:
         on_labels = 0
         for probe, prediction in zip(self._probes, self._predictions, strict=True):
             fragments = fragments_of(prediction, settings)
-            table = object_table(graph_of(fragments, prediction), for_box(settings, fragments.shape))
+            table = object_lut(graph_of(fragments, prediction), settings_for_box(settings, fragments.shape))
             objects = table[fragments].ravel()
             sizes, known = np.bincount(objects)[1:], np.bincount(objects, probe.is_known.ravel())[1:]
             found += sizes.tolist()

@@ -5,7 +5,7 @@ import torch
 
 from affseg.annotation.survey import SPOT, BlockKey
 from affseg.geometry import Box
-from affseg.inference.predict import Predictor
+from affseg.inference.network_predictor import NetworkPredictor
 from affseg.network.losses import total_loss
 from affseg.network.model import Model
 from affseg.network.outputs import WATERSHED_INPUTS
@@ -31,12 +31,12 @@ def take_snapshot(sampler: Sampler, model: Model, place: BlockKey) -> Snapshot:
     """The box is not augmented, so that it lies on the raw image, and no random number is drawn for it."""
     number, sample, box = place
     pair, settings = sampler.cache.pairs[number], model.settings
-    predictor = Predictor(model, sampler.cache.raws[number])
+    predictor = NetworkPredictor(model, sampler.cache.raws[number])
     context = predictor.context(box)
     raw = predictor.network_input(context, sample)[0]
     # Targets depend on far less around the box than the network does.
     reach = np.abs(predictor.offsets).max(0) + np.array([0, 1, 1][-len(box.shape) :]) * settings.targets.grow_boundary
-    near, keep = predictor.kept_part(box.grow(reach.tolist()), context)
+    near, keep = predictor.output_box(box.grow(reach.tolist()), context)
     codes = torch.from_numpy(sampler.cache.read(number, sample, near)[1]).to(model.device).view(len(raw), *keep.shape)
     targets = make_targets(codes, settings, pair.raw.voxel_size, sparse=pair.sparse)
     logits = model.network(raw, targets.values.names, keep).map(torch.Tensor.requires_grad_)

@@ -15,7 +15,7 @@ from affseg.network.device_lock import exclusive
 from affseg.network.devices import fast_dtype, on_device
 from affseg.network.model import Model, ModelInfo
 from affseg.network.outputs import CLASS_HEAD
-from affseg.network.transfer import Start, layer_of, transfer
+from affseg.network.transfer import InitialWeights, layer_of, transfer
 from affseg.progress import Monitor
 from affseg.settings import layout
 from affseg.settings.choices import Choices, apply
@@ -23,7 +23,7 @@ from affseg.settings.schema import MAX_BATCHES, Settings
 from affseg.training.checkpoints import join_parts, part_of
 from affseg.training.class_training_set import ClassTrainingSet
 from affseg.training.distributed import SINGLE_PROCESS, ProcessGroup
-from affseg.training.objectives import Affinities, Classes, Objective, SummedLoss
+from affseg.training.objectives import AffinityObjective, ClassObjective, Objective, SummedLoss
 from affseg.training.optimisers import learning_rate, make_optimiser, moments_of, restore_moments
 from affseg.training.pretraining.tasks import PRETEXTS
 from affseg.training.profile import Profile
@@ -91,7 +91,7 @@ class Trainer:
         self._classes, names = classes, tuple(classes.taught.values()) if classes else ()
         if names != self.info.classes:
             with self._averaging:
-                before = [Start("", network.state_dict(), self.info) for network in (self.network, self._ema)]
+                before = [InitialWeights("", network.state_dict(), self.info) for network in (self.network, self._ema)]
                 self.info = self.info.model_copy(update={"classes": names})
                 self._build_network()
                 for network, start in zip((self.network, self._ema), before, strict=True):
@@ -166,10 +166,10 @@ class Trainer:
     def _renew_objectives(self) -> None:
         self.close()
         settings = apply(self.settings, {"training.seed": self._process_group.own_seed(self.settings.training.seed)})
-        kind = PRETEXTS[self.info.pretraining] if self.info.pretraining else Affinities
+        kind = PRETEXTS[self.info.pretraining] if self.info.pretraining else AffinityObjective
         self.objectives = [kind(self.sampler, settings, self.device, self.profile)]
         if (classes := self._classes) and classes.taught:
-            self.objectives.append(Classes(classes.sampler, classes.places, settings, self.device, self.profile))
+            self.objectives.append(ClassObjective(classes.sampler, classes.places, settings, self.device, self.profile))
 
     def _update(self, rate: float) -> Tensor:
         self.profile.begin_step()

@@ -12,10 +12,10 @@ from bioimage_cpp.segmentation import label
 from affseg.annotation.pair import Pair
 from affseg.annotation.survey import BlockKey, Survey
 from affseg.geometry import Box
+from affseg.inference.network_predictor import NetworkPredictor
 from affseg.inference.normalise import Contrasts, NormalisedImage
-from affseg.inference.predict import Predictor
-from affseg.inference.segment import for_box, fragments_of, graph_of, lifted, object_table
-from affseg.inference.source import Prediction
+from affseg.inference.predictor import Prediction
+from affseg.inference.segment import fragments_of, graph_of, lift_to_3d, object_lut, settings_for_box
 from affseg.network.model import Model
 from affseg.ops.certainty import shifted_certainty
 from affseg.ops.codes import HIDDEN, UNFINISHED, UNPAINTED
@@ -100,7 +100,9 @@ class Validator:
         """Score `model` with the best table that its fragments allow. If `thorough`, try other fragments too."""
         quiet = self._monitor.quiet()
         settings = model.settings
-        predictions = [lifted(Predictor(model, p.raw, quiet).predict(p.box, p.sample), settings) for p in self.pieces]
+        predictions = [
+            lift_to_3d(NetworkPredictor(model, p.raw, quiet).predict(p.box, p.sample), settings) for p in self.pieces
+        ]
         best = self._tune_table(predictions, settings)
         if thorough and not settings.data.objects_fill:
             for value in self._options("segment.foreground", _FOREGROUNDS, settings):
@@ -123,7 +125,7 @@ class Validator:
             tried = apply(settings, {key: value})
             scores = score(
                 [
-                    overlaps.merged(object_table(graph, for_box(tried, piece.box.shape)))
+                    overlaps.merged(object_lut(graph, settings_for_box(tried, piece.box.shape)))
                     for piece, (graph, overlaps) in zip(self.pieces, tables, strict=True)
                 ]
             )

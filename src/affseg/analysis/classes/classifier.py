@@ -17,7 +17,7 @@ from affseg.analysis.classes.features import Extractor, ObjectFeatures, describe
 from affseg.analysis.classes.last_layer import Fit, LastLayer, Population, fit_last_layer
 from affseg.errors import InputError
 from affseg.geometry import Frame
-from affseg.network.backbones import PretrainedNetwork
+from affseg.network.backbones import Backbone
 from affseg.network.devices import CPU
 from affseg.network.model import load_model
 from affseg.network.tensor_files import read_tensors, write_tensors
@@ -102,7 +102,7 @@ def open_extractor(files: ClassFiles, network: str | None, device: torch.device)
         # The name comes from a project's file, which must not be able to have anything else downloaded.
         if network not in SUGGESTED_NETWORKS.values() and not Path(network).is_dir():
             raise InputError(f"The network's folder {network} is not there. Choose it again under Classes of objects.")
-        return PictureEmbeddings(PretrainedNetwork(network, device))
+        return PictureEmbeddings(Backbone(network, device))
     return EncoderMeans(load_model(files.encoder, device, allow_pretrained=True))
 
 

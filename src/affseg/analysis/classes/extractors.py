@@ -10,12 +10,12 @@ from torch.nn import functional
 from affseg.analysis.classes.features import SampleObjects
 from affseg.geometry import Box, with_z
 from affseg.inference.models import normalised_for
+from affseg.inference.network_predictor import NetworkPredictor
 from affseg.inference.normalise import NormalisedImage
-from affseg.inference.predict import Predictor
-from affseg.network.backbones import SIDE, PretrainedNetwork
+from affseg.network.backbones import SIDE, Backbone
 from affseg.network.device_lock import exclusive
 from affseg.network.model import Model
-from affseg.network.transfer import Start
+from affseg.network.transfer import weights_fingerprint
 from affseg.settings import layout
 from affseg.settings.schema import DataSettings
 from affseg.store.image import Image
@@ -33,13 +33,13 @@ class EncoderMeans:
     def __init__(self, model: Model) -> None:
         self.model = model
         with exclusive(model.device):
-            self.fingerprint = Start("", model.network.state_dict()).fingerprint
+            self.fingerprint = weights_fingerprint(model.network.state_dict())
 
     def prepare(self, raw: Image) -> NormalisedImage:
         return normalised_for(self.model, raw)
 
     def extract(self, raw: NormalisedImage, objects: SampleObjects, on_progress: Callable[[float], None]) -> np.ndarray:
-        predictor = Predictor(self.model, raw)
+        predictor = NetworkPredictor(self.model, raw)
         # Of each tile, only the part that holds objects goes through the network.
         tiles: dict[Box, Box] = {}
         for box in objects.boxes:
@@ -59,7 +59,7 @@ class EncoderMeans:
 
     @torch.inference_mode()
     def _pool(
-        self, predictor: Predictor, objects: SampleObjects, tile: Box
+        self, predictor: NetworkPredictor, objects: SampleObjects, tile: Box
     ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """The rows of the objects in `tile`, the sums of the maps over their voxels there, and their voxel counts."""
         owners = objects.rows_in(tile)
@@ -81,10 +81,10 @@ class EncoderMeans:
 class PictureEmbeddings:
     """A pretrained network's embedding of a crop of each object; in a volume, of its middle plane."""
 
-    def __init__(self, network: PretrainedNetwork) -> None:
+    def __init__(self, network: Backbone) -> None:
         self._network = network
         with exclusive(network.device):
-            self.fingerprint = Start("", network.network.state_dict()).fingerprint
+            self.fingerprint = weights_fingerprint(network.network.state_dict())
 
     def prepare(self, raw: Image) -> NormalisedImage:
         return NormalisedImage(raw, DataSettings().percentiles)

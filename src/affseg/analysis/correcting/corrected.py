@@ -13,8 +13,7 @@ from affseg.analysis.correcting.journal import Edit, Filters, Verdict
 from affseg.analysis.correcting.patches import Patched
 from affseg.errors import InputError
 from affseg.geometry import Box
-from affseg.inference.lazy_ids import looked_up
-from affseg.inference.result import Segmentation
+from affseg.inference.result import Segmentation, apply_lut
 from affseg.store.image import ImageSpec, Labels
 
 #: The verdicts on objects that the user has looked at and wants.
@@ -84,12 +83,12 @@ class Corrected:
 
     @cached_property
     def objects(self) -> Labels:
-        return Labels(looked_up(self.fragments.stored, self.lut), ImageSpec())
+        return Labels(apply_lut(self.fragments.stored, self.lut), ImageSpec())
 
     @cached_property
     def fragment_boxes(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Each fragment's sample (n,), and the start and stop (n, axes) of a box that contains it."""
-        boxes = self.segmentation.places
+        boxes = self.segmentation.fragment_boxes
         return (
             self._fragment_column(boxes.samples, 1),
             self._fragment_column(boxes.starts, slice(2, 2 + self.ndim)),

@@ -47,7 +47,7 @@ class Corrections:
     def set_segmentation(self, segmentation: Segmentation) -> None:
         """Switch to the same fragments under another LUT. Corrected objects keep their fragments and their ids."""
         self._segmentation = segmentation
-        if _checksum(segmentation.table) != self._header.table_checksum:
+        if _checksum(segmentation.lut) != self._header.table_checksum:
             self._free_ids(())
         self._replay()
 
@@ -87,17 +87,17 @@ class Corrections:
     def _free_ids(self, reserved: Collection[int]) -> None:
         """Relabel the objects of the LUT whose ids are `reserved`, or taken by an edit."""
         taken = {label for edit in (*self._done, *self._undone) for label in edit.verdicts}.union(reserved)
-        largest = int(self._segmentation.table.max())
+        largest = int(self._segmentation.lut.max())
         renamed = dict(zip(sorted(n for n in taken if n <= largest), itertools.count(max(largest, *taken, 0) + 1)))
         self._header = self._header.model_copy(
-            update={"table_checksum": _checksum(self._segmentation.table), "renamed": renamed}
+            update={"table_checksum": _checksum(self._segmentation.lut), "renamed": renamed}
         )
 
     def _replay(self) -> None:
         self.current = Corrected(self._segmentation, self._unedited(), self._done)
 
     def _unedited(self) -> np.ndarray:
-        lut, renamed = self._segmentation.table, self._header.renamed
+        lut, renamed = self._segmentation.lut, self._header.renamed
         labels = np.arange(max(int(lut.max()), *renamed, 0) + 1, dtype=np.uint32)
         labels[list(renamed)] = list(renamed.values())
         return labels[lut]

@@ -12,7 +12,7 @@ from affseg.analysis.correcting.journal import Edit, Verdict
 from affseg.analysis.correcting.patches import box_of_points
 from affseg.errors import InputError
 from affseg.geometry import Box, Shape
-from affseg.inference.source import Prediction
+from affseg.inference.predictor import Prediction
 from affseg.ops.fragments import insideness
 from affseg.ops.graph import links_by_overlap
 from affseg.ops.spanning_trees import grow_seeds

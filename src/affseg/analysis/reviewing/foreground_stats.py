@@ -54,7 +54,7 @@ def measure_foreground(segmentation: Segmentation, monitor: Monitor = NO_MONITOR
         chance = foreground.read(context, block.sample)[0] / np.float32(255)
         inner = block.box.within(context)
         np.add.at(sums, ids[inner].ravel(), chance[inner].ravel().astype(float))
-        is_object = segmentation.table[ids] > 0
+        is_object = segmentation.lut[ids] > 0
         spots += _spots(chance, is_object, context, block, fragments.box, segmentation.settings.segment.min_size)
     return ForegroundStats(sums / np.maximum(segmentation.graph.sizes, 1), tuple(spots))
 

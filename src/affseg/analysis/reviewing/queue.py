@@ -32,7 +32,7 @@ class ReviewQueue:
         self._edges = _with_links_between_planes(segmentation.graph, segmentation.settings.segment.threshold)
         pulls = self._edges.affinity * self._edges.support
         self._attraction = np.bincount(self._edges.pairs.ravel(), pulls.repeat(2), corrected.first_patch)
-        sizes = np.bincount(segmentation.table, segmentation.graph.sizes)[1:]
+        sizes = np.bincount(segmentation.lut, segmentation.graph.sizes)[1:]
         self._typical_size = float(np.median(sizes[sizes > 0])) if sizes.any() else 1.0
         peaks, voxels = np.reshape([(spot.peak, spot.mask.sum()) for spot in self._stats.spots], (-1, 2)).T
         self._additions = scoring.likely_additions(peaks, voxels, self._typical_size)
@@ -44,7 +44,7 @@ class ReviewQueue:
     def updated_for(self, corrected: Corrected) -> ReviewQueue:
         """The queue for another state of the same fragments. Only the objects that differ are ranked again."""
         before, stored = self.corrected, corrected.first_patch
-        if corrected.segmentation.table is not before.segmentation.table:
+        if corrected.segmentation.lut is not before.segmentation.lut:
             return ReviewQueue(corrected, self._stats)
         differs = before.lut[:stored] != corrected.lut[:stored]
         differs[_edges_answered(before.answered ^ corrected.answered, stored)] = True
@@ -112,7 +112,7 @@ class ReviewQueue:
         answered = _edges_answered(corrected.answered, stored)
         is_settled = np.isin(edges.pairs, corrected.settled).any(1)
         is_settled |= np.isin(edges.pairs @ (stored, 1), answered @ (stored, 1))
-        is_settled |= np.equal(*lut[edges.pairs].T) != np.equal(*segmentation.table[edges.pairs].T)
+        is_settled |= np.equal(*lut[edges.pairs].T) != np.equal(*segmentation.lut[edges.pairs].T)
         attraction = _padded(self._attraction, len(lut))
         around = Neighbourhood(edges, is_settled, lut, corrected.fragment_sizes, attraction, self._typical_size)
 

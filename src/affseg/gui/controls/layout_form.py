@@ -23,4 +23,4 @@ class LayoutForm:
         self.polarity.value = layout.polarity
 
     def read(self) -> AffinityHints:
-        return AffinityHints.given(self.offsets.text(), self.polarity.value)
+        return AffinityHints.parse(self.offsets.text(), self.polarity.value)

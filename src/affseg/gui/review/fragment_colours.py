@@ -13,7 +13,7 @@ from affseg.gui.measure.overlays import show_overlay
 from affseg.gui.measure.sources import subject_of
 from affseg.gui.viewer.live_view import set_visible_when_due
 from affseg.gui.viewer.outputs import OBJECTS
-from affseg.inference.lazy_ids import looked_up
+from affseg.inference.result import apply_lut
 from affseg.store.image import ImageSpec, Labels
 
 
@@ -24,7 +24,7 @@ def colour_fragments(
     objects, reference = context.outputs.get(OBJECTS), context.reference
     if objects is None or not (reference and context.session.results.is_of(reference.image)):
         return None
-    stored = looked_up(now.fragments.stored, numbers.astype(np.uint8))
+    stored = apply_lut(now.fragments.stored, numbers.astype(np.uint8))
     arrays = (stored.array, *stored.coarser_levels) if objects.multiscale else (stored.array,)
     levels = [Labels(replace(stored, array=array), ImageSpec()) for array in arrays]
     return show_overlay(context, role, subject_of(context, objects, now), levels, colours, cache=False, **style)

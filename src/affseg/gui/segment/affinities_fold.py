@@ -93,4 +93,4 @@ class AffinitiesFold(Fold):
 def _stated(layer: Any) -> AffinityHints:
     # A layer of our own reader shows only some of its file's channels.
     origin = origin_of(layer)
-    return AffinityHints.stated_in(origin.stored.attributes if origin else layer.metadata)
+    return AffinityHints.from_metadata(origin.stored.attributes if origin else layer.metadata)

@@ -179,7 +179,7 @@ class LiveView:
             colours = reference.arranged(as_colours(shown.outputs.array, 0, shown.settings.ndim), space + "r")
             layer = context.outputs.show(AFFINITIES, "image", colours, transforms, **_AFFINITY_STYLE)
             layer.metadata["offsets"] = shown.outputs.attributes["offsets"][: shown.settings.ndim]
-        objects = reference.arranged(shown.table[shown.fragments.array], space)
+        objects = reference.arranged(shown.lut[shown.fragments.array], space)
         context.outputs.show(OUTLINES, "labels", objects, transforms, **_OUTLINE_STYLE).editable = False
         self._style_if_new()
         is_partial = view is not None and shown.box.size < view.box.size

@@ -104,7 +104,7 @@ class PaintLayers:
         if not (shown and is_here and (shown.box & chosen.box).size):
             raise InputError("There are no outlines here to accept. Train first, and wait for the live outlines.")
         self.painting.finish_object()
-        objects = shown.table[shown.fragments.array]
+        objects = shown.lut[shown.fragments.array]
         ids = accepted_ids(self.painting, objects, shown.box, chosen.sample, chosen.box)
         voxels = np.nonzero(ids)
         by_axis = {

@@ -14,8 +14,8 @@ import numpy as np
 
 from affseg.errors import InputError
 from affseg.network.exchange.package import Package
-from affseg.network.exchange.processing import Step, read_steps
-from affseg.network.exchange.tiling import Side
+from affseg.network.exchange.processing import ProcessingStep, read_steps
+from affseg.network.exchange.tiling import AxisTiling
 from affseg.store.formats.read_errors import reading
 from affseg.store.limits import MAX_CHANNELS
 
@@ -24,13 +24,13 @@ _MAX_TEST_BYTES = 2**29
 
 
 @dataclass(frozen=True)
-class Tensor:
+class TensorSpec:
     """`axes` has a letter for each of its own: `b` for the batch, `c`, and `z`, `y`, `x`."""
 
     name: str
     axes: str
     channels: int
-    steps: tuple[Step, ...]
+    steps: tuple[ProcessingStep, ...]
     test_file: str | None
     key_name = "Tensor"
 
@@ -40,27 +40,29 @@ class Tensor:
 
     def arranged(self, values: np.ndarray) -> np.ndarray:
         """From (channels, *space) to its own axes."""
-        kept = [axis for axis in "bczyx" if axis in self.axes]
-        return np.ascontiguousarray(values[None].squeeze(self._lacking).transpose([kept.index(a) for a in self.axes]))
+        present = [axis for axis in "bczyx" if axis in self.axes]
+        return np.ascontiguousarray(
+            values[None].squeeze(self._missing_axes).transpose([present.index(a) for a in self.axes])
+        )
 
     def standard(self, values: np.ndarray) -> np.ndarray:
         """From its own axes to (channels, *space), for the first of the batch."""
-        places = [self.axes.index(axis) for axis in "bczyx" if axis in self.axes]
-        return np.expand_dims(values.transpose(places), self._lacking)[0]
+        indices = [self.axes.index(axis) for axis in "bczyx" if axis in self.axes]
+        return np.expand_dims(values.transpose(indices), self._missing_axes)[0]
 
     @property
-    def _lacking(self) -> tuple[int, ...]:
+    def _missing_axes(self) -> tuple[int, ...]:
         """The places, in (batch, channels, *space), of the axes that it does not have."""
-        return tuple(place for place, axis in enumerate("bc") if axis not in self.axes)
+        return tuple(index for index, axis in enumerate("bc") if axis not in self.axes)
 
 
 @dataclass(frozen=True)
-class Description:
-    input: Tensor
+class PackageDescription:
+    input: TensorSpec
     #: The affinities, and the foreground if that is a tensor of its own; by their place among the network's results.
-    outputs: Mapping[int, Tensor]
+    outputs: Mapping[int, TensorSpec]
     #: For the axes (z,) y, x.
-    sides: tuple[Side, ...]
+    sides: tuple[AxisTiling, ...]
     key_name = "Description"
 
     @property
@@ -68,7 +70,7 @@ class Description:
         return sum(tensor.channels for tensor in self.outputs.values())
 
 
-def read_description(package: Package) -> Description:
+def read_description(package: Package) -> PackageDescription:
     try:
         return _description(package.fields)
     except (LookupError, TypeError, ValueError, AttributeError, ArithmeticError) as error:
@@ -76,7 +78,7 @@ def read_description(package: Package) -> Description:
         raise InputError(f"The model {package.path} cannot be used: {reason}. Choose an affinity model.") from error
 
 
-def read_test_output(package: Package, description: Description) -> np.ndarray | None:
+def read_test_output(package: Package, description: PackageDescription) -> np.ndarray | None:
     """What the makers of the package got from their own data, as (channels, *space), if it holds that."""
     # It is only a help, so a package whose test tensors were left behind is still of use.
     with contextlib.suppress(InputError), reading("A test tensor"):
@@ -101,7 +103,7 @@ def _from_npy(content: bytes) -> np.ndarray:
     return np.frombuffer(content, dtype, offset=file.tell()).reshape(shape, order="F" if is_fortran else "C")
 
 
-def _description(fields: Mapping[str, Any]) -> Description:
+def _description(fields: Mapping[str, Any]) -> PackageDescription:
     version = re.match(r"0\.(\d+)", str(fields["format_version"]))
     if not version or int(version[1]) not in (3, 4, 5):
         raise ValueError("its format version is not one of 0.3, 0.4 and 0.5")
@@ -109,36 +111,39 @@ def _description(fields: Mapping[str, Any]) -> Description:
     if any(not other.get("optional") for other in inputs[1:]):
         raise ValueError(f"it takes {len(inputs)} inputs, and not one image")
     names = [str(output.get("id") or output.get("name") or "output") for output in outputs]
-    main = next((place for place, name in enumerate(names) if name.lower().startswith("aff")), 0)
-    used = [main, *[place for place, name in enumerate(names) if place != main and _FOREGROUND.fullmatch(name)][:1]]
-    raw, results = inputs[0], [outputs[place] for place in used]
+    main = next((index for index, name in enumerate(names) if name.lower().startswith("aff")), 0)
+    foregrounds = [index for index, name in enumerate(names) if index != main and _FOREGROUND.fullmatch(name)]
+    used = [main, *foregrounds[:1]]
+    raw, results = inputs[0], [outputs[index] for index in used]
     if int(version[1]) < 5:
         tests = dict(enumerate(fields.get("test_outputs") or ()))
-        results = [_modern(outputs[place], raw, tests.get(place)) for place in used]
-        raw = _modern(raw, raw, None)
-    taken, given = _tensor(raw, "preprocessing"), [_tensor(result, "postprocessing") for result in results]
-    if any(tensor.space != taken.space for tensor in given):
+        results = [_as_version_05(outputs[index], raw, tests.get(index)) for index in used]
+        raw = _as_version_05(raw, raw, None)
+    raw_spec = _tensor(raw, "preprocessing")
+    output_specs = [_tensor(result, "postprocessing") for result in results]
+    if any(tensor.space != raw_spec.space for tensor in output_specs):
         raise ValueError("its output has other axes than its input")
-    return Description(taken, dict(zip(used, given, strict=True)), _sides(_axes(raw), _axes(results[0])))
+    sides = _sides(_axes(raw), _axes(results[0]))
+    return PackageDescription(raw_spec, dict(zip(used, output_specs, strict=True)), sides)
 
 
-def _modern(tensor: Mapping[str, Any], raw: Mapping[str, Any], test_file: str | None) -> dict[str, Any]:
-    """A tensor of the versions before 0.5, which list each number for all axes at once, as 0.5 describes it."""
+def _as_version_05(tensor: Mapping[str, Any], raw: Mapping[str, Any], test_file: str | None) -> dict[str, Any]:
+    """Convert a tensor description from before version 0.5, which lists each number for all axes at once."""
     shape, axes = tensor["shape"], []
     smallest = raw["shape"]["min"] if isinstance(raw["shape"], dict) else raw["shape"]
-    for place, letter in enumerate(tensor["axes"]):
+    for index, letter in enumerate(tensor["axes"]):
         axis = {"id": letter, "type": {"b": "batch", "c": "channel"}.get(letter, "space")}
         if not isinstance(shape, dict):
-            axis["size"] = shape[place]
+            axis["size"] = shape[index]
         elif "min" in shape:
-            axis["size"] = {"min": shape["min"][place], "step": shape["step"][place]}
+            axis["size"] = {"min": shape["min"][index], "step": shape["step"][index]}
         else:
-            scale, offset = float(shape["scale"][place] or 0), 2 * float(shape["offset"][place])
+            scale, offset = float(shape["scale"][index] or 0), 2 * float(shape["offset"][index])
             if letter == "c":
                 axis["size"] = round(dict(zip(raw["axes"], smallest, strict=True)).get("c", 1) * scale + offset)
             else:
                 axis |= {"size": {"axis_id": letter, "offset": offset}, "scale": 1 / (scale or 1)}
-        axes.append(axis | {"halo": tensor["halo"][place] if tensor.get("halo") else 0})
+        axes.append(axis | {"halo": tensor["halo"][index] if tensor.get("halo") else 0})
     return {**tensor, "id": tensor.get("name"), "axes": axes, "test_tensor": {"source": test_file}}
 
 
@@ -149,7 +154,7 @@ def _axes(tensor: Mapping[str, Any]) -> dict[str, Any]:
     return dict(zip(letters, tensor["axes"], strict=True))
 
 
-def _tensor(tensor: Mapping[str, Any], processing: str) -> Tensor:
+def _tensor(tensor: Mapping[str, Any], processing: str) -> TensorSpec:
     axes = _axes(tensor)
     channel = axes.get("c", {"size": 1})
     channels = len(channel["channel_names"]) if "channel_names" in channel else _size(channel)[0]
@@ -157,7 +162,7 @@ def _tensor(tensor: Mapping[str, Any], processing: str) -> Tensor:
         raise ValueError(f"it has {channels} channels")
     steps = read_steps(tensor.get(processing) or (), channels, may_measure=processing == "preprocessing")
     test_file = (tensor.get("test_tensor") or {}).get("source")
-    return Tensor(str(tensor.get("id") or "output"), "".join(axes), channels, steps, test_file and str(test_file))
+    return TensorSpec(str(tensor.get("id") or "output"), "".join(axes), channels, steps, test_file and str(test_file))
 
 
 def _size(axis: Mapping[str, Any]) -> tuple[int, int]:
@@ -166,21 +171,24 @@ def _size(axis: Mapping[str, Any]) -> tuple[int, int]:
     return (int(size["min"]), int(size["step"])) if isinstance(size, dict) else (int(size), 0)
 
 
-def _sides(taken: Mapping[str, Any], given: Mapping[str, Any]) -> tuple[Side, ...]:
-    space = [letter for letter in "zyx" if letter in taken]
-    tied = {letter: size for letter in space if isinstance(size := taken[letter]["size"], dict) and "axis_id" in size}
+def _sides(input_axes: Mapping[str, Any], output_axes: Mapping[str, Any]) -> tuple[AxisTiling, ...]:
+    space = [letter for letter in "zyx" if letter in input_axes]
+    sizes = {letter: input_axes[letter]["size"] for letter in space}
+    tied = {letter: size for letter, size in sizes.items() if isinstance(size, dict) and "axis_id" in size}
     sides = []
     for letter in space:
         leader = tied[letter]["axis_id"] if letter in tied else letter
-        side = Side(*_size(taken[leader]), halo=int(given[letter].get("halo") or 0))
-        size = given[letter]["size"]
+        side = AxisTiling(*_size(input_axes[leader]), halo=int(output_axes[letter].get("halo") or 0))
+        size = output_axes[letter]["size"]
         if any(tie["axis_id"] == leader for tie in tied.values()):
             # Sides that must be as long as each other are held at one size.
             side = side.fixed_at(side.valid_size(256) + int(tied.get(letter, {}).get("offset", 0)))
         if not isinstance(size, dict):
-            side, size = side.fixed_at(side.least), {"offset": int(size) - side.least}
+            side = side.fixed_at(side.least)
+            size = {"offset": int(size) - side.least}
         lost = -float(size.get("offset", 0))
-        if float(given[letter].get("scale", 1)) != float(taken[letter].get("scale", 1)) or lost < 0 or lost % 2:
+        is_rescaled = float(output_axes[letter].get("scale", 1)) != float(input_axes[letter].get("scale", 1))
+        if is_rescaled or lost < 0 or lost % 2:
             raise ValueError("its output does not have the voxels of its input")
         sides.append(replace(side, shrink=int(lost) // 2))
     return tuple(sides)

@@ -24,7 +24,7 @@ _NEEDS: dict[str, set[str]] = {
 
 
 @dataclass(frozen=True)
-class Step:
+class ProcessingStep:
     name: str
     #: Each is one number, or one for each channel.
     numbers: Mapping[str, np.ndarray]
@@ -40,7 +40,9 @@ class Step:
         return has_percentiles or self.name in ("scale_range", "zero_mean_unit_variance")
 
 
-def read_steps(described: Iterable[Mapping[str, Any]], channels: int, *, may_measure: bool) -> tuple[Step, ...]:
+def read_steps(
+    described: Iterable[Mapping[str, Any]], channels: int, *, may_measure: bool
+) -> tuple[ProcessingStep, ...]:
     """Raises ValueError for a step that cannot be done tile by tile."""
     steps = []
     for entry in described:
@@ -50,7 +52,7 @@ def read_steps(described: Iterable[Mapping[str, Any]], channels: int, *, may_mea
             name = f"fixed_{name}"
         # Letters before version 0.5, and names since.
         axes = "".join(axis[0] for axis in options.get("axes") or "czyx")
-        step = Step(name, numbers, axes, np.dtype(options.get("dtype", "float32")))
+        step = ProcessingStep(name, numbers, axes, np.dtype(options.get("dtype", "float32")))
         fits = all(_fits(key, values, channels) for key, values in numbers.items())
         is_known = name in _NEEDS and _NEEDS[name] <= numbers.keys() and step.dtype.kind in "buif"
         is_along_channels = options.get("axis", "channel") in ("c", "channel")
@@ -62,7 +64,9 @@ def read_steps(described: Iterable[Mapping[str, Any]], channels: int, *, may_mea
     return tuple(steps[1:] if may_measure and len(steps) > 1 and steps[0].name == "ensure_dtype" else steps)
 
 
-def operation_of(steps: Sequence[Step], sample_for: Callable[[Step], np.ndarray] | None = None) -> Operation:
+def operation_of(
+    steps: Sequence[ProcessingStep], sample_for: Callable[[ProcessingStep], np.ndarray] | None = None
+) -> Operation:
     """All the `steps` as one function.
 
     `sample_for` gives (channels, n) finite voxels that stand for all that a step's statistics cover. As in
@@ -85,7 +89,7 @@ def _fits(key: str, values: np.ndarray, channels: int) -> bool:
     return len(values) == 1 and 0 <= values[0] <= 100 if "percentile" in key else len(values) in (1, channels)
 
 
-def _operation(step: Step, sample: np.ndarray | None) -> Operation:
+def _operation(step: ProcessingStep, sample: np.ndarray | None) -> Operation:
     numbers: dict[str, Any] = {"gain": 1.0, "offset": 0.0, "eps": 1e-6, **step.numbers}
     if sample is not None:
         numbers |= _statistics(step, sample.reshape(1, -1) if "c" in step.axes else sample)
@@ -107,7 +111,7 @@ def _operation(step: Step, sample: np.ndarray | None) -> Operation:
     return lambda values: (values - numbers["mean"]) / (numbers["std"] + numbers["eps"])
 
 
-def _statistics(step: Step, sample: np.ndarray) -> dict[str, np.ndarray]:
+def _statistics(step: ProcessingStep, sample: np.ndarray) -> dict[str, np.ndarray]:
     if step.name == "zero_mean_unit_variance":
         return {"mean": sample.mean(1, dtype=float), "std": sample.std(1, dtype=float)}
     asked = {end: step.numbers[key][0] for end in ("min", "max") if (key := f"{end}_percentile") in step.numbers}

@@ -12,15 +12,15 @@ _USUAL_POOLING = 16
 
 
 @dataclass(frozen=True)
-class Window:
+class TileSpan:
     """Along one axis of the image: the voxels that go in, which may pass its ends, and those whose result is kept."""
 
-    taken: range
-    kept: range
+    input: range
+    output: range
 
 
 @dataclass(frozen=True)
-class Side:
+class AxisTiling:
     """One spatial axis of the input, whose size is `least` and any number of steps; a `step` of 0 fixes it.
 
     At each end the output is shorter by `shrink`, and has a further `halo` that is not to be relied on.
@@ -50,7 +50,7 @@ class Side:
             grid //= 2
         return grid
 
-    def fixed_at(self, size: int) -> "Side":
+    def fixed_at(self, size: int) -> "AxisTiling":
         return replace(self, least=size, step=0)
 
     def valid_size(self, wanted: int) -> int:
@@ -61,7 +61,7 @@ class Side:
         """About the `preferred` size, or more if that would spend most of the work on margins."""
         return self.valid_size(max(preferred, 3 * self.margin + self.step))
 
-    def windows(self, wanted: range, length: int, preferred: int) -> Iterator[Window]:
+    def spans(self, wanted: range, length: int, preferred: int) -> Iterator[TileSpan]:
         """For the `wanted` part of an axis of that `length`.
 
         All lie within the one input that would hold the whole axis, so with an honest halo they give what that would.
@@ -76,5 +76,5 @@ class Side:
             first = min(first, whole - size)
             reliable = first + size - 2 * self.shrink - (self.halo if first + size < whole else 0)
             stop = min(wanted.stop, reliable)
-            yield Window(range(first - self.shrink, first - self.shrink + size), range(start, stop))
+            yield TileSpan(range(first - self.shrink, first - self.shrink + size), range(start, stop))
             start = stop

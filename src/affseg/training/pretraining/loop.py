@@ -4,7 +4,7 @@ import numpy as np
 from torch import Tensor
 from torch.nn import functional
 
-from affseg.inference.predict import Predictor
+from affseg.inference.network_predictor import NetworkPredictor
 from affseg.network.model import Model
 from affseg.store.snapshots import Snapshot
 from affseg.training.loop import TrainingLoop
@@ -32,7 +32,7 @@ class PretrainingLoop(TrainingLoop):
 
     def _take_snapshot(self, model: Model) -> Snapshot:
         number, sample, box = snapshot_place(self._trainer.sampler, model, self._control.focus)
-        predictor = Predictor(model, self._trainer.sampler.cache.raws[number])
+        predictor = NetworkPredictor(model, self._trainer.sampler.cache.raws[number])
         context = predictor.context(box)
         tensors = _outputs(model, predictor.network_input(context, sample)[0])
         inner = box.within(context)

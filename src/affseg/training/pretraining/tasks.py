@@ -15,7 +15,7 @@ from affseg.ops.codes import HIDDEN
 from affseg.settings.schema import Settings
 from affseg.simulation.scenes import Scene, make_scene, on_background
 from affseg.training.batches import DESCRIPTOR_STEP, make_targets
-from affseg.training.objectives import Affinities, Objective
+from affseg.training.objectives import AffinityObjective, Objective
 from affseg.training.profile import Profile
 from affseg.training.sampler import Sampler
 
@@ -74,7 +74,7 @@ class Denoising(Objective):
         return ((found_noise(network, raw) - noise).square() * weights).mean()
 
 
-class Simulated(Affinities):
+class Simulated(AffinityObjective):
     """The usual targets, of simulated objects that are laid on the background of real crops."""
 
     def __init__(self, sampler: Sampler, settings: Settings, device: torch.device, profile: Profile) -> None:
