@@ -83,7 +83,8 @@ class Comparison:
         # A plain array has no voxel size, but lies on the grid of the truth, which may have one.
         if frame.unit is None and set(frame.voxel_size) == {1}:
             frame = self._truth.labels.frame_along(self.segmentation.space)
-        self._voxel_size, self.unit = frame.voxel_size, frame.unit
+        self._voxel_size = np.array(frame.voxel_size, float)
+        self.unit = frame.unit
 
     def codes(self, box: Box, sample: int) -> tuple[np.ndarray, np.ndarray]:
         """The codes of the truth, which are hidden where it does not reach, and those of the segments."""
@@ -114,13 +115,9 @@ class Comparison:
         self, sample: int, parts: dict[Box, Overlaps], matches: np.ndarray, monitor: Monitor
     ) -> np.ndarray:
         """The mean symmetric surface distances, in `unit`, of the `matches` in a sample with the tables `parts`."""
-        distances = SurfaceDistances(
-            partial(self.codes, sample=sample),
-            self.segmentation.box & self._truth.box,
-            self._voxel_size,
-            matches,
-            {box: (table.truth, table.segment) for box, table in parts.items()},
-        )
+        region = self.segmentation.box & self._truth.box
+        contents = {box: (table.truth, table.segment) for box, table in parts.items()}
+        distances = SurfaceDistances(partial(self.codes, sample=sample), region, self._voxel_size, matches, contents)
         for done, box in enumerate(parts, 1):
             distances.add(box)
             # A bar for each of many small pictures would only flicker.

@@ -154,10 +154,12 @@ class _InputCheck:
                 self._ledger.forget(self._ledger.finished() - self._confirmed)
 
     def _check(self) -> None:
-        began, self._has_failed = time.monotonic(), True
+        began = time.monotonic()
+        self._has_failed = True
         self._confirm()
         self._confirmed.update(self._waiting)
-        self._waiting, self._has_failed = [], False
+        self._waiting.clear()
+        self._has_failed = False
         self._due = began + (time.monotonic() - began) / _CONFIRMING_SHARE
 
 

@@ -25,14 +25,15 @@ def elastic_field(control_points: Tensor, plane: Shape) -> Tensor:
 
 def resample(raw: Tensor, codes: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:
     """Read `raw` (batch, channels, *crop) linearly, and `codes` (batch, *crop) by nearest pixel, at `positions`."""
-    (y, x), (rows, columns), plane = positions.unbind(1), codes.shape[-2:], positions.shape[2:]
+    y, x = positions.unbind(1)
+    rows, columns = codes.shape[-2:]
     grid = torch.stack([x * (2 / columns), y * (2 / rows)], dim=-1)
     warped = functional.grid_sample(raw.flatten(1, -3), grid, padding_mode="border", align_corners=False)
     # Codes are gathered, because float32 would not carry large ids through grid_sample.
     row, column = ((along + n / 2).clamp_(0, n - 0.5).long() for along, n in ((y, rows), (x, columns)))
     flat = codes.reshape(len(codes), -1, rows * columns)
     picked = flat.gather(2, (row * columns + column).flatten(1)[:, None].expand(-1, flat.shape[1], -1))
-    return warped.view(*raw.shape[:-2], *plane), picked.view(*codes.shape[:-2], *plane)
+    return warped.view(*raw.shape[:-2], *y.shape[1:]), picked.view(*codes.shape[:-2], *y.shape[1:])
 
 
 def gamma(raw: Tensor, exponent: Tensor) -> Tensor:

@@ -123,10 +123,12 @@ def _is_maximum(values: np.ndarray) -> np.ndarray:
 
 
 def _mutex_seeds(affinities: np.ndarray, offsets: Sequence[Shape], foreground: np.ndarray) -> np.ndarray:
-    ndim, core = foreground.ndim, np.zeros_like(foreground)
+    ndim = foreground.ndim
+    core = np.zeros_like(foreground)
     # Voxels without one strong edge are left to the flood: in a membrane they would gather into false fragments.
     for axis in range(ndim):
-        is_strong, ends = np.moveaxis(affinities[axis], axis, 0)[1:] > _CORE, np.moveaxis(core, axis, 0)
+        is_strong = np.moveaxis(affinities[axis], axis, 0)[1:] > _CORE
+        ends = np.moveaxis(core, axis, 0)
         ends[1:] |= is_strong
         ends[:-1] |= is_strong
     core &= foreground

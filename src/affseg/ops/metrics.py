@@ -191,8 +191,8 @@ class Confusion:
     @classmethod
     def count(cls, names: tuple[str, ...], marked: np.ndarray, predicted: np.ndarray) -> Confusion:
         """Both arrays hold indices into `names`. Voxels in which `marked` is negative are left out."""
-        size, is_marked = len(names), marked >= 0
-        pairs = marked[is_marked].astype(np.int64) * size + predicted[is_marked]
+        size = len(names)
+        pairs = (marked.astype(np.int64) * size + predicted)[marked >= 0]
         return cls(names, np.bincount(pairs, minlength=size**2).reshape(size, size))
 
     @property

@@ -1,6 +1,7 @@
 """Distances between the surfaces of matched objects, exact and block by block."""
 
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 
 import numpy as np
 import scipy
@@ -9,6 +10,7 @@ from affseg.geometry import Box
 from affseg.ops.codes import HIDDEN
 
 
+@dataclass(eq=False)
 class SurfaceDistances:
     """The mean symmetric surface distance of each match between a true object and a segment, in one sample.
 
@@ -20,29 +22,23 @@ class SurfaceDistances:
     segments. `contents` maps each block to the true codes and the segments that occur in it.
     """
 
-    def __init__(
-        self,
-        read: Callable[[Box], Sequence[np.ndarray]],
-        region: Box,
-        voxel_size: Sequence[float],
-        matches: np.ndarray,
-        contents: Mapping[Box, Sequence[np.ndarray]],
-    ) -> None:
-        self._read = read
-        self._region = region
-        self._voxel_size = np.array(voxel_size, float)
-        self._matches = matches
-        self._contents = contents
-        self._blocks = list(contents)
+    read: Callable[[Box], Sequence[np.ndarray]]
+    region: Box
+    voxel_size: np.ndarray
+    matches: np.ndarray
+    contents: Mapping[Box, Sequence[np.ndarray]]
+
+    def __post_init__(self) -> None:
+        self._blocks = list(self.contents)
         self._starts = np.array([block.start for block in self._blocks])
         self._stops = np.array([block.stop for block in self._blocks])
-        self._diagonal = float(np.linalg.norm(self._voxel_size * region.shape))
-        self._sums = np.zeros(matches.shape[1])
-        self._counts = np.zeros(matches.shape[1])
+        self._diagonal = float(np.linalg.norm(self.voxel_size * self.region.shape))
+        self._sums = np.zeros(self.matches.shape[1])
+        self._counts = np.zeros(self.matches.shape[1])
 
     def add(self, block: Box) -> None:
         """Measure from the surface voxels that lie in one of the blocks."""
-        if not np.isin(self._contents[block], self._matches).any():
+        if not np.isin(self.contents[block], self.matches).any():
             return
         surfaces = self._surfaces(block)
         for side, points in enumerate(surfaces):
@@ -58,12 +54,12 @@ class SurfaceDistances:
 
     def _surfaces(self, box: Box) -> list[np.ndarray]:
         """The surface voxels in `box` of the true objects and of the segments, as rows of (match, (z,) y, x)."""
-        padded = box.grow(1) & self._region
-        sides = self._read(padded)
+        padded = box.grow(1) & self.region
+        sides = self.read(padded)
         visible = sides[0] != HIDDEN
         inner = box.within(padded)
         surfaces = []
-        for labels, matched in zip(sides, self._matches, strict=True):
+        for labels, matched in zip(sides, self.matches, strict=True):
             voxels = np.nonzero(_is_surface(labels, visible)[inner])
             ids = labels[inner][voxels]
             order = np.argsort(matched)
@@ -75,14 +71,14 @@ class SurfaceDistances:
     def _nearest(self, points: np.ndarray, targets: np.ndarray) -> np.ndarray:
         """The distance from each point to the nearest target of the same match; infinite where there is none."""
         # One tree serves all matches, since its first axis sets them further apart than any two voxels are.
-        scale = np.array([2 * self._diagonal, *self._voxel_size])
+        scale = np.array([2 * self._diagonal, *self.voxel_size])
         tree = scipy.spatial.KDTree(targets * scale, leafsize=32, balanced_tree=False)
         return np.asarray(tree.query(points * scale, distance_upper_bound=self._diagonal)[0])
 
     def _search_other_blocks(self, block: Box, points: np.ndarray, distances: np.ndarray, side: int) -> None:
         """Lower `distances`, in place, where the surface of `side` comes nearer to `points` outside their block."""
         voxels = points[:, 1:]
-        to_outside = np.minimum(voxels - block.start + 1, block.stop - voxels) * self._voxel_size
+        to_outside = np.minimum(voxels - block.start + 1, block.stop - voxels) * self.voxel_size
         unsure = np.flatnonzero(distances > to_outside.min(axis=1))
         gaps = self._gaps(np.array(block.start), np.array(block.stop), self._starts, self._stops)
         for number in np.argsort(gaps):
@@ -93,10 +89,10 @@ class SurfaceDistances:
             if other == block:
                 continue
             to_other = self._gaps(voxels[unsure], voxels[unsure] + 1, self._starts[number], self._stops[number])
-            has_partner = np.isin(self._matches[side, points[unsure, 0]], self._contents[other][side])
+            has_partner = np.isin(self.matches[side, points[unsure, 0]], self.contents[other][side])
             near = unsure[has_partner & (to_other < distances[unsure])]
             if len(near):
-                reach = np.minimum(distances[near], self._diagonal)[:, None] / self._voxel_size
+                reach = np.minimum(distances[near], self._diagonal)[:, None] / self.voxel_size
                 start = np.floor(voxels[near] - reach).min(axis=0)
                 stop = np.ceil(voxels[near] + reach).max(axis=0) + 1
                 targets = self._surfaces(Box.at(start, stop - start) & other)[side]
@@ -105,7 +101,7 @@ class SurfaceDistances:
     def _gaps(self, start: np.ndarray, stop: np.ndarray, other_start: np.ndarray, other_stop: np.ndarray) -> np.ndarray:
         """The distances between the nearest voxels of boxes, whose corners broadcast to (n, axes)."""
         steps = np.maximum(other_start - stop + 1, start - other_stop + 1).clip(min=0)
-        return np.asarray(np.linalg.norm(steps * self._voxel_size, axis=-1))
+        return np.asarray(np.linalg.norm(steps * self.voxel_size, axis=-1))
 
 
 def _is_surface(labels: np.ndarray, visible: np.ndarray) -> np.ndarray:

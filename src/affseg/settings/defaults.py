@@ -5,7 +5,7 @@ import math
 from dataclasses import dataclass
 
 from affseg.errors import InputError
-from affseg.geometry import Shape, round_up
+from affseg.geometry import Shape, round_up, with_z
 from affseg.settings import layout
 from affseg.settings.choices import FIELDS, Choices, apply, format_value, has_trait, value_of
 from affseg.settings.schema import Settings, TypicalObject
@@ -144,7 +144,7 @@ def choose_settings(
     effort_name = choices.get("network.effort", default_effort(seconds, times))
     effort = _EFFORTS[effort_name]
     by_plane, ndim = learns_by_plane(facts, choices), network_ndim(facts, choices)
-    spacing = (facts.plane_spacing, 1.0, 1.0)[-ndim:]
+    spacing = with_z((1.0, 1.0), ndim, z=facts.plane_spacing)
     thick = ndim == 3 and choices.get("data.thick_planes", spacing[0] > 3)
     grown = choices.get("targets.grow_boundary", int(facts.diameter >= 8))
     fills = choices.get("data.objects_fill", facts.objects_fill)

@@ -58,7 +58,8 @@ class ClassUpdater:
     def __init__(
         self, files: ClassFiles, result: Path, raw: Image, examples: ClassExamples, device: torch.device
     ) -> None:
-        self.result, self.network, self.device, self._files = result, examples.network, device, files
+        self.result, self.network, self.device = result, examples.network, device
+        self._files = files
         if not self.network and not (examples.clicks and files.encoder.exists()):
             if not (result / result_io.MODEL).exists():
                 raise InputError("These objects were not made by a network of this project. Choose another network.")

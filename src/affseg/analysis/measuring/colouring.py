@@ -63,10 +63,8 @@ class Bins:
 def _edges(values: np.ndarray, *, is_integer: bool) -> np.ndarray:
     if not len(values):
         return np.array([0.0, 1.0])
-    low, high = (
-        np.quantile(values, _OUTLIER_SHARE, method="lower"),
-        np.quantile(values, 1 - _OUTLIER_SHARE, method="higher"),
-    )
+    low = np.quantile(values, _OUTLIER_SHARE, method="lower")
+    high = np.quantile(values, 1 - _OUTLIER_SHARE, method="higher")
     if high - low <= _ROUNDING * abs(high):
         return low + np.array([-1, 1]) * max(0.5, _ROUNDING * abs(high))
     if is_integer and high - low < _BINS:

@@ -42,7 +42,8 @@ class ObjectMatches:
 def compare_objects(segmentation: Labels, truth: Labels, monitor: Monitor) -> ObjectMatches:
     comparison = Comparison(segmentation, truth)
     tables = list(comparison.overlaps(monitor))
-    scores, samples = scores_of(tables), [match_statuses(table) for table in tables]
+    scores = scores_of(tables)
+    samples = [match_statuses(table) for table in tables]
     numbers = np.repeat(range(len(samples)), [len(sample.objects) for sample in samples])
     statuses = np.concatenate([sample.statuses for sample in samples])
     of_truth = ObjectLut(numbers, np.concatenate([sample.objects for sample in samples]), statuses)

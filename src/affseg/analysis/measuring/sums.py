@@ -78,14 +78,14 @@ class Intensities(_Sums):
     @classmethod
     def of(cls, runs: Runs, values: np.ndarray) -> Intensities:
         """`values` is (channels, *runs.shape)."""
-        sums = np.empty((3, len(values), len(runs.ids)))
-        for channel, plain in enumerate(values):
-            sums[0, channel], for_total, for_highest = runs.lengths, plain, plain
-            if plain.dtype.kind == "f" and not (is_finite := np.isfinite(plain)).all():
-                sums[0, channel] = runs.reduce(np.add, is_finite)
-                for_total, for_highest = np.where(is_finite, plain, 0), np.where(is_finite, plain, np.nan)
-            sums[1:, channel] = runs.reduce(np.add, for_total), runs.reduce(np.fmax, for_highest)
-        return cls(runs.ids, *sums).by_id()
+        count, total, highest = np.empty((3, len(values), len(runs.ids)))
+        for channel, voxels in enumerate(values):
+            is_finite = np.isfinite(voxels)
+            has_gaps = not is_finite.all()
+            count[channel] = runs.reduce(np.add, is_finite) if has_gaps else runs.lengths
+            total[channel] = runs.reduce(np.add, np.where(is_finite, voxels, 0) if has_gaps else voxels)
+            highest[channel] = runs.reduce(np.fmax, np.where(is_finite, voxels, np.nan) if has_gaps else voxels)
+        return cls(runs.ids, count, total, highest).by_id()
 
     @classmethod
     def empty(cls, channels: int) -> Intensities:

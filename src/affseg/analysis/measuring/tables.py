@@ -52,8 +52,8 @@ class MeasurementTable:
 
     def voxel(self, row: int, column: str) -> np.ndarray:
         """A position, such as the `centroid`, in the voxels of the labels."""
-        world, frame = [self.rows[f"{column}_{axis}"].iat[row] for axis in self.labels.space], self.sums.frame
-        return np.subtract(world, frame.offset) / frame.voxel_size
+        world = [self.rows[f"{column}_{axis}"].iat[row] for axis in self.labels.space]
+        return np.subtract(world, self.sums.frame.offset) / self.sums.frame.voxel_size
 
     def box(self, row: int) -> Box:
         start, stop = (self.voxel(row, corner).round() for corner in ("box_start", "box_stop"))

@@ -191,9 +191,8 @@ def _review(corrected: Corrected) -> Iterator[str]:
     actions = {Verdict.CORRECTED: "corrected or added", Verdict.DELETED: "deleted", Verdict.CONFIRMED: "confirmed"}
     owners = set(corrected.owners.tolist())
     counts = {action: len(owners.intersection(corrected.with_verdict(verdict))) for verdict, action in actions.items()}
-    if done := [
-        f"{counted(count, 'object was', 'objects were')} {action}" for action, count in counts.items() if count
-    ]:
+    done = [f"{counted(n, 'object was', 'objects were')} {action}" for action, n in counts.items() if n]
+    if done:
         yield f"On review, {_listing(done)}."
     if owners.intersection(corrected.with_verdict(Verdict.KEPT)):
         yield "Holes in objects were filled."

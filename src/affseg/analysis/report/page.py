@@ -145,7 +145,8 @@ def _training(contents: ReportContents) -> Iterator[Element]:
     training = contents.training
     if not (contents.model and training and training.curves):
         return
-    step, steps = contents.model.step, [point.step for point in training.curves]
+    step = contents.model.step
+    steps = [point.step for point in training.curves]
     titles = {"loss": "Loss"}
     if training.scored_by(steps[-1]):
         titles |= {"ap50": "Average precision", "voi": "Variation of information"}
