@@ -28,16 +28,16 @@ def painting(tmp_path, monkeypatch):
 @pytest.fixture
 def drawn(monkeypatch):
     """The codes in each patch that the trainer is given."""
-    crops, lots, make_targets, get = [], [], batches.make_targets, batches.Batches.get
+    crops, groups, make_targets, get = [], [], batches.make_targets, batches.Batches.get
 
     def keep_codes(codes, *arguments, **options):
-        lots.append(codes)
+        groups.append(codes)
         return make_targets(codes, *arguments, **options)
 
     def record(self, number):
         raw, targets = get(self, number)
-        in_lot = lots[-1].split(len(raw))
-        crops.extend(set(codes.unique().tolist()) for codes in in_lot[number % len(in_lot)])
+        in_group = groups[-1].split(len(raw))
+        crops.extend(set(codes.unique().tolist()) for codes in in_group[number % len(in_group)])
         return raw, targets
 
     monkeypatch.setattr(batches, "make_targets", keep_codes)

@@ -97,11 +97,11 @@ def test_a_held_back_cell_stays_so_unless_a_class_is_marked_only_there(tmp_path)
     training_set, marks = training_set_of(classes, painting), classes.marks_on(painting.pair)
     before = training_set.held_back
     marks.strokes[3::32, :] = 1
-    assert (training_set.absorb(), training_set.held_back, training_set.absorb()) == (True, before, False)
+    assert (training_set.apply_edits(), training_set.held_back, training_set.apply_edits()) == (True, before, False)
     _, _, cell = next(held_boxes(before))
     marks.strokes[cell.centre] = rare = classes.add("rare")
-    training_set.absorb()
-    assert (training_set.held_back.held, training_set.taught[rare]) == (before.held[1:], "rare")
+    training_set.apply_edits()
+    assert (training_set.held_back.held, training_set.active[rare]) == (before.held[1:], "rare")
     assert training_set.sampler.cache.read(0, 0, cell)[1].max() == rare
 
 

@@ -76,7 +76,7 @@ def test_reading_ahead_gives_the_same_batches_and_leaves_no_thread(monkeypatch):
     expected = [batches_of(pair).get(number)[0] for number in range(0, 32, 8)]
     monkeypatch.setattr(cache, "MEMORY_BUDGET", 1)
     before, batches = set(threading.enumerate()), batches_of(pair)
-    assert all(torch.equal(batches.get(8 * lot)[0], raw) for lot, raw in enumerate(expected))
+    assert all(torch.equal(batches.get(8 * group)[0], raw) for group, raw in enumerate(expected))
     (reader,) = set(threading.enumerate()) - before
     batches.close()
     assert not reader.is_alive()

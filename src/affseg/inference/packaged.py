@@ -187,8 +187,8 @@ class _TiledReader:
         description, path = self._model.description, self._model.package.path
         try:
             with exclusive(self._model.device):
-                results = self._runtime.run(description.input.arranged(raw[:, 0] if self._is_flat else raw))
-            parts = [self._postprocess[n](tensor.standard(results[n])) for n, tensor in description.outputs.items()]
+                results = self._runtime.run(description.input.from_standard(raw[:, 0] if self._is_flat else raw))
+            parts = [self._postprocess[n](tensor.to_standard(results[n])) for n, tensor in description.outputs.items()]
             values = np.concatenate(parts)[:, None] if self._is_flat else np.concatenate(parts)
             if values.shape != (description.output_channels, *output_box.shape):
                 raise ValueError(f"it gave {format_shape(values.shape)}, which is not what it describes")
@@ -201,7 +201,7 @@ class _TiledReader:
         return values
 
     def _is_per_plane(self, step: ProcessingStep) -> bool:
-        return step.measures and (self._is_flat or "z" not in step.axes)
+        return step.needs_statistics and (self._is_flat or "z" not in step.axes)
 
     def _preprocessing(self, sample: int, plane: int | None) -> Operation:
         def sample_for(step: ProcessingStep) -> np.ndarray:

@@ -13,7 +13,7 @@ _SINGLE_THREADED = ("mps",)
 
 
 class _FairLock:
-    """A thread that lets go and asks again comes after one that is waiting, or training would starve the preview."""
+    """A first-come lock: a thread that asks again waits its turn, or training would starve the preview."""
 
     def __init__(self) -> None:
         self._in_use, self._next_in_line = threading.Lock(), threading.Lock()
@@ -29,7 +29,7 @@ class _FairLock:
         self._owner = threading.get_ident()
 
     def release(self) -> None:
-        # It is not, if Ctrl+C came while this thread waited to get it back.
+        # Another thread may own it, if Ctrl+C came while this thread waited to get it back.
         if self.is_mine:
             self._owner = None
             self._in_use.release()

@@ -13,15 +13,15 @@ from affseg.network.device_lock import exclusive
 from affseg.network.devices import CPU, release_gpu_memory
 from affseg.progress import Monitor
 
-#: Does on a device what is to be done there, and raises if that fails.
+#: Runs a small sample of the intended work on a device, and raises if that fails.
 Trial = Callable[[torch.device], None]
 
 _TORCH_BUILDS = "https://pytorch.org/get-started/locally/"
-_TRYING = threading.Lock()
+_TRIAL_LOCK = threading.Lock()
 
 
 def listed_devices() -> list[str]:
-    """The names of all that torch knows of, whether they work or not."""
+    """The names of all devices that torch lists, whether they work or not."""
     cuda = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
     return [*cuda, *(["mps"] if torch.backends.mps.is_available() else []), "cpu"]
 
@@ -38,11 +38,12 @@ def find_device(name: str | None, trial: Trial, monitor: Monitor) -> torch.devic
         return CPU
     if wanted == "auto":
         return _default_device(trial, monitor)
-    if wanted not in (listed := listed_devices()):
+    listed = listed_devices()
+    if wanted not in listed:
         missing = f"There is no device '{name}' here. Choose from: {', '.join(listed)}. {cpu_build_advice()}"
         raise InputError(missing.strip())
-    if fault := device_problem(wanted, trial):
-        raise InputError(f"{fault} Until then, choose the CPU (--device cpu).")
+    if problem := device_problem(wanted, trial):
+        raise InputError(f"{problem} Until then, choose the CPU (--device cpu).")
     return torch.device(wanted)
 
 
@@ -50,7 +51,7 @@ def device_problem(name: str, trial: Trial) -> str | None:
     """Why a listed device cannot be used, with the fix; None if it can. A GPU is tried once, and the CPU never."""
     if name == "cpu":
         return None
-    with _TRYING:
+    with _TRIAL_LOCK:
         return _try(name, trial)
 
 
@@ -67,9 +68,10 @@ def cpu_build_advice() -> str:
 def _default_device(trial: Trial, monitor: Monitor) -> torch.device:
     # Never Apple's GPU: it is unmeasured, and its 3D convolutions are reported to be slow (pytorch#192213).
     for index in range(torch.cuda.device_count()):
-        if not (fault := device_problem(f"cuda:{index}", trial)):
+        problem = device_problem(f"cuda:{index}", trial)
+        if not problem:
             return torch.device("cuda", index)
-        monitor.notice(fault)
+        monitor.notice(problem)
     if advice := cpu_build_advice():
         monitor.notice(advice)
     return CPU
@@ -82,7 +84,7 @@ def _try(name: str, trial: Trial) -> str | None:
         with exclusive(device):
             trial(device)
             release_gpu_memory(device)
-    # torch tells of a missing driver, kernel or operation with errors of many types.
+    # torch reports a missing driver, kernel or operation with errors of many types.
     except Exception as error:
         kind = "The Apple GPU" if device.type == "mps" else "The NVIDIA card"
         reason = re.split(r"\n|\. ", str(error).strip())[0].rstrip(".") or type(error).__name__

@@ -1,4 +1,4 @@
-"""What each kind of device does best, and how its memory is kept and handed back."""
+"""The precision and memory format for each kind of device, and the caching and release of its memory."""
 
 import ctypes
 import functools
@@ -65,7 +65,7 @@ def on_device(network: Network, device: torch.device, ndim: int) -> Network:
 
 
 def synchronize(device: torch.device) -> None:
-    """Wait for the work that a GPU has been given."""
+    """Wait for a GPU's queued work."""
     if device.type == "cuda":
         torch.cuda.synchronize(device)
     elif device.type == "mps":
@@ -73,7 +73,7 @@ def synchronize(device: torch.device) -> None:
 
 
 def release_gpu_memory(device: torch.device) -> None:
-    """Hand back to other programs what torch keeps for later tensors."""
+    """Release torch's cache of GPU memory to other programs."""
     if device.type == "cuda":
         with torch.cuda.device(device):
             torch.cuda.empty_cache()
@@ -83,7 +83,7 @@ def release_gpu_memory(device: torch.device) -> None:
 
 
 def release_freed_memory() -> None:
-    """For long work to call now and then, since arrays of ever new sizes leave holes that are kept but not reused."""
+    """Return freed heap memory to the system. In long jobs, arrays of ever new sizes leave holes in the heap."""
     if glibc := _glibc():
         glibc.malloc_trim(ctypes.c_size_t(0))
 
@@ -102,6 +102,6 @@ def _glibc() -> ctypes.CDLL | None:
 
 
 def to_device(values: np.ndarray, device: torch.device) -> torch.Tensor:
-    """Through pinned memory for CUDA, so that the host need not wait for the work that the card still has to do."""
+    """Copy an array to `device`; for CUDA through pinned memory, so that the host need not wait for queued work."""
     tensor = torch.from_numpy(values)
     return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor.to(device)

@@ -11,7 +11,7 @@ from affseg.network.outputs import BOUNDARY_HEAD, WATERSHED_INPUTS
 from affseg.network.unet import OutputTensors
 from affseg.settings.schema import Settings
 
-#: Of the pull of unlabelled voxels towards background.
+#: The weight of the pull of unlabelled voxels towards background.
 _PRIOR_WEIGHT = 0.5
 
 
@@ -35,21 +35,21 @@ class Targets:
 class _CrossEntropy(torch.autograd.Function):
     """Each channel's weighted sum of binary cross-entropies, for targets of 0 and 1, (batch, channels, *space).
 
-    One sigmoid gives both the value and the slope, in about half the time of torch's own.
+    One sigmoid gives both the value and the gradient, in about half the time of torch's own.
     """
 
     @staticmethod
     def forward(context: Any, logits: Tensor, targets: Tensor, weights: Tensor) -> Tensor:
-        miss = logits.to(torch.float32, copy=True).sigmoid_().sub_(targets)
-        # The floor keeps the value finite where the sigmoid has rounded to the wrong end. The slope is exact there too.
-        logarithms = miss.abs().neg_().add_(1).clamp_(min=1e-8).log_().mul_(weights)
-        context.save_for_backward(miss.mul_(weights))
+        residuals = logits.to(torch.float32, copy=True).sigmoid_().sub_(targets)
+        # The floor keeps the value finite where the sigmoid has rounded to the wrong end; the gradient stays exact.
+        logarithms = residuals.abs().neg_().add_(1).clamp_(min=1e-8).log_().mul_(weights)
+        context.save_for_backward(residuals.mul_(weights))
         return -_per_channel(logarithms)
 
     @staticmethod
-    def backward(context: Any, *of_sums: Tensor) -> tuple[Tensor, None, None]:
-        (slopes,) = context.saved_tensors
-        return slopes * of_sums[0].view(-1, *(1,) * (slopes.ndim - 2)), None, None
+    def backward(context: Any, *grad_outputs: Tensor) -> tuple[Tensor, None, None]:
+        (gradients,) = context.saved_tensors
+        return gradients * grad_outputs[0].view(-1, *(1,) * (gradients.ndim - 2)), None, None
 
 
 def _per_channel(values: Tensor) -> Tensor:
@@ -92,26 +92,29 @@ def _boundary_losses(logits: OutputTensors, targets: Targets, settings: Settings
 def background_prior(logits: OutputTensors, unlabelled: Tensor, ndim: int) -> Tensor:
     """The mean of the nearest affinities and the foreground over the `unlabelled` voxels, (batch, *space).
 
-    This is the sigmoid loss of positive-unlabelled learning (Kiryo et al. 2017). Its slope vanishes where the network
-    is sure of an object, so it clears what is doubtful and leaves unpainted objects standing.
+    This is the sigmoid loss of positive-unlabelled learning (Kiryo et al. 2017). Its gradient vanishes where the
+    network is sure of an object, so it clears what is doubtful and leaves unpainted objects standing.
     """
-    chances = logits["affinities"][:, :ndim].float().sigmoid().sum(1) + logits["foreground"][:, 0].float().sigmoid()
-    return (chances * unlabelled).sum() / ((ndim + 1) * unlabelled.sum().clamp(min=1))
+    probabilities = (
+        logits["affinities"][:, :ndim].float().sigmoid().sum(1) + logits["foreground"][:, 0].float().sigmoid()
+    )
+    return (probabilities * unlabelled).sum() / ((ndim + 1) * unlabelled.sum().clamp(min=1))
 
 
-def class_loss(logits: Tensor, places: Tensor) -> Tensor:
+def class_loss(logits: Tensor, truth: Tensor) -> Tensor:
     """Cross-entropy in which every class that is marked counts the same, however few its voxels.
 
-    `logits` is (batch, classes, *space), and `places` (batch, *space) holds the right class, or -1 where none is known.
+    `logits` is (batch, classes, *space), and `truth` (batch, *space) holds the true class, or -1 where none is known.
     """
-    errors = functional.cross_entropy(logits.float(), places, ignore_index=-1, reduction="none").flatten()
-    bins, zeros = places.flatten() + 1, errors.new_zeros(logits.shape[1] + 1)
+    errors = functional.cross_entropy(logits.float(), truth, ignore_index=-1, reduction="none").flatten()
+    bins = truth.flatten() + 1
+    zeros = errors.new_zeros(logits.shape[1] + 1)
     sums, counts = (zeros.index_add(0, bins, values)[1:] for values in (errors, torch.ones_like(errors)))
     return (sums / counts.clamp(min=1)).sum() / counts.count_nonzero().clamp(min=1)
 
 
 def contrastive_loss(first: Tensor, second: Tensor, temperature: float = 0.15) -> Tensor:
     """InfoNCE: each of the points in `first`, (points, size), must pick out its own row of `second`, and vice versa."""
-    likeness = (functional.normalize(first) @ functional.normalize(second).T).float() / temperature
+    similarity = (functional.normalize(first) @ functional.normalize(second).T).float() / temperature
     own = torch.arange(len(first), device=first.device)
-    return (functional.cross_entropy(likeness, own) + functional.cross_entropy(likeness.T, own)) / 2
+    return (functional.cross_entropy(similarity, own) + functional.cross_entropy(similarity.T, own)) / 2

@@ -29,6 +29,7 @@ from affseg.store.image import MAX_NAME_LENGTH, Image
 from affseg.store.limits import MAX_CHANNELS
 from affseg.store.project import Project, is_project
 from affseg.store.records import Record, damaged, parse_record
+from affseg.text import counted
 
 _MAX_CLASSES = 255
 _ADDED_IN_FORMAT_2 = ("contrast", "appearance", "channel_names", "diameter")
@@ -36,7 +37,7 @@ _TRAIN_AGAIN = "Train the project again, for a moment: that restores its model f
 
 
 class ModelInfo(Record):
-    """All that a model file holds beside its weights."""
+    """The metadata of a model file: all that it holds beside its weights."""
 
     format_version: int = 2
     settings_version: int = SETTINGS_VERSION
@@ -47,9 +48,9 @@ class ModelInfo(Record):
     voxel_size: tuple[float, ...]
     unit: str | None = None
     step: int = 0
-    #: The names of the classes that it tells apart in each voxel.
+    #: The names of the classes that it predicts for each voxel.
     classes: tuple[str, ...] = ()
-    #: What it has learned, if that was from raw data alone.
+    #: The objective, if it was trained on raw data alone.
     pretraining: PretrainingObjective | None = None
     #: The fingerprint of the weights that its training began with, unless those were random.
     started_from: str | None = None
@@ -68,7 +69,7 @@ class ModelInfo(Record):
 
     @classmethod
     def of(cls, settings: Settings, raw: Image) -> ModelInfo:
-        """Of a network that is about to learn from `raw`."""
+        """The metadata of a network that is about to be trained on `raw`."""
         return cls(
             settings=settings,
             channels=raw.channels,
@@ -98,7 +99,7 @@ class Model:
         self, info: ModelInfo, weights: Mapping[str, Tensor], device: torch.device, chosen: frozenset[str] = frozenset()
     ) -> None:
         self.info, self.settings, self.device = info, info.settings, device
-        #: The keys of the settings that the user has given for the images at hand.
+        #: The keys of the settings that the user has set for the images at hand.
         self.chosen = chosen
         network = unet.build(info.settings, info.channels, info.outputs)
         network.load_state_dict(weights, assign=True)
@@ -106,7 +107,8 @@ class Model:
             self.network = on_device(network, device, info.settings.ndim).eval().requires_grad_(False)
 
     def __repr__(self) -> str:
-        return f"<Model: {self.settings.ndim}D, {self.info.channels} channel(s), trained for {self.info.step} steps>"
+        channels = counted(self.info.channels, "channel")
+        return f"<Model: {self.settings.ndim}D, {channels}, trained for {self.info.step} steps>"
 
     def adjusted(self, choices: Choices, device: torch.device | None = None) -> Model:
         """The same weights with other watershed settings, or on another device."""
@@ -121,28 +123,26 @@ class Model:
     def fitted_to(self, image: Image) -> Image:
         """`image` with the channels that the model was trained on. Refuses one that the model cannot read."""
         picked = self._channels_by_name(image) or self.info.picked_channels
-        if (
-            picked
-            and picked != tuple(range(image.channels))
-            and not image.source.channels
-            and image.channels > max(picked)
-        ):
+        can_pick = picked and not image.source.channels and image.channels > max(picked)
+        if can_pick and picked != tuple(range(image.channels)):
             image = Image(image.stored, image.source.model_copy(update={"channels": picked}))
         if len(image.shape) != self.settings.ndim and not self.settings.data.by_plane:
-            remedy = "If its planes are separate pictures, set the axes to syx; otherwise" * (len(image.shape) == 3)
+            remedy = "If an axis was misread, set the axes"
+            if len(image.shape) == 3:
+                remedy = "If its planes are separate pictures, set the axes to syx"
             raise InputError(
                 f"The model is for {self.settings.ndim}D images, but {image.name} is {image.describe()}. "
-                f"{remedy or 'If an axis was misread, set the axes; otherwise'} train a model on data like this."
+                f"{remedy}; otherwise train a model on data like this."
             )
         if image.channels != self.info.channels:
             raise InputError(
-                f"The model takes {self.info.channels} channel(s), but {image.name} has {image.channels}. "
+                f"The model takes {counted(self.info.channels, 'channel')}, but {image.name} has {image.channels}. "
                 "Choose the channels that it was trained on, or train a model on data like this."
             )
         return image
 
     def _channels_by_name(self, image: Image) -> tuple[int, ...] | None:
-        """Where `image` has each of the channels of the training data, if it names them all."""
+        """The index in `image` of each channel of the training data, if it names them all."""
         ours = [name.casefold() for name in self.info.channel_names or ()]
         theirs = [name.casefold() for name in image.stored_channel_names or ()]
         return tuple(map(theirs.index, ours)) if ours and all(theirs.count(name) == 1 for name in ours) else None
@@ -182,16 +182,15 @@ def _model_file_of(folder: Path) -> Path:
     return file
 
 
-def parse_info(facts: Any, path: Path, remedy: str = REMEDY) -> ModelInfo:
-    """What the file at `path` says about its model, once that is seen to make sense and to lie within the limits."""
-    info = parse_record(facts, path, ModelInfo, remedy)
-    if fault := _fault_of(info):
-        raise damaged(path, fault, remedy)
+def parse_info(metadata: Any, path: Path, remedy: str = REMEDY) -> ModelInfo:
+    """Parse the metadata of the model file at `path`, and check that it is consistent and within the limits."""
+    info = parse_record(metadata, path, ModelInfo, remedy)
+    if problem := _invalid_field(info):
+        raise damaged(path, problem, remedy)
     try:
         layout.check_network(info.settings, info.settings.ndim)
-    except InputError as error:
-        # Its advice is for someone who can change the settings.
-        raise damaged(path, str(error).partition(". ")[0].rstrip("."), remedy) from error
+    except layout.InvalidNetwork as error:
+        raise damaged(path, error.cause, remedy) from error
     return info
 
 
@@ -201,25 +200,30 @@ def check_weights(weights: Mapping[str, Tensor], info: ModelInfo, path: Path, re
     This takes no memory for that network, so a small file cannot pass itself off as a large one.
     """
     wanted = unet.build(info.settings, info.channels, info.outputs).state_dict()
-    forms = [{name: (tensor.shape, tensor.dtype) for name, tensor in each.items()} for each in (weights, wanted)]
-    if forms[0] != forms[1]:
+    if _shapes_and_types(weights) != _shapes_and_types(wanted):
         raise damaged(path, "its weights do not fit the network that it describes", remedy)
     if not all(tensor.isfinite().all() for tensor in weights.values()):
         raise damaged(path, "some of its weights are not finite numbers", remedy)
 
 
+def _shapes_and_types(weights: Mapping[str, Tensor]) -> dict[str, object]:
+    return {name: (tensor.shape, tensor.dtype) for name, tensor in weights.items()}
+
+
 def _read_model(file: Path, device: torch.device, origin: Path, remedy: str) -> Model:
     """Errors name `origin`, of which `file` may be a temporary copy, and end with the sentence `remedy`."""
-    weights, facts = read_tensors(file, lambda facts: parse_info(facts, origin, remedy), origin=origin, remedy=remedy)
-    info = parse_info(facts, origin, remedy)
+    weights, metadata = read_tensors(
+        file, lambda metadata: parse_info(metadata, origin, remedy), origin=origin, remedy=remedy
+    )
+    info = parse_info(metadata, origin, remedy)
     check_weights(weights, info, origin, remedy)
     return Model(info, weights, device)
 
 
-def _fault_of(info: ModelInfo) -> str | None:
+def _invalid_field(info: ModelInfo) -> str | None:
     ndim, by_plane, picked = info.settings.ndim, info.settings.data.by_plane, info.picked_channels
     per_channel = (info.contrast, info.appearance, info.channel_names)
-    is_sound = {
+    is_valid = {
         "number of axes": ndim == 2 or (ndim == 3 and not by_plane),
         "number of channels": 1 <= info.channels <= MAX_CHANNELS,
         "choice of channels": not picked or (len(picked) == info.channels and min(picked) >= 0),
@@ -236,12 +240,13 @@ def _fault_of(info: ModelInfo) -> str | None:
         ),
         "diameter": info.diameter is None or 0 < info.diameter < inf,
     }
-    return next((f"its {what} is impossible, or past the limit" for what in is_sound if not is_sound[what]), None)
+    return next((f"its {what} is impossible, or past the limit" for what in is_valid if not is_valid[what]), None)
 
 
 def _can_be_restored(path: Path) -> bool:
-    """Whether `path` is the place of a project's own model, and that project has a checkpoint."""
+    """Whether `path` is a project's own model file, and that project has a checkpoint."""
     with contextlib.suppress(InputError):
-        if is_project(path.parent) and (project := Project(path.parent)).model_path == path.resolve():
-            return any(project.checkpoints.glob("*.safetensors"))
+        if is_project(path.parent):
+            project = Project(path.parent)
+            return project.model_path == path.resolve() and any(project.checkpoints.glob("*.safetensors"))
     return False

@@ -1,4 +1,4 @@
-"""Safetensors files, with facts about their tensors as JSON and a checksum of both."""
+"""Safetensors files, with JSON metadata and a checksum of both."""
 
 import json
 import zlib
@@ -23,9 +23,11 @@ _CHECKSUM = "crc32"
 REMEDY = "Copy it again, or restore it from a backup."
 
 
-def write_tensors(path: Path, tensors: Mapping[str, Tensor], facts: Mapping[str, Any]) -> None:
+def write_tensors(path: Path, tensors: Mapping[str, Tensor], metadata: Mapping[str, Any]) -> None:
     plain = {name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}
-    write_bytes(path, safetensors.torch.save(plain, {_KEY: json.dumps({**facts, _CHECKSUM: _checksum(plain, facts)})}))
+    write_bytes(
+        path, safetensors.torch.save(plain, {_KEY: json.dumps({**metadata, _CHECKSUM: _checksum(plain, metadata)})})
+    )
 
 
 def read_tensors(
@@ -35,7 +37,7 @@ def read_tensors(
     origin: Path | None = None,
     remedy: str = REMEDY,
 ) -> tuple[dict[str, Tensor], dict[str, Any]]:
-    """What `write_tensors` wrote. `check` may refuse the facts, as of a newer format, before any tensor is read.
+    """The tensors and metadata of a file. `check` may refuse the metadata before any tensor is read.
 
     Errors name any `origin` that `path` is a copy of, and end with the sentence `remedy`.
     """
@@ -43,24 +45,24 @@ def read_tensors(
     check_tensor_file(path, remedy, origin)
     try:
         with safetensors.safe_open(path, "pt") as file:
-            facts = parse_json((file.metadata() or {}).get(_KEY, "null"), origin, remedy)
-            if not isinstance(facts, dict):
+            metadata = parse_json((file.metadata() or {}).get(_KEY, "null"), origin, remedy)
+            if not isinstance(metadata, dict):
                 raise InputError(f"{origin} was not written by napari-affseg, or is damaged. Choose another file.")
-            stated = facts.pop(_CHECKSUM, None)
+            stated = metadata.pop(_CHECKSUM, None)
             if check:
-                check(facts)
+                check(metadata)
             # Copies, because Windows cannot replace a file that is still mapped.
             tensors = {name: file.get_tensor(name).clone() for name in list(file.keys())}
         # A program that changes a file on purpose may leave the checksum out.
-        if stated is not None and stated != _checksum(tensors, facts):
+        if stated is not None and stated != _checksum(tensors, metadata):
             raise damaged(origin, "it does not match its checksum", remedy)
     except (safetensors.SafetensorError, RuntimeError, TypeError) as error:
         raise damaged(origin, reason(error), remedy) from error
-    return tensors, facts
+    return tensors, metadata
 
 
-def _checksum(tensors: Mapping[str, Tensor], facts: Mapping[str, Any]) -> int:
-    checksum = zlib.crc32(json.dumps(facts).encode())
+def _checksum(tensors: Mapping[str, Tensor], metadata: Mapping[str, Any]) -> int:
+    checksum = zlib.crc32(json.dumps(metadata).encode())
     for name in sorted(tensors):
         values = tensors[name].numpy()
         checksum = zlib.crc32(json.dumps([name, values.dtype.name, values.shape]).encode(), checksum)

@@ -1,4 +1,4 @@
-"""Starting a network from weights that were learned elsewhere, as far as they fit or can be made to."""
+"""Transfer learning: initialising a network from other weights, as far as they fit or can be adapted."""
 
 import hashlib
 import math
@@ -9,12 +9,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from affseg.geometry import Shape
+from affseg.geometry import Shape, with_z
 from affseg.network import unet
 from affseg.network.model import ModelInfo
 from affseg.network.outputs import Head
 
-#: What one output of a head stands for: an offset, or a name.
+#: What one channel of a head stands for: an offset, or a name.
 _Meaning = Shape | str
 
 
@@ -39,9 +39,9 @@ class WeightTransfer:
     copied: tuple[str, ...]
     #: Reshaped for other channels, outputs or axes.
     adapted: tuple[str, ...]
-    #: Left at their random first values.
+    #: Left at their random initial values.
     fresh: tuple[str, ...]
-    #: Those of the start that had no place.
+    #: The initial weights that the new network has no layer for.
     unused: tuple[str, ...]
 
 
@@ -54,29 +54,35 @@ def weights_fingerprint(weights: Mapping[str, Tensor]) -> str:
 
 
 def transfer(start: InitialWeights, info: ModelInfo) -> WeightTransfer:
-    """The first weights of the network that `info` describes."""
-    first = unet.initialised(info.settings, info.channels, info.outputs).state_dict()
-    given = {name: tensor.detach().float().cpu() for name, tensor in start.weights.items() if tensor.isfinite().all()}
+    """The initial weights of the network that `info` describes."""
+    initial = unet.initialised(info.settings, info.channels, info.outputs).state_dict()
+    available = {
+        name: tensor.detach().float().cpu() for name, tensor in start.weights.items() if tensor.isfinite().all()
+    }
     taken: dict[str, Tensor] = {}
-    for layer in dict.fromkeys(map(layer_of, first)):
-        old, new = ({n.rpartition(".")[2]: t for n, t in w.items() if layer_of(n) == layer} for w in (given, first))
+    for layer in dict.fromkeys(map(layer_of, initial)):
+        old, new = _parameters_of(layer, available), _parameters_of(layer, initial)
         if start.info and old.keys() == new.keys():
             old = _adapted(layer, old, new, start.info, info)
         # A layer is taken whole or not at all: its bias is of no use beside random kernels.
         if all(new[part].shape == tensor.shape for part, tensor in old.items() if part in new):
             taken |= {f"{layer}.{part}": tensor for part, tensor in old.items() if part in new}
-    copied = [name for name in first if name in taken and torch.equal(taken[name], given[name])]
+    copied = [name for name in initial if name in taken and torch.equal(taken[name], available[name])]
     return WeightTransfer(
-        first | taken,
+        initial | taken,
         copied=tuple(copied),
-        adapted=tuple(name for name in first if name in taken and name not in copied),
-        fresh=tuple(name for name in first if name not in taken),
+        adapted=tuple(name for name in initial if name in taken and name not in copied),
+        fresh=tuple(name for name in initial if name not in taken),
         unused=tuple(name for name in start.weights if name not in taken),
     )
 
 
 def layer_of(name: str) -> str:
     return name.rpartition(".")[0] or name
+
+
+def _parameters_of(layer: str, weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    return {name.rpartition(".")[2]: tensor for name, tensor in weights.items() if layer_of(name) == layer}
 
 
 def _adapted(
@@ -111,8 +117,8 @@ def _sum_over_planes(kernels: Tensor, shape: Sequence[int]) -> Tensor:
     flat = kernels.sum(2) if kernels.ndim == 5 else kernels
     if len(shape) == 4:
         return flat
-    middle, planes = range((shape[2] - 1) // 2, shape[2] // 2 + 1), range(shape[2])
-    return torch.stack([flat * (plane in middle) / len(middle) for plane in planes], dim=2)
+    middle = range((shape[2] - 1) // 2, shape[2] // 2 + 1)
+    return torch.stack([flat * (plane in middle) / len(middle) for plane in range(shape[2])], dim=2)
 
 
 def _mean_over_planes(kernels: Tensor, shape: Sequence[int]) -> Tensor:
@@ -123,18 +129,20 @@ def _mean_over_planes(kernels: Tensor, shape: Sequence[int]) -> Tensor:
 def _adapted_head(
     head: Head, old: dict[str, Tensor], new: dict[str, Tensor], source: ModelInfo, target: ModelInfo
 ) -> dict[str, Tensor]:
-    """Each output takes the weights of the old one that means the same, and stays random if there is none."""
-    had, wanted = _meanings(head, source), _meanings(head, target)
-    matches = {row: match for row, meaning in enumerate(wanted) if (match := _closest(meaning, had)) is not None}
+    """Each channel takes the weights of the old one with the same meaning, and stays random if there is none."""
+    old_channels, new_channels = _meanings(head, source), _meanings(head, target)
+    closest = [_closest(meaning, old_channels) for meaning in new_channels]
+    matches = {row: match for row, match in enumerate(closest) if match is not None}
     # A head at full size has a set of weights for each of the voxels that the stem has pooled.
     before, after = (
-        (1, 1, 1) if head.is_pooled else (1, *info.settings.network.stem)[-3:] for info in (source, target)
+        (1, 1, 1) if head.is_pooled else with_z(info.settings.network.stem, 3, 1) for info in (source, target)
     )
     if not matches or before[1:] != after[1:] or old["weight"].shape[1] != new["weight"].shape[1]:
         return {}
     adapted = {}
     for part, tensor in new.items():
-        known, rows = old[part].reshape(len(had), *before, -1), tensor.clone().view(len(wanted), *after, -1)
+        known = old[part].reshape(len(old_channels), *before, -1)
+        rows = tensor.clone().view(len(new_channels), *after, -1)
         rows[list(matches)] = (known if before == after else known.mean(1, keepdim=True))[list(matches.values())]
         adapted[part] = rows.view(tensor.shape)
     return adapted
@@ -144,18 +152,18 @@ def _meanings(head: Head, info: ModelInfo) -> list[_Meaning]:
     """The meaning of each of a head's channels; empty if the head is not trained."""
     meanings: list[_Meaning] = []
     for output in info.outputs.of_head(head).trained():
-        offsets = [(0, *offset)[-3:] for offset in output.offsets]
+        offsets = [with_z(offset, 3, 0) for offset in output.offsets]
         meanings += offsets or output.channel_names
     return meanings
 
 
 def _closest(meaning: _Meaning, others: Sequence[_Meaning]) -> int | None:
-    """The place of the same name; or of the offset, among those that point the same way, that is most like it."""
+    """The index of the same name; or of the offset that points the same way and is nearest in length."""
     if isinstance(meaning, str):
         return others.index(meaning) if meaning in others else None
     ratios = {
-        place: abs(math.log(math.hypot(*other) / math.hypot(*meaning)))
-        for place, other in enumerate(others)
+        index: abs(math.log(math.hypot(*other) / math.hypot(*meaning)))
+        for index, other in enumerate(others)
         if not isinstance(other, str) and np.array_equal(np.sign(other), np.sign(meaning))
     }
     return min(ratios, key=ratios.__getitem__, default=None)

@@ -18,7 +18,7 @@ from affseg.settings.schema import Settings
 
 #: Normalised raw lies mostly in 0-1, and is moved to about unit variance around zero.
 _RAW_CENTRE, _RAW_GAIN = 0.4, 2.5
-#: The first gains: one that makes up for a ReLU, and a smaller one that starts a residual block near the identity.
+#: The initial gains: one that makes up for a ReLU, and a smaller one that starts a residual block near the identity.
 _RELU_GAIN, _BRANCH_GAIN = 1.5, 0.7
 
 
@@ -80,7 +80,7 @@ class UNet(nn.Module):
         widths = layout.widths(network)
         transitions = list(zip(widths, widths[1:], network.pooling, strict=False))
         reach = tuple(size // 2 for size in network.kernels[0])
-        self._shape = network
+        self._architecture = network
         # A kernel that sums to zero could not see how bright the raw is.
         self.stem = _Conv(channels, widths[0], layout.stem_kernel(network), network.stem, reach, centred=False)
         kernels = [layout.block_kernels(network, level) for level in range(network.depth)]
@@ -108,14 +108,14 @@ class UNet(nn.Module):
         logits = OutputTensors(self.outputs)
         for head in self.outputs.select(outputs).heads:
             values = self.get_submodule(head.layer)(features)
-            logits.heads[head] = values if head.is_pooled else _channels_to_space(values, self._shape.stem)
+            logits.heads[head] = values if head.is_pooled else _channels_to_space(values, self._architecture.stem)
         return logits
 
     def features(self, raw: Tensor, keep: Box | None = None) -> Tensor:
-        """What all heads read: (batch, width, *space), pooled as the stem is."""
+        """The last features, which all heads read: (batch, width, *space), pooled as the stem is."""
         *skips, features = self.encode(raw)
         if keep:
-            return self._decode(features, skips, 0, _pooled(keep, self._shape.stem))
+            return self._decode(features, skips, 0, _pooled(keep, self._architecture.stem))
         # Nothing here depends on the size of the input, so a trace of it holds for any size.
         for level in reversed(range(len(skips))):
             features = self.decoder[level](self.up[level](features).add_(skips[level]))
@@ -130,14 +130,19 @@ class UNet(nn.Module):
 
     def at_full_size(self, head: Head, values: Tensor) -> Tensor:
         """Upsample the `values` of a pooled head to the input's grid. Those of other heads are on it already."""
-        return functional.interpolate(values.contiguous(), scale_factor=self._shape.stem) if head.is_pooled else values
+        return (
+            functional.interpolate(values.contiguous(), scale_factor=self._architecture.stem)
+            if head.is_pooled
+            else values
+        )
 
     def _decode(self, deepest: Tensor, skips: list[Tensor], level: int, wanted: Box) -> Tensor:
         """The `wanted` box of the decoder's features at a level, made from no more than it depends on."""
         if level == len(skips):
             return deepest[:, :, *wanted.slices]
-        skip, factors = skips[level], self._shape.pooling[level]
-        needed = wanted.grow(layout.block_reach(self._shape, level)).snap(factors) & Box.of_shape(skip.shape[2:])
+        skip = skips[level]
+        factors = self._architecture.pooling[level]
+        needed = wanted.grow(layout.block_reach(self._architecture, level)).snap(factors) & Box.of_shape(skip.shape[2:])
         coarser = self._decode(deepest, skips, level + 1, _pooled(needed, factors))
         features = self.decoder[level](self.up[level](coarser).add_(skip[:, :, *needed.slices]))
         return features[:, :, *wanted.within(needed)]
@@ -159,8 +164,9 @@ def build(settings: Settings, channels: int, outputs: OutputSpec | None = None) 
 
 
 def initialised(settings: Settings, channels: int, outputs: OutputSpec | None = None) -> UNet:
-    """A network on the CPU, with first weights that depend on the seed alone."""
-    network, generator = build(settings, channels, outputs), torch.Generator().manual_seed(settings.training.seed)
+    """A network on the CPU, with initial weights that depend on the seed alone."""
+    network = build(settings, channels, outputs)
+    generator = torch.Generator().manual_seed(settings.training.seed)
     for name, parameter in network.to_empty(device="cpu").named_parameters():
         if name.endswith("weight"):
             nn.init.kaiming_uniform_(parameter, a=math.sqrt(5), generator=generator)
@@ -174,7 +180,7 @@ def initialised(settings: Settings, channels: int, outputs: OutputSpec | None = 
 
 @torch.no_grad()
 def _start_without_checkerboard(network: UNet, pooled: int) -> None:
-    """Give all voxels that one coarser voxel is spread over the same first weights (Aitken et al. 2017)."""
+    """Give all voxels that one coarser voxel is spread over the same initial weights (Aitken et al. 2017)."""
     head = network.boundary_head.get_parameter("weight")
     head.copy_(head[::pooled].repeat_interleave(pooled, dim=0))
     for layer in network.up:
@@ -183,7 +189,7 @@ def _start_without_checkerboard(network: UNet, pooled: int) -> None:
 
 
 def with_plain_convolutions(network: UNet) -> UNet:
-    """A copy on the CPU that gives the same with torch's own layers alone, for other programs to run."""
+    """An equivalent copy on the CPU that has only torch's own layers, for other programs to run."""
     plain = copy.deepcopy(network)
     for name, layer in network.named_modules():
         if isinstance(layer, _Conv):
@@ -217,7 +223,7 @@ class _Conv(nn.Module):
         self._stride, self._padding, self._centred = stride, padding, centred
 
     def kernels(self) -> Tensor:
-        """The weights of a plain convolution that gives the same."""
+        """The weights of an equivalent plain convolution."""
         return standardised(self.weight, self.gain, centred=self._centred)
 
     def plain(self) -> nn.Module:

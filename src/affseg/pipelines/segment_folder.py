@@ -11,7 +11,6 @@ from affseg.errors import InputError
 from affseg.inference.identity import identity_of
 from affseg.inference.models import AnyModel, as_affinity_model
 from affseg.network.devices import release_gpu_memory
-from affseg.network.model import Model
 from affseg.pipelines.datatypes import FolderResult
 from affseg.pipelines.inputs import RunOptions, gather_inputs
 from affseg.pipelines.measure import Measured, counts_path, measure_all
@@ -41,8 +40,8 @@ def segment_folder(
         monitor.report(event)
 
     result = segment_images(model, inputs, Monitor(measure_when_written, monitor.token), keep_ledger=True)
-    if isinstance(model, Model):
-        release_gpu_memory(model.device)
+    if own := as_affinity_model(model).own_model:
+        release_gpu_memory(own.device)
     files = _write_tables([measured[path] for path in images if path in measured], place)
     return FolderResult(place, tuple(result.written), result.failures, files)
 

@@ -9,12 +9,11 @@ import numpy as np
 from affseg.blockwise.job_lock import locked_job
 from affseg.errors import InputError
 from affseg.inference import result_io, whole_image
-from affseg.inference.models import AnyModel, OwnModel, predictor_for
+from affseg.inference.models import AnyModel, as_affinity_model, predictor_for
 from affseg.inference.region import Region
 from affseg.inference.result import Segmentation
 from affseg.inference.view import segment_box
 from affseg.network.devices import release_gpu_memory
-from affseg.network.model import Model
 from affseg.pipelines.datatypes import View, VoxelClasses
 from affseg.pipelines.image_names import name_of
 from affseg.pipelines.inputs import RunOptions
@@ -50,7 +49,8 @@ def segment_in_project(
     if keep_outputs is None:
         keep_outputs = image.samples * roi.box.size <= _MAX_OUTPUT_VOXELS
     # Another program's model is not stored with its result, so nothing could be predicted again.
-    keep_outputs |= not isinstance(model, Model)
+    own = as_affinity_model(model).own_model
+    keep_outputs |= own is None
     results = results_folder_of(project, image)
     project.update()
     if image.source.path and (name := name_of(project, image)):
@@ -60,8 +60,8 @@ def segment_in_project(
         return segment_into(model, image, results, monitor, replace(options, keep_outputs=keep_outputs))
     finally:
         prune(results, in_use)
-        if isinstance(model, Model):
-            release_gpu_memory(model.device)
+        if own:
+            release_gpu_memory(own.device)
 
 
 def segment_into(model: AnyModel, image: Image, results: Path, monitor: Monitor, options: RunOptions) -> Segmentation:
@@ -80,8 +80,8 @@ def segment_into(model: AnyModel, image: Image, results: Path, monitor: Monitor,
         runner_for(options.scheduler, len(region.blocks)) as runner,
         locked_job(folder, key, "This segmentation", overwrite=True),
     ):
-        if isinstance(region.model, OwnModel):
-            region.model.model.save(folder / result_io.MODEL)
+        if region.model.own_model:
+            region.model.own_model.save(folder / result_io.MODEL)
         segmentation = whole_image.segment_image(region, folder, runner, monitor, keep_outputs=keep_outputs, live=True)
         unfinished.unmark(folder)
     return segmentation
@@ -94,21 +94,22 @@ def predict_classes(
 
     A class has the number, and so the colour, of the one of that name in `project_classes`.
     """
-    if not (isinstance(model, Model) and model.info.classes):
+    own = as_affinity_model(model).own_model if model else None
+    if not (own and own.info.classes):
         if isinstance(target, View):
             return None
         raise InputError("The model knows no classes yet. Mark at least two, and press Train.")
     if isinstance(target, View):
         image, samples = target.image, range(target.sample, target.sample + 1)
-        box = target.bounded(640 if model.settings.ndim == 2 else 256, planes=8).box
+        box = target.bounded(640 if own.settings.ndim == 2 else 256, planes=8).box
     elif target.samples * target.box.size > _MAX_CLASS_VOXELS:
         raise InputError("This image's classes would not fit in memory. 'affseg predict' writes them to a file.")
     else:
         image, samples, box = target, range(target.samples), target.box
     known = {name: number for number, name in project_classes.items()}
     unused = (number for number in range(1, 512) if number not in project_classes)
-    names = {known.get(name) or next(unused): name for name in model.info.classes}
-    predictor = predictor_for(model, image, monitor.quiet())
+    names = {known.get(name) or next(unused): name for name in own.info.classes}
+    predictor = predictor_for(own, image, monitor.quiet())
     numbers = np.zeros((len(samples), *box.shape), np.uint8)
     parts = [(sample, part) for sample in samples for part in box.split(_CLASS_BLOCK[-len(box.shape) :])]
     for done, (sample, part) in enumerate(parts, 1):

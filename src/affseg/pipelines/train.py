@@ -91,7 +91,7 @@ def _build_loop(
 
     info = training_set.with_data_statistics(info)
     if start and training_set.classes:
-        info = info.model_copy(update={"classes": tuple(training_set.classes.taught.values())})
+        info = info.model_copy(update={"classes": tuple(training_set.classes.active.values())})
     trainer = Trainer(info, training_set.sampler, device, monitor, process_group)
     if checkpoint:
         trainer.restore(checkpoint.tensors, checkpoint.info.step)

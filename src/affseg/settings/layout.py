@@ -61,6 +61,17 @@ def field_of_view(network: NetworkSettings) -> Shape:
     return tuple(2 * reach + 1 for reach in halo(network))
 
 
+class InvalidNetwork(InputError):
+    """Settings from which no network can be built. `advice` is for someone who can change them."""
+
+    def __init__(self, cause: str, advice: str = "") -> None:
+        super().__init__(cause, advice)
+        self.cause, self.advice = cause, advice
+
+    def __str__(self) -> str:
+        return f"{self.cause}. {self.advice}".strip()
+
+
 def check_network(settings: Settings, ndim: int) -> None:
     """Refuse a network or offsets that cannot be built for `ndim` spatial axes."""
     network = settings.network
@@ -72,32 +83,32 @@ def check_network(settings: Settings, ndim: int) -> None:
     }
     for key, entries in per_axis.items():
         if any(len(entry) != ndim for entry in entries):
-            raise InputError(f"The network is {ndim}D, so each entry of {key} needs {ndim} numbers, one per axis.")
+            raise InvalidNetwork(f"The network is {ndim}D, so each entry of {key} needs {ndim} numbers, one per axis")
     if (len(network.pooling), len(network.kernels)) != (network.depth - 1, network.depth):
-        raise InputError(
+        raise InvalidNetwork(
             f"A network.depth of {network.depth} needs {network.depth - 1} entries in network.pooling and "
-            f"{network.depth} in network.kernels, not {len(network.pooling)} and {len(network.kernels)}."
+            f"{network.depth} in network.kernels, not {len(network.pooling)} and {len(network.kernels)}"
         )
     if any(size % 2 == 0 for kernel in network.kernels for size in kernel):
-        raise InputError("The sizes in network.kernels must be odd, such as 1, 3 or 5.")
+        raise InvalidNetwork("The sizes in network.kernels must be odd, such as 1, 3 or 5")
     if widths(network)[-1] > _MAX_MAPS:
-        raise InputError(
-            f"The deepest level would have {widths(network)[-1]} feature maps, and the limit is {_MAX_MAPS}. "
-            "Lower network.width, network.growth or network.depth."
+        raise InvalidNetwork(
+            f"The deepest level would have {widths(network)[-1]} feature maps, and the limit is {_MAX_MAPS}",
+            "Lower network.width, network.growth or network.depth.",
         )
     pooled, seen = math.prod(stride(network)), math.prod(field_of_view(network))
     if pooled > _MAX_POOLED or max(halo(network)) > _MAX_HALO or seen > _MAX_SEEN:
-        raise InputError(
+        raise InvalidNetwork(
             f"The network would pool {format_shape(stride(network))} voxels and see "
-            f"{format_shape(field_of_view(network))}, which is past the limit. "
-            "Lower network.depth, network.stem, network.pooling or network.kernels."
+            f"{format_shape(field_of_view(network))}, which is past the limit",
+            "Lower network.depth, network.stem, network.pooling or network.kernels.",
         )
     if len(settings.targets.long_offsets) > _MAX_LONG_OFFSETS:
-        raise InputError(f"targets.long_offsets has more than {_MAX_LONG_OFFSETS} entries, which is the limit.")
+        raise InvalidNetwork(f"targets.long_offsets has more than {_MAX_LONG_OFFSETS} entries, which is the limit")
     if not all(map(any, settings.offsets)) or len(set(settings.offsets)) < len(settings.offsets):
-        raise InputError("targets.long_offsets must differ from zero, from each other and from the nearest neighbours.")
+        raise InvalidNetwork("targets.long_offsets must differ from zero, each other and the nearest neighbours")
     if settings.data.percentiles[0] >= settings.data.percentiles[1]:
-        raise InputError("The first of data.percentiles must be below the second, as in: 1, 99.8")
+        raise InvalidNetwork('The first of data.percentiles must be below the second, as in "1, 99.8"')
 
 
 def check_patch(settings: Settings) -> None:

@@ -25,17 +25,17 @@ from affseg.training.sampler import Sampler
 
 #: Descriptors are smooth and costly, so training compares them at every third of the network's pixels.
 DESCRIPTOR_STEP = 3
-#: A small batch costs mostly the calls that make it, so batches are made in lots of about this many voxels on a CPU.
-_LOT_VOXELS = 500_000
-_LARGEST_LOT = 8
+#: A small batch costs mostly the calls that make it, so batches are made in groups of about this many voxels on a CPU.
+_GROUP_VOXELS = 500_000
+_MAX_GROUP_SIZE = 8
 #: The rim of a painted object is mostly background, but may be an unpainted neighbour, so it weighs less than labels.
 _RIM_WIDTH, _RIM_WEIGHT = 4, 0.3
 #: With sparse labels, the share of patches into which the objects of another are pasted.
 _PASTED_SHARE = 0.6
 
 _Crops = tuple[np.ndarray, np.ndarray, np.random.Generator]
-#: The number of a lot's first batch, and the sampler's version.
-_LotKey = tuple[int, int]
+#: The number of a group's first batch, and the sampler's version.
+_GroupKey = tuple[int, int]
 
 
 def make_targets(
@@ -86,7 +86,7 @@ def _contacts(codes: Tensor, settings: Settings) -> Tensor:
 
 
 class Batches:
-    """Batch `n` depends only on the seed, the labels and `n`, so that training can go on from any step."""
+    """Batch `n` depends only on the seed, the labels and `n`, so that training can resume at any step."""
 
     def __init__(
         self, sampler: Sampler, settings: Settings, device: torch.device, profile: Profile | None = None
@@ -94,43 +94,50 @@ class Batches:
         self._sampler, self._settings, self._device = sampler, settings, device
         self._profile = profile or Profile(device)
         pairs, options = sampler.cache.pairs, settings.training
-        self._voxel_size, self._sparse = pairs[0].raw.voxel_size, any(pair.sparse for pair in pairs)
+        self._voxel_size = pairs[0].raw.voxel_size
+        self._sparse = any(pair.sparse for pair in pairs)
         special = settings.data.thick_planes or (self._sparse and not settings.data.whole_objects)
         self.augmenter = Augmenter(settings, self._voxel_size, planes_are_special=special)
-        voxels = _LOT_VOXELS * (1 if device.type == "cpu" else 8)
-        self._lot_size = min(max(voxels // (options.batch * math.prod(options.patch)), 1), _LARGEST_LOT)
-        self._lot: dict[_LotKey, tuple[Tensor, Targets]] = {}
+        voxels = _GROUP_VOXELS * (1 if device.type == "cpu" else 8)
+        self._group_size = min(max(voxels // (options.batch * math.prod(options.patch)), 1), _MAX_GROUP_SIZE)
+        self._group: dict[_GroupKey, tuple[Tensor, Targets]] = {}
         self._reader = ThreadPoolExecutor(1, thread_name_prefix="affseg-prefetch")
-        self._ahead: dict[_LotKey, Future[_Crops]] = {}
+        self._prefetched: dict[_GroupKey, Future[_Crops]] = {}
         #: A card has memory of its own, which holds the data for as long as all of it fits in the cache.
         self.resident = None if device.type in ("cpu", "mps") else ResidentBlocks(sampler.cache, device)
 
     def get(self, number: int) -> tuple[Tensor, Targets]:
         """Raw, (batch, channels, *patch), and its targets."""
-        place, batch = number % self._lot_size, self._settings.training.batch
-        if (key := (number - place, self._sampler.version)) not in self._lot:
-            self._lot.clear()
-            self._lot[key] = self._make_lot(number - place)
-        (raw, targets), part = self._lot[key], slice(place * batch, (place + 1) * batch)
+        index = number % self._group_size
+        key = (number - index, self._sampler.version)
+        if key not in self._group:
+            self._group.clear()
+            self._group[key] = self._make_group(number - index)
+        raw, targets = self._group[key]
+        batch = self._settings.training.batch
+        part = slice(index * batch, (index + 1) * batch)
         return raw[part], targets.of(part)
 
     def crops(self, number: int, count: int = 1) -> _Crops:
         """Raw (patches, channels, *crop) and codes (patches, *crop) of `count` batches, and their generator."""
-        (places, rng), crop = self._places(number, count), self.augmenter.crop
-        raw, codes = self._sampler.cache.read_all(places)
+        boxes, rng = self._crop_boxes(number, count)
+        crop = self.augmenter.crop
+        raw, codes = self._sampler.cache.read_all(boxes)
         return raw.reshape(len(raw), -1, *crop), codes.reshape(-1, *crop), rng
 
     def crops_on_device(self, number: int, count: int = 1) -> tuple[Tensor, Tensor, np.random.Generator]:
-        """What `crops` gives: cut on the device if the data is there, and read ahead if it does not fit in memory."""
+        """As `crops`, but cut on the device if the data is there, and prefetched if it does not fit in memory."""
         version, overflows = self._sampler.version, self._sampler.cache.overflows
         if self.resident and not overflows:
-            (places, rng), crop = self._places(number, count), self.augmenter.crop
-            raw, codes = self.resident.read(places)
+            boxes, rng = self._crop_boxes(number, count)
+            crop = self.augmenter.crop
+            raw, codes = self.resident.read(boxes)
             return raw.view(len(raw), -1, *crop), codes.view(-1, *crop), rng
-        ready, self.resident = self._ahead.pop((number, version), None), None
+        self.resident = None
+        ready = self._prefetched.pop((number, version), None)
         raw_crops, code_crops, rng = ready.result() if ready else self.crops(number, count)
         if overflows:
-            self._ahead = {(number + count, version): self._reader.submit(self.crops, number + count, count)}
+            self._prefetched = {(number + count, version): self._reader.submit(self.crops, number + count, count)}
         return to_device(raw_crops, self._device), to_device(code_crops, self._device), rng
 
     def augmented(self, raw: Tensor, codes: Tensor, rng: np.random.Generator) -> tuple[Tensor, Tensor]:
@@ -141,24 +148,24 @@ class Batches:
     def close(self) -> None:
         self._reader.shutdown(cancel_futures=True)
 
-    def _places(self, number: int, count: int) -> tuple[list[BlockKey], np.random.Generator]:
+    def _crop_boxes(self, number: int, count: int) -> tuple[list[BlockKey], np.random.Generator]:
         options, crop = self._settings.training, self.augmenter.crop
         rng = np.random.default_rng([options.seed, number])
         return [self._sampler.choose(rng, options.patch, crop) for _ in range(count * options.batch)], rng
 
-    def _pasted(self, patches: Tensor, codes: Tensor, rng: np.random.Generator) -> tuple[Tensor, Tensor]:
+    def _paste_objects(self, patches: Tensor, codes: Tensor, rng: np.random.Generator) -> tuple[Tensor, Tensor]:
         count = len(patches)
         sources = np.where(rng.random(count) < _PASTED_SHARE, rng.permutation(count), np.arange(count))
         patches, codes = paste_objects(patches, codes, to_device(sources, self._device))
         return patches.contiguous(memory_format=memory_format(self._device, 2)), codes
 
-    def _make_lot(self, first: int) -> tuple[Tensor, Targets]:
+    def _make_group(self, first: int) -> tuple[Tensor, Targets]:
         with self._profile.between_steps("reading"):
-            crops = self.crops_on_device(first, self._lot_size)
+            raw, codes, rng = self.crops_on_device(first, self._group_size)
         with self._profile.between_steps("augmentation"):
-            patches, codes = self.augmented(*crops)
+            patches, codes = self.augmented(raw, codes, rng)
             if self._sparse and self._settings.ndim == 2 and not self._settings.data.objects_fill:
-                patches, codes = self._pasted(patches, codes, crops[2])
+                patches, codes = self._paste_objects(patches, codes, rng)
         with self._profile.between_steps("targets"):
             return patches, make_targets(
                 codes, self._settings, self._voxel_size, sparse=self._sparse, descriptor_step=DESCRIPTOR_STEP

@@ -386,7 +386,7 @@ class SupervisedLoop(TrainingLoop):
         if edits:
             self._apply_edits(edits)
         classes = self._training_set.classes
-        if classes and classes.absorb() and (classes.taught or self._trainer.info.classes):
+        if classes and classes.apply_edits() and (classes.active or self._trainer.info.classes):
             self._trainer.teach_classes(classes)
             self._reset_scores()
         self._edits_due = time.monotonic() + _EDIT_SECONDS

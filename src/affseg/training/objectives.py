@@ -1,4 +1,4 @@
-"""What a network can be taught from labels. An objective is a source of batches with the loss that goes with them."""
+"""The supervised training objectives. An objective is a source of batches, with their loss."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
@@ -18,7 +18,7 @@ from affseg.training.sampler import Sampler
 
 
 class Objective(ABC):
-    """Batch `n` depends only on the seed, the data and `n`."""
+    """Batches and their loss. Batch `n` depends only on the seed, the data and `n`."""
 
     def __init__(self, sampler: Sampler, settings: Settings, device: torch.device, profile: Profile) -> None:
         self.settings, self.device, self.profile = settings, device, profile
@@ -26,7 +26,7 @@ class Objective(ABC):
 
     @abstractmethod
     def get(self, number: int) -> tuple[Tensor, Any]:
-        """Raw, (batch, channels, *patch), and whatever `loss` needs to know of it."""
+        """Raw, (batch, channels, *patch), and the targets for `loss`."""
 
     @abstractmethod
     def loss(self, network: UNet, raw: Tensor, targets: Any) -> Tensor: ...
@@ -57,22 +57,22 @@ class ClassObjective(Objective):
     """The class of each marked voxel, on patches of their own around the marks."""
 
     def __init__(
-        self, sampler: Sampler, places: np.ndarray, settings: Settings, device: torch.device, profile: Profile
+        self, sampler: Sampler, channel_lut: np.ndarray, settings: Settings, device: torch.device, profile: Profile
     ) -> None:
-        """`places` gives, for each code from 0 on, the head's output that stands for it, or -1."""
+        """`channel_lut` maps each class number to the head's channel for it, or to -1."""
         super().__init__(sampler, settings, device, profile)
-        self._places = to_device(places, device)
+        self._channel_lut = to_device(channel_lut, device)
 
     def get(self, number: int) -> tuple[Tensor, Tensor]:
         raw, codes = self._augmented(*self._crops(number))
-        return raw, self._places[codes.clamp(min=0)]
+        return raw, self._channel_lut[codes.clamp(min=0)]
 
     def loss(self, network: UNet, raw: Tensor, targets: Tensor) -> Tensor:
         return self.settings.targets.class_weight * class_loss(network(raw, ["classes"])["classes"], targets)
 
 
 class SummedLoss(nn.Module):
-    """A network's loss on one batch of each objective, as the one module that several processes keep in step."""
+    """A network's loss on one batch of each objective, as the one module that several processes synchronise."""
 
     def __init__(self, network: UNet) -> None:
         super().__init__()

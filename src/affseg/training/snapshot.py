@@ -1,10 +1,10 @@
-"""Taking a snapshot: what a frozen model makes of one labelled box, beside what it should have made."""
+"""Taking a snapshot: a frozen model's prediction for one labelled box, with its targets and loss gradient."""
 
 import numpy as np
 import torch
 
 from affseg.annotation.survey import SPOT, BlockKey
-from affseg.geometry import Box
+from affseg.geometry import Box, with_z
 from affseg.inference.network_predictor import NetworkPredictor
 from affseg.network.losses import total_loss
 from affseg.network.model import Model
@@ -21,21 +21,22 @@ def snapshot_place(sampler: Sampler, model: Model, near: BlockKey | None) -> Blo
     same_picture = rows[(rows[:, :2] == (number, sample)).all(1)]
     rows = same_picture if len(same_picture) else rows
     number, sample, *corner = rows[np.argmin(np.abs(rows[:, 2:] - box.centre).sum(1))].tolist()
-    shape = (4, 160, 160) if model.settings.ndim == 3 else (1, 256, 256)[-len(corner) :]
+    shape = (4, 160, 160) if model.settings.ndim == 3 else with_z((256, 256), len(corner), 1)
     whole = sampler.cache.pairs[number].raw.box
-    centre = np.add(corner, (0, SPOT // 2, SPOT // 2)[-len(corner) :])
+    centre = np.add(corner, with_z((SPOT // 2, SPOT // 2), len(corner), 0))
     return number, sample, Box.around(centre, shape).moved_into(whole) & whole
 
 
 def take_snapshot(sampler: Sampler, model: Model, place: BlockKey) -> Snapshot:
-    """The box is not augmented, so that it lies on the raw image, and no random number is drawn for it."""
+    """A snapshot of the box. It is not augmented, so that it lies on the raw image and draws no random number."""
     number, sample, box = place
     pair, settings = sampler.cache.pairs[number], model.settings
     predictor = NetworkPredictor(model, sampler.cache.raws[number])
     context = predictor.context(box)
     raw = predictor.network_input(context, sample)[0]
     # Targets depend on far less around the box than the network does.
-    reach = np.abs(predictor.offsets).max(0) + np.array([0, 1, 1][-len(box.shape) :]) * settings.targets.grow_boundary
+    erosion = with_z([settings.targets.grow_boundary] * 2, len(box.shape), 0)
+    reach = np.abs(predictor.offsets).max(0) + erosion
     near, keep = predictor.output_box(box.grow(reach.tolist()), context)
     codes = torch.from_numpy(sampler.cache.read(number, sample, near)[1]).to(model.device).view(len(raw), *keep.shape)
     targets = make_targets(codes, settings, pair.raw.voxel_size, sparse=pair.sparse)

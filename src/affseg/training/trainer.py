@@ -1,4 +1,4 @@
-"""The one object that changes weights, a step at a time."""
+"""The trainer: the one object that changes weights, a step at a time."""
 
 import contextlib
 import copy
@@ -29,16 +29,16 @@ from affseg.training.pretraining.tasks import PRETEXTS
 from affseg.training.profile import Profile
 from affseg.training.sampler import Sampler
 
-#: The model is an average of the weights over about this last share of the steps.
-_AVERAGED_SHARE = 0.1
+#: The model is an exponential moving average (EMA) of the weights over about this last share of the steps.
+_EMA_WINDOW_SHARE = 0.1
 #: After an edit, that share is of no more steps than these.
-_STEPS_KEPT_AFTER_EDIT = 200
+_EMA_STEPS_AFTER_EDIT = 200
 #: Weights that learn stay far below this.
-_LARGEST_WEIGHT = 1e4
+_MAX_WEIGHT = 1e4
 
 
 class Trainer:
-    """A network that learns, and the average of its recent weights, which is the model."""
+    """A network in training, and the EMA of its weights, which is the model."""
 
     def __init__(
         self,
@@ -48,22 +48,17 @@ class Trainer:
         monitor: Monitor,
         process_group: ProcessGroup = SINGLE_PROCESS,
     ) -> None:
-        self.info, self.device, self.sampler, self._monitor, self._process_group = (
-            info,
-            device,
-            sampler,
-            monitor,
-            process_group,
-        )
-        self.steps = self._averaged_from = 0
+        self.info, self.device, self.sampler = info, device, sampler
+        self._monitor, self._process_group = monitor, process_group
+        self.steps = self._ema_start = 0
         self.learning_rate = 0.0
-        self._averaging = threading.Lock()
+        self._ema_lock = threading.Lock()
         self._build_network()
         self._dtype = fast_dtype(device) if info.settings.training.mixed_precision else None
         self._scaler = torch.amp.GradScaler(device.type, enabled=self._dtype == torch.float16)
         self.profile = Profile(device)
         self._classes: ClassTrainingSet | None = None
-        #: What each step learns from.
+        #: Each step sums their losses.
         self.objectives: list[Objective] = []
         self._renew_objectives()
 
@@ -78,7 +73,7 @@ class Trainer:
         return self._update(rate)
 
     def follow(self) -> None:
-        """Take every step that the writer of the team takes, until it has finished."""
+        """Take every step that the main process takes, until it has finished."""
         while (rate := self._process_group.broadcast_rate()) is not None:
             self._update(rate)
 
@@ -87,10 +82,11 @@ class Trainer:
             network.load_state_dict(weights)
 
     def teach_classes(self, classes: ClassTrainingSet | None) -> None:
-        """Learn these too, as they are now. A class that the network knows by name keeps its weights."""
-        self._classes, names = classes, tuple(classes.taught.values()) if classes else ()
+        """Train on these classes too. A class that the network knows by name keeps its weights."""
+        self._classes = classes
+        names = tuple(classes.active.values()) if classes else ()
         if names != self.info.classes:
-            with self._averaging:
+            with self._ema_lock:
                 before = [InitialWeights("", network.state_dict(), self.info) for network in (self.network, self._ema)]
                 self.info = self.info.model_copy(update={"classes": names})
                 self._build_network()
@@ -101,26 +97,26 @@ class Trainer:
         self._renew_objectives()
 
     def freeze(self) -> Model:
-        """A copy of the averaged weights. Any thread may ask for one."""
-        with exclusive(self.device), self._averaging:
+        """A copy of the EMA weights. Any thread may ask for one."""
+        with exclusive(self.device), self._ema_lock:
             weights = {name: tensor.clone() for name, tensor in self._ema.state_dict().items()}
             info = self.info.model_copy(update={"step": self.steps})
         return Model(info, weights, self.device)
 
     def change(self, choices: Mapping[str, object]) -> None:
-        """Go on with other settings for the data path or the watershed."""
+        """Continue with other settings for the data path or the watershed."""
         self.info = self.info.model_copy(update={"settings": apply(self.settings, choices)})
         # Every validation tunes the watershed, which is no reason to send the data to the device again.
         if not all(key.startswith("segment.") for key in choices):
             self._renew_objectives()
 
     def reset_ema_window(self) -> None:
-        """Average as if training had only just begun, so that the model soon shows what new labels teach."""
-        self._averaged_from = max(self.steps - _STEPS_KEPT_AFTER_EDIT, 0)
+        """Shorten the EMA window, so that the model soon shows what new labels teach."""
+        self._ema_start = max(self.steps - _EMA_STEPS_AFTER_EDIT, 0)
 
     def has_exploded(self) -> bool:
         """Whether any weight is NaN, or on its way there."""
-        return not (torch.stack([tensor.abs().max() for tensor in self._live]) < _LARGEST_WEIGHT).all()
+        return not (torch.stack([tensor.abs().max() for tensor in self._weights]) < _MAX_WEIGHT).all()
 
     def state(self) -> dict[str, Tensor]:
         """All that a checkpoint needs, with flat names."""
@@ -133,7 +129,7 @@ class Trainer:
         )
 
     def restore(self, tensors: Mapping[str, Tensor], steps: int) -> None:
-        """Go on from a `state`. If another kind of optimiser made it, this one starts afresh."""
+        """Resume from a `state`. If another kind of optimiser made it, this one starts afresh."""
         try:
             self.network.load_state_dict(part_of(tensors, "network"))
             self._ema.load_state_dict(part_of(tensors, "averaged"))
@@ -148,7 +144,7 @@ class Trainer:
         self.steps = steps
 
     def close(self) -> None:
-        """Stop reading ahead, and let go of the data on the device."""
+        """Stop prefetching, and release the data on the device."""
         while self.objectives:
             self.objectives.pop().close()
 
@@ -158,18 +154,23 @@ class Trainer:
         if settings.training.freeze_encoder:
             self.network.freeze_encoder()
         self._ema = copy.deepcopy(self.network).requires_grad_(False)
-        self._live, self._mean = (list(network.state_dict().values()) for network in (self.network, self._ema))
+        self._weights, self._ema_weights = (
+            list(network.state_dict().values()) for network in (self.network, self._ema)
+        )
         self._optimiser = make_optimiser(self.network, settings.training, self.device)
-        # Made at the first step, which all processes of a team reach together.
+        # Made at the first step, which all processes of the group reach together.
         self._loss: nn.Module | None = None
 
     def _renew_objectives(self) -> None:
         self.close()
         settings = apply(self.settings, {"training.seed": self._process_group.own_seed(self.settings.training.seed)})
-        kind = PRETEXTS[self.info.pretraining] if self.info.pretraining else AffinityObjective
-        self.objectives = [kind(self.sampler, settings, self.device, self.profile)]
-        if (classes := self._classes) and classes.taught:
-            self.objectives.append(ClassObjective(classes.sampler, classes.places, settings, self.device, self.profile))
+        objective = PRETEXTS[self.info.pretraining] if self.info.pretraining else AffinityObjective
+        self.objectives = [objective(self.sampler, settings, self.device, self.profile)]
+        classes = self._classes
+        if classes and classes.active:
+            self.objectives.append(
+                ClassObjective(classes.sampler, classes.channel_lut, settings, self.device, self.profile)
+            )
 
     def _update(self, rate: float) -> Tensor:
         self.profile.begin_step()
@@ -177,20 +178,21 @@ class Trainer:
         for group in self._optimiser.param_groups:
             group["lr"] = rate
         loss = self._finite_gradients()
-        with self.profile.part("update"), self._averaging:
+        with self.profile.part("update"), self._ema_lock:
             self._scaler.step(self._optimiser)
             self._scaler.update()
-            memory = _AVERAGED_SHARE * (self.steps - self._averaged_from)
-            torch._foreach_lerp_(self._mean, self._live, 1 / (1 + memory))
+            window = _EMA_WINDOW_SHARE * (self.steps - self._ema_start)
+            torch._foreach_lerp_(self._ema_weights, self._weights, 1 / (1 + window))
             self.steps += 1
         return loss
 
     def _finite_gradients(self) -> Tensor:
         """As `_gradients`, but a step that fails in 16 bits is taken again before it can spoil the weights."""
         loss = self._gradients()
-        # The gradients are the same in all processes of a team, so all decide alike.
+        # The gradients are the same in all processes of the group, so all decide alike.
         while self._dtype and not self._are_gradients_finite():
-            if (scale := self._scaler.get_scale()) <= 1:
+            scale = self._scaler.get_scale()
+            if scale <= 1:
                 return self._gradients_in_float32()
             # float16 overflows while the loss is scaled too far up, which is no fault.
             self._scaler.update(scale / 2)
@@ -216,7 +218,7 @@ class Trainer:
     def _gradients(self) -> Tensor:
         """Compute the gradients of one step, with less at once if memory runs out, and return its loss."""
         while (loss := self._gradients_if_they_fit()) is None:
-            self._shrink()
+            self._reduce_memory()
         return loss
 
     def _gradients_if_they_fit(self) -> Tensor | None:
@@ -245,17 +247,17 @@ class Trainer:
                 self._scaler.scale(loss).backward()
         return loss.detach()
 
-    def _shrink(self) -> None:
+    def _reduce_memory(self) -> None:
         if self._process_group.size > 1:
             # The others are waiting for this step's gradients, and cannot be told to begin it again.
             raise TrainingError("The device ran out of memory. Lower training.batch or training.patch, and go on.")
-        choices, what = _needing_less_memory(self.settings)
+        choices, description = _needing_less_memory(self.settings)
         self.change(choices)
-        self._monitor.notice(f"The device ran out of memory, so training goes on with {what}.")
+        self._monitor.notice(f"The device ran out of memory, so training goes on with {description}.")
 
 
 def _needing_less_memory(settings: Settings) -> tuple[Choices, str]:
-    """Half the batch, twice as often; or at last a smaller patch. With the words for it."""
+    """Settings that need less memory, and their description: half the batch twice as often, or a smaller patch."""
     options = settings.training
     if batch := options.batch // 2:
         accumulate = min(2 * options.accumulate, MAX_BATCHES)

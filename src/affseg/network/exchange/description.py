@@ -25,7 +25,7 @@ _MAX_TEST_BYTES = 2**29
 
 @dataclass(frozen=True)
 class TensorSpec:
-    """`axes` has a letter for each of its own: `b` for the batch, `c`, and `z`, `y`, `x`."""
+    """An input or output. `axes` has a letter for each axis: `b` for the batch, `c`, and `z`, `y`, `x`."""
 
     name: str
     axes: str
@@ -38,28 +38,28 @@ class TensorSpec:
     def space(self) -> str:
         return "zyx" if "z" in self.axes else "yx"
 
-    def arranged(self, values: np.ndarray) -> np.ndarray:
+    def from_standard(self, values: np.ndarray) -> np.ndarray:
         """From (channels, *space) to its own axes."""
         present = [axis for axis in "bczyx" if axis in self.axes]
         return np.ascontiguousarray(
             values[None].squeeze(self._missing_axes).transpose([present.index(a) for a in self.axes])
         )
 
-    def standard(self, values: np.ndarray) -> np.ndarray:
+    def to_standard(self, values: np.ndarray) -> np.ndarray:
         """From its own axes to (channels, *space), for the first of the batch."""
         indices = [self.axes.index(axis) for axis in "bczyx" if axis in self.axes]
         return np.expand_dims(values.transpose(indices), self._missing_axes)[0]
 
     @property
     def _missing_axes(self) -> tuple[int, ...]:
-        """The places, in (batch, channels, *space), of the axes that it does not have."""
+        """The positions, in (batch, channels, *space), of the axes that it does not have."""
         return tuple(index for index, axis in enumerate("bc") if axis not in self.axes)
 
 
 @dataclass(frozen=True)
 class PackageDescription:
     input: TensorSpec
-    #: The affinities, and the foreground if that is a tensor of its own; by their place among the network's results.
+    #: The affinities, and the foreground if that is a tensor of its own; by their index among the network's results.
     outputs: Mapping[int, TensorSpec]
     #: For the axes (z,) y, x.
     sides: tuple[AxisTiling, ...]
@@ -79,11 +79,11 @@ def read_description(package: Package) -> PackageDescription:
 
 
 def read_test_output(package: Package, description: PackageDescription) -> np.ndarray | None:
-    """What the makers of the package got from their own data, as (channels, *space), if it holds that."""
+    """The package's test output, as (channels, *space); None if it is missing or unusable."""
     # It is only a help, so a package whose test tensors were left behind is still of use.
     with contextlib.suppress(InputError), reading("A test tensor"):
         parts = [
-            tensor.standard(_from_npy(package.read(file, most=_MAX_TEST_BYTES)))
+            tensor.to_standard(_from_npy(package.read(file, max_bytes=_MAX_TEST_BYTES)))
             for tensor in description.outputs.values()
             if (file := tensor.test_file)
         ]
@@ -94,7 +94,7 @@ def read_test_output(package: Package, description: PackageDescription) -> np.nd
 
 
 def _from_npy(content: bytes) -> np.ndarray:
-    """`np.load` would first take the memory for whatever shape the file declares."""
+    """Parse a .npy file. `np.load` would first take the memory for whatever shape the file declares."""
     file, npy = io.BytesIO(content), np.lib.format
     read_header = npy.read_array_header_1_0 if npy.read_magic(file) == (1, 0) else npy.read_array_header_2_0
     shape, is_fortran, dtype = read_header(file)

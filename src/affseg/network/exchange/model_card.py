@@ -12,6 +12,7 @@ from affseg.network.exchange.portable import Interface, Probabilities
 from affseg.network.model import Model, ModelInfo
 from affseg.settings import layout
 from affseg.settings.choices import format_value
+from affseg.text import counted
 
 _MIN_SIDE = 128
 _COVER_SIDE = 256
@@ -20,7 +21,7 @@ _GRAIN = 2.0**-16
 
 
 def worked_example(model: Model) -> tuple[np.ndarray, np.ndarray]:
-    """Simulated raw, and what the model itself makes of it: each float32 (1, channels, *space)."""
+    """Simulated raw, and the model's output for it: each float32 (1, channels, *space)."""
     interface, settings = Interface.of(model.info), model.settings
     *planes, rows, columns = interface.smallest
     sides = [max(n, round_up(_MIN_SIDE, step)) for n, step in zip((rows, columns), interface.step[-2:], strict=True)]
@@ -52,7 +53,8 @@ def cover(raw: np.ndarray, output: np.ndarray, ndim: int) -> bytes:
     raw, output = (values[0] if values.ndim == 4 else values[0, :, values.shape[2] // 2] for values in (raw, output))
     grey = np.repeat((raw[:1] - raw[0].min()) / np.ptp(raw[0]), 3, 0)
     pair = np.concatenate([grey, output[[ndim - 1, ndim - 2, 0]]], axis=2)
-    picture, file = PIL.Image.fromarray((255 * np.moveaxis(pair, 0, -1)).astype(np.uint8)), io.BytesIO()
+    picture = PIL.Image.fromarray((255 * np.moveaxis(pair, 0, -1)).astype(np.uint8))
+    file = io.BytesIO()
     picture.resize((2 * _COVER_SIDE, _COVER_SIDE)).save(file, "PNG")
     return file.getvalue()
 
@@ -66,7 +68,8 @@ def summary(info: ModelInfo) -> str:
 
 def model_card(name: str, info: ModelInfo) -> str:
     interface, settings = Interface.of(info), info.settings
-    axes, (low, high) = ", ".join(interface.axes), settings.data.percentiles
+    axes = ", ".join(interface.axes)
+    low, high = settings.data.percentiles
     is_calibrated = info.unit or set(info.voxel_size) != {1}
     voxel = f"{format_shape(info.voxel_size)} {UNIT_SYMBOLS.get(info.unit or '', '')}" if is_calibrated else "not known"
     picked = f" (channels {format_value(info.picked_channels)} of the training images)" if info.picked_channels else ""
@@ -82,7 +85,7 @@ It was trained with napari-affseg for {info.step:,} steps.
 
 ## Input
 
-- {info.channels} channel(s){picked}, and the axes {axes}.{names}{diameter}
+- {counted(info.channels, "channel")}{picked}, and the axes {axes}.{names}{diameter}
 - Voxel size in training: {voxel.strip()}. Resample images whose voxels differ by more than a fifth.
 - In each image and channel, the percentiles {low:g} and {high:g} become 0 and 1. Take them from the whole image, and
   not from each tile. napari-affseg departs from them for an empty field, a few objects, a bright speck, vignetting or

@@ -1,4 +1,4 @@
-"""Running an ONNX graph that nobody has vouched for: what it may hold, and the memory that it may take."""
+"""Running an ONNX graph that is not trusted: limits on its operations and on its memory."""
 
 import functools
 import math
@@ -17,19 +17,19 @@ _LOOPS = ("Loop", "Scan", "SequenceMap")
 _MAX_PER_BYTE = 4
 
 
-class NotPlain(ValueError):
+class UnsafeGraph(ValueError):
     """The graph can do more than a fixed number of steps of standard arithmetic."""
 
 
-def open_session(content: bytes, beside: Mapping[str, bytes], threads: int, *, trust: bool) -> Any:
-    """A session on the CPU. `beside` holds, by name, the files of weights that the graph may refer to."""
-    _check_graph(content, beside, trust=trust)
+def open_session(content: bytes, external_data: Mapping[str, bytes], threads: int, *, trust: bool) -> Any:
+    """A session on the CPU. `external_data` holds, by name, the files of weights that the graph may refer to."""
+    _check_graph(content, external_data, trust=trust)
     runtime = onnx_runtime()
     options = runtime.SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = threads, 4
     # Or it would go by the first bytes, and might read what was checked in another format.
     options.add_session_config_entry("session.load_model_format", "ONNX")
-    for name, data in beside.items():
+    for name, data in external_data.items():
         options.add_external_initializers_from_files_in_memory([name], [np.frombuffer(data, np.uint8)], [len(data)])
     if not trust:
         _bound_shared_memory()
@@ -50,29 +50,30 @@ def onnx_runtime() -> Any:
 @functools.cache
 def _bound_shared_memory() -> None:
     runtime = onnx_runtime()
-    place = runtime.OrtMemoryInfo("Cpu", runtime.OrtAllocatorType.ORT_ARENA_ALLOCATOR, 0, runtime.OrtMemType.DEFAULT)
-    runtime.create_and_register_allocator(place, runtime.OrtArenaCfg({"max_mem": _MAX_WORKING_BYTES}))
+    memory_info = runtime.OrtMemoryInfo(
+        "Cpu", runtime.OrtAllocatorType.ORT_ARENA_ALLOCATOR, 0, runtime.OrtMemType.DEFAULT
+    )
+    runtime.create_and_register_allocator(memory_info, runtime.OrtArenaCfg({"max_mem": _MAX_WORKING_BYTES}))
 
 
-def _check_graph(content: bytes, beside: Mapping[str, bytes], *, trust: bool) -> None:
+def _check_graph(content: bytes, external_data: Mapping[str, bytes], *, trust: bool) -> None:
     onnx = library("onnx")
     model = onnx.load_model_from_string(content)
     parts = list(_parts_of(model))
     tensors = [part for part in parts if isinstance(part, onnx.TensorProto)]
     # Whatever is not one of the graph's own weights in a file that we hand over is looked for on the disk.
-    handed = [
-        tensor for tensor in model.graph.initializer if len(files := _files_of(tensor)) == 1 and files[0] in beside
-    ]
-    if sum(bool(_files_of(tensor)) for tensor in tensors) > len(handed):
+    allowed = [[name] for name in external_data]
+    supplied = [tensor for tensor in model.graph.initializer if _files_of(tensor) in allowed]
+    if sum(bool(_files_of(tensor)) for tensor in tensors) > len(supplied):
         raise ValueError("they refer to a file that is not part of the package")
-    size = len(content) + sum(map(len, beside.values()))
+    size = len(content) + sum(map(len, external_data.values()))
     if sum(abs(math.prod(tensor.dims)) for tensor in tensors) > _MAX_PER_BYTE * size:
         raise ValueError("they declare more numbers than they hold")
     for part in () if trust else parts:
         if isinstance(part, onnx.NodeProto) and (part.op_type in _LOOPS or part.domain not in ("", "ai.onnx")):
-            raise NotPlain(f"they have the operation {part.op_type[:40]}")
+            raise UnsafeGraph(f"they have the operation {part.op_type[:40]}")
         if isinstance(part, onnx.FunctionProto | onnx.SparseTensorProto):
-            raise NotPlain("they have functions or sparse tensors, which can unfold to any size")
+            raise UnsafeGraph("they have functions or sparse tensors, which can unfold to any size")
 
 
 def _files_of(tensor: Any) -> list[str]:

@@ -26,9 +26,9 @@ OWN_CONFIG, OWN_CONFIG_VERSION = "affseg", 1
 _DESCRIPTIONS = ("bioimageio.yaml", DESCRIPTION, "model.yaml")
 _MAX_BYTES = 2**31
 _MAX_DESCRIPTION_BYTES = 2**20
-_LONGEST_UNFOLDED = 2 * _MAX_DESCRIPTION_BYTES
+_MAX_EXPANDED_LENGTH = 2 * _MAX_DESCRIPTION_BYTES
 #: Weights hardly compress, so a large file that has shrunk more than this is not what it claims to be.
-_MAX_SHRINKING, _HARMLESS_BYTES = 100, 2**26
+_MAX_COMPRESSION_RATIO, _HARMLESS_BYTES = 100, 2**26
 _DAMAGED = "It is damaged. Get it again from whoever made it."
 
 
@@ -41,7 +41,7 @@ def is_zip(path: Path) -> bool:
 
 
 def file_name(source: str) -> str:
-    """The last part of a path or of a web address. Zenodo's addresses go on after that."""
+    """The last part of a path or of a web address. Zenodo's addresses continue after that."""
     return (unquote(urlsplit(source).path).removesuffix("/content") if is_url(source) else source).rpartition("/")[2]
 
 
@@ -64,11 +64,11 @@ class Package:
         if name is None:
             raise InputError(f"{path} holds no {DESCRIPTION}, so it is not a bioimage.io model. Choose another.")
         self._inner_folder = PurePosixPath(name).parent
-        self.fields = self._parse(self.read(PurePosixPath(name).name, most=_MAX_DESCRIPTION_BYTES))
+        self.fields = self._parse(self.read(PurePosixPath(name).name, max_bytes=_MAX_DESCRIPTION_BYTES))
         refuse_newer(self.config(OWN_CONFIG).get("format_version"), OWN_CONFIG_VERSION, path)
 
     def config(self, section: str | None = None) -> dict[str, Any]:
-        """What the description says beyond the specification; or of that, what it says for one program."""
+        """The description's free-form `config`, or one program's `section` of it."""
         found = self.config().get(section) if section else self.fields.get("config")
         return found if isinstance(found, dict) else {}
 
@@ -90,12 +90,12 @@ class Package:
             file.write_bytes(self.read(self.config(OWN_CONFIG)["model"]))
             yield file
 
-    def read(self, source: str, sha256: str | None = None, *, most: int = _MAX_BYTES) -> bytes:
+    def read(self, source: str, sha256: str | None = None, *, max_bytes: int = _MAX_BYTES) -> bytes:
         """The file that the description calls `source`. Of a web address, only the last part counts."""
         with reading(str(self.path)):
             name = file_name(source) if is_url(source) else source
             self._check_inside(name)
-            content = self._from_zip(name, most) if self._is_zip else self._from_folder(name, most)
+            content = self._from_zip(name, max_bytes) if self._is_zip else self._from_folder(name, max_bytes)
         if content is None:
             remedy = "Nothing is downloaded: get the model as a complete zip." if is_url(source) else _DAMAGED
             raise InputError(f"{self.path} lacks its file {name}. {remedy}")
@@ -103,25 +103,25 @@ class Package:
             raise InputError(f"In {self.path}, {name} does not match its checksum. {_DAMAGED}")
         return content
 
-    def _from_folder(self, name: str, most: int) -> bytes | None:
+    def _from_folder(self, name: str, max_bytes: int) -> bytes | None:
         folder = self.path if self.path.is_dir() else self.path.parent
         file = (folder / name).resolve()
         if not file.is_relative_to(folder):
-            raise self._leaves(name)
+            raise self._outside_error(name)
         if not file.is_file():
             return None
-        if file.stat().st_size > most:
-            raise past_limit(str(file), "bytes", most, _DAMAGED)
+        if file.stat().st_size > max_bytes:
+            raise past_limit(str(file), "bytes", max_bytes, _DAMAGED)
         return file.read_bytes()
 
-    def _from_zip(self, name: str, most: int) -> bytes | None:
+    def _from_zip(self, name: str, max_bytes: int) -> bytes | None:
         with zipfile.ZipFile(self.path) as archive:
             if str(self._inner_folder / name) not in archive.namelist():
                 return None
             member = archive.getinfo(str(self._inner_folder / name))
-            most = min(most, max(_MAX_SHRINKING * self.path.stat().st_size, _HARMLESS_BYTES))
-            if member.file_size > most:
-                raise past_limit(f"In {self.path}, {name}", "bytes", most, _DAMAGED)
+            max_bytes = min(max_bytes, max(_MAX_COMPRESSION_RATIO * self.path.stat().st_size, _HARMLESS_BYTES))
+            if member.file_size > max_bytes:
+                raise past_limit(f"In {self.path}, {name}", "bytes", max_bytes, _DAMAGED)
             # Python bounds the output of no other method.
             if member.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
                 raise InputError(f"{self.path} is compressed in an unusual way. Unpack it, and choose the folder.")
@@ -141,15 +141,15 @@ class Package:
         # Windows' rules are the stricter: they know both slashes, and drives.
         path = PureWindowsPath(name)
         if path.anchor or ".." in path.parts or "\0" in name:
-            raise self._leaves(name)
+            raise self._outside_error(name)
 
-    def _leaves(self, name: str) -> InputError:
+    def _outside_error(self, name: str) -> InputError:
         return InputError(f"{self.path} refers to {name!r}, which is outside it, so it is not opened. Choose another.")
 
     def _parse(self, text: bytes) -> dict[str, Any]:
         yaml = library("yaml")
         with reading(f"The description of {self.path}"):
-            if _unfolded_length(yaml.compose(text, yaml.SafeLoader), {}) > _LONGEST_UNFOLDED:
+            if _expanded_length(yaml.compose(text, yaml.SafeLoader), {}) > _MAX_EXPANDED_LENGTH:
                 raise ValueError("it repeats itself without end")
             fields = yaml.safe_load(text)
         if not isinstance(fields, dict) or fields.get("type", "model") != "model" or "weights" not in fields:
@@ -162,7 +162,7 @@ def _description_in(folder: Path) -> str | None:
 
 
 def _description_among(names: list[str]) -> str | None:
-    """The one nearest the top: a zip that was made from a folder has all its files one level down."""
+    """The description nearest the top: a zip that was made from a folder has all its files one level down."""
     found = [
         (len(path.parts), rank, name)
         for name, path in zip(names, map(PurePosixPath, names), strict=True)
@@ -172,11 +172,11 @@ def _description_among(names: list[str]) -> str | None:
     return min(found)[2] if found else None
 
 
-def _unfolded_length(node: Any, counted: dict[int, int]) -> int:
+def _expanded_length(node: Any, counted: dict[int, int]) -> int:
     """About the characters of a YAML node once its aliases are written out, which a few lines can make billions."""
     if id(node) not in counted:
         value = "" if node is None else node.value
         items = value if isinstance(value, list) else []
         children = (child for item in items for child in (item if isinstance(item, tuple) else (item,)))
-        counted[id(node)] = 1 + len(value) + sum(_unfolded_length(child, counted) for child in children)
+        counted[id(node)] = 1 + len(value) + sum(_expanded_length(child, counted) for child in children)
     return counted[id(node)]

@@ -1,4 +1,4 @@
-"""A model's network as other programs run it: what it takes and gives, and its TorchScript and ONNX forms."""
+"""A model's network for export: its input and output, and its TorchScript and ONNX forms."""
 
 import io
 import re
@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from affseg.geometry import Shape, round_up
+from affseg.geometry import Shape, round_up, with_z
 from affseg.network.exchange.libraries import library
 from affseg.network.model import Model, ModelInfo
 from affseg.network.outputs import OutputSpec
@@ -21,13 +21,13 @@ INPUT, OUTPUT = "raw", "prediction"
 
 @dataclass(frozen=True)
 class Interface:
-    """Tuples follow the spatial `axes`. A network that works plane by plane takes a volume, and scales it as one."""
+    """The exported tensors, along the spatial `axes`. A plane-by-plane network takes a volume, scaled as one."""
 
     axes: str
     step: Shape
     halo: Shape
     offsets: tuple[Shape, ...]
-    #: Of the output, as identifiers.
+    #: The output's channels, as identifiers.
     channel_names: tuple[str, ...]
     descriptions: tuple[str, ...]
 
@@ -35,10 +35,11 @@ class Interface:
     def of(cls, info: ModelInfo) -> "Interface":
         settings = info.settings
         ndim = settings.ndim + settings.data.by_plane
-        axes, step = "zyx"[-ndim:], (1, *layout.stride(settings.network))[-ndim:]
+        axes = "zyx"[-ndim:]
+        step = with_z(layout.stride(settings.network), ndim, 1)
         # Tiles fit together only if each starts on a multiple of the step.
-        halo = tuple(map(round_up, (0, *layout.halo(settings.network))[-ndim:], step))
-        offsets = tuple((0, *offset)[-ndim:] for offset in settings.offsets)
+        halo = tuple(map(round_up, with_z(layout.halo(settings.network), ndim, 0), step))
+        offsets = tuple(with_z(offset, ndim, 0) for offset in settings.offsets)
         names, descriptions = [], []
         for output in exported_outputs(info):
             if output.offsets:
@@ -82,7 +83,7 @@ class Probabilities(nn.Module):
 
 
 def to_torchscript(model: Model) -> bytes | None:
-    """For any batch, with sides that are any multiple of the interface's step. None since torch 2.16 dropped it."""
+    """TorchScript for any batch and any multiple of the interface's step. None since torch 2.16 dropped it."""
     if not hasattr(torch.jit, "save"):
         return None
     network, example = _traceable(model)
@@ -94,7 +95,7 @@ def to_torchscript(model: Model) -> bytes | None:
 
 
 def to_onnx(model: Model) -> bytes:
-    """For any batch, with sides that are any multiple of the interface's step."""
+    """An ONNX graph for any batch and any multiple of the interface's step."""
     library("onnx")
     network, example = _traceable(model)
     free = {0: "batch", **dict(enumerate(Interface.of(model.info).axes, 2))}

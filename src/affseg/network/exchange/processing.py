@@ -9,8 +9,19 @@ from scipy import special
 
 Operation = Callable[[np.ndarray], np.ndarray]
 
-_NUMBERS = ("gain", "offset", "mean", "std", "threshold", "min", "max", "min_percentile", "max_percentile", "eps")
-_NEEDS: dict[str, set[str]] = {
+_NUMERIC_KWARGS = (
+    "gain",
+    "offset",
+    "mean",
+    "std",
+    "threshold",
+    "min",
+    "max",
+    "min_percentile",
+    "max_percentile",
+    "eps",
+)
+_REQUIRED_KWARGS: dict[str, set[str]] = {
     "binarize": {"threshold"},
     "clip": set(),
     "ensure_dtype": set(),
@@ -34,7 +45,7 @@ class ProcessingStep:
     key_name = "Step"
 
     @property
-    def measures(self) -> bool:
+    def needs_statistics(self) -> bool:
         """Whether it needs statistics of the image."""
         has_percentiles = any(key.endswith("percentile") for key in self.numbers)
         return has_percentiles or self.name in ("scale_range", "zero_mean_unit_variance")
@@ -47,17 +58,19 @@ def read_steps(
     steps = []
     for entry in described:
         name, options = str(entry.get("id") or entry["name"]), entry.get("kwargs") or {}
-        numbers = {key: np.array(options[key], np.float64).ravel() for key in _NUMBERS if options.get(key) is not None}
+        numbers = {
+            key: np.array(options[key], np.float64).ravel() for key in _NUMERIC_KWARGS if options.get(key) is not None
+        }
         if name == "zero_mean_unit_variance" and options.get("mode", "fixed") == "fixed" and "mean" in numbers:
             name = f"fixed_{name}"
         # Letters before version 0.5, and names since.
         axes = "".join(axis[0] for axis in options.get("axes") or "czyx")
         step = ProcessingStep(name, numbers, axes, np.dtype(options.get("dtype", "float32")))
         fits = all(_fits(key, values, channels) for key, values in numbers.items())
-        is_known = name in _NEEDS and _NEEDS[name] <= numbers.keys() and step.dtype.kind in "buif"
+        is_known = name in _REQUIRED_KWARGS and _REQUIRED_KWARGS[name] <= numbers.keys() and step.dtype.kind in "buif"
         is_along_channels = options.get("axis", "channel") in ("c", "channel")
         can_measure = may_measure and "y" in axes and "x" in axes
-        if not (is_known and fits and is_along_channels) or (step.measures and not can_measure):
+        if not (is_known and fits and is_along_channels) or (step.needs_statistics and not can_measure):
             raise ValueError(f"its processing has a step, {name}, that cannot be done here as it is described")
         steps.append(step)
     # A first change of type only says what the makers' images were, and would wrap around the values of others.
@@ -69,10 +82,12 @@ def operation_of(
 ) -> Operation:
     """All the `steps` as one function.
 
-    `sample_for` gives (channels, n) finite voxels that stand for all that a step's statistics cover. As in
+    `sample_for` returns (channels, n) finite voxels that stand for all that a step's statistics cover. As in
     bioimageio.core, those are of the image as it was before the first step.
     """
-    operations = [_operation(step, sample_for(step) if sample_for and step.measures else None) for step in steps]
+    operations = [
+        _operation(step, sample_for(step) if sample_for and step.needs_statistics else None) for step in steps
+    ]
 
     def apply(values: np.ndarray) -> np.ndarray:
         # Numbers for each channel broadcast along the last axis.
@@ -114,7 +129,7 @@ def _operation(step: ProcessingStep, sample: np.ndarray | None) -> Operation:
 def _statistics(step: ProcessingStep, sample: np.ndarray) -> dict[str, np.ndarray]:
     if step.name == "zero_mean_unit_variance":
         return {"mean": sample.mean(1, dtype=float), "std": sample.std(1, dtype=float)}
-    asked = {end: step.numbers[key][0] for end in ("min", "max") if (key := f"{end}_percentile") in step.numbers}
+    asked = {key.removesuffix("_percentile"): q[0] for key, q in step.numbers.items() if key.endswith("_percentile")}
     if step.name == "clip":
         return {end: np.percentile(sample, q, 1, method="inverted_cdf") for end, q in asked.items()}
     return {end: np.percentile(sample, q, 1).astype(float) for end, q in ({"min": 0, "max": 100} | asked).items()}

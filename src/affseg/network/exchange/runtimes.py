@@ -19,7 +19,7 @@ import safetensors.torch
 import torch
 
 from affseg.errors import InputError
-from affseg.network.exchange.onnx_graphs import NotPlain, open_session
+from affseg.network.exchange.onnx_graphs import UnsafeGraph, open_session
 from affseg.network.exchange.package import NeedsTrust, Package, file_name
 
 #: In the order in which they are tried. Those that run in torch come first, since they can use a graphics card.
@@ -46,24 +46,27 @@ def load_runtime(package: Package, device: torch.device, *, trust: bool) -> Runt
         raise InputError(
             f"The weights of {package.path} ({kinds}) are neither ONNX nor for torch. Choose another model."
         )
-    faults, trust_may_help = [], offered != ["onnx"]
+    problems = []
+    trust_may_help = offered != ["onnx"]
     for name in (name for name in offered if trust or name == "onnx"):
         try:
             return _load(package, name, weights[name], device, trust=trust)
         except InputError as error:
-            faults.append(str(error))
-        except NotPlain as error:
+            problems.append(str(error))
+        except UnsafeGraph as error:
             trust_may_help = True
-            faults.append(f"Its ONNX weights are more than plain arithmetic: {error}.")
+            problems.append(f"Its ONNX weights are more than plain arithmetic: {error}.")
         except Exception as error:
-            # A stranger's code, and each runtime, raise what they like.
-            faults.append(f"The {name} weights of {package.path} cannot be loaded ({reason_of(error)}). Get it again.")
+            # Foreign code and the runtimes share no type of error.
+            problems.append(
+                f"The {name} weights of {package.path} cannot be loaded ({reason_of(error)}). Get it again."
+            )
     if not trust and trust_may_help:
         raise NeedsTrust(
             f"{package.path} holds code, which could do anything on this computer that you can. If you trust where it "
-            f"came from, allow it to run (--trust). {' '.join(faults)}".strip()
+            f"came from, allow it to run (--trust). {' '.join(problems)}".strip()
         )
-    raise InputError(faults[0])
+    raise InputError(problems[0])
 
 
 def reason_of(error: Exception) -> str:
@@ -75,8 +78,7 @@ def _load(package: Package, name: str, entry: Mapping[str, Any], device: torch.d
     content = package.read(entry["source"], entry.get("sha256"))
     if name == "onnx":
         return _onnx(package, entry, content, trust=trust)
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")
+    with warnings.catch_warnings(action="ignore"):
         if name == "pytorch_state_dict":
             network = _architecture(package, entry)
             network.load_state_dict(_state(content, entry["source"]))
@@ -84,28 +86,28 @@ def _load(package: Package, name: str, entry: Mapping[str, Any], device: torch.d
             network = _torchscript(package, content)
     network = network.to(device).eval()
     # Nothing is known of its state or of the memory that it takes, so it runs on one tile at a time.
-    turn = threading.Lock()
+    lock = threading.Lock()
 
     @torch.inference_mode()
     def run(values: np.ndarray) -> list[np.ndarray]:
-        with turn:
+        with lock:
             results = network(torch.tensor(values, device=device))
-            return [
-                part.float().cpu().numpy() for part in (results if isinstance(results, list | tuple) else [results])
-            ]
+            parts = results if isinstance(results, list | tuple) else [results]
+            return [part.float().cpu().numpy() for part in parts]
 
     return Runtime(run, hashlib.sha256(content).hexdigest())
 
 
 def _onnx(package: Package, entry: Mapping[str, Any], content: bytes, *, trust: bool) -> Runtime:
-    digest, beside = hashlib.sha256(content), {}
-    if apart := entry.get("external_data"):
-        beside[file_name(apart["source"])] = data = package.read(apart["source"], apart.get("sha256"))
+    digest = hashlib.sha256(content)
+    external_data = {}
+    if external := entry.get("external_data"):
+        external_data[file_name(external["source"])] = data = package.read(external["source"], external.get("sha256"))
         digest.update(data)
-    session = open_session(content, beside, torch.get_num_threads(), trust=trust)
-    taken = session.get_inputs()[0]
-    sizes = tuple(size if isinstance(size, int) else None for size in taken.shape)
-    return Runtime(lambda values: session.run(None, {taken.name: values}), digest.hexdigest(), sizes)
+    session = open_session(content, external_data, torch.get_num_threads(), trust=trust)
+    graph_input = session.get_inputs()[0]
+    sizes = tuple(size if isinstance(size, int) else None for size in graph_input.shape)
+    return Runtime(lambda values: session.run(None, {graph_input.name: values}), digest.hexdigest(), sizes)
 
 
 def _torchscript(package: Package, content: bytes) -> Any:
@@ -131,8 +133,9 @@ def _architecture(package: Package, entry: Mapping[str, Any]) -> Any:
     old = entry if "architecture" in entry else package.fields
     stated = entry.get("architecture") or old["source"]
     if isinstance(stated, str):
-        place, _, name = stated.rpartition(":" if ":" in stated else ".")
-        stated = {"source" if ":" in stated else "import_from": place, "callable": name, "kwargs": old.get("kwargs")}
+        separator, key = (":", "source") if ":" in stated else (".", "import_from")
+        location, _, name = stated.rpartition(separator)
+        stated = {key: location, "callable": name, "kwargs": old.get("kwargs")}
     if "import_from" in stated:
         module = importlib.import_module(stated["import_from"])
     else:

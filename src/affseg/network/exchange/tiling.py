@@ -13,7 +13,7 @@ _USUAL_POOLING = 16
 
 @dataclass(frozen=True)
 class TileSpan:
-    """Along one axis of the image: the voxels that go in, which may pass its ends, and those whose result is kept."""
+    """Along one axis of the image: the voxels that go in, which may pass its ends, and those whose output is used."""
 
     input: range
     output: range
@@ -21,7 +21,7 @@ class TileSpan:
 
 @dataclass(frozen=True)
 class AxisTiling:
-    """One spatial axis of the input, whose size is `least` and any number of steps; a `step` of 0 fixes it.
+    """The valid sizes of one spatial axis of the input: `least` plus any number of steps; a `step` of 0 fixes it.
 
     At each end the output is shorter by `shrink`, and has a further `halo` that is not to be relied on.
     """
@@ -62,7 +62,7 @@ class AxisTiling:
         return self.valid_size(max(preferred, 3 * self.margin + self.step))
 
     def spans(self, wanted: range, length: int, preferred: int) -> Iterator[TileSpan]:
-        """For the `wanted` part of an axis of that `length`.
+        """The tiles that cover the `wanted` part of an axis of that `length`.
 
         All lie within the one input that would hold the whole axis, so with an honest halo they give what that would.
         """

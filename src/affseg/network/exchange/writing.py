@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from affseg.geometry import with_z
 from affseg.network.exchange import model_card
 from affseg.network.exchange.libraries import library
 from affseg.network.exchange.package import DESCRIPTION, OWN_CONFIG, OWN_CONFIG_VERSION, is_zip
@@ -19,7 +20,7 @@ from affseg.progress import NO_MONITOR, Monitor
 from affseg.settings import layout
 from affseg.store.atomic import replacing, scratch_beside, write_bytes
 
-#: One that leaves authors and licence to be added later. They are not ours to make up.
+#: A version that leaves authors and licence to be added later. They are not ours to make up.
 _SPECIFICATION = "0.5.5"
 _MODEL, _SCRIPT, _ONNX = "model.safetensors", "weights.pt", "weights.onnx"
 _TEST_INPUT, _TEST_OUTPUT, _COVER, _CARD = "test_input.npy", "test_output.npy", "cover.png", "README.md"
@@ -27,7 +28,8 @@ _TEST_INPUT, _TEST_OUTPUT, _COVER, _CARD = "test_input.npy", "test_output.npy", 
 
 def write_package(model: Model, path: Path, monitor: Monitor = NO_MONITOR) -> None:
     """Write a zip, or without that suffix a folder. Its name is also the model's."""
-    yaml, name = library("yaml"), _allowed_name(path.stem)
+    yaml = library("yaml")
+    name = _allowed_name(path.stem)
     files = {_ONNX: to_onnx(model)}
     if script := to_torchscript(model):
         files[_SCRIPT] = script
@@ -86,7 +88,8 @@ def _description(name: str, info: ModelInfo, files: dict[str, bytes]) -> dict[st
 
 def _input(info: ModelInfo, interface: Interface) -> dict[str, Any]:
     sizes = [{"size": {"min": n, "step": step}} for n, step in zip(interface.smallest, interface.step, strict=True)]
-    (low, high), (least, most) = info.settings.data.percentiles, layout.RAW_LIMITS
+    low, high = info.settings.data.percentiles
+    minimum, maximum = layout.RAW_LIMITS
     scaling = {"axes": list(interface.axes), "min_percentile": low, "max_percentile": high, "eps": 1e-12}
     return {
         "id": INPUT,
@@ -95,7 +98,7 @@ def _input(info: ModelInfo, interface: Interface) -> dict[str, Any]:
         "data": {"type": "float32"},
         "preprocessing": [
             {"id": "scale_range", "kwargs": scaling},
-            {"id": "clip", "kwargs": {"min": float(least), "max": float(most)}},
+            {"id": "clip", "kwargs": {"min": float(minimum), "max": float(maximum)}},
         ],
     }
 
@@ -114,7 +117,7 @@ def _output(info: ModelInfo, interface: Interface) -> dict[str, Any]:
 
 
 def _axes(info: ModelInfo, interface: Interface, channels: list[str], sizes: list[Any]) -> list[dict[str, Any]]:
-    scales = (1.0, *info.voxel_size)[-len(sizes) :]
+    scales = with_z(info.voxel_size, len(sizes), 1.0)
     space = [
         {"type": "space", "id": axis, **size, **({"unit": info.unit, "scale": scale} if info.unit else {})}
         for axis, size, scale in zip(interface.axes, sizes, scales, strict=True)
