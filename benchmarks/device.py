@@ -24,7 +24,7 @@ import affseg
 from affseg import simulation
 from affseg.annotation.pair import Pair
 from affseg.blockwise.plan import BlockPlan
-from affseg.inference.models import predictor_for
+from affseg.inference.own_model import predictor_for
 from affseg.network.devices import CPU, describe_device, fast_dtype, synchronize
 from affseg.network.model import Model, ModelInfo
 from affseg.pipelines.datatypes import View

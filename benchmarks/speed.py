@@ -27,7 +27,7 @@ import affseg
 from affseg import simulation
 from affseg.annotation.pair import Pair
 from affseg.geometry import Box
-from affseg.inference.models import predictor_for
+from affseg.inference.own_model import predictor_for
 from affseg.inference.segment import fragments_of, graph_of, object_lut
 from affseg.network.devices import memory_format
 from affseg.network.model import Model
@@ -39,9 +39,9 @@ from affseg.progress import NO_MONITOR, Monitor
 from affseg.settings import layout
 from affseg.settings.choices import apply
 from affseg.store.project import Project
-from affseg.training.batches import Batches
 from affseg.training.control import TrainingControl
 from affseg.training.events import Budget, Stepped
+from affseg.training.objectives import Batches
 from affseg.training.trainer import Trainer
 from affseg.training.training_set import Surveys, TrainingSet
 

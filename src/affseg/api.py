@@ -27,7 +27,7 @@ from affseg.training.events import Budget
 if TYPE_CHECKING:
     import pandas as pd
 
-    from affseg.inference.models import AnyModel
+    from affseg.inference.own_model import AnyModel
     from affseg.network.model import Model
 
 PathLike = str | os.PathLike[str]

@@ -35,7 +35,7 @@ def test_features_made_in_tiles_are_the_means_of_the_whole_maps(specimen, choice
     extractor = EncoderMeans(Model(info, unet.initialised(settings, 1).state_dict(), torch.device("cpu")))
     source = ImageSpec(axes="zyx"[-specimen.raw.ndim :])
     raw = extractor.prepare(as_image(specimen.raw, source))
-    monkeypatch.setattr("affseg.inference.network_predictor._TILE", {2: (20, 20), 3: (8, 20, 20)})
+    monkeypatch.setattr("affseg.inference.own_model._TILE", {2: (20, 20), 3: (8, 20, 20)})
     monkeypatch.setattr("affseg.analysis.classes.features.block_grid", lambda ndim: (5, 50, 50)[-ndim:])
     features = describe_objects(extractor, raw, as_labels(specimen.labels, source), NO_MONITOR)
 

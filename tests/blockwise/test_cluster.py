@@ -43,7 +43,7 @@ def test_a_batch_on_a_cluster_loads_the_model_once_on_each_worker(workers, train
     np.testing.assert_array_equal(found[3].read(), affseg.segment(trained, cells(1).raw).read())
 
     def loads():
-        from affseg.inference.models import _load_on_worker
+        from affseg.inference.own_model import _load_on_worker
 
         return _load_on_worker.cache_info().misses
 

@@ -10,10 +10,9 @@ from training.builders import dense, image_of, training_set_of
 
 import affseg
 from affseg.errors import InputError
-from affseg.inference.models import worker_device
-from affseg.inference.network_predictor import NetworkPredictor
+from affseg.inference.own_model import NetworkPredictor
 from affseg.network import device_search, unet
-from affseg.network.device_search import cpu_build_advice, find_device
+from affseg.network.device_search import cpu_build_advice, find_device, worker_device
 from affseg.network.devices import CPU
 from affseg.pipelines import train
 from affseg.progress import NO_MONITOR, Monitor

@@ -10,7 +10,7 @@ from torch.overrides import TorchFunctionMode
 from training.builders import RecordedTraining, dense, image_of, same_tensors, trainer_of
 from training.projects import pretrained
 
-from affseg.inference.models import predictor_for
+from affseg.inference.own_model import predictor_for
 from affseg.network import device_lock
 from affseg.network.device_lock import exclusive, released
 from affseg.network.devices import CPU, release_gpu_memory

@@ -7,7 +7,7 @@ from qtpy.QtTest import QTest
 from qtpy.QtWidgets import QFileDialog
 
 import affseg
-from affseg.inference.network_predictor import NetworkPredictor
+from affseg.inference.own_model import NetworkPredictor
 
 from helpers import cells
 

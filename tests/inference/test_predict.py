@@ -3,8 +3,8 @@ import pytest
 import torch
 
 from affseg.geometry import Box
-from affseg.inference.network_predictor import NetworkPredictor
 from affseg.inference.normalise import NormalisedImage
+from affseg.inference.own_model import NetworkPredictor
 from affseg.inference.predictor import StoredPredictor, attributes_of
 from affseg.network import unet
 from affseg.network.model import Model, ModelInfo

@@ -6,7 +6,7 @@ from torch.nn import functional
 
 import affseg
 from affseg.geometry import Box
-from affseg.inference.network_predictor import resampled
+from affseg.inference.own_model import resampled
 from affseg.network.model import Model, load_model
 from affseg.store.image import StoredArray
 

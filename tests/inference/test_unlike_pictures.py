@@ -14,8 +14,7 @@ import affseg
 from affseg.annotation.pair import Pair, check_alike
 from affseg.cli.main import main
 from affseg.errors import InputError
-from affseg.inference.models import OwnModel
-from affseg.inference.network_predictor import NetworkPredictor
+from affseg.inference.own_model import NetworkPredictor, OwnModel
 from affseg.inference.predictor import InputCache
 from affseg.network.model import Model, ModelInfo
 from affseg.progress import NO_MONITOR, Monitor

@@ -7,7 +7,7 @@ from scipy import ndimage
 import affseg
 from affseg.blockwise import plan
 from affseg.blockwise.runner import ThreadRunner
-from affseg.inference.network_predictor import NetworkPredictor
+from affseg.inference.own_model import NetworkPredictor
 from affseg.inference.predictor import StoredPredictor
 from affseg.inference.whole_image import local_runner
 from affseg.network.model import load_model

@@ -138,7 +138,7 @@ VANISHINGS = {
 @pytest.mark.parametrize("name", ["raw.zarr", "labels.zarr"])
 def test_nothing_is_learned_from_data_that_vanishes_and_does_not_fit_in_memory(tmp_path, monkeypatch, name, how):
     monkeypatch.setattr(cache, "MEMORY_BUDGET", 1)
-    monkeypatch.setattr("affseg.training.batches._MAX_GROUP_SIZE", 1)
+    monkeypatch.setattr("affseg.training.objectives._MAX_GROUP_SIZE", 1)
     pair, choices = stored_pair(tmp_path), SMALL | {"validation.interval": 1000}
     training = RecordedTraining(tmp_path / "project", pair, choices, steps=50)
     with pytest.raises(InputError, match=rf"{name}.* The checkpoint of step \d is kept"):

@@ -9,7 +9,7 @@ from affseg.geometry import Box
 from affseg.ops.codes import UNFINISHED, UNPAINTED
 from affseg.progress import NO_MONITOR, Notice
 from affseg.store.project import Project
-from affseg.training import batches, loop
+from affseg.training import loop, objectives
 from affseg.training.events import Finished, LabelsRead, Paused, Stepped, Validated
 
 RAW, LABELS = discs((384, 640))
@@ -28,7 +28,7 @@ def painting(tmp_path, monkeypatch):
 @pytest.fixture
 def drawn(monkeypatch):
     """The codes in each patch that the trainer is given."""
-    crops, groups, make_targets, get = [], [], batches.make_targets, batches.Batches.get
+    crops, groups, make_targets, get = [], [], objectives.make_targets, objectives.Batches.get
 
     def keep_codes(codes, *arguments, **options):
         groups.append(codes)
@@ -40,10 +40,10 @@ def drawn(monkeypatch):
         crops.extend(set(codes.unique().tolist()) for codes in in_group[number % len(in_group)])
         return raw, targets
 
-    monkeypatch.setattr(batches, "make_targets", keep_codes)
-    monkeypatch.setattr(batches.Batches, "get", record)
+    monkeypatch.setattr(objectives, "make_targets", keep_codes)
+    monkeypatch.setattr(objectives.Batches, "get", record)
     # Every patch then lies on labels, and holds no copies of others.
-    monkeypatch.setattr(batches, "_PASTED_SHARE", 0)
+    monkeypatch.setattr(objectives, "_PASTED_SHARE", 0)
     monkeypatch.setattr("affseg.training.sampler._ROAMING_SHARE", 0)
     return crops
 

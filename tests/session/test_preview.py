@@ -8,7 +8,7 @@ import torch
 
 from affseg.geometry import Box
 from affseg.inference import view
-from affseg.inference.models import predictor_for
+from affseg.inference.own_model import predictor_for
 from affseg.network.model import load_model
 from affseg.pipelines.datatypes import View
 from affseg.progress import NO_MONITOR

@@ -15,10 +15,10 @@ from affseg.settings.schema import Settings
 from affseg.store.image import ImageSpec
 from affseg.store.opening import as_image, as_labels
 from affseg.store.project import Project
-from affseg.training.batches import Batches
 from affseg.training.checkpoints import last_checkpoint
 from affseg.training.control import TrainingControl
 from affseg.training.events import Budget, Stepped
+from affseg.training.objectives import Batches
 from affseg.training.trainer import Trainer
 from affseg.training.training_set import Surveys, TrainingSet
 

@@ -10,7 +10,7 @@ from affseg.ops.codes import BACKGROUND, HIDDEN, UNFINISHED, UNPAINTED
 from affseg.settings.choices import FIELDS, apply
 from affseg.training import cache
 from affseg.training.augment import Augmenter
-from affseg.training.batches import Batches, make_targets
+from affseg.training.objectives import Batches, make_targets
 
 from helpers import nuclei
 
@@ -84,7 +84,7 @@ def test_reading_ahead_gives_the_same_batches_and_leaves_no_thread(monkeypatch):
 
 def test_unpainted_objects_are_never_labelled_as_background(monkeypatch):
     # A pasted object may land beside an unpainted one, which then lies in its rim.
-    monkeypatch.setattr("affseg.training.batches._PASTED_SHARE", 0)
+    monkeypatch.setattr("affseg.training.objectives._PASTED_SHARE", 0)
     _, labels = discs()
     painted = labels % 3 == 1
     mask = (labels == 0) & (np.indices(labels.shape)[0] < 100)

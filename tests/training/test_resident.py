@@ -4,8 +4,8 @@ import torch
 from training.builders import dense, pair_of, training_set_of
 
 from affseg.geometry import Box
-from affseg.training.batches import Batches
 from affseg.training.cache import BlockCache
+from affseg.training.objectives import Batches
 from affseg.training.resident import ResidentBlocks
 
 CPU = torch.device("cpu")

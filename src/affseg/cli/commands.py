@@ -24,7 +24,7 @@ from affseg.training.control import TrainingControl
 from affseg.training.events import Budget
 
 if TYPE_CHECKING:
-    from affseg.inference.models import AnyModel
+    from affseg.inference.own_model import AnyModel
 
 
 def run(args: Namespace) -> None:

@@ -14,12 +14,17 @@ import torch
 
 from affseg.errors import InputError, is_out_of_memory
 from affseg.geometry import Box, format_shape, with_z
-from affseg.inference.affinity_format import AffinityHints, resolve_format
-from affseg.inference.models import worker_device
+from affseg.inference.affinity_format import (
+    AffinityHints,
+    ConvertingPredictor,
+    describe_format,
+    resolve_format,
+    watershed_for,
+)
 from affseg.inference.normalise import measured_boxes
 from affseg.inference.predictor import InputCache, LoadedModel
-from affseg.inference.translation import ConvertingPredictor, describe_format, watershed_for
 from affseg.network.device_lock import exclusive
+from affseg.network.device_search import worker_device
 from affseg.network.exchange.description import PackageDescription, read_description, read_test_output
 from affseg.network.exchange.package import OWN_CONFIG, Package
 from affseg.network.exchange.processing import Operation, ProcessingStep, operation_of

@@ -7,11 +7,16 @@ import numpy as np
 from affseg.annotation.placement import PlacedLabels
 from affseg.errors import InputError
 from affseg.geometry import Box
-from affseg.inference.affinity_format import AffinityHints, resolve_format
+from affseg.inference.affinity_format import (
+    AffinityHints,
+    ConvertingPredictor,
+    describe_format,
+    resolve_format,
+    watershed_for,
+)
 from affseg.inference.identity import identity_of
 from affseg.inference.normalise import measured_boxes
 from affseg.inference.predictor import AffinityModel, InputCache, is_prediction
-from affseg.inference.translation import ConvertingPredictor, describe_format, watershed_for
 from affseg.progress import Monitor
 from affseg.settings.choices import Choices
 from affseg.store.image import Image, Labels

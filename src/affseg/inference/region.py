@@ -12,8 +12,8 @@ from affseg.annotation.placement import PlacedLabels
 from affseg.blockwise.plan import Block, BlockPlan
 from affseg.geometry import Box
 from affseg.inference.identity import InputState
-from affseg.inference.models import AnyModel, as_affinity_model
 from affseg.inference.normalise import varies
+from affseg.inference.own_model import AnyModel, as_affinity_model
 from affseg.inference.predictor import Prediction, Predictor
 from affseg.network.outputs import WATERSHED_INPUTS
 from affseg.progress import NO_MONITOR, Monitor
@@ -51,10 +51,6 @@ class Region(Predictor):
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _on_worker, (self.model, self.raw, self.box, self._mask and self._mask.labels, self.sample)
-
-    @property
-    def inputs(self) -> list[Image | Labels]:
-        return [self.raw, self._mask.labels] if self._mask else [self.raw]
 
     @cached_property
     def key(self) -> str:
@@ -125,7 +121,7 @@ class Region(Predictor):
 
     @cached_property
     def _input_states(self) -> list[InputState]:
-        return list(map(InputState, self.inputs))
+        return [InputState(self.raw), InputState(self._mask.labels)] if self._mask else [InputState(self.raw)]
 
     def _in_raw(self, box: Box, sample: int) -> tuple[Box, int]:
         return box.shift(self.box.start), sample + (self.sample or 0)

@@ -204,7 +204,7 @@ def _array_fits(array: np.ndarray, shape: Shape, kinds: str, maximum: int | None
 
 def _saved_predictor(path: Path, image: Image) -> Predictor:
     """The model saved with a result. It runs on the CPU, since it predicts only around one object at a time."""
-    from affseg.inference.models import predictor_for
+    from affseg.inference.own_model import predictor_for
     from affseg.network.devices import CPU
     from affseg.network.model import load_model
 

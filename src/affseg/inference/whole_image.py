@@ -94,9 +94,8 @@ def segment_image(
 def write_objects(objects: Labels, region: Region, folder: Path, runner: Runner, monitor: Monitor) -> None:
     """Write the objects of a region as OME-Zarr in `folder`."""
     ledger = Ledger(folder / _LEDGER)
-    copy = block_image(
-        folder / IMAGE, region.image, region.plan.block, objects.dtype, {"image-label": {"version": "0.4"}}
-    )
+    attributes = {"image-label": {"version": "0.4"}}
+    copy = block_image(folder / IMAGE, region.image, region.plan.block, objects.dtype, attributes)
     ledger.forget_damaged(region.blocks, [copy], runner, monitor)
     ledger.complete(CopyLabels(objects, copy), region.blocks, runner, monitor, "Writing objects")
     copy.finish(monitor)
@@ -116,15 +115,12 @@ def _segment(
 ) -> Segmentation:
     image, plan, blocks = region.image, region.plan, region.blocks
     ledger, seams = (Ledger(folder and folder / _LEDGER / name) for name in ("fragments", "seams"))
-    local, attributes = (
-        result_io.fragments_image(folder, image, plan.block),
-        attributes_of(region.offsets, region.outputs),
-    )
+    local = result_io.fragments_image(folder, image, plan.block)
+    attributes = attributes_of(region.offsets, region.outputs)
     outputs = None
     if keep_outputs:
-        outputs = result_io.outputs_image(
-            folder and folder / result_io.OUTPUTS, image, plan.block, np.uint8, attributes
-        )
+        path = folder and folder / result_io.OUTPUTS
+        outputs = result_io.outputs_image(path, image, plan.block, np.uint8, attributes)
     images = [local, outputs] if outputs else [local]
     ledger.forget_damaged(blocks, images, runner, monitor)
     if len(ledger.finished()) < len(blocks):
@@ -142,9 +138,8 @@ def _segment(
             preview.add(block, ledger)
             monitor.report(BlockDone(block.sample, block.box.shift(region.box.start)))
 
-    ledger.complete(
-        MakeFragments(region, local, outputs), blocks, runner, timed, "Segmenting", show, region.confirmation()
-    )
+    task = MakeFragments(region, local, outputs)
+    ledger.complete(task, blocks, runner, timed, "Segmenting", show, region.confirmation())
     for written in images:
         written.finish(monitor)
     earlier = count_earlier(plan, blocks, ledger)
@@ -181,12 +176,10 @@ def _plan_for_bytes(region: Region) -> BlockPlan:
     return BlockPlan(region.image.shape, region.image.samples, block)
 
 
-def _begin(
-    blocks: list[Block], folder: Path | None, ledger: Ledger, bytes_per_voxel: float, monitor: Monitor
-) -> Monitor:
+def _begin(blocks: list[Block], folder: Path | None, ledger: Ledger, voxel_bytes: float, monitor: Monitor) -> Monitor:
     """Refuse work for which the disk is too small. Returns a monitor that reports the estimated time."""
     finished = ledger.finished()
-    needed = bytes_per_voxel * sum(block.box.size for block in blocks if block.number not in finished)
+    needed = voxel_bytes * sum(block.box.size for block in blocks if block.number not in finished)
     if folder:
         check_disk_space(folder, needed)
     if finished:

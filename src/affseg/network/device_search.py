@@ -1,23 +1,33 @@
 """Finding the devices that work. A GPU that torch lists may not, so each must pass a trial before it is used."""
 
+import contextlib
 import functools
+import getpass
+import os
 import re
 import shutil
+import tempfile
 import threading
 from collections.abc import Callable
+from pathlib import Path
 
 import torch
 
 from affseg.errors import InputError, is_out_of_memory
+from affseg.network import unet
 from affseg.network.device_lock import exclusive
 from affseg.network.devices import CPU, release_gpu_memory
-from affseg.progress import Monitor
+from affseg.progress import NO_MONITOR, Monitor
+from affseg.settings.schema import Settings
+from affseg.store.locking import locked
 
 #: Runs a small sample of the intended work on a device, and raises if that fails.
 Trial = Callable[[torch.device], None]
 
 _TORCH_BUILDS = "https://pytorch.org/get-started/locally/"
 _TRIAL_LOCK = threading.Lock()
+#: A worker keeps its card for as long as its process lives.
+_held_cards = contextlib.ExitStack()
 
 
 def listed_devices() -> list[str]:
@@ -100,3 +110,30 @@ def _remedy(device: torch.device, error: Exception) -> str:
     if "no kernel image" in str(error):
         return f"This torch was not built for it. Install the build for another CUDA version, from {_TORCH_BUILDS}"
     return f"Update the NVIDIA driver, or install the torch for an older CUDA version, from {_TORCH_BUILDS}"
+
+
+def worker_device(name: str | None) -> torch.device:
+    """The device of that name; where no card is named, one that no other worker on this computer has taken."""
+    if name in (None, "auto", "cuda") and torch.cuda.device_count() > 1 and torch.cuda.is_available():
+        own = f"cuda:{_own_card()}"
+        if name == "cuda" or not device_problem(own, _predict_once):
+            name = own
+    return find_device(name, _predict_once, NO_MONITOR)
+
+
+def _predict_once(device: torch.device) -> None:
+    """The trial of a worker's device. Workers never train."""
+    network = unet.initialised(Settings(), channels=1).to(device).requires_grad_(False)
+    if not network(torch.zeros(1, 1, 64, 64, device=device), ["affinities"])["affinities"].isfinite().all():
+        raise ArithmeticError("a prediction on it gave NaN")
+
+
+@functools.cache
+def _own_card() -> int:
+    for card in range(torch.cuda.device_count()):
+        # A batch system numbers the cards anew for each job, so they are distinguished by their serial numbers.
+        name = f"affseg-{getpass.getuser()}-{torch.cuda.get_device_properties(card).uuid}.lock"
+        with contextlib.suppress(InputError, OSError):
+            _held_cards.enter_context(locked(Path(tempfile.gettempdir(), name), str))
+            return card
+    return os.getpid() % torch.cuda.device_count()

@@ -11,6 +11,7 @@ import torch
 from torch import nn
 
 from affseg.network.device_lock import exclusive
+from affseg.text import counted
 
 Network = TypeVar("Network", bound=nn.Module)
 
@@ -29,8 +30,7 @@ def short_name(device: torch.device) -> str:
 def describe_device(device: torch.device) -> str:
     if device.type != "cpu":
         return f"{short_name(device)} ({device})"
-    threads = torch.get_num_threads()
-    return "CPU (1 thread)" if threads == 1 else f"CPU ({threads} threads)"
+    return f"CPU ({counted(torch.get_num_threads(), 'thread')})"
 
 
 def set_thread_cores(share: int, usual: int) -> None:

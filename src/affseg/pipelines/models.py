@@ -18,7 +18,7 @@ from affseg.settings.choices import Choices, parse_choices, watershed_choices
 from affseg.store.project import Project, is_project
 
 if TYPE_CHECKING:
-    from affseg.inference.models import AnyModel
+    from affseg.inference.own_model import AnyModel
     from affseg.network.model import Model
 
 
@@ -60,7 +60,7 @@ def open_model(
         _refuse_diameter(diameter, "Precomputed affinities")
         return PrecomputedAffinities(hints, choices)
 
-    from affseg.inference.models import OwnModel
+    from affseg.inference.own_model import OwnModel
     from affseg.network.model import Model, load_model
     from affseg.pipelines.devices import choose_device
 

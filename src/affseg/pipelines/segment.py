@@ -19,7 +19,7 @@ from affseg.blockwise.runner import Runner, SerialRunner, open_runner
 from affseg.errors import InputError, UserError, explain
 from affseg.inference import result_io, whole_image
 from affseg.inference.domain_shift import evenly_spaced
-from affseg.inference.models import AnyModel, as_affinity_model
+from affseg.inference.own_model import AnyModel, as_affinity_model
 from affseg.inference.region import Region
 from affseg.inference.whole_image import local_runner
 from affseg.pipelines.datatypes import BatchResult, Failure

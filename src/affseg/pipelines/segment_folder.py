@@ -9,7 +9,7 @@ from affseg.analysis.measuring.spreadsheet import write_csv
 from affseg.blockwise.events import Written
 from affseg.errors import InputError
 from affseg.inference.identity import identity_of
-from affseg.inference.models import AnyModel, as_affinity_model
+from affseg.inference.own_model import AnyModel, as_affinity_model
 from affseg.network.devices import release_gpu_memory
 from affseg.pipelines.datatypes import FolderResult
 from affseg.pipelines.inputs import RunOptions, gather_inputs

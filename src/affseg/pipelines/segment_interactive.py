@@ -9,7 +9,7 @@ import numpy as np
 from affseg.blockwise.job_lock import locked_job
 from affseg.errors import InputError
 from affseg.inference import result_io, whole_image
-from affseg.inference.models import AnyModel, as_affinity_model, predictor_for
+from affseg.inference.own_model import AnyModel, as_affinity_model, predictor_for
 from affseg.inference.region import Region
 from affseg.inference.result import Segmentation
 from affseg.inference.view import segment_box

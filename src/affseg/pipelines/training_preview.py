@@ -15,8 +15,8 @@ from affseg.progress import Monitor
 from affseg.settings.choices import apply
 from affseg.settings.defaults import DataFacts, StepTimes, choose_settings, resume_settings
 from affseg.settings.schema import Settings
-from affseg.training.batches import Batches
 from affseg.training.device_trial import step_times_for
+from affseg.training.objectives import Batches
 from affseg.training.training_set import Surveys, TrainingSet
 
 _AUGMENTED_COPIES = 5

@@ -131,7 +131,7 @@ class Preview:
                 self.allowance.charge(start, time.monotonic())
 
     def _source(self, model: LoadedModel, view: View, monitor: Monitor) -> Predictor:
-        from affseg.inference.models import as_affinity_model
+        from affseg.inference.own_model import as_affinity_model
 
         return self._inputs.get_predictor(as_affinity_model(model), view.image, view.sample, monitor)
 

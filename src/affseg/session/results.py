@@ -24,7 +24,7 @@ from affseg.store.project import CORRECTIONS, Project
 from affseg.store.saving import check_output, save
 
 if TYPE_CHECKING:
-    from affseg.inference.models import AnyModel
+    from affseg.inference.own_model import AnyModel
     from affseg.inference.result import Segmentation
     from affseg.session.session import Session, Tasks
 

@@ -9,8 +9,8 @@ import numpy as np
 from affseg.annotation.survey import SPOT, BlockKey
 from affseg.annotation.voxel_classes import LAST_NUMBER, ClassLabels, ClassMarks
 from affseg.geometry import Box, Shape, with_z
-from affseg.inference.network_predictor import NetworkPredictor
 from affseg.inference.normalise import Contrasts
+from affseg.inference.own_model import NetworkPredictor
 from affseg.network.model import Model
 from affseg.ops.metrics import Confusion
 from affseg.progress import Monitor

@@ -12,7 +12,7 @@ import torch
 
 from affseg import simulation
 from affseg.annotation.pair import Pair
-from affseg.inference.models import predictor_for
+from affseg.inference.own_model import predictor_for
 from affseg.network.device_lock import exclusive
 from affseg.network.devices import CPU, release_gpu_memory, synchronize
 from affseg.network.model import ModelInfo

@@ -6,7 +6,7 @@ import numpy as np
 
 from affseg.annotation.survey import SPOT, BlockKey
 from affseg.geometry import Box
-from affseg.inference.network_predictor import NetworkPredictor
+from affseg.inference.own_model import NetworkPredictor
 from affseg.inference.segment import fragments_of, graph_of, lift_to_3d, object_lut, settings_for_box
 from affseg.network.model import Model
 from affseg.ops.certainty import certainty_threshold

@@ -5,12 +5,12 @@ import torch
 
 from affseg.annotation.survey import SPOT, BlockKey
 from affseg.geometry import Box, with_z
-from affseg.inference.network_predictor import NetworkPredictor
+from affseg.inference.own_model import NetworkPredictor
 from affseg.network.losses import total_loss
 from affseg.network.model import Model
 from affseg.network.outputs import WATERSHED_INPUTS
 from affseg.store.snapshots import Snapshot
-from affseg.training.batches import make_targets
+from affseg.training.objectives import make_targets
 from affseg.training.sampler import Sampler
 
 

@@ -12,8 +12,8 @@ from bioimage_cpp.segmentation import label
 from affseg.annotation.pair import Pair
 from affseg.annotation.survey import BlockKey, Survey
 from affseg.geometry import Box
-from affseg.inference.network_predictor import NetworkPredictor
 from affseg.inference.normalise import Contrasts, NormalisedImage
+from affseg.inference.own_model import NetworkPredictor
 from affseg.inference.predictor import Prediction
 from affseg.inference.segment import fragments_of, graph_of, lift_to_3d, object_lut, settings_for_box
 from affseg.network.model import Model

@@ -9,9 +9,8 @@ from torch.nn import functional
 
 from affseg.analysis.classes.features import SampleObjects
 from affseg.geometry import Box, with_z
-from affseg.inference.models import normalised_for
-from affseg.inference.network_predictor import NetworkPredictor
 from affseg.inference.normalise import NormalisedImage
+from affseg.inference.own_model import NetworkPredictor, normalised_for
 from affseg.network.backbones import SIDE, Backbone
 from affseg.network.device_lock import exclusive
 from affseg.network.model import Model

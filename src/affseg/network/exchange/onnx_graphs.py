@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from affseg.network.exchange.libraries import library
+from affseg.network.exchange.package import library
 
 #: For all graphs without trust together. A few bytes of one can ask for a tensor of any size.
 _MAX_WORKING_BYTES = 2**33

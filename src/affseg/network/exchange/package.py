@@ -5,6 +5,7 @@ A zip is never unpacked, and a file that the description gives as a web address 
 
 import contextlib
 import hashlib
+import importlib
 import tempfile
 import zipfile
 from collections.abc import Iterator
@@ -13,7 +14,6 @@ from typing import Any
 from urllib.parse import unquote, urlsplit
 
 from affseg.errors import InputError
-from affseg.network.exchange.libraries import library
 from affseg.store.formats.read_errors import reading
 from affseg.store.limits import MAX_ENTRIES, past_limit
 from affseg.store.paths import is_url
@@ -180,3 +180,14 @@ def _expanded_length(node: Any, counted: dict[int, int]) -> int:
         children = (child for item in items for child in (item if isinstance(item, tuple) else (item,)))
         counted[id(node)] = 1 + len(value) + sum(_expanded_length(child, counted) for child in children)
     return counted[id(node)]
+
+
+def library(module: str) -> Any:
+    """Import a library of the extra `bioimageio`, when it is needed."""
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        raise InputError(
+            f"bioimage.io models need a library that is missing ({error}). "
+            'Install it with: pip install "napari-affseg[bioimageio]"'
+        ) from error

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from affseg.geometry import Shape, round_up, with_z
-from affseg.network.exchange.libraries import library
+from affseg.network.exchange.package import library
 from affseg.network.model import Model, ModelInfo
 from affseg.network.outputs import OutputSpec
 from affseg.network.unet import UNet, with_plain_convolutions

@@ -9,18 +9,7 @@ from scipy import special
 
 Operation = Callable[[np.ndarray], np.ndarray]
 
-_NUMERIC_KWARGS = (
-    "gain",
-    "offset",
-    "mean",
-    "std",
-    "threshold",
-    "min",
-    "max",
-    "min_percentile",
-    "max_percentile",
-    "eps",
-)
+_NUMERIC = ("gain", "offset", "mean", "std", "threshold", "min", "max", "min_percentile", "max_percentile", "eps")
 _REQUIRED_KWARGS: dict[str, set[str]] = {
     "binarize": {"threshold"},
     "clip": set(),
@@ -58,9 +47,7 @@ def read_steps(
     steps = []
     for entry in described:
         name, options = str(entry.get("id") or entry["name"]), entry.get("kwargs") or {}
-        numbers = {
-            key: np.array(options[key], np.float64).ravel() for key in _NUMERIC_KWARGS if options.get(key) is not None
-        }
+        numbers = {key: np.array(options[key], np.float64).ravel() for key in _NUMERIC if options.get(key) is not None}
         if name == "zero_mean_unit_variance" and options.get("mode", "fixed") == "fixed" and "mean" in numbers:
             name = f"fixed_{name}"
         # Letters before version 0.5, and names since.

@@ -12,8 +12,7 @@ import torch
 
 from affseg.geometry import with_z
 from affseg.network.exchange import model_card
-from affseg.network.exchange.libraries import library
-from affseg.network.exchange.package import DESCRIPTION, OWN_CONFIG, OWN_CONFIG_VERSION, is_zip
+from affseg.network.exchange.package import DESCRIPTION, OWN_CONFIG, OWN_CONFIG_VERSION, is_zip, library
 from affseg.network.exchange.portable import INPUT, ONNX_OPSET, OUTPUT, Interface, to_onnx, to_torchscript
 from affseg.network.model import Model, ModelInfo
 from affseg.progress import NO_MONITOR, Monitor

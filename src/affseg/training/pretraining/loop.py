@@ -4,7 +4,7 @@ import numpy as np
 from torch import Tensor
 from torch.nn import functional
 
-from affseg.inference.network_predictor import NetworkPredictor
+from affseg.inference.own_model import NetworkPredictor
 from affseg.network.model import Model
 from affseg.store.snapshots import Snapshot
 from affseg.training.loop import TrainingLoop

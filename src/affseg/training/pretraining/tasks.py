@@ -14,8 +14,7 @@ from affseg.network.unet import UNet
 from affseg.ops.codes import HIDDEN
 from affseg.settings.schema import Settings
 from affseg.simulation.scenes import Scene, make_scene, on_background
-from affseg.training.batches import DESCRIPTOR_STEP, make_targets
-from affseg.training.objectives import AffinityObjective, Objective
+from affseg.training.objectives import DESCRIPTOR_STEP, AffinityObjective, Objective, make_targets
 from affseg.training.profile import Profile
 from affseg.training.sampler import Sampler
 

@@ -1,9 +1,15 @@
-"""Predicting any box of an image with one of our networks: tile by tile, and at the scale that it was trained on."""
+"""One of our networks as an `AffinityModel`: it predicts any box tile by tile, at the scale that it was trained on."""
 
+from __future__ import annotations
+
+import functools
+import hashlib
 import math
 from collections.abc import Callable, Collection, Sequence
+from typing import Any
 
 import numpy as np
+import safetensors.torch
 import torch
 from numpy.typing import DTypeLike
 from scipy import sparse
@@ -12,23 +18,115 @@ from affseg.errors import InputError, is_out_of_memory
 from affseg.geometry import Box, Frame, Shape, format_shape, with_z
 from affseg.inference.domain_shift import differences
 from affseg.inference.normalise import NormalisedImage
-from affseg.inference.predictor import Prediction, Predictor, scale_for_bytes
+from affseg.inference.predictor import (
+    AffinityModel,
+    InputCache,
+    LoadedModel,
+    Prediction,
+    Predictor,
+    StoredPredictor,
+    is_prediction,
+    scale_for_bytes,
+)
 from affseg.network.device_lock import exclusive
+from affseg.network.device_search import worker_device
 from affseg.network.devices import memory_format
-from affseg.network.model import Model
+from affseg.network.model import Model, ModelInfo
 from affseg.network.outputs import WATERSHED_INPUTS, OutputSpec
 from affseg.progress import NO_MONITOR, Monitor
 from affseg.settings import layout
-from affseg.settings.choices import apply
+from affseg.settings.choices import Choices, apply
 from affseg.settings.schema import TypicalObject
-from affseg.store.image import Image, ImageSpec, StoredArray
+from affseg.store.image import Image, ImageSpec, StoredArray, channels_are_reordered
 
+AnyModel = Model | AffinityModel
 #: After the stem has pooled, by the network's spatial axes. Larger tiles waste less on halos, but miss the cache.
 _TILE = {2: (288, 576), 3: (40, 150, 150)}
 #: Training zooms by about this much, so smaller differences of scale need no resampling.
 _TOLERATED_RATIO = 1.2
 #: A larger difference is likelier to be wrong metadata than a real one.
 _MAX_RATIO = 8
+
+
+class OwnModel(LoadedModel):
+    """A trained network. Workers put it on `device`, or else on their default.
+
+    `diameter` is that of the objects in the images that it is to segment, in pixels.
+    """
+
+    skips_blank_blocks = True
+
+    def __init__(self, model: Model, device: str | None = None, diameter: float | None = None) -> None:
+        self.model, self._device, self.diameter = model, device, diameter
+        self.settings = model.settings
+
+    @property
+    def own_model(self) -> Model:
+        return self.model
+
+    def adjusted(self, choices: Choices, device: torch.device | None = None) -> OwnModel:
+        return OwnModel(self.model.adjusted(choices, device), self._device, self.diameter)
+
+    @functools.cached_property
+    def identity(self) -> str:
+        digest = hashlib.sha256(self.model.info.model_dump_json().encode() + self._weights)
+        if self.diameter:
+            digest.update(f"diameter {self.diameter}".encode())
+        return digest.hexdigest()
+
+    def get_predictor(self, image: Image, monitor: Monitor, cache: InputCache | None = None) -> Predictor:
+        model = self.model
+        if is_prediction(image) and image.channels != model.info.channels:
+            return StoredPredictor(image, model.settings)
+        cache = cache or InputCache()
+        channels = (model.info.channels, model.info.picked_channels, model.info.channel_names)
+        key = (image, model.settings.data.percentiles, model.info.contrast, channels)
+        if key not in cache.normalised:
+            cache.normalised = {key: normalised_for(model, image, monitor)}
+            cache.compared.clear()
+        return predictor_at_own_scale(model, cache.normalised[key], monitor, self.diameter)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        info = self.model.info.model_dump_json()
+        return _load_on_worker, (info, self._weights, self.model.chosen, self._device, self.diameter)
+
+    @functools.cached_property
+    def _weights(self) -> bytes:
+        weights = self.model.network.state_dict()
+        with exclusive(self.model.device):
+            return safetensors.torch.save({name: tensor.cpu().contiguous() for name, tensor in weights.items()})
+
+
+def normalised_for(model: Model, image: Image, monitor: Monitor = NO_MONITOR) -> NormalisedImage:
+    """`image` as `model` reads it, with a notice if its named channels are not in the order of training."""
+    fitted = model.fitted_to(image)
+    names, expected = fitted.channel_names, model.info.channel_names
+    if names and expected:
+        if channels_are_reordered(names, expected):
+            monitor.notice(
+                f"The model learned on the channels {', '.join(expected)}, but is given {', '.join(names)} of "
+                f"{image.name}. Choose the channels in the order of training."
+            )
+        elif fitted is not image and fitted.source.channels != model.info.picked_channels:
+            monitor.notice(f"The channels {', '.join(names)} are taken by their names, in the order of training.")
+    return NormalisedImage(fitted, model.settings.data.percentiles, model.info.contrast)
+
+
+def as_affinity_model(model: AnyModel) -> AffinityModel:
+    """Wrap a bare `Model`, as the Python functions and the trainer give it."""
+    return OwnModel(model) if isinstance(model, Model) else model
+
+
+def predictor_for(model: AnyModel, image: Image, monitor: Monitor) -> Predictor:
+    return as_affinity_model(model).get_predictor(image, monitor)
+
+
+@functools.lru_cache(maxsize=1)
+def _load_on_worker(
+    info: str, weights: bytes, chosen: frozenset[str], device: str | None, diameter: float | None
+) -> OwnModel:
+    model = Model(ModelInfo.model_validate_json(info), safetensors.torch.load(weights), worker_device(device), chosen)
+    return OwnModel(model, diameter=diameter)
 
 
 class NetworkPredictor(Predictor):
