@@ -14,7 +14,7 @@ from affseg.errors import InputError
 from affseg.inference.affinity_format import AffinityHints
 from affseg.pipelines.datatypes import BatchResult, TrainingRequest
 from affseg.pipelines.inputs import Inputs, RunOptions, gather_inputs, image_spec
-from affseg.pipelines.models import ModelWord, checked_diameter, model_word, open_model
+from affseg.pipelines.models import ModelWord, model_word, open_model
 from affseg.pipelines.open_pairs import gather_data
 from affseg.progress import Event, Monitor, Notice
 from affseg.settings.choices import Choices, parse_choices, read_settings_file
@@ -369,7 +369,7 @@ def _model_and_inputs(
     hints: AffinityHints,
     trust: bool,
 ) -> tuple[AnyModel, Inputs]:
-    choices, diameter = _choices(settings), checked_diameter(diameter)
+    choices = _choices(settings)
     inputs = gather_inputs(image, spec, options, _LOGGING, hints if model_word(model) is ModelWord.NONE else None)
     on_cluster = bool(options.scheduler)
     opened = open_model(

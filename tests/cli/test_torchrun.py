@@ -31,4 +31,4 @@ def test_two_processes_go_on_from_a_checkpoint_with_patches_of_their_own_and_end
     assert (first["state"], first["rates"]) == (second["state"], second["rates"])
     assert not {*first["patches"]} & {*second["patches"]}
     assert last_checkpoint(project / "checkpoints", None).info.step == 10 + len(second["rates"])
-    assert (done.stdout.count("The model is in"), done.stderr.count("Going on from step 10")) == (1, 1)
+    assert (done.stdout.count("The model is in"), done.stderr.count("Resuming from step 10")) == (1, 1)

@@ -52,7 +52,7 @@ def test_frozen_weights_do_not_move_and_all_others_do(tmp_path, trained, optimis
 
 def test_the_report_names_what_was_adapted(tmp_path, trained):
     pair = pair_of(np.stack([cells().raw] * 2), cells().labels, axes="cyx")
-    (notice,) = RecordedTraining(tmp_path, pair, SAME_WIDTH, steps=1, start=trained).run().told(Notice)
+    (notice,) = RecordedTraining(tmp_path, pair, SAME_WIDTH, steps=1, start=trained).run().events_of(Notice)
     assert notice.text == f"Starting from {trained}: 16 of 17 layers fit as they are. Adapted: stem."
 
 
@@ -61,7 +61,7 @@ def test_a_2d_model_starts_a_3d_one(tmp_path, trained):
         tmp_path, dense(nuclei()), SAME_WIDTH, steps=1, start=trained / "best.safetensors"
     ).run()
     assert training.model.settings.ndim == 3
-    assert "random" not in training.told(Notice)[0].text
+    assert "random" not in training.events_of(Notice)[0].text
 
 
 @pytest.mark.parametrize(

@@ -12,7 +12,7 @@ from affseg.progress import NO_MONITOR, Notice
 from affseg.settings.choices import apply
 from affseg.settings.schema import Settings
 from affseg.store.snapshots import list_snapshots, read_snapshot
-from affseg.training.pretraining.setup import raw_sampler
+from affseg.training.pretraining.loop import raw_sampler
 from affseg.training.trainer import Trainer
 
 from helpers import cells, nuclei, write_zarr
@@ -85,7 +85,9 @@ def test_the_command_gives_a_start_for_training_that_cannot_segment_by_itself(tm
     for folder, start in ((tmp_path / "other", project), (project, None)):
         training = RecordedTraining(folder, choices=choices, steps=1, start=start).run()
         assert torch.equal(training.model.network.stem.weight, stem)
-        assert "random weights: boundary_head, descriptor_head. Not used: side_heads" in training.told(Notice)[0].text
+        assert (
+            "random weights: boundary_head, descriptor_head. Not used: side_heads" in training.events_of(Notice)[0].text
+        )
     assert affseg.segment(project, cells().raw[:48, :48], device="cpu").shape == (48, 48)
     assert main(["pretrain", str(project), "--raw", str(raw)]) == 2
     assert "has been trained on labels already" in capsys.readouterr().err

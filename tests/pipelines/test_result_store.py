@@ -6,14 +6,21 @@ import numpy as np
 
 import affseg
 from affseg.pipelines.inputs import RunOptions
-from affseg.pipelines.result_store import KEPT, prune
+from affseg.pipelines.result_store import MAX_RESULTS, prune
 from affseg.session.session import Session
 from affseg.store import unfinished
 from affseg.store.project import CORRECTIONS
 
 
 def test_only_old_results_without_corrections_and_superseded_interruptions_are_deleted(tmp_path):
-    oldest_first = ["corrected", "on-screen", "old", "abandoned", "interrupted", *(f"new{n}" for n in range(KEPT))]
+    oldest_first = [
+        "corrected",
+        "on-screen",
+        "old",
+        "abandoned",
+        "interrupted",
+        *(f"new{n}" for n in range(MAX_RESULTS)),
+    ]
     for time, name in enumerate(oldest_first):
         (folder := tmp_path / f"segmentation-{name}").mkdir()
         if name in ("abandoned", "interrupted"):

@@ -14,7 +14,7 @@ from affseg.progress import Cancelled, Notice
 from affseg.settings.choices import FIELDS
 from affseg.store.curves import read_curves
 from affseg.store.snapshots import list_snapshots, read_snapshot
-from affseg.training import curves, loop
+from affseg.training import loop, recorder
 from affseg.training.events import Finished, LabelsRead, Paused, SnapshotTaken, Started, Stepped, Validated
 from affseg.training.validation import Validator
 
@@ -55,7 +55,7 @@ def test_stopping_and_going_on_gives_the_weights_and_optimiser_of_an_unbroken_ru
     first = RecordedTraining(tmp_path / "broken", choices=choices)
     first.run(at_step(4, first.control.stop))
     second = RecordedTraining(tmp_path / "broken", choices=choices, steps=3).run()
-    assert (first.told(Finished)[0].reason, second.told(Started)[0].step) == ("Stopped.", 4)
+    assert (first.events_of(Finished)[0].reason, second.events_of(Started)[0].step) == ("Stopped.", 4)
     assert any(name.startswith(f"{optimiser}.") for name in second.checkpoint.tensors)
     assert same_tensors(second.checkpoint.tensors, unbroken.checkpoint.tensors)
     assert [point.step for point in read_curves(second.project.curves_path)] == [1, 2, 3, 4, 5, 6, 7]
@@ -76,7 +76,7 @@ def test_pauses_scores_snapshots_and_global_seeds_do_not_change_the_weights(tmp_
 
     with torch.random.fork_rng():
         busy.run(interrupt)
-    assert len(busy.told(Paused)) == len(busy.told(SnapshotTaken)) == 5
+    assert len(busy.events_of(Paused)) == len(busy.events_of(SnapshotTaken)) == 5
     assert same_tensors(busy.checkpoint.tensors, plain.checkpoint.tensors)
 
 
@@ -95,14 +95,14 @@ def test_an_unexpected_failure_keeps_what_was_learned(tmp_path):
 
 
 def test_a_budget_in_seconds_ends_training(tmp_path):
-    steps = RecordedTraining(tmp_path, choices=UNSCORED, seconds=0.3).run().told(Stepped)
+    steps = RecordedTraining(tmp_path, choices=UNSCORED, seconds=0.3).run().events_of(Stepped)
     assert (steps[-1].point.seconds >= 0.3, steps[-1].seconds_left) == (True, 0)
     assert all(step.point.seconds < 0.3 for step in steps[:-1])
 
 
 def test_it_stops_when_patience_runs_out_and_keeps_the_best_model_beside_the_last_checkpoints(scripted):
     training = scripted([0.1, 0.5, 0.3, 0.3, 0.2], {"training.keep_checkpoints": 2}).run()
-    (end,) = training.told(Finished)
+    (end,) = training.events_of(Finished)
     assert (end.step, end.model_step, training.model.info.step) == (5, 2, 2)
     assert "no longer improving" in end.reason
     assert sorted(path.stem for path in training.project.checkpoints.iterdir()) == ["step-00000004", "step-00000005"]
@@ -112,12 +112,12 @@ def test_without_scores_it_stops_when_the_loss_levels_off(tmp_path):
     choices = {"validation.interval": 2, "validation.patience": 2, "validation.min_change": 10}
     training = RecordedTraining(tmp_path, choices=UNSCORED | choices).run()
     assert training.model.info.step == 6
-    assert "nothing is held back" in training.told(Validated)[-1].advice
+    assert "nothing is held back" in training.events_of(Validated)[-1].advice
 
 
 def test_going_on_after_an_early_stop_has_new_patience_and_remembers_the_best(scripted):
     scripted([0.5, 0.1]).run()
-    (end,) = scripted([0.1]).run().told(Finished)
+    (end,) = scripted([0.1]).run().events_of(Finished)
     assert (end.step, end.model_step) == (7, 1)
 
 
@@ -155,8 +155,8 @@ def test_blank_planes_do_not_break_training(tmp_path, by_plane, sparse):
     training = RecordedTraining(tmp_path, pair, {} if by_plane else {"data.by_plane": False}, steps=3)
     training.run(at_step(1, training.control.snapshot))
     assert training.model.settings.ndim == (2 if by_plane else 3)
-    assert all(0 < step.point.loss < math.inf for step in training.told(Stepped))
-    assert training.told(SnapshotTaken)[0].snapshot.arrays["weights"].any()
+    assert all(0 < step.point.loss < math.inf for step in training.events_of(Stepped))
+    assert training.events_of(SnapshotTaken)[0].snapshot.arrays["weights"].any()
 
 
 def test_huge_ids_train_the_same_network_as_small_ones(tmp_path):
@@ -168,9 +168,9 @@ def test_huge_ids_train_the_same_network_as_small_ones(tmp_path):
 
 def test_labels_smaller_than_a_patch_are_learned_and_too_few_to_score(tmp_path):
     training = RecordedTraining(tmp_path, pair_of(*discs((16, 24), spacing=12, radius=4)), steps=2).run()
-    assert training.told(Stepped)[0].point.loss > 0
-    assert training.told(LabelsRead)[0].held_back == ()
-    assert training.told(Validated)[0].advice.startswith("No score yet")
+    assert training.events_of(Stepped)[0].point.loss > 0
+    assert training.events_of(LabelsRead)[0].held_back == ()
+    assert training.events_of(Validated)[0].advice.startswith("No score yet")
 
 
 @pytest.mark.parametrize(
@@ -198,14 +198,14 @@ def test_a_trained_project_refuses_other_dimensions_and_another_network(tmp_path
 
 def test_labels_that_an_earlier_run_learned_are_not_scored_on(tmp_path):
     RecordedTraining(tmp_path, choices=UNSCORED, steps=1).run()
-    assert RecordedTraining(tmp_path, steps=1).run().told(Validated)[0].scores is None
+    assert RecordedTraining(tmp_path, steps=1).run().events_of(Validated)[0].scores is None
 
 
 def test_flaws_in_the_labels_are_told_before_training_on_request(tmp_path):
     raw, labels = discs()
     labels[64, 96] = 99
     (notice,) = (
-        RecordedTraining(tmp_path, pair_of(raw, labels), UNSCORED, steps=1, check_labels=True).run().told(Notice)
+        RecordedTraining(tmp_path, pair_of(raw, labels), UNSCORED, steps=1, check_labels=True).run().events_of(Notice)
     )
     assert "1 speck." in notice.text
     assert "(64, 96)" in notice.text
@@ -213,8 +213,8 @@ def test_flaws_in_the_labels_are_told_before_training_on_request(tmp_path):
 
 def test_curves_go_to_a_csv_and_to_tensorboard(tmp_path):
     training = RecordedTraining(tmp_path, steps=3).run()
-    losses = pytest.approx([step.point.loss for step in training.told(Stepped)], rel=1e-4)
-    voi = pytest.approx(training.told(Validated)[0].scores.voi, rel=1e-4)
+    losses = pytest.approx([step.point.loss for step in training.events_of(Stepped)], rel=1e-4)
+    voi = pytest.approx(training.events_of(Validated)[0].scores.voi, rel=1e-4)
     *rows, scored = read_curves(training.project.curves_path)
     assert ([row.loss for row in rows], scored.voi) == (losses, voi)
     board = EventAccumulator(str(training.project.tensorboard)).Reload()
@@ -222,14 +222,14 @@ def test_curves_go_to_a_csv_and_to_tensorboard(tmp_path):
 
 
 def test_training_goes_on_while_a_spreadsheet_locks_the_curves(tmp_path, monkeypatch):
-    append = curves.append_point
+    append = recorder.append_point
 
     def locked(*_):
         raise PermissionError
 
-    monkeypatch.setattr(curves, "append_point", locked)
+    monkeypatch.setattr(recorder, "append_point", locked)
     training = RecordedTraining(tmp_path, choices=UNSCORED, steps=3)
-    training.run(at_step(3, lambda: monkeypatch.setattr(curves, "append_point", append)))
+    training.run(at_step(3, lambda: monkeypatch.setattr(recorder, "append_point", append)))
     assert [point.step for point in read_curves(training.project.curves_path)] == [1, 2, 3]
 
 

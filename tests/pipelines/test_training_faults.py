@@ -18,7 +18,7 @@ from affseg.pipelines.datatypes import View
 from affseg.progress import Monitor, Notice
 from affseg.session.preview import Preview
 from affseg.store.curves import read_curves
-from affseg.training import cache, loop
+from affseg.training import loop
 from affseg.training.checkpoints import part_of, write_checkpoint
 from affseg.training.events import Finished, Started
 from affseg.training.validation import Validator
@@ -69,7 +69,7 @@ def damage(path, how):
 
 
 def notices(training):
-    return " ".join(notice.text for notice in training.told(Notice))
+    return " ".join(notice.text for notice in training.events_of(Notice))
 
 
 @pytest.mark.parametrize("how", [*DAMAGES, "missing"])
@@ -77,7 +77,7 @@ def test_a_damaged_last_checkpoint_falls_back_to_the_one_before(folder, four_ste
     damage(folder / "checkpoints" / "step-00000004.safetensors", how)
     again = RecordedTraining(folder, choices=SMALL, steps=2).run()
     assert ("had reached step 4" if how == "missing" else "step-00000004.safetensors is damaged") in notices(again)
-    assert "goes on from step-00000002.safetensors" in notices(again)
+    assert "resumes from step-00000002.safetensors" in notices(again)
     assert same_tensors(again.checkpoint.tensors, four_steps.checkpoint.tensors)
     assert [point.step for point in read_curves(again.project.curves_path)][-2:] == [3, 4]
 
@@ -87,7 +87,7 @@ def test_without_any_checkpoint_training_goes_on_from_the_model(folder, four_ste
     for path in list((folder / "checkpoints").iterdir()):
         damage(path, how)
     again = RecordedTraining(folder, choices=SMALL | {"training.learning_rate": 1e-30}, steps=1).run()
-    assert "goes on from the saved model, of step 4" in notices(again)
+    assert "resumes from the saved model, of step 4" in notices(again)
     assert again.model.info.step == 5
     torch.testing.assert_close(again.model.network.state_dict(), four_steps.model.network.state_dict())
 
@@ -137,7 +137,7 @@ VANISHINGS = {
 @pytest.mark.parametrize("how", VANISHINGS)
 @pytest.mark.parametrize("name", ["raw.zarr", "labels.zarr"])
 def test_nothing_is_learned_from_data_that_vanishes_and_does_not_fit_in_memory(tmp_path, monkeypatch, name, how):
-    monkeypatch.setattr(cache, "MEMORY_BUDGET", 1)
+    monkeypatch.setattr("affseg.training.sampler.MEMORY_BUDGET", 1)
     monkeypatch.setattr("affseg.training.objectives._MAX_GROUP_SIZE", 1)
     pair, choices = stored_pair(tmp_path), SMALL | {"validation.interval": 1000}
     training = RecordedTraining(tmp_path / "project", pair, choices, steps=50)
@@ -193,7 +193,7 @@ def test_weights_that_explode_replace_no_good_ones_and_a_lower_learning_rate_goe
     assert same_tensors(
         load_model(folder, CPU).network.state_dict(), part_of(four_steps.checkpoint.tensors, "averaged")
     )
-    assert RecordedTraining(folder, choices=SMALL, steps=2).run().told(Finished)[0].step == 6
+    assert RecordedTraining(folder, choices=SMALL, steps=2).run().events_of(Finished)[0].step == 6
 
 
 @pytest.mark.parametrize("error", [MemoryError(), RuntimeError("DefaultCPUAllocator: can't allocate memory")])

@@ -83,7 +83,7 @@ def test_a_stroke_and_its_undo_reach_the_trainer_and_the_disk(painting, drawn):
     seen = [set().union(*drawn[start : start + 16]) & {7, UNFINISHED} for start in range(0, 80, 16)]
     assert seen == [set(), {UNFINISHED}, {7}, set(), {UNFINISHED}]
     assert on_disk == [7, 0, 7]
-    assert [event.objects for event in training.told(LabelsRead)] == [1, 2, 2, 1, 2]
+    assert [event.objects for event in training.events_of(LabelsRead)] == [1, 2, 2, 1, 2]
 
 
 def test_fresh_strokes_are_drawn_more_often_for_a_while():
@@ -120,13 +120,13 @@ def test_with_the_last_object_undone_training_waits_for_the_next(painting, drawn
     def react(event):
         script(step2=lambda: painting.ids.__setitem__(..., 0))(event)
         if isinstance(event, Notice):
-            assert (training.control.live.steps, training.told(LabelsRead)[-1].objects) == (2, 0)
+            assert (training.control.live.steps, training.events_of(LabelsRead)[-1].objects) == (2, 0)
             paint(painting, 50)
 
     training.run(react)
-    assert "as soon as you paint" in training.told(Notice)[0].text
+    assert "as soon as you paint" in training.events_of(Notice)[0].text
     assert [max(codes) for codes in drawn] == [1, 1, 50, 50]
-    assert not training.told(Paused)
+    assert not training.events_of(Paused)
 
 
 def test_stopping_with_no_object_left_still_gives_a_model(painting):
@@ -169,17 +169,17 @@ def test_it_never_stops_by_itself_while_annotating_and_an_edit_resets_the_standi
             stale.append(training.checkpoint.early_stopping.stale)
 
     training.run(react)
-    assert (stale, training.told(Finished)[0].reason) == ([0, 1, 2, 3, 0], "Stopped.")
+    assert (stale, training.events_of(Finished)[0].reason) == ([0, 1, 2, 3, 0], "Stopped.")
 
 
 def test_a_score_appears_as_painting_goes_on_and_its_cells_outlast_the_run(painting):
     paint(painting, 1, 2, 3)
     training = training_on(painting, {"validation.interval": 1}, steps=3)
     training.run(script(step1=lambda: paint(painting, *range(5, 240, 4))))
-    before, after = training.told(LabelsRead)
-    assert (before.held_back, training.told(Validated)[0].scores) == ((), None)
-    assert training.told(Validated)[-1].scores.objects > 0
-    assert training_on(painting, steps=1).run().told(LabelsRead)[0].held_back == after.held_back
+    before, after = training.events_of(LabelsRead)
+    assert (before.held_back, training.events_of(Validated)[0].scores) == ((), None)
+    assert training.events_of(Validated)[-1].scores.objects > 0
+    assert training_on(painting, steps=1).run().events_of(LabelsRead)[0].held_back == after.held_back
 
 
 def test_marking_background_tells_the_model_that_objects_do_not_fill_the_image(painting, monkeypatch):
@@ -188,5 +188,5 @@ def test_marking_background_tells_the_model_that_objects_do_not_fill_the_image(p
     paint(painting, 1, 2)
     training = training_on(painting, {"validation.interval": 1}, steps=3)
     training.run(script(step1=lambda: painting.known.__setitem__(np.s_[:32, :64], 1)))
-    assert training.told(Validated)[0].settings.data.objects_fill
+    assert training.events_of(Validated)[0].settings.data.objects_fill
     assert not training.model.settings.data.objects_fill

@@ -20,7 +20,7 @@ from affseg.training import loop
 from affseg.training.checkpoints import last_checkpoint
 from affseg.training.class_training_set import ClassTrainingSet
 from affseg.training.events import ClassesScored, Stepped
-from affseg.training.holdout import held_boxes
+from affseg.training.sampler import held_boxes
 
 from helpers import nuclei
 
@@ -76,7 +76,9 @@ def test_marks_on_separate_pictures_and_in_volumes_are_learned_and_scored(tmp_pa
     marks, stroked, clicked = classes.marks_on(painting.pair), classes.add("stroked"), classes.add("clicked")
     marks.strokes[:, 70, 66:76] = stroked
     marks.set_clicks((clicked, n, (9, 9)) if axes == "syx" else (clicked, 0, (n, 9, 9)) for n in range(12))
-    (scored,) = RecordedTraining(tmp_path, painting.pair, choices, steps=1, classes=classes).run().told(ClassesScored)
+    (scored,) = (
+        RecordedTraining(tmp_path, painting.pair, choices, steps=1, classes=classes).run().events_of(ClassesScored)
+    )
     # Of twelve planes, two are held back for each class.
     assert scored.confusion.counts.sum(1).tolist() == [2 * 10, 2 * 25]
 

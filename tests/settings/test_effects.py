@@ -56,8 +56,8 @@ def history(choices):
     with tempfile.TemporaryDirectory() as folder:
         training = RecordedTraining(Path(folder), choices=SMALL | quick | choices).run()
         files = [len(list(part.glob("step*"))) for part in (training.project.checkpoints, training.project.snapshots)]
-    scored = [event.point.step for event in training.told(Validated)]
-    return files, scored, len(training.told(SnapshotTaken)), training.told(LabelsRead)
+    scored = [event.point.step for event in training.events_of(Validated)]
+    return files, scored, len(training.events_of(SnapshotTaken)), training.events_of(LabelsRead)
 
 
 def pretraining(choices):

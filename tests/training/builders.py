@@ -71,7 +71,7 @@ def trainer_of(pair, choices=None, device="cpu", monitor=NO_MONITOR):
 
 
 class RecordedTraining:
-    """A training job in this thread. `react` hears each event, and may paint or give commands to `control`."""
+    """A training run in this thread. `react` is called with each event, and may paint or give commands to `control`."""
 
     def __init__(self, folder, pair=None, choices=None, *, steps=None, seconds=None, validation=(), **request):
         self.project, self.control, self.events = Project(folder), TrainingControl(), []
@@ -81,17 +81,17 @@ class RecordedTraining:
 
     def run(self, react=lambda event: None):
         self._react = react
-        self.model = train(self.project, self.request, self.control, Monitor(self._hear, self.token))
+        self.model = train(self.project, self.request, self.control, Monitor(self._record, self.token))
         return self
 
-    def told(self, kind):
+    def events_of(self, kind):
         return [event for event in self.events if isinstance(event, kind)]
 
     @property
     def checkpoint(self):
         return last_checkpoint(self.project.checkpoints, NO_MONITOR)
 
-    def _hear(self, event):
+    def _record(self, event):
         self.events.append(event)
         self._react(event)
 

@@ -8,7 +8,6 @@ from training.builders import dense, discs, pair_of, training_set_of
 from affseg.network.outputs import BOUNDARY_HEAD, WATERSHED_INPUTS
 from affseg.ops.codes import BACKGROUND, HIDDEN, UNFINISHED, UNPAINTED
 from affseg.settings.choices import FIELDS, apply
-from affseg.training import cache
 from affseg.training.augment import Augmenter
 from affseg.training.objectives import Batches, make_targets
 
@@ -74,7 +73,7 @@ def test_a_batch_depends_on_its_number_and_not_on_what_came_before():
 def test_reading_ahead_gives_the_same_batches_and_leaves_no_thread(monkeypatch):
     pair = pair_of(*discs((128, 1024)))
     expected = [batches_of(pair).get(number)[0] for number in range(0, 32, 8)]
-    monkeypatch.setattr(cache, "MEMORY_BUDGET", 1)
+    monkeypatch.setattr("affseg.training.sampler.MEMORY_BUDGET", 1)
     before, batches = set(threading.enumerate()), batches_of(pair)
     assert all(torch.equal(batches.get(8 * group)[0], raw) for group, raw in enumerate(expected))
     (reader,) = set(threading.enumerate()) - before

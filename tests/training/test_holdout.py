@@ -8,8 +8,8 @@ from affseg.ops.codes import HIDDEN
 from affseg.progress import NO_MONITOR
 from affseg.settings.defaults import choose_settings
 from affseg.store.project import HoldoutRecord
-from affseg.training.holdout import MIN_OBJECTS, decide_new_cells, held_boxes
-from affseg.training.training_set import Surveys, TrainingSet
+from affseg.training.sampler import held_boxes
+from affseg.training.training_set import MIN_OBJECTS, Surveys, TrainingSet, decide_new_cells
 
 RAW, LABELS = discs((384, 384))
 GRID = HoldoutRecord(cell=(64, 64))

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from affseg.training.muon import Muon, orthogonalised
+from affseg.training.optimisers import Muon, orthogonalised
 
 
 @pytest.mark.parametrize("shape", [(8, 72), (72, 8)])

@@ -4,9 +4,9 @@ import torch
 from training.builders import dense, pair_of, training_set_of
 
 from affseg.geometry import Box
-from affseg.training.cache import BlockCache
 from affseg.training.objectives import Batches
 from affseg.training.resident import ResidentBlocks
+from affseg.training.sampler import BlockCache
 
 CPU = torch.device("cpu")
 

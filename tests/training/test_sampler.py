@@ -4,9 +4,7 @@ from training.builders import discs, drawn_codes, pair_of, training_set_of
 
 from affseg.geometry import Box
 from affseg.ops.codes import HIDDEN
-from affseg.training import cache
-from affseg.training.cache import BlockCache
-from affseg.training.sampler import Sampler
+from affseg.training.sampler import MEMORY_BUDGET, BlockCache, Sampler
 
 ALL = {"validation.share": 0}
 
@@ -37,9 +35,9 @@ def test_a_2d_patch_of_a_volume_comes_from_a_labelled_plane():
     assert drawn_codes(sampler, 30).max((1, 2)).min() > 0
 
 
-@pytest.mark.parametrize("budget", [cache.MEMORY_BUDGET, 1])
+@pytest.mark.parametrize("budget", [MEMORY_BUDGET, 1])
 def test_crops_cross_blocks_mirror_the_raw_and_hide_padding_and_nan(monkeypatch, budget):
-    monkeypatch.setattr(cache, "MEMORY_BUDGET", budget)
+    monkeypatch.setattr("affseg.training.sampler.MEMORY_BUDGET", budget)
     raw, labels = discs((64, 640))
     raw[10:20, 500:520] = np.nan
     blocks = BlockCache([pair_of(raw, labels)], (0, 100))

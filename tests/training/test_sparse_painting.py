@@ -65,7 +65,7 @@ def test_the_self_check_notices_when_the_painted_objects_are_not_found(project):
     model = load_model(project, torch.device("cpu"))
     training_set = training_set_of(pair_of(photo(TRUTH), PAINTED, sparse=True))[0]
     check = SelfCheck(model, training_set.sampler, training_set.facts, NO_MONITOR)
-    good = check.likeness(model.settings)
+    good = check.compare_objects(model.settings)
     assert good.found_on_labels == pytest.approx(good.labelled, abs=2)
     assert good.size_ratio == pytest.approx(1, abs=0.25)
-    assert check.likeness(apply(model.settings, {"segment.min_size": 5000})).found_on_labels == 0
+    assert check.compare_objects(apply(model.settings, {"segment.min_size": 5000})).found_on_labels == 0

@@ -2,7 +2,7 @@ import pytest
 
 from affseg.ops.metrics import Scores
 from affseg.training.checkpoints import EarlyStopping
-from affseg.training.verdict import Likeness, Trend, advice, trend_of, warning
+from affseg.training.verdict import ObjectComparison, Trend, advice, trend_of, warning
 
 
 def scores(found, missed, merged=0, split=0, extra=0):
@@ -50,17 +50,17 @@ def test_only_a_change_beyond_the_noise_is_a_trend(qualities, stale, trend):
 
 
 @pytest.mark.parametrize(
-    ("likeness", "words"),
+    ("comparison", "words"),
     [
-        (Likeness(20, 39, 0.9), "labelled 20 objects, it finds 39"),
-        (Likeness(20, 0, None), "labelled 20 objects, it finds 0"),
-        (Likeness(20, 20, 0.2), "far smaller"),
-        (Likeness(20, 20, 4.0), "far larger"),
+        (ObjectComparison(20, 39, 0.9), "labelled 20 objects, it finds 39"),
+        (ObjectComparison(20, 0, None), "labelled 20 objects, it finds 0"),
+        (ObjectComparison(20, 20, 0.2), "far smaller"),
+        (ObjectComparison(20, 20, 4.0), "far larger"),
     ],
 )
-def test_objects_unlike_the_labelled_ones_get_a_warning_once_training_has_settled(likeness, words):
-    assert words in warning(likeness, 900)
-    assert warning(likeness, 60) == warning(Likeness(20, 22, 0.8), 900) == ""
+def test_objects_unlike_the_labelled_ones_get_a_warning_once_training_has_settled(comparison, words):
+    assert words in warning(comparison, 900)
+    assert warning(comparison, 60) == warning(ObjectComparison(20, 22, 0.8), 900) == ""
 
 
 def test_small_gains_do_not_count_until_they_add_up():

@@ -7,13 +7,15 @@ from argparse import Namespace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from affseg.annotation.evaluation import compare
 from affseg.annotation.file_matching import match_images
 from affseg.cli.console import Console, interrupt_stops
+from affseg.cli.describe import describe_evaluation, describe_images
 from affseg.errors import InputError
 from affseg.inference.affinity_format import AffinityHints
 from affseg.pipelines.datatypes import TrainingRequest
 from affseg.pipelines.inputs import Inputs, RunOptions, gather_inputs, image_spec, open_raw
-from affseg.pipelines.models import ModelWord, checked_diameter, model_word, open_model
+from affseg.pipelines.models import ModelWord, model_word, open_model
 from affseg.pipelines.open_pairs import gather_data
 from affseg.progress import NO_MONITOR, Monitor
 from affseg.settings.choices import parse_choices, read_settings_file
@@ -28,7 +30,7 @@ if TYPE_CHECKING:
 
 
 def run(args: Namespace) -> None:
-    with Console() as console:
+    with contextlib.closing(Console()) as console:
         _COMMANDS[args.command](args, console)
 
 
@@ -46,8 +48,6 @@ def _gui(args: Namespace, console: Console) -> None:
 
 
 def _inspect(args: Namespace, console: Console) -> None:
-    from affseg.cli.describe import describe_images
-
     console.result(describe_images(args.path, args.labels, _spec(args), console.monitor, as_json=args.json))
 
 
@@ -109,9 +109,6 @@ def _segment(args: Namespace, console: Console) -> None:
 
 
 def _evaluate(args: Namespace, console: Console) -> None:
-    from affseg.annotation.evaluation import compare
-    from affseg.cli.describe import describe_evaluation
-
     console.result(describe_evaluation(compare(args.segmentation, args.truth, console.monitor), as_json=args.json))
 
 
@@ -141,7 +138,6 @@ def _model_and_inputs(args: Namespace, monitor: Monitor, *, keep_outputs: bool =
             raise InputError(f"{args.path} is a model, and not an image. The order is MODEL PATH OUT.")
     choices = parse_choices(dict(args.set))
     hints = AffinityHints.parse(args.offsets, args.polarity)
-    diameter = checked_diameter(args.diameter)
     options = RunOptions(args.out, args.box, args.mask, keep_outputs, args.scheduler, args.overwrite)
     affinities = hints if model_word(args.model) is ModelWord.NONE else None
     inputs = gather_inputs(args.path, _spec(args), options, monitor, affinities)
@@ -149,7 +145,7 @@ def _model_and_inputs(args: Namespace, monitor: Monitor, *, keep_outputs: bool =
         args.model,
         choices,
         args.device,
-        diameter=diameter,
+        diameter=args.diameter,
         hints=hints,
         trust=args.trust,
         on_cluster=bool(args.scheduler),

@@ -5,8 +5,7 @@ import signal
 import sys
 import threading
 from collections.abc import Iterator, Mapping
-from types import TracebackType
-from typing import Any, Self
+from typing import Any
 
 from tqdm import tqdm
 
@@ -28,12 +27,6 @@ class Console:
         self._bar: Any = None
         self._profile: Mapping[str, float] = {}
 
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, kind: type | None, error: BaseException | None, traceback: TracebackType | None) -> None:
-        self._close()
-
     def __call__(self, event: Event) -> None:
         match event:
             case Progress(task, done, total, left):
@@ -47,33 +40,33 @@ class Console:
             case Written(path, count, things):
                 self.result(f"Wrote {count} {things} to {path}")
             case Notice(text=text) | Estimate(text=text):
-                self._say(text)
+                self._print(text)
             case Started(settings, device, parameters, step):
                 network, patch = describe_network(settings, parameters), format_shape(settings.training.patch)
-                self._say(f"Going on from step {step} on {device}." if step else f"Training on {device}.")
-                self._say(f"{network}; patches of {patch}.")
+                self._print(f"Resuming from step {step} on {device}." if step else f"Training on {device}.")
+                self._print(f"{network}; patches of {patch}.")
             case LabelsRead(objects, held_back, _):
                 scoring = ", and those in a few areas are held back for scoring" if held_back else ""
-                self._say(f"Labelled objects: {objects}{scoring}.")
+                self._print(f"Labelled objects: {objects}{scoring}.")
             case Validated(point, None, advice, _):
-                self._say(f"Step {point.step}: {advice}")
+                self._print(f"Step {point.step}: {advice}")
             case Validated(point, Scores() as scores, advice, _):
                 figures = f"ap50 {scores.ap50:.3f}, voi {scores.voi:.3f}"
-                self._say(f"Step {point.step}: {describe_scores(scores)} ({figures}). {advice}".strip())
+                self._print(f"Step {point.step}: {describe_scores(scores)} ({figures}). {advice}".strip())
             case Finished(reason, step, model_step, _):
-                self._close()
-                self._say(f"{reason} After {step} steps, the best model is that of step {model_step}.")
+                self.close()
+                self._print(f"{reason} After {step} steps, the best model is that of step {model_step}.")
                 if self._profile:
-                    self._say(f"Time per step: {describe_profile(self._profile)}.")
+                    self._print(f"Time per step: {describe_profile(self._profile)}.")
 
     def result(self, text: str) -> None:
         """A line for standard output, which a script may read."""
-        self._close()
+        self.close()
         print(text, flush=True)
 
     def _show(self, task: str, done: float, total: float, layout: str, figures: str = "") -> None:
         if self._bar is None or self._bar.desc != task:
-            self._close()
+            self.close()
             # In a log file, a bar that is redrawn ten times a second would bury everything else.
             pace = 0.1 if sys.stderr.isatty() else 30
             self._bar = tqdm(
@@ -83,11 +76,11 @@ class Console:
         self._bar.set_postfix_str(figures, refresh=False)
         self._bar.update(done - self._bar.n)
 
-    def _say(self, text: str) -> None:
+    def _print(self, text: str) -> None:
         write = tqdm.write if sys.stderr.isatty() else print
         write(text, file=sys.stderr)
 
-    def _close(self) -> None:
+    def close(self) -> None:
         if self._bar is not None:
             self._bar.close()
             self._bar = None

@@ -22,11 +22,11 @@ from affseg.store.opening import as_image
 _PROPERTIES = ("shape", "channels", "samples", "voxel_size", "offset", "unit", "axes", "axes_are_guessed")
 
 
-def describe_images(path: str, labels: str | None, options: ImageSpec, monitor: Monitor, *, as_json: bool) -> str:
+def describe_images(path: str, labels: str | None, spec: ImageSpec, monitor: Monitor, *, as_json: bool) -> str:
     """How an image is read. The JSON is an object, or for a glob a list of them."""
     matches = match_images(path, labels, None, monitor)
-    pairs = [open_match(match, options, monitor) for match in matches] if labels else []
-    images = [pair.raw for pair in pairs] or [as_image(match.image, options) for match in matches]
+    pairs = [open_match(match, spec, monitor) for match in matches] if labels else []
+    images = [pair.raw for pair in pairs] or [as_image(match.image, spec) for match in matches]
     results = [_properties(image) for image in images]
     lines = []
     for number, image in enumerate(images):

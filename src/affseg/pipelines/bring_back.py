@@ -1,13 +1,13 @@
-"""Taking the network that was trained in a copy of a project into the project. Its annotation is not touched."""
+"""Adopting the network that was trained in a packed copy of a project, without touching the labels. Loads torch."""
 
 from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
-import torch
 
 from affseg.annotation.pair import Pair
 from affseg.errors import InputError
+from affseg.network.devices import CPU
 from affseg.network.model import load_model
 from affseg.pipelines.pack import copy_parts, known_boxes
 from affseg.pipelines.project import TrainingData, open_pair, record_data, training_lock
@@ -20,7 +20,7 @@ from affseg.training.checkpoints import last_checkpoint
 
 
 def bring_back(project: Project, data: TrainingData, choices: Choices, folder: Path, monitor: Monitor) -> int:
-    """Returns the step of the model. The network that the project had until now is set aside, not deleted."""
+    """Adopt the network of the copy in `folder`, and return its step. The project's own is archived, not deleted."""
     copy = _trained_copy(project, folder)
     numbers = _match([open_pair(copy, record) for record in copy.manifest.training], data.training, monitor)
     if not numbers:
@@ -31,17 +31,19 @@ def bring_back(project: Project, data: TrainingData, choices: Choices, folder: P
     # A snapshot knows its image by number.
     is_renumbered = any(there != here for there, here in numbers.items())
     parts = [part for part in copy.training_parts if not (is_renumbered and part == copy.snapshots)]
-    choices = _training_choices(parse_choices(copy.manifest.choices)) | watershed_choices(choices)
+    theirs = parse_choices(copy.manifest.choices)
+    for_training = {key: value for key, value in theirs.items() if key not in watershed_choices(theirs)}
     with training_lock(project), scratch_beside(project.model_path) as scratch:
         arrived = Project(scratch)
         copy_parts(copy, arrived, *parts)
         # A transfer that was cut short must be found before anything is replaced.
-        step = load_model(arrived.model_path, torch.device("cpu")).info.step
+        step = load_model(arrived.model_path, CPU).info.step
         last_checkpoint(arrived.checkpoints, monitor)
         record_data(project, data, monitor)
         monitor.check()
         project.archive_training()
-        project.update(choices=choices, held_back=_renumbered(copy.manifest.held_back, numbers))
+        held_back = _renumbered(copy.manifest.held_back, numbers)
+        project.update(choices=for_training | watershed_choices(choices), held_back=held_back)
         project.adopt_training(arrived)
         project.forget_loaded()
     return step
@@ -60,7 +62,7 @@ def _trained_copy(project: Project, folder: Path) -> Project:
             f"{folder} has no model that this project lacks. Train it with 'affseg train', "
             "and copy the whole folder back from the server."
         )
-    load_model(copy.model_path, torch.device("cpu"))
+    load_model(copy.model_path, CPU)
     return copy
 
 
@@ -71,11 +73,12 @@ def _match(theirs: Sequence[Pair], ours: Sequence[Pair], monitor: Monitor) -> di
         sample, box = next(known_boxes(pair, monitor.quiet()), (0, None))
         if box is None:
             continue
-        raw, seen = pair.raw, pair.raw.read(box, sample)
+        raw = pair.raw
+        voxels = raw.read(box, sample)
         for here in (n for n in range(len(ours)) if n not in numbers.values()):
             own = ours[here].raw
             is_alike = (own.samples, own.channels, own.shape) == (raw.samples, raw.channels, raw.shape)
-            if is_alike and np.array_equal(own.read(box, sample), seen, equal_nan=True):
+            if is_alike and np.array_equal(own.read(box, sample), voxels, equal_nan=True):
                 numbers[there] = here
                 break
     return numbers
@@ -89,7 +92,3 @@ def _renumbered(record: HoldoutRecord | None, numbers: dict[int, int]) -> Holdou
         for cells in (record.held, record.trained)
     )
     return HoldoutRecord(cell=record.cell, held=held, trained=trained)
-
-
-def _training_choices(choices: Choices) -> Choices:
-    return {key: value for key, value in choices.items() if key not in watershed_choices(choices)}

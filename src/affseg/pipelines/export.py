@@ -21,7 +21,7 @@ def export_file(origin: Path, out: Path, asked: str | None, monitor: Monitor, *,
 
 
 def settle_format(out: Path, asked: str | None, origin: Path, *, overwrite: bool) -> str:
-    """The format of `out`. Refuses a name that belies it, or that would destroy something, such as the `origin`."""
+    """The format of `out`. Refuses a suffix that contradicts it, and replacing anything in use, such as `origin`."""
     by_suffix = _FORMATS.get(out.suffix.lower())
     if asked and by_suffix not in (None, asked):
         raise InputError(f"{out} is named like the format {by_suffix}, but {asked} was asked for. Change one of them.")
@@ -39,7 +39,7 @@ def settle_format(out: Path, asked: str | None, origin: Path, *, overwrite: bool
 
 
 def export_model(model: Model, out: Path, kind: str, monitor: Monitor) -> None:
-    """`kind` is what `settle_format` gave. The model's watershed settings go with it."""
+    """Write `model` with its watershed settings, in the format `kind` from `settle_format`."""
     if kind == "bioimageio":
         write_package(model.adjusted({}, CPU), out, monitor)
     else:

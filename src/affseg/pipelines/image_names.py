@@ -1,4 +1,4 @@
-"""What a project's images are called: as their layers were, or else as their files are."""
+"""The names of a project's images: those of their layers, or else of their files. Does not load torch."""
 
 import contextlib
 from pathlib import Path, PurePath
@@ -10,7 +10,7 @@ from affseg.store.project import Project, Reference
 
 
 def file_name(path: str) -> str:
-    """Without its suffix. An array within a container has its own name, unless that is only the number of a level."""
+    """A file's stem. An array within a container has its own name, unless that is only the number of a level."""
     parts = PurePath(path).parts
     container = max((n for n, part in enumerate(parts) if stem_of(part) != part), default=len(parts) - 1)
     inner = parts[container + 1 :]
@@ -18,7 +18,7 @@ def file_name(path: str) -> str:
 
 
 def name_of(project: Project, raster: Raster) -> str | None:
-    """None for an array that never had a name."""
+    """The name of `raster` in the project. None for an array that never had one."""
     if raster.source.path:
         return _name_at(project, project.refer_to(raster.source))
     return raster.layer_name
@@ -30,9 +30,10 @@ def with_image(image: str | None, folder: Path) -> str:
 
 
 def title_of(folder: Path) -> str:
-    """For a project that is not open: with the first image that it learns from, or else one that it has segmented."""
+    """The title of a project that is not open, by its first training image, or else by one that it has segmented."""
     with contextlib.suppress(InputError, OSError):
-        manifest = (project := Project(folder)).manifest
+        project = Project(folder)
+        manifest = project.manifest
         if manifest.training:
             return with_image(_name_at(project, manifest.training[0].raw), folder)
         return with_image(next(reversed(manifest.names.values()), None), folder)

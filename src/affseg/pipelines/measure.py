@@ -1,4 +1,4 @@
-"""Measuring labels that are named by a path, a glob or an array: what the command and the function share."""
+"""Measuring labels that are named by a path, a glob or an array. torch is loaded only for classes of objects."""
 
 import os
 from collections.abc import Callable, Sequence
@@ -17,14 +17,15 @@ from affseg.annotation.label_kinds import can_split, split_into_pieces, warn_if_
 from affseg.annotation.placement import PlacedLabels
 from affseg.errors import InputError
 from affseg.inference.result_io import is_segmentation, open_segmentation
+from affseg.pipelines.models import project_watershed
 from affseg.pipelines.result_store import open_corrections
 from affseg.progress import Monitor, Notice
-from affseg.settings.choices import THRESHOLD, parse_choices
+from affseg.settings.choices import THRESHOLD
 from affseg.store.browsing import stacking_note
 from affseg.store.image import Image, ImageSpec, Labels
 from affseg.store.opening import as_image, as_labels
 from affseg.store.paths import expand_glob, split_existing
-from affseg.store.project import Project, is_project
+from affseg.store.project import is_project
 from affseg.store.zarr_read import is_zarr
 
 _Classify = Callable[[Labels, Image | None, pd.DataFrame, Monitor], dict[str, np.ndarray]]
@@ -42,7 +43,9 @@ class Measured:
 
 
 @dataclass(frozen=True)
-class _Subject:
+class _OpenLabels:
+    """One file or array of labels to measure, with its image."""
+
     labels: Labels
     raw: Image | None
     #: The file of each sample. Empty for an array.
@@ -54,7 +57,7 @@ def measure_all(
     labels: Any,
     raw: Any,
     out: Path | None,
-    options: ImageSpec,
+    spec: ImageSpec,
     monitor: Monitor,
     *,
     classes: Path | None = None,
@@ -64,18 +67,21 @@ def measure_all(
 
     `classes` is a project that has been taught classes of objects.
     """
-    if raw is None and (options.channels or classes):
+    if raw is None and (spec.channels or classes):
         raise InputError("Channels and classes need the raw image. Name that too (--raw).")
-    subjects = _gather(labels, raw, options, monitor)
-    has_counts = sum(subject.labels.samples for subject in subjects) > 1
-    inputs = [image for subject in subjects for image in (subject.labels, subject.raw) if image]
-    for path in [out, counts_path(out)][: 1 + has_counts] if out else []:
-        check_csv_path(path, inputs, overwrite=overwrite)
-    parts, classify = [], _classifier(classes) if classes else None
-    for done, subject in enumerate(subjects):
-        if len(subjects) > 1:
-            monitor.progress("Measuring", done, len(subjects))
-        parts.append(_measure(subject, classify, monitor if len(subjects) == 1 else _only_notices(monitor)))
+    sources = _gather(labels, raw, spec, monitor)
+    has_counts = sum(source.labels.samples for source in sources) > 1
+    inputs = [image for source in sources for image in (source.labels, source.raw) if image]
+    if out:
+        check_csv_path(out, inputs, overwrite=overwrite)
+    if out and has_counts:
+        check_csv_path(counts_path(out), inputs, overwrite=overwrite)
+    classify = _classifier(classes) if classes else None
+    parts = []
+    for done, source in enumerate(sources):
+        if len(sources) > 1:
+            monitor.progress("Measuring", done, len(sources))
+        parts.append(_measure(source, classify, monitor if len(sources) == 1 else _only_notices(monitor)))
     measured = _joined(parts)
     if out:
         write_csv(measured.objects, out, monitor)
@@ -88,10 +94,10 @@ def counts_path(out: Path) -> Path:
     return out.parent / f"{out.stem}-counts.csv"
 
 
-def _gather(labels: Any, raw: Any, options: ImageSpec, monitor: Monitor) -> list[_Subject]:
+def _gather(labels: Any, raw: Any, spec: ImageSpec, monitor: Monitor) -> list[_OpenLabels]:
     """Everything is opened now, so that a bad file is refused before the others are measured."""
     if _is_folder(labels) and is_segmentation(Path(labels).expanduser()):
-        return [_open_result(Path(labels).expanduser(), raw, options, monitor)]
+        return [_open_result(Path(labels).expanduser(), raw, spec, monitor)]
     if _is_folder(labels) and any(Path(labels).expanduser().glob("*.zarr")):
         labels = Path(labels) / "*.zarr"
     named = expand_glob(labels)
@@ -100,38 +106,39 @@ def _gather(labels: Any, raw: Any, options: ImageSpec, monitor: Monitor) -> list
     else:
         matches = match_images(Path(raw) / "*" if named and _is_folder(raw) else raw, labels, None, monitor)
     root = split_existing(Path(labels).expanduser())[0] if named else None
-    return [_open(match, root, options, monitor) for match in matches]
+    return [_open(match, root, spec, monitor) for match in matches]
 
 
 def _is_folder(path: Any) -> bool:
-    """Whether it is an ordinary folder, such as `segment` makes for a glob."""
+    """Whether `path` is an ordinary folder, such as `segment` makes for a glob."""
     folder = Path(path).expanduser() if isinstance(path, str | os.PathLike) and str(path).strip() else None
     return bool(folder and os.path.isdir(folder) and not is_zarr(folder))  # noqa: PTH112
 
 
-def _open(match: Match, root: Path | None, options: ImageSpec, monitor: Monitor) -> _Subject:
-    raw = None if match.image is None else as_image(match.image, options)
-    labels = as_labels(match.labels, like=raw) if raw else as_labels(match.labels, options)
+def _open(match: Match, root: Path | None, spec: ImageSpec, monitor: Monitor) -> _OpenLabels:
+    raw = None if match.image is None else as_image(match.image, spec)
+    labels = as_labels(match.labels, like=raw) if raw else as_labels(match.labels, spec)
     if raw:
-        PlacedLabels(labels, raw)
+        PlacedLabels(labels, raw)  # Refuses labels that do not lie on the image.
     warn_if_intensities(labels, monitor)
-    if not options.axes and (note := stacking_note(labels)):
+    if not spec.axes and (note := stacking_note(labels)):
         monitor.notice(note)
     if root is None and len(labels.stored.files) == labels.samples:
-        return _Subject(labels, raw, labels.stored.files)
+        return _OpenLabels(labels, raw, labels.stored.files)
     name = Path(match.labels).relative_to(root).as_posix() if root else labels.name
-    return _Subject(labels, raw, [name] * labels.samples if labels.source.path else [])
+    return _OpenLabels(labels, raw, [name] * labels.samples if labels.source.path else [])
 
 
-def _open_result(folder: Path, raw: Any, options: ImageSpec, monitor: Monitor) -> _Subject:
+def _open_result(folder: Path, raw: Any, spec: ImageSpec, monitor: Monitor) -> _OpenLabels:
     """A result in a project's folder, as the window shows it: with the slider's threshold, and corrected."""
-    image = None if raw is None else as_image(raw, options)
+    image = None if raw is None else as_image(raw, spec)
     result = open_segmentation(folder, image)
     project = next(filter(is_project, folder.resolve().parents), None)
-    if project and (threshold := parse_choices(Project(project).manifest.choices).get(THRESHOLD)) is not None:
+    threshold = project_watershed(project).get(THRESHOLD) if project else None
+    if threshold is not None:
         result = result.with_threshold(threshold)
     corrected = open_corrections(result, folder, monitor).current
-    return _Subject(corrected.objects, image or result.image, [], corrected)
+    return _OpenLabels(corrected.objects, image or result.image, [], corrected)
 
 
 def _classifier(project: Path) -> _Classify:
@@ -145,10 +152,11 @@ def _only_notices(monitor: Monitor) -> Monitor:
     return Monitor(lambda event: monitor.report(event) if isinstance(event, Notice) else None, monitor.token)
 
 
-def _measure(subject: _Subject, classify: _Classify | None, monitor: Monitor) -> Measured:
-    labels, images = subject.labels, {"": subject.raw} if subject.raw else {}
-    table = tabulate(subject.corrected or labels, images, monitor).rows
-    if not subject.corrected and set(table["id"].unique()[:2].tolist()) in _MASK_VALUES and can_split(labels):
+def _measure(source: _OpenLabels, classify: _Classify | None, monitor: Monitor) -> Measured:
+    labels = source.labels
+    images = {"": source.raw} if source.raw else {}
+    table = tabulate(source.corrected or labels, images, monitor).rows
+    if not source.corrected and set(table["id"].unique()[:2].tolist()) in _MASK_VALUES and can_split(labels):
         pieces = tabulate(split_into_pieces(labels), images, monitor)
         if len(pieces.rows) > len(table):
             monitor.notice(f"{labels.name} is a binary mask, so each connected piece of it is taken for one object.")
@@ -156,12 +164,12 @@ def _measure(subject: _Subject, classify: _Classify | None, monitor: Monitor) ->
     samples = table["sample"].to_numpy()
     counts = pd.DataFrame({"sample": range(labels.samples), "objects": np.bincount(samples, minlength=labels.samples)})
     if classify:
-        table = table.assign(**classify(labels, subject.raw, table, monitor))
+        table = table.assign(**classify(labels, source.raw, table, monitor))
         for name in sorted(set(table["class"]) - {""}):
             counts[f"class {name}"] = np.bincount(samples[table["class"] == name], minlength=labels.samples)
-    if subject.files:
-        table.insert(0, "file", np.array(subject.files, object)[samples])
-        counts.insert(0, "file", subject.files)
+    if source.files:
+        table.insert(0, "file", np.array(source.files, object)[samples])
+        counts.insert(0, "file", source.files)
     return Measured(table, counts)
 
 

@@ -1,4 +1,4 @@
-"""Sentences that the window and the command line both show."""
+"""Sentences that the window and the command line both show. Does not load torch."""
 
 import math
 from collections.abc import Mapping
@@ -30,8 +30,12 @@ def describe_classes(confusion: Confusion | None) -> str:
 
 def describe_pace(step: int, rate: float, device: str, seconds_left: float | None) -> str:
     """Such as "step 240, 18 a second, CPU, 1:05 left"."""
-    left = "" if seconds_left is None else ", {}:{:02} left".format(*divmod(round(seconds_left), 60))
-    return f"step {step}, {rate:.{0 if rate >= 3 else 1}f} a second, {device}{left}"
+    decimals = 0 if rate >= 3 else 1
+    pace = f"step {step}, {rate:.{decimals}f} a second, {device}"
+    if seconds_left is None:
+        return pace
+    minutes, seconds = divmod(round(seconds_left), 60)
+    return f"{pace}, {minutes}:{seconds:02} left"
 
 
 def describe_profile(profile: Mapping[str, float]) -> str:

@@ -7,7 +7,7 @@ import os
 from enum import StrEnum
 from numbers import Real
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from affseg.errors import InputError
 from affseg.inference.affinity_format import NO_HINTS, AffinityHints
@@ -56,6 +56,10 @@ def open_model(
     One of our own comes back as a plain `Model`, unless it has a diameter or goes to a cluster.
     """
     choices = choices or {}
+    if diameter is not None:
+        if isinstance(diameter, bool) or not isinstance(diameter, Real) or not 0 < diameter < math.inf:
+            raise InputError(f"The diameter cannot be {diameter!r}. Give a typical object's width in pixels, above 0.")
+        diameter = float(diameter)
     if model_word(model) is ModelWord.NONE:
         _refuse_diameter(diameter, "Precomputed affinities")
         return PrecomputedAffinities(hints, choices)
@@ -83,15 +87,6 @@ def open_model(
     if hints != NO_HINTS:
         raise InputError("This model knows its own offsets and polarity. Leave those out, or give 'none' as the model.")
     return OwnModel(own, device, diameter) if diameter or on_cluster else own
-
-
-def checked_diameter(diameter: Any) -> float | None:
-    """The user's diameter of objects in pixels, for `open_model`."""
-    if diameter is None:
-        return None
-    if isinstance(diameter, bool) or not isinstance(diameter, Real) or not 0 < float(diameter) < math.inf:
-        raise InputError(f"The diameter cannot be {diameter!r}. Give the width of a typical object in pixels, above 0.")
-    return float(diameter)
 
 
 def project_watershed(path: Path) -> Choices:

@@ -16,29 +16,27 @@ from affseg.store.browsing import pair_folders
 from affseg.store.image import ImageSpec, Labels
 from affseg.store.opening import as_image, as_labels
 from affseg.store.project import PairRecord, Project
+from affseg.text import counted
+
+#: The raw images, the labels and the masks: each a list of paths, globs or arrays.
+_Paths = tuple[Sequence[Any], Sequence[Any], Sequence[Any]]
 
 
 def gather_data(
-    project: Project,
-    training: tuple[Sequence[Any], Sequence[Any], Sequence[Any]],
-    validation: tuple[Sequence[Any], Sequence[Any], Sequence[Any]],
-    options: ImageSpec,
-    monitor: Monitor,
-    *,
-    sparse: bool,
+    project: Project, training: _Paths, validation: _Paths, spec: ImageSpec, monitor: Monitor, *, sparse: bool
 ) -> TrainingData:
-    """The data to train on, from lists of raws, labels and masks. The project's own data is the default."""
+    """The data to train on. The project's own data is the default."""
     data = TrainingData(
-        _pairs(project, project.manifest.training, *training, options, monitor, sparse=sparse),
-        _pairs(project, project.manifest.validation, *validation, options, monitor, sparse=False),
+        _pairs(project, project.manifest.training, training, spec, monitor, sparse=sparse),
+        _pairs(project, project.manifest.validation, validation, spec, monitor, sparse=False),
     )
     if not data.training:
         raise InputError(f"{project.folder} has no data yet. Give raw data and labels (--raw and --labels).")
     return data
 
 
-def open_match(match: Match, options: ImageSpec, monitor: Monitor, *, sparse: bool = False) -> Pair:
-    image = open_raw(match.image, options, monitor)
+def open_match(match: Match, spec: ImageSpec, monitor: Monitor, *, sparse: bool = False) -> Pair:
+    image = open_raw(match.image, spec, monitor)
     labels = as_labels(match.labels, like=image)
     warn_if_intensities(labels, monitor)
     # In sparse labels, a single id is the first object that was painted.
@@ -48,7 +46,7 @@ def open_match(match: Match, options: ImageSpec, monitor: Monitor, *, sparse: bo
     return Pair(image, labels, None if match.mask is None else as_labels(match.mask, like=image), sparse=sparse)
 
 
-def open_folders(raw: Path, labels: Path, options: ImageSpec, monitor: Monitor, *, sparse: bool) -> list[Pair]:
+def open_folders(raw: Path, labels: Path, spec: ImageSpec, monitor: Monitor, *, sparse: bool) -> list[Pair]:
     """The pictures of two folders as independent images, paired by name. A notice lists those without a partner."""
     if raw.resolve() == labels.resolve():
         raise InputError("Those are the same folder. Give the labels a folder of their own.")
@@ -58,9 +56,8 @@ def open_folders(raw: Path, labels: Path, options: ImageSpec, monitor: Monitor, 
     pairs: list[Pair] = []
     for paths in pairing.pairs.items():
         monitor.check()
-        pairs.append(open_match(Match(*paths), options, monitor, sparse=sparse))
-    count = "1 image" if len(pairs) == 1 else f"{len(pairs)} images"
-    monitor.notice(f"Added {count}. {pairing.describe_unpaired()}".strip())
+        pairs.append(open_match(Match(*paths), spec, monitor, sparse=sparse))
+    monitor.notice(f"Added {counted(len(pairs), 'image')}. {pairing.describe_unpaired()}".strip())
     return pairs
 
 
@@ -73,21 +70,14 @@ def is_binary_mask(labels: Labels) -> bool:
 
 
 def _pairs(
-    project: Project,
-    records: Sequence[PairRecord],
-    raws: Sequence[Any],
-    labels: Sequence[Any],
-    masks: Sequence[Any],
-    options: ImageSpec,
-    monitor: Monitor,
-    *,
-    sparse: bool,
+    project: Project, records: Sequence[PairRecord], paths: _Paths, spec: ImageSpec, monitor: Monitor, sparse: bool
 ) -> list[Pair]:
+    raws, labels, masks = paths
     if records and not labels and not masks:
         moved = [match.image for raw in raws for match in match_images(raw, None, None, monitor)]
         if len(moved) in (0, len(records)):
             places = zip(records, moved or [None] * len(records), strict=True)
-            return [_reopen(project, record, place, options, sparse=sparse) for record, place in places]
+            return [_reopen(project, record, place, spec, sparse=sparse) for record, place in places]
     if len(raws) != len(labels) or len(masks) not in (0, len(raws)):
         raise InputError(
             f"The numbers of raw images ({len(raws)}), labels ({len(labels)}) and masks ({len(masks)}) differ. "
@@ -95,14 +85,14 @@ def _pairs(
         )
     # Labels that were painted in the project exist nowhere else, so new data joins them and does not replace them.
     pairs = [open_pair(project, record) for record in records if project.painting_of(record)]
-    for paths in zip(raws, labels, masks or [None] * len(raws), strict=True):
-        pairs += [open_match(match, options, monitor, sparse=sparse) for match in match_images(*paths, monitor)]
+    for triple in zip(raws, labels, masks or [None] * len(raws), strict=True):
+        pairs += [open_match(match, spec, monitor, sparse=sparse) for match in match_images(*triple, monitor)]
     return pairs
 
 
-def _reopen(project: Project, record: PairRecord, moved: Any, options: ImageSpec, *, sparse: bool) -> Pair:
-    """A pair of the project, read as recorded except where `options` differ. `moved` is any new place of its raw."""
-    source = record.raw.source.model_copy(update=options.model_dump(exclude_none=True))
+def _reopen(project: Project, record: PairRecord, moved: Any, spec: ImageSpec, *, sparse: bool) -> Pair:
+    """A pair of the project, read as recorded except where `spec` differ. `moved` is any new place of its raw."""
+    source = record.raw.source.model_copy(update=spec.model_dump(exclude_none=True))
     changes = {"raw": record.raw.model_copy(update={"source": source}), "sparse": record.sparse or sparse}
     raw = None if moved is None else as_image(moved, source.model_copy(update={"path": None}))
     return open_pair(project, record.model_copy(update=changes), raw)

@@ -2,6 +2,7 @@
 
 Its raw images have the size and place of the originals, but hold only what lies around the labels and the boxes in
 which intensities are measured. So they are normalised alike, and held-back cells and snapshots fit both.
+torch is loaded only to copy a starting model.
 """
 
 import math
@@ -15,7 +16,7 @@ from affseg.annotation.painting import Painting
 from affseg.annotation.pair import KEEPS_ZEROS, Pair
 from affseg.annotation.survey import block_grid
 from affseg.annotation.voxel_classes import ClassLabels
-from affseg.geometry import Box, Shape
+from affseg.geometry import Box, Shape, with_z
 from affseg.inference.domain_shift import appearance_boxes
 from affseg.inference.normalise import scaling_parts
 from affseg.ops.background import FILL_REACH
@@ -49,7 +50,7 @@ def pack(
     project.check_copy(folder)
     with building_project(folder.expanduser().resolve()) as scratch:
         copy = Project(scratch)
-        # Strokes may go on, so all that follows reads the painting from this copy of it.
+        # Painting may continue, so all that follows reads the painting from this copy of it.
         copy_parts(project, copy, project.annotations, *(project.training_parts if network else ()))
         training, validation = (
             tuple(_pack_pair(pair, project, copy, f"{role}-{n}", monitor) for n, pair in enumerate(pairs, 1))
@@ -92,7 +93,8 @@ def _pack_start(start: StartingPoint, copy: Project) -> None:
 
 
 def _pack_pair(pair: Pair, project: Project, copy: Project, name: str, monitor: Monitor) -> PairRecord:
-    raw, labels = pair.raw, Path(pair.labels.source.path or "")
+    raw = pair.raw
+    labels = Path(pair.labels.source.path or "")
     if labels.is_relative_to(project.annotations):
         pair = Painting(copy.annotations / labels.parent.relative_to(project.annotations), raw).pair
         marked = filter(None, (pair, ClassLabels(copy).marks_on(pair)))
@@ -104,7 +106,7 @@ def _pack_pair(pair: Pair, project: Project, copy: Project, name: str, monitor: 
     parts = [(sample, box.grow(_margin(raw))) for sample, box in known]
     scaling = {sample: [box for box, _ in scaling_parts(raw, sample, {})] for sample in {sample for sample, _ in known}}
     for sample, boxes in scaling.items():
-        reach = (0, FILL_REACH, FILL_REACH)[-len(raw.shape) :]
+        reach = with_z((FILL_REACH, FILL_REACH), len(raw.shape), 0)
         parts += [(sample, box.grow(reach)) for box in appearance_boxes(raw, sample, boxes)]
     excerpt = write_excerpt(raw, parts, scaling, copy.copies / f"{name}-raw.zarr", block_grid(len(raw.shape)), monitor)
     references = [copy.refer_to(source) for source in (excerpt, *sources)]
@@ -114,11 +116,12 @@ def _pack_pair(pair: Pair, project: Project, copy: Project, name: str, monitor: 
 def _write_labels(
     pair: Pair, known: list[tuple[int, Box]], folder: Path, name: str, monitor: Monitor
 ) -> list[ImageSpec]:
-    """The labels and their mask, in the raw's voxels and over the region that the labels cover."""
-    raw, region, grid = pair.raw, pair.region, block_grid(len(pair.raw.shape))
+    """Write the labels and their mask, in the raw's voxels and over the region that the labels cover."""
+    raw, region = pair.raw, pair.region
+    grid = block_grid(len(raw.shape))
     paths = [folder / f"{name}-{role}.zarr" for role in ("labels", "mask")]
     axes, frame = standard_axes(raw), raw.frame.starting_at(region.start)
-    shape = (raw.samples,) * (raw.samples > 1) + region.shape
+    shape = (raw.samples, *region.shape) if raw.samples > 1 else region.shape
     accepted = sorted(map(pair.coder.code_of, pair.accepted))
     attributes: dict[str, Any] = {"accepted": accepted, KEEPS_ZEROS: True, "image-label": {}}
     ids = create_image(paths[0], axes, shape, np.int32, frame, grid, **attributes)
@@ -149,4 +152,4 @@ def _cells_in_reach(pair: Pair) -> list[tuple[int, Box]]:
 def _margin(raw: Image) -> Shape:
     pixels = MARGIN[len(raw.shape)]
     planes = math.ceil(pixels * raw.voxel_size[-1] / raw.voxel_size[0])
-    return (min(max(planes, _MIN_PLANES), _MAX_PLANES), pixels, pixels)[-len(raw.shape) :]
+    return with_z((pixels, pixels), len(raw.shape), min(max(planes, _MIN_PLANES), _MAX_PLANES))

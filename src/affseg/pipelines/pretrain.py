@@ -14,8 +14,7 @@ from affseg.store.project import Project
 from affseg.training.checkpoints import checkpoint_to_resume
 from affseg.training.control import TrainingControl
 from affseg.training.events import Budget
-from affseg.training.pretraining.loop import PretrainingLoop
-from affseg.training.pretraining.setup import can_resume, pretraining_network, raw_sampler
+from affseg.training.pretraining.loop import PretrainingLoop, can_resume, pretraining_network, raw_sampler
 from affseg.training.trainer import Trainer
 
 

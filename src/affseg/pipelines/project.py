@@ -144,14 +144,15 @@ def starting_point(project: Project, wanted: Path | None = None) -> StartingPoin
     """The model at `wanted`, or else the one that was loaded into the project, or else the project's pretraining."""
     if wanted:
         return StartingPoint(wanted, model_name(wanted))
-    if (loaded := project.manifest.loaded) and loaded.is_start:
+    loaded = project.manifest.loaded
+    if loaded and loaded.is_start:
         return StartingPoint(project.loaded_path, loaded.name)
     path = project.pretrained_model()
     return StartingPoint(path, "this project's pretraining") if path else None
 
 
 def model_name(path: Path) -> str:
-    """Every project's model has the same file name, so its folder is what tells it from the others."""
+    """A model's name for the user. Every project's has the same file name, so that comes with its folder."""
     return f"{path.parent.name}/{path.name}" if path.stem == "best" else path.name
 
 
@@ -200,7 +201,7 @@ class ProjectLock:
         self.fault: str | None = None
 
     def take(self) -> None:
-        """Before each write. An InputError says which other window has the project."""
+        """Take the lock, before each write. An InputError says which other window has the project."""
         with self._changing:
             if self._project.holds_window_lock:
                 return
@@ -224,7 +225,8 @@ class ProjectLock:
 
 
 def _copy_loaded(source: Project, target: Project) -> None:
-    if (record := source.manifest.loaded) and not record.foreign_path:
+    record = source.manifest.loaded
+    if record and not record.foreign_path:
         # First, so that no record is ever without its model.
         with replacing(target.loaded_path) as scratch:
             copy_finished(source.loaded_path, scratch)

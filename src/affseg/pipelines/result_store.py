@@ -1,4 +1,4 @@
-"""The whole-image results that a project keeps: a shelf for each image, and on that a folder for each run."""
+"""A project's whole-image results: a folder for each image, and in that one for each run. Does not load torch."""
 
 import datetime
 import hashlib
@@ -14,8 +14,8 @@ from affseg.store.atomic import remove
 from affseg.store.image import Image
 from affseg.store.project import CORRECTIONS, Project
 
-#: Of one image, this many finished results are kept, beside all that have corrections.
-KEPT = 3
+#: The number of finished results that `prune` leaves of one image, beside all that have corrections.
+MAX_RESULTS = 3
 
 
 @dataclass(frozen=True)
@@ -47,41 +47,43 @@ def _naming_boxes(image: Image) -> list[Box]:
         [(2 * (probe * stride % 32) + 1) * length // 64 for stride, length in zip(strides, image.shape, strict=True)]
         for probe in range(32)
     ]
-    return [Box.at(voxel, (1,) * ndim).snap(tile) & image.box for voxel in voxels]
+    return [Box.of_voxel(voxel).snap(tile) & image.box for voxel in voxels]
 
 
-def read_result_index(shelf: Path) -> ResultIndex:
-    finished = results_in(shelf)
-    made = {folder: (folder / FRAGMENTS).stat().st_mtime for folder in finished}
-    numbers = {folder: number for number, folder in enumerate(sorted(made, key=made.__getitem__), 1)}
+def read_result_index(image_folder: Path) -> ResultIndex:
+    finished = results_in(image_folder)
+    times = {folder: (folder / FRAGMENTS).stat().st_mtime for folder in finished}
+    numbers = {folder: number for number, folder in enumerate(sorted(times, key=times.__getitem__), 1)}
 
     def title(folder: Path) -> str:
-        when = datetime.datetime.fromtimestamp(made[folder])
-        return f"{numbers[folder]}: {when:%d %b %H:%M}" + ", corrected" * has_corrections(folder)
+        when = datetime.datetime.fromtimestamp(times[folder])
+        corrected = ", corrected" if has_corrections(folder) else ""
+        return f"{numbers[folder]}: {when:%d %b %H:%M}{corrected}"
 
-    return ResultIndex({title(folder): folder for folder in finished}, _runs_in(shelf)[:1] != finished[:1])
+    is_interrupted = _runs_in(image_folder)[:1] != finished[:1]
+    return ResultIndex({title(folder): folder for folder in finished}, is_interrupted)
 
 
-def results_in(*shelves: Path) -> list[Path]:
-    """Those that are finished, the last to be made or chosen first."""
-    return [folder for folder in _runs_in(*shelves) if is_segmentation(folder)]
+def results_in(*image_folders: Path) -> list[Path]:
+    """The finished results in the folders of these images, the last to be made or chosen first."""
+    return [folder for folder in _runs_in(*image_folders) if is_segmentation(folder)]
 
 
 def has_corrections(folder: Path) -> bool:
     return (folder / CORRECTIONS).exists()
 
 
-def prune(shelf: Path, in_use: Path | None) -> None:
+def prune(image_folder: Path, in_use: Path | None) -> None:
     """Delete old results, and interrupted runs but for the last. Nothing that was corrected is deleted."""
-    finished = results_in(shelf)
-    unfinished = [folder for folder in _runs_in(shelf) if folder not in finished]
-    for folder in (*finished[KEPT:], *unfinished[1:]):
+    finished = results_in(image_folder)
+    unfinished = [folder for folder in _runs_in(image_folder) if folder not in finished]
+    for folder in (*finished[MAX_RESULTS:], *unfinished[1:]):
         if folder != in_use and not (has_corrections(folder) or is_of_newer_format(folder)):
             remove(folder)
 
 
-def _runs_in(*shelves: Path) -> list[Path]:
-    folders = (folder for shelf in shelves for folder in shelf.glob("segmentation-*"))
+def _runs_in(*image_folders: Path) -> list[Path]:
+    folders = (folder for image_folder in image_folders for folder in image_folder.glob("segmentation-*"))
     return sorted(folders, key=lambda folder: folder.stat().st_mtime_ns, reverse=True)
 
 

@@ -38,7 +38,7 @@ def describe_ending(event: Finished) -> str:
 
 
 def read_status(path: Path) -> Status:
-    """An empty one if the file is missing or cannot be used, since nothing depends on it."""
+    """The status in `path`. It is empty if the file is missing or cannot be used, since nothing depends on it."""
     try:
         with path.open("rb") as file:
             return Status.model_validate_json(file.read(_MAX_BYTES))

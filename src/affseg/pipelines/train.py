@@ -25,6 +25,7 @@ from affseg.settings.schema import Settings
 from affseg.store.image import Image
 from affseg.store.paths import listing
 from affseg.store.project import Project
+from affseg.text import counted
 from affseg.training.checkpoints import checkpoint_to_resume
 from affseg.training.control import TrainingControl
 from affseg.training.device_trial import step_times_for
@@ -106,15 +107,7 @@ def _build_loop(
         process_group.broadcast(state)
         monitor.notice(f"{process_group.size} processes train together, each on patches of its own.")
     return SupervisedLoop(
-        project,
-        trainer,
-        checkpoint,
-        request.budget,
-        control,
-        monitor,
-        training_set=training_set,
-        paintings=request.paintings,
-        choices=choices,
+        project, trainer, checkpoint, request.budget, control, monitor, training_set, request.paintings, choices
     )
 
 
@@ -180,7 +173,7 @@ def new_network(
 def _resumed_network(trained: ModelInfo, raw: Image, facts: DataFacts, choices: Choices) -> ModelInfo:
     """The `trained` network, with new values for the settings that may still change."""
     if not trained.reads(raw):
-        channels = "1 channel" if trained.channels == 1 else f"{trained.channels} channels"
+        channels = counted(trained.channels, "channel")
         raise InputError(
             f"This project's network was trained on {len(trained.voxel_size)}D images with {channels}, "
             f"but {raw.name} is {raw.describe()}. Start training over, or use a new project."

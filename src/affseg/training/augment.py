@@ -1,4 +1,4 @@
-"""Random changes to a batch. A numpy generator draws their parameters; the work is done on the batch's device."""
+"""Data augmentation. A numpy generator draws its parameters, and the work is done on the batch's device."""
 
 import math
 from collections.abc import Sequence
@@ -19,13 +19,15 @@ _ELASTIC_SPACING = 24
 
 
 class Augmenter:
-    """Turns crops of `self.crop` into patches of the settings' patch size."""
+    """Turns crops of the shape `crop` into patches of the settings' size, with one resampling for all geometry."""
 
     def __init__(self, settings: Settings, voxel_size: Sequence[float], *, planes_are_special: bool) -> None:
         """`planes_are_special` keeps z from being swapped with another axis even where voxels are cubes."""
         self._options, self._patch = settings.augment, settings.training.patch
         ndim = len(self._patch)
+        #: The size of a pixel along y and x, in widths.
         self._pixel = np.array(voxel_size[-2:]) / voxel_size[-1]
+        #: For each axis, whether it may be swapped with x.
         self._is_like_x = [
             math.isclose(size, voxel_size[-1], rel_tol=0.1)
             and length == self._patch[-1]
@@ -56,9 +58,11 @@ class Augmenter:
         return (*self._patch[:-2], *(n + 2 * math.ceil(m) for n, m in zip(self._patch[-2:], reach - half, strict=True)))
 
     def _positions(self, batch: int, rng: np.random.Generator, device: torch.device) -> Tensor:
-        warped, plane = rng.random(batch) < self._options.warped_share, self._patch[-2:]
+        plane = self._patch[-2:]
+        warped = rng.random(batch) < self._options.warped_share
         positions = augmentations.affine_positions(_tensor([self._matrix(rng, w) for w in warped], device), plane)
-        if (bend := self._strength("elastic")) and warped.any():
+        bend = self._strength("elastic")
+        if bend and warped.any():
             points = [n // _ELASTIC_SPACING + 2 for n in plane]
             control = rng.uniform(-bend, bend, (batch, 2, *points)) * warped[:, None, None, None]
             positions += augmentations.elastic_field(_tensor(control, device), plane)
@@ -66,7 +70,8 @@ class Augmenter:
 
     def _matrix(self, rng: np.random.Generator, warped: bool) -> np.ndarray:
         is_swapped = self._is_like_x[-2] and rng.random() < self._strength("transpose") / 2
-        matrix = np.eye(2)[:: -1 if is_swapped else 1] * np.where(rng.random(2) < self._strength("mirror"), -1, 1)
+        signs = np.where(rng.random(2) < self._strength("mirror"), -1, 1)
+        matrix = signs * (np.eye(2)[::-1] if is_swapped else np.eye(2))
         if not warped:
             return matrix
         angle = math.radians(self._strength("rotation")) * rng.uniform(-1, 1)
@@ -75,11 +80,12 @@ class Augmenter:
         return zoom * (turn * self._pixel / self._pixel[:, None]) @ matrix
 
     def _slip_planes(self, raw: Tensor, codes: Tensor, rng: np.random.Generator) -> tuple[Tensor, Tensor]:
-        most = self._strength("slipped_planes")
-        if len(slipped := np.argwhere(rng.random(codes.shape[:2]) < _SLIP_CHANCE)) and most:
+        strength = self._strength("slipped_planes")
+        slipped = np.argwhere(rng.random(codes.shape[:2]) < _SLIP_CHANCE)
+        if strength:
             for item, z in slipped.tolist():
                 # What wraps around stays in the crop's margin.
-                shift = rng.uniform(-most, most, 2).round().astype(int).tolist()
+                shift = rng.uniform(-strength, strength, 2).round().astype(int).tolist()
                 for plane in (raw[item, :, z], codes[item, z]):
                     plane.copy_(plane.roll(shift, (-2, -1)))
         return raw, codes
@@ -96,30 +102,40 @@ class Augmenter:
 
     def _change_intensities(self, raw: Tensor, rng: np.random.Generator) -> Tensor:
         batch, channels, *space = raw.shape
-        device, per_channel = raw.device, (batch, channels, *(1,) * len(space))
-        if (most := self._strength("blur")) and len(chosen := _some(batch, _BLUR_CHANCE, rng, device)):
-            sigma = _tensor(rng.uniform(0, most, len(chosen)), device)
-            raw = raw.index_copy(0, chosen, augmentations.blur(raw[chosen], sigma, math.ceil(2 * most)))
-        if most := self._strength("gamma"):
-            raw = augmentations.gamma(raw, _tensor((1 + most) ** rng.uniform(-1, 1, per_channel), device))
-        if most := self._strength("contrast"):
-            raw = raw * _tensor((1 + most) ** rng.uniform(-1, 1, per_channel), device)
-        if most := self._strength("brightness"):
-            raw = raw + _tensor(rng.uniform(-most, most, per_channel), device)
-        if (most := self._strength("noise")) and len(chosen := _some(batch, _NOISE_CHANCE, rng, device)):
-            # The meta device, on which tests look for mix-ups, has no generator of its own.
-            generator = torch.Generator("cpu" if raw.is_meta else device).manual_seed(int(rng.integers(2**62)))
-            noise = torch.randn(len(chosen), *raw.shape[1:], generator=generator, device=device)
-            noise *= _tensor(rng.uniform(0, most, (len(chosen), *per_channel[1:])), device)
-            raw = raw.index_add(0, chosen, noise)
+        device = raw.device
+        per_channel = (batch, channels, *(1,) * len(space))
+        if strength := self._strength("blur"):
+            raw = _blur_some(raw, strength, rng)
+        if strength := self._strength("gamma"):
+            raw = augmentations.gamma(raw, _tensor((1 + strength) ** rng.uniform(-1, 1, per_channel), device))
+        if strength := self._strength("contrast"):
+            raw = raw * _tensor((1 + strength) ** rng.uniform(-1, 1, per_channel), device)
+        if strength := self._strength("brightness"):
+            raw = raw + _tensor(rng.uniform(-strength, strength, per_channel), device)
+        if strength := self._strength("noise"):
+            raw = _add_noise_to_some(raw, strength, rng)
         if chance := self._strength("missing_planes"):
             raw = raw * _tensor(rng.random((batch, 1, space[0], 1, 1)) >= chance, device)
         return raw
 
 
-def _some(count: int, chance: float, rng: np.random.Generator, device: torch.device) -> Tensor:
-    """The numbers of the patches, of `count`, that are picked with this chance each."""
-    return to_device(np.flatnonzero(rng.random(count) < chance), device)
+def _blur_some(raw: Tensor, max_sigma: float, rng: np.random.Generator) -> Tensor:
+    chosen = to_device(np.flatnonzero(rng.random(len(raw)) < _BLUR_CHANCE), raw.device)
+    if not len(chosen):
+        return raw
+    sigma = _tensor(rng.uniform(0, max_sigma, len(chosen)), raw.device)
+    return raw.index_copy(0, chosen, augmentations.blur(raw[chosen], sigma, math.ceil(2 * max_sigma)))
+
+
+def _add_noise_to_some(raw: Tensor, max_sigma: float, rng: np.random.Generator) -> Tensor:
+    chosen = to_device(np.flatnonzero(rng.random(len(raw)) < _NOISE_CHANCE), raw.device)
+    if not len(chosen):
+        return raw
+    # The meta device, on which tests look for mix-ups, has no generator of its own.
+    generator = torch.Generator("cpu" if raw.is_meta else raw.device).manual_seed(int(rng.integers(2**62)))
+    noise = torch.randn(len(chosen), *raw.shape[1:], generator=generator, device=raw.device)
+    noise *= _tensor(rng.uniform(0, max_sigma, (*noise.shape[:2], *(1,) * (raw.ndim - 2))), raw.device)
+    return raw.index_add(0, chosen, noise)
 
 
 def _tensor(values: np.ndarray | list[np.ndarray], device: torch.device) -> Tensor:

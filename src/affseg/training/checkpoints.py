@@ -1,4 +1,4 @@
-"""Checkpoints: all that is needed to go on training, optimiser included."""
+"""Checkpoints: all that is needed to resume training, optimiser included."""
 
 import contextlib
 from collections.abc import Mapping, Sequence
@@ -21,11 +21,11 @@ _WAYS_OUT = "Restore the project from a backup, start training over, or use a ne
 
 
 class EarlyStopping(Record):
-    """How the scores have gone since the labels last changed."""
+    """The state of early stopping: how the validation metric has gone since the labels, of this `checksum`, changed."""
 
     checksum: int = 0
     best: float | None = None
-    #: The score that was last beaten by the least change, and the validations since.
+    #: The metric at its last gain of at least `min_change`, and the number of validations since.
     benchmark: float | None = None
     stale: int = 0
 
@@ -53,8 +53,8 @@ class Checkpoint:
     class_cells: HoldoutRecord | None = None
 
 
-class _Progress(Record):
-    """What a checkpoint's file says beside its `model`."""
+class _Metadata(Record):
+    """What a checkpoint's file holds beside its `model` and its tensors."""
 
     seconds: float
     standing: EarlyStopping
@@ -77,7 +77,7 @@ def write_checkpoint(folder: Path, checkpoint: Checkpoint) -> None:
 
 def last_checkpoint(folder: Path, monitor: Monitor) -> Checkpoint | None:
     """The newest checkpoint that can be read, if there are any. Damaged ones after it are set aside."""
-    checkpoint, damaged = _newest_sound(folder)
+    checkpoint, damaged = _newest_readable(folder)
     if checkpoint:
         _set_aside(damaged, _file_name(checkpoint), monitor)
     elif damaged:
@@ -87,12 +87,14 @@ def last_checkpoint(folder: Path, monitor: Monitor) -> Checkpoint | None:
 
 def checkpoint_to_resume(project: Project, monitor: Monitor) -> Checkpoint | None:
     """The last checkpoint, or failing that the project's model. None if it has never been trained."""
-    (checkpoint, damaged), model = _newest_sound(project.checkpoints), read_best_model(project)
+    checkpoint, damaged = _newest_readable(project.checkpoints)
+    model = read_best_model(project)
     curve = read_curves(project.curves_path)
     if checkpoint:
         source = _file_name(checkpoint)
     elif model:
-        checkpoint, source = _without_optimiser(model, curve), f"the saved model, of step {model.info.step}"
+        checkpoint = _without_optimiser(model, curve)
+        source = f"the saved model, of step {model.info.step}"
     elif damaged or project.model_path.exists():
         raise InputError(f"The model and the checkpoints of {project.folder} are all damaged or missing. {_WAYS_OUT}")
     else:
@@ -100,10 +102,11 @@ def checkpoint_to_resume(project: Project, monitor: Monitor) -> Checkpoint | Non
     if damaged:
         _set_aside(damaged, source, monitor)
     elif not _newest_first(project.checkpoints):
-        monitor.notice(f"The checkpoints are missing, so training goes on from {source}.")
-    elif curve and (reached := curve[-1].step) > checkpoint.info.step:
+        monitor.notice(f"The checkpoints are missing, so training resumes from {source}.")
+    elif curve and curve[-1].step > checkpoint.info.step:
+        reached = curve[-1].step
         monitor.notice(
-            f"Training had reached step {reached}, of which there is no checkpoint. It goes on from {source}."
+            f"Training had reached step {reached}, of which there is no checkpoint. It resumes from {source}."
         )
     return checkpoint
 
@@ -119,7 +122,7 @@ def read_best_model(project: Project) -> Model | None:
 
 
 def join_parts(parts: Mapping[str, Mapping[str, Tensor]]) -> dict[str, Tensor]:
-    """The tensors of a checkpoint: those of the `network`, of its `averaged` weights, and of the optimiser."""
+    """The tensors of a checkpoint: those of the `network`, of its EMA (`averaged`), and of the optimiser."""
     return {f"{part}.{name}": tensor for part, tensors in parts.items() for name, tensor in tensors.items()}
 
 
@@ -127,8 +130,8 @@ def part_of(tensors: Mapping[str, Tensor], part: str) -> dict[str, Tensor]:
     return {name.partition(".")[2]: tensor for name, tensor in tensors.items() if name.partition(".")[0] == part}
 
 
-def _newest_sound(folder: Path) -> tuple[Checkpoint | None, list[Path]]:
-    """The newest that can be read, and the damaged ones after it."""
+def _newest_readable(folder: Path) -> tuple[Checkpoint | None, list[Path]]:
+    """The newest checkpoint that can be read, and the files of the damaged ones after it."""
     damaged: list[Path] = []
     for path in _newest_first(folder):
         try:
@@ -154,17 +157,18 @@ def _set_aside(damaged: Sequence[Path], instead: str, monitor: Monitor) -> None:
     if damaged:
         names = listing([path.name for path in damaged])
         subject = f"The checkpoints {names} are" if len(damaged) > 1 else f"The checkpoint {names} is"
-        monitor.notice(f"{subject} damaged, so training goes on from {instead}.")
+        monitor.notice(f"{subject} damaged, so training resumes from {instead}.")
     for path in damaged:
         path.replace(path.with_suffix(".damaged"))
 
 
 def _read(path: Path) -> Checkpoint:
     tensors, facts = read_tensors(path, lambda facts: parse_info(facts.get("model"), path))
-    info, progress = parse_info(facts.pop("model"), path), parse_record(facts, path, _Progress)
+    info = parse_info(facts.pop("model"), path)
+    metadata = parse_record(facts, path, _Metadata)
     for part in ("network", "averaged"):
         check_weights(part_of(tensors, part), info, path)
-    return Checkpoint(info, progress.seconds, progress.standing, tensors, progress.class_cells)
+    return Checkpoint(info, metadata.seconds, metadata.standing, tensors, metadata.class_cells)
 
 
 def _newest_first(folder: Path) -> list[Path]:

@@ -16,9 +16,7 @@ from affseg.ops.metrics import Confusion
 from affseg.progress import Monitor
 from affseg.settings.schema import Settings
 from affseg.store.project import HoldoutRecord
-from affseg.training.cache import BlockCache
-from affseg.training.holdout import held_boxes
-from affseg.training.sampler import Sampler, Spots
+from affseg.training.sampler import BlockCache, Sampler, Spots, held_boxes
 
 _CELL = (1, 64, 64)
 #: Of each class, this many cells are learned before any is held back.

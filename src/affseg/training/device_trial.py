@@ -25,7 +25,7 @@ from affseg.training.events import Budget
 from affseg.training.trainer import Trainer
 from affseg.training.training_set import Surveys, TrainingSet
 
-#: Of outputs in 0-1. A card convolves float32 with fewer digits than a CPU does.
+#: The largest difference from the CPU, for outputs in 0-1. A card convolves float32 with fewer digits than a CPU does.
 _TOLERANCE = 0.05
 _EVERY_AUGMENTATION = {key: True for key in FIELDS if f"{key}_strength" in FIELDS}
 #: Batches are made up to this many at a time, so this many steps always pay for their own.
@@ -45,7 +45,8 @@ def train_and_predict(device: torch.device) -> None:
         with _trainer(device, ndim, _EVERY_AUGMENTATION) as trainer:
             if not math.isfinite(trainer.step()) or trainer.has_exploded():
                 raise ArithmeticError("a training step on it gave NaN")
-            model, raw = trainer.freeze(), _pair(ndim).raw
+            model = trainer.freeze()
+        raw = _pair(ndim).raw
         predictors = [predictor_for(each, raw, NO_MONITOR) for each in (model, model.adjusted({}, CPU))]
         found, expected = (each.predict(raw.box, 0, each.outputs.names).values for each in predictors)
         if not np.allclose(found, expected, rtol=0, atol=_TOLERANCE):
@@ -80,7 +81,7 @@ def measure_step_times(device: torch.device, ndim: int) -> StepTimes:
 
 
 def _step_seconds(device: torch.device, ndim: int, choices: Choices) -> float:
-    """Of the fastest round, since the first chooses kernels and any may be disturbed."""
+    """The seconds per step of the fastest round, since the first chooses kernels and any may be disturbed."""
     rounds: list[float] = []
     with _trainer(device, ndim, choices) as trainer:
         while len(rounds) < _TIMED_ROUNDS and sum(rounds[1:]) < _ENOUGH_SECONDS:

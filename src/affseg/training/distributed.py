@@ -95,7 +95,7 @@ def own_device(name: str | None) -> str | None:
 
 @contextlib.contextmanager
 def join_process_group(device: torch.device) -> Iterator[ProcessGroup]:
-    """Meet the other processes, if there are any."""
+    """Join the other processes, if there are any."""
     if not is_distributed():
         yield SINGLE_PROCESS
         return

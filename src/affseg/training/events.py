@@ -1,4 +1,4 @@
-"""What a training run tells its listeners. Importing this does not load torch."""
+"""The budget of a training run, and the events that it reports. Does not load torch."""
 
 import math
 from collections.abc import Mapping
@@ -28,7 +28,10 @@ class Budget:
             raise InputError("The seconds or steps to train for must be a number above 0.")
 
     def used(self, seconds: float, steps: int) -> float | None:
-        return seconds / self.seconds if self.seconds else steps / self.steps if self.steps else None
+        """The share of the budget that these have used. None if there is no limit."""
+        if self.seconds:
+            return seconds / self.seconds
+        return steps / self.steps if self.steps else None
 
 
 @dataclass(frozen=True)
@@ -64,7 +67,7 @@ class Validated(Event):
 
 @dataclass(frozen=True)
 class ClassesScored(Event):
-    """`confusion` is None while no mark of a class is held back. The final one is of the model that is kept."""
+    """`confusion` is None while no mark of a class is held back. The final one is of the saved model."""
 
     confusion: Confusion | None
     is_final: bool

@@ -5,7 +5,7 @@ import math
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterator, Sequence
-from dataclasses import replace
+from dataclasses import InitVar, dataclass, replace
 
 import torch
 
@@ -23,21 +23,10 @@ from affseg.settings.defaults import changes_for_labels
 from affseg.store.curves import CurvePoint
 from affseg.store.project import Project
 from affseg.store.snapshots import Snapshot, write_snapshot
-from affseg.training import verdict
+from affseg.training import events, verdict
 from affseg.training.checkpoints import Checkpoint, EarlyStopping, read_best_model, write_checkpoint
 from affseg.training.control import TrainingControl
 from affseg.training.distributed import SINGLE_PROCESS, ProcessGroup
-from affseg.training.events import (
-    Budget,
-    ClassesScored,
-    Finished,
-    LabelsRead,
-    Paused,
-    SnapshotTaken,
-    Started,
-    Stepped,
-    Validated,
-)
 from affseg.training.recorder import Recorder
 from affseg.training.self_check import SelfCheck
 from affseg.training.snapshot import snapshot_place, take_snapshot
@@ -73,69 +62,64 @@ class _Stopwatch:
         self._last_tick = None
 
 
+@dataclass(eq=False)
 class TrainingLoop(ABC):
     """One run of a `Trainer` in a project. Subclasses say how to validate, and what a snapshot shows.
 
     The trainer has been restored from `checkpoint` if there is one. The caller holds the device's `exclusive` lock.
     """
 
-    def __init__(
-        self,
-        project: Project,
-        trainer: Trainer,
-        checkpoint: Checkpoint | None,
-        budget: Budget,
-        control: TrainingControl,
-        monitor: Monitor,
-    ) -> None:
-        self._project = project
-        self._trainer = trainer
-        self._budget = budget
-        self._control = control
-        self._monitor = monitor
+    project: Project
+    trainer: Trainer
+    checkpoint: InitVar[Checkpoint | None]
+    budget: events.Budget
+    control: TrainingControl
+    monitor: Monitor
+
+    def __post_init__(self, checkpoint: Checkpoint | None) -> None:
         self._early_stopping = EarlyStopping()
-        self._first_step = self._saved_step = self._validated_step = trainer.steps
+        self._first_step = self._saved_step = self._validated_step = self.trainer.steps
         self._earlier_seconds = checkpoint.seconds if checkpoint else 0.0
         self._clock = _Stopwatch()
         self._checkpoint_due = _CHECKPOINT_SECONDS
         self._snapshot_due = _FIRST_SNAPSHOT_SECONDS
         self._has_diverged = False
-        self._point = CurvePoint(trainer.steps, self._earlier_seconds, math.nan, 0.0)
+        self._point = CurvePoint(self.trainer.steps, self._earlier_seconds, math.nan, 0.0)
         self._unreported_losses: list[torch.Tensor] = []
         #: The sum of the losses since the last validation, and the number of those steps.
         self._recent_loss, self._recent_steps = 0.0, 0
-        self._recorder = Recorder(project, trainer.steps)
+        self._recorder = Recorder(self.project, self.trainer.steps)
 
     def run(self, process_group: ProcessGroup = SINGLE_PROCESS) -> Model:
         """Train until the budget, early stopping or the control ends it. Returns the project's saved model."""
         with self._saving_on_error():
-            self._control.live = self._trainer
+            self.control.live = self.trainer
             self._start()
             reason = self._take_steps()
             process_group.broadcast_rate(None)
             model = self._finish()
-        self._monitor.report(Finished(reason, self._trainer.steps, model.info.step, model.settings))
+        self.monitor.report(events.Finished(reason, self.trainer.steps, model.info.step, model.settings))
         return model
 
     def _start(self) -> None:
-        trainer, device = self._trainer, self._trainer.device
+        trainer, device = self.trainer, self.trainer.device
         parameters = count_parameters(trainer.settings, trainer.info.channels)
-        started = Started(trainer.settings, describe_device(device), parameters, trainer.steps, short_name(device))
-        self._monitor.report(started)
+        described, name = describe_device(device), short_name(device)
+        self.monitor.report(events.Started(trainer.settings, described, parameters, trainer.steps, name))
 
     def _take_steps(self) -> str:
         """Serve the control and take steps. Returns the reason for ending, as a sentence."""
-        control = self._control
+        control = self.control
         idle_because = None
         while not (reason := self._end_reason()):
-            self._monitor.check()
+            self.monitor.check()
             self._update_data()
             if control.wants_snapshot:
                 control.wants_snapshot = False
                 self._snapshot()
             # Each is read once, since another thread may change it.
             is_paused, is_stopping = control.paused, control.stopping
-            if is_stopping and self._trainer.steps:
+            if is_stopping and self.trainer.steps:
                 return "Stopped."
             if is_stopping or (self._has_data and not is_paused):
                 idle_because = None
@@ -152,17 +136,17 @@ class TrainingLoop(ABC):
     def _end_reason(self) -> str | None:
         if self._budget_used is not None:
             return "Trained for as long as asked." if self._budget_used >= 1 else None
-        if self._may_stop_early and self._early_stopping.stale >= self._trainer.settings.validation.patience:
+        if self._may_stop_early and self._early_stopping.stale >= self.trainer.settings.validation.patience:
             return "Stopped by itself: it was no longer improving."
         return None
 
     def _step(self) -> None:
         """One optimiser step, and whatever falls due after it."""
-        trainer, clock = self._trainer, self._clock
+        trainer, clock = self.trainer, self._clock
         with trainer.profile.between_steps("preview"), released():
-            self._control.turn.wait()
+            self.control.turn.wait()
         clock.tick()
-        self._unreported_losses.append(trainer.step(self._budget_used, is_timed=bool(self._budget.seconds)))
+        self._unreported_losses.append(trainer.step(self._budget_used, is_timed=bool(self.budget.seconds)))
         clock.tick()
         if self._total_seconds - self._point.seconds >= _REPORT_SECONDS:
             self._report_losses()
@@ -181,30 +165,30 @@ class TrainingLoop(ABC):
     def _go_idle(self, is_paused: bool) -> None:
         self._save()
         self._clock.pause()
-        release_gpu_memory(self._trainer.device)
+        release_gpu_memory(self.trainer.device)
         if is_paused:
-            self._monitor.report(Paused(self._trainer.steps))
+            self.monitor.report(events.Paused(self.trainer.steps))
 
     def _snapshot(self) -> None:
         self._report_losses()
-        options = self._trainer.settings.snapshots
-        snapshot = self._take_snapshot(self._trainer.freeze())
-        frame = self._trainer.sampler.cache.pairs[snapshot.pair].raw.frame
-        path = write_snapshot(self._project.snapshots, snapshot, frame, options.keep)
+        options = self.trainer.settings.snapshots
+        snapshot = self._take_snapshot(self.trainer.freeze())
+        frame = self.trainer.sampler.cache.pairs[snapshot.pair].raw.frame
+        path = write_snapshot(self.project.snapshots, snapshot, frame, options.keep)
         self._snapshot_due = self._clock.seconds + options.interval
-        self._monitor.report(SnapshotTaken(path, snapshot))
+        self.monitor.report(events.SnapshotTaken(path, snapshot))
 
     def _save(self) -> None:
         """Write a checkpoint; and the model too, unless an earlier one is known to be better."""
         self._report_losses()
-        if not self._trainer.steps or self._has_diverged:
+        if not self.trainer.steps or self._has_diverged:
             return
-        model = self._trainer.freeze()
-        write_checkpoint(self._project.checkpoints, self._checkpoint(model))
-        self._saved_step = self._trainer.steps
+        model = self.trainer.freeze()
+        write_checkpoint(self.project.checkpoints, self._checkpoint(model))
+        self._saved_step = self.trainer.steps
         self._checkpoint_due = self._clock.seconds + _CHECKPOINT_SECONDS
-        if self._is_latest_best or not self._project.model_path.exists():
-            model.save(self._project.model_path)
+        if self._is_latest_best or not self.project.model_path.exists():
+            model.save(self.project.model_path)
         release_freed_memory()
 
     @contextlib.contextmanager
@@ -224,18 +208,18 @@ class TrainingLoop(ABC):
                 ) from error
             raise
         finally:
-            self._control.live = None
+            self.control.live = None
             self._recorder.close()
-            self._trainer.close()
+            self.trainer.close()
             # A GPU that has failed fails here too.
             with contextlib.suppress(RuntimeError):
-                release_gpu_memory(self._trainer.device)
+                release_gpu_memory(self.trainer.device)
 
     def _report_losses(self) -> None:
         """Add the mean loss since the last report to the curves. Raises if training has diverged."""
         if not self._unreported_losses:
             return
-        trainer, steps = self._trainer, len(self._unreported_losses)
+        trainer, steps = self.trainer, len(self._unreported_losses)
         loss = float(torch.stack(self._unreported_losses).mean())
         self._unreported_losses.clear()
         if not math.isfinite(loss) or trainer.has_exploded():
@@ -252,7 +236,7 @@ class TrainingLoop(ABC):
         self._recorder.add(self._point)
         used = self._budget_used
         seconds_left = self._clock.seconds * max(1 / used - 1, 0) if used else None
-        self._monitor.report(Stepped(self._point, rate, used, seconds_left, trainer.profile.milliseconds()))
+        self.monitor.report(events.Stepped(self._point, rate, used, seconds_left, trainer.profile.milliseconds()))
 
     def _loss_metric(self) -> float:
         """Minus the mean loss since the last validation, so that higher is better."""
@@ -261,12 +245,12 @@ class TrainingLoop(ABC):
 
     def _update_early_stopping(self, metric: float) -> None:
         if self._recent_steps:
-            self._early_stopping = self._early_stopping.after(metric, self._trainer.settings.validation.min_change)
+            self._early_stopping = self._early_stopping.after(metric, self.trainer.settings.validation.min_change)
         self._recent_loss, self._recent_steps = 0.0, 0
-        self._validated_step = self._trainer.steps
+        self._validated_step = self.trainer.steps
 
     def _checkpoint(self, model: Model) -> Checkpoint:
-        return Checkpoint(model.info, self._total_seconds, self._early_stopping, self._trainer.state())
+        return Checkpoint(model.info, self._total_seconds, self._early_stopping, self.trainer.state())
 
     def _describe_saved(self) -> str:
         return f"The checkpoint of step {self._saved_step} is kept." if self._saved_step else "Nothing was saved."
@@ -277,7 +261,7 @@ class TrainingLoop(ABC):
 
     @property
     def _budget_used(self) -> float | None:
-        return self._budget.used(self._clock.seconds, self._trainer.steps - self._first_step)
+        return self.budget.used(self._clock.seconds, self.trainer.steps - self._first_step)
 
     @property
     def _has_data(self) -> bool:
@@ -310,41 +294,31 @@ class TrainingLoop(ABC):
         """Save, and return the project's model."""
 
 
+@dataclass(eq=False)
 class SupervisedLoop(TrainingLoop):
     """Training on labels. `paintings` are those that the user may edit meanwhile.
 
     The project keeps the model with the best validation score, or the latest while there is too little to compare on.
     """
 
-    def __init__(
-        self,
-        project: Project,
-        trainer: Trainer,
-        checkpoint: Checkpoint | None,
-        budget: Budget,
-        control: TrainingControl,
-        monitor: Monitor,
-        *,
-        training_set: TrainingSet,
-        paintings: Sequence[Painting],
-        choices: Choices,
-    ) -> None:
-        super().__init__(project, trainer, checkpoint, budget, control, monitor)
-        self._training_set = training_set
-        self._paintings = paintings
-        self._choices = choices
+    training_set: TrainingSet
+    paintings: Sequence[Painting]
+    choices: Choices
+
+    def __post_init__(self, checkpoint: Checkpoint | None) -> None:
+        super().__post_init__(checkpoint)
         self._edits_due = 0.0
         self._edited_step = 0
-        self._early_stopping = EarlyStopping(checksum=training_set.checksum)
+        self._early_stopping = EarlyStopping(checksum=self.training_set.checksum)
         #: The metric of each validation since the labels last changed.
         self._metrics: list[float] = []
-        if checkpoint and read_best_model(project):
+        if checkpoint and read_best_model(self.project):
             self._resume_early_stopping(checkpoint)
         elif checkpoint:
-            trainer.freeze().save(project.model_path)
-            monitor.notice(
-                f"The model {project.model_path.name} was missing or damaged, "
-                f"and has been made again from the checkpoint of step {trainer.steps}."
+            self.trainer.freeze().save(self.project.model_path)
+            self.monitor.notice(
+                f"The model {self.project.model_path.name} was missing or damaged, "
+                f"and has been made again from the checkpoint of step {self.trainer.steps}."
             )
 
     def _start(self) -> None:
@@ -353,7 +327,7 @@ class SupervisedLoop(TrainingLoop):
         self._drop_loaded_model()
 
     def _step(self) -> None:
-        self._training_set.expire_recent_edits(self._trainer.steps)
+        self.training_set.expire_recent_edits(self.trainer.steps)
         super()._step()
 
     def _save(self) -> None:
@@ -364,16 +338,16 @@ class SupervisedLoop(TrainingLoop):
         """Validate the last weights, tune the watershed, and return the best model."""
         self._read_edits()
         self._save()
-        if self._trainer.steps > self._first_step:
+        if self.trainer.steps > self._first_step:
             self._validate(is_final=True)
-        model = load_model(self._project.model_path, self._trainer.device)
+        model = load_model(self.project.model_path, self.trainer.device)
         self._score_classes(model, is_final=True)
         return model
 
     def _drop_loaded_model(self) -> None:
         """A model from elsewhere stays until the project's own has been saved, so that a crash leaves one."""
-        if self._project.manifest.loaded and self._project.model_path.exists():
-            self._project.forget_loaded()
+        if self.project.manifest.loaded and self.project.model_path.exists():
+            self.project.forget_loaded()
 
     def _update_data(self) -> None:
         if time.monotonic() >= self._edits_due:
@@ -381,86 +355,86 @@ class SupervisedLoop(TrainingLoop):
 
     def _read_edits(self) -> None:
         """Learn from the strokes and the marks of classes that have changed, from the next step on."""
-        pairs = list(self._training_set.cache.pairs)
-        edits = [(pairs.index(each.pair), *edit) for each in self._paintings for edit in each.take_edits()]
+        pairs = list(self.training_set.cache.pairs)
+        edits = [(pairs.index(each.pair), *edit) for each in self.paintings for edit in each.take_edits()]
         if edits:
             self._apply_edits(edits)
-        classes = self._training_set.classes
-        if classes and classes.apply_edits() and (classes.active or self._trainer.info.classes):
-            self._trainer.teach_classes(classes)
+        classes = self.training_set.classes
+        if classes and classes.apply_edits() and (classes.active or self.trainer.info.classes):
+            self.trainer.teach_classes(classes)
             self._reset_scores()
         self._edits_due = time.monotonic() + _EDIT_SECONDS
 
     def _apply_edits(self, edits: Collection[BlockKey]) -> None:
-        training_set, trainer = self._training_set, self._trainer
+        training_set, trainer = self.training_set, self.trainer
         was_empty = training_set.is_empty
         training_set.apply_edits(edits, trainer.steps)
-        if training_set.held_back != self._project.manifest.held_back:
-            self._project.update(held_back=training_set.held_back)
+        if training_set.held_back != self.project.manifest.held_back:
+            self.project.update(held_back=training_set.held_back)
         if not training_set.is_empty:
-            changes = changes_for_labels(trainer.settings, training_set.facts, self._choices)
+            changes = changes_for_labels(trainer.settings, training_set.facts, self.choices)
             if changes:
                 trainer.change(changes)
         self._reset_scores()
         self._report_labels()
         if training_set.is_empty and not was_empty:
-            self._monitor.notice("No object is left to learn from. Training resumes as soon as you paint one.")
+            self.monitor.notice("No object is left to learn from. Training resumes as soon as you paint one.")
         trainer.info = training_set.with_data_statistics(trainer.info)
 
     def _report_labels(self) -> None:
-        training_set = self._training_set
-        self._monitor.report(LabelsRead(training_set.objects, training_set.held_boxes, training_set.facts.objects_fill))
+        data = self.training_set
+        self.monitor.report(events.LabelsRead(data.objects, data.held_boxes, data.facts.objects_fill))
 
     def _reset_scores(self) -> None:
         """After an edit, earlier scores no longer say which model is best."""
-        self._trainer.reset_ema_window()
+        self.trainer.reset_ema_window()
         self._metrics.clear()
-        self._early_stopping = EarlyStopping(checksum=self._training_set.checksum)
-        self._edited_step = self._trainer.steps
+        self._early_stopping = EarlyStopping(checksum=self.training_set.checksum)
+        self._edited_step = self.trainer.steps
 
     def _resume_early_stopping(self, checkpoint: Checkpoint) -> None:
         """Earlier scores hold if they were made on these labels and in the same way."""
-        old, new = checkpoint.info.settings, self._trainer.settings
+        old, new = checkpoint.info.settings, self.trainer.settings
         saved = checkpoint.early_stopping
-        if (saved.checksum, old.data, old.segment) == (self._training_set.checksum, new.data, new.segment):
+        if (saved.checksum, old.data, old.segment) == (self.training_set.checksum, new.data, new.segment):
             # Whoever resumes after early stopping wants more than one step.
             stale = saved.stale if saved.stale < new.validation.patience else 0
             self._early_stopping = saved.model_copy(update={"stale": stale})
 
     @property
     def _has_data(self) -> bool:
-        return not self._training_set.is_empty
+        return not self.training_set.is_empty
 
     @property
     def _may_stop_early(self) -> bool:
         """Not while the user may paint."""
-        return not self._paintings
+        return not self.paintings
 
     @property
     def _can_compare(self) -> bool:
-        return self._training_set.validator.objects >= verdict.MIN_TO_COMPARE
+        return self.training_set.validator.objects >= verdict.MIN_TO_COMPARE
 
     @property
     def _is_latest_best(self) -> bool:
         return self._early_stopping.best is None or not self._can_compare
 
     def _checkpoint(self, model: Model) -> Checkpoint:
-        return replace(super()._checkpoint(model), class_cells=self._training_set.class_cells)
+        return replace(super()._checkpoint(model), class_cells=self.training_set.class_cells)
 
     def _take_snapshot(self, model: Model) -> Snapshot:
-        sampler = self._training_set.sampler
-        return take_snapshot(sampler, model, snapshot_place(sampler, model, self._control.focus))
+        sampler = self.training_set.sampler
+        return take_snapshot(sampler, model, snapshot_place(sampler, model, self.control.focus))
 
     def _next_validation_step(self) -> int:
-        settings, last = self._trainer.settings, self._validated_step
+        settings, last = self.trainer.settings, self._validated_step
         if settings.validation.interval:
             return last + settings.validation.interval
-        if self._trainer.steps < last + _FIRST_VALIDATION_STEP:
+        if self.trainer.steps < last + _FIRST_VALIDATION_STEP:
             return last + _FIRST_VALIDATION_STEP
         options = settings.training
         # The cost in steps. Scoring a voxel takes about as long as learning from it on a CPU, and far longer on a GPU.
-        cost = self._training_set.validator.voxels / (math.prod(options.patch) * options.batch * options.accumulate)
-        if self._trainer.device.type != "cpu":
+        cost = self.training_set.validator.voxels / (math.prod(options.patch) * options.batch * options.accumulate)
+        if self.trainer.device.type != "cpu":
             cost *= 10
         # Scores come soon after the start or an edit, and then ever more rarely.
         backed_off = min(3 * max(last - self._edited_step, 0), max(30 * cost, 150))
@@ -471,7 +445,7 @@ class SupervisedLoop(TrainingLoop):
         metric = self._loss_metric()
         point, scores = self._point, None
         check = self._calibrate_certainty()
-        if self._training_set.validator.objects:
+        if self.training_set.validator.objects:
             result = self._score_and_save_best(is_final)
             scores = result.scores
             if self._can_compare:
@@ -480,34 +454,34 @@ class SupervisedLoop(TrainingLoop):
             self._recorder.add(point)
             self._metrics.append(result.metric)
         self._update_early_stopping(metric)
-        self._monitor.report(Validated(point, scores, self._verdict(scores, check), self._trainer.settings))
-        if self._trainer.info.classes and not is_final:
-            self._score_classes(self._trainer.freeze(), is_final=False)
+        self.monitor.report(events.Validated(point, scores, self._verdict(scores, check), self.trainer.settings))
+        if self.trainer.info.classes and not is_final:
+            self._score_classes(self.trainer.freeze(), is_final=False)
         self._save()
 
     def _calibrate_certainty(self) -> SelfCheck | None:
         """Set `segment.certainty` by the labelled objects. Where objects fill the image, none is ever dropped."""
-        training_set = self._training_set
-        if self._trainer.settings.data.objects_fill or training_set.is_empty:
+        training_set = self.training_set
+        if self.trainer.settings.data.objects_fill or training_set.is_empty:
             return None
-        check = SelfCheck(self._trainer.freeze(), training_set.sampler, training_set.facts, self._monitor)
-        certainty = None if "segment.certainty" in self._choices else check.certainty_threshold()
+        check = SelfCheck(self.trainer.freeze(), training_set.sampler, training_set.facts, self.monitor)
+        certainty = None if "segment.certainty" in self.choices else check.certainty_threshold()
         if certainty is not None:
-            self._trainer.change({"segment.certainty": certainty})
+            self.trainer.change({"segment.certainty": certainty})
         return check
 
     def _score_and_save_best(self, is_final: bool) -> ValidationResult:
         """Score the current weights, adopt the tuned watershed, and save the model if it is the best."""
-        model, validator = self._trainer.freeze(), self._training_set.validator
+        model, validator = self.trainer.freeze(), self.training_set.validator
         result = validator.validate(model, thorough=is_final)
-        self._trainer.change(result.tuned)
+        self.trainer.change(result.tuned)
         if self._can_compare and self._early_stopping.is_as_good(result.metric, validator.noise):
-            model.adjusted(result.tuned).save(self._project.model_path)
+            model.adjusted(result.tuned).save(self.project.model_path)
         return result
 
     def _verdict(self, scores: Scores | None, check: SelfCheck | None) -> str:
-        training_set, step = self._training_set, self._trainer.steps
-        warning = verdict.warning(check.likeness(self._trainer.settings), step) if check else ""
+        training_set, step = self.training_set, self.trainer.steps
+        warning = verdict.warning(check.compare_objects(self.trainer.settings), step) if check else ""
         if scores:
             validator = training_set.validator
             trend = verdict.trend_of(self._metrics, validator.noise, self._early_stopping.stale)
@@ -518,6 +492,6 @@ class SupervisedLoop(TrainingLoop):
         return f"{warning} {advice}".strip()
 
     def _score_classes(self, model: Model, *, is_final: bool) -> None:
-        classes = self._training_set.classes
+        classes = self.training_set.classes
         if classes and model.info.classes:
-            self._monitor.report(ClassesScored(classes.score(model, self._monitor), is_final))
+            self.monitor.report(events.ClassesScored(classes.score(model, self.monitor), is_final))

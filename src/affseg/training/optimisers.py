@@ -1,16 +1,27 @@
-"""The optimisers: making one, its learning rate, and its part of a checkpoint."""
+"""The optimisers, Muon among them: making one, its learning-rate schedule, and its part of a checkpoint."""
 
 import math
-from collections.abc import Mapping
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
+from torch.optim.adamw import adamw
 
 from affseg.network.unet import UNet
 from affseg.settings.schema import TrainingSettings
-from affseg.training.muon import Muon
 
+#: Muon's momentum, and its number of Newton-Schulz iterations.
+_MOMENTUM, _ITERATIONS = 0.85, 4
+#: The coefficients of the quintic that moves every singular value towards 1.
+_COEFFICIENTS = (3.4445, -4.775, 2.0315)
+#: The root mean square of AdamW's updates, in learning rates. Matching it lets one rate serve both.
+_ADAM_RMS = 0.2
+#: The momentum of a unit that no longer fires fades into subnormal numbers, which Intel's processors multiply 35 times
+#: as slowly. It is set to zero below this, where even its square is still a normal float32.
+_MIN_MOMENTUM = 1e-15
 _WARM_UP_STEPS = 10
 #: The share of the learning rate that is left at the end of a schedule.
 _FINAL_RATE = 0.01
@@ -19,7 +30,8 @@ _COOL_DOWN = 0.5
 
 
 def make_optimiser(network: UNet, options: TrainingSettings, device: torch.device) -> Optimizer:
-    parameters, decay, fused = network.parameters(), options.weight_decay, device.type in ("cpu", "cuda")
+    parameters, decay = network.parameters(), options.weight_decay
+    fused = device.type in ("cpu", "cuda")
     if options.optimiser == "muon":
         kernels = network.hidden_kernels()
         others = [parameter for parameter in parameters if all(parameter is not kernel for kernel in kernels)]
@@ -39,17 +51,17 @@ def learning_rate(options: TrainingSettings, step: int, budget_used: float | Non
 
     Only a budget that `is_timed` cools down, so that a number of steps gives the same weights in one run as in two.
     """
-    along = min(step / options.decay_steps if budget_used is None else budget_used, 1.0)
+    fraction = min(step / options.decay_steps if budget_used is None else budget_used, 1.0)
     factor = {
-        "constant": min(max((1 - along) / _COOL_DOWN, _FINAL_RATE), 1) if is_timed else 1,
-        "cosine": _FINAL_RATE + (1 - _FINAL_RATE) * (1 + math.cos(math.pi * along)) / 2,
-        "exponential": _FINAL_RATE**along,
+        "constant": min(max((1 - fraction) / _COOL_DOWN, _FINAL_RATE), 1) if is_timed else 1,
+        "cosine": _FINAL_RATE + (1 - _FINAL_RATE) * (1 + math.cos(math.pi * fraction)) / 2,
+        "exponential": _FINAL_RATE**fraction,
     }[options.schedule]
     return options.learning_rate * factor * min((step + 1) / _WARM_UP_STEPS, 1.0)
 
 
 def moments_of(optimiser: Optimizer) -> dict[str, Tensor]:
-    """What it remembers of each parameter, under names such as `3.exp_avg`."""
+    """The state of each parameter, under names such as `3.exp_avg`."""
     state = optimiser.state_dict()["state"]
     return {f"{index}.{key}": tensor for index, moments in state.items() for key, tensor in moments.items()}
 
@@ -63,3 +75,81 @@ def restore_moments(optimiser: Optimizer, moments: Mapping[str, Tensor]) -> None
         laid_out = tensor.view(()) if key == "step" else torch.empty_like(parameters[int(index)]).copy_(tensor)
         state["state"].setdefault(int(index), {})[key] = laid_out
     optimiser.load_state_dict(state)
+
+
+class Muon(torch.optim.Optimizer):
+    """Muon (Jordan et al. 2024) for the `kernels` of the hidden layers, and AdamW for the `others`.
+
+    Its momentum is orthogonalised, which learns about twice as much per step. torch's own Muon takes no convolution
+    kernels, and works in bfloat16, which most processors only emulate.
+    """
+
+    def __init__(self, kernels: Iterable[Tensor], others: Iterable[Tensor], weight_decay: float, fused: bool) -> None:
+        groups = [{"params": list(kernels)}, {"params": list(others)}]
+        super().__init__(groups, {"lr": 0.0, "weight_decay": weight_decay, "fused": fused})
+
+    @torch.no_grad()
+    def step(self, closure: None = None) -> None:  # type: ignore[override]
+        kernels, others = self.param_groups
+        by_shape = defaultdict(list)
+        for kernel in kernels["params"]:
+            if kernel.grad is not None:
+                by_shape[kernel.shape].append(kernel)
+        for same_shape in by_shape.values():
+            self._muon(same_shape, kernels["lr"], kernels["weight_decay"])
+        self._adamw(others)
+
+    def _muon(self, kernels: list[Any], rate: float, decay: float) -> None:
+        gradients = [kernel.grad for kernel in kernels]
+        momenta = self._state(kernels, "momentum")
+        torch._foreach_lerp_(momenta, gradients, 1 - _MOMENTUM)
+        for momentum in momenta:
+            torch.hardshrink(momentum, _MIN_MOMENTUM, out=momentum)
+        # With the input channels last, the kernels' own layout, flattening needs no copy.
+        nesterov = torch.stack([each.movedim(1, -1) for each in torch._foreach_lerp(gradients, momenta, _MOMENTUM)])
+        matrices = orthogonalised(nesterov.flatten(2))
+        updates = matrices.reshape(nesterov.shape).movedim(-1, 2).unbind()
+        torch._foreach_mul_(kernels, 1 - rate * decay)
+        torch._foreach_add_(kernels, updates, alpha=-rate * _ADAM_RMS * math.sqrt(max(matrices.shape[1:])))
+
+    def _adamw(self, group: dict[str, Any]) -> None:
+        weights = [weight for weight in group["params"] if weight.grad is not None]
+        for weight in weights:
+            if "step" not in self.state[weight]:
+                self.state[weight]["step"] = torch.zeros((), device=weight.device if group["fused"] else "cpu")
+        adamw(
+            weights,
+            [weight.grad for weight in weights],
+            self._state(weights, "exp_avg"),
+            self._state(weights, "exp_avg_sq"),
+            [],
+            [self.state[weight]["step"] for weight in weights],
+            fused=group["fused"],
+            amsgrad=False,
+            beta1=0.9,
+            beta2=0.99,
+            lr=group["lr"],
+            weight_decay=group["weight_decay"],
+            eps=1e-8,
+            maximize=False,
+        )
+
+    def _state(self, weights: list[Tensor], name: str) -> list[Tensor]:
+        """Each weight's state of this name, which starts at zero."""
+        for weight in weights:
+            if name not in self.state[weight]:
+                self.state[weight][name] = torch.zeros_like(weight)
+        return [self.state[weight][name] for weight in weights]
+
+
+def orthogonalised(matrices: Tensor) -> Tensor:
+    """(n, rows, columns), with the same singular vectors and singular values near 1, by Newton-Schulz iteration."""
+    if matrices.shape[1] > matrices.shape[2]:
+        return orthogonalised(matrices.mT).mT
+    linear, cubic, quintic = _COEFFICIENTS
+    matrices = matrices / (matrices.norm(dim=(1, 2), keepdim=True) + 1e-12)
+    for _ in range(_ITERATIONS):
+        gram = matrices @ matrices.mT
+        factor = torch.baddbmm(gram, gram, gram, beta=cubic, alpha=quintic)
+        matrices = torch.baddbmm(matrices, factor, matrices, beta=linear)
+    return matrices

@@ -1,4 +1,4 @@
-"""Where the time of training goes."""
+"""Profiling: the milliseconds per step that each kind of work takes."""
 
 import contextlib
 import time
@@ -29,9 +29,13 @@ class Profile:
         self._is_timing = self._steps % _TIMED_EVERY == 5
         self._timed_steps += self._is_timing
 
-    def part(self, name: str) -> contextlib.AbstractContextManager[None]:
-        """Time a part of the step."""
-        return self._timing(self._within, name) if self._is_timing else contextlib.nullcontext()
+    @contextlib.contextmanager
+    def part(self, name: str) -> Iterator[None]:
+        """Time a part of the step, if this is a step that is timed."""
+        start = self._now() if self._is_timing else None
+        yield
+        if start is not None:
+            self._within[name] += self._now() - start
 
     @contextlib.contextmanager
     def between_steps(self, name: str) -> Iterator[None]:
@@ -41,19 +45,14 @@ class Profile:
         self._between[name] += time.perf_counter_ns() - start
 
     def milliseconds(self) -> dict[str, float]:
-        """Per step, on average. Empty until a step has been timed."""
-        totals = ((self._between, self._steps), (self._within, self._timed_steps)) if self._timed_steps else ()
+        """The mean time per step of each kind of work. Empty until a step has been timed."""
+        if not self._timed_steps:
+            return {}
         result: defaultdict[str, float] = defaultdict(float)
-        for times, steps in totals:
+        for times, steps in ((self._between, self._steps), (self._within, self._timed_steps)):
             for name, total in times.items():
                 result[name] += total / steps / 1e6
         return dict(result)
-
-    @contextlib.contextmanager
-    def _timing(self, totals: Counter[str], name: str) -> Iterator[None]:
-        start = self._now()
-        yield
-        totals[name] += self._now() - start
 
     def _now(self) -> int:
         synchronize(self._device)

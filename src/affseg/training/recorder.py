@@ -43,12 +43,12 @@ class Recorder:
     def __init__(self, project: Project, step: int) -> None:
         self._path = project.curves_path
         rewind_curves(self._path, step)
-        #: The last that was written, with scores and without.
+        #: The last point that was written, with scores and without.
         self._written: dict[bool, CurvePoint] = {}
         #: Likewise, the last that was left out since anything was written.
         self._left_out: dict[bool, CurvePoint] = {}
         self._waiting: list[CurvePoint] = []
-        self._board = _Board(project.tensorboard, step) if importlib.util.find_spec("tensorboard") else None
+        self._board = _TensorBoardFile(project.tensorboard, step) if importlib.util.find_spec("tensorboard") else None
 
     def add(self, point: CurvePoint) -> None:
         if adds_detail(point, self._written.get(is_scored(point))):
@@ -77,7 +77,7 @@ class Recorder:
                 del self._waiting[0]
 
 
-class _Board:
+class _TensorBoardFile:
     """A file of events for TensorBoard. Its own writer has a thread, which ends in a traceback on a full disk."""
 
     def __init__(self, folder: Path, step: int) -> None:

@@ -9,7 +9,7 @@ from torch import Tensor
 from affseg.annotation.survey import BlockKey
 from affseg.network.devices import to_device
 from affseg.ops.codes import HIDDEN
-from affseg.training.cache import BlockCache, mirrored
+from affseg.training.sampler import BlockCache, mirrored
 
 
 class ResidentBlocks:
@@ -24,7 +24,7 @@ class ResidentBlocks:
         self._used = 0
 
     def read(self, places: Sequence[BlockKey]) -> tuple[Tensor, Tensor]:
-        """What `BlockCache.read_all` gives: raw (batch, channels, *space), codes (batch, *space)."""
+        """As `BlockCache.read_all`: raw (batch, channels, *space), codes (batch, *space)."""
         grid, shape = self._cache.grid, places[0][2].shape
         images = [self._cache.pairs[number].raw.box for number, _, _ in places]
         insides = [box & image for (_, _, box), image in zip(places, images, strict=True)]
@@ -33,19 +33,16 @@ class ResidentBlocks:
             for cell in inside.cells(grid):
                 position = np.floor_divide(cell.start, grid) - np.floor_divide(inside.start, grid)
                 starts[item, *position] = self._start_of((number, sample, cell))
-        bounds = np.array(
-            [
-                (box.start, i.start, i.stop, whole.stop)
-                for (*_, box), i, whole in zip(places, insides, images, strict=True)
-            ]
-        )
+        boxes = zip(places, insides, images, strict=True)
+        bounds = np.array([(box.start, inside.start, inside.stop, image.stop) for (*_, box), inside, image in boxes])
         cells, index, is_outside = [], 0, False
         for axis, length in enumerate(shape):
             spread = (4, len(places), *(length if other == axis else 1 for other in range(len(shape))))
             lookup = to_device(_along(bounds[:, :, axis], length, grid[axis]), self._device)
             block, voxel, side, is_mirrored = lookup.view(spread)
             cells.append(block)
-            index, is_outside = index * side + voxel, is_outside | (is_mirrored > 0)
+            index = index * side + voxel
+            is_outside = is_outside | (is_mirrored > 0)
         items = torch.arange(len(places), device=self._device).view(-1, *(1,) * len(shape))
         flat = to_device(starts, self._device)[items, *cells] + index
         return self._raw[flat].movedim(-1, 1).contiguous(), torch.where(is_outside, HIDDEN, self._codes[flat])  # type: ignore[call-overload]
@@ -66,9 +63,8 @@ class ResidentBlocks:
         self._used = voxels
         if voxels > len(self._codes):
             more = max(voxels - len(self._codes), len(self._codes) // 2)
-            self._raw, self._codes = (
-                torch.cat([buffer, buffer.new_empty(more, *buffer.shape[1:])]) for buffer in (self._raw, self._codes)
-            )
+            self._raw = torch.cat([self._raw, self._raw.new_empty(more, self._raw.shape[1])])
+            self._codes = torch.cat([self._codes, self._codes.new_empty(more)])
 
 
 def _along(bounds: np.ndarray, length: int, cell: int) -> np.ndarray:

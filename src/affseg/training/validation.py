@@ -1,6 +1,4 @@
-"""Scoring a model on labels that it has not learned from, and tuning the watershed on them."""
-
-from __future__ import annotations
+"""Validation: scoring a model on labels that it has not learned from, and tuning the watershed on them."""
 
 import math
 from collections.abc import Collection, Iterable, Iterator, Sequence
@@ -40,7 +38,7 @@ _MAX_UNPAINTED = 0.1
 
 @dataclass(frozen=True)
 class Piece:
-    """A box to segment, with its truth as codes; only voxels that are not hidden are scored."""
+    """A box to segment, with its ground truth as codes; only voxels that are not hidden are scored."""
 
     raw: NormalisedImage
     sample: int
@@ -57,17 +55,17 @@ class ValidationResult:
     tuned: Choices
 
 
-def given_pieces(
+def pieces_of_survey(
     survey: Survey, percentiles: tuple[float, float], contrast: Contrasts, facts: DataFacts
 ) -> list[Piece]:
-    """Pieces of data that was given for validation."""
+    """Pieces of separate validation data."""
     raws = [NormalisedImage(pair.raw, percentiles, contrast) for pair in survey.pairs]
     labelled = [key for key, block in survey.blocks.items() if len(block.ids)]
     shape = (1, 512, 512) if facts.single_planes and survey.facts().single_planes else _PIECE[len(survey.grid)]
     tiles = [pair.region.split(shape) for pair in survey.pairs]
     keys = sorted({(n, sample, tile) for n, sample, cell in labelled for tile in tiles[n] if (tile & cell).size})
     shuffled = (keys[i] for i in np.random.default_rng(0).permutation(len(keys)))
-    return _cut(survey.pairs, raws, shuffled, (0,) * len(shape), facts)
+    return _read_pieces(survey.pairs, raws, shuffled, (0,) * len(shape), facts)
 
 
 def held_back_pieces(
@@ -77,13 +75,16 @@ def held_back_pieces(
     margin = [min(round(size / 2), 32) for size in facts.object_size]
     if facts.single_planes:
         margin[0] = 0
-    return _cut(pairs, raws, cells, margin, facts)
+    return _read_pieces(pairs, raws, cells, margin, facts)
 
 
 class Validator:
+    """Scores models on fixed pieces of validation data."""
+
     def __init__(self, pieces: Sequence[Piece], facts: DataFacts, chosen: Collection[str], monitor: Monitor) -> None:
         """`chosen` holds the keys of the settings that the user chose, which are not tuned."""
-        self.pieces, self._facts, self._chosen, self._monitor = pieces, facts, chosen, monitor
+        self.pieces = pieces
+        self._facts, self._chosen, self._monitor = facts, chosen, monitor
         self.objects = sum(len(np.unique(piece.truth[piece.truth > 0])) for piece in pieces)
         self.voxels = sum(piece.box.size for piece in pieces)
         unpainted = sum(np.count_nonzero(piece.truth == UNPAINTED) for piece in pieces)
@@ -93,20 +94,20 @@ class Validator:
 
     @property
     def noise(self) -> float:
-        """About how far two equally good models differ in quality on this many objects."""
+        """About how far two equally good models differ in their metric on this many objects."""
         return 0.4 / math.sqrt(max(self.objects, 1))
 
     def validate(self, model: Model, *, thorough: bool = False) -> ValidationResult:
-        """Score `model` with the best table that its fragments allow. If `thorough`, try other fragments too."""
+        """Score `model` with the best LUT that its fragments allow. If `thorough`, try other fragments too."""
         quiet = self._monitor.quiet()
         settings = model.settings
         predictions = [
             lift_to_3d(NetworkPredictor(model, p.raw, quiet).predict(p.box, p.sample), settings) for p in self.pieces
         ]
-        best = self._tune_table(predictions, settings)
+        best = self._tune_lut(predictions, settings)
         if thorough and not settings.data.objects_fill:
             for value in self._options("segment.foreground", _FOREGROUNDS, settings):
-                other = self._tune_table(predictions, apply(settings, {"segment.foreground": value}))
+                other = self._tune_lut(predictions, apply(settings, {"segment.foreground": value}))
                 best = other if other.metric > best.metric + self.noise / 2 else best
         return best
 
@@ -114,19 +115,19 @@ class Validator:
         may_tune = key not in self._chosen and self.objects >= MIN_TO_COMPARE
         return [value for value in values if may_tune and value != value_of(settings, key)]
 
-    def _tune_table(self, predictions: Sequence[Prediction], settings: Settings) -> ValidationResult:
-        tables: list[tuple[FragmentGraph, Overlaps]] = []
+    def _tune_lut(self, predictions: Sequence[Prediction], settings: Settings) -> ValidationResult:
+        graphs: list[tuple[FragmentGraph, Overlaps]] = []
         for piece, prediction in zip(self.pieces, predictions, strict=True):
             self._monitor.check()
             fragments = fragments_of(prediction, settings)
-            tables.append((graph_of(fragments, prediction), Overlaps.count(piece.truth, fragments)))
+            graphs.append((graph_of(fragments, prediction), Overlaps.count(piece.truth, fragments)))
 
-        def outcome(key: str, value: float) -> ValidationResult:
+        def evaluate(key: str, value: float) -> ValidationResult:
             tried = apply(settings, {key: value})
             scores = score(
                 [
                     overlaps.merged(object_lut(graph, settings_for_box(tried, piece.box.shape)))
-                    for piece, (graph, overlaps) in zip(self.pieces, tables, strict=True)
+                    for piece, (graph, overlaps) in zip(self.pieces, graphs, strict=True)
                 ]
             )
             metric = -scores.voi if tried.data.objects_fill else (scores.ap50 + scores.ap[0.7]) / 2
@@ -134,17 +135,17 @@ class Validator:
 
         for key, usual, values in self._sweeps(settings):
             tried = sorted([value_of(settings, key), *self._options(key, values, settings)])
-            outcomes = [outcome(key, value) for value in tried]
+            results = [evaluate(key, value) for value in tried]
             # A value is judged with its neighbours, since a lone peak beside a cliff rarely holds on other data.
-            smoothed = np.convolve(np.pad([o.metric for o in outcomes], 1, "edge"), [0.2, 0.6, 0.2], "valid")
+            smoothed = np.convolve(np.pad([r.metric for r in results], 1, "edge"), [0.2, 0.6, 0.2], "valid")
             # And the further it lies from the usual one, the more it must gain.
             distance = np.abs(np.subtract(tried, usual)) / max(usual, 1e-9)
-            best = outcomes[int(np.argmax(smoothed - self.noise * distance))]
+            best = results[int(np.argmax(smoothed - self.noise * distance))]
             settings = apply(settings, best.tuned)
         return best
 
     def _sweeps(self, settings: Settings) -> Iterator[tuple[str, float, Sequence[float]]]:
-        """The settings that change only the table, each with its usual value and the values to try."""
+        """The settings that change only the LUT, each with its usual value and the values to try."""
         fills, certainty = settings.data.objects_fill, settings.segment.certainty
         yield "segment.threshold", default_threshold(fills, self._facts), _THRESHOLDS
         # Labels that hide extra objects would always favour keeping more, and sections say little about volumes.
@@ -155,7 +156,7 @@ class Validator:
             yield "segment.certainty", certainty, [shifted_certainty(certainty, n) for n in _CERTAINTY_SHIFTS]
 
 
-def _cut(
+def _read_pieces(
     pairs: Sequence[Pair],
     raws: Sequence[NormalisedImage],
     keys: Iterable[BlockKey],

@@ -8,7 +8,7 @@ from affseg.ops.metrics import Scores
 
 #: Fewer objects than this tell a better model or setting from a worse one only by chance.
 MIN_TO_COMPARE = 12
-_MIN_TO_JUDGE = 5
+_MIN_TO_ASSESS = 5
 _LEVEL_AFTER = 3
 #: Before this step a network may well find nothing, or nonsense.
 _SETTLED_STEP = 200
@@ -28,7 +28,7 @@ class Trend(Enum):
 
 
 @dataclass(frozen=True)
-class Likeness:
+class ObjectComparison:
     """How the found objects compare with those that the network learns from, in a few boxes around those."""
 
     labelled: int
@@ -39,7 +39,7 @@ class Likeness:
 
 
 def trend_of(metrics: Sequence[float], noise: float, stale: int) -> Trend:
-    """Of the scores since the labels last changed, higher being better. A change within their `noise` is none.
+    """The trend of the metric, of which higher is better, since the last edit. A change within `noise` is none.
 
     `stale` counts the validations since the last that was an improvement.
     """
@@ -51,8 +51,8 @@ def trend_of(metrics: Sequence[float], noise: float, stale: int) -> Trend:
 
 
 def advice(scores: Scores, trend: Trend, step: int, *, is_complete: bool, on_planes: bool) -> str:
-    """`is_complete` tells whether the scored labels show extra objects, and `on_planes` whether they are sections."""
-    if scores.objects < _MIN_TO_JUDGE:
+    """What to do next. `is_complete` says if the labels show extra objects, and `on_planes` if they are sections."""
+    if scores.objects < _MIN_TO_ASSESS:
         return "Too few labels to tell how good it is. Paint more objects, in new places."
     if not scores.found and step > _SETTLED_STEP:
         return f"It finds nothing. {_likely_reason(scores)}"
@@ -74,10 +74,10 @@ def advice(scores: Scores, trend: Trend, step: int, *, is_complete: bool, on_pla
     return " ".join(sentences)
 
 
-def warning(likeness: Likeness, step: int) -> str:
+def warning(comparison: ObjectComparison, step: int) -> str:
     """A sentence if the found objects are unlike the labelled ones in number or size, and otherwise empty."""
-    labelled, found, ratio = likeness.labelled, likeness.found_on_labels, likeness.size_ratio
-    if step <= _SETTLED_STEP or labelled < _MIN_TO_JUDGE:
+    labelled, found, ratio = comparison.labelled, comparison.found_on_labels, comparison.size_ratio
+    if step <= _SETTLED_STEP or labelled < _MIN_TO_ASSESS:
         return ""
     if not labelled / _MAX_COUNT_FACTOR <= found <= labelled * _MAX_COUNT_FACTOR:
         return f"Do not trust the count: where you labelled {labelled} objects, it finds {found}."

@@ -1,4 +1,4 @@
-"""What a network can be taught from raw data alone."""
+"""The pretext tasks: objectives that need only raw data."""
 
 import math
 from collections.abc import Callable
@@ -18,13 +18,13 @@ from affseg.training.objectives import DESCRIPTOR_STEP, AffinityObjective, Objec
 from affseg.training.profile import Profile
 from affseg.training.sampler import Sampler
 
-#: The points of a batch that are told from one another.
+#: The number of points of a batch that are contrasted with one another.
 _POINTS = 512
 #: The range of the added noise's standard deviation, as a share of the normalised range.
 _MIN_NOISE, _MAX_NOISE = 0.05, 0.5
 #: What an output of 1 stands for, so that the head can work with numbers of about that size.
 _NOISE_UNIT = 0.1
-#: The sizes of its grains, in pixels. Coarse noise can only be removed by knowing what whole objects look like.
+#: The sizes of the noise's grains, in pixels. Coarse noise can only be removed by knowing what whole objects look like.
 _GRAINS = (1, 2, 4, 8)
 #: Simulating is slow, so a scene is used again, on other backgrounds and augmented anew.
 _MAX_SCENES, _SCENE_VOXELS = 400, 2**24
@@ -57,7 +57,7 @@ class Contrastive(Objective):
 
 
 class Denoising(Objective):
-    """Finding the noise that was added to a patch, at a level and with a grain that the network is not told."""
+    """Finding the noise that was added to a patch, at a level and with a grain that the network does not know."""
 
     def get(self, number: int) -> tuple[Tensor, tuple[Tensor, Tensor]]:
         """Noisy patches; their noise; and weights with which each level of noise counts the same."""
@@ -84,8 +84,8 @@ class Simulated(AffinityObjective):
     def get(self, number: int) -> tuple[Tensor, Targets]:
         with self.profile.part("simulation"):
             raw, _, rng = self.batches.crops(number)
-            known = min(8 + number // 6, _MAX_SCENES, max(_SCENE_VOXELS // raw[0, 0].size, 8))
-            scenes = [self._scene(int(rng.integers(known))) for _ in raw]
+            count = min(8 + number // 6, _MAX_SCENES, max(_SCENE_VOXELS // raw[0, 0].size, 8))
+            scenes = [self._scene(int(rng.integers(count))) for _ in raw]
             diameter = self.settings.pretrain.diameter
             raw = np.stack([on_background(rng, *both, diameter) for both in zip(scenes, raw, strict=True)])
             crops = to_device(raw, self.device), to_device(np.stack([scene.labels for scene in scenes]), self.device)
@@ -97,7 +97,8 @@ class Simulated(AffinityObjective):
 
     def _scene(self, number: int) -> Scene:
         if number not in self._scenes:
-            options, rng = self.settings.pretrain, np.random.default_rng([self.settings.training.seed, number, 1])
+            options = self.settings.pretrain
+            rng = np.random.default_rng([self.settings.training.seed, number, 1])
             filling = options.objects == "filling" or (options.objects == "both" and number % 2 == 1)
             spacing = self._voxel_size[0] / self._voxel_size[-1]
             shape = self.batches.augmenter.crop
