@@ -12,6 +12,7 @@ from affseg.annotation.evaluation import Evaluation, compare
 from affseg.blockwise.events import Written
 from affseg.errors import InputError
 from affseg.inference.affinity_format import AffinityHints
+from affseg.inference.predictor import AffinityModel
 from affseg.pipelines.datatypes import BatchResult, TrainingRequest
 from affseg.pipelines.inputs import Inputs, RunOptions, gather_inputs, image_spec
 from affseg.pipelines.models import ModelWord, model_word, open_model
@@ -27,7 +28,6 @@ from affseg.training.events import Budget
 if TYPE_CHECKING:
     import pandas as pd
 
-    from affseg.inference.own_model import AnyModel
     from affseg.network.model import Model
 
 PathLike = str | os.PathLike[str]
@@ -368,7 +368,7 @@ def _model_and_inputs(
     diameter: float | None,
     hints: AffinityHints,
     trust: bool,
-) -> tuple[AnyModel, Inputs]:
+) -> tuple[AffinityModel, Inputs]:
     choices = _choices(settings)
     inputs = gather_inputs(image, spec, options, _LOGGING, hints if model_word(model) is ModelWord.NONE else None)
     on_cluster = bool(options.scheduler)

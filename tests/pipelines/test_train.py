@@ -39,7 +39,7 @@ def scripted(tmp_path, monkeypatch):
 
         def score(validator, model, **options):
             outcomes[:] = outcomes or [validate(validator, model, **options)]
-            return replace(outcomes[0], quality=next(remaining, qualities[-1]))
+            return replace(outcomes[0], metric=next(remaining, qualities[-1]))
 
         monkeypatch.setattr(Validator, "validate", score)
         choices = {"validation.interval": 1, "validation.patience": 3, "validation.min_change": 0.01} | (choices or {})

@@ -10,7 +10,7 @@ from affseg.annotation.survey import Survey
 from affseg.network.model import load_model
 from affseg.progress import NO_MONITOR
 from affseg.settings.choices import apply
-from affseg.training.self_check import SelfCheck
+from affseg.training.verdict import SelfCheck
 
 from helpers import cells, photo, scattered
 

@@ -1,11 +1,10 @@
-"""What each command does with its arguments. torch is imported only once the input has been accepted."""
+"""A function `run_<name>` for each command. torch is imported only once the input has been accepted."""
 
 import contextlib
 import importlib.util
 import os
 from argparse import Namespace
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from affseg.annotation.evaluation import compare
 from affseg.annotation.file_matching import match_images
@@ -13,6 +12,7 @@ from affseg.cli.console import Console, interrupt_stops
 from affseg.cli.describe import describe_evaluation, describe_images
 from affseg.errors import InputError
 from affseg.inference.affinity_format import AffinityHints
+from affseg.inference.predictor import AffinityModel
 from affseg.pipelines.datatypes import TrainingRequest
 from affseg.pipelines.inputs import Inputs, RunOptions, gather_inputs, image_spec, open_raw
 from affseg.pipelines.models import ModelWord, model_word, open_model
@@ -25,16 +25,8 @@ from affseg.store.project import Project, is_project
 from affseg.training.control import TrainingControl
 from affseg.training.events import Budget
 
-if TYPE_CHECKING:
-    from affseg.inference.own_model import AnyModel
 
-
-def run(args: Namespace) -> None:
-    with contextlib.closing(Console()) as console:
-        _COMMANDS[args.command](args, console)
-
-
-def _gui(args: Namespace, console: Console) -> None:
+def run_gui(args: Namespace, console: Console) -> None:
     if not importlib.util.find_spec("napari"):
         raise InputError('The window needs napari and Qt. Install them with: pip install "napari-affseg[pyqt6]"')
     from affseg.gui.launch import open_window, run_window
@@ -47,11 +39,11 @@ def _gui(args: Namespace, console: Console) -> None:
     run_window()
 
 
-def _inspect(args: Namespace, console: Console) -> None:
+def run_inspect(args: Namespace, console: Console) -> None:
     console.result(describe_images(args.path, args.labels, _spec(args), console.monitor, as_json=args.json))
 
 
-def _train(args: Namespace, console: Console) -> None:
+def run_train(args: Namespace, console: Console) -> None:
     budget = Budget(args.seconds, args.steps)
     project = Project(args.project)
     choices = parse_choices(project.manifest.choices)
@@ -80,7 +72,7 @@ def _train(args: Namespace, console: Console) -> None:
         console.result(f"The model is in {project.folder}")
 
 
-def _pretrain(args: Namespace, console: Console) -> None:
+def run_pretrain(args: Namespace, console: Console) -> None:
     budget = Budget(args.seconds)
     project = Project(args.project)
     choices = parse_choices(project.manifest.choices) | parse_choices(dict(args.set))
@@ -94,25 +86,25 @@ def _pretrain(args: Namespace, console: Console) -> None:
     console.result(f"{project.folder} is pretrained. 'affseg train' on it, with labels, starts from these weights.")
 
 
-def _predict(args: Namespace, console: Console) -> None:
+def run_predict(args: Namespace, console: Console) -> None:
     model, inputs = _model_and_inputs(args, console.monitor)
     from affseg.pipelines.segment import predict_images
 
     predict_images(model, inputs, console.monitor, dtype=args.dtype).raise_for_failures()
 
 
-def _segment(args: Namespace, console: Console) -> None:
+def run_segment(args: Namespace, console: Console) -> None:
     model, inputs = _model_and_inputs(args, console.monitor, keep_outputs=args.keep_affinities)
     from affseg.pipelines.segment import segment_images
 
     segment_images(model, inputs, console.monitor).raise_for_failures()
 
 
-def _evaluate(args: Namespace, console: Console) -> None:
+def run_evaluate(args: Namespace, console: Console) -> None:
     console.result(describe_evaluation(compare(args.segmentation, args.truth, console.monitor), as_json=args.json))
 
 
-def _measure(args: Namespace, console: Console) -> None:
+def run_measure(args: Namespace, console: Console) -> None:
     from affseg.pipelines.measure import counts_path, measure_all
 
     out = args.out.expanduser()
@@ -124,7 +116,7 @@ def _measure(args: Namespace, console: Console) -> None:
         console.result(f"Wrote their number in each of {len(measured.counts)} pictures to {counts_path(out)}")
 
 
-def _export(args: Namespace, console: Console) -> None:
+def run_export(args: Namespace, console: Console) -> None:
     from affseg.pipelines.export import export_file
 
     out = args.out.expanduser()
@@ -132,7 +124,7 @@ def _export(args: Namespace, console: Console) -> None:
     console.result(f"Wrote {out}")
 
 
-def _model_and_inputs(args: Namespace, monitor: Monitor, *, keep_outputs: bool = False) -> tuple["AnyModel", Inputs]:
+def _model_and_inputs(args: Namespace, monitor: Monitor, *, keep_outputs: bool = False) -> tuple[AffinityModel, Inputs]:
     with contextlib.suppress(OSError):
         if args.path.endswith(".safetensors") or is_project(Path(args.path)):
             raise InputError(f"{args.path} is a model, and not an image. The order is MODEL PATH OUT.")
@@ -156,16 +148,3 @@ def _model_and_inputs(args: Namespace, monitor: Monitor, *, keep_outputs: bool =
 
 def _spec(args: Namespace) -> ImageSpec:
     return image_spec(args.axes, args.voxel_size, args.channels)
-
-
-_COMMANDS = {
-    "gui": _gui,
-    "inspect": _inspect,
-    "train": _train,
-    "pretrain": _pretrain,
-    "predict": _predict,
-    "segment": _segment,
-    "evaluate": _evaluate,
-    "measure": _measure,
-    "export": _export,
-}

@@ -4,6 +4,7 @@ Nothing heavy is imported here, so that `--help` is quick.
 """
 
 import argparse
+import contextlib
 import io
 import os
 import re
@@ -24,9 +25,10 @@ def main(arguments: Sequence[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
-        from affseg.cli.commands import run
+        from affseg.cli import commands, console
 
-        run(args)
+        with contextlib.closing(console.Console()) as terminal:
+            getattr(commands, f"run_{args.command}")(args, terminal)
         sys.stdout.flush()
     except BrokenPipeError:
         # The reader, such as `head`, has all that it wants. Python would complain again as it flushes at exit.

@@ -76,7 +76,11 @@ def measure_all(
         check_csv_path(out, inputs, overwrite=overwrite)
     if out and has_counts:
         check_csv_path(counts_path(out), inputs, overwrite=overwrite)
-    classify = _classifier(classes) if classes else None
+    classify = None
+    if classes:
+        from affseg.analysis.classes.classifier import class_columns
+
+        classify = class_columns(classes.expanduser())
     parts = []
     for done, source in enumerate(sources):
         if len(sources) > 1:
@@ -139,13 +143,6 @@ def _open_result(folder: Path, raw: Any, spec: ImageSpec, monitor: Monitor) -> _
         result = result.with_threshold(threshold)
     corrected = open_corrections(result, folder, monitor).current
     return _OpenLabels(corrected.objects, image or result.image, [], corrected)
-
-
-def _classifier(project: Path) -> _Classify:
-    # This loads torch, which measuring does not otherwise need.
-    from affseg.analysis.classes.classifier import class_columns
-
-    return class_columns(project.expanduser())
 
 
 def _only_notices(monitor: Monitor) -> Monitor:

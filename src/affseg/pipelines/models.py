@@ -12,13 +12,13 @@ from typing import TYPE_CHECKING
 from affseg.errors import InputError
 from affseg.inference.affinity_format import NO_HINTS, AffinityHints
 from affseg.inference.precomputed import PrecomputedAffinities
+from affseg.inference.predictor import AffinityModel
 from affseg.network.exchange.package import Package, is_package
 from affseg.progress import NO_MONITOR, Monitor
 from affseg.settings.choices import Choices, parse_choices, watershed_choices
 from affseg.store.project import Project, is_project
 
 if TYPE_CHECKING:
-    from affseg.inference.own_model import AnyModel
     from affseg.network.model import Model
 
 
@@ -48,12 +48,11 @@ def open_model(
     trust: bool = False,
     on_cluster: bool = False,
     monitor: Monitor = NO_MONITOR,
-) -> AnyModel:
+) -> AffinityModel:
     """A `ModelWord`, a project, a model file, a bioimage.io package or an open model, ready to apply to images.
 
     `choices` are watershed settings, and `diameter` is that of the objects to find, in pixels. `hints` and `trust` are
     for other programs' models. If `on_cluster`, `device` is the workers', and this computer need not have one.
-    One of our own comes back as a plain `Model`, unless it has a diameter or goes to a cluster.
     """
     choices = choices or {}
     if diameter is not None:
@@ -86,7 +85,7 @@ def open_model(
         raise InputError(f"Expected a model, or the path of one, not {type(model).__name__}.")
     if hints != NO_HINTS:
         raise InputError("This model knows its own offsets and polarity. Leave those out, or give 'none' as the model.")
-    return OwnModel(own, device, diameter) if diameter or on_cluster else own
+    return OwnModel(own, device, diameter)
 
 
 def project_watershed(path: Path) -> Choices:

@@ -19,7 +19,7 @@ from affseg.blockwise.runner import Runner, SerialRunner, open_runner
 from affseg.errors import InputError, UserError, explain
 from affseg.inference import result_io, whole_image
 from affseg.inference.domain_shift import evenly_spaced
-from affseg.inference.own_model import AnyModel, as_affinity_model
+from affseg.inference.predictor import AffinityModel
 from affseg.inference.region import Region
 from affseg.inference.whole_image import local_runner
 from affseg.pipelines.datatypes import BatchResult, Failure
@@ -92,21 +92,21 @@ class SegmentTask:
         return Written(out, segmentation.count)
 
 
-def predict_images(model: AnyModel, inputs: Inputs, monitor: Monitor, *, dtype: str | None = None) -> BatchResult:
+def predict_images(model: AffinityModel, inputs: Inputs, monitor: Monitor, *, dtype: str | None = None) -> BatchResult:
     """As `segment_images`, for the network's outputs."""
     if dtype not in (None, "uint8", "float32"):
         raise InputError(f"Outputs cannot be stored as {dtype}. Choose 'uint8' or 'float32'.")
-    return _Run(as_affinity_model(model), inputs, PredictTask(dtype)).apply(monitor)
+    return _Run(model, inputs, PredictTask(dtype)).apply(monitor)
 
 
-def segment_images(model: AnyModel, inputs: Inputs, monitor: Monitor, *, keep_ledger: bool = False) -> BatchResult:
+def segment_images(model: AffinityModel, inputs: Inputs, monitor: Monitor, *, keep_ledger: bool = False) -> BatchResult:
     """Segment each image, and report each file as `Written`. A bad image of a batch is a `Failure`, not an error.
 
     The same call resumes a batch that was stopped, or that had failures. With `keep_ledger` it also resumes a finished
     one, and an output that is in the way fails only its own image.
     """
     task = SegmentTask(bool(inputs.options.keep_outputs))
-    return _Run(as_affinity_model(model), inputs, task, keep_ledger).apply(monitor)
+    return _Run(model, inputs, task, keep_ledger).apply(monitor)
 
 
 def runner_for(scheduler: str | None, items: int) -> contextlib.AbstractContextManager[Runner]:
@@ -118,7 +118,7 @@ def runner_for(scheduler: str | None, items: int) -> contextlib.AbstractContextM
 class _Run:
     """One task on all the inputs. It is pickled to reach the workers of a cluster."""
 
-    model: AnyModel
+    model: AffinityModel
     inputs: Inputs
     task: PredictTask | SegmentTask
     keeps_ledger: bool = False

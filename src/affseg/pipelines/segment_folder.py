@@ -10,6 +10,7 @@ from affseg.blockwise.events import Written
 from affseg.errors import InputError
 from affseg.inference.identity import identity_of
 from affseg.inference.own_model import AnyModel, as_affinity_model
+from affseg.inference.predictor import AffinityModel
 from affseg.network.devices import release_gpu_memory
 from affseg.pipelines.datatypes import FolderResult
 from affseg.pipelines.inputs import RunOptions, gather_inputs
@@ -25,6 +26,7 @@ def segment_folder(
     model: AnyModel, folder: Path, spec: ImageSpec, options: RunOptions, monitor: Monitor
 ) -> FolderResult:
     """Write an output for each image, and tables of all their objects. The same call does only what is new."""
+    model = as_affinity_model(model)
     out = options.out or _default_output(model, folder, spec, options)
     place = out.parent if "*" in out.name else out
     if place.resolve().is_relative_to(folder.resolve()):
@@ -40,16 +42,16 @@ def segment_folder(
         monitor.report(event)
 
     result = segment_images(model, inputs, Monitor(measure_when_written, monitor.token), keep_ledger=True)
-    if own := as_affinity_model(model).own_model:
-        release_gpu_memory(own.device)
+    if model.own_model:
+        release_gpu_memory(model.own_model.device)
     files = _write_tables([measured[path] for path in images if path in measured], place)
     return FolderResult(place, tuple(result.written), result.failures, files)
 
 
-def _default_output(model: AnyModel, folder: Path, spec: ImageSpec, options: RunOptions) -> Path:
+def _default_output(model: AffinityModel, folder: Path, spec: ImageSpec, options: RunOptions) -> Path:
     """Named for the job, so that the same one resumes its work and another does not meet it."""
     mask = options.mask and identity_of(options.mask)
-    job = key_of(as_affinity_model(model).identity, spec.model_dump(), options.box, mask, bool(options.keep_outputs))
+    job = key_of(model.identity, spec.model_dump(), options.box, mask, bool(options.keep_outputs))
     return folder.parent / f"{folder.name}-objects-{job[:6]}" / "*.tif"
 
 

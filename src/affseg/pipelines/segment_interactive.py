@@ -44,12 +44,12 @@ def segment_in_project(
     model: AnyModel, image: Image, project: Project, options: RunOptions, monitor: Monitor, in_use: Path | None = None
 ) -> Segmentation:
     """Segment `image` into the project's results, and prune old ones, except for the one that is `in_use`."""
+    own = as_affinity_model(model).own_model
     roi = options.roi(image)
     keep_outputs = options.keep_outputs
     if keep_outputs is None:
         keep_outputs = image.samples * roi.box.size <= _MAX_OUTPUT_VOXELS
     # Another program's model is not stored with its result, so nothing could be predicted again.
-    own = as_affinity_model(model).own_model
     keep_outputs |= own is None
     results = results_folder_of(project, image)
     project.update()

@@ -114,7 +114,7 @@ class Sharing:
             except NeedsOffsets as error:
                 monitor.report(OffsetsWanted(loading, error.reason))
             else:
-                own = model if isinstance(model, Model) else None
+                own = model.own_model
                 monitor.check()
                 try:
                     self._keep(path, name, own)
@@ -122,8 +122,8 @@ class Sharing:
                 except OSError as error:
                     monitor.notice(f"Loaded {name}, but it cannot be kept with the project. {explain(error)}")
                 monitor.report(Loaded(path, name, is_foreign=own is None))
-                if isinstance(model, Model | PackagedModel):
-                    monitor.report(ModelReady(model))
+                if isinstance(loaded := own or model, Model | PackagedModel):
+                    monitor.report(ModelReady(loaded))
 
         self._session.start_job("model", work)
 

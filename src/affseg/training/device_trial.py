@@ -5,7 +5,6 @@ import functools
 import math
 import threading
 import time
-from collections.abc import Iterator
 
 import numpy as np
 import torch
@@ -93,13 +92,11 @@ def _step_seconds(device: torch.device, ndim: int, choices: Choices) -> float:
     return min(rounds) / _TIMED_STEPS
 
 
-@contextlib.contextmanager
-def _trainer(device: torch.device, ndim: int, choices: Choices) -> Iterator[Trainer]:
+def _trainer(device: torch.device, ndim: int, choices: Choices) -> contextlib.AbstractContextManager[Trainer]:
     surveys = _surveys(ndim)
     settings = choose_settings(surveys.facts, choices | {"validation.share": 0})
     sampler = TrainingSet(surveys, settings, None, (), NO_MONITOR).sampler
-    with contextlib.closing(Trainer(ModelInfo.of(settings, _pair(ndim).raw), sampler, device, NO_MONITOR)) as trainer:
-        yield trainer
+    return contextlib.closing(Trainer(ModelInfo.of(settings, _pair(ndim).raw), sampler, device, NO_MONITOR))
 
 
 @functools.cache

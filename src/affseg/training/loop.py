@@ -28,7 +28,6 @@ from affseg.training.checkpoints import Checkpoint, EarlyStopping, read_best_mod
 from affseg.training.control import TrainingControl
 from affseg.training.distributed import SINGLE_PROCESS, ProcessGroup
 from affseg.training.recorder import Recorder
-from affseg.training.self_check import SelfCheck
 from affseg.training.snapshot import snapshot_place, take_snapshot
 from affseg.training.trainer import Trainer
 from affseg.training.training_set import TrainingSet
@@ -121,7 +120,7 @@ class TrainingLoop(ABC):
             is_paused, is_stopping = control.paused, control.stopping
             if is_stopping and self.trainer.steps:
                 return "Stopped."
-            if is_stopping or (self._has_data and not is_paused):
+            if is_stopping or (self._has_data() and not is_paused):
                 idle_because = None
                 self._step()
                 continue
@@ -136,7 +135,7 @@ class TrainingLoop(ABC):
     def _end_reason(self) -> str | None:
         if self._budget_used is not None:
             return "Trained for as long as asked." if self._budget_used >= 1 else None
-        if self._may_stop_early and self._early_stopping.stale >= self.trainer.settings.validation.patience:
+        if self._may_stop_early() and self._early_stopping.stale >= self.trainer.settings.validation.patience:
             return "Stopped by itself: it was no longer improving."
         return None
 
@@ -187,7 +186,7 @@ class TrainingLoop(ABC):
         write_checkpoint(self.project.checkpoints, self._checkpoint(model))
         self._saved_step = self.trainer.steps
         self._checkpoint_due = self._clock.seconds + _CHECKPOINT_SECONDS
-        if self._is_latest_best or not self.project.model_path.exists():
+        if self._is_latest_best() or not self.project.model_path.exists():
             model.save(self.project.model_path)
         release_freed_memory()
 
@@ -263,15 +262,12 @@ class TrainingLoop(ABC):
     def _budget_used(self) -> float | None:
         return self.budget.used(self._clock.seconds, self.trainer.steps - self._first_step)
 
-    @property
     def _has_data(self) -> bool:
         return True
 
-    @property
     def _may_stop_early(self) -> bool:
         return True
 
-    @property
     def _is_latest_best(self) -> bool:
         return True
 
@@ -401,11 +397,9 @@ class SupervisedLoop(TrainingLoop):
             stale = saved.stale if saved.stale < new.validation.patience else 0
             self._early_stopping = saved.model_copy(update={"stale": stale})
 
-    @property
     def _has_data(self) -> bool:
         return not self.training_set.is_empty
 
-    @property
     def _may_stop_early(self) -> bool:
         """Not while the user may paint."""
         return not self.paintings
@@ -414,7 +408,6 @@ class SupervisedLoop(TrainingLoop):
     def _can_compare(self) -> bool:
         return self.training_set.validator.objects >= verdict.MIN_TO_COMPARE
 
-    @property
     def _is_latest_best(self) -> bool:
         return self._early_stopping.best is None or not self._can_compare
 
@@ -459,12 +452,12 @@ class SupervisedLoop(TrainingLoop):
             self._score_classes(self.trainer.freeze(), is_final=False)
         self._save()
 
-    def _calibrate_certainty(self) -> SelfCheck | None:
+    def _calibrate_certainty(self) -> verdict.SelfCheck | None:
         """Set `segment.certainty` by the labelled objects. Where objects fill the image, none is ever dropped."""
         training_set = self.training_set
         if self.trainer.settings.data.objects_fill or training_set.is_empty:
             return None
-        check = SelfCheck(self.trainer.freeze(), training_set.sampler, training_set.facts, self.monitor)
+        check = verdict.SelfCheck(self.trainer.freeze(), training_set.sampler, training_set.facts, self.monitor)
         certainty = None if "segment.certainty" in self.choices else check.certainty_threshold()
         if certainty is not None:
             self.trainer.change({"segment.certainty": certainty})
@@ -479,7 +472,7 @@ class SupervisedLoop(TrainingLoop):
             model.adjusted(result.tuned).save(self.project.model_path)
         return result
 
-    def _verdict(self, scores: Scores | None, check: SelfCheck | None) -> str:
+    def _verdict(self, scores: Scores | None, check: verdict.SelfCheck | None) -> str:
         training_set, step = self.training_set, self.trainer.steps
         warning = verdict.warning(check.compare_objects(self.trainer.settings), step) if check else ""
         if scores:
