@@ -55,7 +55,7 @@ class InputState:
             which = f" ({changed})" if changed else ""
             raise InputError(
                 f"{self._image.name} went away or changed while it was being read{which}. "
-                "Bring it back and start the same job again, which goes on where it stopped."
+                "Bring it back and start the same job again, which resumes where it stopped."
             )
 
 

@@ -71,7 +71,7 @@ class Segmentation:
             return replace(stored.predict(inner, sample - (self.sample or 0)), box=box)
         if self.get_predictor is None:
             raise InputError(
-                "Neither the affinities nor the model were kept with this result. Segment the image again."
+                "Neither the affinities nor the model were saved with this result. Segment the image again."
             )
         return self.get_predictor().predict(box, sample)
 

@@ -250,10 +250,10 @@ class Trainer:
     def _reduce_memory(self) -> None:
         if self._process_group.size > 1:
             # The others are waiting for this step's gradients, and cannot be told to begin it again.
-            raise TrainingError("The device ran out of memory. Lower training.batch or training.patch, and go on.")
+            raise TrainingError("The device ran out of memory. Lower training.batch or training.patch, and resume.")
         choices, description = _needing_less_memory(self.settings)
         self.change(choices)
-        self._monitor.notice(f"The device ran out of memory, so training goes on with {description}.")
+        self._monitor.notice(f"The device ran out of memory, so training continues with {description}.")
 
 
 def _needing_less_memory(settings: Settings) -> tuple[Choices, str]:
