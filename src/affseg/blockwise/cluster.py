@@ -24,6 +24,11 @@ _RECOUNT_SECONDS = 5
 _unpacking = threading.Lock()
 
 
+def open_runner(scheduler: str | None, local: Runner) -> contextlib.AbstractContextManager[Runner]:
+    """The dask cluster whose scheduler has that address; without one, `local`."""
+    return connected(scheduler) if scheduler else contextlib.nullcontext(local)
+
+
 @contextlib.contextmanager
 def connected(address: str) -> Iterator[Runner]:
     try:

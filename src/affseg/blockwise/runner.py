@@ -109,15 +109,6 @@ class SerialRunner(Runner):
         yield submit
 
 
-def open_runner(scheduler: str | None = None, local: Runner | None = None) -> contextlib.AbstractContextManager[Runner]:
-    """The dask cluster whose scheduler has that address; without one, `local` or else a thread for each core."""
-    if not scheduler:
-        return contextlib.nullcontext(local or ThreadRunner())
-    from affseg.blockwise.cluster import connected
-
-    return connected(scheduler)
-
-
 def _usable_cores() -> int:
     # A batch system gives a job only some of a machine's cores.
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

@@ -12,10 +12,11 @@ from pathlib import Path
 import numpy as np
 
 from affseg.annotation.file_matching import Match
+from affseg.blockwise.cluster import open_runner
 from affseg.blockwise.events import Written
 from affseg.blockwise.forecast import check_disk_space, with_estimate
 from affseg.blockwise.job_lock import LOCK, discard, locked_job
-from affseg.blockwise.runner import Runner, SerialRunner, open_runner
+from affseg.blockwise.runner import Runner, SerialRunner
 from affseg.errors import InputError, UserError, explain
 from affseg.inference import result_io, whole_image
 from affseg.inference.domain_shift import evenly_spaced
