@@ -56,7 +56,7 @@ class RunOptions:
         return Roi(image, box, mask, sample)
 
     def check_outputs(self, out: Path, roi: Roi, *, replacing: bool = False) -> None:
-        """Refuse `out`, and any affinities beside it, if writing would destroy something. `replacing` allows it."""
+        """Refuse `out`, and any affinities beside it, if they may not be written. `replacing` acts as `overwrite`."""
         inputs = [roi.image, roi.mask.labels] if roi.mask else [roi.image]
         check_output(out, inputs, overwrite=self.overwrite or replacing)
         if self.keep_outputs:
@@ -68,7 +68,7 @@ class Inputs:
     """One image, or a batch of named images, which are opened one at a time on whichever computer does the work."""
 
     matches: Sequence[Match]
-    #: The glob, which tells one batch into a folder from another.
+    #: The glob, which distinguishes batches that write into the same folder.
     pattern: str
     spec: ImageSpec
     options: RunOptions

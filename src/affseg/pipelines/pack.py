@@ -31,7 +31,7 @@ from affseg.store.image import Image, ImageSpec, standard_axes, standard_index
 from affseg.store.project import LoadedRecord, PairRecord, Project, building_project
 from affseg.store.zarr_write import create_image
 
-#: The pixels of raw that are kept on each side of a label, by the number of axes. No default patch reaches further.
+#: The pixels of raw that are copied on each side of a label, by the number of axes. No default patch reaches further.
 MARGIN = {2: 256, 3: 160}
 _MIN_PLANES, _MAX_PLANES = 16, 64
 

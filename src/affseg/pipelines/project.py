@@ -23,7 +23,7 @@ from affseg.store.opening import as_image, as_labels
 from affseg.store.project import Manifest, PairRecord, Project, Reference, is_project, unused_path
 from affseg.store.saving import blocks_of, save
 
-#: An image without a file is copied into the project if it has at most this many bytes, unless told otherwise.
+#: By default, an image without a file is copied into the project if it has at most this many bytes.
 COPY_LIMIT = 2**30
 _BACKUP = "earlier/loaded-{}"
 

@@ -32,7 +32,7 @@ _CLASS_BLOCK = (16, 512, 512)
 
 
 def segment_view(model: AnyModel, view: View, monitor: Monitor) -> Segmentation:
-    """Segment the view in memory. In a volume the neighbouring planes are included, since they tell objects apart."""
+    """Segment the view in memory. In a volume the neighbouring planes are included, since they separate objects."""
     bounded = view.bounded(2048 if len(view.box.shape) == 2 else 640, planes=32)
     if bounded != view:
         monitor.notice("The view is large, so its middle was segmented. 'Whole image' does all of it.")

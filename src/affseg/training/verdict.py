@@ -24,7 +24,7 @@ from affseg.training.sampler import Sampler
 #: Boxes are looked at until they hold this many labelled objects or voxels.
 _ENOUGH_OBJECTS, _MAX_VOXELS = 40, 300_000
 _DRAWS = 24
-#: Fewer objects than this tell a better model or setting from a worse one only by chance.
+#: With fewer objects than this, a better model or setting wins only by chance.
 MIN_TO_COMPARE = 12
 _MIN_TO_ASSESS = 5
 _LEVEL_AFTER = 3
