@@ -29,10 +29,9 @@ from affseg.network.devices import CPU, describe_device, fast_dtype, synchronize
 from affseg.network.model import Model, ModelInfo
 from affseg.pipelines.datatypes import View
 from affseg.pipelines.devices import choose_device
-from affseg.pipelines.project import TrainingData
 from affseg.progress import NO_MONITOR, Event, Monitor, Notice
-from affseg.session.events import Previewed
-from affseg.session.jobs import Ended
+from affseg.session.jobs import Ended, Job
+from affseg.session.preview import Previewed
 from affseg.session.session import Session
 from affseg.settings.choices import apply
 from affseg.settings.defaults import choose_settings
@@ -72,27 +71,28 @@ class Checks:
     def training(self) -> Iterator[Row]:
         """As the window does it: in a thread, with the preview in another."""
         with contextlib.closing(Session(self.folder / f"{self.ndim}D")) as session:
-            session.given, session.device = TrainingData([self.pair]), str(self.device)
+            session.data.select(self.pair)
+            session.settings.set_device(str(self.device))
             # Or a fast card could level off, and end, in the middle of the check.
-            session.choose({"validation.patience": 10**6})
+            session.settings.choose({"validation.patience": 10**6})
             window = Window(session, View(self.pair.raw, 0, self.pair.raw.box))
-            session.train()
+            session.training.start()
             window.wait_until(lambda: window.step >= MIN_STEPS / 2 and window.heard(Previewed))
-            session.control.pause()
+            session.training.control.pause()
             window.wait_until(lambda: window.heard(Paused))
             paused_at, resume_at = window.step, time.monotonic() + 1
             window.wait_until(lambda: time.monotonic() > resume_at)
-            stood_still = session.model.training.trainer.steps == paused_at
-            session.control.resume()
+            stood_still = session.training.control.live.steps == paused_at
+            session.training.control.resume()
             window.wait_until(lambda: window.step > max(MIN_STEPS, paused_at) and window.seconds >= self.seconds)
             yield "pause and resume", f"at step {paused_at}", stood_still
             shown = sorted({preview.step for preview in window.heard(Previewed)})
             yield "preview beside training", f"{len(shown)} sets of weights", len(shown) > 1
             window.view = None
             reserved = reserved_megabytes(self.device)
-            session.control.stop()
-            window.wait_until(lambda: not session.is_training)
-            self.model = session.current_model()
+            session.training.control.stop()
+            window.wait_until(lambda: not session.training.is_running)
+            self.model = session.model.source.get().own_model
         if self.device.type == "cuda":
             left = reserved_megabytes(self.device)
             yield "memory handed back", f"{reserved:.0f} MB, then {left:.0f} MB", left < reserved
@@ -167,6 +167,7 @@ class Window:
         self._session, self.view = session, view
         self._events: list[Event] = []
         self.step, self.seconds = 0, 0.0
+        session.jobs.delivered.connect(self._note)
 
     def heard(self, kind: type) -> list:
         return [event for event in self._events if isinstance(event, kind)]
@@ -177,13 +178,15 @@ class Window:
             if time.monotonic() > deadline:
                 raise TimeoutError(f"Nothing came of {PATIENCE_SECONDS} s of waiting, at step {self.step}.")
             time.sleep(0.03)
-            self._session.look_at(self.view, preview=self._session.has_model)
-            for kind, event in self._session.poll():
-                self._events.append(event)
-                if isinstance(event, Ended) and event.error:
-                    raise RuntimeError(f"The job '{kind}' failed. {event.error}")
-                if isinstance(event, Stepped):
-                    self.step, self.seconds = event.point.step, event.point.seconds
+            self._session.look_at(self.view, preview=True)
+            self._session.poll()
+            if failure := next((event.error for event in self.heard(Ended) if event.error), None):
+                raise RuntimeError(f"A job failed. {failure}")
+
+    def _note(self, job: Job, event: Event) -> None:
+        self._events.append(event)
+        if isinstance(event, Stepped):
+            self.step, self.seconds = event.point.step, event.point.seconds
 
 
 def pair_of(specimen: simulation.Specimen) -> Pair:

@@ -22,8 +22,9 @@ import affseg
 from affseg.analysis.correcting.corrected import Corrected
 from affseg.analysis.reviewing.proposals import middle_of
 from affseg.ops.metrics import Overlaps
-from affseg.session.object_classes import ObjectClasses
-from affseg.session.review import Review
+from affseg.progress import Event
+from affseg.session.jobs import Ended, Job
+from affseg.session.object_classes import ObjectClassController
 from affseg.session.session import Session
 from affseg.simulation.culture import KINDS, Culture, culture
 from affseg.store.image import ImageSpec
@@ -40,21 +41,24 @@ def true_kinds(now: Corrected, specimen: Culture) -> np.ndarray:
     return np.append(-1, kinds[1:])
 
 
+def exit_on_failure(job: Job, event: Event) -> None:
+    if isinstance(event, Ended) and event.error:
+        raise SystemExit(event.error)
+
+
 def seconds_until(session: Session, is_done: Callable[[], object]) -> float:
     began = time.perf_counter()
     while not is_done():
-        for _, event in session.poll():
-            if error := getattr(event, "error", None):
-                raise SystemExit(error)
+        session.poll()
         time.sleep(0.002)
     return time.perf_counter() - began
 
 
 def trial(
-    session: Session, classes: ObjectClasses, now: Corrected, kinds: np.ndarray, seed: int
+    session: Session, classes: ObjectClassController, now: Corrected, kinds: np.ndarray, seed: int
 ) -> tuple[float, float]:
     """The share that is right after five clicks a class, and the slowest refresh after a click."""
-    for name in classes.lessons.names:
+    for name in classes.examples.names:
         classes.remove_class(name)
     for name in KINDS:
         classes.add_class(name)
@@ -80,9 +84,9 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as scratch, mock.patch("affseg.store.recent.remember"):
         affseg.train(project := Path(scratch) / "project", taught.raw, taught.labels, steps=TRAINING_STEPS)
         with contextlib.closing(Session(project)) as session:
-            review = Review(session)
-            classes = ObjectClasses(session, review)
-            seconds_until(session, lambda: session.has_model)
+            review, classes = session.review, session.object_classes
+            session.jobs.delivered.connect(exit_on_failure)
+            seconds_until(session, lambda: session.model.is_ready)
             session.results.segment(as_image(specimen.raw, ImageSpec()))
             seconds_until(session, lambda: review.current)
             kinds = true_kinds(now := review.current, specimen)

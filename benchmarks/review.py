@@ -1,32 +1,27 @@
-"""The review queue and the advice on where to label, with a scripted user who answers from the truth.
+"""The review queue, with a scripted user who answers from the truth.
 
     python benchmarks/review.py queue DATA/isbi2012.zarr DATA/snemi3d.zarr [--models FOLDER] [--split test]
-    python benchmarks/review.py advice DATA/dsb2018.zarr [--seeds 0 1 2] [--split test]
     python benchmarks/review.py scale [--objects 200000]
 
 `queue` trains for 60 s, or takes the project FOLDER/NAME. The user accepts a proposal if that improves the score.
-`advice` trains by steps, so it may run on a busy machine. `scale` times the ranking of a made-up graph.
+`scale` times the ranking of a made-up graph.
 """
 
 import argparse
 import itertools
 import tempfile
 import time
-from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
 from machine import describe_machine
-from scipy import ndimage
 
 import affseg
 from affseg.analysis.correcting import edits
 from affseg.analysis.correcting.corrected import Corrected
 from affseg.analysis.correcting.corrections import Corrections
-from affseg.analysis.reviewing.advice import places_to_label
 from affseg.analysis.reviewing.foreground_stats import measure_foreground
 from affseg.analysis.reviewing.queue import ReviewQueue
-from affseg.annotation.pair import Pair
 from affseg.inference.result import Segmentation
 from affseg.network.model import Model, load_model
 from affseg.ops.graph import Edges, FragmentBoxes, FragmentGraph
@@ -39,11 +34,6 @@ from affseg.settings.schema import Settings
 from affseg.store.image import Image, ImageSpec, Labels, StoredArray
 
 FIRST, ANSWERS, RANDOM_PAIRS = 20, 50, 400
-#: Nuclei are labelled in groups of neighbours, with the background around them.
-GROUP, BACKGROUND_REACH = 5, 24
-WAYS = ("random", "advised")
-#: The nuclei that are labelled after each round, and the steps of training that follow it.
-ROUNDS = ((10, 300), (20, 150), (30, 150), (40, 400))
 
 
 class Judge:
@@ -115,56 +105,6 @@ def review(store: Path, split: str, models: Path | None, scratch: Path) -> str:
     return f"| {store.stem} {split} | {first} | {chance:.0%} | {kinds} | {change} |"
 
 
-class Labeller:
-    """Copies nuclei from the truth, (pictures, y, x)."""
-
-    def __init__(self, truth: np.ndarray) -> None:
-        self.truth, self.labels, self.mask = truth, np.zeros(truth.shape, np.uint32), np.zeros(truth.shape, np.uint8)
-
-    @property
-    def count(self) -> int:
-        return sum(np.count_nonzero(np.unique(picture)) for picture in self.labels)
-
-    def label_until(self, total: int, places: Iterator[tuple[int, tuple[float, ...]]]) -> None:
-        while (left := total - self.count) > 0:
-            sample, point = next(places)
-            truth, labels = self.truth[sample], self.labels[sample]
-            if len(ids := np.setdiff1d(truth, [0, *np.unique(labels)])):
-                distances = np.linalg.norm(np.subtract(ndimage.center_of_mass(truth > 0, truth, ids), point), axis=1)
-                is_chosen = np.isin(truth, ids[np.argsort(distances)[: min(GROUP, left)]])
-                labels[is_chosen] = truth[is_chosen]
-                is_clear = ~ndimage.binary_dilation(truth != labels, iterations=3)
-                is_near = ndimage.distance_transform_edt(labels == 0) <= BACKGROUND_REACH
-                self.mask[sample] = is_near & is_clear & (truth == 0)
-
-    def random_places(self, seed: int) -> Iterator[tuple[int, tuple[float, ...]]]:
-        """A nucleus in each picture that has no labels yet."""
-        rng = np.random.default_rng(seed)
-        for sample in rng.permutation(len(self.truth)):
-            if len(ids := np.setdiff1d(self.truth[sample], [0])) and not self.labels[sample].any():
-                yield sample, ndimage.center_of_mass(self.truth[sample] == rng.choice(ids))
-
-    def advised_places(self, model: Model, raw: Path, scratch: Path) -> Iterator[tuple[int, tuple[float, ...]]]:
-        now = segmented(model, raw, scratch).current
-        labels = Labels(StoredArray(self.labels, "labels", "syx"), ImageSpec())
-        queue, pair = ReviewQueue(now, measure_foreground(now.segmentation)), Pair(now.segmentation.image, labels)
-        return ((sample, box.centre) for sample, box in places_to_label(queue, pair))
-
-
-def advice(store: Path, way: str, seed: int, splits: list[str], scratch: Path) -> str:
-    """Label and train in rounds. The first round is at random, and the same in both ways."""
-    raw, stored = store / "train/raw", affseg.open_labels(store / "train/labels")
-    labeller, model = Labeller(np.stack([stored.read(sample=n) for n in range(stored.samples)])), None
-    random_places = labeller.random_places(seed)
-    for total, steps in ROUNDS:
-        advised = labeller.advised_places(model, raw, scratch) if model and way == "advised" else ()
-        labeller.label_until(total, itertools.chain(advised, random_places))
-        options = {"sparse": True, "steps": steps, "seed": seed, "settings": {"snapshots.interval": 0}}
-        model = affseg.train(scratch / "project", raw, labeller.labels, mask=labeller.mask, **options)
-    scores = (affseg.evaluate(affseg.segment(model, store / s / "raw"), store / s / "labels").ap50 for s in splits)
-    return f"| {seed} | {way} | {' | '.join(f'{ap50:.3f}' for ap50 in scores)} |"
-
-
 def scale(objects: int) -> None:
     """Fragments of 8 x 8 x 8 voxels on a lattice, and objects of 2 x 2 x 2 of those, with noisy affinities."""
     side, rng = 2 * round(objects ** (1 / 3)), np.random.default_rng(0)
@@ -192,27 +132,20 @@ def scale(objects: int) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("what", choices=("queue", "advice", "scale"))
+    parser.add_argument("what", choices=("queue", "scale"))
     parser.add_argument("stores", nargs="*", type=Path)
     parser.add_argument("--models", type=Path, help="a folder with a trained project for each store, of its name")
     parser.add_argument("--split", nargs="+", default=["test"], help="where to score")
-    parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1, 2])
-    parser.add_argument("--ways", nargs="+", choices=WAYS, default=WAYS)
     parser.add_argument("--objects", type=int, default=200_000)
     options = parser.parse_args()
     print(describe_machine(), end="\n\n")
     if options.what == "scale":
         scale(options.objects)
-    elif options.what == "queue":
+    else:
         print(f"| Data | Right of the first {FIRST} | Random pairs | Right of {ANSWERS} | Score |\n{'|---' * 5}|")
         for store, split in itertools.product(options.stores, options.split):
             with tempfile.TemporaryDirectory() as scratch:
                 print(review(store, split, options.models, Path(scratch)), flush=True)
-    else:
-        print(f"| Seed | Labelling | ap50 on {' | '.join(options.split)} |\n{'|---' * (2 + len(options.split))}|")
-        for store, seed, way in itertools.product(options.stores, options.seeds, options.ways):
-            with tempfile.TemporaryDirectory() as scratch:
-                print(advice(store, way, seed, options.split, Path(scratch)), flush=True)
 
 
 if __name__ == "__main__":

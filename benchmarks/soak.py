@@ -30,7 +30,7 @@ from robot import Robot, scratch_user
 
 from affseg import simulation
 from affseg.gui.launch import open_window
-from affseg.session.events import Previewed
+from affseg.session.preview import Previewed
 from affseg.training.events import LabelsRead, SnapshotTaken, Stepped, Validated
 
 MOVE_SECONDS = 5
@@ -86,7 +86,7 @@ def soak(robot: Robot, minutes: float, counts: Counter[str]) -> Iterator[Reading
     session, start, step = robot.ui.session, time.monotonic(), 0
     for _ in moves(robot):
         robot.wait(MOVE_SECONDS)
-        if not session.is_training:
+        if not session.training.is_running:
             raise RuntimeError(f"Training has ended. The panel says: {robot.panel.message.text()!r}")
         step = max([step, *(event.point.step for event in robot.heard(Stepped))])
         counts.update({name: len(robot.heard(kind)) for kind, name in COUNTED.items()})

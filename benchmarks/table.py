@@ -29,7 +29,6 @@ from affseg.geometry import Box
 from affseg.gui.launch import open_window
 from affseg.inference.result import Segmentation
 from affseg.ops.graph import Edges, FragmentBoxes, FragmentGraph
-from affseg.session.events import Segmented
 from affseg.settings.schema import Settings
 from affseg.store.image import Image, stored_like
 
@@ -76,10 +75,10 @@ def run(robot: Robot, count: int, folder: Path) -> None:
     ids, ui, session = squares(count), robot.ui, robot.ui.session
     robot.viewer.add_image((ids % 200 + 50 * (ids > 0)).astype(np.uint8), name="raw")
     ui.data.settle()
-    robot.wait_until(lambda: ui.context.reference and not session.jobs.is_running("engine"))
+    robot.wait_until(lambda: ui.context.reference and not session.settings.warm_up_job.is_running)
     result = save_segmentation(result_of(ids, ui.context.reference.image), folder / "image" / "segmentation")
-    session.jobs.start("segment", lambda monitor: monitor.report(Segmented(result, result.folder)))
-    review, measurer = ui.review.review, ui.measure.measurer
+    session.results.segment_job.start(lambda _: result)
+    review, measurer = ui.session.review, ui.session.measurements
     robot.wait_until(lambda: review.current)
     robot.look_at((len(ids) / 2,) * 2, 300)
     robot.wait(2)

@@ -23,7 +23,7 @@ import affseg
 from affseg import simulation
 from affseg.gui.launch import open_window
 from affseg.gui.viewer.live_view import OUTLINES
-from affseg.session.events import EngineReady
+from affseg.pipelines.datatypes import Devices
 from affseg.training.events import Stepped
 
 TRAINING_SECONDS = 15
@@ -61,7 +61,7 @@ def next_step(robot: Robot) -> tuple[int, float]:
 def loading_seconds(robot: Robot) -> float:
     """How long torch goes on loading in the background. A Train that is pressed meanwhile waits for it."""
     opened = time.perf_counter()
-    robot.wait_until(lambda: robot.heard(EngineReady) and not robot.ui.session.jobs.is_running("engine"))
+    robot.wait_until(lambda: robot.heard(Devices) and not robot.ui.session.settings.warm_up_job.is_running)
     return time.perf_counter() - opened
 
 
@@ -79,7 +79,7 @@ def timer_gaps(robot: Robot) -> tuple[np.ndarray, float]:
     ticks, timer, preview = (
         [],
         QTimer(interval=10, timerType=Qt.TimerType.PreciseTimer),
-        robot.ui.session.preview.allowance,
+        robot.ui.session.preview.worker.throttle,
     )
     timer.timeout.connect(lambda: ticks.append(time.perf_counter()))
     taken = preview.seconds_taken
@@ -139,7 +139,7 @@ def main() -> None:
             before = next_step(robot)
             gaps, share = timer_gaps(robot)
             pace = np.divide(*np.subtract(next_step(robot), before))
-            pair, model = robot.ui.session.data.training[0], robot.ui.session.current_model()
+            pair, model = robot.ui.session.data.training[0], robot.ui.session.model.source.get()
             pans = pan_delays(robot)
         # Only now, since importing it loads torch, whose loading is timed above.
         from speed import steps_on_a_fixed_batch

@@ -66,7 +66,7 @@ def cells_in_view(truth: np.ndarray) -> list[int]:
 
 def worst_cell(robot: Robot, truth: np.ndarray, candidates: list[int]) -> int:
     """The one that the live outlines match least well."""
-    shown = robot.ui.session.previewed
+    shown = robot.ui.session.preview.segmentation
     objects, true = shown.objects.read(), truth[shown.box.slices]
 
     def overlap(label: int) -> float:
@@ -94,7 +94,7 @@ def paint_and_learn(robot: Robot) -> Film:
     film.caption = "2. Press Train: the rest are outlined as it learns"
     robot.click(ui.train.train)
     film.shoot(1)
-    robot.wait_until(lambda: ui.session.previewed)
+    robot.wait_until(lambda: ui.session.preview.segmentation)
     for _ in range(4):
         film.shoot(0.8)
         robot.wait(2)

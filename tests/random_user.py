@@ -41,7 +41,7 @@ from qtpy.QtWidgets import (
 from robot import Robot
 
 from affseg.errors import explain
-from affseg.gui.controls.widgets import Fold
+from affseg.gui.controls.widgets import Collapsible
 from affseg.store.project import Project, is_project
 from affseg.training.events import Stepped
 
@@ -75,7 +75,7 @@ class RandomUser:
         self._recent: collections.deque[str] = collections.deque(maxlen=12)
         #: For the folder of each painting, the ids as the user's last edit left them.
         self._painted: dict[Path, np.ndarray] = {}
-        self._heard_desk: object = None
+        self._heard_ui: object = None
         self._idle = 0
         self._weights: dict[Callable[[], object], int] = {
             self._rename_layer: 3,
@@ -115,7 +115,9 @@ class RandomUser:
                 (action,) = self._random.choices(list(self._weights), list(self._weights.values()))
                 self._attempt(self._keep_training)
                 self._recent.append(f"{number} {action.__name__.strip('_')}")
-                self.counts.update([action.__name__.strip("_"), *["in training"] * self._robot.ui.session.is_training])
+                self.counts.update(
+                    [action.__name__.strip("_"), *["in training"] * self._robot.ui.session.training.is_running]
+                )
                 self._attempt(action)
                 self._robot.wait(self._random.choice((0, 0.01, 0.05, 0.12)))
                 tell(self._recent[-1])
@@ -226,7 +228,7 @@ class RandomUser:
     def _press_button(self) -> None:
         # Among the settings, a tick is a change of setting; a heading is pressed on the way to what it hides.
         settings = self._robot.ui.train.settings.folds.values()
-        headings = [fold.heading for fold in self._robot.panel.findChildren(Fold)]
+        headings = [fold.heading for fold in self._robot.panel.findChildren(Collapsible)]
         buttons = [
             button
             for button in self._controls(QAbstractButton)
@@ -321,7 +323,7 @@ class RandomUser:
         """Open the folds around it."""
         self._note(getattr(control, "text", str)() or control.toolTip()[3:40])
         if _is_usable(control):
-            for fold in reversed([part for part in _lineage(control) if isinstance(part, Fold)]):
+            for fold in reversed([part for part in _lineage(control) if isinstance(part, Collapsible)]):
                 if control is not fold.heading and fold.body.isAncestorOf(control):
                     fold.heading.setChecked(True)
         return control.isVisible() and control.isEnabled()
@@ -330,21 +332,21 @@ class RandomUser:
 
     def _keep_training(self) -> None:
         ui = self._robot.ui
-        if ui is not self._heard_desk:
-            self._heard_desk = ui
+        if ui is not self._heard_ui:
+            self._heard_ui = ui
             ui.context.message.connect(self._note_message)
-            ui.context.happened.connect(self._note_event)
+            ui.session.training.job.on(Stepped, self._note_step)
         self._robot.forget_heard()
-        self._idle += 1 if ui.session.is_training else _MAX_IDLE // 10
+        self._idle += 1 if ui.session.training.is_running else _MAX_IDLE // 10
         if self._idle > _MAX_IDLE:
             del ui
             self._close_panel()
             self._viewer.layers.clear()
             self._robot.open_panel()
             self._start_from_sample(annotate=self._random.random() < 0.6)
-        elif not ui.session.is_training:
+        elif not ui.session.training.is_running:
             ui.train.train.click()
-        elif ui.session.control.paused and self._random.random() < 0.3:
+        elif ui.session.training.control.paused and self._random.random() < 0.3:
             ui.train.pause.click()
 
     def _start_from_sample(self, *, annotate: bool) -> None:
@@ -378,7 +380,7 @@ class RandomUser:
         """Nothing of it may be left: no thread, no widget, and no claim on the mouse."""
         self._note_paintings()
         self._robot.close_panel()
-        self._robot.panel = self._heard_desk = None
+        self._robot.panel = self._heard_ui = None
         for _ in range(2):
             self._robot.wait(0.01)
             QApplication.sendPostedEvents(None, QEvent.Type.DeferredDelete)
@@ -396,7 +398,7 @@ class RandomUser:
     def _editing(self) -> Iterator[None]:
         """Only what happens within this may change a painted voxel."""
         self._note_paintings()
-        before = {painting: np.array(painting.ids) for painting in self._robot.ui.session.paintings}
+        before = {painting: np.array(painting.ids) for painting in self._robot.ui.session.data.paintings}
         try:
             yield
         finally:
@@ -408,7 +410,7 @@ class RandomUser:
                 self.counts["voxels painted"] += int(np.count_nonzero(own[new != old]))
 
     def _note_paintings(self) -> None:
-        for painting in self._robot.ui.session.paintings:
+        for painting in self._robot.ui.session.data.paintings:
             if painting.folder not in self._painted:
                 ids = np.array(painting.ids)
                 self._painted[painting.folder] = np.where(np.isin(ids, list(painting.pair.accepted)), 0, ids)
@@ -511,9 +513,8 @@ class RandomUser:
         elif is_error:
             self._note(f"[{text[:100]}]")
 
-    def _note_event(self, kind: str, event: object) -> None:
-        if isinstance(event, Stepped):
-            self._idle = 0
+    def _note_step(self, event: Stepped) -> None:
+        self._idle = 0
 
     def _fail(self, kind: str, details: str = "") -> None:
         self.faults.setdefault(kind, "\n".join(["After:", *self._recent, details]))
@@ -540,7 +541,9 @@ def _lineage(widget: QWidget) -> list[QWidget]:
 def _is_usable(control: QWidget) -> bool:
     def is_folded(part: QWidget) -> bool:
         # A fold whose heading stands in a row with others is hidden as a whole.
-        is_apart = isinstance(part, Fold) and part.heading.parentWidget() is not part and part.heading.isVisible()
-        return is_apart or (isinstance(fold := part.parentWidget(), Fold) and part is fold.body)
+        is_apart = (
+            isinstance(part, Collapsible) and part.heading.parentWidget() is not part and part.heading.isVisible()
+        )
+        return is_apart or (isinstance(fold := part.parentWidget(), Collapsible) and part is fold.body)
 
     return control.isEnabled() and all(not part.isHidden() or is_folded(part) for part in _lineage(control))

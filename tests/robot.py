@@ -9,13 +9,14 @@ from unittest import mock
 
 import napari.settings
 import numpy as np
+from headless import EventLog
 from qtpy.QtCore import QEvent, QEventLoop, QPoint, QPointF, Qt, QTimer
 from qtpy.QtGui import QImage, QMouseEvent
 from qtpy.QtTest import QTest
 from qtpy.QtWidgets import QApplication, QLineEdit, QScrollArea, QWidget
 from skimage import measure
 
-from affseg.gui.controls.widgets import Choice
+from affseg.gui.controls.widgets import ComboBox
 from affseg.gui.launch import add_panel
 from affseg.gui.panel import Panel
 from affseg.gui.project_panel import ProjectPanel
@@ -50,7 +51,6 @@ class Robot:
         # napari has no public way to its canvas.
         self.canvas: QWidget = viewer.window._qt_viewer.canvas.native
         self._is_closed = False
-        self._events: list[object] = []
         self._listen()
         self.window.resize(*size)
         self.window.activateWindow()
@@ -102,7 +102,7 @@ class Robot:
         self.panel.findChild(QScrollArea).ensureWidgetVisible(button)
         QTest.mouseClick(button, _LEFT, pos=QPoint(8, button.height() // 2))
 
-    def pick(self, choice: Choice, title: str) -> None:
+    def pick(self, choice: ComboBox, title: str) -> None:
         titles = [choice.itemText(index) for index in range(choice.count())]
         steps = titles.index(title) - choice.currentIndex()
         for _ in range(abs(steps)):
@@ -159,25 +159,25 @@ class Robot:
 
     def stop_training(self) -> None:
         self.click(self.ui.train.stop)
-        self.wait_until(lambda: not self.ui.session.is_training)
+        self.wait_until(lambda: not self.ui.session.training.is_running)
 
     def segment(self, button: QWidget) -> np.ndarray:
         """Click one of the buttons that segment, and return the objects."""
         self.click(button)
-        self.wait_until(lambda: not self.ui.session.jobs.is_running("segment"))
+        self.wait_until(lambda: not self.ui.session.results.is_replacing)
         return np.asarray(self.viewer.layers["objects"].data)
 
     def heard(self, kind: type) -> list[Any]:
-        """The events of one type that the panel has been sent so far."""
-        return [event for event in self._events if isinstance(event, kind)]
+        """The events and results of one type that the session has delivered so far."""
+        return self._log.of(kind)
 
     def forget_heard(self) -> None:
         """Events hold whole previews and snapshots, which add up in a long run."""
-        self._events.clear()
+        self._log.entries.clear()
 
     def see_all(self) -> None:
         """Fit the image into the window, and wait for it to be outlined."""
-        self.wait_until(lambda: self.ui.session.previewed)
+        self.wait_until(lambda: self.ui.session.preview.segmentation)
         self.viewer.fit_to_view()
         self.wait_for_outlines()
 
@@ -185,7 +185,9 @@ class Robot:
         """Wait until the live outlines are those of what is in view now."""
         self.ui.data.settle()
         view, session = self.ui.context.reference.view(self.viewer), self.ui.session
-        self.wait_until(lambda: session.previewed.image is view.image and session.previewed.box == view.box)
+        self.wait_until(
+            lambda: session.preview.segmentation.image is view.image and session.preview.segmentation.box == view.box
+        )
 
     def look_at(self, pixel: Pixel, height: float) -> None:
         """Centre the view on a pixel, with `height` pixels from its top to its bottom."""
@@ -205,7 +207,7 @@ class Robot:
         return pixels.reshape(image.height(), image.width(), 4)[..., :3]
 
     def _listen(self) -> None:
-        self.ui.context.happened.connect(lambda _, event: self._events.append(event))
+        self._log = EventLog(self.ui.session.jobs)
 
     def _world(self, pixel: Pixel) -> np.ndarray:
         self.ui.data.settle()

@@ -4,7 +4,6 @@ AFFSEG_MANY_OBJECTS=100000 makes the crowded case that large.
 """
 
 import contextlib
-import itertools
 import math
 import os
 import re
@@ -25,7 +24,6 @@ from affseg.analysis.measuring.object_matches import compare_objects
 from affseg.analysis.measuring.tables import tabulate
 from affseg.analysis.report.contents import ReportContents
 from affseg.analysis.report.page import write_report
-from affseg.analysis.reviewing.advice import places_to_label
 from affseg.analysis.reviewing.foreground_stats import measure_foreground
 from affseg.analysis.reviewing.queue import ReviewQueue
 from affseg.network import unet
@@ -105,7 +103,6 @@ def test_every_gesture_is_made_or_refused_and_the_table_and_the_report_follow(id
         names, sizes = np.unique(labels := read_all(corrected), return_counts=True)
         np.testing.assert_array_equal(table.rows[["id", "voxels"]].T, [names[names > 0], sizes[names > 0]])
         assert table.rows["confidence"].between(0, 1).all()
-        assert all(box.size for _, box in itertools.islice(places_to_label(queue, None), 3))
         with contextlib.suppress(InputError):
             corrections.apply(gesture(corrected))
     assert f"Objects: {len(np.unique(labels[labels > 0])):,}." in report_of(table, tmp_path)

@@ -7,16 +7,12 @@ from fake_results import ball, fake_result, read_all, same_objects
 from affseg.analysis.correcting import edits
 from affseg.analysis.correcting.corrections import Corrections
 from affseg.analysis.correcting.journal import Filters
-from affseg.analysis.reviewing.advice import places_to_label
 from affseg.analysis.reviewing.foreground_stats import measure_foreground
 from affseg.analysis.reviewing.queue import ReviewQueue
-from affseg.annotation.pair import Pair
 from affseg.geometry import Box
 from affseg.ops.graph import Edges
 from affseg.settings.choices import apply
 from affseg.settings.schema import Settings, TypicalObject
-from affseg.store.image import ImageSpec
-from affseg.store.opening import as_labels
 
 
 def tiles(*counts):
@@ -143,17 +139,6 @@ def test_sections_that_a_2d_network_left_apart_are_offered_by_their_overlap():
     assert (first.objects, second.objects) == ((1, 2), (3, 4))
     assert fragments[first.point] == 2
     assert "between planes" in first.sentence
-
-
-def test_advice_gives_each_picture_a_turn_and_passes_over_what_is_labelled():
-    doubtful = {(1, 2): 0.48, (11, 12): 0.4, (17, 18): 0.2}
-    result = fake_result(tiles(2, 12).reshape(2, 8, 96), fill=True, samples=True)
-    queue = ReviewQueue(Corrections(with_affinities(result, lambda *pair: doubtful.get(pair, 0))).current)
-    places = [(0, Box((0, 0), (8, 32))), (1, Box((0, 24), (8, 56))), (0, Box((0, 64), (8, 96)))]
-    assert list(places_to_label(queue, None)) == places
-    labels = np.zeros((2, 8, 96), np.uint8)
-    labels[0, 4, 10] = 1
-    assert list(places_to_label(queue, Pair(result.image, as_labels(labels, ImageSpec(axes="syx"))))) == places[1:]
 
 
 @pytest.mark.parametrize("fragments", [np.zeros((8, 8)), np.ones((8, 8))])

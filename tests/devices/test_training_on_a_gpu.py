@@ -10,16 +10,15 @@ from torch.overrides import TorchFunctionMode
 from training.builders import RecordedTraining, dense, image_of, same_tensors, trainer_of
 from training.projects import pretrained
 
-from affseg.inference.own_model import predictor_for
+from affseg.inference.own_model import OwnModel, predictor_for
 from affseg.network import device_lock
 from affseg.network.device_lock import exclusive, released
 from affseg.network.devices import CPU, release_gpu_memory
 from affseg.network.model import Model, load_model
 from affseg.pipelines.datatypes import View
-from affseg.progress import NO_MONITOR, Monitor
-from affseg.session.events import Previewed
-from affseg.session.jobs import Jobs
-from affseg.session.preview import Preview
+from affseg.progress import NO_MONITOR, Cancelled, CancelToken, Monitor
+from affseg.session.model import ModelSource
+from affseg.session.preview import Previewed, PreviewWorker
 from affseg.training.events import Paused, Stepped
 
 from helpers import cells
@@ -166,19 +165,19 @@ def test_each_kind_of_gpu_is_told_to_empty_its_cache(monkeypatch):
 @pytest.mark.parametrize(("device", "training_goes_on"), [("cpu", False), ("meta", True)])
 def test_only_a_preview_on_the_cpu_makes_training_wait(trained, monkeypatch, device, training_goes_on):
     model, image, seen = load_model(trained, CPU), image_of(cells().raw), []
-    elsewhere = Model(model.info, model.network.state_dict(), torch.device(device))
-    preview, jobs = Preview(lambda: elsewhere, lambda: 1), Jobs()
+    elsewhere = OwnModel(Model(model.info, model.network.state_dict(), torch.device(device)))
+    preview, token = PreviewWorker(), CancelToken()
+    preview.source = ModelSource(elsewhere)
 
-    def source(*_):
+    def get_predictor(*_):
         seen.append(preview.turn.is_set())
         return predictor_for(model, image, NO_MONITOR)
 
-    monkeypatch.setattr(preview, "_source", source)
+    monkeypatch.setattr(ModelSource, "get", lambda _: elsewhere)
+    monkeypatch.setattr(elsewhere, "get_predictor", get_predictor)
     preview.turn = threading.Event()
     preview.turn.set()
     preview.look_at(View(image, 0, image.box))
-    jobs.start("preview", preview.run)
-    while jobs.is_running("preview") and not any(isinstance(event, Previewed) for _, event in jobs.poll()):
-        time.sleep(0.01)
-    jobs.close()
+    with pytest.raises(Cancelled):
+        preview.run(Monitor(lambda event: isinstance(event, Previewed) and token.cancel(), token))
     assert seen == [training_goes_on]

@@ -14,7 +14,7 @@ def _lab(trained, tmp_path_factory):
     write_zarr(lab / "raw.zarr", cells(1, SHAPE).raw)
     shutil.copytree(trained, lab / "project", ignore=shutil.ignore_patterns("tensorboard"))
     with mock.patch("affseg.store.recent.remember"), User(lab) as user:
-        user.session.choose(user.session.choices | {"validation.share": 0})
+        user.session.settings.choose(user.session.settings.choices | {"validation.share": 0})
         assert user.annotate() is None
         user.stroke()
         assert user.segment() is None

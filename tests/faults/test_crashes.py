@@ -80,7 +80,7 @@ def test_every_moment_of_painting_correcting_and_saving_leaves_the_old_or_the_ne
         user.open_result()
         with crash_states(lab, tmp_path / "states", note=lambda: dict(done)) as states:
             strokes = {user.stroke() for _ in range(5)}
-            user.session.flush()
+            user.session.data.autosave.flush()
             done["strokes"] = done["strokes"] | strokes
             for what, action in (("corrections", user.correct), *((name, user.save) for name in OUTPUTS)):
                 assert action(2 if what == "corrections" else what) is None
@@ -96,12 +96,12 @@ def test_every_moment_of_painting_correcting_and_saving_leaves_the_old_or_the_ne
 
 def test_every_moment_of_training_leaves_a_project_that_trains_on(lab, tmp_path):
     with User(lab) as user, crash_states(lab, tmp_path / "states", share=SHARE) as states:
-        user.session.control.snapshot()
+        user.session.training.control.snapshot()
         assert user.train(2) is None
     assert states
     for state, _ in states:
         with User(state) as user:
-            user.wait(lambda: user.session.has_model)
+            user.wait(lambda: user.session.model.is_ready)
             assert user.trains_on_from() in (200, 202)
 
 
@@ -138,7 +138,7 @@ def test_a_copy_is_a_project_only_when_it_is_whole(lab, tmp_path, exists):
     if exists:
         (place / "copy" / ".git").mkdir(parents=True)
     with User(lab) as user, crash_states(place, tmp_path / "states") as states:
-        user.session.save_as(place / "copy")
+        assert user.save_as(place / "copy") is None
     whole = {path.relative_to(lab / "project") for path in (lab / "project").rglob("*")}
     projects = [state / "copy" for state, _ in states if is_project(state / "copy")]
     assert projects

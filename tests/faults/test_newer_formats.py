@@ -11,8 +11,6 @@ import affseg
 from affseg.analysis.correcting import edits
 from affseg.cli.main import main
 from affseg.errors import InputError
-from affseg.session.jobs import Ended
-from affseg.session.object_classes import ObjectClasses
 from affseg.store import unfinished
 
 NEWER = {"format_version": 2, "novelty": True}
@@ -58,7 +56,7 @@ def test_newer_classes_of_objects(lab):
     path.write_text(json.dumps(NEWER))
     before = contents(lab)
     with User(lab) as user, pytest.raises(InputError, match="made by a newer"):
-        ObjectClasses(user.session, user.review).add_class("dividing")
+        user.classes.add_class("dividing")
     assert contents(lab) == before
 
 
@@ -73,8 +71,6 @@ def test_a_newer_network_is_not_trained_over(lab, name):
 
 @pytest.mark.parametrize("name", ["segmentation.json", "corrections.json", "taught.json"])
 def test_a_newer_result(lab, name):
-    def errors():
-        return [event.error for _, event in user.events if isinstance(event, Ended) and event.error]
 
     with User(lab) as user:
         if name == "taught.json":
@@ -85,9 +81,9 @@ def test_a_newer_result(lab, name):
     make_newer(path := next(lab.rglob(name)))
     before = contents(path.parent)
     with User(lab) as user:
-        user.session.results.turn_to(user.painting.pair.raw)
-        user.wait(errors)
-        assert "made by a newer" in errors()[0]
+        user.session.results.set_image(user.painting.pair.raw)
+        user.wait(lambda: user.log.errors)
+        assert "made by a newer" in user.log.errors[0]
         user.segment()
     assert contents(path.parent) == before
 

@@ -37,10 +37,10 @@ def test_a_window_that_could_not_claim_the_project_writes_nothing_once_another_h
 
 
 def test_windows_that_start_together_have_projects_of_their_own():
-    benches = [Session(), Session()]
-    for session in benches:
+    sessions = [Session(), Session()]
+    for session in sessions:
         session.close()
-    assert benches[0].project.folder != benches[1].project.folder
+    assert sessions[0].project.folder != sessions[1].project.folder
 
 
 def test_changes_to_the_manifest_from_two_sides_are_all_kept(tmp_path):
@@ -64,10 +64,10 @@ def test_a_trainer_keeps_a_painting_that_was_begun_after_it_had_read_the_project
         assert user.annotate() is None
     record_data(project, TrainingData([paintings[0].pair, *given.training]), NO_MONITOR)
     with User(lab) as user:
-        assert len(user.session.paintings) == 2
+        assert len(user.session.data.paintings) == 2
 
 
 def test_training_on_other_arrays_leaves_a_window_the_copies_that_it_shows(lab):
     with User(lab) as user:
         affseg.train(lab / "project", cells(2).raw, cells(2).labels, steps=1, device="cpu")
-        assert (user.session.given.training[0].labels.read() == cells().labels).all()
+        assert (user.session.data.external[0].labels.read() == cells().labels).all()

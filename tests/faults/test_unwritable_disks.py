@@ -35,14 +35,14 @@ def until_there_is_room(lab, action, check=lambda: None):
 
 
 def unsaved_warnings(user):
-    return [event.text for _, event in user.events if isinstance(event, NotSaved)]
+    return [event.text for event in user.log.of(NotSaved)]
 
 
 def test_strokes_wait_in_memory_until_there_is_room(lab):
     with User(lab) as user:
         with full(lab):
             strokes = {1, *(user.stroke() for _ in range(5))}
-            user.session.choose(user.session.choices | {"training.seed": 7})
+            user.session.settings.choose(user.session.settings.choices | {"training.seed": 7})
             user.wait(lambda: unsaved_warnings(user))
             assert "No space left" in unsaved_warnings(user)[0]
             with User(lab.parent, shutil.copytree(lab / "project", lab.parent / "seen")) as other:
@@ -50,7 +50,7 @@ def test_strokes_wait_in_memory_until_there_is_room(lab):
         user.wait(lambda: "All your strokes are saved now." in user.notices)
         with User(lab.parent, shutil.copytree(lab / "project", lab.parent / "seen again")) as other:
             assert other.strokes() == strokes
-            assert other.session.choices["training.seed"] == 7
+            assert other.session.settings.choices["training.seed"] == 7
 
 
 def test_correcting_and_saving_on_a_full_disk_change_nothing_and_then_work(lab):
@@ -80,25 +80,25 @@ def test_annotating_and_segmenting_on_a_full_disk_stop_with_a_sentence_and_go_on
         assert user.deleted() == 0
         until_there_is_room(lab, user.annotate)
     with User(lab) as user:
-        assert len(user.session.paintings) == 2
+        assert len(user.session.data.paintings) == 2
 
 
 @pytest.mark.parametrize("fault", [full, read_only])
 def test_strokes_that_cannot_be_saved_keep_the_user_from_leaving_once_and_go_into_a_copy(lab, fault):
     with User(lab) as user:
-        marks = user.session.classes.marks_on(user.painting.pair).strokes
+        marks = user.session.data.classes.marks_on(user.painting.pair).strokes
         with fault(lab / "project"):
             strokes = {1, user.stroke()}
             marks[3, 4] = 1
             with pytest.raises(InputError, match="Save as"):
-                user.session.check_saved()
-            user.session.check_saved()
-            user.session.save_as(lab / "copy")
+                user.session.data.autosave.check_saved()
+            user.session.data.autosave.check_saved()
+            assert user.save_as("copy") is None
             user.session.close()
     with User(lab, "copy") as user:
         assert user.strokes() == strokes
         assert user.painting.known[...].sum() == 8
-        assert user.session.classes.marks_on(user.painting.pair).strokes[3, 4] == 1
+        assert user.session.data.classes.marks_on(user.painting.pair).strokes[3, 4] == 1
 
 
 def test_closing_on_a_full_disk_is_told_and_frees_the_project(lab, caplog):
@@ -115,16 +115,16 @@ def test_a_read_only_project_can_be_looked_at_and_segmented_with(lab, tmp_path):
     with read_only(tmp_path / "user data"), read_only(lab), User(lab) as user:
         user.open_result()
         assert (user.strokes(), user.deleted()) == ({1}, 1)
-        user.wait(lambda: user.notices and user.session.has_model)
+        user.wait(lambda: user.notices and user.session.model.is_ready)
         assert "Nothing can be saved in this project. Read-only" in user.notices[0]
         assert user.save(tmp_path / "elsewhere.tif") is None
         for error in (user.train(), user.annotate(), user.correct(2), user.save(OUTPUTS[0])):
             assert error.startswith("Read-only file system")
-        user.session.choose(user.session.choices | {"segment.threshold": 0.9})
-        user.wait(lambda: user.session.result.settings.segment.threshold == 0.9)
+        user.session.settings.choose(user.session.settings.choices | {"segment.threshold": 0.9})
+        user.wait(lambda: user.session.results.current.settings.segment.threshold == 0.9)
         raw = user.painting.pair.raw
-        user.session.results.segment(View(raw, 0, raw.box))
-        assert user.finish("segment") is None
+        user.session.results.segment_view(View(raw, 0, raw.box))
+        assert user.finish(user.session.results.segment_job) is None
         assert affseg.segment(lab / "project", lab / "raw.zarr", device="cpu").read().max() > 10
 
 
@@ -148,8 +148,8 @@ def test_nothing_that_is_open_is_moved_or_deleted(lab):
         user.stroke()
         user.open_result()
         errors = [user.train(), user.correct(2), user.correct(1), *map(user.save, OUTPUTS), user.segment()]
-        user.session.save_as(lab / "copy")
-        user.session.start_over()
+        assert user.save_as("copy") is None
+        user.session.training.start_over()
     assert errors == [None] * 6
     # Those are files that another thread was reading for a moment.
     assert all(refused.count(path) < 20 for path in refused)
@@ -159,7 +159,7 @@ def test_a_file_that_another_program_has_open_stops_only_what_must_replace_it(la
     project = lab / "project"
     with windows_rules(lab), User(lab) as user:
         user.open_result()
-        user.wait(lambda: user.session.has_model)
+        user.wait(lambda: user.session.model.is_ready)
         assert user.correct(2) is None
         before = contents(lab)
         for name, file in zip(OUTPUTS, ("saved.zarr/0/0/0", "saved.tif"), strict=True):
@@ -167,7 +167,7 @@ def test_a_file_that_another_program_has_open_stops_only_what_must_replace_it(la
                 assert "used by another process" in user.save(name)
         with (project / "curves.csv").open("rb"):
             with pytest.raises(PermissionError):
-                user.session.start_over()
+                user.session.training.start_over()
             assert before.items() <= contents(lab).items()
             with min((project / "checkpoints").iterdir()).open("rb"):
                 assert user.train() is None

@@ -1,4 +1,4 @@
-"""A user of the workbench whose work can be checked afterwards, from the files alone.
+"""A user of a session whose work can be checked afterwards, from the files alone.
 
 A `lab` is a folder with `raw.zarr`, the `project`, the uncorrected objects in `objects.npy`, and the outputs.
 """
@@ -8,13 +8,12 @@ import random
 import time
 
 import numpy as np
+from headless import HeadlessUser
 
 import affseg
 from affseg.analysis.correcting import edits
 from affseg.progress import Notice
 from affseg.session.jobs import Ended
-from affseg.session.review import CORRECTING, Review
-from affseg.session.session import Session
 from affseg.store.opening import as_image
 from affseg.training.events import Budget, Started
 
@@ -32,45 +31,24 @@ def dot(label):
     return np.s_[y : y + 2, x : x + 2]
 
 
-class User:
+class User(HeadlessUser):
     """Methods that start a job wait for it, and return the sentence that it failed with, if it did."""
 
     def __init__(self, lab, project="project"):
-        self.lab, self.session, self.events = lab, Session(lab / project), []
-        self.session.device = "cpu"
-        self.review = Review(self.session)
-
-    def __enter__(self):
-        return self
-
-    def __exit__(self, *error):
-        self.session.close()
+        super().__init__(lab / project)
+        self.lab = lab
 
     @property
     def painting(self):
-        return self.session.paintings[0]
+        return self.session.data.paintings[0]
 
     @property
     def notices(self):
-        return [event.text for _, event in self.events if isinstance(event, Notice)]
-
-    def poll(self):
-        self.events += self.session.poll()
-        time.sleep(0.002)
-
-    def wait(self, condition):
-        deadline = time.monotonic() + 120
-        while not condition():
-            assert time.monotonic() < deadline, self.events[-10:]
-            self.poll()
-
-    def finish(self, job):
-        self.wait(lambda: not self.session.jobs.is_running(job))
-        return next(event for kind, event in self.events[::-1] if kind == job and isinstance(event, Ended)).error
+        return [event.text for event in self.log.of(Notice)]
 
     def annotate(self):
-        self.session.start_annotating(as_image(self.lab / "raw.zarr"), None)
-        return self.finish("annotate")
+        self.session.training.start_annotating(as_image(self.lab / "raw.zarr"), None)
+        return self.finish(self.session.data.painting_job)
 
     def stroke(self):
         """Paint a new object, mark its place as complete, and return its id."""
@@ -80,19 +58,19 @@ class User:
         return label
 
     def train(self, steps=1):
-        self.session.budget = Budget(steps=steps)
-        self.session.train()
-        return self.finish("train")
+        self.session.settings.set_budget(Budget(steps=steps))
+        self.session.training.start()
+        return self.finish(self.session.training.job)
 
     def segment(self):
-        self.wait(lambda: self.session.has_model)
+        self.wait(lambda: self.session.model.is_ready)
         self.session.results.segment(self.painting.pair.raw)
-        error = self.finish("segment")
+        error = self.finish(self.session.results.segment_job)
         self.wait(lambda: not self.review.is_busy)
         return error
 
     def open_result(self):
-        self.session.results.turn_to(self.painting.pair.raw)
+        self.session.results.set_image(self.painting.pair.raw)
         self.wait(lambda: self.review.current)
 
     def start_correcting(self, deleted):
@@ -104,11 +82,15 @@ class User:
 
     def correct(self, deleted):
         self.start_correcting(deleted)
-        return self.finish(CORRECTING)
+        return self.finish(self.review.job)
 
     def save(self, name):
-        self.session.results.save(self.lab / name, overwrite=True)
-        return self.finish("save")
+        self.session.saver.save(self.lab / name, overwrite=True)
+        return self.finish(self.session.saver.job)
+
+    def save_as(self, name):
+        self.session.data.save_as(self.lab / name, self.session.settings.choices)
+        return self.finish(self.session.data.save_as_job)
 
     def deleted(self):
         return deleted_in(self.review.current.objects.read(), self.lab)
@@ -128,7 +110,7 @@ class User:
         """The step from which training goes on, which it does without a word about damage."""
         assert self.train() is None
         assert not [text for text in self.notices if "damaged" in text]
-        return [event for _, event in self.events if isinstance(event, Started)][-1].step
+        return self.log.of(Started)[-1].step
 
 
 def _ids(lab):
@@ -162,38 +144,41 @@ def work_until_killed(lab, seed, pipe):
 
     mock.patch("affseg.store.recent.data_directory", return_value=lab.parent / "user data").start()
     user, chance, saving = User(lab), random.Random(seed), {}
-    session, jobs = user.session, user.session.jobs
+    session = user.session
 
     def tell(what, value):
         pipe.send((what, value, time.time()))
 
+    def note(job, event):
+        if isinstance(event, Ended) and event.error:
+            tell("failed", event.error)
+        elif isinstance(event, Ended) and job is session.saver.job:
+            tell(*saving.popitem())
+        elif isinstance(event, Ended) and job is user.review.job:
+            tell("corrections", user.deleted())
+        elif isinstance(event, Paused):
+            tell("checkpoint", event.step)
+            session.training.control.resume()
+
     user.open_result()
-    session.train()
-    user.wait(lambda: any(isinstance(event, Started) for _, event in user.events))
+    session.training.start()
+    user.wait(lambda: user.log.of(Started))
     tell("ready", None)
+    session.jobs.delivered.connect(note)
     while True:
-        for kind, event in session.poll():
-            if isinstance(event, Ended) and event.error:
-                tell("failed", event.error)
-            elif isinstance(event, Ended) and kind == "save":
-                tell(*saving.popitem())
-            elif isinstance(event, Ended) and kind == CORRECTING:
-                tell("corrections", user.deleted())
-            elif isinstance(event, Paused):
-                tell("checkpoint", event.step)
-                session.control.resume()
+        session.poll()
         if chance.random() < 0.5:
             tell("stroke", user.stroke())
         if chance.random() < 0.1:
-            session.control.pause()
+            session.training.control.pause()
         if not user.review.is_busy and chance.random() < 0.3:
             deleted = user.deleted()
             wanted = deleted + (1 if chance.random() > deleted / 8 else -1)
             tell("corrections begun", wanted)
             user.start_correcting(wanted)
-        if not jobs.is_running("save"):
+        if not session.saver.job.is_running:
             name = chance.choice(OUTPUTS)
             saving[name] = user.deleted()
             tell(f"{name} begun", saving[name])
-            session.results.save(lab / name, overwrite=True)
+            session.saver.save(lab / name, overwrite=True)
         time.sleep(0.02)

@@ -43,7 +43,7 @@ def test_a_flat_image_is_trained_on_and_segmented_in_the_3d_view(open_robot):
     robot.viewer.add_labels(cells().labels.copy())
     robot.wait(0.1)
     robot.viewer.dims.ndisplay = 3
-    robot.train_until(lambda: robot.ui.session.previewed)
+    robot.train_until(lambda: robot.ui.session.preview.segmentation)
     assert robot.segment(robot.ui.segment.whole).shape == cells().raw.shape
     assert not robot.viewer.layers["affinities"].visible
     for ndisplay in (2, 3):

@@ -6,7 +6,8 @@ import pytest
 import torch
 
 from affseg.network import device_search
-from affseg.session.events import EngineReady
+from affseg.pipelines.datatypes import Devices
+from affseg.session.model import ModelFile
 from affseg.settings.defaults import StepTimes
 from affseg.training import device_trial
 from affseg.training.events import Started, Stepped
@@ -35,7 +36,7 @@ def cards(monkeypatch):
 def ready(robot):
     robot.viewer.add_image(cells().raw, name="raw")
     robot.viewer.add_labels(cells().labels.copy(), name="labels")
-    robot.wait_until(lambda: robot.heard(EngineReady))
+    robot.wait_until(lambda: robot.heard(Devices))
     choice = robot.ui.train.device
     return choice, [choice.itemText(index) for index in range(choice.count())]
 
@@ -67,9 +68,9 @@ def test_the_effort_and_a_loaded_model_follow_the_chosen_device(open_robot, card
     session = robot.ui.session
     monkeypatch.setattr("affseg.network.model.on_device", on_device)
     monkeypatch.setattr(session, "look_at", lambda view, preview: None)
-    session.load_model(project / "best.safetensors")
-    robot.wait_until(lambda: session.has_model)
-    assert str(session.current_model().device) == asked_for[-1] == "cuda:1"
+    session.model.load(ModelFile(project / "best.safetensors"))
+    robot.wait_until(lambda: session.model.is_ready)
+    assert str(session.model.source.get().own_model.device) == asked_for[-1] == "cuda:1"
     robot.pick(choice, titles[-1])
-    assert str(session.current_model().device) == "cpu"
+    assert str(session.model.source.get().own_model.device) == "cpu"
     robot.wait_until(lambda: robot.ui.train.effort.value == "standard")

@@ -13,6 +13,7 @@ from qtpy.QtWidgets import QFileDialog
 from skimage.measure import regionprops
 
 import affseg
+from affseg.session.model import ModelFile
 from affseg.training.events import LabelsRead
 
 from helpers import cells, flat_nuclei, nuclei
@@ -91,7 +92,7 @@ def test_a_folder_is_read_as_the_chosen_image_is_and_its_counts_are_a_click_away
     data.set_axes("syxc")
     robot.type(data.channels, "1")
     data.settle()
-    robot.ui.session.load_model(trained / "best.safetensors")
+    robot.ui.session.model.load(ModelFile(trained / "best.safetensors"))
     # The user agrees to the folder in which the dialog starts.
     monkeypatch.setattr(QFileDialog, "getExistingDirectory", lambda parent, title, start: start)
     monkeypatch.setattr(QDesktopServices, "openUrl", lambda url: opened.append(Path(url.toLocalFile())) or True)
@@ -155,5 +156,5 @@ def test_a_typed_voxel_size_keeps_its_unit_and_the_plane_in_view(open_robot, tmp
     assert viewer.dims.point[0] == pytest.approx(7 * 30)
     assert viewer.scene.camera.center[-2:] == pytest.approx((6 * 39.5, 6 * 39.5))
     robot.start_annotating()
-    image = affseg.open_labels(robot.ui.session.paintings[0].folder / "labels")
+    image = affseg.open_labels(robot.ui.session.data.paintings[0].folder / "labels")
     assert (image.voxel_size, image.unit) == ((30, 6, 6), "nanometer")

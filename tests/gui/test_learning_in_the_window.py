@@ -15,20 +15,13 @@ from helpers import TINY
 SMALL = TINY | {"training.patch": (32, 32), "snapshots.interval": 100, "validation.interval": 10_000}
 
 
-def test_pretraining_and_then_an_earlier_model_are_offered_as_the_start(open_robot, tmp_path, trained):
+def test_an_earlier_model_is_offered_as_the_start(open_robot, trained):
     pair = dense()
     robot = open_robot(raw=pair.raw, labels=pair.labels, choices={k: v for k, v in SMALL.items() if "width" not in k})
     train, start = robot.ui.train, robot.ui.train.settings.start
-    for fold in (train.settings.widget, start.widget, start.pretraining):
+    for fold in (train.settings.widget, start.widget):
         robot.click(fold.heading)
         robot.wait(0.05)
-    robot.click(start.pretrain)
-    robot.wait_until(lambda: start.status.text().startswith("step"))
-    assert not train.train.isEnabled()
-    robot.click(start.stop)
-    robot.wait_until(lambda: start.origin.text().endswith("pretraining.") and train.train.isEnabled())
-    assert (start.picture.isVisible(), robot.heard(Stepped), robot.ui.session.has_model) == (True, [], False)
-
     with mock.patch("qtpy.QtWidgets.QFileDialog.getOpenFileName", return_value=(str(trained / "best.safetensors"), "")):
         robot.click(start.model)
     robot.train_until(lambda: robot.heard(Started))
@@ -57,7 +50,7 @@ def test_classes_are_marked_while_it_trains_and_are_predicted_scored_and_saved(o
     robot.stop_training()
     assert (fold.matrix.rowCount(), fold.scores.text().startswith("Overlap")) == (4, True)
     robot.click(fold.whole)
-    robot.wait_until(lambda: not robot.ui.session.jobs.is_running("voxel classes"))
+    robot.wait_until(lambda: not robot.ui.session.preview.classes_job.is_running)
     assert (layers["predicted classes"].data.shape, layers["predicted classes"].data.min() > 0) == ((256, 256), True)
     robot.close()
 

@@ -26,16 +26,16 @@ def weights_of(path):
 
 def report(robot, path):
     ui = robot.ui
-    robot.wait_until(lambda: ui.review.shown() and not ui.review.review.is_busy)
+    robot.wait_until(lambda: ui.review.shown() and not ui.session.review.is_busy)
     table = tabulate(ui.review.shown(), {}, NO_MONITOR)
-    report_on(table, None, ui.session.project, ui.session.trained, path)
+    report_on(table, None, ui.session.project, ui.session.model.trained, path)
     return path.read_text(encoding="utf-8")
 
 
 def load(robot, path, monkeypatch):
     monkeypatch.setattr(QFileDialog, "getOpenFileName", lambda *_: (str(path), ""))
     robot.choose_from_menu("Load a model...")
-    robot.wait_until(lambda: robot.ui.session.model.borrowed and not robot.ui.session.jobs.is_running("model"))
+    robot.wait_until(lambda: robot.ui.session.model.imported_name and not robot.ui.session.model.import_job.is_running)
 
 
 def test_a_loaded_model_is_kept_packed_and_fine_tuned(open_robot, trained, tmp_path, monkeypatch):
@@ -73,10 +73,10 @@ def test_a_loaded_model_is_kept_packed_and_fine_tuned(open_robot, trained, tmp_p
     assert affseg.evaluate(affseg.segment(on_server, cells().raw), cells().labels).ap50 > 0.5
 
     started = []
-    ui.context.happened.connect(lambda _, event: started.append(event) if isinstance(event, Started) else None)
+    ui.session.training.job.on(Started, started.append)
     robot.train_until(lambda: started)
     robot.stop_training()
-    assert ui.session.current_model().info.started_from == on_server.info.started_from is not None
+    assert ui.session.model.source.get().own_model.info.started_from == on_server.info.started_from is not None
     assert (Project(folder).manifest.loaded, ui.train.outlook.text()) == (None, "")
     assert "The model was loaded from the file lent.safetensors" in report(robot, tmp_path / "before.html")
     robot.segment(ui.segment.whole)
@@ -85,17 +85,17 @@ def test_a_loaded_model_is_kept_packed_and_fine_tuned(open_robot, trained, tmp_p
     robot.choose_from_menu("New")
     robot.panel.open_project(folder)
     ui = robot.ui
-    robot.wait_until(lambda: ui.session.trained)
+    robot.wait_until(lambda: ui.session.model.trained)
     robot.choose_from_menu("Start training over")
     robot.wait_until(lambda: "Back to lent.safetensors" in robot.panel.message.text() and ui.segment.whole.isEnabled())
-    assert same_tensors(ui.session.current_model().network.state_dict(), lent_weights)
+    assert same_tensors(ui.session.model.source.get().network.state_dict(), lent_weights)
     assert Project(folder).manifest.loaded == LoadedRecord(name="lent.safetensors", is_start=True)
     assert "starts from lent.safetensors" in ui.train.outlook.text()
 
 
 def test_beside_the_projects_own_network_the_panel_says_what_train_will_do(open_robot, project, trained, monkeypatch):
     robot = open_robot(project, choices={})
-    robot.wait_until(lambda: robot.ui.session.trained)
+    robot.wait_until(lambda: robot.ui.session.model.trained)
     load(robot, trained / "best.safetensors", monkeypatch)
     robot.choose_from_menu("New")
     robot.choose_from_menu(project.name)

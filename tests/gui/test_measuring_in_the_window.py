@@ -32,9 +32,9 @@ def click_line(table, line):
 
 def measured(robot):
     row = robot.ui.measure
-    robot.wait_until(lambda: row.dock.save.isEnabled() and not robot.ui.review.review.is_busy)
-    robot.wait_until(lambda: row.measurer.is_current)
-    return row.measurer.table.rows
+    robot.wait_until(lambda: row.dock.save.isEnabled() and not robot.ui.session.review.is_busy)
+    robot.wait_until(lambda: robot.ui.session.measurements.is_current)
+    return robot.ui.session.measurements.table.rows
 
 
 @pytest.fixture
@@ -98,7 +98,7 @@ def test_any_labels_layer_is_measured_sorted_linked_coloured_and_saved(open_robo
 
 def test_the_table_the_comparison_and_the_report_follow_the_corrections(open_robot, project, save_as, tmp_path):
     robot = open_robot(project, choices={})
-    row, review, outputs = robot.ui.measure, robot.ui.review.review, robot.ui.context.outputs
+    row, review, outputs = robot.ui.measure, robot.ui.session.review, robot.ui.context.outputs
     objects = robot.segment(robot.ui.segment.whole)
     robot.wait_until(lambda: review.current)
     robot.click(row.measure)
@@ -108,7 +108,7 @@ def test_the_table_the_comparison_and_the_report_follow_the_corrections(open_rob
     robot.wait(0.1)
     robot.click(row.truth.compare)
     robot.wait_until(lambda: row.truth.compared)
-    correct = row.truth.compared.judgement.scores.found
+    correct = row.truth.compared.matches.scores.found
     assert f" {correct} correct" in next(iter(row.truth.legend.values())).text()
 
     is_correct = np.asarray(outputs.get(LAYER).data) == 1
@@ -116,7 +116,7 @@ def test_the_table_the_comparison_and_the_report_follow_the_corrections(open_rob
     lost = int(np.bincount(objects[is_correct]).argmax())
     review.do(lambda now, _: edits.delete(now, [lost]))
     robot.wait_until(lambda: str(lost) not in shown(row.dock.table, "id"))
-    robot.wait_until(lambda: row.truth.compared.judgement.scores.found == correct - 1)
+    robot.wait_until(lambda: row.truth.compared.matches.scores.found == correct - 1)
 
     page = save_as(robot, row.report, tmp_path / "report.html").read_text(encoding="utf-8")
     for words in (

@@ -21,8 +21,8 @@ def choose(robot, name):
 
 
 def table(robot):
-    robot.wait_until(lambda: robot.ui.measure.measurer.is_current)
-    return robot.ui.measure.measurer.table.rows
+    robot.wait_until(lambda: robot.ui.session.measurements.is_current)
+    return robot.ui.session.measurements.table.rows
 
 
 @pytest.fixture
@@ -49,7 +49,7 @@ def test_the_chosen_image_is_seen_and_measured_with_its_own_objects_only(robot):
     robot.viewer.add_image(cells(seed=1).raw, name="second")
     choose(robot, "second")
     robot.wait_until(lambda: in_sight(robot) == ["second", "live outlines"])
-    assert (ui.measure.measurer.table, ui.measure.truth.compared) == (None, None)
+    assert (ui.session.measurements.table, ui.measure.truth.compared) == (None, None)
     for button in (ui.measure.measure, ui.measure.report, ui.measure.dock.save, ui.segment.save):
         assert not button.isEnabled()
     assert robot.panel.title.text() == "second · project"
@@ -82,7 +82,7 @@ def test_the_table_and_the_classes_put_any_tool_down(robot):
     table(robot)
     robot.drag(pixel)
     assert ui.measure.dock.table.currentIndex().row() == count // 2
-    assert (ui.review.review.is_busy, ui.review.shown().count) == (False, count)
+    assert (ui.session.review.is_busy, ui.review.shown().count) == (False, count)
 
     robot.start_annotating()
     assert robot.viewer.layers["annotation"].mode != "pan_zoom"

@@ -4,6 +4,7 @@ import zarr
 from skimage.measure import regionprops
 
 import affseg
+from affseg.session.model import ModelFile
 from affseg.training.events import LabelsRead, Stepped
 
 from helpers import cells, nuclei, write_zarr
@@ -16,7 +17,7 @@ def middle_cells(count):
 
 
 def on_disk(robot, name):
-    return affseg.open_labels(robot.ui.session.paintings[0].folder / name).read()
+    return affseg.open_labels(robot.ui.session.data.paintings[0].folder / name).read()
 
 
 def objects_learned_from(robot):
@@ -45,7 +46,7 @@ def test_strokes_and_their_undoing_reach_the_disk_and_the_running_trainer(open_r
 
     camera = viewer.scene.camera
     before = camera.center, camera.zoom, viewer.dims.range, viewer.layers.selection.active, ids.mode
-    robot.train_until(lambda: robot.ui.session.previewed)
+    robot.train_until(lambda: robot.ui.session.preview.segmentation)
     assert (camera.center, camera.zoom, viewer.dims.range, viewer.layers.selection.active, ids.mode) == before
     assert objects_learned_from(robot) == [2]
 
@@ -96,7 +97,7 @@ def test_outlines_are_accepted_by_click_by_box_and_by_key(open_robot, trained):
     robot = annotating(open_robot, cells().raw, scale=(3, 3), translate=(100, 50))
     ui, ids = robot.ui, robot.viewer.layers["annotation"]
     assert "Train first" in ui.annotate.accept.toolTip()
-    ui.session.load_model(trained / "best.safetensors")
+    ui.session.model.load(ModelFile(trained / "best.safetensors"))
     robot.see_all()
     robot.click(ui.annotate.accept)
     outlines = robot.viewer.layers["live outlines"].data
@@ -115,7 +116,7 @@ def test_outlines_are_accepted_by_click_by_box_and_by_key(open_robot, trained):
     np.testing.assert_array_equal(np.asarray(ids.data) > 0, outlines == outlines[pixel])
     robot.press("A", shift=True)
     np.testing.assert_array_equal(np.asarray(ids.data) > 0, outlines > 0)
-    assert ui.session.paintings[0].pair.accepted >= set(np.unique(ids.data)[1:].tolist())
+    assert ui.session.data.paintings[0].pair.accepted >= set(np.unique(ids.data)[1:].tolist())
 
 
 @pytest.mark.parametrize("are_blank", [False, True])

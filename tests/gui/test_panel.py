@@ -15,8 +15,9 @@ from qtpy.QtWidgets import (
     QTableView,
 )
 
-from affseg.gui.controls.widgets import Fold
-from affseg.session.events import Augmented
+from affseg.gui.controls.widgets import Collapsible
+from affseg.pipelines.datatypes import AugmentedPatches
+from affseg.session.model import ModelFile
 from affseg.settings.choices import FIELDS
 from affseg.training.events import SnapshotTaken, Validated
 
@@ -98,14 +99,14 @@ def test_the_panel_fits_a_laptop_screen_and_can_be_read_in_both_themes(open_robo
     assert ui.annotate.new_object.isChecked()
     robot.segment(ui.segment.whole)
     assert robot.viewer.layers["annotation"].mode == "pan_zoom"
-    robot.wait_until(lambda: ui.review.review.current and fits())
+    robot.wait_until(lambda: ui.session.review.current and fits())
     assert [step.is_unfolded for step in steps[3:]] == [True, True]
     robot.click(ui.data.whole_step.heading)
     robot.wait(0.1)
     robot.wait_until(fits)
     assert ui.data.is_unfolded
 
-    for fold in ui.findChildren(Fold):
+    for fold in ui.findChildren(Collapsible):
         fold.heading.setChecked(True)
     ui.annotate.question.show()
     for theme in ("dark", "light"):
@@ -123,7 +124,7 @@ def test_teaching_brings_train_and_the_background_question_into_sight(open_robot
     robot = open_robot(choices={})
     ui, area = robot.ui, robot.panel.findChild(QScrollArea)
     robot.viewer.add_image(cells().raw)
-    ui.session.load_model(trained / "best.safetensors")
+    ui.session.model.load(ModelFile(trained / "best.safetensors"))
     robot.segment(ui.segment.whole)
     for step in (ui.annotate, ui.train):
         step.fold_up()
@@ -146,7 +147,7 @@ def test_every_setting_has_a_field_which_the_wheel_does_not_change(open_robot):
     plain = Qt.MouseButton.NoButton, Qt.KeyboardModifier.NoModifier, Qt.ScrollPhase.NoScrollPhase, False
     for field in fields.values():
         QApplication.sendEvent(field, QWheelEvent(QPointF(), QPointF(), QPoint(), QPoint(0, -120), *plain))
-    assert robot.ui.session.choices == {}
+    assert robot.ui.session.settings.choices == {}
 
 
 def test_the_forms_show_the_network_and_the_augmentation_that_they_set(open_robot):
@@ -162,11 +163,11 @@ def test_the_forms_show_the_network_and_the_augmentation_that_they_set(open_robo
     robot.click(settings.widget.heading)
     robot.click(settings.folds["augment"].heading)
     robot.wait_until(settings.examples.isVisible)
-    plain, *changed = robot.heard(Augmented)[-1].raw
+    plain, *changed = robot.heard(AugmentedPatches)[-1].raw
     assert not any(np.allclose(plain, patch, atol=1e-3) for patch in changed)
     robot.ui.context.choose({key: False for key in settings.forms["augment"].fields if FIELDS[key].annotation is bool})
-    robot.wait_until(lambda: len(robot.heard(Augmented)) > 1)
-    plain, *changed = robot.heard(Augmented)[-1].raw
+    robot.wait_until(lambda: len(robot.heard(AugmentedPatches)) > 1)
+    plain, *changed = robot.heard(AugmentedPatches)[-1].raw
     assert all(np.allclose(plain, patch, atol=1e-3) for patch in changed)
 
 

@@ -27,7 +27,7 @@ def test_opening_a_project_brings_back_its_layers_settings_curves_and_model(open
     ui = robot.ui
     robot.see_all()
     np.testing.assert_array_equal(ui.data.raw.value.data, cells().raw)
-    np.testing.assert_array_equal(ui.data.pair.labels.read(), cells().labels)
+    np.testing.assert_array_equal(ui.session.data.selected.labels.read(), cells().labels)
     assert ui.train.settings.forms["network"].fields["network.width"].value == 12
     assert ui.train.plot.loss.xData[-1] == read_curves(project / "curves.csv")[-1].step
     assert affseg.evaluate(robot.viewer.layers["live outlines"].data, cells().labels).ap50 > 0.5
@@ -46,7 +46,8 @@ def test_an_unnamed_project_is_saved_listed_and_can_be_given_a_folder(open_robot
     first = robot.ui.session.project.folder
     monkeypatch.setattr(QFileDialog, "getSaveFileName", lambda *_: (str(tmp_path / "named"), ""))
     robot.choose_from_menu("Save as...")
-    assert robot.ui.session.project.folder == tmp_path / "named"
+    robot.wait_until(lambda: robot.ui.session.project.folder == tmp_path / "named")
+    assert robot.window.isEnabled()
     assert names(robot) == ["mine", "background", "annotation"]
     robot.press("N")
     robot.drag((120, 120))

@@ -8,7 +8,7 @@ from qtpy.QtWidgets import QFileDialog
 from scipy import ndimage
 
 import affseg
-from affseg.session.sharing import Loading
+from affseg.session.model import ModelFile
 from affseg.training.events import LabelsRead
 
 from helpers import cells
@@ -16,8 +16,10 @@ from helpers import cells
 
 def objects(robot):
     """What the layer shows, once every gesture has been made."""
-    review = robot.ui.review.review
-    robot.wait_until(lambda: review.current and not (review.is_busy or robot.ui.session.jobs.is_running("table")))
+    review = robot.ui.session.review
+    robot.wait_until(
+        lambda: review.current and not (review.is_busy or robot.ui.session.results.agglomerate_job.is_running)
+    )
     return np.asarray(robot.viewer.layers["objects"].data)
 
 
@@ -109,7 +111,7 @@ def test_from_the_queue_to_the_csv(open_robot, project, tmp_path, monkeypatch):
     robot.click(review.next)
     for number in range(6):
         robot.wait_until(review.yes.isEnabled)
-        proposal, labels = review.questions.asked.proposal, objects(robot)
+        proposal, labels = robot.ui.session.questions.question.proposal, objects(robot)
         assert review.question.text() == proposal.sentence
         np.testing.assert_allclose(robot.viewer.scene.camera.center[-2:], proposal.point)
         assert robot.viewer.layers["in question"].data.max() == len(proposal.parts)
@@ -118,9 +120,13 @@ def test_from_the_queue_to_the_csv(open_robot, project, tmp_path, monkeypatch):
         robot.press("Y" if is_right else "U") if number % 2 else robot.click(review.yes if is_right else review.no)
     robot.wait_until(review.yes.isEnabled)
     robot.press("Z", control=True)
-    robot.wait_until(lambda: review.questions.asked and review.questions.asked.proposal.key == proposal.key)
+    robot.wait_until(
+        lambda: robot.ui.session.questions.question and robot.ui.session.questions.question.proposal.key == proposal.key
+    )
     robot.press("J")
-    robot.wait_until(lambda: review.questions.asked and review.questions.asked.proposal.key != proposal.key)
+    robot.wait_until(
+        lambda: robot.ui.session.questions.question and robot.ui.session.questions.question.proposal.key != proposal.key
+    )
     names, sizes = np.unique(after := objects(robot), return_counts=True)
     assert len(np.unique(before)) - len(names) == sum(answers[:-1]) >= 3
     assert affseg.evaluate(after, truth).voi_split < affseg.evaluate(before, truth).voi_split
@@ -152,7 +158,7 @@ def test_a_running_training_learns_what_is_confirmed_and_undo_takes_it_back(open
     assert not robot.viewer.layers["live outlines"].visible
     robot.press("Z", control=True)
     robot.wait_until(lambda: robot.heard(LabelsRead)[-1].objects == 4)
-    assert robot.ui.session.is_training
+    assert robot.ui.session.training.is_running
     assert same_objects(np.asarray(robot.viewer.layers["annotation"].data), given + truth * (truth == truth[first]))
     robot.press("Escape")
     assert robot.viewer.layers["live outlines"].visible
@@ -199,7 +205,7 @@ def test_neither_live_outlines_nor_a_folders_counts_pass_for_corrected_objects(
     tifffile.imwrite(folder / "well.tif", cells().raw)
     robot = open_robot(tmp_path / "mine", choices={})
     robot.viewer.open(folder / "well.tif")
-    robot.ui.sharing.sharing.load(Loading(trained / "best.safetensors"))
+    robot.ui.session.model.load(ModelFile(trained / "best.safetensors"))
     robot.see_all()
     robot.segment(robot.ui.segment.whole)
     use(robot, "Delete", middles(objects(robot), 1))
@@ -221,7 +227,7 @@ def test_neither_live_outlines_nor_a_folders_counts_pass_for_corrected_objects(
     robot.viewer.add_labels(cells().labels.copy())
     use(robot, "Merge")
     assert not outlines.visible
-    robot.train_until(lambda: robot.ui.session.trained)
+    robot.train_until(lambda: robot.ui.session.model.trained)
     assert outlines.visible
     robot.stop_training()
     assert not outlines.visible

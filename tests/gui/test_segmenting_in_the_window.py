@@ -108,7 +108,9 @@ def test_a_huge_image_is_outlined_in_a_box_and_its_segmentation_can_be_cancelled
     robot.viewer.add_image([huge, np.zeros((576, 576), huge.dtype)], name="huge", contrast_limits=(0, 255))
     robot.pick(ui.data.raw, "huge")
     robot.viewer.fit_to_view()
-    robot.wait_until(lambda: ui.session.previewed.image.shape == huge.shape and len(layers["boxes"].data) == 4)
+    robot.wait_until(
+        lambda: ui.session.preview.segmentation.image.shape == huge.shape and len(layers["boxes"].data) == 4
+    )
     assert max(layers["live outlines"].data.shape) < 1000
     np.testing.assert_array_equal(layers["boxes"].data[0, 0], layers["live outlines"].translate)
     assert "white box" in ui.live.note.text()

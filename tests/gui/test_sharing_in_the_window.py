@@ -6,7 +6,7 @@ from qtpy.QtTest import QTest
 from qtpy.QtWidgets import QFileDialog, QLineEdit
 
 import affseg
-from affseg.gui.sharing_menu import Question
+from affseg.gui.model_menu import QuestionDialog
 
 from helpers import cells, write_zarr
 
@@ -15,7 +15,7 @@ LABELS = tiles((96, 120), gap=18)
 
 def question_of(robot):
     def shown():
-        return [question for question in robot.panel.findChildren(Question) if question.isVisible()]
+        return [question for question in robot.panel.findChildren(QuestionDialog) if question.isVisible()]
 
     robot.wait_until(shown)
     return shown()[0]
@@ -23,7 +23,7 @@ def question_of(robot):
 
 def test_the_exported_model_segments_as_the_window_does(open_robot, project, tmp_path, monkeypatch):
     robot = open_robot(project, choices={"segment.threshold": 0.93})
-    robot.wait_until(lambda: robot.ui.session.has_model)
+    robot.wait_until(lambda: robot.ui.session.model.is_ready)
     monkeypatch.setattr(
         QFileDialog, "getSaveFileName", lambda *asked: (str(tmp_path / "cells"), asked[3].split(";;")[1])
     )
@@ -40,8 +40,8 @@ def test_a_strangers_package_asks_for_trust_and_for_offsets(open_robot, tmp_path
     robot.viewer.add_image(LABELS)
     robot.choose_from_menu("Load a model...")
     QTest.keyClick(question_of(robot), Qt.Key.Key_Return)
-    assert not robot.ui.session.jobs.is_running("model")
-    assert not robot.ui.session.has_model
+    assert not robot.ui.session.model.import_job.is_running
+    assert not robot.ui.session.model.is_ready
 
     robot.choose_from_menu("Load a model...")
     question_of(robot).yes.click()
@@ -58,7 +58,7 @@ def test_a_strangers_package_asks_for_trust_and_for_offsets(open_robot, tmp_path
     robot.choose_from_menu("New")
     robot.choose_from_menu(folder.name)
     assert "program code" in question_of(robot).text.text()
-    assert not robot.ui.session.has_model
+    assert not robot.ui.session.model.is_ready
 
 
 @pytest.mark.parametrize("is_alone", [False, True])
@@ -74,5 +74,5 @@ def test_a_layer_of_affinities_becomes_a_result_that_can_be_corrected(open_robot
     robot.click(fold.heading)
     robot.wait_until(lambda: fold.fields.offsets.text().startswith("(1, 0), (0, 1)"))
     assert same_objects(np.squeeze(robot.segment(fold.run)), LABELS)
-    robot.wait_until(lambda: robot.ui.review.review.current)
-    assert robot.ui.review.review.current.count == len(np.unique(LABELS)) - 1
+    robot.wait_until(lambda: robot.ui.session.review.current)
+    assert robot.ui.session.review.current.count == len(np.unique(LABELS)) - 1

@@ -4,8 +4,8 @@ import zarr
 from qtpy.QtWidgets import QFileDialog
 
 import affseg
+from affseg.pipelines.datatypes import LabelCheck
 from affseg.progress import Notice
-from affseg.session.events import Checked
 from affseg.store.curves import read_curves
 from affseg.training.events import Paused, SnapshotTaken, Started, Stepped, Validated
 
@@ -69,7 +69,7 @@ def test_a_volume_is_previewed_on_the_plane_in_view_and_segmented_in_3d(open_rob
     viewer.add_labels(nuclei().labels.copy(), **placement)
     viewer.dims.set_current_step(0, 3)
     ranges = viewer.dims.range
-    robot.train_until(lambda: ui.session.previewed and robot.heard(Validated))
+    robot.train_until(lambda: ui.session.preview.segmentation and robot.heard(Validated))
     viewer.dims.set_current_step(0, 8)
     robot.see_all()
     np.testing.assert_allclose(viewer.layers["live outlines"].data_to_world((0, 0, 0)), raw.data_to_world((8, 0, 0)))
@@ -86,7 +86,7 @@ def test_a_volume_is_previewed_on_the_plane_in_view_and_segmented_in_3d(open_rob
     assert viewer.dims.range == ranges
 
     viewer.dims.ndisplay = 3
-    robot.wait_until(lambda: ui.session.previewed.box.shape[0] > 1)
+    robot.wait_until(lambda: ui.session.preview.segmentation.box.shape[0] > 1)
     assert not robot.panel.message.text()
 
 
@@ -100,14 +100,14 @@ def test_closing_during_training_saves_a_checkpoint(open_robot, closed):
     robot.wait_until(lambda: project.model_path.exists())
 
     again = open_robot(project.folder)
-    again.train_until(lambda: again.ui.session.trained and again.heard(Started))
+    again.train_until(lambda: again.ui.session.model.trained and again.heard(Started))
     assert again.heard(Started)[0].step >= reached
 
 
 def test_training_goes_on_when_every_layer_is_removed(open_robot):
     robot = open_robot(choices=TINY | {"snapshots.interval": 0.5})
     show_cells(robot)
-    robot.train_until(lambda: robot.ui.session.previewed)
+    robot.train_until(lambda: robot.ui.session.preview.segmentation)
     robot.viewer.layers.clear()
     reached = steps(robot)
     robot.wait_until(lambda: steps(robot) > reached + 20)
@@ -144,7 +144,7 @@ def test_bad_input_is_explained_and_leaves_the_panel_usable(open_robot):
     labels.data = cells().labels.copy()
     patch = ui.train.settings.forms["training"].fields["training.patch"].native
     robot.type(patch, "5, 5, 5, 5")
-    robot.train_until(lambda: "patch" in message.text() and not ui.session.is_training)
+    robot.train_until(lambda: "patch" in message.text() and not ui.session.training.is_running)
     assert not ui.session.project.checkpoints.exists()
 
     robot.type(patch, "64, 64")
@@ -156,22 +156,22 @@ def test_the_effort_follows_the_time_limit_until_it_is_chosen_and_is_then_fixed(
     robot = open_robot(sample="epithelium", choices={"snapshots.interval": 0})
     train, session = robot.ui.train, robot.ui.session
     robot.pick(train.budget, "1 hour")
-    assert (train.effort.value, session.choices.get("network.effort")) == ("thorough", None)
+    assert (train.effort.value, session.settings.choices.get("network.effort")) == ("thorough", None)
     robot.wait_until(lambda: train.settings.forms["network"].fields["network.effort"].value == "thorough", 40)
     robot.pick(train.effort, "quick")
-    assert session.choices["network.effort"] == "quick"
-    robot.wait_until(lambda: robot.heard(Checked)[-1].settings.network.effort == "quick")
+    assert session.settings.choices["network.effort"] == "quick"
+    robot.wait_until(lambda: robot.heard(LabelCheck)[-1].settings.network.effort == "quick")
     robot.click(train.timing.heading)
     robot.train_until(lambda: "backward" in train.profile.text())
     assert train.profile.isVisible()
-    assert robot.heard(Started)[0].settings.network == robot.heard(Checked)[-1].settings.network
+    assert robot.heard(Started)[0].settings.network == robot.heard(LabelCheck)[-1].settings.network
     assert "Start training over" in train.effort.toolTip()
 
 
 def test_the_preview_resamples_for_another_voxel_size_and_says_so_once(open_robot):
     raw, labels = (affseg.open_image(cells().raw, voxel_size=(2, 2)), affseg.open_labels(cells().labels))
     robot = open_robot(raw=raw, labels=labels)
-    robot.train_until(lambda: robot.ui.session.previewed)
+    robot.train_until(lambda: robot.ui.session.preview.segmentation)
     robot.viewer.add_image(cells().raw, name="finer")
     robot.viewer.layers["finer"].scale = (0.5, 0.5)
     robot.stop_training()

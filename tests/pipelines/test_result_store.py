@@ -1,6 +1,5 @@
 import os
 import shutil
-import threading
 
 import numpy as np
 
@@ -38,17 +37,18 @@ def test_only_old_results_without_corrections_and_superseded_interruptions_are_d
 def test_it_is_the_new_result_that_is_saved_even_if_all_its_events_come_at_once(trained, tmp_path):
     session = Session(shutil.copytree(trained, tmp_path / "project"))
 
-    def finish(kind):
-        for thread in [thread for thread in threading.enumerate() if thread.name == f"affseg-{kind}"]:
+    def finish(job):
+        for thread in job.threads:
             thread.join()
         session.poll()
 
     try:
-        finish("model")
+        finish(session.model.load_job)
         for options in (RunOptions(), RunOptions(tmp_path / "part.tif", np.s_[:50, :70])):
             session.results.segment(session.data.training[0].raw, options=options)
-            finish("segment")
-        finish("save")
+            finish(session.results.segment_job)
+            finish(session.review.job)
+        finish(session.saver.job)
     finally:
         session.close()
     assert affseg.open_labels(tmp_path / "part.tif").shape == (50, 70)

@@ -13,10 +13,12 @@ import affseg
 from affseg.annotation.pair import Pair
 from affseg.errors import InputError, TrainingError
 from affseg.geometry import Box
+from affseg.inference.own_model import OwnModel
 from affseg.network.model import load_model
 from affseg.pipelines.datatypes import View
 from affseg.progress import Monitor, Notice
-from affseg.session.preview import Preview
+from affseg.session.model import ModelSource
+from affseg.session.preview import PreviewWorker
 from affseg.store.curves import read_curves
 from affseg.training import loop
 from affseg.training.checkpoints import part_of, write_checkpoint
@@ -165,7 +167,8 @@ def test_no_score_or_snapshot_is_made_of_raw_that_has_vanished(tmp_path, reader)
 
 
 def test_the_preview_names_raw_that_has_vanished(tmp_path, four_steps):
-    preview, raw = Preview(lambda: four_steps.model, lambda: 4), stored_pair(tmp_path).raw
+    preview, raw = PreviewWorker(), stored_pair(tmp_path).raw
+    preview.source = ModelSource(OwnModel(four_steps.model), device="cpu")
     preview.look_at(View(raw, 0, Box((0, 0), (64, 64))))
 
     def vanish_and_move(event):

@@ -5,25 +5,21 @@
 Run this when a stored format changes, and add the archive. Those of earlier formats are never made again or removed.
 """
 
-import contextlib
 import json
 import shutil
 import sys
 import tempfile
-import time
 from pathlib import Path
 
 import numpy as np
 import tifffile
+from headless import HeadlessUser
 
 import affseg
 from affseg.analysis.correcting import edits
 from affseg.analysis.correcting.journal import Filters
 from affseg.analysis.reviewing.proposals import middle_of
 from affseg.cli.main import main as command
-from affseg.session.object_classes import ObjectClasses
-from affseg.session.review import Review
-from affseg.session.session import Session
 from affseg.store.curves import read_curves
 from affseg.store.opening import as_image
 from affseg.store.snapshots import list_snapshots, read_snapshot
@@ -33,28 +29,15 @@ from helpers import cells, nuclei
 SMALL = {"network.width": 8, "network.depth": 2, "training.batch": 2, "training.keep_checkpoints": 1}
 
 
-class OpenProject(contextlib.AbstractContextManager):
-    """The controllers that a window has."""
-
-    def __init__(self, folder):
-        self.session = Session(folder)
-        self.review = Review(self.session)
-        self.classes = ObjectClasses(self.session, self.review)
-
+class OpenProject(HeadlessUser):
     def __exit__(self, *error):
-        self.session.close()
-
-    def wait(self, is_done=lambda: True):
-        deadline = time.monotonic() + 120
-        while not is_done() or self.review.is_busy or self.classes.is_busy:
-            assert [event.error for _, event in self.session.poll() if getattr(event, "error", None)] == []
-            assert time.monotonic() < deadline
-            time.sleep(0.003)
+        super().__exit__(*error)
+        assert self.log.errors == []
 
     def segment(self, image):
-        self.wait(lambda: self.session.has_model)
+        self.settle(lambda: self.session.model.is_ready)
         self.session.results.segment(image)
-        self.wait(lambda: self.review.current)
+        self.settle(lambda: self.review.current)
 
     def largest_objects(self):
         return np.argsort(self.review.current.sizes)[::-1].tolist()
@@ -65,7 +48,7 @@ class OpenProject(contextlib.AbstractContextManager):
             self.classes.add_class(name)
             for label in labels:
                 self.classes.click(0, middle_of(now.objects.read() == label, now.box), name)
-        self.wait()
+        self.settle()
 
 
 def teach_object_classes(project, raw):
@@ -78,20 +61,20 @@ def contents(folder):
     """All that a user can get out of the example in `folder`, as arrays and as plain values."""
     raw, model = folder / "cells.tif", folder / "cells.safetensors"
     with OpenProject(folder / "project") as user:
-        session, (painting,) = user.session, user.session.paintings
-        session.results.turn_to(painting.pair.raw)
-        user.wait(lambda: session.has_model and user.classes.classified)
-        marks, classified = session.classes.marks_on(painting.pair), user.classes.classified
+        session, (painting,) = user.session, user.session.data.paintings
+        session.results.set_image(painting.pair.raw)
+        user.settle(lambda: session.model.is_ready and user.classes.classified)
+        marks, classified = session.data.classes.marks_on(painting.pair), user.classes.classified
         snapshot = read_snapshot(list_snapshots(session.project.snapshots)[-1])
         found = {
             "painted": painting.pair.labels.read(),
             "known": painting.pair.mask.read(),
             "accepted": sorted(painting.pair.accepted),
-            "given": [pair.labels.read() for pair in session.given.training],
-            "class_names": list(session.classes.names.values()),
+            "given": [pair.labels.read() for pair in session.data.external],
+            "class_names": list(session.data.classes.names.values()),
             "class_strokes": np.asarray(marks.strokes[:, :]),
             "class_clicks": [(number, *voxel) for number, _, voxel in marks.clicks],
-            "choices": json.dumps(session.choices, sort_keys=True),
+            "choices": json.dumps(session.settings.choices, sort_keys=True),
             "curve": [(point.step, point.loss) for point in read_curves(session.project.curves_path)],
             "snapshot": snapshot.arrays["affinities"][..., :16, :16],
             "corrected": user.review.current.objects.read(),
@@ -99,7 +82,7 @@ def contents(folder):
         }
         while user.review.state.to_undo:
             user.review.undo()
-            user.wait()
+            user.settle()
         found["uncorrected"] = user.review.current.objects.read()
     outputs = {
         "project": (folder / "project", raw),
@@ -141,19 +124,19 @@ def build(folder):
 
 def _paint(project):
     with OpenProject(project) as user:
-        session, pair = user.session, user.session.given.training[0]
-        session.start_annotating(pair.raw, pair)
-        user.wait(lambda: session.paintings)
-        session.paintings[0].known[:4, :20] = 1
-        upper, lower = map(session.classes.add, ("upper", "lower µ"))
-        marks = session.classes.marks_on(session.paintings[0].pair)
+        session, pair = user.session, user.session.data.external[0]
+        session.training.start_annotating(pair.raw, pair)
+        user.settle(lambda: session.data.paintings)
+        session.data.paintings[0].known[:4, :20] = 1
+        upper, lower = map(session.data.classes.add, ("upper", "lower µ"))
+        marks = session.data.classes.marks_on(session.data.paintings[0].pair)
         marks.strokes[10:12, 5:100] = upper
         marks.set_clicks([(lower, 0, (100, 30)), (lower, 0, (110, 90))])
 
 
 def _correct(project):
     with OpenProject(project) as user:
-        user.segment(user.session.paintings[0].pair.raw)
+        user.segment(user.session.data.paintings[0].pair.raw)
         first, second, third, fourth, *_ = user.largest_objects()[1:]
         path = np.array([(60, x) for x in range(40, 70)])
         for gesture in (
@@ -164,7 +147,7 @@ def _correct(project):
             lambda now, _: edits.set_filters(Filters(smallest=40)),
         ):
             user.review.do(gesture)
-        user.wait()
+        user.settle()
         user.click_classes()
 
 

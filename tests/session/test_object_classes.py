@@ -1,10 +1,9 @@
-import contextlib
 import shutil
-import time
 from unittest import mock
 
 import numpy as np
 import pytest
+from headless import HeadlessUser
 
 import affseg
 from affseg.analysis.classes import updater
@@ -12,9 +11,6 @@ from affseg.analysis.correcting import edits
 from affseg.analysis.reviewing.proposals import middle_of
 from affseg.errors import InputError
 from affseg.pipelines.inputs import RunOptions
-from affseg.session.object_classes import ObjectClasses
-from affseg.session.review import Review
-from affseg.session.session import Session
 from affseg.store.image import ImageSpec
 from affseg.store.opening import as_image
 
@@ -28,30 +24,20 @@ def stained(seed):
     return specimen.raw + np.float32(35) * is_bright, is_bright
 
 
-class User:
+class User(HeadlessUser):
     def __init__(self, project):
-        self.session = Session(project)
-        self.review = Review(self.session)
-        self.classes = ObjectClasses(self.session, self.review)
-        self.errors = []
-        self.wait(lambda: self.session.has_model)
+        super().__init__(project)
+        self.classified(lambda: self.session.model.is_ready)
 
-    def close(self):
-        self.session.close()
-
-    def wait(self, is_done=lambda: True):
-        deadline = time.monotonic() + 60
-        while not is_done() or self.classes.is_busy or self.review.is_busy:
-            self.errors += [event.error for _, event in self.session.poll() if getattr(event, "error", None)]
-            assert time.monotonic() < deadline, self.errors
-            time.sleep(0.003)
+    def classified(self, condition=lambda: True):
+        self.settle(condition)
         return self.classes.classified
 
     def segment(self, seed, **options):
         raw, is_bright = stained(seed)
         before = self.review.current
         self.session.results.segment(as_image(raw, ImageSpec()), options=RunOptions(**options))
-        self.wait(lambda: self.review.current not in (None, before))
+        self.classified(lambda: self.review.current not in (None, before))
         self.is_bright = is_bright[self.review.current.segmentation.box.slices]
 
     def truth(self):
@@ -72,10 +58,10 @@ class User:
             self.classes.add_class(name)
             for label in [label for label, true in self.truth().items() if true == name][:4]:
                 self.click(label, name)
-        return self.wait()
+        return self.classified()
 
     def share_right(self):
-        found = self.wait()
+        found = self.classified()
         return np.mean([found.names[found.numbers[label]] == name for label, name in self.truth().items()])
 
 
@@ -98,30 +84,30 @@ def described(monkeypatch):
 
 
 def test_clicks_classify_the_rest_from_features_that_are_made_once(project, described):
-    with contextlib.closing(User(project)) as user:
+    with User(project) as user:
         user.segment(1, box=(slice(16, 160), slice(8, 150)))
         before = user.teach()
         assert user.share_right() > 0.9
         first, second = list(user.truth())[-2:]
         user.review.do(lambda now, _: edits.merge(now, [first, second]))
-        merged = user.wait(lambda: user.classes.classified is not before)
+        merged = user.classified(lambda: user.classes.classified is not before)
         assert described == [before.ids.tolist(), [first]]
         assert sorted(merged.ids) == sorted(set(before.ids) - {second})
-    with contextlib.closing(User(project)) as user:
+    with User(project) as user:
         user.segment(1, box=(slice(16, 160), slice(8, 150)))
-        np.testing.assert_allclose(user.wait().confidence, merged.confidence, atol=1e-4)
+        np.testing.assert_allclose(user.classified().confidence, merged.confidence, atol=1e-4)
         assert described[2:] == [[first]]
-        assert user.errors == []
+        assert user.log.errors == []
 
 
 def test_the_classifier_carries_over_to_other_images_with_and_without_a_window(project):
-    with contextlib.closing(User(project)) as user:
+    with User(project) as user:
         user.segment(1)
         user.teach()
         user.segment(2)
         assert user.classes.clicks_here == []
         assert user.share_right() > 0.9
-        found = user.wait()
+        found = user.classified()
     # The classifier has its own copy of the network.
     (project / "best.safetensors").unlink()
     table = affseg.measure(found.corrected.objects.read(), raw=stained(2)[0], classes=project)
@@ -136,19 +122,19 @@ def test_another_network_takes_over_the_clicks_and_a_missing_one_is_reported(pro
     transformers = pytest.importorskip("transformers")
     config = transformers.ResNetConfig(embedding_size=4, hidden_sizes=[8], depths=[1])
     transformers.ResNetModel(config).save_pretrained(tmp_path / "resnet")
-    with contextlib.closing(User(project)) as user:
+    with User(project) as user:
         user.segment(1)
         own = user.teach()
         user.classes.use_network(str(tmp_path / "resnet"))
-        assert (user.wait() is not own, len(described), user.errors) == (True, 2, [])
+        assert (user.classified() is not own, len(described), user.log.errors) == (True, 2, [])
         assert user.share_right() > 0.8
         user.classes.use_network(str(tmp_path))
-        user.wait()
-        assert "cannot be used" in user.errors[0]
+        user.classified()
+        assert "cannot be used" in user.log.errors[0]
         with mock.patch("affseg.analysis.classes.classifier.PretrainedNetwork", side_effect=AssertionError):
             user.classes.use_network("someone/some-network")
-            user.wait()
-        assert "is not there" in user.errors[1]
+            user.classified()
+        assert "is not there" in user.log.errors[1]
     assert set(affseg.measure(own.corrected.objects.read(), raw=stained(1)[0], classes=project)["class"]) == {
         "dark",
         "bright",
@@ -158,36 +144,36 @@ def test_another_network_takes_over_the_clicks_and_a_missing_one_is_reported(pro
 def test_mistakes_are_taken_back_or_refused_and_lose_nothing(project):
     with pytest.raises(InputError, match="not a project with classes"):
         affseg.measure(cells().labels, raw=cells().raw, classes=project)
-    with contextlib.closing(User(project)) as user:
+    with User(project) as user:
         user.segment(1)
         user.teach()
-        label, taught = list(user.truth())[-1], user.classes.lessons
+        label, taught = list(user.truth())[-1], user.classes.examples
         for name in ("dark", "bright"):
             user.click(label, name)
-            found = user.wait()
+            found = user.classified()
             assert (found.names[found.numbers[label]], found.confidence[label]) == (name, 1)
         user.click(label, "bright")
         for name in (" dark ", "", "x" * 99):
             with pytest.raises(InputError, match="name"):
                 user.classes.add_class(name)
-        assert user.classes.lessons == taught
+        assert user.classes.examples == taught
         user.classes.remove_class("dark")
-        assert user.wait().count("bright") == 4
+        assert user.classified().count("bright") == 4
     (clicks := project / "review/classes/clicks.json").write_text('{"format_version": 99}')
-    with contextlib.closing(User(project)) as user, pytest.raises(InputError, match="newer"):
+    with User(project) as user, pytest.raises(InputError, match="newer"):
         user.classes.add_class("dead")
     assert "99" in clicks.read_text()
 
 
 def test_corrections_that_cannot_be_opened_are_explained_and_do_not_block_a_new_result(project):
-    with contextlib.closing(User(project)) as user:
+    with User(project) as user:
         user.segment(1)
         user.review.do(lambda now, _: edits.delete(now, [1]))
-        user.wait()
+        user.classified()
         (header := user.session.results.folder / "corrections/corrections.json").write_bytes(b"{")
-    with contextlib.closing(User(project)) as user:
+    with User(project) as user:
         user.session.results.segment(as_image(stained(1)[0], ImageSpec()))
-        user.wait(lambda: user.review.fault)
+        user.classified(lambda: user.review.fault)
         assert str(header) in user.review.fault
         user.segment(1, box=(slice(0, 80), slice(0, 80)))
         assert (user.review.fault, header.read_bytes()) == (None, b"{")

@@ -8,13 +8,13 @@ import torch
 
 from affseg.geometry import Box
 from affseg.inference import view
-from affseg.inference.own_model import predictor_for
+from affseg.inference.own_model import OwnModel, predictor_for
 from affseg.network.model import load_model
 from affseg.pipelines.datatypes import View
 from affseg.progress import NO_MONITOR
-from affseg.session.events import Previewed
-from affseg.session.jobs import Jobs
-from affseg.session.preview import Preview
+from affseg.session.jobs import Job, JobQueue
+from affseg.session.model import ModelSource
+from affseg.session.preview import Previewed, PreviewWorker
 from affseg.store.opening import as_image
 
 from helpers import cells
@@ -39,13 +39,16 @@ def test_objects_keep_their_ids_when_the_view_moves_and_no_two_share_one(predict
 @pytest.mark.parametrize(("shape", "while_training"), [((520, 696), (520, 696)), ((100, 4200), (100, 640))])
 def test_a_picture_is_outlined_to_its_edges_at_the_latest_when_training_stops(trained, shape, while_training):
     model, image = load_model(trained, torch.device("cpu")), as_image(np.zeros(shape, np.uint8))
-    preview, jobs = Preview(lambda: model, lambda: 1), Jobs()
+    preview, jobs, shapes = PreviewWorker(), JobQueue(), []
+    preview.source = ModelSource(OwnModel(model), device="cpu")
     preview.turn = threading.Event()
     preview.look_at(View(image, 0, image.box))
-    jobs.start("preview", preview.run)
-    shapes, deadline = [], time.monotonic() + 60
+    job = Job(jobs, "preview")
+    job.on(Previewed, lambda event: shapes.append(event.segmentation.box.shape))
+    job.start(preview.run)
+    deadline = time.monotonic() + 60
     while shape not in shapes and time.monotonic() < deadline:
-        shapes += [event.segmentation.box.shape for _, event in jobs.poll() if isinstance(event, Previewed)]
+        jobs.poll()
         preview.turn = None if shapes else preview.turn
         time.sleep(0.01)
     jobs.close()

@@ -6,19 +6,17 @@ import pickle
 import random
 import re
 import shutil
-import time
 from pathlib import Path
 
 import numpy as np
 import pytest
+from headless import HeadlessUser
 from untrusted.mutations import mutate_file, opens_or_is_refused, restate, seeds
 
 import affseg
 from affseg.errors import InputError, explain
 from affseg.inference.result_io import open_segmentation
 from affseg.progress import NO_MONITOR
-from affseg.session.object_classes import ObjectClasses
-from affseg.session.review import Review
 from affseg.session.session import Session
 from affseg.store.curves import read_curves
 from affseg.store.opening import as_image
@@ -52,11 +50,11 @@ def chunks_of(array):
 
 def look_at_arrays(folder):
     with contextlib.closing(Session(folder)) as session:
-        for painting in session.paintings:
+        for painting in session.data.paintings:
             painting.pair.labels.read(), painting.pair.mask.read()
-            if marks := session.classes.marks_on(painting.pair):
+            if marks := session.data.classes.marks_on(painting.pair):
                 marks.read_codes(marks.raw.box, 0)
-        for pair in session.given.training:
+        for pair in session.data.external:
             pair.read_codes(pair.raw.box, 0)
     for result in folder.glob("results/*/segmentation-*"):
         open_segmentation(result, as_image(folder.parent / "cells.tif")).objects.read()
@@ -64,18 +62,14 @@ def look_at_arrays(folder):
 
 
 def look_as_the_window_does(folder):
-    with contextlib.closing(Session(folder)) as session:
-        review = Review(session)
-        ObjectClasses(session, review)
-        session.results.turn_to(as_image(folder.parent / "cells.tif"))
-        kinds, deadline = ("model", "shelf", "segment", "table", "corrections", "object classes"), time.monotonic() + 99
-        while any(map(session.jobs.is_running, kinds)):
-            errors = [event.error for _, event in session.poll() if getattr(event, "error", None)]
-            assert not any(error.startswith(FAILURES) for error in errors), errors
-            assert time.monotonic() < deadline
-            time.sleep(0.002)
-        if now := review.current:
-            now.objects.read()
+    with HeadlessUser(folder) as user:
+        results = user.session.results
+        results.set_image(as_image(folder.parent / "cells.tif"))
+        jobs = (user.session.model.load_job, results.index_job, results.reopen_job, results.agglomerate_job)
+        user.settle(lambda: not any(job.is_running for job in jobs))
+        assert not any(error.startswith(FAILURES) for error in user.log.errors), user.log.errors
+        if corrected := user.review.current:
+            corrected.objects.read()
 
 
 @pytest.mark.parametrize("array", [*ARRAYS, "data/raw*/0"])
@@ -148,8 +142,10 @@ def test_nothing_is_written_or_deleted_through_a_link(project, tmp_path, part):
 def test_the_users_own_links_may_stay_and_are_not_copied(project, tmp_path):
     (tmp_path / "private").write_text("secret")
     (project / "notes").symlink_to(tmp_path / "private")
-    with contextlib.closing(Session(project)) as session:
-        assert not (session.save_as(tmp_path / "copy") / "notes").exists()
+    with HeadlessUser(project) as user:
+        user.session.data.save_as(tmp_path / "copy", {})
+        assert user.finish(user.session.data.save_as_job) is None
+        assert not (tmp_path / "copy" / "notes").exists()
 
 
 def test_labels_outside_the_project_are_never_painted_on(project):

@@ -1,4 +1,4 @@
-"""What the sections of the panel share, and the one bridge from the workbench's threads to Qt's."""
+"""What the sections of the panel share, and the timer that polls the session in Qt's thread."""
 
 import contextlib
 from collections.abc import Callable, Iterator
@@ -13,9 +13,9 @@ from affseg.gui.viewer.layer_visibility import LayerVisibility
 from affseg.gui.viewer.outputs import OutputLayers
 from affseg.gui.viewer.reference_layer import ReferenceLayer
 from affseg.pipelines.datatypes import View
-from affseg.progress import Notice
+from affseg.progress import Event, Notice
 from affseg.session.autosave import NotSaved
-from affseg.session.jobs import Ended
+from affseg.session.jobs import Ended, Job
 from affseg.session.session import Session
 from affseg.settings.choices import Choices
 
@@ -36,11 +36,10 @@ class MenuEntry:
 
 
 class Context(QObject):
-    #: The kind of a job, and one of its events.
-    happened = Signal(str, object)
+    #: A user's action is about to use the session, so any change to the data that is still waiting is due.
+    acting = Signal()
     #: Something changed that decides which controls can be used, or what they show.
     changed = Signal()
-    choices_changed = Signal()
     view_changed = Signal()
     #: Whichever of our tools is in use is to be put down.
     mouse_freed = Signal()
@@ -59,6 +58,7 @@ class Context(QObject):
         self.view: View | None = None
         self.wants_preview = True
         self._cleanups: list[Callable[[], object]] = []
+        session.jobs.delivered.connect(self._show_message)
         timer = QTimer(self)
         timer.timeout.connect(self._poll)
         timer.start(_POLL_MILLISECONDS)
@@ -67,6 +67,7 @@ class Context(QObject):
     def reporting(self) -> Iterator[None]:
         """Around a user's action: a failure becomes a sentence in the panel, which stays usable."""
         self.message.emit("", False)
+        self.acting.emit()
         try:
             yield
         except (UserError, OSError, MemoryError) as error:
@@ -75,8 +76,7 @@ class Context(QObject):
 
     def choose(self, choices: Choices) -> None:
         with self.reporting():
-            self.session.choose(choices)
-        self.choices_changed.emit()
+            self.session.settings.choose(choices)
 
     def put_tools_down(self) -> None:
         """Ours and napari's, so that the next click in the image changes nothing."""
@@ -137,18 +137,16 @@ class Context(QObject):
             self.reference = None
         # Reading the view here catches every way of changing it, and at no more than this pace.
         view = self.reference.view(self.viewer) if self.reference else None
-        self.session.look_at(view, preview=self.wants_preview and self.session.has_model)
+        self.session.look_at(view, preview=self.wants_preview)
         if view != self.view:
             self.view = view
             self.view_changed.emit()
-        choices, events = self.session.choices, self.session.poll()
-        if self.session.choices != choices:
-            self.choices_changed.emit()
-        for kind, event in events:
-            if isinstance(event, Notice):
-                self.message.emit(event.text, isinstance(event, NotSaved))
-            elif isinstance(event, Ended) and event.error and kind != "check":
-                self.message.emit(event.error, True)
-            self.happened.emit(kind, event)
-        if events:
+        if self.session.poll():
             self.changed.emit()
+
+    def _show_message(self, job: Job, event: Event) -> None:
+        if isinstance(event, Notice):
+            self.message.emit(event.text, isinstance(event, NotSaved))
+        # The Annotate step shows what is wrong with the labels.
+        elif isinstance(event, Ended) and event.error and job is not self.session.checks.labels_job:
+            self.message.emit(event.error, True)

@@ -23,7 +23,7 @@ from superqt import QElidingLabel
 
 from affseg.errors import UserError, explain
 from affseg.gui.context import MenuEntry, MenuGroup
-from affseg.gui.controls.widgets import Button, Text, row, set_tone, set_tooltip
+from affseg.gui.controls.widgets import Button, Label, row, set_tone, set_tooltip
 from affseg.gui.data.former_layers import leave_behind
 from affseg.gui.project_panel import ProjectPanel
 from affseg.gui.viewer.graphics import guard_removals
@@ -31,6 +31,7 @@ from affseg.gui.viewer.layers import image_name
 from affseg.gui.viewer.llvm import isolate_triton
 from affseg.pipelines.image_names import title_of, with_image
 from affseg.pipelines.project import MissingImage, relocate
+from affseg.session.jobs import Ended
 from affseg.session.session import Session
 from affseg.store.paths import is_present
 from affseg.store.project import Project, is_project
@@ -76,6 +77,7 @@ class Panel(QWidget):
         guard_removals(self._viewer)
         isolate_triton()
         self._missing: tuple[Path, MissingImage] | None = None
+        self._locked_window: QWidget | None = None
         self.menu = QMenu(self)
         self.menu.setToolTipsVisible(True)
         self.menu.aboutToShow.connect(self._fill_menu)
@@ -85,7 +87,7 @@ class Panel(QWidget):
         set_tooltip(button, "A project holds your annotation, settings and model, and is saved as you work.")
         self.title = QElidingLabel()
         self.title.setTextFormat(Qt.TextFormat.PlainText)
-        self.message = Text()
+        self.message = Label()
         self.locate = Button("Find it...", "Say where the image is now.", self._ask_for_missing)
         self._scroll = _Scroll(widgetResizable=True, frameShape=QFrame.Shape.NoFrame)
         self._scroll.setMinimumWidth(_WIDTH)
@@ -135,6 +137,7 @@ class Panel(QWidget):
     def event(self, event: Any) -> bool:
         # This is all that napari does to a panel whose dock the user closes.
         if event.type() == QEvent.Type.ParentChange and self.parent() is None:
+            self._unlock_window()
             self.ui.dismiss()
             # Left to Python, it would be kept for good by its own connection to the application.
             self.deleteLater()
@@ -145,11 +148,13 @@ class Panel(QWidget):
         self._attempt(lambda: self._open(folder))
 
     def save_as(self, folder: Path) -> None:
-        def copy() -> None:
-            self.ui.data.settle()
-            self._open(self.ui.session.save_as(folder))
-
-        self._attempt(copy)
+        """Copy the project in the background, and go on in the copy."""
+        with self.ui.context.reporting():
+            self.ui.session.data.save_as(folder, self.ui.session.settings.choices)
+            self._show_message("Copying the project...", False)
+            # A stroke from now on would not reach the copy.
+            self._locked_window = self.window()
+            self._locked_window.setEnabled(False)
 
     def find_missing(self, path: Path) -> None:
         """Open the project that lacked an image, which is now at `path`."""
@@ -161,6 +166,16 @@ class Panel(QWidget):
         if missing := self._missing:
             self._attempt(lambda: reopen(*missing))
 
+    def _end_save_as(self, event: Ended) -> None:
+        self._unlock_window()
+        if event.result:
+            self.open_project(event.result)
+
+    def _unlock_window(self) -> None:
+        if self._locked_window:
+            self._locked_window.setEnabled(True)
+            self._locked_window = None
+
     def _open_dropped(self, paths: list[Path]) -> None:
         if len(paths) == 1 and is_project(paths[0]):
             self.open_project(paths[0])
@@ -171,7 +186,7 @@ class Panel(QWidget):
         if folder and folder.resolve() == self.ui.session.project.folder:
             self.ui.data.restore_paintings()
             return
-        self.ui.session.check_saved()
+        self.ui.session.data.autosave.check_saved()
         try:
             session = Session(folder)
         except MissingImage as error:
@@ -181,7 +196,7 @@ class Panel(QWidget):
         old = self.ui
         old.dismiss()
         old.context.outputs.clear()
-        session.device = old.session.device
+        session.settings.set_device(old.session.settings.device)
         if folder is None:
             leave_behind(self._viewer)
         elif session.data.training:
@@ -190,7 +205,7 @@ class Panel(QWidget):
         self.locate.hide()
         self._show(session)
         if folder is None and self._viewer.layers:
-            self._say("The layers that are left are hidden. To use one again, choose it under Data.", False)
+            self._show_message("The layers that are left are hidden. To use one again, choose it under Data.", False)
 
     def _show(self, session: Session) -> None:
         try:
@@ -199,7 +214,8 @@ class Panel(QWidget):
             session.close()
             raise
         self._current[:] = [ui]
-        ui.context.message.connect(self._say)
+        ui.context.message.connect(self._show_message)
+        session.data.save_as_job.ended.connect(self._end_save_as)
         # Qt deletes a scroll area's widget at once when it is replaced, though one of its slots may be running.
         if old := self._scroll.takeWidget():
             old.deleteLater()
@@ -215,14 +231,14 @@ class Panel(QWidget):
             self.title.setText(title)
 
     def _attempt(self, action: Callable[[], object]) -> None:
-        self._say("", False)
+        self._show_message("", False)
         try:
             action()
         except (UserError, OSError) as error:
-            self._say(explain(error), True)
+            self._show_message(explain(error), True)
 
-    def _say(self, text: str, is_error: bool) -> None:
-        self.message.say(text)
+    def _show_message(self, text: str, is_error: bool) -> None:
+        self.message.set_text(text)
         set_tone(self.message, "error" if is_error else "news")
 
     def _fill_menu(self) -> None:
@@ -244,7 +260,7 @@ class Panel(QWidget):
 
     def _own_entries(self) -> Iterator[MenuEntry]:
         def busy() -> str | None:
-            return self.ui.session.training_blocker
+            return self.ui.session.training.blocker
 
         new = partial(self.open_project, None)
         yield MenuEntry("New", "Leave this project, which is saved, and start another.", new, None, "project")
@@ -259,7 +275,7 @@ class Panel(QWidget):
             if is_project(Path(name)):
                 self.open_project(Path(name))
             else:
-                self._say(f"{name} is not a project. Choose a folder that holds project.json.", True)
+                self._show_message(f"{name} is not a project. Choose a folder that holds project.json.", True)
 
     def _ask_to_save_as(self) -> None:
         if name := QFileDialog.getSaveFileName(self, "Name a folder for the project", "my project")[0]:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from qtpy.QtCore import Qt
 from qtpy.QtWidgets import QDialog, QDialogButtonBox, QTreeWidget, QTreeWidgetItem, QVBoxLayout, QWidget
 
-from affseg.gui.controls.widgets import Text
+from affseg.gui.controls.widgets import Label
 from affseg.store.browsing import Entry
 
 _MAX_UNFOLDED = 40
@@ -34,7 +34,7 @@ class Picker(QDialog):
         self.open_button.setEnabled(False)
         self.tree.itemChanged.connect(self._ticked)
         layout = QVBoxLayout(self)
-        for part in (Text(f"It holds {len(entries)} arrays. Tick those that you want."), self.tree, buttons):
+        for part in (Label(f"It holds {len(entries)} arrays. Tick those that you want."), self.tree, buttons):
             layout.addWidget(part)
         self.resize(720, 420)
 

@@ -5,17 +5,17 @@ from typing import Any
 from qtpy.QtWidgets import QWidget
 
 from affseg.gui.annotate.section import AnnotateSection
-from affseg.gui.annotate.voxel_classes_fold import VoxelClassesFold
+from affseg.gui.annotate.voxel_classes import VoxelClassesGroup
 from affseg.gui.context import Context
 from affseg.gui.data.section import DataSection
 from affseg.gui.measure.row import MeasureRow
-from affseg.gui.review.doubt_fold import DoubtFold
-from affseg.gui.review.object_classes_fold import ObjectClassesFold
+from affseg.gui.model_menu import ModelMenu
+from affseg.gui.review.object_classes import ObjectClassesGroup
 from affseg.gui.review.section import ReviewSection
-from affseg.gui.segment.affinities_fold import AffinitiesFold
+from affseg.gui.review.uncertainty import UncertaintyGroup
+from affseg.gui.segment.precomputed import PrecomputedGroup
 from affseg.gui.segment.section import SegmentSection
 from affseg.gui.server_menu import ServerMenu
-from affseg.gui.sharing_menu import SharingMenu
 from affseg.gui.steps import Steps
 from affseg.gui.train.section import TrainSection
 from affseg.gui.viewer.guides import Guides
@@ -37,29 +37,29 @@ class ProjectPanel(QWidget):
         self.live = LiveView(context, guides)
         self.data = DataSection(context)
         self.annotate = AnnotateSection(context, self.data, guides)
-        self.voxel_classes = VoxelClassesFold(context, self.data)
+        self.voxel_classes = VoxelClassesGroup(context, self.data)
         self.annotate.add(self.voxel_classes)
         self.train = TrainSection(context, self.data, self.live)
         self.segment = SegmentSection(context, self.data, self.live)
-        self.sharing = SharingMenu(context)
-        self.affinities = AffinitiesFold(context, self.data, self.sharing.sharing, self.segment.large.options)
+        self.sharing = ModelMenu(context)
+        self.affinities = PrecomputedGroup(context, self.data, self.segment.large.options)
         self.segment.add(self.affinities)
         self.review = ReviewSection(context, self.segment.objects, self.live)
-        self.measure = MeasureRow(context, self.review.review)
-        self.doubt = DoubtFold(context, self.review, guides)
-        self.object_classes = ObjectClassesFold(context, self.review, self.measure.measurer)
-        for part in (self.doubt, self.object_classes, self.measure):
+        self.measure = MeasureRow(context)
+        self.uncertainty = UncertaintyGroup(context, self.review)
+        self.object_classes = ObjectClassesGroup(context, self.review)
+        for part in (self.uncertainty, self.object_classes, self.measure):
             self.review.add(part)
-        self.server = ServerMenu(context, self.data, self.train)
+        self.server = ServerMenu(context, self.train)
         self.steps = Steps(self, self.data, self.annotate, self.train, self.segment, self.review)
         _lead_from_step_to_step(self)
         context.changed.emit()
-        context.soon(session.warm_up, _DRAWING_MILLISECONDS)
+        context.soon(session.settings.probe_devices, _DRAWING_MILLISECONDS)
 
     def configure(self, choices: Choices, device: str | None) -> None:
-        self.session.device = device
-        self.session.choose(self.session.choices | choices)
-        self.context.choices_changed.emit()
+        settings = self.session.settings
+        settings.set_device(device)
+        settings.choose(settings.choices | choices)
 
     def dismiss(self) -> None:
         """End the jobs, and take away the layers that would no longer follow the view, or save their strokes."""
@@ -73,11 +73,8 @@ class ProjectPanel(QWidget):
 
     def start_over(self) -> None:
         with self.context.reporting():
-            self.session.start_over()
-            self.train.forget()
-            self.live.forget()
+            self.session.training.start_over()
             self.data.read_layers()
-            self.sharing.sharing.return_to_loaded()
 
 
 def _lead_from_step_to_step(ui: ProjectPanel) -> None:
@@ -90,18 +87,14 @@ def _lead_from_step_to_step(ui: ProjectPanel) -> None:
                 steps.bring_forward(ui.annotate)
             steps.bring_forward(ui.train)
 
-    def after_event(kind: str, event: object) -> None:
-        if kind == "train" and isinstance(event, Finished):
-            steps.bring_forward(ui.segment)
-
     def after_whole_image() -> None:
         # While it trains, the user is likely to go on painting.
-        if not session.is_training:
+        if not session.training.is_running:
             ui.annotate.put_brush_down()
 
     for button in (ui.annotate.start, ui.train.train):
         button.clicked.connect(lambda: ui.data.fold.heading.setChecked(False))
     ui.annotate.question.appeared.connect(lambda: steps.bring_forward(ui.annotate))
     ui.review.teach.clicked.connect(after_teach)
-    ui.context.happened.connect(after_event)
+    session.training.job.on(Finished, lambda _: steps.bring_forward(ui.segment))
     ui.segment.whole.clicked.connect(after_whole_image)

@@ -7,18 +7,16 @@ from qtpy.QtWidgets import QFileDialog, QMessageBox, QProgressBar
 
 from affseg.gui.context import Context
 from affseg.gui.controls.widgets import Button, Section, row
-from affseg.gui.data.section import DataSection
 from affseg.progress import Progress
-from affseg.session.server import BRING_BACK, PACK, Server
 
 GO_ON, AFRESH = "Go on with this network", "Start a new network"
 
 
 class ServerMenu:
-    def __init__(self, context: Context, data: DataSection, train: Section) -> None:
+    def __init__(self, context: Context, train: Section) -> None:
         """The progress of copying is shown in the step `train`."""
-        self._context, self._data = context, data
-        self._server = server = Server(context.session)
+        self._context = context
+        self._transfer = context.session.transfer
         self.progress = QProgressBar()
         self.cancel = Button("Cancel", "Stop copying. Nothing is changed.", self._cancel)
         self._running = row(self.progress, self.cancel)
@@ -35,32 +33,33 @@ class ServerMenu:
                 self._ask_for_copy,
             ),
         ):
-            context.add_to_menu(text, tooltip, action, blocked=lambda: server.blocker, group="server")
-        context.happened.connect(self._follow)
+            context.add_to_menu(text, tooltip, action, blocked=lambda: self._transfer.blocker, group="server")
+        self._transfer.pack_job.on(Progress, self._show_progress)
         context.changed.connect(self._update)
 
     def _ask_where_to_pack(self) -> None:
-        self._data.settle()
-        self._server.refuse_if_blocked()
+        self._transfer.refuse_if_blocked()
         window, project = self._context.window, self._context.session.project
-        has_choice = project.model_path.exists() or self._server.start or self._context.session.model.borrowed
+        has_choice = (
+            project.model_path.exists() or self._transfer.starting_point or self._context.session.model.imported_name
+        )
         answer = self._ask_about_network() if has_choice else AFRESH
         suggested = f"{project.folder.name}-packed"
         if answer and (name := QFileDialog.getSaveFileName(window, "Name a folder for the packed copy", suggested)[0]):
-            self._server.pack(Path(name), network=answer == GO_ON)
+            self._transfer.pack(Path(name), network=answer == GO_ON)
             self._show_start("Packing")
 
     def _ask_about_network(self) -> str | None:
         box = QMessageBox(self._context.window)
         box.setWindowTitle("Pack project")
         box.setText("What should the server train?")
-        session, start = self._context.session, self._server.start
+        session, start = self._context.session, self._transfer.starting_point
         network = "this project's own" if session.project.model_path.exists() else start and start.name
         lines = ["A new network is sized for the server: with a graphics card it is larger, and usually better."]
         if network:
             lines.append(f"Going on with {network} keeps its size and what it has learned.")
-        if session.model.borrowed not in (None, network):
-            lines.append(f"The loaded model, {session.model.borrowed}, is left out.")
+        if session.model.imported_name not in (None, network):
+            lines.append(f"The loaded model, {session.model.imported_name}, is left out.")
         # The box would take a name that looks like HTML for that.
         box.setInformativeText(f"<p>{escape(' '.join(lines))}</p>")
         offered = (AFRESH, GO_ON) if network else (AFRESH,)
@@ -71,10 +70,9 @@ class ServerMenu:
         return answers.get(box.clickedButton())
 
     def _ask_for_copy(self) -> None:
-        self._data.settle()
-        self._server.refuse_if_blocked()
+        self._transfer.refuse_if_blocked()
         if name := QFileDialog.getExistingDirectory(self._context.window, "Choose the packed copy that was trained"):
-            self._server.bring_back(Path(name))
+            self._transfer.bring_back(Path(name))
             self._show_start("Bringing the model back")
 
     def _show_start(self, task: str) -> None:
@@ -82,14 +80,12 @@ class ServerMenu:
         self._context.message.emit(f"{task}...", False)
 
     def _cancel(self) -> None:
-        for kind in (PACK, BRING_BACK):
-            self._context.session.jobs.cancel(kind)
+        self._transfer.cancel()
         self._context.message.emit("", False)
 
-    def _follow(self, kind: str, event: object) -> None:
-        if kind == PACK and isinstance(event, Progress):
-            self.progress.setRange(0, event.total)
-            self.progress.setValue(event.done)
+    def _show_progress(self, event: Progress) -> None:
+        self.progress.setRange(0, event.total)
+        self.progress.setValue(event.done)
 
     def _update(self) -> None:
-        self._running.setVisible(any(map(self._context.session.jobs.is_running, (PACK, BRING_BACK))))
+        self._running.setVisible(self._transfer.is_running)

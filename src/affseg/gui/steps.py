@@ -5,7 +5,7 @@ from typing import Any
 from qtpy.QtCore import QEvent, QObject, QTimer
 from qtpy.QtWidgets import QAbstractButton, QApplication, QScrollArea, QVBoxLayout, QWidget
 
-from affseg.gui.controls.widgets import Fold, Section
+from affseg.gui.controls.widgets import Collapsible, Section
 
 _SPACING = 5
 
@@ -19,7 +19,7 @@ class Steps(QObject):
         #: The steps that were opened or used, the latest last.
         self._used: list[Section] = []
         self._is_new_step = False
-        self._to_reveal: Fold | None = None
+        self._to_reveal: Collapsible | None = None
         layout = QVBoxLayout(holder)
         layout.setContentsMargins(4, 0, 6, 0)
         layout.setSpacing(_SPACING)
@@ -48,10 +48,10 @@ class Steps(QObject):
         for section in self.sections:
             for button in section.whole_step.body.findChildren(QAbstractButton):
                 button.pressed.connect(lambda section=section: self._note_use(section))
-            for fold in section.whole_step.body.findChildren(Fold):
+            for fold in section.whole_step.body.findChildren(Collapsible):
                 fold.opened.connect(lambda fold=fold: self._note_details(fold))
 
-    def _note_details(self, fold: Fold) -> None:
+    def _note_details(self, fold: Collapsible) -> None:
         self._to_reveal = fold
         self._settle.start()
 
@@ -89,5 +89,5 @@ class Steps(QObject):
             area.ensureWidgetVisible(fold.body, 0, 4)
 
     def _has_open_details(self) -> bool:
-        folds = (fold for section in self.sections for fold in section.whole_step.body.findChildren(Fold))
+        folds = (fold for section in self.sections for fold in section.whole_step.body.findChildren(Collapsible))
         return any(fold.body.isVisible() for fold in folds)

@@ -9,7 +9,7 @@ from affseg.analysis.correcting.corrections import Corrections
 from affseg.geometry import Box
 from affseg.inference.result import Segmentation
 from affseg.inference.result_io import FRAGMENTS, is_of_newer_format, is_segmentation
-from affseg.progress import Event, Monitor
+from affseg.progress import Monitor
 from affseg.store.atomic import remove
 from affseg.store.image import Image
 from affseg.store.project import CORRECTIONS, Project
@@ -19,7 +19,7 @@ MAX_RESULTS = 3
 
 
 @dataclass(frozen=True)
-class ResultIndex(Event):
+class ResultIndex:
     """The finished results of one image by their titles, the latest first; and whether the last run is unfinished."""
 
     results: dict[str, Path]

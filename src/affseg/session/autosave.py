@@ -33,37 +33,37 @@ class Autosave:
     """Any thread may call the methods. `paintings` may grow."""
 
     def __init__(
-        self, project: Project, claim: ProjectLock, paintings: Sequence[Painting], classes: ClassLabels
+        self, project: Project, lock: ProjectLock, paintings: Sequence[Painting], classes: ClassLabels
     ) -> None:
-        self._project, self._claim, self._paintings, self._classes = project, claim, paintings, classes
+        self._project, self._lock, self._paintings, self._classes = project, lock, paintings, classes
         self._names: dict[str, str] = {}
         #: Choices that the project does not have yet.
-        self.choices: Choices | None = None
+        self.unsaved_choices: Choices | None = None
         self._may_give_up = False
         self._saving_strokes, self._saving_manifest = threading.Lock(), threading.Lock()
 
     def run(self, monitor: Monitor) -> None:
-        """The job, which goes on until it is cancelled."""
-        if fault := self._claim.fault:
+        """Flush again and again, until the job is cancelled."""
+        if fault := self._lock.fault:
             monitor.notice(f"Nothing can be saved in this project. {fault} 'Save as...' makes a copy to work in.")
-        told: float | None = None
+        warned_at: float | None = None
         for _ in every(_FLUSH_SECONDS, monitor):
             fault = self._try_to_flush()
-            if fault and (told is None or time.monotonic() > told + _REMINDER_SECONDS):
-                monitor.report(NotSaved(f"{fault} They are saved once that is mended, or by 'Save as...' elsewhere."))
-                told = time.monotonic()
-            elif not fault and told is not None:
+            if fault and (warned_at is None or time.monotonic() > warned_at + _REMINDER_SECONDS):
+                monitor.report(NotSaved(f"{fault} They are saved once that is fixed, or by 'Save as...' elsewhere."))
+                warned_at = time.monotonic()
+            elif not fault and warned_at is not None:
                 monitor.notice("All your strokes are saved now.")
-                told = None
+                warned_at = None
 
-    def keep_choices(self, choices: Choices) -> None:
+    def save_choices(self, choices: Choices) -> None:
         if self._project.exists:
             with self._saving_manifest:
-                self.choices = choices
+                self.unsaved_choices = choices
             self._save_manifest()
 
-    def keep_name(self, raster: Raster, name: str) -> None:
-        """For an image that has a file."""
+    def save_name(self, raster: Raster, name: str) -> None:
+        """Record the name of an image that has a file."""
         key = self._project.refer_to(raster.source).key
         if key in self._names or name != name_of(self._project, raster):
             self._names = self._names | {key: name}
@@ -71,14 +71,14 @@ class Autosave:
     def flush(self) -> None:
         with self._saving_strokes:
             if unsaved := self._unsaved():
-                self._claim.take()
+                self._lock.take()
             for part in unsaved:
                 part.flush()
             self._may_give_up = False
         self._save_manifest()
 
     def check_saved(self) -> None:
-        """Before the project is left. The user is stopped once if strokes would be lost."""
+        """Before the project is left: raise an InputError if strokes would be lost, but only the first time."""
         if (fault := self._try_to_flush()) and not self._may_give_up:
             self._may_give_up = True
             raise InputError(f"{fault} Use 'Save as...' to keep them, or do this again to give them up.")
@@ -94,7 +94,7 @@ class Autosave:
         return copy
 
     def finish(self) -> None:
-        """When there is no window left in which to tell of a failure."""
+        """Flush for the last time. A failure is logged, since there is no window left to show it."""
         if (fault := self._try_to_flush()) and not self._may_give_up:
             logging.getLogger("affseg").warning(fault)
 
@@ -112,8 +112,8 @@ class Autosave:
     def _save_manifest(self) -> None:
         # No work is lost with names and settings, so they are tried again without a word.
         with self._saving_manifest, contextlib.suppress(OSError, InputError):
-            if self.choices is not None:
-                self._project.update(choices=self.choices)
-                self.choices = None
+            if self.unsaved_choices is not None:
+                self._project.update(choices=self.unsaved_choices)
+                self.unsaved_choices = None
             if self._project.exists:
                 self._project.name_images(self._names)

@@ -28,11 +28,11 @@ class Followed(Event):
 
 @dataclass(frozen=True)
 class ModelSaved(Event):
-    """The project's model file is another one."""
+    """The project's model file has been replaced."""
 
 
 class Follower:
-    """Tells of all that differs from when it was made."""
+    """Reports every change to the project's curves, model and snapshots since it was made."""
 
     def __init__(self, project: Project) -> None:
         self._project = project
@@ -69,7 +69,7 @@ class Follower:
 
 
 def _stamp(path: Path) -> tuple[int, int, int] | None:
-    """Differs whenever the file does."""
+    """A value that changes whenever the file does."""
     try:
         facts = path.stat()
     except OSError:

@@ -3,135 +3,154 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 import numpy as np
+from psygnal import Signal
 
 from affseg.analysis.classes.examples import ClassExamples, ClassFiles, Classified, Click
+from affseg.analysis.correcting.corrected import Corrected
 from affseg.errors import InputError
-from affseg.geometry import Box, Shape
-from affseg.progress import Event, Monitor
-from affseg.session.events import Segmented
-from affseg.session.jobs import Ended
-from affseg.session.review import Edited, Review
+from affseg.geometry import Shape
+from affseg.pipelines.project import ProjectLock
+from affseg.progress import Monitor
+from affseg.session.jobs import Ended, Job, JobQueue, Policy, Work
+from affseg.session.results import ResultController
+from affseg.session.review import ReviewController
+from affseg.session.settings import UserSettings
+from affseg.store.project import Project
 
 if TYPE_CHECKING:
     from affseg.analysis.classes.updater import ClassUpdater
-    from affseg.session.session import Session
-
-CLASSIFYING = "object classes"
 
 
-@dataclass(frozen=True)
-class ObjectsClassified(Event):
-    classified: Classified
+class ObjectClassController:
+    #: The new value of `classified`.
+    changed = Signal(object)
 
-
-class ObjectClasses:
-    """For the workbench's own thread."""
-
-    def __init__(self, session: Session, review: Review) -> None:
-        self._session, self._review, self._files = session, review, ClassFiles(session.project)
+    def __init__(
+        self,
+        project: Project,
+        lock: ProjectLock,
+        jobs: JobQueue,
+        settings: UserSettings,
+        results: ResultController,
+        review: ReviewController,
+    ) -> None:
+        self._lock = lock
+        self._settings = settings
+        self._results = results
+        self._review = review
+        self._files = ClassFiles(project)
+        self._worker = _ClassWorker(self._files)
+        self._is_halted = False
         #: Why the saved clicks cannot be used. They are then left as they are.
         self.fault: str | None = None
+        self.examples = ClassExamples()
         try:
-            self.lessons = self._files.read_examples()
+            self.examples = self._files.read_examples()
         except InputError as error:
-            self.lessons, self.fault = ClassExamples(), str(error)
+            self.fault = str(error)
         self.classified: Classified | None = None
-        self._is_due = self._is_halted = False
-        # This belongs to the job that is running.
-        self._teacher: ClassUpdater | None = None
-        session.listen(self._follow)
+        self.job: Job[Classified] = Job(jobs, "object-classes", self._take, policy=Policy.COALESCE, needs_torch=True)
+        self.job.ended.connect(self._halt_on_failure)
+        results.replaced.connect(self._forget)
+        review.edited.connect(self._classify)
 
     @property
     def is_busy(self) -> bool:
-        return self._session.jobs.is_running(CLASSIFYING)
+        return self.job.is_running
 
     @property
     def clicks_here(self) -> list[Click]:
-        """Those on the image of the result."""
-        return [click for click in self.lessons.clicks if click.image == self._image]
+        """The clicks on the image of the result."""
+        return [click for click in self.examples.clicks if click.image == self._image]
 
     def add_class(self, name: str) -> None:
-        self._change(lambda lessons: lessons.with_class(name))
+        self._change(lambda examples: examples.with_class(name))
 
     def remove_class(self, name: str) -> None:
-        self._change(lambda lessons: lessons.without_class(name))
+        self._change(lambda examples: examples.without_class(name))
 
     def use_network(self, network: str | None) -> None:
-        """The hub's name or the folder of a ResNet or a DINOv2; or None for the encoder that made the result."""
-        self._session.jobs.cancel(CLASSIFYING)
-        self._change(lambda lessons: lessons.model_copy(update={"network": network}))
+        """Describe objects by a ResNet or a DINOv2, from the hub or a folder; or with None by the result's encoder."""
+        self.job.cancel()
+        self._change(lambda examples: examples.model_copy(update={"network": network}))
 
     def click(self, sample: int, point: Shape, name: str) -> None:
         """Make the object at `point`, a voxel of the corrected objects, an example of a class; or no longer one."""
-        if not ((now := self._review.current) and (label := now.object_at(sample, point))):
+        corrected = self._review.current
+        label = corrected.object_at(sample, point) if corrected else 0
+        if not (corrected and label):
             raise InputError("There is no object here. Click inside one.")
-        origin = now.segmentation.box.start
-        around, one_voxel = now.locate(label)[1].shift(origin), (1,) * len(point)
-        near = (c for c in self.clicks_here if c.sample == sample and (Box.at(c.voxel, one_voxel) & around).size)
-        on_same_object = [click for click in near if click.object_in(now) == label]
+        origin = corrected.segmentation.box.start
+        bounds = corrected.locate(label)[1].shift(origin)
+        near = (click for click in self.clicks_here if click.sample == sample and bounds.contains(click.voxel))
+        on_same_object = [click for click in near if click.object_in(corrected) == label]
         click = Click(image=self._image, sample=sample, voxel=tuple(np.add(point, origin).tolist()), name=name)
-        self._change(lambda lessons: lessons.with_click(click, on_same_object))
+        self._change(lambda examples: examples.with_click(click, on_same_object))
 
     def cancel(self) -> None:
         """Stop until the user next changes something about the classes."""
         self._is_halted = True
-        self._session.jobs.cancel(CLASSIFYING)
+        self.job.cancel()
 
     @property
     def _image(self) -> str:
-        """The results of one image share a folder, whose name stays the same from one session to the next."""
-        folder = self._session.results.folder
+        """The results of one image share a folder, whose name stays the same when the project is reopened."""
+        folder = self._results.folder
         return folder.parent.name if folder else ""
 
     def _change(self, change: Callable[[ClassExamples], ClassExamples]) -> None:
         if self.fault:
             raise InputError(self.fault)
-        lessons = change(self.lessons)
-        self._session.claim()
-        self._files.write_examples(lessons)
-        self.lessons, self._is_due, self._is_halted = lessons, True, False
-        self._start_if_due()
+        examples = change(self.examples)
+        self._lock.take()
+        self._files.write_examples(examples)
+        self.examples = examples
+        self._is_halted = False
+        self._classify()
 
-    def _start_if_due(self) -> None:
-        session, now, lessons, image = self._session, self._review.current, self.lessons, self._image
-        folder, device_name = session.results.folder, session.device
-        if not (self._is_due and now and folder) or self._is_halted or self.is_busy or session.is_closed:
-            return
-        if not (lessons.names or self.classified):
-            return
+    def _classify(self) -> None:
+        self.job.schedule(self._prepare)
 
-        def work(_: object, monitor: Monitor) -> None:
-            from affseg.analysis.classes.updater import ClassUpdater
-            from affseg.pipelines.devices import choose_device
+    def _prepare(self) -> Work[Classified] | None:
+        corrected, folder = self._review.current, self._results.folder
+        if self._is_halted or not (corrected and folder) or not (self.examples.names or self.classified):
+            return None
+        return partial(self._worker.classify, corrected, folder, self.examples, self._settings.device)
 
-            teacher, device = self._teacher, choose_device(device_name)
-            if not teacher or (teacher.result, teacher.network, teacher.device) != (folder, lessons.network, device):
-                teacher = ClassUpdater(self._files, folder, now.segmentation.image, lessons, device)
-                self._teacher = teacher
-            monitor.report(ObjectsClassified(teacher.classify(now, lessons, image, monitor)))
+    def _take(self, classified: Classified | None) -> None:
+        self.classified = classified
+        self.changed.emit(classified)
 
-        self._is_due = False
-        session.start_job(CLASSIFYING, work)
+    def _halt_on_failure(self, event: Ended) -> None:
+        # A network that cannot be loaded would fail again after every correction.
+        if event.error and not self.job.is_running:
+            self._is_halted = True
 
-    def _follow(self, kind: str, event: Event) -> None:
-        now = self._review.current
-        match event:
-            case Segmented() if kind != "table":
-                self.classified, self._is_halted = None, False
-                self._session.jobs.cancel(CLASSIFYING)
-            case Edited():
-                self._is_due = True
-            case ObjectsClassified(found) if (
-                now and found.corrected.segmentation.fragments is now.segmentation.fragments
-            ):
-                self.classified = found
-            case Ended(error=error) if kind == CLASSIFYING:
-                # A network that cannot be loaded would fail again after every correction.
-                self._is_halted |= bool(error) and not self._is_due
-            case _:
-                return
-        self._start_if_due()
+    def _forget(self) -> None:
+        self.job.discard()
+        self._is_halted = False
+        self._take(None)
+
+
+class _ClassWorker:
+    """Keeps the objects' features from one piece of work to the next. The session's thread never uses it."""
+
+    def __init__(self, files: ClassFiles) -> None:
+        self._files = files
+        self._updater: ClassUpdater | None = None
+
+    def classify(
+        self, corrected: Corrected, folder: Path, examples: ClassExamples, device_name: str | None, monitor: Monitor
+    ) -> Classified:
+        from affseg.analysis.classes.updater import ClassUpdater
+        from affseg.pipelines.devices import choose_device
+
+        updater, device = self._updater, choose_device(device_name)
+        if not updater or (updater.result, updater.network, updater.device) != (folder, examples.network, device):
+            self._updater = updater = ClassUpdater(self._files, folder, corrected.segmentation.image, examples, device)
+        return updater.classify(corrected, examples, folder.parent.name, monitor)

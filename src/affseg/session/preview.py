@@ -4,19 +4,21 @@ from __future__ import annotations
 
 import threading
 import time
-from collections.abc import Callable
+from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from affseg.inference.predictor import InputCache
+from affseg.inference.predictor import InputCache, LoadedModel
 from affseg.network.outputs import WATERSHED_INPUTS
-from affseg.pipelines.datatypes import View
-from affseg.progress import Monitor
-from affseg.session.events import Previewed
+from affseg.pipelines.datatypes import View, VoxelClasses
+from affseg.progress import Event, Monitor
+from affseg.session.data import DataController
+from affseg.session.jobs import Job, JobQueue
+from affseg.session.model import ModelController, ModelSource
+from affseg.session.training import TrainingController
+from affseg.store.image import Image
 
 if TYPE_CHECKING:
-    from affseg.inference.predictor import Predictor
     from affseg.inference.result import Segmentation
-    from affseg.session.events import LoadedModel
 
 #: The share of the time that the preview may take from training.
 _SHARE = 0.2
@@ -24,118 +26,176 @@ _SHARE = 0.2
 _CREDIT_SECONDS = 1.5
 #: The view counts as moved once it has stood still for this long, so that no credit is spent in the middle of a pan.
 _SETTLE_SECONDS = 0.06
-_SHORTEST_REST = 0.7
+_MIN_REST_SECONDS = 0.7
 #: An untrained network outlines only noise, which is also slow to segment.
 _HEAD_START_SECONDS = 2.0
 #: While no training waits for it, a 2D network outlines all of a view with up to this many pixels: a camera's picture.
-_MAX_AT_LEISURE = 1_500_000
+_MAX_IDLE_PIXELS = 1_500_000
 
 
-class Allowance:
-    """Tells when the preview may take the processor from training without going beyond its share of the time."""
+@dataclass(frozen=True)
+class Previewed(Event):
+    """`step` is that of the weights that made the segmentation."""
+
+    segmentation: Segmentation
+    step: int
+
+
+class PreviewController:
+    """`job` reports each `Previewed`."""
+
+    def __init__(
+        self, jobs: JobQueue, data: DataController, model: ModelController, training: TrainingController
+    ) -> None:
+        self._data = data
+        self._model = model
+        self._training = training
+        self.worker = PreviewWorker()
+        #: The latest preview.
+        self.segmentation: Segmentation | None = None
+        self.job: Job[None] = Job(jobs, "preview", needs_torch=True)
+        self.job.on(Previewed, self._take)
+        self.classes_job: Job[VoxelClasses | None] = Job(jobs, "voxel-classes", needs_torch=True)
+        training.job.started.connect(self._give_head_start)
+        training.started_over.connect(self._forget)
+
+    def look_at(self, view: View | None) -> None:
+        if view != self.worker.view:
+            self.worker.look_at(view)
+            # A preview that failed, as on an image that the model cannot read, is tried again on another view.
+            if view and not self.job.is_running:
+                self.job.start(self.worker.run)
+
+    def sync(self) -> None:
+        """Hand the worker the model in use, and the turn of a training that is taking steps."""
+        control = self._training.control
+        self.worker.source = self._model.source
+        self.worker.turn = control.turn if self._training.is_running and not control.paused else None
+
+    def predict_classes(self, target: View | Image) -> None:
+        """`classes_job` gives the class of each voxel; or None for a view, while the model knows no classes."""
+        source, names = self._model.source, dict(self._data.classes.names)
+
+        def work(monitor: Monitor) -> VoxelClasses | None:
+            from affseg.pipelines.segment_interactive import predict_classes
+
+            return predict_classes(source.get(), target, names, monitor)
+
+        self.classes_job.start(work)
+
+    def _take(self, event: Previewed) -> None:
+        self.segmentation = event.segmentation
+
+    def _give_head_start(self) -> None:
+        self.worker.throttle.hold(time.monotonic())
+
+    def _forget(self) -> None:
+        self.job.discard()
+        self.worker = PreviewWorker()
+        self.segmentation = None
+
+
+class Throttle:
+    """Says when the preview may take the processor from training without going beyond its share of the time."""
 
     def __init__(self) -> None:
         self.seconds_taken = 0.0
-        self._paid_off = self._rested = 0.0
+        self._paid_off_at = self._rested_at = 0.0
 
     def hold(self, now: float) -> None:
-        self._rested = now + _HEAD_START_SECONDS
+        self._rested_at = now + _HEAD_START_SECONDS
 
-    def covers_move(self, now: float) -> bool:
-        return (self._paid_off - now) * _SHARE < _CREDIT_SECONDS
+    def allows_move(self, now: float) -> bool:
+        return (self._paid_off_at - now) * _SHARE < _CREDIT_SECONDS
 
-    def covers_refresh(self, now: float) -> bool:
-        return now >= max(self._paid_off, self._rested)
+    def allows_refresh(self, now: float) -> bool:
+        return now >= max(self._paid_off_at, self._rested_at)
 
     def charge(self, start: float, end: float) -> None:
         self.seconds_taken += end - start
-        self._paid_off = max(self._paid_off, start) + (end - start) / _SHARE
-        self._rested = end + _SHORTEST_REST
+        self._paid_off_at = max(self._paid_off_at, start) + (end - start) / _SHARE
+        self._rested_at = end + _MIN_REST_SECONDS
 
 
-class Preview:
-    """Its owner calls `look_at` and sets `threshold` and `turn`; `run` follows them in a thread of its own."""
+class PreviewWorker:
+    """Its owner calls `look_at` and sets `source` and `turn`; `run` follows them in a thread of its own."""
 
-    def __init__(self, model: Callable[[], LoadedModel | None], version: Callable[[], object]) -> None:
-        """`version` changes whenever `model` would give other weights, and is cheap to ask."""
-        self._model, self._version = model, version
+    def __init__(self) -> None:
         self.view: View | None = None
-        self.threshold: float | None = None
+        self.source = ModelSource()
         #: The `TrainingControl.turn` of a training that is taking steps.
         self.turn: threading.Event | None = None
-        self.allowance = Allowance()
+        self.throttle = Throttle()
         self._moved_at = 0.0
         self._inputs = InputCache()
         self._shown: Segmentation | None = None
 
     def look_at(self, view: View | None) -> None:
-        self._moved_at, self.view = time.monotonic(), view
-
-    def forget(self) -> None:
-        self._shown = None
+        self._moved_at = time.monotonic()
+        self.view = view
 
     def run(self, monitor: Monitor) -> None:
         from affseg.inference.view import with_stable_ids
 
+        monitor = monitor.without_repeats()
         seen_view = seen_version = None
         was_cut_short = False
-        step, monitor = 0, monitor.without_repeats()
+        step = 0
         while True:
             monitor.check()
-            view, version, shown, threshold = self.view, self._version(), self._shown, self.threshold
+            view, source, turn, shown = self.view, self.source, self.turn, self._shown
+            version, threshold = source.version, source.threshold
             # What was left out for the sake of training is made up for when that stops or pauses.
-            has_news = version != seen_version or (was_cut_short and not self.turn)
+            is_outdated = version != seen_version or (was_cut_short and not turn)
+            is_due = self._is_due(has_moved=view != seen_view, is_outdated=is_outdated)
             if shown and threshold is not None and threshold != shown.settings.segment.threshold:
                 fresh = shown.with_threshold(threshold)
-            elif view and self._is_due(view != seen_view, has_news) and (model := self._model()):
-                fresh = self._segment(view, model, turn := self.turn, monitor)
+            elif view and is_due and (model := source.get()):
+                fresh = self._segment(view, model, turn, monitor)
                 was_cut_short = turn is not None and fresh.box != view.box
                 if view == seen_view != self.view:
                     # Drawing a refresh of the place that the user has just left would only delay the new one.
                     continue
-                seen_view, seen_version, step = view, version, steps_of(model) or 0
+                seen_view, seen_version = view, version
+                step = model.steps or 0
             else:
                 time.sleep(0.02)
                 continue
-            self._shown = fresh = with_stable_ids(fresh, shown)
-            monitor.report(Previewed(fresh, step))
+            self._shown = with_stable_ids(fresh, shown)
+            monitor.report(Previewed(self._shown, step))
 
-    def _is_due(self, has_moved: bool, has_learned: bool) -> bool:
-        now, allowance = time.monotonic(), self.allowance
-        if now < self._moved_at + _SETTLE_SECONDS or not (has_moved or has_learned):
+    def _is_due(self, *, has_moved: bool, is_outdated: bool) -> bool:
+        now = time.monotonic()
+        if now < self._moved_at + _SETTLE_SECONDS or not (has_moved or is_outdated):
             return False
-        if not self.turn or allowance.covers_refresh(now):
+        if not self.turn or self.throttle.allows_refresh(now):
             return True
-        return has_moved and self._shown is not None and allowance.covers_move(now)
+        return has_moved and self._shown is not None and self.throttle.allows_move(now)
 
     def _segment(self, view: View, model: LoadedModel, turn: threading.Event | None, monitor: Monitor) -> Segmentation:
         from affseg.inference.view import segment_box
-        from affseg.network.model import Model
 
-        # A 3D network reads some twenty planes to predict one.
-        side = 640 if model.settings.ndim == 2 else 256
-        is_accelerated = isinstance(model, Model) and model.device.type != "cpu"
-        side *= 1 + is_accelerated
-        most = side**2 if turn or model.settings.ndim != 2 else max(side**2, _MAX_AT_LEISURE)
-        if view.box.size > most or view.box.shape[:-2] not in ((), (1,)):
-            view = view.bounded(side, planes=8)
+        view = _affordable_part(view, model, is_training=turn is not None)
         start = time.monotonic()
         try:
             # Beside a GPU the processor has time for both.
-            if turn and not is_accelerated:
+            if turn and not model.is_accelerated:
                 turn.clear()
-            return segment_box(self._source(model, view, monitor), view.box, view.sample, outputs=WATERSHED_INPUTS)
+            predictor = self._inputs.get_predictor(model, view.image, view.sample, monitor)
+            return segment_box(predictor, view.box, view.sample, outputs=WATERSHED_INPUTS)
         finally:
             if turn:
                 turn.set()
-                self.allowance.charge(start, time.monotonic())
-
-    def _source(self, model: LoadedModel, view: View, monitor: Monitor) -> Predictor:
-        from affseg.inference.own_model import as_affinity_model
-
-        return self._inputs.get_predictor(as_affinity_model(model), view.image, view.sample, monitor)
+                self.throttle.charge(start, time.monotonic())
 
 
-def steps_of(model: LoadedModel) -> int | None:
-    """How long it was trained. That is not known of another program's model."""
-    return model.info.step if hasattr(model, "info") else None
+def _affordable_part(view: View, model: LoadedModel, *, is_training: bool) -> View:
+    """The view, or its middle if all of it would take too long."""
+    is_2d = model.settings.ndim == 2
+    # A 3D network reads some twenty planes to predict one.
+    side = 640 if is_2d else 256
+    if model.is_accelerated:
+        side *= 2
+    max_pixels = max(side**2, _MAX_IDLE_PIXELS) if is_2d and not is_training else side**2
+    is_plane = view.box.shape[:-2] in ((), (1,))
+    return view if is_plane and view.box.size <= max_pixels else view.bounded(side, planes=8)

@@ -1,4 +1,4 @@
-"""The window's segmentation: making it, finding it again, merging or splitting it, and saving it."""
+"""The session's segmentation: making it, finding it again in the project, and merging or splitting it."""
 
 from __future__ import annotations
 
@@ -8,210 +8,239 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from affseg.analysis.correcting.corrected import Corrected
+from psygnal import Signal
+
 from affseg.analysis.correcting.corrections import Corrections
 from affseg.errors import InputError
+from affseg.inference.affinity_format import AffinityHints
+from affseg.inference.precomputed import PrecomputedAffinities
 from affseg.inference.result_io import open_segmentation
-from affseg.pipelines.datatypes import View
+from affseg.pipelines.datatypes import FolderResult, View
 from affseg.pipelines.inputs import RunOptions
+from affseg.pipelines.project import ProjectLock
 from affseg.pipelines.result_store import ResultIndex, has_corrections, read_result_index, results_folder_of, results_in
-from affseg.progress import Event, Monitor
-from affseg.session.events import FolderSegmented, Segmented
-from affseg.session.jobs import Ended
-from affseg.settings.choices import THRESHOLD
+from affseg.progress import Monitor
+from affseg.session.data import DataController
+from affseg.session.jobs import Job, JobQueue, Work
+from affseg.session.model import ModelController
+from affseg.session.settings import UserSettings
+from affseg.settings.choices import THRESHOLD, Choices
 from affseg.store.image import Image, ImageSpec, Labels
 from affseg.store.project import CORRECTIONS, Project
-from affseg.store.saving import check_output, save
+from affseg.store.saving import check_output
 
 if TYPE_CHECKING:
-    from affseg.inference.own_model import AnyModel
+    from affseg.inference.predictor import AffinityModel
     from affseg.inference.result import Segmentation
-    from affseg.session.session import Session, Tasks
 
-_USUAL = RunOptions()
-#: The jobs that decide what the objects are.
-_SHAPING = ("segment", "table", "corrections")
+_DEFAULT_OPTIONS = RunOptions()
 
 
 @dataclass(frozen=True)
-class CorrectionsLeftOut(Event):
-    """Follows a `FolderSegmented`: these images of its folder have corrections, which its files know nothing of."""
+class SegmentedFolder:
+    result: FolderResult
+    #: The folder's images that have corrections in the project, which the written files know nothing of.
+    corrected_images: tuple[str, ...]
 
-    names: tuple[str, ...]
 
+class ResultController:
+    #: `current` is a new segmentation.
+    replaced = Signal()
+    #: `current` has the same fragments as before, merged at another threshold.
+    rethresholded = Signal()
 
-class Results:
-    def __init__(self, session: Session) -> None:
-        self._session = session
-        #: As the network and the slider make it.
-        self.current: Segmentation | None = None
-        self.folder: Path | None = None
-        #: The objects with the user's corrections, and their number. Whoever keeps the corrections sets these.
-        self.corrected: Labels | None = None
-        self.corrected_count: int | None = None
-        #: What the project keeps for the image that the user works on.
-        self.shelf = ResultIndex({})
+    def __init__(
+        self,
+        project: Project,
+        lock: ProjectLock,
+        jobs: JobQueue,
+        data: DataController,
+        settings: UserSettings,
+        model: ModelController,
+    ) -> None:
+        self._project = project
+        self._lock = lock
+        self._data = data
+        self._settings = settings
+        self._model = model
         self._image: Image | None = None
-        self._is_new_image = False
-        #: Where the current result is still to be saved, and where the one on its way is.
-        self._destination: Path | None = None
-        self._next_destination: Path | None = None
-        session.listen(self._follow)
+        self._reopens_latest = False
+        #: Without corrections.
+        self.current: Segmentation | None = None
+        #: Where the user asked for the latest run's objects to be saved.
+        self.destination: Path | None = None
+        #: The stored results of the image that the user works on.
+        self.index = ResultIndex({})
+        self.segment_job: Job[Segmentation] = Job(jobs, "segment", self._replace, needs_torch=True)
+        self.reopen_job: Job[Segmentation | None] = Job(jobs, "reopen", self._replace)
+        self.agglomerate_job: Job[Segmentation] = Job(jobs, "agglomerate", self._take_rethresholded)
+        self.folder_job: Job[SegmentedFolder] = Job(jobs, "segment-folder", needs_torch=True)
+        self.index_job: Job[ResultIndex] = Job(jobs, "result-index", self._take_index)
+        for job in (self.segment_job, self.reopen_job):
+            job.ended.connect(self._apply_choices)
+            job.ended.connect(self._read_index)
+        settings.changed.connect(self._apply_choices)
+        settings.threshold_reset.connect(lambda: self._agglomerate(model.source.threshold))
 
     @property
-    def objects(self) -> Labels | None:
-        """What is shown and saved."""
-        return self.corrected or (self.current.objects if self.current else None)
+    def folder(self) -> Path | None:
+        """Where the current result is stored. That of a view is only in memory."""
+        return self.current.folder if self.current else None
+
+    @property
+    def is_replacing(self) -> bool:
+        """Whether another result is on its way."""
+        return self.segment_job.is_running or self.reopen_job.is_running
 
     def is_of(self, image: Image) -> bool:
-        own = self.current.image if self.current else None
-        return own is not None and own.is_same_image(image)
+        return self.current is not None and self.current.image.is_same_image(image)
 
-    def segment(self, target: View | Image, model: AnyModel | None = None, options: RunOptions = _USUAL) -> None:
-        """A whole image is segmented into the project, going on from where the same run was interrupted."""
-        session, in_use = self._session, self.folder
-        if isinstance(target, Image):
-            options.roi(target)
-            if options.out:
-                self._check_destination(options.out, target, overwrite=False)
-            session.claim()
+    def has_fragments_of(self, segmentation: Segmentation) -> bool:
+        """Whether that is the current result, at any threshold."""
+        return self.current is not None and self.current.fragments is segmentation.fragments
 
-        def work(tasks: Tasks, monitor: Monitor) -> None:
-            if isinstance(target, View):
-                monitor.report(Segmented(tasks.segment_view(model or self._model(), target, monitor)))
-            else:
-                # The slider is left out of the run, so that moving it does not make this another one.
-                chosen = model or self._model(threshold=False)
-                self._deliver(
-                    tasks.segment_in_project(chosen, target, session.project, options, monitor, in_use), monitor
-                )
+    def segment_view(self, view: View) -> None:
+        source = self._model.source
 
-        session.start_job("segment", work, after="table")
-        self._is_new_image = False
-        self._destination, self._next_destination = None, options.out if isinstance(target, Image) else None
+        def work(monitor: Monitor) -> Segmentation:
+            from affseg.pipelines.segment_interactive import segment_view
 
-    def segment_folder(self, folder: Path, reading: ImageSpec, options: RunOptions) -> None:
-        """Write one output for each image in `folder`. The result on screen stays."""
+            return segment_view(source.require(), view, monitor)
 
-        def work(tasks: Tasks, monitor: Monitor) -> None:
-            done = tasks.segment_folder(self._model(), folder, reading, options, monitor)
-            failures = {name: failure.reason for name, failure in done.failures.items()}
-            monitor.report(FolderSegmented(done.place, done.written, failures, done.tables))
-            if names := _corrected_images_in(folder, self._session.project):
-                monitor.report(CorrectionsLeftOut(names))
+        self._start_segmenting(work, None)
 
-        self._session.start_job("folder", work)
+    def segment(self, image: Image, options: RunOptions = _DEFAULT_OPTIONS, model: AffinityModel | None = None) -> None:
+        """Segment all of `image` into the project, by default with the model in use. An interrupted run is resumed."""
+        options.roi(image)
+        if options.out:
+            check_destination(options.out, [*self._data.rasters, image], overwrite=False)
+        self._lock.take()
+        # The slider is left out of the run, so that moving it does not make this another one.
+        source = self._model.source.without_threshold()
+        project, in_use, choices = self._project, self.folder, self._settings.choices
 
-    def turn_to(self, image: Image) -> None:
-        """The user works on `image` from now on. If the project has a result of it, that is brought back."""
-        self._image, self.shelf, self._is_new_image = image, ResultIndex({}), True
-        self._read_shelf()
+        def work(monitor: Monitor) -> Segmentation:
+            from affseg.pipelines.segment_interactive import segment_in_project
+
+            result = segment_in_project(model or source.require(), image, project, options, monitor, in_use)
+            return _at_chosen_threshold(result, choices)
+
+        self._start_segmenting(work, options.out)
+
+    def segment_precomputed(
+        self, image: Image, affinities: Image | None, hints: AffinityHints, choices: Choices, options: RunOptions
+    ) -> None:
+        """Segment `image` by its `affinities`, or by those that it holds itself. `choices` overrule the user's."""
+        watershed = self._model.source.without_threshold().choices
+        self.segment(image, options, PrecomputedAffinities(hints, watershed | choices, affinities))
+
+    def segment_folder(self, folder: Path, spec: ImageSpec, options: RunOptions) -> None:
+        """Write one output for each image in `folder`. The current result stays."""
+        project, source = self._project, self._model.source
+
+        def work(monitor: Monitor) -> SegmentedFolder:
+            from affseg.pipelines.segment_folder import segment_folder
+
+            result = segment_folder(source.require(), folder, spec, options, monitor)
+            return SegmentedFolder(result, _corrected_images_in(folder, project))
+
+        self.folder_job.start(work)
+
+    def set_image(self, image: Image) -> None:
+        """The user works on `image` from now on. If the project has a result of it, that is reopened."""
+        if image is not self._image:
+            self._image = image
+            self.index = ResultIndex({})
+            self._reopens_latest = True
+            self._read_index()
 
     def choose(self, folder: Path) -> None:
-        """Show another of the results on the shelf, now and when the project is next opened."""
+        """Show another result of the `index`, now and when the project is next opened."""
         with contextlib.suppress(OSError):
             os.utime(folder)
         self._reopen(folder)
 
     def reopen_last(self) -> None:
         """For a project without training data, whose images are known only to its results."""
+        results, choices = results_in(*self._project.results.glob("*")), self._settings.choices
 
-        def work(monitor: Monitor) -> None:
+        def work(monitor: Monitor) -> Segmentation | None:
             # If the image has gone, its result comes back when the user opens it.
             with contextlib.suppress(InputError):
-                self._deliver(open_segmentation(last[0]), monitor)
+                return _at_chosen_threshold(open_segmentation(results[0]), choices)
+            return None
 
-        if last := results_in(*self._session.project.results.glob("*"))[:1]:
-            self._session.jobs.start("segment", work)
+        if results:
+            self.reopen_job.start(work)
 
-    def save(self, path: Path, *, overwrite: bool) -> None:
-        if not ((result := self.current) and (objects := self.objects)):
-            return
-
-        def work(monitor: Monitor) -> None:
-            self._check_destination(path, result.image, overwrite=overwrite)
-            save(objects, path, monitor)
-            monitor.notice(f"Saved the objects to {path}")
-
-        self._session.jobs.start("save", work)
-
-    def apply_threshold(self, otherwise: float | None = None) -> None:
-        """Merge or split the result as the user has chosen, unless another result is on its way."""
-        result, folder, jobs = self.current, self.folder, self._session.jobs
-        threshold = self._session.choices.get(THRESHOLD, otherwise)
-        if not result or threshold is None or jobs.is_running("segment"):
-            return
-        if threshold != result.settings.segment.threshold or jobs.is_running("table"):
-            jobs.start("table", lambda monitor: monitor.report(Segmented(result.with_threshold(threshold), folder)))
-
-    def _read_shelf(self) -> None:
-        project, image = self._session.project, self._image
-        if image and project.results.exists():
-            self._session.jobs.start(
-                "shelf", lambda monitor: monitor.report(read_result_index(results_folder_of(project, image)))
-            )
+    def _start_segmenting(self, work: Work[Segmentation], destination: Path | None) -> None:
+        self._reopens_latest = False
+        self.destination = destination
+        self.reopen_job.discard()
+        self.segment_job.start(work)
 
     def _reopen(self, folder: Path) -> None:
-        image, self._destination, self._next_destination = self._image, None, None
-        self._session.jobs.start(
-            "segment", lambda monitor: self._deliver(open_segmentation(folder, image), monitor), after="table"
-        )
+        image, choices = self._image, self._settings.choices
+        self.destination = None
+        self.segment_job.discard()
+        self.reopen_job.start(lambda _: _at_chosen_threshold(open_segmentation(folder, image), choices))
 
-    def _model(self, *, threshold: bool = True) -> AnyModel:
-        if not (model := self._session.model.current(threshold=threshold)):
-            raise InputError("There is no model yet. Train one, or load one from the Project menu.")
-        return model
+    def _replace(self, result: Segmentation | None) -> None:
+        if result:
+            self.agglomerate_job.discard()
+            self.current = result
+            self.replaced.emit()
 
-    def _deliver(self, result: Segmentation, monitor: Monitor) -> None:
-        folder, threshold = result.folder, self._session.choices.get(THRESHOLD, result.settings.segment.threshold)
-        if threshold != result.settings.segment.threshold:
-            result = result.with_threshold(threshold)
-        monitor.report(Segmented(result, folder))
+    def _apply_choices(self) -> None:
+        self._agglomerate(self._settings.choices.get(THRESHOLD))
 
-    def _check_destination(self, path: Path, image: Image, *, overwrite: bool) -> None:
-        if path.exists() and not overwrite:
-            raise InputError(f"{path} exists already. Choose another place under 'Large images', or empty that field.")
-        data = self._session.data
-        inputs = [part for pair in (*data.training, *data.validation) for part in (pair.raw, pair.labels, pair.mask)]
-        check_output(path, filter(None, [*inputs, image]), overwrite=True)
+    def _agglomerate(self, threshold: float | None) -> None:
+        result = self.current
+        if not result or threshold is None or self.is_replacing:
+            return
+        if threshold != result.settings.segment.threshold or self.agglomerate_job.is_running:
+            self.agglomerate_job.start(lambda _: result.with_threshold(threshold))
 
-    def _follow(self, kind: str, event: Event) -> None:
-        jobs, image = self._session.jobs, self._image
-        match event:
-            case Segmented(segmentation, folder):
-                self.current, self.folder = segmentation, folder
-                if kind != "table":
-                    self.corrected = self.corrected_count = None
-            case ResultIndex(results=results) if image:
-                self.shelf, is_new_image, self._is_new_image = event, self._is_new_image, False
-                if results and is_new_image and not (self.is_of(image) or jobs.is_running("segment")):
-                    self._reopen(next(iter(results.values())))
-            case Ended() if kind == "segment":
-                self._destination, self._next_destination = self._next_destination if event == Ended() else None, None
-                self.apply_threshold()
-                self._read_shelf()
-        # A job stops counting as running when its events are fetched, before they have all been heard.
-        is_complete = isinstance(event, Ended) and kind in _SHAPING and not any(map(jobs.is_running, _SHAPING))
-        if self._destination and is_complete:
-            path, self._destination = self._destination, None
-            self.save(path, overwrite=False)
+    def _take_rethresholded(self, result: Segmentation) -> None:
+        self.current = result
+        self.rethresholded.emit()
+
+    def _read_index(self) -> None:
+        project, image = self._project, self._image
+        if image and project.results.exists():
+            self.index_job.start(lambda _: read_result_index(results_folder_of(project, image)))
+
+    def _take_index(self, index: ResultIndex) -> None:
+        self.index = index
+        is_wanted = self._reopens_latest and self._image and not (self.is_of(self._image) or self.is_replacing)
+        self._reopens_latest = False
+        if is_wanted and index.results:
+            self._reopen(next(iter(index.results.values())))
 
 
-def is_corrected(objects: Corrected) -> bool:
-    """Not once every correction has been undone or discarded."""
-    return bool(objects.verdicts or objects.filtered)
+def check_destination(path: Path, inputs: list[Image | Labels], *, overwrite: bool) -> None:
+    """Refuse to save objects over one of the `inputs`, or without `overwrite` over anything."""
+    if path.exists() and not overwrite:
+        raise InputError(f"{path} exists already. Choose another place under 'Large images', or empty that field.")
+    check_output(path, inputs, overwrite=True)
+
+
+def _at_chosen_threshold(result: Segmentation, choices: Choices) -> Segmentation:
+    own = result.settings.segment.threshold
+    threshold = choices.get(THRESHOLD, own)
+    return result if threshold == own else result.with_threshold(threshold)
 
 
 def _corrected_images_in(folder: Path, project: Project) -> tuple[str, ...]:
-    """The names of those whose latest result has corrections. Pictures that were opened as one stack have one name."""
+    """The names of the images whose latest result has corrections. Pictures opened as one stack have one name."""
     names = set()
-    latest = (result for shelf in project.results.glob("*") for result in results_in(shelf)[:1])
-    for kept in filter(has_corrections, latest):
+    latest = (result for results in project.results.glob("*") for result in results_in(results)[:1])
+    for stored in filter(has_corrections, latest):
         # A result whose image has gone, or had no file, is not of this folder.
         with contextlib.suppress(InputError):
-            result = open_segmentation(kept)
+            result = open_segmentation(stored)
             path = Path(result.image.source.path or "")
             is_inside = any(place.resolve() == folder.resolve() for place in (path, *path.parents))
-            if is_inside and is_corrected(Corrections(result, kept / CORRECTIONS).current):
+            if is_inside and Corrections(result, stored / CORRECTIONS).current.has_corrections:
                 names.add(path.name)
     return tuple(sorted(names))

@@ -107,6 +107,11 @@ class Corrected:
         """How many of the objects the user has corrected or confirmed."""
         return int(np.count_nonzero(self.sizes[self.with_verdict(*APPROVED)]))
 
+    @property
+    def has_corrections(self) -> bool:
+        """False once every correction has been undone or discarded."""
+        return bool(self.verdicts or self.filtered)
+
     def with_verdict(self, *verdicts: Verdict) -> list[int]:
         return [label for label, verdict in self.verdicts.items() if verdict in verdicts]
 

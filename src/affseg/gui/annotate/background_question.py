@@ -5,7 +5,7 @@ from collections.abc import Callable
 from qtpy.QtCore import Signal
 from qtpy.QtWidgets import QVBoxLayout, QWidget
 
-from affseg.gui.controls.widgets import Button, Text, row, set_tone
+from affseg.gui.controls.widgets import Button, Label, row, set_tone
 
 _QUESTION = "Is there background between the objects?"
 _ADVICE = "Brush background, close to the objects and far from them, until this line goes."
@@ -19,7 +19,7 @@ class BackgroundQuestion(QWidget):
     def __init__(self, brush: Callable[[], object]) -> None:
         super().__init__()
         self.is_dropped = False
-        self.text = Text(_QUESTION)
+        self.text = Label(_QUESTION)
         set_tone(self.text, "warning")
         self.yes = Button("Yes: brush some", "As around nuclei. The network must be shown what it looks like.", brush)
         self.no = Button("No: they fill the image", "As cells in a tissue, with only membranes between.", self.drop)
@@ -38,7 +38,7 @@ class BackgroundQuestion(QWidget):
 
     def advise(self) -> None:
         """The user has taken up the brush, so the answer is yes."""
-        self.text.say(_ADVICE)
+        self.text.set_text(_ADVICE)
 
     def drop(self) -> None:
         self.is_dropped = True

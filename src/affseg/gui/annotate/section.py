@@ -8,19 +8,18 @@ from qtpy.QtCore import QTimer
 from qtpy.QtWidgets import QWidget
 
 from affseg.annotation.checks import Finding
+from affseg.errors import NoObjectsError
 from affseg.geometry import Box
 from affseg.gui.annotate.background_question import BackgroundQuestion
 from affseg.gui.context import Context
-from affseg.gui.controls.widgets import Button, Fold, Section, Text, column, row, set_tone
+from affseg.gui.controls.widgets import Button, Collapsible, Label, Section, column, describe_progress, row, set_tone
 from affseg.gui.data.section import DataSection
 from affseg.gui.viewer.box_tool import BoxTool
 from affseg.gui.viewer.guides import Guides
 from affseg.gui.viewer.keys import bind_until_closed
 from affseg.pipelines.datatypes import View
 from affseg.progress import Progress
-from affseg.session.events import Checked, PaintingOpened
 from affseg.session.jobs import Ended
-from affseg.session.review import Taught
 from affseg.text import counted
 from affseg.training.events import LabelsRead
 
@@ -67,13 +66,15 @@ class AnnotateSection(Section):
         self._tools = column(
             row(self.new_object, self.background, self.accept), row(self.complete_box, self.complete_plane)
         )
-        self.counts, self.hint = Text(), Text()
+        self.counts, self.hint = Label(), Label()
         self.question = BackgroundQuestion(self._brush_background)
         # Whoever has trained this project before has been asked.
         self.question.is_dropped = context.session.project.model_path.exists()
         self.findings: list[tuple[Finding, Button]] = []
         self._advice = column()
-        self.checks = Fold("", "Things in the labels that would teach the network something wrong.", self._advice)
+        self.checks = Collapsible(
+            "", "Things in the labels that would teach the network something wrong.", self._advice
+        )
         self.fill("Annotate", self.counts, self.start, self._tools, self.hint, self.question, self.checks)
         set_tone(self.checks.heading, "warning")
         self.checks.hide()
@@ -90,9 +91,14 @@ class AnnotateSection(Section):
         context.listen(context.viewer.layers.selection.events.active, self._watch_selected)
         context.on_close(lambda: self._watch_tool_of(None))
         self._watch_selected()
-        context.happened.connect(self._follow)
+        session = context.session
+        session.checks.labels_job.ended.connect(self._show_check)
+        session.training.job.on(LabelsRead, self._show_labels_read)
+        session.data.painting_job.on(Progress, lambda event: self.counts.set_text(describe_progress(event)))
+        session.data.painting_job.succeeded.connect(self._take_up_brush)
+        session.review.teach_job.succeeded.connect(self._redraw_labels)
         context.changed.connect(self._update)
-        context.choices_changed.connect(self._check)
+        session.settings.changed.connect(self._check)
         data.data_changed.connect(self._check)
         self._recheck = QTimer(self, interval=_RECHECK_MILLISECONDS)
         self._recheck.timeout.connect(self._check_if_edited)
@@ -133,13 +139,13 @@ class AnnotateSection(Section):
         self._show_brush()
 
     def _start(self) -> None:
-        self._data.settle()
-        if reference := self._context.reference:
-            with self._context.reporting():
+        with self._context.reporting():
+            if reference := self._context.reference:
                 self._is_asked_for = True
-                if self._data.pair and not self._data.pair.sparse:
+                labelled = self._context.session.data.selected
+                if labelled and not labelled.sparse:
                     self.question.drop()
-                self._context.session.start_annotating(reference.image, self._data.pair)
+                self._context.session.training.start_annotating(reference.image, labelled)
 
     def _toggle(self, button: Button, action: Callable[[View], None]) -> None:
         """Take up the tool of `button`, which hands `action` what is clicked or dragged over; or put it down."""
@@ -187,61 +193,67 @@ class AnnotateSection(Section):
 
     @property
     def _edits(self) -> int:
-        return sum(painting.edit_count for painting in self._context.session.paintings)
+        return sum(painting.edit_count for painting in self._context.session.data.paintings)
 
     @property
     def _asks_for_background(self) -> bool:
         session = self._context.session
-        return bool(session.paintings) and "data.objects_fill" not in session.choices
+        return bool(session.data.paintings) and "data.objects_fill" not in session.settings.choices
 
     def _check(self) -> None:
         session = self._context.session
         self._checked_edits = self._edits
         if not session.data.training:
-            self.counts.say("no labels yet" if self._context.reference else "")
+            self.counts.set_text("no labels yet" if self._context.reference else "")
             self._list(())
-        elif not session.is_training:
-            session.check_labels()
+        elif not session.training.is_running:
+            session.checks.check_labels()
 
     def _check_if_edited(self) -> None:
         session = self._context.session
-        is_busy = session.is_training or session.jobs.is_running("check") or session.is_closed
+        is_busy = session.training.is_running or session.checks.labels_job.is_running or session.is_closed
         if not is_busy and self._checked_edits != self._edits:
             self._check()
 
-    def _follow(self, kind: str, event: object) -> None:
-        match event:
-            case Checked(facts=facts, findings=findings) if self._context.session.data.training:
-                self.counts.say(f"{counted(facts.objects, 'object')}, about {facts.diameter:.0f} px wide")
-                self._guide(facts.objects, objects_fill=facts.objects_fill)
-                is_asked = self._asks_for_background and facts.objects_fill
-                self._list(tuple(found for found in findings if not (is_asked and found.kind == "no background")))
-            case LabelsRead(objects, held_back, objects_fill):
-                self.counts.say(counted(objects, "object") + "; yellow: kept to score" * bool(held_back))
-                self._guide(objects, objects_fill=objects_fill)
-                if self._checked_edits != self._edits:
-                    self._list(())
-            case Ended(error=str(error)) if kind == "check" and self._context.session.data.training:
-                is_blank = "empty" in error and self._data.paint_layers
-                self.counts.say("no objects yet" if is_blank else error)
-                self._guide(0)
-                self._list(())
-            case Progress(task, done, total) if kind == "annotate":
-                self.counts.say(f"{task}: {done / total:.0%}")
-            case Taught() if layers := self._data.paint_layers:
-                layers.redraw()
-            case PaintingOpened() if self._is_asked_for:
-                self._is_asked_for = False
-                self._new_object()
-                self._guide(0)
+    def _show_check(self, event: Ended) -> None:
+        if not self._context.session.data.training:
+            return
+        if event.error:
+            is_blank = isinstance(event.exception, NoObjectsError) and self._data.paint_layers
+            self.counts.set_text("no objects yet" if is_blank else event.error)
+            self._guide(0)
+            self._list(())
+        elif check := event.result:
+            facts = check.facts
+            self.counts.set_text(f"{counted(facts.objects, 'object')}, about {facts.diameter:.0f} px wide")
+            self._guide(facts.objects, objects_fill=facts.objects_fill)
+            is_asked = self._asks_for_background and facts.objects_fill
+            self._list(tuple(found for found in check.findings if not (is_asked and found.kind == "no background")))
+
+    def _show_labels_read(self, event: LabelsRead) -> None:
+        objects = counted(event.objects, "object")
+        self.counts.set_text(f"{objects}; yellow boxes are for scoring" if event.held_back else objects)
+        self._guide(event.objects, objects_fill=event.objects_fill)
+        if self._checked_edits != self._edits:
+            self._list(())
+
+    def _take_up_brush(self) -> None:
+        if self._is_asked_for:
+            self._is_asked_for = False
+            self._new_object()
+            self._guide(0)
+
+    def _redraw_labels(self) -> None:
+        if layers := self._data.paint_layers:
+            layers.redraw()
 
     def _guide(self, objects: int, *, objects_fill: bool = False) -> None:
         """Tell a user who is painting what to do next: first the objects, then their background."""
         context = self._context
         is_painting = self._data.paint_layers is not None
         is_volume = context.reference is not None and len(context.reference.image.shape) == 3
-        is_starting = is_painting and objects < _FEW_OBJECTS and not context.session.has_model
-        self.hint.say(_HOW_TO_PAINT + _IN_A_VOLUME * is_volume if is_starting else "")
+        is_starting = is_painting and objects < _FEW_OBJECTS and not context.session.model.is_ready
+        self.hint.set_text(_HOW_TO_PAINT + _IN_A_VOLUME * is_volume if is_starting else "")
         self.question.consider(lacks_background=self._asks_for_background and objects > 0 and objects_fill)
 
     def _list(self, findings: tuple[Finding, ...]) -> None:
@@ -252,7 +264,7 @@ class AnnotateSection(Section):
             old.deleteLater()
         self.findings = [(finding, self._go_button(finding)) for finding in findings]
         for finding, button in self.findings:
-            self._advice.layout().addWidget(row(Text(finding.text), button))
+            self._advice.layout().addWidget(row(Label(finding.text), button))
         self.checks.retitle(f"⚠ {counted(len(findings), 'thing')} to check in the labels")
         self.checks.setVisible(bool(findings))
 
@@ -289,8 +301,8 @@ class AnnotateSection(Section):
         self.start.block(
             self._data.problem
             or ("Open an image first." if not context.reference else None)
-            or ("The layer is being made." if context.session.jobs.is_running("annotate") else None)
+            or ("The layer is being made." if context.session.data.painting_job.is_running else None)
         )
         self.accept.block(
-            None if context.session.previewed else "There are no outlines to accept yet. Press Train first."
+            None if context.session.preview.segmentation else "There are no outlines to accept yet. Press Train first."
         )

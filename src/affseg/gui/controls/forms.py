@@ -8,17 +8,15 @@ from qtpy.QtWidgets import QLabel, QWidget
 from affseg.errors import InputError
 from affseg.gui.context import Context
 from affseg.gui.controls.widgets import Button, column, form, ignore_wheel, set_tooltip
-from affseg.session.events import Checked, ModelReady
 from affseg.settings.choices import FIELDS, apply, format_value, parse_choices, value_of
-from affseg.settings.schema import Settings
-from affseg.training.events import Started, Validated
 
 
 class SettingsForm:
     """The settings of one section, or one setting. It shows the values in force; changing one makes it a choice."""
 
     def __init__(self, context: Context, section: str) -> None:
-        self._context, self._settings = context, Settings()
+        self._context = context
+        self._settings = context.session.settings
         self.fields = {key: _field(key) for key in FIELDS if section in (key, key.partition(".")[0])}
         for key, field in self.fields.items():
             # Text counts once it is complete, not at every key.
@@ -27,23 +25,18 @@ class SettingsForm:
         self.reset = Button("Back to automatic", "Forget what you changed here.", self._reset)
         self.widget: QWidget = column(_laid_out(self.fields), self.reset)
         self.widget.setContentsMargins(10, 0, 0, 0)
-        context.happened.connect(self._follow)
-        context.choices_changed.connect(self._show)
+        self._settings.automatic_changed.connect(self._show)
+        self._settings.changed.connect(self._show)
         self._show()
-
-    def _follow(self, kind: str, event: object) -> None:
-        if isinstance(event, Checked | Started | Validated | ModelReady):
-            self._settings = event.model.settings if isinstance(event, ModelReady) else event.settings
-            self._show()
 
     def _in_force(self) -> dict[str, Any]:
         """What each field should hold."""
-        settings = apply(self._settings, self._context.session.choices)
+        settings = apply(self._settings.automatic, self._settings.choices)
         values = {key: value_of(settings, key) for key in self.fields}
         return {key: format_value(v) if isinstance(self.fields[key], LineEdit) else v for key, v in values.items()}
 
     def _show(self) -> None:
-        choices, values = self._context.session.choices, self._in_force()
+        choices, values = self._settings.choices, self._in_force()
         for key, field in self.fields.items():
             is_being_typed = isinstance(field, LineEdit) and field.native.hasFocus() and field.native.isModified()
             if not is_being_typed and field.value != values[key]:
@@ -60,13 +53,13 @@ class SettingsForm:
         if field.value == self._in_force()[key]:
             return
         try:
-            self._context.choose(self._context.session.choices | parse_choices({key: field.value}))
+            self._context.choose(self._settings.choices | parse_choices({key: field.value}))
         except InputError as error:
             self._context.message.emit(str(error), True)
             self._show()
 
     def _reset(self) -> None:
-        self._context.choose({key: v for key, v in self._context.session.choices.items() if key not in self.fields})
+        self._context.choose({key: v for key, v in self._settings.choices.items() if key not in self.fields})
 
 
 def _laid_out(fields: dict[str, Any]) -> QWidget:

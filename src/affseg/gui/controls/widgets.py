@@ -21,6 +21,8 @@ from qtpy.QtWidgets import (
     QWidget,
 )
 
+from affseg.progress import Progress
+
 Tone = Literal["news", "warning", "error"]
 
 #: Each brings its own background, since no colour of text can be read in both of napari's themes.
@@ -69,14 +71,14 @@ class Button(QPushButton, _Blockable):
         self.block(None)
 
 
-class Tick(QCheckBox, _Blockable):
+class CheckBox(QCheckBox, _Blockable):
     def __init__(self, text: str, tooltip: str) -> None:
         super().__init__(text)
         self.explanation = tooltip
         self.block(None)
 
 
-class Number(QSpinBox, _Blockable):
+class SpinBox(QSpinBox, _Blockable):
     def __init__(self, tooltip: str, **properties: Any) -> None:
         super().__init__(**properties)
         self.explanation = tooltip
@@ -92,13 +94,13 @@ class Slider(QSlider, _Blockable):
         self.block(None)
 
 
-class Line(QLineEdit):
+class LineEdit(QLineEdit):
     def __init__(self, tooltip: str, placeholder: str = "") -> None:
         super().__init__(placeholderText=placeholder)
         set_tooltip(self, tooltip)
 
 
-class Text(QLabel):
+class Label(QLabel):
     """Wrapped text that is never read as HTML, and takes no room while it is empty."""
 
     def __init__(self, text: str = "") -> None:
@@ -107,15 +109,15 @@ class Text(QLabel):
         self.setWordWrap(True)
         self.setTextInteractionFlags(Qt.TextInteractionFlag.TextSelectableByMouse)
         self.setMinimumWidth(1)
-        self.say(text)
+        self.set_text(text)
 
-    def say(self, text: str) -> None:
+    def set_text(self, text: str) -> None:
         self.setText(text)
         if self.parent() or not text:
             self.setVisible(bool(text))
 
 
-class Choice(QComboBox, _Blockable):
+class ComboBox(QComboBox, _Blockable):
     """A drop-down list of titled values, which long titles do not widen."""
 
     def __init__(self, tooltip: str, options: dict[str, Any] | None = None) -> None:
@@ -147,7 +149,7 @@ class Choice(QComboBox, _Blockable):
         self.blockSignals(blocked)
 
 
-class Fold(QWidget):
+class Collapsible(QWidget):
     """A heading that shows or hides what is `body`."""
 
     opened = Signal()
@@ -178,7 +180,7 @@ class Section(QWidget):
     """One step of the panel, which can be folded up to its bold title and what is beside that."""
 
     def fill(self, title: str, beside_title: QWidget, *rows: QWidget) -> None:
-        self.whole_step = Fold(title, "Show or hide this step.", column(*rows))
+        self.whole_step = Collapsible(title, "Show or hide this step.", column(*rows))
         heading = self.whole_step.heading
         heading.setStyleSheet(heading.styleSheet() + "QToolButton { font-weight: bold; }")
         left = row(heading)
@@ -206,6 +208,11 @@ class Section(QWidget):
         self.whole_step.heading.setChecked(False)
 
 
+def describe_progress(progress: Progress) -> str:
+    """Such as "Measuring: 40%"."""
+    return f"{progress.task}: {progress.done / progress.total:.0%}"
+
+
 def row(*widgets: QWidget) -> QWidget:
     holder = QWidget()
     holder.setLayout(_filled(QHBoxLayout(), *widgets))
@@ -218,7 +225,7 @@ def column(*widgets: QWidget) -> QWidget:
     return holder
 
 
-def side_by_side(control: QWidget, *folds: Fold) -> QWidget:
+def side_by_side(control: QWidget, *folds: Collapsible) -> QWidget:
     """Folds whose headings share a row with a `control`, above their bodies."""
     headings = row(control, *(fold.heading for fold in folds))
     headings.layout().setSpacing(10)

@@ -8,7 +8,7 @@ from napari.layers import Labels as LabelsLayer
 from qtpy.QtCore import QObject, Signal
 
 from affseg.gui.context import Context
-from affseg.gui.controls.widgets import Choice
+from affseg.gui.controls.widgets import ComboBox
 from affseg.gui.data.former_layers import is_left_behind, take_back
 from affseg.gui.data.painted_images import PaintedImages
 from affseg.gui.viewer.arrays import ReadOnly
@@ -24,9 +24,9 @@ class ChosenLayers(QObject):
     def __init__(self, context: Context, painted: PaintedImages) -> None:
         super().__init__(context)
         self._context, self._painted = context, painted
-        self.raw = Choice("The image to learn from and to segment.")
-        self.labels = Choice("Its objects, each with an id of its own. Without labels, press 'Start annotating'.")
-        self.mask = Choice("Only voxels inside it count. If only some objects are labelled: where 0 is background.")
+        self.raw = ComboBox("The image to learn from and to segment.")
+        self.labels = ComboBox("Its objects, each with an id of its own. Without labels, press 'Start annotating'.")
+        self.mask = ComboBox("Only voxels inside it count. If only some objects are labelled: where 0 is background.")
         #: For each labels layer whose image is known, the raw layer of that.
         self._owners: dict[Any, Any] = {}
         self._has_no_labels_by_choice = False

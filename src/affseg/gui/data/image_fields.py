@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 from napari.layers import Image as ImageLayer
 
 from affseg.errors import InputError
-from affseg.gui.controls.widgets import Line
+from affseg.gui.controls.widgets import LineEdit
 from affseg.gui.viewer.layers import image_of, layer_axes
 from affseg.gui.viewer.reference_layer import ReferenceLayer
 from affseg.store.axes import parse_unit
@@ -21,9 +21,11 @@ class ImageFields:
     """What is typed belongs to one raw layer, and comes back when that is chosen again."""
 
     def __init__(self) -> None:
-        self.axes = Line("One letter for each axis, such as czyx: c for channels, s or t for separate pictures.")
-        self.voxel_size = Line("A number for each of (z,) y and x, and the unit: 30, 6, 6 nm. It rescales the layers.")
-        self.channels = Line("The channels to learn from, counted from 0, such as: 0, 2")
+        self.axes = LineEdit("One letter for each axis, such as czyx: c for channels, s or t for separate pictures.")
+        self.voxel_size = LineEdit(
+            "A number for each of (z,) y and x, and the unit: 30, 6, 6 nm. It rescales the layers."
+        )
+        self.channels = LineEdit("The channels to learn from, counted from 0, such as: 0, 2")
         self._layer: Any = None
         self._typed: weakref.WeakKeyDictionary[Any, tuple[str, str]] = weakref.WeakKeyDictionary()
 

@@ -10,11 +10,10 @@ from affseg.annotation.label_kinds import split_into_pieces
 from affseg.annotation.pair import Pair
 from affseg.errors import InputError
 from affseg.gui.context import Context
-from affseg.gui.controls.widgets import Button, Text, set_tone
+from affseg.gui.controls.widgets import Button, Label, set_tone
 from affseg.gui.data.former_layers import is_left_behind
 from affseg.gui.viewer.layers import image_of, layers_of, replace_layers
 from affseg.gui.viewer.outputs import is_output
-from affseg.session.events import MaskFound
 from affseg.store.image import Image, Labels
 from affseg.store.opening import as_labels, looks_like_labels
 
@@ -28,21 +27,21 @@ class LabelOffers(QWidget):
         self._context = context
         self._layer: Any = None
         self._labels: Labels | None = None
-        self.text = Text()
+        self.text = Label()
         set_tone(self.text, "warning")
         self.button = Button("", "The file is not changed.", self._accept)
         layout = QHBoxLayout(self)
         layout.setContentsMargins(0, 0, 0, 0)
         layout.addWidget(self.text, stretch=1)
         layout.addWidget(self.button)
-        context.happened.connect(self._follow)
+        context.session.data.mask_job.succeeded.connect(self._offer_pieces)
 
     def consider(self, pair: Pair | None, layer: Any) -> None:
         """`layer` is whatever holds the chosen labels, and None if there are none."""
         self.hide()
         self._layer = layer
         # In sparse labels, a single id is the first object that was painted.
-        self._context.session.look_for_mask(pair.labels if pair and not pair.sparse else None)
+        self._context.session.data.detect_mask(pair.labels if pair and not pair.sparse else None)
         if layer is None and (reference := self._context.reference):
             self._look_for_labels_among_images(reference.layer, reference.image)
 
@@ -58,14 +57,13 @@ class LabelOffers(QWidget):
                 except InputError:
                     continue
 
-    def _follow(self, kind: str, event: object) -> None:
-        if isinstance(event, MaskFound):
-            text = "All objects have one id: this is a mask."
-            self._offer(split_into_pieces(event.labels), text, "Split into pieces")
+    def _offer_pieces(self, mask: Labels | None) -> None:
+        if mask:
+            self._offer(split_into_pieces(mask), "All objects have one id: this is a mask.", "Split into pieces")
 
     def _offer(self, labels: Labels, text: str, action: str) -> None:
         self._labels = labels
-        self.text.say(text)
+        self.text.set_text(text)
         self.button.setText(action)
         self.show()
 

@@ -6,7 +6,7 @@ from qtpy.QtCore import Signal
 from qtpy.QtWidgets import QLabel, QVBoxLayout, QWidget
 
 from affseg.geometry import format_shape
-from affseg.gui.controls.widgets import Choice, row, set_tone
+from affseg.gui.controls.widgets import ComboBox, row, set_tone
 from affseg.gui.viewer.layers import origin_of
 from affseg.store.axes import other_axes
 from affseg.store.browsing import levels_of
@@ -24,8 +24,8 @@ class Readings(QWidget):
         #: For the path of each level that has been seen, all levels of its pyramid. A level knows only the coarser.
         self._pyramids: dict[str | None, list[Raster]] = {}
         self.question = QLabel()
-        self.axes = Choice("The file does not say what its axes are. If the guess is wrong, pick another reading.")
-        self.level = Choice("The level of the pyramid to learn from and to segment. A coarser one is faster.")
+        self.axes = ComboBox("The file does not say what its axes are. If the guess is wrong, pick another reading.")
+        self.level = ComboBox("The level of the pyramid to learn from and to segment. A coarser one is faster.")
         self._axes_row, self._level_row = row(self.question, self.axes), row(QLabel("Level"), self.level)
         layout = QVBoxLayout(self)
         layout.setContentsMargins(0, 0, 0, 0)

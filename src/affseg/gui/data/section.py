@@ -1,6 +1,5 @@
-"""The Data step: reading the chosen layers into the workbench, and showing the images of a project as layers."""
+"""The Data step: reading the chosen layers into the session, and showing the images of a project as layers."""
 
-import math
 import weakref
 from typing import Any
 
@@ -8,10 +7,11 @@ from napari.layers import Image as ImageLayer
 from qtpy.QtCore import QTimer, Signal
 from qtpy.QtWidgets import QCheckBox
 
+from affseg.annotation.painting import Painting
 from affseg.annotation.pair import Pair
 from affseg.errors import InputError
 from affseg.gui.context import Context
-from affseg.gui.controls.widgets import Fold, Section, Text, column, form, row, set_tone, set_tooltip
+from affseg.gui.controls.widgets import Collapsible, Label, Section, column, form, row, set_tone, set_tooltip
 from affseg.gui.data.chosen_layers import ChosenLayers
 from affseg.gui.data.file_opener import FileOpener
 from affseg.gui.data.image_fields import ImageFields
@@ -23,8 +23,7 @@ from affseg.gui.data.readings import Readings
 from affseg.gui.viewer.layers import image_name, labels_of, lay_over, layers_of, origin_of, replace_layers, same_image
 from affseg.gui.viewer.paint_layers import PaintLayers
 from affseg.gui.viewer.reference_layer import ReferenceLayer
-from affseg.pipelines.project import COPY_LIMIT, TrainingData
-from affseg.session.events import PaintingOpened, PairsOpened
+from affseg.session.data import Role
 from affseg.store.image import Image, Raster
 from affseg.training.events import Started
 
@@ -32,14 +31,13 @@ _SETTLE_MILLISECONDS = 100
 
 
 class DataSection(Section):
-    #: The workbench's data was read anew from the layers.
+    #: The session's data was read anew from the layers.
     data_changed = Signal()
 
     def __init__(self, context: Context) -> None:
         super().__init__()
         self._context = context
-        #: The chosen raw and labels, unless those are painted in the project.
-        self.pair: Pair | None = None
+        self._data = data = context.session.data
         #: Why there is nothing to train on, if the layers cannot be used.
         self.problem: str | None = None
         #: How each raw layer was last read.
@@ -54,11 +52,11 @@ class DataSection(Section):
         set_tooltip(self.sparse, "Leave this off only if all that is unlabelled is background.")
         self.copy = QCheckBox("Copy large layers into the project")
         set_tooltip(self.copy, "A layer that has no file is copied if it is under 1 GB. Tick this to copy any.")
-        self.summary = Text()
+        self.summary = Label()
         self.opener, self.readings, self.offers = FileOpener(context), Readings(), LabelOffers(context)
         self.more = MoreImages(context, chosen.candidates)
         details = form({"Mask": self.mask, "Axes": self.axes, "Voxel size": self.voxel_size, "Channels": self.channels})
-        self.fold = Fold(
+        self.fold = Collapsible(
             "More: mask, axes, channels, other images",
             "For data that needs more than two layers.",
             column(details, self.copy, self.more),
@@ -76,10 +74,13 @@ class DataSection(Section):
         self.voxel_size.editingFinished.connect(self._rescale)
         chosen.changed.connect(lambda: fields.turn_to(self.raw.value))
         typed = self.axes.editingFinished, self.channels.editingFinished
-        for signal in (*typed, self.sparse.toggled, self.more.changed, chosen.changed):
+        for signal in (*typed, self.sparse.toggled, data.others_changed, chosen.changed):
             signal.connect(lambda *_: self._settle.start())
-        self.copy.toggled.connect(lambda on: setattr(context.session, "copy_limit", math.inf if on else COPY_LIMIT))
-        context.happened.connect(self._follow)
+        self.copy.toggled.connect(lambda is_on: data.copy_large_images(is_on))
+        data.folders_job.succeeded.connect(self._add_pairs)
+        data.painting_job.succeeded.connect(self._show_painting)
+        context.session.training.job.on(Started, lambda _: chosen.note_owner())
+        context.acting.connect(self.settle)
         context.listen_to_layers(self.more.offer_layers)
         context.listen(context.viewer.layers.events.renamed, self._note_renaming)
         self._show_project()
@@ -111,19 +112,18 @@ class DataSection(Section):
             # A layer may have been taken back from an earlier project, of which napari tells nothing.
             self._chosen.offer()
         self._settle.stop()
-        context, layer, image = self._context, self.raw.value, None
-        self.pair = self.problem = None
+        context, layer = self._context, self.raw.value
+        image = pair = self.problem = None
         try:
             if layer is not None:
                 image = self._images[layer] = self._read_raw(layer)
-                self.pair = self._read_pair(layer, image)
+                pair = self._read_pair(layer, image)
         except InputError as error:
             self.problem = str(error)
+        self._data.select(pair)
         context.reference = ReferenceLayer(layer, image) if image else None
         self._chosen.take_into_use()
         self._note_names()
-        others = self.more.data
-        context.session.given = TrainingData([*filter(None, [self.pair]), *others.training], others.validation)
         self._describe(layer, image)
         self.data_changed.emit()
         context.changed.emit()
@@ -135,9 +135,7 @@ class DataSection(Section):
         if known and _same_reading(known, image):
             return known
         if painted:
-            if (image.samples, image.shape) != (painted.painting.pair.raw.samples, painted.painting.pair.raw.shape):
-                raise InputError("The axes cannot change once the image has been annotated. Put them back.")
-            painted.painting.pair.raw = image
+            self._data.reread(painted.painting, image)
             painted.follow(ReferenceLayer(layer, image))
         return image
 
@@ -150,10 +148,12 @@ class DataSection(Section):
         return pair
 
     def _describe(self, layer: Any, image: Image | None) -> None:
-        self.summary.say(self.problem or (image.describe() if image else "Open an image, or drop it on this panel."))
+        self.summary.set_text(
+            self.problem or (image.describe() if image else "Open an image, or drop it on this panel.")
+        )
         set_tone(self.summary, "error" if self.problem else None)
         self.readings.offer(layer, image, is_fixed=self.paint_layers is not None)
-        self.offers.consider(self.pair, self.paint_layers or self.labels.value)
+        self.offers.consider(self._data.selected, self.paint_layers or self.labels.value)
         self.sparse.setVisible(self.labels.value is not None and not self.paint_layers)
         if image:
             self._fields.describe(image)
@@ -169,11 +169,10 @@ class DataSection(Section):
         self._context.changed.emit()
 
     def _note_names(self) -> None:
-        session, reference = self._context.session, self._context.reference
-        if self.pair and self.labels.value is not None and not self._settle.isActive():
-            session.name(self.pair.labels, self.labels.value.name)
-        if reference:
-            session.name(reference.image, image_name(reference.layer))
+        if self._data.selected and self.labels.value is not None and not self._settle.isActive():
+            self._data.rename(self._data.selected.labels, self.labels.value.name)
+        if reference := self._context.reference:
+            self._data.rename(reference.image, image_name(reference.layer))
 
     def _axes_typed(self) -> None:
         """Layers of our own reader have channels split off and the axes in order, so other axes need other layers."""
@@ -208,35 +207,32 @@ class DataSection(Section):
     def _channels_of(self, raw: Any) -> list[Any]:
         return [layer for layer in self._chosen.candidates(ImageLayer).values() if same_image(layer, raw)]
 
-    def _follow(self, kind: str, event: object) -> None:
-        match event:
-            case Started():
-                self._chosen.note_owner()
-            case PairsOpened(pairs) if self.raw.value is None and not self.more.validates:
-                self._show_pair(pairs[0])
-                self.more.extend(pairs[1:])
-            case PairsOpened(pairs):
-                self.more.extend(pairs)
-            case PaintingOpened(painting):
-                self._chosen.note_owner()
-                if self.labels.value is not None:
-                    self.labels.value.visible = False
-                self.painted.show(painting)
-                self._chosen.offer()
-                self.read_layers()
+    def _add_pairs(self, pairs: list[Pair]) -> None:
+        if self.raw.value is None and self.more.role is Role.TRAINING:
+            self._show_pair(pairs[0])
+            pairs = pairs[1:]
+        self._data.add(pairs, self.more.role)
+
+    def _show_painting(self, painting: Painting) -> None:
+        self._chosen.note_owner()
+        if self.labels.value is not None:
+            self.labels.value.visible = False
+        self.painted.show(painting)
+        self._chosen.offer()
+        self.read_layers()
 
     def _show_project(self) -> None:
         """Bring back the layers of a project that was opened. Further images are listed, not shown."""
-        session, others = self._context.session, list(self._context.session.given.training)
-        raws = [self.painted.show(painting).raw for painting in session.paintings]
+        raws = [self.painted.show(painting).raw for painting in self._data.paintings]
         for layer in raws[1:]:
             layer.visible = False
         self._chosen.offer()
         if raws:
             self._chosen.choose(raws[0])
-        elif others:
-            self._show_pair(others.pop(0))
-        self.more.list_pairs(TrainingData(others, session.given.validation))
+        elif self._data.external:
+            first = self._data.external[0]
+            self._data.remove(first)
+            self._show_pair(first)
 
     def _show_pair(self, pair: Pair) -> None:
         parts = {"raw": pair.raw, "labels": pair.labels, "mask": pair.mask}

@@ -15,15 +15,13 @@ from affseg.analysis.correcting.corrected import Corrected
 from affseg.geometry import Frame
 from affseg.gui.context import Context
 from affseg.gui.controls.dialogs import ask_where_to_save
-from affseg.gui.controls.widgets import Button, Choice, column, row, set_tooltip
+from affseg.gui.controls.widgets import Button, ComboBox, column, describe_progress, row, set_tooltip
 from affseg.gui.measure.histogram import Histogram
 from affseg.gui.measure.link import TableLink
-from affseg.gui.measure.sources import IntensityChoice, LabelsChoice, Subject, labels_layers, subject_of
+from affseg.gui.measure.sources import IntensityChoice, LabelsChoice, MeasuredLayer, labels_layers, measured_layer
 from affseg.gui.measure.table import ObjectTable
 from affseg.gui.viewer.outputs import OBJECTS
-from affseg.progress import Progress
-from affseg.session.measurer import MEASURING, WRITING, Measurer, Tabled
-from affseg.session.review import Review
+from affseg.text import counted
 
 _AFTER_A_STROKE_MILLISECONDS = 500
 
@@ -31,15 +29,15 @@ _AFTER_A_STROKE_MILLISECONDS = 500
 class MeasureDock(QWidget):
     """Decides what is measured, and when it is measured again."""
 
-    def __init__(self, context: Context, measurer: Measurer, review: Review, intensities: IntensityChoice) -> None:
+    def __init__(self, context: Context, intensities: IntensityChoice) -> None:
         super().__init__()
-        self._context, self._measurer, self._review = context, measurer, review
-        self.subject: Subject | None = None
+        self._context = context
+        self._measurements = context.session.measurements
+        self.subject: MeasuredLayer | None = None
         self._dock: Any = None
         self._is_edited = False
         #: Whether the table was of our objects when another raw image was chosen, and so goes on with those of that.
         self._awaits_objects = False
-        self._progress = ""
         self._raw_frame: Frame | None = None
         self.layer = LabelsChoice(context, "The labels whose objects are measured.")
         self.intensities = intensities
@@ -48,7 +46,7 @@ class MeasureDock(QWidget):
         self.cancel = Button("Cancel", "Stop measuring.", self._cancel)
         self.save = Button("Save CSV...", "Save the whole table for a spreadsheet.", self._ask_where_to_save)
         self.table, self.histogram = ObjectTable(), Histogram()
-        self.column = Choice("The measurement that the histogram shows, and that the objects can be coloured by.")
+        self.column = ComboBox("The measurement that the histogram shows, and that the objects can be coloured by.")
         self.colour = QCheckBox("Colour")
         set_tooltip(self.colour, "In the viewer, give each object the colour of its bar in the histogram.")
         self._lay_out()
@@ -59,7 +57,7 @@ class MeasureDock(QWidget):
         self.layer.currentIndexChanged.connect(lambda: self.measure())
         self.intensities.changed.connect(self._measure_unasked)
         context.visibility.leaving.connect(self._leave_image)
-        context.happened.connect(self._follow)
+        self._measurements.job.succeeded.connect(self._link.show)
         context.changed.connect(self._follow_calibration)
         context.changed.connect(self._update)
         context.listen(context.viewer.layers.events.removed, self._on_layer_removed)
@@ -106,8 +104,8 @@ class MeasureDock(QWidget):
             if layer is None or not self.subject or layer is not self.subject.layer:
                 self._let_go()
             if layer is not None:
-                subject = subject_of(context, layer, self._review.current)
-                self._measurer.measure(subject.objects, self.intensities.images())
+                subject = measured_layer(context, layer)
+                self._measurements.measure(subject.objects, self.intensities.images())
                 self._watch(subject)
 
     def follow_corrections(self) -> None:
@@ -118,10 +116,10 @@ class MeasureDock(QWidget):
             return
         if not self.subject or self.subject.layer is not ours:
             return
-        now, before = self._review.current, self.subject.objects
+        now, before = self._context.session.review.current, self.subject.objects
         if now and isinstance(before, Corrected) and now.patched_since(before) is not None:
             self._watch(replace(self.subject, objects=now))
-            self._measurer.follow(now)
+            self._measurements.follow(now)
             self._update()
         else:
             # Another result, which may be of another image.
@@ -130,7 +128,7 @@ class MeasureDock(QWidget):
     def save_to(self, path: Path) -> None:
         with self._context.reporting():
             # napari does not tell of an undo, so labels that can be painted on may have changed unnoticed.
-            self._measurer.save(path, afresh=bool(self.subject and self.subject.can_be_painted))
+            self._measurements.save(path, afresh=bool(self.subject and self.subject.can_be_painted))
 
     def event(self, event: Any) -> bool:
         # This is all that napari does to a widget whose dock is closed.
@@ -149,7 +147,7 @@ class MeasureDock(QWidget):
             if dock is not None:
                 self._context.viewer.window.remove_dock_widget(dock)
 
-    def _watch(self, subject: Subject | None) -> None:
+    def _watch(self, subject: MeasuredLayer | None) -> None:
         for event in self.subject.edit_events if self.subject else ():
             event.disconnect(self._note_edit)
         for event in subject.edit_events if subject else ():
@@ -160,7 +158,7 @@ class MeasureDock(QWidget):
     def _let_go(self) -> None:
         self._after_stroke.stop()
         self._watch(None)
-        self._measurer.forget()
+        self._measurements.forget()
         self._link.show(None)
 
     def _measure_unasked(self) -> None:
@@ -194,29 +192,25 @@ class MeasureDock(QWidget):
         self._update()
 
     def _cancel(self) -> None:
-        for kind in (MEASURING, WRITING):
-            self._context.session.jobs.cancel(kind)
+        self._measurements.job.cancel()
+        self._measurements.csv_job.cancel()
 
     def _ask_where_to_save(self) -> None:
         with self._context.reporting():
             if path := ask_where_to_save(self, "Save the table", "measurements.csv", {"CSV (*.csv)": ".csv"}):
                 self.save_to(path)
 
-    def _follow(self, kind: str, event: object) -> None:
-        if isinstance(event, Progress) and kind in (MEASURING, WRITING):
-            self._progress = f"{event.task}: {event.done / event.total:.0%}" if event.total > 1 else ""
-        elif isinstance(event, Tabled):
-            self._link.show(self._measurer.table)
-
     def _update(self) -> None:
-        jobs, table = self._context.session.jobs, self._measurer.table
-        is_busy = jobs.is_running(MEASURING) or jobs.is_running(WRITING)
-        self._progress *= is_busy
+        measurements, table = self._measurements, self._measurements.table
+        is_busy = measurements.job.is_running or measurements.csv_job.is_running
+        latest = measurements.csv_job.progress or measurements.job.progress
+        progress = describe_progress(latest) if latest and latest.total > 1 else ""
         # One takes the place of the other, since there is no room for both on a small screen.
-        self.save.setVisible(not self._progress)
-        self.cancel.setVisible(bool(self._progress))
-        count = f"{len(table.rows):,} object{'s' * (len(table.rows) != 1)}" if table else ""
-        is_behind = not is_busy and (self._is_edited or not self._measurer.is_current)
-        outdated = ("Out of date: press Measure." if table else "Press Measure.") if is_behind else None
-        self.status.setText(outdated or self._progress or count or "Measuring...")
+        self.save.setVisible(not progress)
+        self.cancel.setVisible(bool(progress))
+        outdated = None
+        if not is_busy and (self._is_edited or not measurements.is_current):
+            outdated = "Out of date: press Measure." if table else "Press Measure."
+        count = counted(len(table.rows), "object") if table else "Measuring..."
+        self.status.setText(outdated or progress or count)
         self.save.block("Wait for it to finish." if is_busy else outdated)

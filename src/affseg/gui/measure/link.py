@@ -12,21 +12,21 @@ from affseg.analysis.measuring.colouring import Bins
 from affseg.analysis.measuring.columns import KEY_COLUMNS, title_of
 from affseg.analysis.measuring.tables import MeasurementTable
 from affseg.gui.context import Context
-from affseg.gui.controls.widgets import Choice
+from affseg.gui.controls.widgets import ComboBox
 from affseg.gui.measure import overlays
 from affseg.gui.measure.histogram import Histogram, colours_of
-from affseg.gui.measure.sources import Subject
+from affseg.gui.measure.sources import MeasuredLayer
 from affseg.gui.measure.table import ObjectTable
 
 
 class TableLink(QObject):
     def __init__(
-        self, context: Context, rows: ObjectTable, histogram: Histogram, column: Choice, colour: QCheckBox
+        self, context: Context, rows: ObjectTable, histogram: Histogram, column: ComboBox, colour: QCheckBox
     ) -> None:
         super().__init__(context)
         self._context, self._rows, self._histogram = context, rows, histogram
         self._column, self._colour = column, colour
-        self._subject: Subject | None = None
+        self._subject: MeasuredLayer | None = None
         self._table: MeasurementTable | None = None
         #: The sample and the id of the object that is marked.
         self._chosen: tuple[int, int] | None = None
@@ -37,7 +37,7 @@ class TableLink(QObject):
         colour.toggled.connect(lambda: self._show_column())
         context.listen(context.viewer.layers.events.removed, self._note_removal)
 
-    def watch(self, subject: Subject | None) -> None:
+    def watch(self, subject: MeasuredLayer | None) -> None:
         self._subject = subject
         self._clicks.watch(subject)
 

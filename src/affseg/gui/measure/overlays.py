@@ -14,7 +14,7 @@ from affseg.analysis.measuring.colouring import ObjectLut, derived_labels
 from affseg.analysis.measuring.tables import MeasurementTable
 from affseg.geometry import Box
 from affseg.gui.context import Context
-from affseg.gui.measure.sources import Subject
+from affseg.gui.measure.sources import MeasuredLayer
 from affseg.gui.viewer.arrays import Deferred, Rearranged
 from affseg.store.image import Labels, standard_axes
 from affseg.store.lazy import Cropped
@@ -26,7 +26,7 @@ _SHARES = (0.06, 0.8)
 
 
 def show_overlay(
-    context: Context, role: str, subject: Subject, levels: Sequence[Labels], colours: Sequence[str], **style: Any
+    context: Context, role: str, subject: MeasuredLayer, levels: Sequence[Labels], colours: Sequence[str], **style: Any
 ) -> Any:
     """Lay lazy labels over the subject, with number 1 in the first of the `colours`. `style` is for a new layer."""
     reference, multiscale = subject.reference, len(levels) > 1
@@ -41,7 +41,7 @@ def show_overlay(
 
 
 def show_colours(
-    context: Context, subject: Subject, table: MeasurementTable, numbers: np.ndarray, colours: Sequence[str]
+    context: Context, subject: MeasuredLayer, table: MeasurementTable, numbers: np.ndarray, colours: Sequence[str]
 ) -> Any:
     """Give each row of the table the colour of its number."""
     lookup, labels = ObjectLut(table.rows["sample"].to_numpy(), table.rows["id"].to_numpy(), numbers), table.labels
@@ -54,7 +54,7 @@ def show_colours(
     return show_overlay(context, COLOURS, subject, levels, colours, opacity=0.9)
 
 
-def show_chosen(context: Context, subject: Subject, table: MeasurementTable, row: int) -> None:
+def show_chosen(context: Context, subject: MeasuredLayer, table: MeasurementTable, row: int) -> None:
     """Outline one object, in a layer that is no larger than the object."""
     labels, sample, name = table.labels, int(table.rows["sample"].iat[row]), table.rows["id"].iat[row]
     box = table.box(row).grow((0, 2, 2)[-len(labels.shape) :]) & labels.box
@@ -68,7 +68,7 @@ def show_chosen(context: Context, subject: Subject, table: MeasurementTable, row
     _paint(layer, ["white"])
 
 
-def go_to(viewer: Any, subject: Subject, table: MeasurementTable, row: int) -> None:
+def go_to(viewer: Any, subject: MeasuredLayer, table: MeasurementTable, row: int) -> None:
     """Centre the view on an object, and zoom only if it would not fit, or could hardly be seen."""
     reference, box, sample = subject.reference, table.box(row), int(table.rows["sample"].iat[row])
     centre = table.voxel(row, "centroid").round()
@@ -96,12 +96,12 @@ class Clicks(QObject):
     def __init__(self, context: Context) -> None:
         super().__init__(context)
         self._viewer = context.viewer
-        self._subject: Subject | None = None
+        self._subject: MeasuredLayer | None = None
         self._viewer.mouse_drag_callbacks.append(self._on_press)
         context.on_close(lambda: self._viewer.mouse_drag_callbacks.remove(self._on_press))
         context.on_close(lambda: self.watch(None))
 
-    def watch(self, subject: Subject | None) -> None:
+    def watch(self, subject: MeasuredLayer | None) -> None:
         if self._subject:
             self._subject.layer.events.selected_label.disconnect(self._on_selected)
         self._subject = subject
@@ -123,7 +123,7 @@ class Clicks(QObject):
             sample, voxel = subject.reference.to_voxel(event.position)
             self.pointed.emit(sample, self._id_at(subject, sample, voxel, event))
 
-    def _id_at(self, subject: Subject, sample: int, voxel: np.ndarray, event: Any) -> int:
+    def _id_at(self, subject: MeasuredLayer, sample: int, voxel: np.ndarray, event: Any) -> int:
         if event.view_direction is not None:
             along = {"view_direction": event.view_direction, "dims_displayed": event.dims_displayed}
             value = subject.layer.get_value(event.position, **along, world=True)

@@ -13,7 +13,7 @@ from qtpy.QtWidgets import QMenu, QPushButton
 from affseg.analysis.correcting.corrected import Corrected
 from affseg.geometry import Shape
 from affseg.gui.context import Context
-from affseg.gui.controls.widgets import Choice, set_tooltip
+from affseg.gui.controls.widgets import ComboBox, set_tooltip
 from affseg.gui.viewer.layers import image_name, image_of, labels_of, origin_of, same_image
 from affseg.gui.viewer.outputs import OBJECTS, is_output
 from affseg.gui.viewer.reference_layer import ReferenceLayer
@@ -21,7 +21,7 @@ from affseg.store.image import Image, Labels
 
 
 @dataclass(frozen=True)
-class Subject:
+class MeasuredLayer:
     """A labels layer, its objects, and how to lay other layers over it."""
 
     layer: Any
@@ -58,17 +58,19 @@ class Subject:
         return self.labels.samples * self.labels.box.size <= 2**24
 
 
-def subject_of(context: Context, layer: Any, corrected: Corrected | None) -> Subject:
-    reference = context.reference
+def measured_layer(context: Context, layer: Any) -> MeasuredLayer:
+    reference, corrected = context.reference, context.session.review.current
     if (
         corrected
         and reference
         and layer is context.outputs.get(OBJECTS)
         and context.session.results.is_of(reference.image)
     ):
-        return Subject(layer, corrected, reference, corrected.segmentation.box.start)
+        return MeasuredLayer(layer, corrected, reference, corrected.segmentation.box.start)
     labels = labels_of(layer, reference.image if reference else None)
-    return Subject(layer, labels, ReferenceLayer(layer, Image(labels.stored, labels.source)), (0,) * len(labels.shape))
+    return MeasuredLayer(
+        layer, labels, ReferenceLayer(layer, Image(labels.stored, labels.source)), (0,) * len(labels.shape)
+    )
 
 
 def labels_layers(context: Context) -> list[Any]:
@@ -78,7 +80,7 @@ def labels_layers(context: Context) -> list[Any]:
     return [*([] if ours is None or context.visibility.is_elsewhere(ours) else [ours]), *reversed(theirs)]
 
 
-class LabelsChoice(Choice):
+class LabelsChoice(ComboBox):
     """Any labels layer of the viewer."""
 
     def __init__(self, context: Context, tooltip: str) -> None:

@@ -2,43 +2,33 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from typing import Any
 
 from qtpy.QtWidgets import QGridLayout, QLabel, QWidget
 
 from affseg.analysis.correcting.corrected import Corrected
-from affseg.analysis.measuring.colouring import overviews
-from affseg.analysis.measuring.object_matches import COLOURS, MEANINGS, ObjectMatches, compare_objects
+from affseg.analysis.measuring.object_matches import COLOURS, MEANINGS, ObjectMatches
 from affseg.gui.context import Context
-from affseg.gui.controls.widgets import Button, Fold, Text, column, row, set_tooltip
+from affseg.gui.controls.widgets import Button, Collapsible, Label, column, describe_progress, row, set_tooltip
 from affseg.gui.measure.overlays import show_overlay
-from affseg.gui.measure.sources import LabelsChoice, Subject, labels_layers, subject_of
+from affseg.gui.measure.sources import LabelsChoice, MeasuredLayer, labels_layers, measured_layer
 from affseg.gui.viewer.layers import labels_of
 from affseg.gui.viewer.outputs import OBJECTS, set_visible
 from affseg.ops.metrics import MatchStatus
-from affseg.progress import Event, Monitor, Progress
+from affseg.progress import Progress
 from affseg.session.jobs import Ended
-from affseg.session.review import Review
+from affseg.session.measurements import TruthComparison
 from affseg.store.image import Labels
 
-LAYER, _JOB = "compared with truth", "compare"
+LAYER = "compared with truth"
 
 
-@dataclass(frozen=True)
-class Compared(Event):
-    subject: Subject
-    truth: Labels
-    judgement: ObjectMatches
-    #: The pyramid of its picture.
-    levels: list[Labels]
-
-
-class TruthFold(Fold):
-    def __init__(self, context: Context, review: Review) -> None:
+class GroundTruthGroup(Collapsible):
+    def __init__(self, context: Context) -> None:
         self.objects = LabelsChoice(context, "The objects that are judged.")
         self.truth = LabelsChoice(context, "The labels that are known to be right. Every object must be in them.")
         self.compare = Button("Compare", "Colour each true object by what became of it.", self._compare_or_cancel)
-        self.legend, self.summary, key = {fate: QLabel() for fate in MatchStatus}, Text(), QWidget()
+        self.legend, self.summary, key = {fate: QLabel() for fate in MatchStatus}, Label(), QWidget()
         set_tooltip(self.summary, "The score is best at 1, and the error at 0.")
         grid = QGridLayout(key)
         grid.setSpacing(3)
@@ -49,23 +39,32 @@ class TruthFold(Fold):
             grid.addWidget(label, *divmod(place, 3))
         body = column(row(self.objects, QLabel("with"), self.truth), key, self.summary)
         super().__init__("Compare with truth", "See which objects are right, and how the others are wrong.", body)
-        self._context, self._review = context, review
-        self.compared: Compared | None = None
-        #: Whether a comparison has been asked for since the raw image was chosen.
-        self._is_wanted = False
+        self._context = context
+        self._job = context.session.measurements.compare_job
+        #: The objects that are being compared, or were last.
+        self._subject: MeasuredLayer | None = None
+        self.compared: TruthComparison | None = None
         self._show_counts(None)
         self.opened.connect(self._suggest_layers)
         for choice in (self.objects, self.truth):
             choice.currentIndexChanged.connect(lambda: self._update())
         context.visibility.leaving.connect(self._leave_image)
-        context.happened.connect(self._follow)
+        self._job.on(Progress, self._show_progress)
+        self._job.ended.connect(self._show_comparison)
         context.changed.connect(self._update)
 
+    def truth_of(self, layer: Any) -> Labels | None:
+        """The ground truth that the objects of `layer` have been compared with."""
+        return self.compared.truth if self.compared and self._subject and self._subject.layer is layer else None
+
     def follow_corrections(self) -> None:
-        outputs = self._context.outputs
-        if self.compared and isinstance(self.compared.subject.objects, Corrected) and outputs.get(LAYER) is not None:
-            self.summary.say("The objects have changed since. Press Compare.")
-            if self.objects.value is outputs.get(OBJECTS) and self._subject().is_small:
+        outputs, subject = self._context.outputs, self._subject
+        if self.compared and subject and isinstance(subject.objects, Corrected) and outputs.get(LAYER) is not None:
+            self.summary.set_text("The objects have changed since. Press Compare.")
+            if (
+                self.objects.value is outputs.get(OBJECTS)
+                and measured_layer(self._context, self.objects.value).is_small
+            ):
                 self._start()
 
     def _suggest_layers(self) -> None:
@@ -74,13 +73,9 @@ class TruthFold(Fold):
             self.truth.choose(layers[-1])
         self._update()
 
-    def _subject(self) -> Subject:
-        return subject_of(self._context, self.objects.value, self._review.current)
-
     def _compare_or_cancel(self) -> None:
-        jobs = self._context.session.jobs
-        if jobs.is_running(_JOB):
-            jobs.cancel(_JOB)
+        if self._job.is_running:
+            self._job.cancel()
             return
         # Their random colours would show through, and be taken for those of the legend.
         for choice in (self.objects, self.truth):
@@ -89,36 +84,30 @@ class TruthFold(Fold):
 
     def _start(self) -> None:
         with self._context.reporting():
-            subject = self._subject()
-            truth = labels_of(self.truth.value, subject.labels)
+            subject = measured_layer(self._context, self.objects.value)
+            self._context.session.measurements.compare(subject.labels, labels_of(self.truth.value, subject.labels))
+            self._subject = subject
 
-            def work(monitor: Monitor) -> None:
-                judgement = compare_objects(subject.labels, truth, monitor)
-                levels = [judgement.picture, *overviews(judgement.picture, monitor)]
-                monitor.report(Compared(subject, truth, judgement, levels))
+    def _show_progress(self, event: Progress) -> None:
+        if event.done < event.total:
+            self.summary.set_text(describe_progress(event))
 
-            self._is_wanted = True
-            self._context.session.jobs.start(_JOB, work)
-
-    def _follow(self, kind: str, event: object) -> None:
-        match event:
-            case Progress(task, done, total) if kind == _JOB and done < total:
-                self.summary.say(f"{task}: {done / total:.0%}")
-            case Compared(subject, _, judgement, levels) if self._is_wanted:
-                self.compared = event
-                show_overlay(self._context, LAYER, subject, levels, list(COLOURS.values()), opacity=0.6)
-                self._context.outputs.set_visible(LAYER, True)
-                self._show_counts(judgement)
-            case Ended() if kind == _JOB and event != Ended() and self._is_wanted:
-                self._forget()
+    def _show_comparison(self, event: Ended) -> None:
+        if event.result and self._subject:
+            self.compared = compared = event.result
+            show_overlay(self._context, LAYER, self._subject, compared.levels, list(COLOURS.values()), opacity=0.6)
+            self._context.outputs.set_visible(LAYER, True)
+            self._show_counts(compared.matches)
+        else:
+            self._forget()
 
     def _leave_image(self) -> None:
-        if self._is_wanted:
-            self._context.session.jobs.cancel(_JOB)
+        if self._subject:
+            self._job.discard()
             self._forget()
 
     def _forget(self) -> None:
-        self.compared, self._is_wanted = None, False
+        self.compared = self._subject = None
         self._show_counts(None)
         if self.objects.value is not None:
             set_visible(self.objects.value, True)
@@ -129,10 +118,12 @@ class TruthFold(Fold):
             count = f"{judgement.counts[fate]:,} " if judgement else ""
             label.setText(f"<font color={COLOURS[fate]}>■</font> {count}{fate.name.lower()}")
         scores = judgement and judgement.scores
-        self.summary.say(f"Score (AP) {scores.ap50:.2f}, error (VOI) {scores.voi:.2f}" if scores else "Press Compare.")
+        self.summary.set_text(
+            f"Score (AP) {scores.ap50:.2f}, error (VOI) {scores.voi:.2f}" if scores else "Press Compare."
+        )
 
     def _update(self) -> None:
-        is_running = self._context.session.jobs.is_running(_JOB)
+        is_running = self._job.is_running
         is_one = self.objects.value is self.truth.value
         self.compare.setText("Cancel" if is_running else "Compare")
         self.compare.block("Open two labels layers, and choose both." if is_one and not is_running else None)

@@ -3,19 +3,19 @@
 from affseg.analysis.correcting import edits, holes
 from affseg.analysis.correcting.corrected import Corrected
 from affseg.analysis.correcting.journal import Filters
-from affseg.gui.controls.widgets import Button, Fold, Number, Tick, column, form, row
-from affseg.session.review import Review
+from affseg.gui.controls.widgets import Button, CheckBox, Collapsible, SpinBox, column, form, row
+from affseg.session.review import ReviewController
 
 _TOOLTIP = "Objects that a filter hides are not saved or measured."
 _SPARED = " Objects that you have corrected or confirmed stay. The table's column 'voxels' shows the sizes."
 
 
-class FiltersFold(Fold):
-    def __init__(self, review: Review) -> None:
+class FiltersGroup(Collapsible):
+    def __init__(self, review: ReviewController) -> None:
         self._review, self._shown, self._is_corrected = review, Filters(), False
         self.smallest = self._size_box("Hide objects with fewer pixels or voxels than this." + _SPARED)
         self.largest = self._size_box("Hide objects with more pixels or voxels than this." + _SPARED)
-        self.at_border = Tick(
+        self.at_border = CheckBox(
             "Hide objects at the border", "Objects that the edge of the image cuts off would bias measurements of size."
         )
         self.at_border.clicked.connect(self._filter)
@@ -46,11 +46,11 @@ class FiltersFold(Fold):
             box.setValue(size or 0)
             box.blockSignals(False)
         self.at_border.setChecked(now.filters.at_border)
-        self._is_corrected = bool(now.verdicts or now.filtered)
+        self._is_corrected = now.has_corrections
         self.retitle("Filters and holes" + f" ({now.filtered:,} hidden)" * bool(now.filtered))
 
-    def _size_box(self, tooltip: str) -> Number:
-        box = Number(tooltip, maximum=2**31 - 1, singleStep=10, specialValueText="any size", keyboardTracking=False)
+    def _size_box(self, tooltip: str) -> SpinBox:
+        box = SpinBox(tooltip, maximum=2**31 - 1, singleStep=10, specialValueText="any size", keyboardTracking=False)
         box.valueChanged.connect(lambda: self._filter())
         return box
 

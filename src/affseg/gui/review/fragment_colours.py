@@ -10,7 +10,7 @@ from napari import layers
 from affseg.analysis.correcting.corrected import Corrected
 from affseg.gui.context import Context
 from affseg.gui.measure.overlays import show_overlay
-from affseg.gui.measure.sources import subject_of
+from affseg.gui.measure.sources import MeasuredLayer
 from affseg.gui.viewer.live_view import set_visible_when_due
 from affseg.gui.viewer.outputs import OBJECTS
 from affseg.inference.result import apply_lut
@@ -27,7 +27,15 @@ def colour_fragments(
     stored = apply_lut(now.fragments.stored, numbers.astype(np.uint8))
     arrays = (stored.array, *stored.coarser_levels) if objects.multiscale else (stored.array,)
     levels = [Labels(replace(stored, array=array), ImageSpec()) for array in arrays]
-    return show_overlay(context, role, subject_of(context, objects, now), levels, colours, cache=False, **style)
+    return show_overlay(
+        context,
+        role,
+        MeasuredLayer(objects, now, reference, now.segmentation.box.start),
+        levels,
+        colours,
+        cache=False,
+        **style,
+    )
 
 
 class ClearView:

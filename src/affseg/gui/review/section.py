@@ -10,20 +10,15 @@ from affseg.analysis.correcting import edits
 from affseg.analysis.correcting.corrected import Corrected
 from affseg.geometry import Box, Shape
 from affseg.gui.context import Context
-from affseg.gui.controls.widgets import Button, Section, Text, Tick, row
-from affseg.gui.review.filters import FiltersFold
+from affseg.gui.controls.widgets import Button, CheckBox, Label, Section, describe_progress, row
+from affseg.gui.review.filters import FiltersGroup
 from affseg.gui.review.marks import ReviewMarks
 from affseg.gui.review.tools import ReviewTools
 from affseg.gui.segment.objects_layer import ObjectsLayer
 from affseg.gui.viewer.keys import bind_until_closed
 from affseg.gui.viewer.live_view import LiveView
 from affseg.gui.viewer.outputs import set_visible
-from affseg.progress import Progress
-from affseg.session.events import Segmented
-from affseg.session.jobs import Ended
-from affseg.session.results import is_corrected
-from affseg.session.review import CORRECTING, Edited, Review, Taught
-from affseg.session.review_questions import RANKING, Asked, Questions
+from affseg.session.review_questions import Question
 
 _TEACH = "Teach the network"
 _TEACH_TOOLTIP = (
@@ -40,13 +35,12 @@ class ReviewSection(Section):
     def __init__(self, context: Context, objects: ObjectsLayer, live: LiveView) -> None:
         super().__init__()
         self._context, self._objects, self._live = context, objects, live
-        self.review = review = Review(context.session)
-        self.questions = Questions(context.session, review)
+        self._review = review = context.session.review
+        self._questions = context.session.questions
         self._marks = ReviewMarks(context)
-        self.tools = tools = ReviewTools(context, review, self._marks, self.shown)
-        self._progress: Progress | None = None
+        self.tools = tools = ReviewTools(context, self._marks, self.shown)
         self._bound: Any = None
-        self.status, self.question = Text(), Text()
+        self.status, self.question = Label(), Label()
         self.next = Button("Next doubt", "Go to the likeliest error, and see the fix for it. Key: J", self._next)
         self.yes = Button("Yes", "Make this fix, and go on. Key: Y", lambda: self._answer(yes=True))
         self.no = Button("No", "Leave it as it is, and go on. Key: U", lambda: self._answer(yes=False))
@@ -57,9 +51,9 @@ class ReviewSection(Section):
             # One that had the focus would, on being disabled, pass it to a field that swallows the keys.
             button.setFocusPolicy(Qt.FocusPolicy.NoFocus)
             button.setMinimumWidth(48)
-        self.teach = Tick(_TEACH, _TEACH_TOOLTIP)
+        self.teach = CheckBox(_TEACH, _TEACH_TOOLTIP)
         self.teach.clicked.connect(self._teach)
-        self.filters = FiltersFold(review)
+        self.filters = FiltersGroup(review)
         buttons = list(tools.buttons.values())
         hint = row(tools.hint, tools.width)
         hint.layout().setStretchFactor(tools.hint, 1)
@@ -89,13 +83,18 @@ class ReviewSection(Section):
             bind_until_closed(context, context.viewer, key, action)
         for signal in (tools.taken_up, tools.put_down, tools.left, context.visibility.leaving):
             signal.connect(self._put_question_aside)
-        context.happened.connect(self._follow)
+        context.session.results.replaced.connect(self._begin_result)
+        review.edited.connect(self._show_objects)
+        review.teach_job.succeeded.connect(self._count_taught)
+        review.job.ended.connect(self._end_gesture)
+        self._questions.job.ended.connect(tools.end_stroke)
+        self._questions.asked.connect(self._show_question)
         context.changed.connect(self._update)
 
     def shown(self) -> Corrected | None:
         """The corrected objects, if they are of the chosen raw image."""
         reference = self._context.reference
-        return self.review.current if reference and self._context.session.results.is_of(reference.image) else None
+        return self._review.current if reference and self._context.session.results.is_of(reference.image) else None
 
     def blocker(self) -> str | None:
         """Why nothing can be corrected now."""
@@ -104,24 +103,24 @@ class ReviewSection(Section):
             return None
         if results.folder is None:
             return _ONLY_A_VIEW if results.current else "Press 'Whole image' first."
-        if self.review.state:
+        if self._review.state:
             return "Press 'Whole image', or choose the image that was segmented as Raw."
-        if self.review.is_busy:
+        if self._review.is_busy:
             return "The corrections are being opened."
-        return f"{_NOT_OPEN} {self.review.fault or _TRY_AGAIN}"
+        return f"{_NOT_OPEN} {self._review.fault or _TRY_AGAIN}"
 
     def _next(self) -> None:
         with self._context.reporting():
             self.tools.take_up(None)
-            self.questions.next()
+            self._questions.next()
 
     def _answer(self, *, yes: bool) -> None:
         with self._context.reporting():
-            self.questions.answer(yes=yes)
+            self._questions.answer(yes=yes)
 
     def _undo(self) -> None:
         if not self.tools.forget_clicks():
-            self.review.undo()
+            self._review.undo()
 
     def _leave(self) -> None:
         if not self.tools.forget_clicks():
@@ -129,41 +128,34 @@ class ReviewSection(Section):
             self._put_question_aside()
 
     def _cancel(self) -> None:
-        for kind in (CORRECTING, RANKING):
-            self._context.session.jobs.cancel(kind)
+        self._review.job.cancel()
+        self._questions.job.cancel()
 
     def _teach(self, is_on: bool) -> None:
         with self._context.reporting():
-            if (now := self.review.current) and now.teaches != is_on:
-                self.review.do(lambda *_: edits.set_teaching(is_on))
+            if (now := self._review.current) and now.teaches != is_on:
+                self._review.do(lambda *_: edits.set_teaching(is_on))
             if is_on:
-                self.review.start_annotation()
+                self._review.start_annotation()
 
     def _put_question_aside(self) -> None:
-        self.questions.put_aside()
+        self._questions.put_aside()
         self._marks.clear()
         self._update()
 
-    def _follow(self, kind: str, event: object) -> None:
-        match event:
-            case Segmented(folder=folder) if kind != "table":
-                self.tools.take_up(None)
-                self._marks.remove()
-                if folder:
-                    self.unfold()
-            case Edited() if event is self.review.state:
-                self._show_objects()
-            case Asked() if event is self.questions.asked:
-                self._show_question(event)
-            case Taught(count):
-                self.teach.setText(_TEACH + f" ({count:,})" * bool(count))
-            case Progress(done=done) if kind in (CORRECTING, RANKING) and done:
-                self._progress = event
-            case Ended() if kind in (CORRECTING, RANKING):
-                self._progress = None
-                self.tools.end_stroke()
-                if kind == CORRECTING and not self.review.is_busy and (now := self.review.current):
-                    self.filters.show_state(now)
+    def _begin_result(self) -> None:
+        self.tools.take_up(None)
+        self._marks.remove()
+        if self._context.session.results.folder:
+            self.unfold()
+
+    def _count_taught(self, count: int) -> None:
+        self.teach.setText(f"{_TEACH} ({count:,})" if count else _TEACH)
+
+    def _end_gesture(self) -> None:
+        self.tools.end_stroke()
+        if self._review.current and not self._review.is_busy:
+            self.filters.show_state(self._review.current)
 
     def _show_objects(self) -> None:
         self._objects.redraw()
@@ -174,7 +166,7 @@ class ReviewSection(Section):
             for key, action in self._keys.items():
                 bind_until_closed(self._context, layer, key, action)
 
-    def _show_question(self, asked: Asked) -> None:
+    def _show_question(self, asked: Question) -> None:
         now, proposal, layer = asked.queue.corrected, asked.proposal, self._objects.layer
         if not proposal:
             self._marks.clear()
@@ -196,41 +188,42 @@ class ReviewSection(Section):
             viewer.scene.camera.zoom = min(viewer.canvas.size) / width / abs(reference.layer.scale[-1])
 
     def _update(self) -> None:
-        session, state, now, reason = self._context.session, self.review.state, self.shown(), self.blocker()
+        session, state, now, reason = self._context.session, self._review.state, self.shown(), self.blocker()
         if reason and self.tools.tool:
             self.tools.take_up(None)
         for button in self.tools.buttons.values():
             button.block(reason)
         self.teach.block(reason)
         self.filters.block(reason)
-        is_starting = session.jobs.is_running("annotate")
-        if not self.review.is_busy:
-            self.teach.setChecked(bool(now and now.teaches and (self.review.painting or is_starting)))
-        self.next.block(reason or ("The next doubt is being looked for." if self.questions.is_looking else None))
-        asked = self.questions.asked
+        is_starting = session.data.painting_job.is_running
+        if not self._review.is_busy:
+            self.teach.setChecked(bool(now and now.teaches and (self._review.painting or is_starting)))
+        self.next.block(reason or ("The next doubt is being looked for." if self._questions.is_looking else None))
+        asked = self._questions.question
         proposal = asked.proposal if asked else None
-        is_asking = bool(proposal or self.questions.is_looking)
+        is_asking = bool(proposal or self._questions.is_looking)
         self._marks.make_way(for_question=is_asking)
         # While corrections are being opened it is not known whether there are any, and the outlines would flash.
-        if now or not self.review.is_busy:
-            work = proposal or self.tools.tool or self.questions.is_looking
-            self._live.make_way(for_work=work, for_corrections=bool(now and is_corrected(now)))
+        if now or not self._review.is_busy:
+            work = proposal or self.tools.tool or self._questions.is_looking
+            self._live.make_way(for_work=work, for_corrections=bool(now and now.has_corrections))
         for button in (self.yes, self.no):
             button.block(reason or (None if proposal else "Press 'Next doubt' first."))
         # The last question stays until the next is there, so that no button moves from under the mouse.
         if reason:
-            self.question.say("" if self.review.is_busy else reason)
-        elif not self.questions.is_looking:
-            self.question.say(proposal.sentence if proposal else "No more doubts." if asked else "")
+            self.question.set_text("" if self._review.is_busy else reason)
+        elif not self._questions.is_looking:
+            self.question.set_text(proposal.sentence if proposal else "No more doubts." if asked else "")
         for button, edit, key in ((self.undo, state and state.to_undo, "Z"), (self.redo, state and state.to_redo, "Y")):
             if edit:
                 button.explanation = f"{button.text()}: {edit.name}. Key: Ctrl-{key}"
             button.block(reason or (None if edit else f"There is nothing to {button.text().lower()}."))
-        self.cancel.setVisible(self._progress is not None)
-        if progress := self._progress:
-            self.status.say(f"{progress.task}: {progress.done / progress.total:.0%}")
+        progress = self._review.job.progress or self._questions.job.progress
+        self.cancel.setVisible(bool(progress and progress.done))
+        if progress and progress.done:
+            self.status.set_text(describe_progress(progress))
         else:
-            self.status.say(_summary(now) if now else "")
+            self.status.set_text(_summary(now) if now else "")
 
 
 def _summary(now: Corrected) -> str:

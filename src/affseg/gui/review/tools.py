@@ -11,11 +11,10 @@ from affseg.analysis.correcting import edits, holes, seeded
 from affseg.analysis.correcting.corrected import Corrected
 from affseg.analysis.correcting.journal import Edit
 from affseg.gui.context import Context
-from affseg.gui.controls.widgets import Button, Text, ignore_wheel, set_tooltip
+from affseg.gui.controls.widgets import Button, Label, ignore_wheel, set_tooltip
 from affseg.gui.review.marks import ReviewMarks
 from affseg.gui.review.pointer import ReviewPointer, Touch
 from affseg.gui.viewer.outputs import OBJECTS, set_visible
-from affseg.session.review import Review
 
 _HINTS = {
     "Merge": "Click two objects, to make them one.",
@@ -38,14 +37,15 @@ class ReviewTools(QObject):
     #: The user has selected another layer than the objects.
     left = Signal()
 
-    def __init__(self, context: Context, review: Review, marks: ReviewMarks, shown: Callable[[], Corrected | None]):
+    def __init__(self, context: Context, marks: ReviewMarks, shown: Callable[[], Corrected | None]):
         """`shown` gives the corrected objects, if they are those on screen."""
         super().__init__(context)
-        self._context, self._review, self._marks, self._shown = context, review, marks, shown
+        self._context, self._marks, self._shown = context, marks, shown
+        self._review = context.session.review
         self.buttons = {name: Button(name, hint, self._toggler(name)) for name, hint in _HINTS.items()}
         for button in self.buttons.values():
             button.setCheckable(True)
-        self.hint = Text()
+        self.hint = Label()
         self.width = QSpinBox(minimum=1, maximum=200, value=7, suffix=" px", visible=False)
         set_tooltip(self.width, "The width of the brush.")
         ignore_wheel(self.width)
@@ -80,7 +80,7 @@ class ReviewTools(QObject):
             layer.mouse_pan = tool not in _BRUSHES
         for name, button in self.buttons.items():
             button.setChecked(name == self.tool)
-        self.hint.say(_HINTS.get(self.tool or "", ""))
+        self.hint.set_text(_HINTS.get(self.tool or "", ""))
         self.width.setVisible(self.tool in _BRUSHES)
         if self.tool:
             self.taken_up.emit()

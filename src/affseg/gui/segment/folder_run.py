@@ -8,10 +8,9 @@ from qtpy.QtWidgets import QFileDialog, QPlainTextEdit, QVBoxLayout, QWidget
 
 from affseg.gui.context import Context
 from affseg.gui.controls.dialogs import folder_of
-from affseg.gui.controls.widgets import Button, Fold, Text, row, set_tone, set_tooltip
+from affseg.gui.controls.widgets import Button, Collapsible, Label, row, set_tone, set_tooltip
 from affseg.pipelines.inputs import RunOptions
-from affseg.session.events import FolderSegmented
-from affseg.session.results import CorrectionsLeftOut
+from affseg.session.results import SegmentedFolder
 from affseg.store.image import ImageSpec
 from affseg.store.paths import listing
 from affseg.text import counted
@@ -24,7 +23,7 @@ class FolderRun(QWidget):
         super().__init__()
         self._context = context
         self._place = self._counts = Path()
-        self.summary, self.left_out = Text(), Text()
+        self.summary, self.left_out = Label(), Label()
         set_tone(self.left_out, "warning")
         self.counts = Button(
             "Open the counts", "Open the spreadsheet with a row for each image.", lambda: self._open(self._counts)
@@ -38,7 +37,7 @@ class FolderRun(QWidget):
         self._reasons.setFixedHeight(90)
         tooltip = "Mend these, and segment the folder again: only they are done."
         set_tooltip(self._reasons, tooltip)
-        self.failures = Fold("", tooltip, self._reasons)
+        self.failures = Collapsible("", tooltip, self._reasons)
         set_tone(self.failures.heading, "warning")
         layout = QVBoxLayout(self)
         layout.setContentsMargins(0, 0, 0, 0)
@@ -46,7 +45,7 @@ class FolderRun(QWidget):
         for part in (self.summary, self.left_out, row(self.counts, self.place), self.failures):
             layout.addWidget(part)
         self.hide()
-        context.happened.connect(self._follow)
+        context.session.results.folder_job.succeeded.connect(self._show_result)
 
     def ask_and_start(self, axes: str, options: RunOptions) -> bool:
         """Its files are read as the chosen image is, for which the user has typed `axes`. False if they cancel."""
@@ -60,24 +59,25 @@ class FolderRun(QWidget):
         self._context.session.results.segment_folder(Path(name), reading, options)
         return True
 
-    def _follow(self, kind: str, event: object) -> None:
-        if isinstance(event, CorrectionsLeftOut):
-            self.left_out.say(
-                f"⚠ These files and counts are the model's own, without your corrections of {listing(event.names, 3)}. "
+    def _show_result(self, folder: SegmentedFolder) -> None:
+        result = folder.result
+        self.left_out.set_text("")
+        if folder.corrected_images:
+            self.left_out.set_text(
+                "⚠ These files and counts are the model's own, without your corrections of "
+                f"{listing(folder.corrected_images, 3)}. "
                 "'Save...' writes the corrected objects, and 'Measure' counts them."
             )
-        if not isinstance(event, FolderSegmented):
-            return
-        self.left_out.say("")
-        self._place, self._counts = event.place, event.tables[-1] if event.tables else event.place
-        objects = counted(sum(output.count for output in event.written), "object")
-        self.summary.say(f"{objects} in {counted(len(event.written), 'image')}, saved in {event.place}")
-        self.counts.block(None if event.tables else "No image was measured.")
-        self.place.block(None if event.written else "No image was segmented.")
-        self._reasons.setPlainText("\n".join(f"{name}: {why}" for name, why in event.failures.items()))
-        self.failures.retitle(f"⚠ {counted(len(event.failures), 'file')} could not be segmented")
-        self.failures.setVisible(bool(event.failures))
-        self.failures.heading.setChecked(bool(event.failures))
+        self._place = result.place
+        self._counts = result.tables[-1] if result.tables else result.place
+        objects = counted(sum(output.count for output in result.written), "object")
+        self.summary.set_text(f"{objects} in {counted(len(result.written), 'image')}, saved in {result.place}")
+        self.counts.block(None if result.tables else "No image was measured.")
+        self.place.block(None if result.written else "No image was segmented.")
+        self._reasons.setPlainText("\n".join(f"{name}: {failure.reason}" for name, failure in result.failures.items()))
+        self.failures.retitle(f"⚠ {counted(len(result.failures), 'file')} could not be segmented")
+        self.failures.setVisible(bool(result.failures))
+        self.failures.heading.setChecked(bool(result.failures))
         self.show()
 
     def _open(self, path: Path) -> None:

@@ -8,12 +8,11 @@ from qtpy.QtCore import QTimer
 from affseg.blockwise.events import BlockDone, PartialResult
 from affseg.geometry import Box
 from affseg.gui.context import Context
-from affseg.gui.controls.widgets import Choice
+from affseg.gui.controls.widgets import ComboBox
 from affseg.gui.train import snapshot_viewer
 from affseg.gui.viewer import live_view
 from affseg.gui.viewer.arrays import Deferred, Rearranged, as_colours, sliceable
 from affseg.gui.viewer.outputs import OBJECTS
-from affseg.session.jobs import Ended
 from affseg.store.image import Image, StoredArray
 
 AFFINITIES, OTHER, SO_FAR = "affinities", "other output", "objects so far"
@@ -28,12 +27,16 @@ _MAX_AT_ONE_SCALE = 2**24
 class ObjectsLayer:
     def __init__(self, context: Context) -> None:
         self._context = context
-        self.output = Choice("Show the objects, or what the network predicted.")
+        self.output = ComboBox("Show the objects, or what the network predicted.")
         self.output.currentIndexChanged.connect(self._show_output)
         self._growing: PartialResult | None = None
         self._refresh = QTimer(context, singleShot=True, interval=_REFRESH_MILLISECONDS)
         self._refresh.timeout.connect(self._refresh_growing)
-        context.happened.connect(self._follow)
+        results = context.session.results
+        results.segment_job.on(PartialResult, self._note_partial_result)
+        results.segment_job.on(BlockDone, self._note_block)
+        results.segment_job.ended.connect(self._remove_partial_result)
+        results.rethresholded.connect(self.redraw)
 
     @property
     def layer(self) -> Any:
@@ -41,12 +44,12 @@ class ObjectsLayer:
 
     def redraw(self) -> None:
         """Show the objects as they are now, if they are of the chosen raw image."""
-        results = self._context.session.results
-        if (result := results.current) and (objects := results.objects) and self._is_chosen(result.image):
+        result, objects = self._context.session.results.current, self._context.session.review.objects
+        if result and objects and self._is_chosen(result.image):
             self._show(OBJECTS, objects.stored, result.box, result.sample)
 
     def show_new(self) -> None:
-        context, result, reference = self._context, self._context.session.result, self._context.reference
+        context, result, reference = self._context, self._context.session.results.current, self._context.reference
         if not (result and reference and reference.shows(result.image)):
             return
         offered: dict[str, Any] = {"the objects": OBJECTS}
@@ -82,7 +85,7 @@ class ObjectsLayer:
 
     def _show_output(self) -> None:
         context, chosen = self._context, self.output.value
-        result, reference = context.session.result, context.reference
+        result, reference = context.session.results.current, context.reference
         if context.visibility.is_elsewhere(self.layer):
             return
         if isinstance(chosen, int) and result and result.outputs and reference and reference.shows(result.image):
@@ -97,20 +100,21 @@ class ObjectsLayer:
         for role in (OBJECTS, AFFINITIES, OTHER):
             context.outputs.set_visible(role, role == (OTHER if isinstance(chosen, int) else chosen))
 
-    def _follow(self, kind: str, event: object) -> None:
-        context = self._context
-        match event:
-            case PartialResult(image=image) if kind == "segment" and self._is_chosen(image):
-                # A run that ends at once would only make the list of layers flicker.
-                self._growing = event
-                self._refresh.start()
-            case BlockDone() if kind == "segment" and not self._refresh.isActive():
-                self._refresh.start()
-            case Ended() if kind == "segment":
-                self._growing = None
-                if context.outputs.get(SO_FAR) is not None:
-                    self._show_output()
-                context.outputs.remove(SO_FAR)
+    def _note_partial_result(self, event: PartialResult) -> None:
+        if self._is_chosen(event.image):
+            self._growing = event
+            # Not drawn at once: a run that soon ends would only make the list of layers flicker.
+            self._refresh.start()
+
+    def _note_block(self, event: BlockDone) -> None:
+        if not self._refresh.isActive():
+            self._refresh.start()
+
+    def _remove_partial_result(self) -> None:
+        self._growing = None
+        if self._context.outputs.get(SO_FAR) is not None:
+            self._show_output()
+        self._context.outputs.remove(SO_FAR)
 
     def _refresh_growing(self) -> None:
         outputs = self._context.outputs

@@ -39,7 +39,7 @@ class CurvePlot(pyqtgraph.PlotWidget):
             pen=pyqtgraph.mkPen(_SCORE), symbol="o", symbolSize=4, symbolBrush=_SCORE, symbolPen=None
         )
         self._key = pyqtgraph.LabelItem(parent=self.getViewBox(), size="8pt")
-        self._key.reference((1, 0), (1, 0), offset=(0, -6))
+        self._key.anchor((1, 0), (1, 0), offset=(0, -6))
         self.draw([], objects_fill=False)
 
     def draw(self, points: Sequence[CurvePoint], *, objects_fill: bool) -> None:

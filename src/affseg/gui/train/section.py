@@ -4,22 +4,32 @@ import functools
 from typing import TYPE_CHECKING
 
 from affseg.gui.context import Context
-from affseg.gui.controls.widgets import Button, Choice, Fold, Section, Text, column, form, row, side_by_side
+from affseg.gui.controls.widgets import (
+    Button,
+    Collapsible,
+    ComboBox,
+    Label,
+    Section,
+    column,
+    describe_progress,
+    form,
+    row,
+    side_by_side,
+)
 from affseg.gui.data.section import DataSection
 from affseg.gui.train.device import DeviceChoice
 from affseg.gui.train.effort import EffortChoice
-from affseg.gui.train.settings_folds import SettingsFolds
+from affseg.gui.train.settings import SettingsGroups
 from affseg.gui.train.snapshot_viewer import SnapshotViewer
 from affseg.gui.viewer.live_view import LiveView
+from affseg.inference.predictor import LoadedModel
+from affseg.pipelines.datatypes import Devices
 from affseg.pipelines.messages import describe_pace, describe_profile
-from affseg.pipelines.project import starting_point
 from affseg.pipelines.status import describe_ending, describe_validation, read_status
 from affseg.progress import Progress
-from affseg.session.events import EngineReady, ModelReady
 from affseg.session.following import Followed
 from affseg.session.jobs import Ended
-from affseg.session.preview import steps_of
-from affseg.store.curves import read_curves
+from affseg.store.curves import CurvePoint, read_curves
 from affseg.training.events import Budget, Finished, Paused, Started, Stepped, Validated
 from affseg.training.recorder import thinned
 
@@ -42,29 +52,39 @@ class TrainSection(Section):
         self._context, self._data, self._live = context, data, live
         self._points = read_curves(context.session.project.curves_path)
         self._device_name, self._objects_fill = "", False
-        #: Whether training was ended only to make a layer to paint on.
-        self._goes_on = False
         self.train = Button("Train", "Learn from the labels, going on from where training last stopped.", self._train)
         self.pause = Button("Pause", "Free the computer for a while. Nothing is lost.", self._pause_or_resume)
         self.stop = Button("Stop", "Score the model once more, and keep the best.", self._stop)
-        self.budget = Choice(
+        self.budget = ComboBox(
             "How long to train. With no limit it stops when it levels off, unless you are annotating.", _BUDGETS
         )
         self.effort = EffortChoice(context)
         self.device = DeviceChoice(context)
-        self.status, self.verdict = Text(), Text(read_status(context.session.project.status_path).verdict)
-        self.elsewhere, self.outlook = Text(), Text()
+        self.status, self.verdict = Label(), Label(read_status(context.session.project.status_path).verdict)
+        self.elsewhere, self.outlook = Label(), Label()
         self.snapshots = SnapshotViewer(context)
-        self.settings = SettingsFolds(context, column(form({"Device": self.device}), self.device.faults))
+        self.settings = SettingsGroups(context, column(form({"Device": self.device}), self.device.faults))
         self._figures = row(self.snapshots.thumbnail)
-        self.profile = Text(_NO_PROFILE)
-        self.timing = Fold("Timing", "Where the time of a training step goes, on average.", self.profile)
+        self.profile = Label(_NO_PROFILE)
+        self.timing = Collapsible("Timing", "Where the time of a training step goes, on average.", self.profile)
         buttons = row(self.train, self.pause, self.stop, self.budget)
         folds = side_by_side(form({"Effort": self.effort}), self.settings.widget, self.timing)
         rows = buttons, self.outlook, self.elsewhere, self._figures, self.verdict, self.snapshots.controls, folds
         self.fill("Train", self.status, *rows)
-        self.budget.currentIndexChanged.connect(self._take_budget)
-        context.happened.connect(self._follow)
+        session, job = context.session, context.session.training.job
+        self.budget.currentIndexChanged.connect(lambda: session.settings.set_budget(self.budget.value))
+        session.settings.device_job.succeeded.connect(self._show_device)
+        session.model.loaded.connect(self._show_loaded)
+        session.training.followed.connect(self._show_followed)
+        session.training.started_over.connect(self._forget)
+        job.started.connect(self._show_starting)
+        job.on(Progress, lambda event: self.status.set_text(describe_progress(event)))
+        job.on(Started, self._show_start)
+        job.on(Stepped, self._show_step)
+        job.on(Validated, self._show_validation)
+        job.on(Paused, lambda event: self.status.set_text(f"paused at step {event.step}"))
+        job.on(Finished, self._show_finish)
+        job.ended.connect(self._show_end)
         context.changed.connect(self._update)
         self._draw()
 
@@ -77,33 +97,24 @@ class TrainSection(Section):
         self._figures.layout().insertWidget(0, plot)
         return plot
 
-    def forget(self) -> None:
+    def _forget(self) -> None:
         """Clear all that told of a training which has been set aside."""
         self._points = []
         self._draw()
-        self.verdict.say("")
-        self.status.say("")
-        self.profile.say(_NO_PROFILE)
+        self.verdict.set_text("")
+        self.status.set_text("")
+        self.profile.set_text(_NO_PROFILE)
         self.snapshots.forget()
 
-    def _take_budget(self) -> None:
-        self._context.session.budget = self.budget.value
-        # The default settings follow the time limit.
-        self._context.choices_changed.emit()
-
     def _train(self) -> None:
-        self._data.settle()
-        if self.train.isEnabled():
-            with self._context.reporting():
-                self._context.session.train()
-                # Over the place where the user paints, a snapshot would hide the image.
-                self.snapshots.prepare(visible=not self._data.paint_layers)
-                self._live.prepare()
+        with self._context.reporting():
+            # Taking in the last change to the data may have left nothing to train on.
+            if self.train.isEnabled():
+                self._context.session.training.start()
                 self._live.come_forward()
-                self.status.say("starting...")
 
     def _pause_or_resume(self) -> None:
-        control = self._context.session.control
+        control = self._context.session.training.control
         if control.paused:
             control.resume()
         else:
@@ -111,61 +122,73 @@ class TrainSection(Section):
         self._context.changed.emit()
 
     def _stop(self) -> None:
-        self._context.session.control.stop()
-        self.status.say("scoring and saving...")
+        self._context.session.training.control.stop()
+        self.status.set_text("scoring and saving...")
         self._context.changed.emit()
 
-    def _follow(self, kind: str, event: object) -> None:
-        control = self._context.session.control
-        match event:
-            case EngineReady(devices, default):
-                # This makes the plot, which is slow, while nothing runs.
-                self.plot.draw(self._points, objects_fill=self._objects_fill)
-                if not self.status.text():
-                    self.status.say(f"on {devices[self._context.session.device or default]}")
-            case Progress(task, done, total) if kind == "train":
-                self.status.say(f"{task}: {done / total:.0%}")
-            case Started(settings, _, _, step, device_name):
-                self._device_name, self._objects_fill = device_name, settings.data.objects_fill
-                self._points = [point for point in self._points if point.step <= step]
-            case Stepped(point, rate, _, seconds_left, profile):
-                self.profile.say(describe_profile(profile) or _NO_PROFILE)
-                self._points = thinned([*self._points, point])
-                self._draw()
-                if not (control.stopping or control.paused):
-                    self.status.say(describe_pace(point.step, rate, self._device_name, seconds_left))
-            case Validated(point=point, settings=settings):
-                self._points = thinned([*self._points, point])
-                self._objects_fill = settings.data.objects_fill
-                self._draw()
-                self.verdict.say(describe_validation(event))
-            case ModelReady(model):
-                self._objects_fill = model.settings.data.objects_fill
-                self._draw()
-                if kind == "model" and not self._context.session.other_trainer:
-                    steps = steps_of(model)
-                    self.status.say(
-                        "using another program's model" if steps is None else f"using a model of {steps} steps"
-                    )
-            case Followed(trainer, points, status):
-                self._points, self._objects_fill = list(points), status.objects_fill
-                self._draw()
-                self.verdict.say(status.verdict)
-                self.status.say(status.pace if trainer else status.ending or "The other process has ended.")
-                self.snapshots.catch_up(visible=not self._data.paint_layers)
-                self.elsewhere.say(f"Following {trainer}." if trainer else "")
-            case Paused(step):
-                self.status.say(f"paused at step {step}")
-            case Finished():
-                self.status.say(describe_ending(event))
-            case Ended() if kind == "train" and event != Ended():
-                self.status.say("not training")
-                self._goes_on = event == Ended(cancelled=True)
-            case Ended(error) if kind == "annotate" and self._goes_on:
-                self._goes_on = False
-                self._update()
-                if not error:
-                    self._train()
+    def _show_device(self, devices: Devices) -> None:
+        # This makes the plot, which is slow, while nothing runs.
+        self.plot.draw(self._points, objects_fill=self._objects_fill)
+        if not self.status.text():
+            self.status.set_text(f"on {devices.working[self._context.session.settings.device or devices.default]}")
+
+    def _show_loaded(self, model: LoadedModel) -> None:
+        self._objects_fill = model.settings.data.objects_fill
+        self._draw()
+        if not self._context.session.training.other_trainer:
+            steps = model.steps
+            self.status.set_text(
+                "using another program's model" if steps is None else f"using a model of {steps} steps"
+            )
+
+    def _show_followed(self, event: Followed) -> None:
+        self._points = list(event.points)
+        self._objects_fill = event.status.objects_fill
+        self._draw()
+        self.verdict.set_text(event.status.verdict)
+        self.status.set_text(
+            event.status.pace if event.trainer else event.status.ending or "The other process has ended."
+        )
+        self.snapshots.catch_up(visible=not self._data.paint_layers)
+        self.elsewhere.set_text(f"Following {event.trainer}." if event.trainer else "")
+
+    def _show_starting(self) -> None:
+        # Over the place where the user paints, a snapshot would hide the image.
+        self.snapshots.prepare(visible=not self._data.paint_layers)
+        self._live.prepare()
+        self.status.set_text("starting...")
+
+    def _show_start(self, event: Started) -> None:
+        self._device_name = event.device_name
+        self._objects_fill = event.settings.data.objects_fill
+        self._points = [point for point in self._points if point.step <= event.step]
+
+    def _show_step(self, event: Stepped) -> None:
+        self.profile.set_text(describe_profile(event.profile) or _NO_PROFILE)
+        self._add_point(event.point)
+        control = self._context.session.training.control
+        if not (control.stopping or control.paused):
+            self.status.set_text(
+                describe_pace(event.point.step, event.steps_per_second, self._device_name, event.seconds_left)
+            )
+
+    def _show_validation(self, event: Validated) -> None:
+        self._objects_fill = event.settings.data.objects_fill
+        self._add_point(event.point)
+        self.verdict.set_text(describe_validation(event))
+
+    def _show_finish(self, event: Finished) -> None:
+        self._objects_fill = event.settings.data.objects_fill
+        self._draw()
+        self.status.set_text(describe_ending(event))
+
+    def _show_end(self, event: Ended) -> None:
+        if event.exception:
+            self.status.set_text("not training")
+
+    def _add_point(self, point: CurvePoint) -> None:
+        self._points = thinned([*self._points, point])
+        self._draw()
 
     def _draw(self) -> None:
         self._figures.setVisible(bool(self._points))
@@ -174,13 +197,13 @@ class TrainSection(Section):
 
     def _outlook(self) -> str:
         """What Train will do, while the model in use is not the project's own."""
-        session, name = self._context.session, self._context.session.model.borrowed
-        if not (name and session.data.training) or session.training_blocker:
+        session, name = self._context.session, self._context.session.model.imported_name
+        if not (name and session.data.training) or session.training.blocker:
             return ""
-        if session.trained:
+        if session.model.trained:
             other_way = f" To fine-tune {name}: Project > Start training over." * (not session.model.is_foreign)
             return f"Train goes on with this project's own network, which then replaces {name}.{other_way}"
-        start = starting_point(session.project, session.start)
+        start = session.model.starting_point
         if start and start.path == session.project.loaded_path:
             return f"Train starts from {name}, and fine-tunes it. Project > Start training over returns to it."
         why = "Another program's model cannot be trained here. " * session.model.is_foreign
@@ -188,22 +211,23 @@ class TrainSection(Section):
 
     def _update(self) -> None:
         session = self._context.session
-        self.outlook.say(self._outlook())
+        self.outlook.set_text(self._outlook())
         self.train.block(
-            ("Training is running." if session.is_training else None)
-            or session.training_blocker
-            or ("Pretraining is running. Stop it, or wait." if session.jobs.is_running("pretrain") else None)
+            ("Training is running." if session.training.is_running else None)
+            or session.training.blocker
             or self._data.problem
-            or ("The layer to paint on is being made." if session.jobs.is_running("annotate") else None)
+            or ("The layer to paint on is being made." if session.data.painting_job.is_running else None)
             or (
                 None if session.data.training else "Choose labels, or press 'Start annotating' and paint a few objects."
             )
         )
-        idle = "Training is not running." if not session.is_training or session.control.stopping else None
-        if session.other_trainer:
-            idle = f"This training is run by {session.other_trainer}. Stop it there."
+        idle = (
+            "Training is not running." if not session.training.is_running or session.training.control.stopping else None
+        )
+        if session.training.other_trainer:
+            idle = f"This training is run by {session.training.other_trainer}. Stop it there."
         for choice in (self.budget, self.device):
-            choice.block("Stop training first." if session.is_training else None)
+            choice.block("Stop training first." if session.training.is_running else None)
         self.pause.block(idle)
         self.stop.block(idle)
-        self.pause.setText("Resume" if session.control.paused and not idle else "Pause")
+        self.pause.setText("Resume" if session.training.control.paused and not idle else "Pause")

@@ -7,7 +7,7 @@ from qtpy.QtWidgets import QWidget
 
 from affseg.gui.context import Context
 from affseg.gui.controls.pictures import HEIGHT, Picture
-from affseg.gui.controls.widgets import Button, Choice, row
+from affseg.gui.controls.widgets import Button, ComboBox, row
 from affseg.gui.viewer.arrays import as_colours
 from affseg.gui.viewer.live_view import OUTLINES
 from affseg.store.image import Image
@@ -39,7 +39,7 @@ class SnapshotViewer:
         self.earlier = Button("◀", "Show the snapshot before this one.", lambda: self._step(-1))
         self.later = Button("▶", "Show the snapshot after this one.", lambda: self._step(1))
         self.take = Button("Snapshot", "Take a snapshot now, at the labels nearest to your view.", self._take)
-        self.part = Choice("What the snapshot layer shows.", _PARTS)
+        self.part = ComboBox("What the snapshot layer shows.", _PARTS)
         for arrow in (self.earlier, self.later):
             arrow.setFixedWidth(26)
         self.controls: QWidget = row(self.take, self.earlier, self.later, self.part)
@@ -48,7 +48,7 @@ class SnapshotViewer:
         self._stored: dict[int, Path] = {}
         self._list()
         self._reveal_next = False
-        context.happened.connect(self._follow)
+        context.session.training.snapshot_taken.connect(self._show_new)
         context.changed.connect(self._update)
 
     def prepare(self, *, visible: bool) -> None:
@@ -76,17 +76,16 @@ class SnapshotViewer:
 
     def _take(self) -> None:
         self._follows_newest = self._reveal_next = True
-        self._context.session.control.snapshot()
+        self._context.session.training.control.snapshot()
 
-    def _follow(self, kind: str, event: object) -> None:
-        if isinstance(event, SnapshotTaken):
-            self._list()
-            picture = _picture(event.snapshot, "affinities")
-            self.thumbnail.draw((picture if picture.ndim == 3 else picture[len(picture) // 2])[:160, :160], HEIGHT)
-            if self._follows_newest:
-                self.shown = event.snapshot
-                self._draw(reveal=self._reveal_next)
-                self._reveal_next = False
+    def _show_new(self, event: SnapshotTaken) -> None:
+        self._list()
+        picture = _picture(event.snapshot, "affinities")
+        self.thumbnail.draw((picture if picture.ndim == 3 else picture[len(picture) // 2])[:160, :160], HEIGHT)
+        if self._follows_newest:
+            self.shown = event.snapshot
+            self._draw(reveal=self._reveal_next)
+            self._reveal_next = False
 
     def _neighbours(self, direction: int) -> list[int]:
         """The steps of the snapshots on one side of the one shown, the nearest first."""
@@ -104,7 +103,7 @@ class SnapshotViewer:
 
     def _draw(self, *, reveal: bool) -> None:
         context, snapshot, reference = self._context, self.shown, self._context.reference
-        raws = context.session.training_raws
+        raws = context.session.training.raws
         if not (snapshot and reference and snapshot.pair < len(raws) and _lies_in(snapshot, raws[snapshot.pair])):
             return
         if (raw := raws[snapshot.pair]) is not reference.image:
@@ -129,10 +128,12 @@ class SnapshotViewer:
                 reference.go_to(context.viewer, snapshot.box.centre, snapshot.sample)
 
     def _update(self) -> None:
-        self.take.block(None if self._context.session.is_training else "This works while this window is training.")
+        self.take.block(
+            None if self._context.session.training.is_running else "This works while this window is training."
+        )
         self.earlier.block(None if self._neighbours(-1) else "There is no earlier snapshot.")
         self.later.block(None if self._neighbours(1) else "There is no later snapshot.")
-        self.controls.setVisible(self._context.session.is_training or bool(self._stored))
+        self.controls.setVisible(self._context.session.training.is_running or bool(self._stored))
 
 
 def _lies_in(snapshot: Snapshot, image: Image) -> bool:

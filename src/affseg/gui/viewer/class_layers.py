@@ -11,7 +11,7 @@ from affseg.annotation.voxel_classes import ClassMarks, VoxelClick
 from affseg.gui.context import Context
 from affseg.gui.viewer.outputs import set_visible
 from affseg.gui.viewer.reference_layer import ReferenceLayer
-from affseg.session.voxel_classes import ClassesPredicted
+from affseg.pipelines.datatypes import VoxelClasses
 from affseg.store.image import standard_axes
 
 STROKES, CLICKS, PREDICTED = "class strokes", "class clicks", "predicted classes"
@@ -21,7 +21,7 @@ def colour_of(number: int) -> tuple[float, float, float, float]:
     return (*colorsys.hsv_to_rgb((0.382 * number - 0.3) % 1, 0.85, 1), 1.0)
 
 
-def show_prediction(context: Context, predicted: ClassesPredicted) -> None:
+def show_prediction(context: Context, predicted: VoxelClasses) -> None:
     if (reference := context.reference) and reference.image is predicted.image:
         data = reference.arranged(predicted.numbers, "s" + reference.image.space)
         transforms = reference.transforms(predicted.box.start, predicted.first_sample)
@@ -60,7 +60,7 @@ class MarkingLayers:
     def redraw(self) -> None:
         """After the classes have changed."""
         if (strokes := self._context.outputs.get(STROKES)) is not None:
-            strokes.colormap = _colours(self._context.session.classes.names)
+            strokes.colormap = _colours(self._context.session.data.classes.names)
         if (points := self._context.outputs.get(CLICKS)) is not None:
             self._draw_clicks(points)
 
@@ -77,7 +77,7 @@ class MarkingLayers:
         outputs, reference = self._context.outputs, self.reference
         if (layer := outputs.get(STROKES)) is None:
             data = reference.arranged(self.marks.strokes, standard_axes(reference.image))
-            colours = _colours(self._context.session.classes.names)
+            colours = _colours(self._context.session.data.classes.names)
             layer = outputs.show(STROKES, "labels", data, reference.transforms(), colormap=colours, opacity=0.8)
             layer.brush_size = 5
         return layer

@@ -1,4 +1,4 @@
-"""Boxes drawn over the image: what is held back, the preview's reach, where to label, and the box being dragged."""
+"""Boxes drawn over the image: what is held back, the preview's reach, and the box being dragged."""
 
 import numpy as np
 
@@ -9,7 +9,7 @@ from affseg.pipelines.datatypes import View
 from affseg.store.image import Image
 
 _LAYER = "boxes"
-_COLOURS = {"held back": "#ffd23f", "preview": "#ffffff", "dragged": "#4aa3ff", "advised": "#3dff7a"}
+_COLOURS = {"held back": "#ffd23f", "preview": "#ffffff", "dragged": "#4aa3ff"}
 
 
 class Guides:

@@ -11,11 +11,11 @@ from napari.utils.colormaps import CyclicLabelColormap
 
 from affseg.geometry import Box
 from affseg.gui.context import Context
-from affseg.gui.controls.widgets import Choice, Text
+from affseg.gui.controls.widgets import ComboBox, Label
 from affseg.gui.viewer.arrays import as_colours
 from affseg.gui.viewer.guides import Guides
 from affseg.gui.viewer.outputs import OBJECTS, set_visible
-from affseg.session.events import Previewed
+from affseg.session.preview import Previewed
 from affseg.store.image import Image
 from affseg.training.events import LabelsRead
 
@@ -45,12 +45,12 @@ def set_visible_when_due(layer: Any, visible: bool) -> None:
 class LiveView:
     def __init__(self, context: Context, guides: Guides) -> None:
         self._context, self._guides = context, guides
-        self.mode = Choice(
+        self.mode = ComboBox(
             "What is drawn over your view, and redrawn as you move and as the network learns. "
             "The outlines are hidden over corrected objects, unless training is running.",
             {"live outlines": (OUTLINES,), "live outlines and affinities": (OUTLINES, AFFINITIES), "no live view": ()},
         )
-        self.note = Text()
+        self.note = Label()
         #: The part of the view that is outlined, with its sample; none if all of it is.
         self._reach: list[tuple[int, Box]] = []
         #: The doubt or tool that the review has in hand, and the one that it had when Train was pressed.
@@ -58,7 +58,9 @@ class LiveView:
         self._interrupted: object = None
         self._is_corrected = False
         self.mode.currentIndexChanged.connect(self._mode_changed)
-        context.happened.connect(self._follow)
+        context.session.preview.job.on(Previewed, self._show_preview)
+        context.session.training.job.on(LabelsRead, self._note_held_back)
+        context.session.training.started_over.connect(self.forget)
         context.visibility.turned.connect(self._show_held_back)
         context.visibility.turned.connect(lambda: self._show_reach([]))
         #: The layer of outlines that has been given its style.
@@ -78,7 +80,7 @@ class LiveView:
 
     def make_way(self, *, for_work: object, for_corrections: bool) -> None:
         """The outlines know of no correction. `for_work` is the doubt or tool in hand, if there is one."""
-        if for_work is not self._interrupted or not self._context.session.is_training:
+        if for_work is not self._interrupted or not self._context.session.training.is_running:
             self._interrupted = None
         self._work, self._is_corrected = for_work, for_corrections
         self._show_or_hide()
@@ -104,7 +106,7 @@ class LiveView:
         if layer is None or context.visibility.is_elsewhere(layer):
             return
         is_at_work = bool(self._work) and self._work is not self._interrupted
-        is_in_the_way = is_at_work or (self._is_corrected and not context.session.is_training)
+        is_in_the_way = is_at_work or (self._is_corrected and not context.session.training.is_running)
         if is_in_the_way == (_AFTERWARDS in layer.metadata):
             return
         if is_in_the_way:
@@ -121,10 +123,10 @@ class LiveView:
         self._guides.set("preview", [] if is_making_way else reach)
         if not is_making_way:
             is_boxed = any(box.shape[:-2] in ((), (1,)) for _, box in reach)
-            self.note.say(_IN_THE_BOX * is_boxed)
+            self.note.set_text(_IN_THE_BOX * is_boxed)
         elif self.note.text():
             # The line stays, or the review's buttons would move from under the mouse.
-            self.note.say(_MAKING_WAY)
+            self.note.set_text(_MAKING_WAY)
 
     def _mode_changed(self) -> None:
         self._context.wants_preview = bool(self.mode.value)
@@ -149,19 +151,19 @@ class LiveView:
             layer.contour, layer.opacity = (1, 0.9) if is_flat else (0, 0.4)
 
     def _redraw(self) -> None:
-        if self.mode.value and (shown := self._context.session.previewed):
+        if self.mode.value and (shown := self._context.session.preview.segmentation):
             self._draw(shown)
 
-    def _follow(self, kind: str, event: object) -> None:
-        context = self._context
-        if isinstance(event, Previewed) and context.outputs.is_dismissed(OUTLINES):
+    def _show_preview(self, event: Previewed) -> None:
+        if self._context.outputs.is_dismissed(OUTLINES):
             self.mode.value = ()
-        elif isinstance(event, Previewed) and context.wants_preview:
+        elif self._context.wants_preview:
             self._draw(event.segmentation)
-        elif isinstance(event, LabelsRead):
-            raws = context.session.training_raws
-            self._held_back = [(raws[n], sample, box) for n, sample, box in event.held_back if n < len(raws)]
-            self._show_held_back()
+
+    def _note_held_back(self, event: LabelsRead) -> None:
+        raws = self._context.session.training.raws
+        self._held_back = [(raws[n], sample, box) for n, sample, box in event.held_back if n < len(raws)]
+        self._show_held_back()
 
     def _show_held_back(self) -> None:
         if reference := self._context.reference:

@@ -24,7 +24,7 @@ class PaintLayers:
 
     def __init__(self, context: Context, painting: Painting, reference: ReferenceLayer) -> None:
         self._context, self.painting, self._reference, self.raw = context, painting, reference, reference.layer
-        number = context.session.paintings.index(painting) + 1
+        number = context.session.data.paintings.index(painting) + 1
         self._suffix = f" {number}" if number > 1 else ""
         self._made: dict[str, Any] = {}
         #: By role, the tool that each layer was last drawn with, which the user gets back after accepting or erasing.
@@ -99,7 +99,7 @@ class PaintLayers:
 
     def accept(self, chosen: View) -> int:
         """Copy previewed objects into the annotation as one step of undo, and return their number."""
-        shown = self._context.session.previewed
+        shown = self._context.session.preview.segmentation
         is_here = shown and self._reference.shows(shown.image) and shown.sample == chosen.sample
         if not (shown and is_here and (shown.box & chosen.box).size):
             raise InputError("There are no outlines here to accept. Train first, and wait for the live outlines.")

@@ -8,16 +8,20 @@ from qtpy.QtWidgets import QFileDialog, QLabel, QLineEdit, QVBoxLayout, QWidget
 
 from affseg.analysis.classes.examples import MAX_CLASSES, SUGGESTED_NETWORKS
 from affseg.gui.context import Context
-from affseg.gui.controls.widgets import Button, Choice, Fold, Text, column, row, set_tooltip
+from affseg.gui.controls.widgets import (
+    Button,
+    Collapsible,
+    ComboBox,
+    Label,
+    column,
+    describe_progress,
+    row,
+    set_tooltip,
+)
 from affseg.gui.review.fragment_colours import ClearView, colour_fragments
 from affseg.gui.review.pointer import ReviewPointer, Touch
 from affseg.gui.review.section import ReviewSection
 from affseg.gui.viewer.class_layers import colour_of
-from affseg.progress import Progress
-from affseg.session.events import Segmented
-from affseg.session.jobs import Ended
-from affseg.session.measurer import Measurer
-from affseg.session.object_classes import CLASSIFYING, ObjectClasses, ObjectsClassified
 
 CLASSES, EXAMPLES = "object classes", "class examples"
 _COLOURS = [QColor.fromRgbF(*colour_of(number)).name() for number in range(1, MAX_CLASSES + 1)]
@@ -26,24 +30,23 @@ _FOLDER = "from a folder..."
 _DOT_PIXELS = 9
 
 
-class ObjectClassesFold(Fold):
-    def __init__(self, context: Context, review: ReviewSection, measurer: Measurer) -> None:
-        self._context, self._review, self._measurer = context, review, measurer
-        self.classes = ObjectClasses(context.session, review.review)
+class ObjectClassesGroup(Collapsible):
+    def __init__(self, context: Context, review: ReviewSection) -> None:
+        self._context, self._review = context, review
+        self._classes = context.session.object_classes
         #: The class that a click gives.
         self.chosen: str | None = None
         self.buttons: dict[str, Button] = {}
-        self._progress: Progress | None = None
         self._view = ClearView(context, CLASSES)
         self.name = QLineEdit(placeholderText="name, such as dividing")
         set_tooltip(self.name, "The name of a new class of objects.")
         self.add = Button("Add class", "Add a class of this name, and then click examples of it.", self._add)
-        self.cancel = Button("Cancel", "Stop looking at the objects. Your clicks are kept.", self.classes.cancel)
-        self.network = Choice(
+        self.cancel = Button("Cancel", "Stop looking at the objects. Your clicks are kept.", self._classes.cancel)
+        self.network = ComboBox(
             "What describes the objects. This project's own network is the quickest. DINOv2 and ResNet have learned "
             "from photographs, are downloaded once (about 100 MB), and may see differences that it does not."
         )
-        self.status, self._rows = Text(), column()
+        self.status, self._rows = Label(), column()
         status = row(self.status, self.cancel)
         status.layout().setStretchFactor(self.status, 1)
         body = column(row(self.name, self.add), self._rows, status, row(QLabel("Network"), self.network))
@@ -57,19 +60,20 @@ class ObjectClassesFold(Fold):
         for signal in (review.tools.taken_up, context.mouse_freed):
             signal.connect(lambda: self._choose(None))
         context.listen(context.viewer.layers.selection.events.active, self._check_layer)
-        context.happened.connect(self._follow)
+        context.session.results.replaced.connect(self._forget)
+        self._classes.job.succeeded.connect(lambda: self._draw(unless_dismissed=True))
         context.changed.connect(self._update)
 
     def _add(self) -> None:
         with self._context.reporting():
-            self.classes.add_class(self.name.text())
+            self._classes.add_class(self.name.text())
             self.name.clear()
             self._list_classes()
-            self._choose(self.classes.lessons.names[-1])
+            self._choose(self._classes.examples.names[-1])
 
     def _remove(self, name: str) -> None:
         with self._context.reporting():
-            self.classes.remove_class(name)
+            self._classes.remove_class(name)
             self._list_classes()
             self._choose(None)
 
@@ -96,7 +100,7 @@ class ObjectClassesFold(Fold):
 
     def _click(self, touch: Touch) -> None:
         with self._context.reporting():
-            self.classes.click(touch.sample, touch.path[0], self.chosen or "")
+            self._classes.click(touch.sample, touch.path[0], self.chosen or "")
             self._draw_examples()
 
     def _choose_network(self) -> None:
@@ -105,11 +109,11 @@ class ObjectClassesFold(Fold):
             network = QFileDialog.getExistingDirectory(self, "A folder with config.json and model.safetensors")
         if network != "":
             with self._context.reporting():
-                self.classes.use_network(network)
+                self._classes.use_network(network)
         self._offer_networks()
 
     def _offer_networks(self) -> None:
-        used, options = self.classes.lessons.network, {"this project's": None, **SUGGESTED_NETWORKS}
+        used, options = self._classes.examples.network, {"this project's": None, **SUGGESTED_NETWORKS}
         self.network.blockSignals(True)
         self.network.offer(options | ({} if used in options.values() else {str(used): used}) | {_FOLDER: _FOLDER})
         self.network.value = used
@@ -121,7 +125,7 @@ class ObjectClassesFold(Fold):
             item.widget().hide()
             item.widget().deleteLater()
         self.buttons = {}
-        for name, colour in zip(self.classes.lessons.names, _COLOURS, strict=False):
+        for name, colour in zip(self._classes.examples.names, _COLOURS, strict=False):
             layout.addWidget(self._class_row(name, colour))
 
     def _class_row(self, name: str, colour: str) -> QWidget:
@@ -143,27 +147,15 @@ class ObjectClassesFold(Fold):
         for role in (CLASSES, EXAMPLES):
             self._context.outputs.set_visible(role, is_open and self._review.shown() is not None)
 
-    def _follow(self, kind: str, event: object) -> None:
-        match event:
-            case Segmented() if kind != "table":
-                self._choose(None)
-                self._context.outputs.remove(CLASSES, EXAMPLES)
-                self._measurer.add_columns(None)
-            case ObjectsClassified(classified) if classified is self.classes.classified:
-                import pandas as pd
-
-                self._measurer.add_columns(pd.DataFrame(classified.columns()) if classified.names else None)
-                self._draw(unless_dismissed=True)
-            case Progress() if kind == CLASSIFYING:
-                self._progress = event
-            case Ended() if kind == CLASSIFYING:
-                self._progress = None
+    def _forget(self) -> None:
+        self._choose(None)
+        self._context.outputs.remove(CLASSES, EXAMPLES)
 
     def _draw(self, *, unless_dismissed: bool) -> None:
-        context, found, now = self._context, self.classes.classified, self._review.shown()
+        context, found, now = self._context, self._classes.classified, self._review.shown()
         if not (now and self.heading.isChecked()) or (unless_dismissed and context.outputs.is_dismissed(CLASSES)):
             return
-        if not self.classes.lessons.names:
+        if not self._classes.examples.names:
             context.outputs.remove(CLASSES, EXAMPLES)
             return
         # The first colour is for objects that have no class yet.
@@ -177,7 +169,7 @@ class ObjectClassesFold(Fold):
         self._draw_examples()
 
     def _draw_examples(self) -> None:
-        context, clicks, names = self._context, self.classes.clicks_here, self.classes.lessons.names
+        context, clicks, names = self._context, self._classes.clicks_here, self._classes.examples.names
         if reference := context.reference:
             points = np.reshape(
                 [reference.to_data(click.voxel, click.sample) for click in clicks], (-1, reference.layer.ndim)
@@ -189,26 +181,26 @@ class ObjectClassesFold(Fold):
                 layer.face_color = [_COLOURS[names.index(click.name)] for click in clicks]
 
     def _update(self) -> None:
-        lessons, found = self.classes.lessons, self.classes.classified
-        reason = self.classes.fault or self._review.blocker()
+        examples, found = self._classes.examples, self._classes.classified
+        reason = self._classes.fault or self._review.blocker()
         for control in (self.add, self.network, *self.buttons.values()):
             control.block(reason)
         for name, button in self.buttons.items():
-            clicked = sum(click.name == name for click in lessons.clicks)
+            clicked = sum(click.name == name for click in examples.clicks)
             total = f", {found.count(name):,} in all" if found else ""
             # Qt would take an ampersand for the mark of a shortcut.
             button.setText(f"{name.replace('&', '&&')}: {clicked} clicked{total}")
             button.setChecked(name == self.chosen)
-        self.cancel.setVisible(self._progress is not None)
-        self.status.say(reason or self._advice())
+        self.cancel.setVisible(self._classes.job.progress is not None)
+        self.status.set_text(reason or self._advice())
 
     def _advice(self) -> str:
-        lessons, found = self.classes.lessons, self.classes.classified
-        if progress := self._progress:
-            return f"{progress.task}: {progress.done / progress.total:.0%}"
-        if len(lessons.names) < 2:
+        examples, found = self._classes.examples, self._classes.classified
+        if progress := self._classes.job.progress:
+            return describe_progress(progress)
+        if len(examples.names) < 2:
             return "Add two or more classes, and click about five objects of each."
-        if not self.chosen and not lessons.clicks:
+        if not self.chosen and not examples.clicks:
             return "Press a class, then click about five objects of it."
         if found and found.held_back:
             return (

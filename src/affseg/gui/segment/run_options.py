@@ -7,27 +7,29 @@ from napari.layers import Labels as LabelsLayer
 from affseg.errors import InputError
 from affseg.geometry import parse_slices
 from affseg.gui.context import Context
-from affseg.gui.controls.widgets import Button, Choice, Fold, Line, form, row
+from affseg.gui.controls.widgets import Button, Collapsible, ComboBox, LineEdit, form, row
 from affseg.gui.viewer.layers import labels_of
 from affseg.gui.viewer.outputs import is_output
 from affseg.pipelines.inputs import RunOptions
 
 
-class RunFold(Fold):
+class RunOptionsGroup(Collapsible):
     def __init__(self, context: Context) -> None:
-        self.out = Line(
+        self.out = LineEdit(
             "For 'Whole image': the full path of a .zarr or .tif, to save the objects to when they are done. "
             "For 'Folder...': the folder for the results, or a pattern such as results/*.zarr",
             "only in the project",
         )
-        self.box = Line("Segment only these pixels: one range for each of (z,) y, x, as in 0:500, 200:700", "all of it")
+        self.box = LineEdit(
+            "Segment only these pixels: one range for each of (z,) y, x, as in 0:500, 200:700", "all of it"
+        )
         self.from_view = Button("In view", "Fill in what is on screen, through all planes.", self._take_view)
-        self.mask = Choice("Segment only where this labels layer is painted. Blocks outside it take no time.")
-        self.keep = Choice(
+        self.mask = ComboBox("Segment only where this labels layer is painted. Blocks outside it take no time.")
+        self.keep = ComboBox(
             "Kept affinities can be looked at, and make reviewing quicker. They take several times the image's disk.",
             {"kept if the image is small": None, "kept": True, "not kept": False},
         )
-        self.scheduler = Line(
+        self.scheduler = LineEdit(
             "The address of a dask scheduler, such as tcp://node1:8786. "
             "Its workers must see the image and the project at the same paths.",
             "this computer",

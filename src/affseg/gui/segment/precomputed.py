@@ -8,7 +8,7 @@ from napari.layers import Image as ImageLayer
 from affseg.errors import InputError
 from affseg.gui.context import Context
 from affseg.gui.controls.layout_form import LayoutForm
-from affseg.gui.controls.widgets import Button, Choice, Fold, column
+from affseg.gui.controls.widgets import Button, Collapsible, ComboBox, column
 from affseg.gui.data.section import DataSection
 from affseg.gui.segment.section import busy_reason
 from affseg.gui.viewer.layers import image_of, origin_of
@@ -16,18 +16,14 @@ from affseg.gui.viewer.outputs import is_output
 from affseg.inference.affinity_format import AffinityHints
 from affseg.inference.precomputed import axes_for
 from affseg.pipelines.inputs import RunOptions
-from affseg.session.events import Segmented
-from affseg.session.sharing import Sharing
 
 
-class AffinitiesFold(Fold):
-    def __init__(
-        self, context: Context, data: DataSection, sharing: Sharing, options: Callable[[], RunOptions]
-    ) -> None:
-        self._context, self._data, self._sharing, self._options = context, data, sharing, options
-        self.layer = Choice("The affinities. A file that opened as a layer for each channel is listed once.")
+class PrecomputedGroup(Collapsible):
+    def __init__(self, context: Context, data: DataSection, options: Callable[[], RunOptions]) -> None:
+        self._context, self._data, self._options = context, data, options
+        self.layer = ComboBox("The affinities. A file that opened as a layer for each channel is listed once.")
         self.fields = LayoutForm()
-        self.filling = Choice(
+        self.filling = ComboBox(
             "In tissue that fills the image, membranes are shared out among the objects.",
             {"find out from the values": None, "fill the image": True, "lie on a background": False},
         )
@@ -43,13 +39,9 @@ class AffinitiesFold(Fold):
         self.layer.currentIndexChanged.connect(self._update)
         self.opened.connect(self._layers_changed)
         context.changed.connect(self._update)
-        context.happened.connect(self._follow)
+        # The slider and the Review step need the room then.
+        context.session.results.replaced.connect(lambda: self.heading.setChecked(False))
         context.listen_to_layers(self._layers_changed)
-
-    def _follow(self, kind: str, event: object) -> None:
-        # The slider and the Review step need the room now.
-        if kind == "segment" and isinstance(event, Segmented):
-            self.heading.setChecked(False)
 
     def _layers_changed(self) -> None:
         if not self.heading.isChecked():
@@ -75,7 +67,6 @@ class AffinitiesFold(Fold):
         self.run.block(busy_reason(self._context) or ("Open the affinities first." if layer is None else None))
 
     def _segment(self) -> None:
-        self._data.settle()
         context, layer = self._context, self.layer.value
         with context.reporting():
             layout = self.fields.read() | _stated(layer)
@@ -87,7 +78,9 @@ class AffinitiesFold(Fold):
             if context.reference is None:
                 raise InputError(f"The raw image under Data cannot be used. {self._data.problem}")
             choices = {} if self.filling.value is None else {"data.objects_fill": self.filling.value}
-            self._sharing.segment(context.reference.image, apart, layout, choices, self._options())
+            context.session.results.segment_precomputed(
+                context.reference.image, apart, layout, choices, self._options()
+            )
 
 
 def _stated(layer: Any) -> AffinityHints:

@@ -5,14 +5,23 @@ from qtpy.QtGui import QColor, QIcon, QPixmap
 from qtpy.QtWidgets import QCheckBox, QHeaderView, QTableWidget, QTableWidgetItem
 
 from affseg.gui.context import Context
-from affseg.gui.controls.widgets import Button, Choice, Fold, Line, Text, column, row, set_tooltip
+from affseg.gui.controls.widgets import (
+    Button,
+    Collapsible,
+    ComboBox,
+    Label,
+    LineEdit,
+    column,
+    describe_progress,
+    row,
+    set_tooltip,
+)
 from affseg.gui.data.section import DataSection
 from affseg.gui.viewer.class_layers import PREDICTED, MarkingLayers, colour_of, show_prediction
 from affseg.ops.metrics import Confusion
 from affseg.pipelines.messages import describe_classes
 from affseg.progress import Progress
 from affseg.session.jobs import Ended
-from affseg.session.voxel_classes import JOB, ClassesPredicted, predict_classes
 from affseg.training.events import ClassesScored
 
 _REFRESH_MILLISECONDS = 1500
@@ -20,18 +29,18 @@ _ROW_HEIGHT = 20
 _HOW = "Name two or more classes, mark each in a few places, and train. 'Other' makes a good class for all the rest."
 
 
-class VoxelClassesFold(Fold):
+class VoxelClassesGroup(Collapsible):
     """It is offered once the image is being annotated, since marks are kept with the annotation."""
 
     def __init__(self, context: Context, data: DataSection) -> None:
-        self._context, self._data, self._classes = context, data, context.session.classes
+        self._context, self._data, self._classes = context, data, context.session.data.classes
         self.layers: MarkingLayers | None = None
         #: The view and the version of the weights that were last predicted.
         self._predicted: object = None
-        self.name = Line("The name for a new class, or the new name of the chosen one.", "name, such as glia")
+        self.name = LineEdit("The name for a new class, or the new name of the chosen one.", "name, such as glia")
         self.add = Button("Add", "Add a class of this name.", self._add)
         self.rename = Button("Rename", "Give the chosen class this name.", self._rename)
-        self.chosen = Choice("The class that you are marking.")
+        self.chosen = ComboBox("The class that you are marking.")
         self.brush = Button("Brush", "Paint strokes within things of this class. No outline is needed.", self._brush)
         self.click = Button("Click", "Click on things of this class. Delete removes a selected point.", self._click)
         self.remove = Button(
@@ -40,7 +49,7 @@ class VoxelClassesFold(Fold):
         self.live = QCheckBox("Show predicted classes")
         set_tooltip(self.live, "Colour what you see by class, again as you move and as the network learns.")
         self.whole = Button("Whole image", "Predict the class of every voxel, as a layer.", self._whole)
-        self.scores, self.status, self.matrix = Text(_HOW), Text(), _Matrix()
+        self.scores, self.status, self.matrix = Label(_HOW), Label(), _Matrix()
         body = column(
             row(self.name, self.add, self.rename),
             row(self.chosen, self.brush, self.click, self.remove),
@@ -55,7 +64,9 @@ class VoxelClassesFold(Fold):
         self.name.returnPressed.connect(self.add.click)
         self.chosen.currentIndexChanged.connect(lambda _: self._choose())
         self.live.toggled.connect(self._toggle_live)
-        context.happened.connect(self._follow)
+        context.session.training.job.on(ClassesScored, self._show_scores)
+        context.session.preview.classes_job.on(Progress, self._show_progress)
+        context.session.preview.classes_job.ended.connect(self._show_prediction)
         context.changed.connect(self._update)
         self._offer()
 
@@ -114,31 +125,32 @@ class VoxelClassesFold(Fold):
         context, session = self._context, self._context.session
         if context.outputs.is_dismissed(PREDICTED):
             self.live.setChecked(False)
-        elif context.view and session.has_model and not session.jobs.is_running(JOB):
-            before, self._predicted = self._predicted, (context.view, session.model.version())
+        elif context.view and session.model.is_ready and not session.preview.classes_job.is_running:
+            before, self._predicted = self._predicted, (context.view, session.model.source.version)
             if before != self._predicted:
-                predict_classes(session, context.view)
+                session.preview.predict_classes(context.view)
 
     def _whole(self) -> None:
         if reference := self._context.reference:
             self.live.setChecked(False)
             self._context.outputs.set_visible(PREDICTED, True)
             with self._context.reporting():
-                predict_classes(self._context.session, reference.image)
+                self._context.session.preview.predict_classes(reference.image)
 
-    def _follow(self, kind: str, event: object) -> None:
-        match event:
-            case ClassesScored(confusion):
-                self.scores.say(describe_classes(confusion))
-                self.matrix.fill(confusion)
-            case ClassesPredicted():
-                show_prediction(self._context, event)
-            case Progress(task, done, total) if kind == JOB and not self.live.isChecked():
-                self.status.say(f"{task}: {done / total:.0%}")
-            case Ended(error) if kind == JOB:
-                self.status.say("")
-                if error:
-                    self.live.setChecked(False)
+    def _show_scores(self, event: ClassesScored) -> None:
+        self.scores.set_text(describe_classes(event.confusion))
+        self.matrix.fill(event.confusion)
+
+    def _show_progress(self, event: Progress) -> None:
+        if not self.live.isChecked():
+            self.status.set_text(describe_progress(event))
+
+    def _show_prediction(self, event: Ended) -> None:
+        self.status.set_text("")
+        if event.result:
+            show_prediction(self._context, event.result)
+        elif event.error:
+            self.live.setChecked(False)
 
     def _update(self) -> None:
         painted, reference = self._data.paint_layers, self._context.reference
@@ -151,7 +163,9 @@ class VoxelClassesFold(Fold):
         self.setVisible(self.layers is not None)
         for control in (self.chosen, self.brush, self.click, self.rename, self.remove):
             control.block(None if self._classes.names else "Type a name, and add a class first.")
-        self.whole.block(None if self._context.session.has_model else "Mark at least two classes, and train first.")
+        self.whole.block(
+            None if self._context.session.model.is_ready else "Mark at least two classes, and train first."
+        )
 
 
 class _Matrix(QTableWidget):

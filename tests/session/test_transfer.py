@@ -1,12 +1,13 @@
 """Packing a project, training the copy, following that, and bringing the model back."""
 
+import contextlib
 import shutil
 import threading
-import time
 
 import numpy as np
 import pytest
 import torch
+from headless import HeadlessUser
 
 import affseg
 from affseg.annotation.pair import Pair
@@ -21,8 +22,6 @@ from affseg.pipelines.project import TrainingData, open_pair
 from affseg.pipelines.train import train
 from affseg.progress import NO_MONITOR, Cancelled, CancelToken, Monitor
 from affseg.session.following import Followed
-from affseg.session.jobs import Ended
-from affseg.session.server import BRING_BACK, PACK, Server
 from affseg.session.session import Session
 from affseg.store.curves import read_curves
 from affseg.store.image import ImageSpec
@@ -47,31 +46,9 @@ def large():
 
 
 @pytest.fixture
-def open_bench():
-    benches = []
-
-    def start(folder):
-        benches.append(Session(folder))
-        benches[-1].device = "cpu"
-        return benches[-1]
-
-    yield start
-    for session in benches:
-        session.close()
-
-
-def poll_until(session, condition):
-    events = []
-    while not condition():
-        events += [event for _, event in session.poll()]
-        time.sleep(0.01)
-    return events
-
-
-def finish(session, kind):
-    """The error that the job ends with, if any."""
-    events = poll_until(session, lambda: not session.jobs.is_running(kind))
-    return next((event.error for event in events if isinstance(event, Ended) and event.error), None)
+def open_project():
+    with contextlib.ExitStack() as stack:
+        yield lambda folder: stack.enter_context(HeadlessUser(folder))
 
 
 def packed(tmp_path, *pairs, validation=()):
@@ -138,18 +115,19 @@ def test_packing_that_is_cancelled_or_misplaced_leaves_nothing(tmp_path, trained
             pack(project, data, {}, folder, NO_MONITOR, network=True)
 
 
-def test_the_model_comes_back_and_what_was_painted_since_stays(tmp_path, large, open_bench):
-    session = open_bench(tmp_path / "project")
-    server, raw = Server(session), as_image(write_zarr(tmp_path / "raw.zarr", large[0]))
-    session.choose(TINY)
-    session.start_annotating(raw, None)
-    finish(session, "annotate")
-    (painting,) = session.paintings
+def test_the_model_comes_back_and_what_was_painted_since_stays(tmp_path, large, open_project):
+    user = open_project(tmp_path / "project")
+    session = user.session
+    server, raw = session.transfer, as_image(write_zarr(tmp_path / "raw.zarr", large[0]))
+    session.settings.choose(TINY)
+    session.training.start_annotating(raw, None)
+    user.finish(session.data.painting_job)
+    (painting,) = session.data.paintings
     painting.ids[SPOT] = cells().labels
     classes = ClassLabels(session.project)
     classes.marks_on(painting.pair).set_clicks([(classes.add("debris"), 0, (90, 2200))])
     server.pack(tmp_path / "packed", network=False)
-    assert finish(session, PACK) is None
+    assert user.finish(server.pack_job) is None
     copy = Project(tmp_path / "packed")
     around_click = np.s_[40:140, 2150:2250]
     np.testing.assert_array_equal(
@@ -157,78 +135,82 @@ def test_the_model_comes_back_and_what_was_painted_since_stays(tmp_path, large, 
     )
 
     server.bring_back(copy.folder)
-    assert "affseg train" in finish(session, BRING_BACK)
+    assert "affseg train" in user.finish(server.bring_back_job)
     affseg.train(copy.folder, steps=6, device="cpu", settings={"training.seed": 7})
     painting.ids[10:30, 10:30] = 999
-    session.budget = Budget(steps=2)
-    session.train()
-    finish(session, "train")
+    session.settings.set_budget(Budget(steps=2))
+    session.training.start()
+    user.finish(session.training.job)
     server.bring_back(copy.folder)
-    assert finish(session, BRING_BACK) is None
-    poll_until(session, lambda: session.current_model().info.step == 6)
+    assert user.finish(server.bring_back_job) is None
+    user.wait(lambda: session.model.source.get().own_model.info.step == 6)
     assert read_curves(session.project.curves_path)[-1].step == 6
     assert session.project.manifest.held_back == Project(copy.folder).manifest.held_back
-    assert session.choices["training.seed"] == 7
+    assert session.settings.choices["training.seed"] == 7
     assert (session.project.folder / "earlier" / "training" / "best.safetensors").exists()
 
-    session.train()
-    assert finish(session, "train") is None
+    session.training.start()
+    assert user.finish(session.training.job) is None
     assert read_curves(session.project.curves_path)[-1].step == 8
     session.close()
-    assert open_bench(session.project.folder).paintings[0].ids[20, 20] == 999
+    assert open_project(session.project.folder).session.data.paintings[0].ids[20, 20] == 999
 
 
-def test_held_back_cells_follow_their_image_and_a_foreign_or_damaged_copy_is_refused(tmp_path, trained, open_bench):
-    session = open_bench(tmp_path / "project")
-    server, other = Server(session), Pair(as_image(cells(seed=1).raw), as_labels(cells(seed=1).labels))
-    session.given = TrainingData([other])
+def test_held_back_cells_follow_their_image_and_a_foreign_or_damaged_copy_is_refused(tmp_path, trained, open_project):
+    user = open_project(tmp_path / "project")
+    session = user.session
+    server, other = session.transfer, Pair(as_image(cells(seed=1).raw), as_labels(cells(seed=1).labels))
+    session.data.add([other])
     server.bring_back(trained)
-    assert "other images" in finish(session, BRING_BACK)
+    assert "other images" in user.finish(server.bring_back_job)
 
-    session.given = TrainingData([other, Pair(as_image(cells().raw), as_labels(cells().labels))])
+    session.data.add([Pair(as_image(cells().raw), as_labels(cells().labels))])
     cut_short = shutil.copytree(trained, tmp_path / "cut short")
     for checkpoint in (cut_short / "checkpoints").iterdir():
         checkpoint.write_bytes(checkpoint.read_bytes()[:500])
     server.bring_back(cut_short)
-    assert "damaged" in finish(session, BRING_BACK)
+    assert "damaged" in user.finish(server.bring_back_job)
     assert not session.project.model_path.exists()
 
     server.bring_back(trained)
-    assert finish(session, BRING_BACK) is None
+    assert user.finish(server.bring_back_job) is None
     held = Project(trained).manifest.held_back.held
     assert held
     assert session.project.manifest.held_back.held == tuple((1, *cell[1:]) for cell in held)
 
 
-def test_a_window_follows_another_trainer_and_neither_is_joined_by_a_second(tmp_path, trained, open_bench, monkeypatch):
+def test_a_window_follows_another_trainer_and_neither_is_joined_by_a_second(
+    tmp_path, trained, open_project, monkeypatch
+):
     monkeypatch.setattr("affseg.session.following._LOOK_SECONDS", 0.05)
-    session = open_bench(shutil.copytree(trained, tmp_path / "project"))
+    user = open_project(shutil.copytree(trained, tmp_path / "project"))
+    session = user.session
     with pytest.raises(InputError, match="open in another window"):
         Session(session.project.folder)
-    control, choices = TrainingControl(), session.choices | {"validation.patience": 77}
-    request = TrainingRequest(session.data, choices, Budget(), "cpu")
+    control, choices = TrainingControl(), session.settings.choices | {"validation.patience": 77}
+    request = TrainingRequest(session.data.pairs, choices, Budget(), "cpu")
     control.pause()
     trainer = threading.Thread(target=train, args=(Project(session.project.folder), request, control, NO_MONITOR))
     trainer.start()
     try:
-        poll_until(session, lambda: session.other_trainer and session.choices == choices)
+        user.wait(lambda: session.training.other_trainer and session.settings.choices == choices)
         with pytest.raises(InputError, match="being trained already"):
             affseg.train(session.project.folder, steps=1)
         with pytest.raises(InputError, match="being trained already"):
-            session.start_over()
-        session.choose(session.choices | {"segment.threshold": 0.3})
+            session.training.start_over()
+        session.settings.choose(session.settings.choices | {"segment.threshold": 0.3})
         control.resume()
-        events = poll_until(session, lambda: read_curves(session.project.curves_path)[-1].step > 200)
+        user.wait(lambda: read_curves(session.project.curves_path)[-1].step > 200)
         control.snapshot()
-        events += poll_until(session, lambda: not control.wants_snapshot)
+        user.wait(lambda: not control.wants_snapshot)
     finally:
         control.stop()
         trainer.join()
     last = load_model(session.project.folder, torch.device("cpu")).info.step
-    events += poll_until(session, lambda: not session.other_trainer and session.current_model().info.step == last)
-    followed = [event for event in events if isinstance(event, Followed)][-1]
+    user.wait(lambda: not session.training.other_trainer and session.model.source.get().own_model.info.step == last)
+    followed = user.log.of(Followed)[-1]
     assert followed.points[-1].step > 200
     assert "found" in followed.status.verdict
     assert followed.status.ending.startswith("Stopped.")
-    assert any(isinstance(event, SnapshotTaken) for event in events)
+    assert user.log.of(SnapshotTaken)
     assert Project(session.project.folder).manifest.choices["segment.threshold"] == 0.3

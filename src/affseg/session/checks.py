@@ -1,0 +1,52 @@
+"""What training would make of the data, without training: the label checks, and the augmentation preview."""
+
+from affseg.pipelines.datatypes import AugmentedPatches, LabelCheck, TrainingRequest
+from affseg.progress import Monitor
+from affseg.session.data import DataController
+from affseg.session.jobs import Job, JobQueue
+from affseg.session.model import ModelController
+from affseg.session.settings import UserSettings
+from affseg.settings.defaults import StepTimes, default_effort
+
+
+class TrainingChecks:
+    def __init__(self, jobs: JobQueue, data: DataController, settings: UserSettings, model: ModelController) -> None:
+        self._data = data
+        self._settings = settings
+        self._model = model
+        self._step_times: StepTimes | None = None
+        self.labels_job: Job[LabelCheck] = Job(jobs, "check-labels", self._take_check, needs_torch=True)
+        self.augment_job: Job[AugmentedPatches] = Job(jobs, "augment", needs_torch=True)
+
+    @property
+    def default_effort(self) -> str:
+        """The effort that suits the device and the time limit. A GPU counts once the labels have been checked."""
+        return default_effort(self._settings.budget.seconds, self._step_times)
+
+    def check_labels(self) -> None:
+        request, trained = self._request(), self._model.trained
+
+        def work(monitor: Monitor) -> LabelCheck:
+            from affseg.pipelines.training_preview import check_labels
+
+            return check_labels(request, trained, monitor)
+
+        self.labels_job.start(work)
+
+    def preview_augmentation(self, seed: int) -> None:
+        request, trained = self._request(), self._model.trained
+
+        def work(monitor: Monitor) -> AugmentedPatches:
+            from affseg.pipelines.training_preview import augment_patch
+
+            return augment_patch(request, trained, seed, monitor)
+
+        self.augment_job.start(work)
+
+    def _request(self) -> TrainingRequest:
+        settings = self._settings
+        return TrainingRequest(self._data.pairs, settings.choices, settings.budget, settings.device)
+
+    def _take_check(self, check: LabelCheck) -> None:
+        self._step_times = check.step_times
+        self._settings.set_automatic(check.settings)

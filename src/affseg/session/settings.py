@@ -1,0 +1,91 @@
+"""The user's settings: their choices, the device and the time limit of training."""
+
+import contextlib
+import gc
+
+from psygnal import Signal
+
+from affseg.errors import InputError
+from affseg.pipelines.datatypes import Devices
+from affseg.progress import Monitor
+from affseg.session.autosave import Autosave
+from affseg.session.jobs import Job, JobQueue
+from affseg.settings.choices import THRESHOLD, Choices, parse_choices
+from affseg.settings.schema import Settings
+from affseg.store.project import Project
+from affseg.training.events import Budget
+
+
+class UserSettings:
+    #: The choices, the device or the budget.
+    changed = Signal()
+    #: The merge-or-split threshold is automatic again.
+    threshold_reset = Signal()
+    automatic_changed = Signal()
+
+    def __init__(self, project: Project, jobs: JobQueue, autosave: Autosave) -> None:
+        self._project = project
+        self._autosave = autosave
+        self.choices: Choices = parse_choices(project.manifest.choices)
+        #: The latest values of the settings that are not chosen, as the labels or the model give them.
+        self.automatic = Settings()
+        #: None stands for the best device that works.
+        self.device: str | None = None
+        self.budget = Budget()
+        self.device_job: Job[Devices] = Job(jobs, "devices", self._take_devices, needs_torch=True)
+        # Loading torch makes a full collection due, which would otherwise freeze a stroke later on.
+        self.warm_up_job: Job[None] = Job(jobs, "warm-up", lambda _: gc.collect())
+
+    def choose(self, choices: Choices) -> None:
+        """Replace the user's choices. Those for the watershed act at once, the others when training next starts."""
+        is_reset = THRESHOLD in self.choices and THRESHOLD not in choices
+        self.choices = choices
+        self._autosave.save_choices(choices)
+        self.changed.emit()
+        if is_reset:
+            self.threshold_reset.emit()
+
+    def reload(self) -> None:
+        """Take the choices that another process has stored, unless the user's own are still to be saved."""
+        if self._project.exists and self._autosave.unsaved_choices is None:
+            with contextlib.suppress(InputError):
+                if (stored := parse_choices(self._project.manifest.choices)) != self.choices:
+                    self.choices = stored
+                    self.changed.emit()
+
+    def set_device(self, device: str | None) -> None:
+        self.device = device
+        self.changed.emit()
+
+    def set_budget(self, budget: Budget) -> None:
+        self.budget = budget
+        self.changed.emit()
+
+    def set_automatic(self, settings: Settings) -> None:
+        self.automatic = settings
+        self.automatic_changed.emit()
+
+    def probe_devices(self) -> None:
+        """Load torch ahead of need, and try the devices. That slows other threads, so draw the window first."""
+        asked = self.device
+
+        def work(monitor: Monitor) -> Devices:
+            from affseg.pipelines.devices import probe_devices
+
+            devices = probe_devices(asked)
+            if devices.faults:
+                monitor.notice(" ".join(devices.faults))
+            return devices
+
+        self.device_job.start(work)
+
+    def _take_devices(self, devices: Devices) -> None:
+        if self.device and self.device not in devices.working:
+            self.set_device(devices.asked)
+        self.warm_up_job.start(_warm_up)
+
+
+def _warm_up(monitor: Monitor) -> None:
+    from affseg.pipelines.devices import warm_up_optimiser
+
+    warm_up_optimiser()

@@ -1,0 +1,180 @@
+"""Training in the background: starting, stopping and starting over, and following another process that trains."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import partial
+from typing import TYPE_CHECKING
+
+from psygnal import Signal
+
+from affseg.annotation.pair import Pair
+from affseg.errors import InputError
+from affseg.pipelines.datatypes import TrainingRequest, View
+from affseg.pipelines.project import ProjectLock, back_up_loaded_model, training_lock
+from affseg.progress import Monitor
+from affseg.session.data import DataController
+from affseg.session.following import Followed, Follower, ModelSaved
+from affseg.session.jobs import Ended, Job, JobQueue
+from affseg.session.model import ModelController
+from affseg.session.settings import UserSettings
+from affseg.store import recent
+from affseg.store.image import Image
+from affseg.store.project import Project
+from affseg.training.control import TrainingControl
+from affseg.training.events import SnapshotTaken, Started, Validated
+
+if TYPE_CHECKING:
+    from affseg.inference.predictor import LoadedModel
+
+
+class TrainingController:
+    """The events of `affseg.training.events` are reported by `job`."""
+
+    #: By this window's training, or by another process.
+    snapshot_taken = Signal(SnapshotTaken)
+    followed = Signal(Followed)
+    started_over = Signal()
+
+    def __init__(
+        self,
+        project: Project,
+        lock: ProjectLock,
+        jobs: JobQueue,
+        data: DataController,
+        settings: UserSettings,
+        model: ModelController,
+    ) -> None:
+        self._project = project
+        self._lock = lock
+        self._data = data
+        self._settings = settings
+        self._model = model
+        self._pairs: Sequence[Pair] = ()
+        self._resumes_after_painting = False
+        #: Pauses, stops and takes snapshots.
+        self.control = TrainingControl()
+        #: The process, other than this window, that is training the project.
+        self.other_trainer: str | None = None
+        self.job: Job[LoadedModel] = Job(jobs, "train", needs_torch=True)
+        self.job.on(Started, self._take_start)
+        self.job.on(Validated, lambda event: settings.set_automatic(event.settings))
+        self.job.on(SnapshotTaken, self.snapshot_taken.emit)
+        self.job.ended.connect(self._end)
+        self._follow_job: Job[None] = Job(jobs, "follow")
+        self._follow_job.on(ModelSaved, self._take_saved_model)
+        self.follow_events_of(self._follow_job)
+        data.painting_job.ended.connect(self._resume_if_due)
+        self.start_following()
+
+    @property
+    def is_running(self) -> bool:
+        return self.job.is_running
+
+    @property
+    def blocker(self) -> str | None:
+        """Why the project's network cannot be replaced or copied now."""
+        if self.other_trainer:
+            return f"This project is being trained by {self.other_trainer}. Wait for that to end."
+        return "Stop training first." if self.is_running else None
+
+    @property
+    def raws(self) -> list[Image]:
+        """The images that training knows by their numbers. A running one keeps to those that it started with."""
+        return [pair.raw for pair in (self._pairs if self.is_running else self._data.training)]
+
+    def start(self) -> None:
+        """Resume the project's training, or begin it."""
+        if self.is_running:
+            return
+        self._lock.take()
+        self.stop_following()
+        self.other_trainer = None
+        data, settings = self._data, self._settings
+        request = TrainingRequest(
+            data.pairs,
+            settings.choices,
+            settings.budget,
+            settings.device,
+            data.copy_limit,
+            paintings=tuple(data.paintings),
+            start=self._model.start,
+            classes=data.classes,
+        )
+        self._pairs = request.data.training
+        self.control = TrainingControl()
+        self._model.follow_training(self.control)
+        self.job.start(partial(_train, self._project, request, self.control))
+
+    def start_annotating(self, raw: Image, initial: Pair | None) -> None:
+        """Add a painting of `raw` to the data, from any `initial` labels. Training stops for that, and resumes."""
+        if self.other_trainer:
+            raise InputError(self.blocker)
+        self._data.start_painting(raw, initial, self._settings.choices, after=self.job)
+        self._resumes_after_painting = self.is_running
+        self.job.cancel()
+
+    def start_over(self) -> None:
+        """Set the project's network aside."""
+        self.stop_following()
+        try:
+            with training_lock(self._project):
+                self._project.archive_training()
+        finally:
+            self.start_following()
+        self.started_over.emit()
+        self._model.forget_own()
+
+    def focus_on(self, view: View | None) -> None:
+        """Have snapshots taken at the labels nearest to `view`."""
+        raws = self.raws
+        self.control.focus = (raws.index(view.image), view.sample, view.box) if view and view.image in raws else None
+
+    def start_following(self) -> None:
+        """From now on, report what other processes do to the project's network."""
+        self._follow_job.start(Follower(self._project).run)
+
+    def stop_following(self) -> None:
+        """Before this window writes the network's files, which would be taken for another's work."""
+        self._follow_job.discard()
+
+    def follow_events_of(self, job: Job) -> None:
+        """Pass on what a `Follower` reports in `job`."""
+        job.on(Followed, self._take_followed)
+        job.on(SnapshotTaken, self.snapshot_taken.emit)
+
+    def _take_start(self, event: Started) -> None:
+        self._model.note_trained(event.settings)
+        recent.remember(self._project.folder)
+
+    def _end(self, event: Ended) -> None:
+        self._model.end_training(event.result)
+        self.start_following()
+
+    def _resume_if_due(self) -> None:
+        if self._resumes_after_painting:
+            self._resumes_after_painting = False
+            self.start()
+
+    def _take_followed(self, event: Followed) -> None:
+        self.other_trainer = event.trainer
+        self._settings.reload()
+        self.followed.emit(event)
+
+    def _take_saved_model(self, event: ModelSaved) -> None:
+        # The trainer deletes the record of a loaded model once its own has taken that one's place.
+        if not (self._model.imported_name and self._project.manifest.loaded):
+            self._model.load_own()
+
+
+def _train(project: Project, request: TrainingRequest, control: TrainingControl, monitor: Monitor) -> LoadedModel:
+    from affseg.inference.own_model import OwnModel
+    from affseg.pipelines.devices import leave_a_core
+    from affseg.pipelines.train import train
+
+    # A number of steps must give the weights that the command line gives, which takes the same threads.
+    if request.budget.steps is None:
+        leave_a_core()
+    # A packed project has no backup yet, and the choice of a start may have changed since loading.
+    back_up_loaded_model(project)
+    return OwnModel(train(project, request, control, monitor))
