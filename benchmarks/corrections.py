@@ -20,10 +20,16 @@ from affseg.analysis.correcting.corrections import Corrections
 from affseg.analysis.correcting.journal import Edit, Filters
 from affseg.blockwise.plan import BlockPlan
 from affseg.geometry import Box
-from affseg.inference import result_io
-from affseg.inference.result import Segmentation
+from affseg.inference.result import (
+    OUTPUTS,
+    Segmentation,
+    fragments_image,
+    open_segmentation,
+    outputs_image,
+    write_graph,
+)
 from affseg.network.outputs import watershed_inputs
-from affseg.ops.graph import Edges, FragmentBoxes, FragmentGraph
+from affseg.ops.fragments import Edges, FragmentBoxes, FragmentGraph
 from affseg.progress import NO_MONITOR
 from affseg.settings.schema import DataSettings, Settings
 from affseg.store.image import ImageSpec, stored_like
@@ -97,16 +103,14 @@ def simulate(folder: Path, shape: tuple[int, ...]) -> Segmentation:
         np.clip(along // n, 0, most - 1).astype(int) for along, n, most in zip(wavy, FRAGMENT, per_block, strict=True)
     ]
     local = np.ravel_multi_index(bricks, per_block).astype(np.uint32) + 1
-    fragments = result_io.fragments_image(folder, image, plan.block)
+    fragments = fragments_image(folder, image, plan.block)
     for block in plan:
         fragments.write(0, block.box, local)
     fragments.finish(NO_MONITOR)
 
     rng = np.random.default_rng(0)
     names = watershed_inputs(OFFSETS).channel_names
-    outputs = result_io.outputs_image(
-        folder / result_io.OUTPUTS, image, plan.block, np.uint8, {"offsets": OFFSETS, "channel_names": names}
-    )
+    outputs = outputs_image(folder / OUTPUTS, image, plan.block, np.uint8, {"offsets": OFFSETS, "channel_names": names})
     same = np.stack([*(local == np.roll(local, 1, axis) for axis in range(3)), local > 0])
     outputs.write(0, plan[0].box, (130 + 100 * same + rng.integers(0, 25, same.shape)).astype(np.uint8))
 
@@ -127,8 +131,8 @@ def simulate(folder: Path, shape: tuple[int, ...]) -> Segmentation:
     table[ids] = objects_of(ids.shape)
     settings = Settings(data=DataSettings(objects_fill=True))
     made = Segmentation(image, image.box, None, stored_like(fragments.levels[0], image, ""), graph, settings, table)
-    result_io.write_graph(made, folder, fragments, earlier, plan.block)
-    return result_io.open_segmentation(folder, image)
+    write_graph(made, folder, fragments, earlier, plan.block)
+    return open_segmentation(folder, image)
 
 
 def objects_of(shape: tuple[int, ...]) -> np.ndarray:

@@ -16,6 +16,7 @@ from pathlib import Path
 from unittest import mock
 
 import numpy as np
+from culture import KINDS, Culture, culture
 from machine import describe_machine
 
 import affseg
@@ -26,7 +27,6 @@ from affseg.progress import Event
 from affseg.session.jobs import Ended, Job
 from affseg.session.object_classes import ObjectClassController
 from affseg.session.session import Session
-from affseg.simulation.culture import KINDS, Culture, culture
 from affseg.store.image import ImageSpec
 from affseg.store.opening import as_image
 

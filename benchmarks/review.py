@@ -24,7 +24,7 @@ from affseg.analysis.reviewing.foreground_stats import measure_foreground
 from affseg.analysis.reviewing.queue import ReviewQueue
 from affseg.inference.result import Segmentation
 from affseg.network.model import Model, load_model
-from affseg.ops.graph import Edges, FragmentBoxes, FragmentGraph
+from affseg.ops.fragments import Edges, FragmentBoxes, FragmentGraph
 from affseg.ops.metrics import Overlaps, Scores, score
 from affseg.pipelines.devices import choose_device
 from affseg.pipelines.inputs import RunOptions

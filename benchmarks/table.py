@@ -28,7 +28,7 @@ from affseg.analysis.correcting import edits
 from affseg.geometry import Box
 from affseg.gui.launch import open_window
 from affseg.inference.result import Segmentation
-from affseg.ops.graph import Edges, FragmentBoxes, FragmentGraph
+from affseg.ops.fragments import Edges, FragmentBoxes, FragmentGraph
 from affseg.settings.schema import Settings
 from affseg.store.image import Image, stored_like
 

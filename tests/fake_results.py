@@ -6,9 +6,15 @@ import numpy as np
 from scipy import ndimage
 
 from affseg.blockwise.plan import BlockPlan
-from affseg.inference.result import Segmentation
-from affseg.inference.result_io import OUTPUTS, fragments_image, open_segmentation, outputs_image, write_graph
-from affseg.ops.graph import Edges, FragmentBoxes, FragmentGraph, score_edges
+from affseg.inference.result import (
+    OUTPUTS,
+    Segmentation,
+    fragments_image,
+    open_segmentation,
+    outputs_image,
+    write_graph,
+)
+from affseg.ops.fragments import Edges, FragmentBoxes, FragmentGraph, score_edges
 from affseg.progress import NO_MONITOR
 from affseg.settings.schema import DataSettings, Settings
 from affseg.store.atomic import replacing

@@ -197,7 +197,7 @@ def test_edits_outlive_a_process_that_ends_without_any_cleaning_up(tmp_path):
     script = """
 import os, pathlib, sys, numpy
 from affseg.analysis.correcting import corrections, edits
-from affseg.inference.result_io import open_segmentation
+from affseg.inference.result import open_segmentation
 from affseg.store.opening import as_image
 folder = pathlib.Path(sys.argv[1])
 made = corrections.Corrections(open_segmentation(folder, as_image(numpy.zeros((9, 16)))), folder / "c")

@@ -10,7 +10,7 @@ from affseg.analysis.correcting.journal import Filters
 from affseg.analysis.reviewing.foreground_stats import measure_foreground
 from affseg.analysis.reviewing.queue import ReviewQueue
 from affseg.geometry import Box
-from affseg.ops.graph import Edges
+from affseg.ops.fragments import Edges
 from affseg.settings.choices import apply
 from affseg.settings.schema import Settings, TypicalObject
 

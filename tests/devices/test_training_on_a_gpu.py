@@ -65,7 +65,7 @@ def test_nan_in_half_precision_goes_on_in_float32_and_says_so(monkeypatch, dtype
     assert [trainer.step(), trainer.step()] == [plain.step(), plain.step()]
     assert same_tensors(trainer.state(), plain.state())
     assert not trainer.freeze().settings.training.mixed_precision
-    assert ["goes on in float32" in notice.text for notice in notices] == [True]
+    assert ["continues in float32" in notice.text for notice in notices] == [True]
 
 
 def test_an_overflow_of_the_scaled_loss_keeps_float16_and_loses_no_step(monkeypatch):

@@ -10,7 +10,7 @@ from skimage.measure import regionprops
 import affseg
 from affseg.blockwise.plan import BLOCK
 from affseg.blockwise.runner import SerialRunner
-from affseg.gui.server_menu import GO_ON, ServerMenu
+from affseg.gui.server_menu import CONTINUE, ServerMenu
 from affseg.inference.blocks import MakeFragments
 from affseg.store.curves import read_curves
 
@@ -117,7 +117,7 @@ def test_the_cluster_field_hands_the_blocks_to_its_scheduler(open_robot, project
 
 def test_packing_following_the_copy_and_bringing_its_model_back(open_robot, project, tmp_path, monkeypatch):
     packed = tmp_path / "packed"
-    monkeypatch.setattr(ServerMenu, "_ask_about_network", lambda _: GO_ON)
+    monkeypatch.setattr(ServerMenu, "_ask_about_network", lambda _: CONTINUE)
     monkeypatch.setattr(QFileDialog, "getSaveFileName", lambda *_: (str(packed), ""))
     monkeypatch.setattr(QFileDialog, "getExistingDirectory", lambda *_: str(packed))
     robot = open_robot(project, choices={})

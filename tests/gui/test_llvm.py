@@ -9,7 +9,7 @@ import pytest
 LIBRARY = "int LLVMContextCreate() { return NUMBER; } int whose_llvm() { return LLVMContextCreate(); }"
 PROGRAM = """
 import ctypes
-from affseg.gui.viewer.llvm import isolate_triton
+from affseg.gui.viewer.crash_guards import isolate_triton
 
 ctypes.CDLL("./mesa.so", ctypes.RTLD_GLOBAL)
 isolate_triton()

@@ -10,7 +10,7 @@ from training.builders import same_tensors
 
 import affseg
 from affseg.analysis.measuring.tables import tabulate
-from affseg.gui.server_menu import GO_ON
+from affseg.gui.server_menu import CONTINUE
 from affseg.network.model import load_model
 from affseg.pipelines.report import report_on
 from affseg.progress import NO_MONITOR
@@ -62,7 +62,7 @@ def test_a_loaded_model_is_kept_packed_and_fine_tuned(open_robot, trained, tmp_p
 
     def go_on(box):
         assert "lent.safetensors" in box.informativeText()
-        next(button for button in box.buttons() if button.text() == GO_ON).click()
+        next(button for button in box.buttons() if button.text() == CONTINUE).click()
 
     monkeypatch.setattr(QMessageBox, "exec", go_on)
     monkeypatch.setattr(QFileDialog, "getSaveFileName", lambda *_: (str(tmp_path / "packed"), ""))
@@ -100,7 +100,7 @@ def test_beside_the_projects_own_network_the_panel_says_what_train_will_do(open_
     robot.choose_from_menu("New")
     robot.choose_from_menu(project.name)
     train = robot.ui.train
-    robot.wait_until(lambda: "goes on with this project's own network" in train.outlook.text())
+    robot.wait_until(lambda: "continues this project's own network" in train.outlook.text())
     robot.choose_from_menu("Start training over")
     assert "fine-tunes" in train.outlook.text()
     train.settings.start.nothing.click()

@@ -12,7 +12,7 @@ from affseg.blockwise import plan
 from affseg.blockwise.events import BlockDone, PartialResult
 from affseg.geometry import Box
 from affseg.inference.own_model import predictor_for
-from affseg.inference.result_io import is_segmentation, open_segmentation
+from affseg.inference.result import is_segmentation, open_segmentation
 from affseg.inference.view import segment_box
 from affseg.network.model import load_model
 from affseg.pipelines.inputs import RunOptions

@@ -7,7 +7,7 @@ from scipy import ndimage
 import affseg
 from affseg.blockwise import plan
 from affseg.geometry import Box
-from affseg.inference.result_io import open_segmentation
+from affseg.inference.result import open_segmentation
 from affseg.inference.view import segment_box
 from affseg.progress import NO_MONITOR
 from affseg.settings.schema import TypicalObject

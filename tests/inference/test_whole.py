@@ -11,7 +11,7 @@ from affseg.inference.own_model import NetworkPredictor
 from affseg.inference.predictor import StoredPredictor
 from affseg.inference.whole_image import local_runner
 from affseg.network.model import load_model
-from affseg.ops.graph import score_edges
+from affseg.ops.fragments import score_edges
 from affseg.progress import NO_MONITOR, Cancelled, CancelToken, Monitor
 from affseg.store.image import ImageSpec
 from affseg.store.opening import as_image

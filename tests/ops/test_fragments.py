@@ -7,8 +7,14 @@ from scipy import ndimage
 from skimage.measure import label
 
 from affseg.ops.affinities import affinities, grow_boundaries
-from affseg.ops.fragments import insideness, make_fragments, without_faint_islands
-from affseg.ops.graph import FragmentGraph, agglomerate, score_edges
+from affseg.ops.fragments import (
+    FragmentGraph,
+    agglomerate,
+    insideness,
+    make_fragments,
+    score_edges,
+    without_faint_islands,
+)
 from affseg.ops.metrics import Overlaps, score
 
 from helpers import cells, nuclei

@@ -5,8 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from affseg.ops.fragments import insideness
-from affseg.ops.graph import Edges, FragmentGraph, agglomerate, score_edges
+from affseg.ops.fragments import Edges, FragmentGraph, agglomerate, insideness, score_edges
 
 
 def graph(sizes, *edges):

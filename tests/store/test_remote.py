@@ -15,7 +15,7 @@ from untrusted.mutations import restate, unpack_example
 
 import affseg
 from affseg import InputError, open_image, open_labels
-from affseg.inference.result_io import open_segmentation
+from affseg.inference.result import open_segmentation
 from affseg.session.session import Session
 from affseg.store.browsing import levels_of, list_images
 from affseg.store.saving import save

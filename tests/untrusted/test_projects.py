@@ -15,7 +15,7 @@ from untrusted.mutations import mutate_file, opens_or_is_refused, restate, seeds
 
 import affseg
 from affseg.errors import InputError, explain
-from affseg.inference.result_io import open_segmentation
+from affseg.inference.result import open_segmentation
 from affseg.progress import NO_MONITOR
 from affseg.session.session import Session
 from affseg.store.curves import read_curves

@@ -1,7 +1,5 @@
 """Labels that are painted inside a project: saved as they change, with a list of the edits for training."""
 
-from __future__ import annotations
-
 import threading
 import time
 from collections.abc import Iterable

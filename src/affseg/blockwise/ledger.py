@@ -1,4 +1,4 @@
-"""The ledger of finished blocks, from which an interrupted job resumes.
+"""The ledger of finished blocks, from which an interrupted job resumes, and the lock on its folder.
 
 Neither blocks nor entries wait for the disk, which would stall every thread. Each entry has checksums instead, so the
 next run finds what a power cut has lost.
@@ -7,7 +7,7 @@ next run finds what a power cut has lost.
 import contextlib
 import functools
 import time
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from zlib import crc32
 
@@ -19,9 +19,11 @@ from affseg.blockwise.plan import Block
 from affseg.blockwise.runner import Runner
 from affseg.errors import InputError
 from affseg.progress import Monitor
-from affseg.store.atomic import write_part
+from affseg.store import unfinished
+from affseg.store.atomic import remove, write_part
 from affseg.store.block_image import BlockImage
 from affseg.store.limits import check_tensor_file
+from affseg.store.locking import locked
 from affseg.text import counted
 
 Entry = Mapping[str, np.ndarray]
@@ -31,6 +33,7 @@ _SUFFIX = ".block"
 _FILES_CHECKSUM, _ARRAYS_CHECKSUM = "checksum of files", "checksum of arrays"
 #: Confirming the input takes at most about this share of the time.
 _CONFIRMING_SHARE = 0.03
+LOCK = ".lock"
 
 
 class Ledger:
@@ -194,3 +197,35 @@ def read_arrays(path: Path, names: Sequence[str]) -> dict[str, np.ndarray]:
             return {name: file.get_tensor(name) for name in set(names).intersection(file.keys())}
     except (safetensors.SafetensorError, TypeError, AttributeError) as error:
         raise InputError(f"{path} is damaged ({error}). Delete it, and start the job again.") from error
+
+
+@contextlib.contextmanager
+def locked_job(folder: Path, job: str, name: str, *, overwrite: bool = False) -> Iterator[bool]:
+    """Lock `folder` for the job with that key, and mark it as unfinished. Yields whether the job can be resumed.
+
+    The mark stays unless the caller takes it off. `name` is what the user calls the result.
+    """
+    with locked(folder / LOCK, lambda holder: f"{name} is being made by {holder}. Wait for it, or stop it."):
+        earlier = unfinished.marked_job(folder)
+        was_empty = {part.name for part in folder.iterdir()} == {LOCK}
+        if earlier not in (None, job) and not overwrite:
+            raise InputError(
+                f"{name} was begun with another model, input or settings, and is unfinished. Give the same ones to "
+                f"finish it, or start afresh (--overwrite, or delete {folder})."
+            )
+        if earlier != job:
+            unfinished.mark(folder, job)
+        try:
+            yield earlier == job
+        except BaseException:
+            if was_empty and not has_entries(folder):
+                discard(folder)
+            raise
+
+
+def discard(folder: Path) -> None:
+    """Empty a locked folder. If the lock created the folder, releasing it removes the folder too."""
+    unfinished.unmark(folder)
+    for part in list(folder.iterdir()):
+        if part.name != LOCK:
+            remove(part)

@@ -1,4 +1,4 @@
-"""What the sections of the panel share, and the timer that polls the session in Qt's thread."""
+"""The state that the sections of the panel share, and the timer that polls the session in Qt's thread."""
 
 import contextlib
 from collections.abc import Callable, Iterator
@@ -18,6 +18,7 @@ from affseg.session.autosave import NotSaved
 from affseg.session.jobs import Ended, Job
 from affseg.session.session import Session
 from affseg.settings.choices import Choices
+from affseg.store.image import Image
 
 _POLL_MILLISECONDS = 40
 
@@ -36,14 +37,14 @@ class MenuEntry:
 
 
 class Context(QObject):
-    #: A user's action is about to use the session, so any change to the data that is still waiting is due.
+    #: A user's action is about to use the session, so pending changes to the data must be applied.
     acting = Signal()
-    #: Something changed that decides which controls can be used, or what they show.
+    #: The state changed, so controls must update their text and whether they are enabled.
     changed = Signal()
     view_changed = Signal()
-    #: Whichever of our tools is in use is to be put down.
+    #: The active mouse tool of the panel must be deactivated.
     mouse_freed = Signal()
-    #: A sentence for the user, and whether it tells of a failure.
+    #: A message for the user, and whether it is an error.
     message = Signal(str, bool)
 
     def __init__(self, viewer: Any, session: Session, window: QWidget) -> None:
@@ -63,9 +64,14 @@ class Context(QObject):
         timer.timeout.connect(self._poll)
         timer.start(_POLL_MILLISECONDS)
 
+    @property
+    def raw(self) -> Image | None:
+        """The chosen raw image."""
+        return self.reference.image if self.reference else None
+
     @contextlib.contextmanager
     def reporting(self) -> Iterator[None]:
-        """Around a user's action: a failure becomes a sentence in the panel, which stays usable."""
+        """Wrap a user's action, so that an error becomes a message in the panel, which stays usable."""
         self.message.emit("", False)
         self.acting.emit()
         try:
@@ -79,7 +85,7 @@ class Context(QObject):
             self.session.settings.choose(choices)
 
     def put_tools_down(self) -> None:
-        """Ours and napari's, so that the next click in the image changes nothing."""
+        """Deactivate the panel's mouse tools and napari's, so that the next click in the image changes nothing."""
         self.mouse_freed.emit()
         if (active := self.viewer.layers.selection.active) is not None:
             active.mode = "pan_zoom"
@@ -105,13 +111,23 @@ class Context(QObject):
         self.on_close(lambda: emitter.disconnect(callback))
 
     def listen_to_layers(self, callback: Callable[..., object]) -> None:
-        """Hear of each layer that is added, removed or renamed."""
+        """Call `callback` whenever a layer is added, removed or renamed."""
         events = self.viewer.layers.events
         for emitter in (events.inserted, events.removed, events.renamed):
             self.listen(emitter, callback)
 
+    def bind_key(self, owner: Any, key: str, action: Callable[[], object]) -> None:
+        """Bind `key` until the panel closes. `owner` is the viewer, or a layer, whose keys win while it is selected."""
+        owner.bind_key(key, lambda _: action(), overwrite=True)
+        self.on_close(lambda: owner.bind_key(key, None, overwrite=True))
+
+    def listen_to_drags(self, callback: Callable[..., object]) -> None:
+        """Add a mouse drag callback to the viewer until the panel closes."""
+        self.viewer.mouse_drag_callbacks.append(callback)
+        self.on_close(lambda: self.viewer.mouse_drag_callbacks.remove(callback))
+
     def soon(self, action: Callable[[], object], milliseconds: int = 0) -> None:
-        """Act once the event at hand is over, unless the panel has closed by then."""
+        """Call `action` after the current event, unless the panel has closed by then."""
         timer = QTimer(self, singleShot=True)
         timer.timeout.connect(lambda: action())
         timer.timeout.connect(timer.deleteLater)

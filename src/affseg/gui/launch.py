@@ -23,7 +23,7 @@ def open_window(
     choices: Choices | None = None,
     device: str | None = None,
 ) -> tuple[Any, Panel]:
-    """The viewer and its panel, showing what was given."""
+    """Open a viewer with the panel, and show the project, images or sample in it."""
     if problem := napari_problem():
         raise InputError(problem)
     viewer = napari.Viewer(title="napari-affseg")
@@ -41,7 +41,7 @@ def open_window(
 
 
 def add_panel(viewer: Any) -> Panel:
-    """As napari's Plugins menu does."""
+    """Dock the panel, as napari's Plugins menu does."""
     return viewer.window.add_plugin_dock_widget("napari-affseg", "Train and segment")[1]
 
 

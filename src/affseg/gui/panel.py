@@ -1,4 +1,4 @@
-"""The dock panel: a project's steps, the menu that changes project, and the line in which the user is told things."""
+"""The dock panel: a project's steps, the menu that changes project, and the message line."""
 
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -24,11 +24,10 @@ from superqt import QElidingLabel
 from affseg.errors import UserError, explain
 from affseg.gui.context import MenuEntry, MenuGroup
 from affseg.gui.controls.widgets import Button, Label, row, set_tone, set_tooltip
-from affseg.gui.data.former_layers import leave_behind
+from affseg.gui.data.opened_layers import leave_behind
 from affseg.gui.project_panel import ProjectPanel
-from affseg.gui.viewer.graphics import guard_removals
+from affseg.gui.viewer.crash_guards import guard_removals, isolate_triton
 from affseg.gui.viewer.layers import image_name
-from affseg.gui.viewer.llvm import isolate_triton
 from affseg.pipelines.image_names import title_of, with_image
 from affseg.pipelines.project import MissingImage, relocate
 from affseg.session.jobs import Ended
@@ -54,11 +53,11 @@ def napari_problem() -> str | None:
 
 
 class _Scroll(QScrollArea):
-    """Never narrower than what it holds and a scroll bar, so that it scrolls only up and down."""
+    """A scroll area that is as wide as its content and a scroll bar, so that it scrolls only vertically."""
 
     def event(self, event: Any) -> bool:
-        if event.type() == QEvent.Type.LayoutRequest and (held := self.widget()):
-            needed = held.minimumSizeHint().width() + self.verticalScrollBar().sizeHint().width()
+        if event.type() == QEvent.Type.LayoutRequest and (content := self.widget()):
+            needed = content.minimumSizeHint().width() + self.verticalScrollBar().sizeHint().width()
             self.setMinimumWidth(max(_WIDTH, needed + 2 * self.frameWidth()))
         return super().event(event)
 
@@ -139,7 +138,7 @@ class Panel(QWidget):
         if event.type() == QEvent.Type.ParentChange and self.parent() is None:
             self._unlock_window()
             self.ui.dismiss()
-            # Left to Python, it would be kept for good by its own connection to the application.
+            # Left to Python, it would be kept alive by its own connection to the application.
             self.deleteLater()
         return super().event(event)
 
@@ -148,7 +147,7 @@ class Panel(QWidget):
         self._attempt(lambda: self._open(folder))
 
     def save_as(self, folder: Path) -> None:
-        """Copy the project in the background, and go on in the copy."""
+        """Copy the project in the background, and continue in the copy."""
         with self.ui.context.reporting():
             self.ui.session.data.save_as(folder, self.ui.session.settings.choices)
             self._show_message("Copying the project...", False)
@@ -264,8 +263,8 @@ class Panel(QWidget):
 
         new = partial(self.open_project, None)
         yield MenuEntry("New", "Leave this project, which is saved, and start another.", new, None, "project")
-        yield MenuEntry("Open...", "Go on with a project.", self._ask_to_open, None, "project")
-        tooltip = "Go on in a copy of this project, in a folder that you choose."
+        yield MenuEntry("Open...", "Open an existing project.", self._ask_to_open, None, "project")
+        tooltip = "Continue in a copy of this project, in a folder that you choose."
         yield MenuEntry("Save as...", tooltip, self._ask_to_save_as, busy, "project")
         tooltip = "Keep the labels, and set the trained network aside. A model that you loaded is used again."
         yield MenuEntry("Start training over", tooltip, self.ui.start_over, busy, "model")
@@ -282,13 +281,13 @@ class Panel(QWidget):
             self.save_as(Path(name))
 
     def _ask_for_missing(self) -> None:
-        """Of an array in a container, the container is asked for, since a dialog cannot look into a file."""
-        was = Path((self._missing and self._missing[1].reference.source.path) or "the image")
-        outer = next((part for part in (was, *was.parents) if part.suffix.lower() in _FILES + _CONTAINERS), was)
+        """Ask where a missing image is. For an array in a container, ask for the container, which a dialog can pick."""
+        old = Path((self._missing and self._missing[1].reference.source.path) or "the image")
+        outer = next((part for part in (old, *old.parents) if part.suffix.lower() in _FILES + _CONTAINERS), old)
         if outer.suffix.lower() in _FILES:
             name = QFileDialog.getOpenFileName(self, f"Where is {outer.name} now?")[0]
         else:
             name = QFileDialog.getExistingDirectory(self, f"Where is {outer.name} now?")
         if name:
-            inner = Path(name) / was.relative_to(outer)
+            inner = Path(name) / old.relative_to(outer)
             self.find_missing(inner if is_present(inner) else Path(name))

@@ -18,9 +18,8 @@ class Picker(QDialog):
         self.tree = QTreeWidget()
         self.tree.setHeaderLabels(["Name", "Opens as", "Size"])
         # napari's theme leaves an empty tick box all but invisible.
-        self.tree.setStyleSheet(
-            "QTreeView::indicator:unchecked { border: 1px solid #8a8f98; width: 11px; height: 11px; }"
-        )
+        outline = "border: 1px solid #8a8f98; width: 11px; height: 11px;"
+        self.tree.setStyleSheet(f"QTreeView::indicator:unchecked {{ {outline} }}")
         self._branches = {entry.names[:depth] for entry in entries for depth in range(len(entry.names))}
         self._items: dict[tuple[str, ...], QTreeWidgetItem] = {}
         self._leaves = [(entry, self._add(entry)) for entry in entries]
@@ -67,7 +66,7 @@ class Picker(QDialog):
 
 
 def pick(container: str, entries: Sequence[Entry], parent: QWidget | None) -> list[Entry]:
-    """Those that the user ticks; none if they cancel."""
+    """The entries that the user ticks; none if they cancel."""
     dialog = Picker(container, entries, parent)
     picked = dialog.picked if dialog.exec() else []
     dialog.deleteLater()

@@ -24,7 +24,7 @@ from affseg.session.session import Session
 from affseg.settings.choices import Choices
 from affseg.training.events import Finished
 
-#: The panel is given this long to be drawn before torch is loaded.
+#: The delay that lets the panel be drawn before torch is loaded.
 _DRAWING_MILLISECONDS = 120
 
 
@@ -52,7 +52,7 @@ class ProjectPanel(QWidget):
             self.review.add(part)
         self.server = ServerMenu(context, self.train)
         self.steps = Steps(self, self.data, self.annotate, self.train, self.segment, self.review)
-        _lead_from_step_to_step(self)
+        _connect_steps(self)
         context.changed.emit()
         context.soon(session.settings.probe_devices, _DRAWING_MILLISECONDS)
 
@@ -62,7 +62,7 @@ class ProjectPanel(QWidget):
         settings.choose(settings.choices | choices)
 
     def dismiss(self) -> None:
-        """End the jobs, and take away the layers that would no longer follow the view, or save their strokes."""
+        """End the jobs, and remove the layers that would no longer follow the view, or save their strokes."""
         self.context.close()
         self.live.forget()
         self._guides.remove()
@@ -77,8 +77,8 @@ class ProjectPanel(QWidget):
             self.data.read_layers()
 
 
-def _lead_from_step_to_step(ui: ProjectPanel) -> None:
-    """Have what is needed next in sight, and put away what is done with."""
+def _connect_steps(ui: ProjectPanel) -> None:
+    """Unfold the step that is needed next, and close the groups and tools that are finished with."""
     steps, session = ui.steps, ui.session
 
     def after_teach(is_on: bool) -> None:
@@ -88,7 +88,7 @@ def _lead_from_step_to_step(ui: ProjectPanel) -> None:
             steps.bring_forward(ui.train)
 
     def after_whole_image() -> None:
-        # While it trains, the user is likely to go on painting.
+        # While it trains, the user is likely to keep painting.
         if not session.training.is_running:
             ui.annotate.put_brush_down()
 

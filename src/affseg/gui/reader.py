@@ -64,8 +64,8 @@ def read(path: str, warn: Callable[[str], object] = show_warning) -> list[LayerD
 
 
 def _layer_name(path: str, entry: Entry) -> str:
-    is_telling = not all(name.isdecimal() for name in entry.names)
-    return "/".join(entry.names if is_telling else (stem_of(Path(path).name), *entry.names))
+    is_descriptive = not all(name.isdecimal() for name in entry.names)
+    return "/".join(entry.names if is_descriptive else (stem_of(Path(path).name), *entry.names))
 
 
 def _read_for_napari(path: str) -> list[Any]:
@@ -86,7 +86,7 @@ def _readable(path: str, warn: Callable[[str], object]) -> Sequence[Entry]:
 
 
 def _first_picture(folder: Path, fault: str, warn: Callable[[str], object]) -> list[LayerData]:
-    """For a folder whose pictures make no stack, as `fault` explains. They are most likely separate pictures."""
+    """Open the first picture of a folder that is no stack, as `fault` explains, and advise on the others."""
     reason = fault.replace(f"{folder}{os.sep}", "").replace(str(folder), folder.name).partition(". ")[0]
     pictures = [file for file in pictures_in(folder) if not is_named_as_labels(file.name)]
     if not pictures or is_named_as_labels(folder.name):

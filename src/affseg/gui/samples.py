@@ -1,5 +1,7 @@
 """napari's sample data: simulated images, of which only the right-hand part is labelled."""
 
+from dataclasses import replace
+
 import numpy as np
 
 from affseg import simulation
@@ -21,16 +23,9 @@ def sample_layers(name: str) -> list[LayerData]:
     frame, axes = specimen.frame, "zyx"[-specimen.raw.ndim :]
     start = (0,) * (len(axes) - 1) + (specimen.raw.shape[-1] // 2,)
     raw = StoredArray(specimen.raw, f"'{name}'", axes, frame.voxel_size, frame.offset, frame.unit, layer_name=name)
-    labels = StoredArray(
-        _whole_pieces(specimen.labels[..., start[-1] :]),
-        f"'{name} labels'",
-        axes,
-        frame.voxel_size,
-        frame.starting_at(start).offset,
-        frame.unit,
-        layer_name=f"{name} labels",
-    )
-    return [*layers_of(Image(raw, ImageSpec()), name), *layers_of(Labels(labels, ImageSpec()), f"{name} labels")]
+    ids, title = _whole_pieces(specimen.labels[..., start[-1] :]), f"{name} labels"
+    labels = replace(raw, array=ids, name=f"'{title}'", offset=frame.starting_at(start).offset, layer_name=title)
+    return [*layers_of(Image(raw, ImageSpec()), name), *layers_of(Labels(labels, ImageSpec()), title)]
 
 
 def _whole_pieces(labels: np.ndarray) -> np.ndarray:

@@ -9,7 +9,7 @@ from affseg.gui.context import Context
 from affseg.gui.controls.widgets import Button, Section, row
 from affseg.progress import Progress
 
-GO_ON, AFRESH = "Go on with this network", "Start a new network"
+CONTINUE, AFRESH = "Continue this network", "Start a new network"
 
 
 class ServerMenu:
@@ -40,13 +40,12 @@ class ServerMenu:
     def _ask_where_to_pack(self) -> None:
         self._transfer.refuse_if_blocked()
         window, project = self._context.window, self._context.session.project
-        has_choice = (
-            project.model_path.exists() or self._transfer.starting_point or self._context.session.model.imported_name
-        )
+        imported = self._context.session.model.imported_name
+        has_choice = project.model_path.exists() or self._transfer.starting_point or imported
         answer = self._ask_about_network() if has_choice else AFRESH
         suggested = f"{project.folder.name}-packed"
         if answer and (name := QFileDialog.getSaveFileName(window, "Name a folder for the packed copy", suggested)[0]):
-            self._transfer.pack(Path(name), network=answer == GO_ON)
+            self._transfer.pack(Path(name), network=answer == CONTINUE)
             self._show_start("Packing")
 
     def _ask_about_network(self) -> str | None:
@@ -57,12 +56,12 @@ class ServerMenu:
         network = "this project's own" if session.project.model_path.exists() else start and start.name
         lines = ["A new network is sized for the server: with a graphics card it is larger, and usually better."]
         if network:
-            lines.append(f"Going on with {network} keeps its size and what it has learned.")
+            lines.append(f"Continuing {network} keeps its size and what it has learned.")
         if session.model.imported_name not in (None, network):
             lines.append(f"The loaded model, {session.model.imported_name}, is left out.")
         # The box would take a name that looks like HTML for that.
         box.setInformativeText(f"<p>{escape(' '.join(lines))}</p>")
-        offered = (AFRESH, GO_ON) if network else (AFRESH,)
+        offered = (AFRESH, CONTINUE) if network else (AFRESH,)
         answers = {box.addButton(text, QMessageBox.ButtonRole.AcceptRole): text for text in offered}
         box.addButton(QMessageBox.StandardButton.Cancel)
         box.exec()

@@ -49,9 +49,9 @@ class Steps(QObject):
             for button in section.whole_step.body.findChildren(QAbstractButton):
                 button.pressed.connect(lambda section=section: self._note_use(section))
             for fold in section.whole_step.body.findChildren(Collapsible):
-                fold.opened.connect(lambda fold=fold: self._note_details(fold))
+                fold.opened.connect(lambda fold=fold: self._note_group_opened(fold))
 
-    def _note_details(self, fold: Collapsible) -> None:
+    def _note_group_opened(self, fold: Collapsible) -> None:
         self._to_reveal = fold
         self._settle.start()
 
@@ -70,14 +70,14 @@ class Steps(QObject):
             return
         is_new_step, self._is_new_step = self._is_new_step, False
         # Whoever opens a fold within a step expects to scroll, and not that it jumps from under the mouse.
-        if not (room and holder.isVisible() and self._used) or (self._has_open_details() and not is_new_step):
+        if not (room and holder.isVisible() and self._used) or (self._has_open_group() and not is_new_step):
             return
         for section in (*(section for section in self.sections if section not in self._used), *self._used[:-1]):
             if self._height() > room.height():
                 section.fold_up()
 
     def _height(self) -> int:
-        """Asked of the steps' own layouts, since their widgets take a new size only some events later."""
+        """The height of all steps. It comes from their layouts, since the widgets resize only some events later."""
         layouts = [(section.whole_step.layout(), section.width()) for section in self.sections]
         heights = (max(layout.heightForWidth(width), layout.minimumSize().height()) for layout, width in layouts)
         return sum(heights) + _SPACING * (len(layouts) - 1)
@@ -88,6 +88,6 @@ class Steps(QObject):
         if fold and room and isinstance(area := room.parentWidget(), QScrollArea) and fold.height() < room.height():
             area.ensureWidgetVisible(fold.body, 0, 4)
 
-    def _has_open_details(self) -> bool:
+    def _has_open_group(self) -> bool:
         folds = (fold for section in self.sections for fold in section.whole_step.body.findChildren(Collapsible))
         return any(fold.body.isVisible() for fold in folds)

@@ -5,7 +5,7 @@ from typing import Any
 
 from napari.layers import Layer
 
-from affseg.gui.viewer.layers import image_of, labels_of, origin_of
+from affseg.gui.viewer.layers import full_size, image_of, labels_of, origin_of
 from affseg.store.image import Image, ImageSpec, Labels, StoredArray, standard_axes
 from affseg.store.saving import check_output, save
 
@@ -19,7 +19,7 @@ def write_image(path: str, data: Any, meta: dict[str, Any]) -> list[str]:
     image = image_of(layer)
     if origin_of(layer) and image.channels > 1 and not layer.rgb:
         # The layer is one channel of its file, and only that is saved.
-        array = layer.data[0] if layer.multiscale else layer.data
+        array = full_size(layer)
         stored = StoredArray(array, layer.name, standard_axes(image), image.voxel_size, image.offset, image.unit)
         check_output(Path(path), [image], overwrite=True)
         image = Image(stored, ImageSpec())
@@ -27,8 +27,8 @@ def write_image(path: str, data: Any, meta: dict[str, Any]) -> list[str]:
 
 
 def _layer(data: Any, meta: dict[str, Any], kind: str) -> Any:
-    kept = ("name", "scale", "translate", "units", "axis_labels", "metadata", "multiscale", "rgb")
-    return Layer.create(data, {key: meta[key] for key in kept if key in meta}, kind)
+    keys = ("name", "scale", "translate", "units", "axis_labels", "metadata", "multiscale", "rgb")
+    return Layer.create(data, {key: meta[key] for key in keys if key in meta}, kind)
 
 
 def _write(image: Image | Labels, path: str) -> list[str]:

@@ -19,15 +19,16 @@ from affseg.inference.region import Region
 from affseg.inference.result import UNNUMBERED, apply_lut, with_global_ids
 from affseg.inference.segment import fragments_of, lift_to_3d, object_lut
 from affseg.network.outputs import WATERSHED_INPUTS
-from affseg.ops.fragments import insideness, renumber
-from affseg.ops.graph import (
+from affseg.ops.fragments import (
     Edges,
     FragmentBoxes,
     FragmentGraph,
     cores_of,
     counts_everywhere,
+    insideness,
     links_by_overlap,
     peaks_of,
+    renumber,
     score_edges,
 )
 from affseg.settings.schema import Settings

@@ -10,8 +10,17 @@ from affseg.geometry import Shape
 from affseg.inference.predictor import Prediction
 from affseg.network.outputs import watershed_inputs
 from affseg.ops.certainty import object_evidence
-from affseg.ops.fragments import insideness, make_fragments, without_faint_islands
-from affseg.ops.graph import FragmentGraph, agglomerate, cores_of, links_by_overlap, peaks_of, score_edges
+from affseg.ops.fragments import (
+    FragmentGraph,
+    agglomerate,
+    cores_of,
+    insideness,
+    links_by_overlap,
+    make_fragments,
+    peaks_of,
+    score_edges,
+    without_faint_islands,
+)
 from affseg.settings.choices import apply
 from affseg.settings.schema import Settings, TypicalObject
 

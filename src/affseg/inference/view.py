@@ -9,7 +9,7 @@ from affseg.geometry import Box
 from affseg.inference.predictor import Predictor, as_bytes, attributes_of
 from affseg.inference.result import Segmentation
 from affseg.inference.segment import fragments_of, graph_of, lift_to_3d, object_lut, settings_for_box
-from affseg.ops.graph import FragmentBoxes
+from affseg.ops.fragments import FragmentBoxes
 from affseg.ops.metrics import Overlaps
 from affseg.store.image import StoredArray
 

@@ -14,7 +14,6 @@ from affseg.blockwise.forecast import check_disk_space, with_estimate
 from affseg.blockwise.ledger import Ledger
 from affseg.blockwise.plan import Block, BlockPlan
 from affseg.blockwise.runner import Runner, ThreadRunner
-from affseg.inference import result_io
 from affseg.inference.blocks import (
     BlockPreview,
     CopyLabels,
@@ -26,7 +25,16 @@ from affseg.inference.blocks import (
 )
 from affseg.inference.predictor import attributes_of
 from affseg.inference.region import Region
-from affseg.inference.result import Segmentation, with_global_ids
+from affseg.inference.result import (
+    OUTPUTS,
+    Segmentation,
+    fragments_image,
+    is_written,
+    open_segmentation,
+    outputs_image,
+    with_global_ids,
+    write_graph,
+)
 from affseg.inference.segment import lifted_offsets, object_lut
 from affseg.network.devices import set_thread_cores
 from affseg.progress import Monitor
@@ -61,7 +69,7 @@ def predict_image(region: Region, folder: Path | None, runner: Runner, monitor: 
     ledger = Ledger(folder and folder / _LEDGER)
     plan = _plan_for_bytes(region) if np.dtype(dtype) == np.uint8 else region.plan
     blocks = region.blocks_of(plan)
-    outputs = result_io.outputs_image(folder and folder / IMAGE, region.image, plan.block, dtype, attributes)
+    outputs = outputs_image(folder and folder / IMAGE, region.image, plan.block, dtype, attributes)
     ledger.forget_damaged(blocks, [outputs], runner, monitor)
     timed = _begin(blocks, folder, ledger, output_bytes(region, dtype), monitor)
     ledger.complete(WriteOutputs(region, outputs), blocks, runner, timed, "Predicting", confirm=region.confirmation())
@@ -85,10 +93,10 @@ def segment_image(
     """
     if folder is None:
         return _segment(region, None, runner, monitor, keep_outputs, live)
-    if not result_io.is_written(folder):
+    if not is_written(folder):
         _segment(region, folder, runner, monitor, keep_outputs, live)
     remove(folder / _LEDGER)
-    return replace(result_io.open_segmentation(folder, region.raw), get_predictor=lambda: region.whole)
+    return replace(open_segmentation(folder, region.raw), get_predictor=lambda: region.whole)
 
 
 def write_objects(objects: Labels, region: Region, folder: Path, runner: Runner, monitor: Monitor) -> None:
@@ -115,12 +123,12 @@ def _segment(
 ) -> Segmentation:
     image, plan, blocks = region.image, region.plan, region.blocks
     ledger, seams = (Ledger(folder and folder / _LEDGER / name) for name in ("fragments", "seams"))
-    local = result_io.fragments_image(folder, image, plan.block)
+    local = fragments_image(folder, image, plan.block)
     attributes = attributes_of(region.offsets, region.outputs)
     outputs = None
     if keep_outputs:
-        path = folder and folder / result_io.OUTPUTS
-        outputs = result_io.outputs_image(path, image, plan.block, np.uint8, attributes)
+        path = folder and folder / OUTPUTS
+        outputs = outputs_image(path, image, plan.block, np.uint8, attributes)
     images = [local, outputs] if outputs else [local]
     ledger.forget_damaged(blocks, images, runner, monitor)
     if len(ledger.finished()) < len(blocks):
@@ -160,7 +168,7 @@ def _segment(
         lambda: region.whole,
     )
     if folder:
-        result_io.write_graph(segmentation, folder, local, earlier, plan.block)
+        write_graph(segmentation, folder, local, earlier, plan.block)
     return segmentation
 
 

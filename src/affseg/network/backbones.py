@@ -53,9 +53,8 @@ def _load(source: str) -> Any:
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     try:
-        model_class, config = _read_config(
-            transformers, Path(str(transformers.utils.cached_file(source, "config.json")))
-        )
+        config_file = Path(str(transformers.utils.cached_file(source, "config.json")))
+        model_class, config = _read_config(transformers, config_file)
         with torch.device("meta"):
             count = model_class(config).num_parameters()
         if count > _MAX_WEIGHTS:

@@ -95,9 +95,8 @@ def background_prior(logits: OutputTensors, unlabelled: Tensor, ndim: int) -> Te
     This is the sigmoid loss of positive-unlabelled learning (Kiryo et al. 2017). Its gradient vanishes where the
     network is sure of an object, so it clears what is doubtful and leaves unpainted objects standing.
     """
-    probabilities = (
-        logits["affinities"][:, :ndim].float().sigmoid().sum(1) + logits["foreground"][:, 0].float().sigmoid()
-    )
+    nearest = logits["affinities"][:, :ndim].float().sigmoid().sum(1)
+    probabilities = nearest + logits["foreground"][:, 0].float().sigmoid()
     return (probabilities * unlabelled).sum() / ((ndim + 1) * unlabelled.sum().clamp(min=1))
 
 

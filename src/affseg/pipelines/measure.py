@@ -16,7 +16,7 @@ from affseg.annotation.file_matching import Match, match_images
 from affseg.annotation.label_kinds import can_split, split_into_pieces, warn_if_intensities
 from affseg.annotation.placement import PlacedLabels
 from affseg.errors import InputError
-from affseg.inference.result_io import is_segmentation, open_segmentation
+from affseg.inference.result import is_segmentation, open_segmentation
 from affseg.pipelines.models import project_watershed
 from affseg.pipelines.result_store import open_corrections
 from affseg.progress import Monitor, Notice

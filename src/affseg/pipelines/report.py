@@ -10,7 +10,7 @@ from affseg.analysis.measuring.tables import MeasurementTable
 from affseg.analysis.report.contents import ReportContents, TrainingHistory
 from affseg.analysis.report.page import write_report
 from affseg.errors import InputError
-from affseg.inference.result_io import MODEL
+from affseg.inference.result import MODEL
 from affseg.network.devices import CPU
 from affseg.network.model import Model, ModelInfo, load_model
 from affseg.network.transfer import weights_fingerprint

@@ -7,8 +7,7 @@ from pathlib import Path
 
 from affseg.analysis.correcting.corrections import Corrections
 from affseg.geometry import Box
-from affseg.inference.result import Segmentation
-from affseg.inference.result_io import FRAGMENTS, is_of_newer_format, is_segmentation
+from affseg.inference.result import FRAGMENTS, Segmentation, is_of_newer_format, is_segmentation
 from affseg.progress import Monitor
 from affseg.store.atomic import remove
 from affseg.store.image import Image

@@ -15,13 +15,14 @@ from affseg.annotation.file_matching import Match
 from affseg.blockwise.cluster import open_runner
 from affseg.blockwise.events import Written
 from affseg.blockwise.forecast import check_disk_space, with_estimate
-from affseg.blockwise.job_lock import LOCK, discard, locked_job
+from affseg.blockwise.ledger import LOCK, discard, locked_job
 from affseg.blockwise.runner import Runner, SerialRunner
 from affseg.errors import InputError, UserError, explain
-from affseg.inference import result_io, whole_image
+from affseg.inference import whole_image
 from affseg.inference.domain_shift import evenly_spaced
 from affseg.inference.predictor import AffinityModel
 from affseg.inference.region import Region
+from affseg.inference.result import OUTPUTS
 from affseg.inference.whole_image import local_runner
 from affseg.pipelines.datatypes import BatchResult, Failure
 from affseg.pipelines.inputs import Inputs, Roi, affinities_path
@@ -88,7 +89,7 @@ class SegmentTask:
         else:
             whole_image.write_objects(segmentation.objects, region, work, runner, monitor)
         if folder and segmentation.outputs:
-            _move(folder / result_io.OUTPUTS, affinities_path(out))
+            _move(folder / OUTPUTS, affinities_path(out))
         _move(work / (out.name if is_tiff(out) else whole_image.IMAGE), out)
         return Written(out, segmentation.count)
 

@@ -6,12 +6,12 @@ from pathlib import Path
 
 import numpy as np
 
-from affseg.blockwise.job_lock import locked_job
+from affseg.blockwise.ledger import locked_job
 from affseg.errors import InputError
-from affseg.inference import result_io, whole_image
+from affseg.inference import whole_image
 from affseg.inference.own_model import AnyModel, as_affinity_model, predictor_for
 from affseg.inference.region import Region
-from affseg.inference.result import Segmentation
+from affseg.inference.result import MODEL, Segmentation, is_segmentation, open_segmentation
 from affseg.inference.view import segment_box
 from affseg.network.devices import release_gpu_memory
 from affseg.pipelines.datatypes import View, VoxelClasses
@@ -73,15 +73,15 @@ def segment_into(model: AnyModel, image: Image, results: Path, monitor: Monitor,
     region = Region(model, image, roi.box, roi.mask, monitor=monitor)
     key = key_of(region.key, keep_outputs)
     folder = results / f"segmentation-{key[:12]}"
-    if result_io.is_segmentation(folder):
-        return replace(result_io.open_segmentation(folder, image), get_predictor=lambda: region.whole)
+    if is_segmentation(folder):
+        return replace(open_segmentation(folder, image), get_predictor=lambda: region.whole)
     region.report_differences(monitor)
     with (
         runner_for(options.scheduler, len(region.blocks)) as runner,
         locked_job(folder, key, "This segmentation", overwrite=True),
     ):
         if region.model.own_model:
-            region.model.own_model.save(folder / result_io.MODEL)
+            region.model.own_model.save(folder / MODEL)
         segmentation = whole_image.segment_image(region, folder, runner, monitor, keep_outputs=keep_outputs, live=True)
         unfinished.unmark(folder)
     return segmentation

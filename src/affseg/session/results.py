@@ -14,7 +14,7 @@ from affseg.analysis.correcting.corrections import Corrections
 from affseg.errors import InputError
 from affseg.inference.affinity_format import AffinityHints
 from affseg.inference.precomputed import PrecomputedAffinities
-from affseg.inference.result_io import open_segmentation
+from affseg.inference.result import open_segmentation
 from affseg.pipelines.datatypes import FolderResult, View
 from affseg.pipelines.inputs import RunOptions
 from affseg.pipelines.project import ProjectLock

@@ -16,7 +16,7 @@ from affseg.analysis.correcting.journal import Edit
 from affseg.analysis.correcting.to_annotation import sync_annotation
 from affseg.annotation.painting import Painting
 from affseg.errors import InputError
-from affseg.inference.result_io import open_segmentation
+from affseg.inference.result import open_segmentation
 from affseg.pipelines.result_store import has_corrections, open_corrections, results_in
 from affseg.progress import Monitor
 from affseg.session.data import DataController

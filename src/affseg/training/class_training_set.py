@@ -141,9 +141,8 @@ class ClassTrainingSet:
                 trained.append(cell)
                 in_trained.update(inside)
         needed = [cell for cell in held if not share or self._classes_in([cell]).keys() - in_trained.keys()]
-        return HoldoutRecord(
-            cell=record.cell, held=tuple(cell for cell in held if cell not in needed), trained=(*trained, *needed)
-        )
+        still_held = tuple(cell for cell in held if cell not in needed)
+        return HoldoutRecord(cell=record.cell, held=still_held, trained=(*trained, *needed))
 
     def _balance(self) -> None:
         """Have every class drawn equally often, however little of it is marked."""

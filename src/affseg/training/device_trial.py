@@ -65,15 +65,14 @@ def step_times_for(facts: DataFacts, choices: Choices, device: torch.device, bud
 
 @functools.cache
 def measure_step_times(device: torch.device, ndim: int) -> StepTimes:
-    batch = choose_settings(_surveys(ndim).facts, {"network.effort": "thorough"}).training.batch
+    thorough: Choices = {"network.effort": "thorough"}
+    batch = choose_settings(_surveys(ndim).facts, thorough).training.batch
     with exclusive(device):
         times = StepTimes(
             ndim,
             standard=_step_seconds(device, ndim, {"network.effort": "standard"}),
-            thorough=_step_seconds(device, ndim, {"network.effort": "thorough"}),
-            large_batch=_step_seconds(
-                device, ndim, {"network.effort": "thorough", "training.batch": LARGE_BATCH_FACTOR * batch}
-            ),
+            thorough=_step_seconds(device, ndim, thorough),
+            large_batch=_step_seconds(device, ndim, thorough | {"training.batch": LARGE_BATCH_FACTOR * batch}),
         )
         release_gpu_memory(device)
     return times

@@ -120,13 +120,8 @@ class Trainer:
 
     def state(self) -> dict[str, Tensor]:
         """All that a checkpoint needs, with flat names."""
-        return join_parts(
-            {
-                "network": self.network.state_dict(),
-                "averaged": self._ema.state_dict(),
-                self.settings.training.optimiser: moments_of(self._optimiser),
-            }
-        )
+        weights = {"network": self.network.state_dict(), "averaged": self._ema.state_dict()}
+        return join_parts({**weights, self.settings.training.optimiser: moments_of(self._optimiser)})
 
     def restore(self, tensors: Mapping[str, Tensor], steps: int) -> None:
         """Resume from a `state`. If another kind of optimiser made it, this one starts afresh."""
@@ -154,9 +149,8 @@ class Trainer:
         if settings.training.freeze_encoder:
             self.network.freeze_encoder()
         self._ema = copy.deepcopy(self.network).requires_grad_(False)
-        self._weights, self._ema_weights = (
-            list(network.state_dict().values()) for network in (self.network, self._ema)
-        )
+        self._weights = list(self.network.state_dict().values())
+        self._ema_weights = list(self._ema.state_dict().values())
         self._optimiser = make_optimiser(self.network, settings.training, self.device)
         # Made at the first step, which all processes of the group reach together.
         self._loss: nn.Module | None = None
@@ -206,7 +200,7 @@ class Trainer:
         if self._are_gradients_finite():
             self.change({"training.mixed_precision": False})
             self._monitor.notice(
-                "16-bit numbers gave NaN on this device, so training goes on in float32 "
+                "16-bit numbers gave NaN on this device, so training continues in float32 "
                 "(training.mixed_precision is now off)."
             )
         return loss

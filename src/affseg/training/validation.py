@@ -17,7 +17,7 @@ from affseg.inference.segment import fragments_of, graph_of, lift_to_3d, object_
 from affseg.network.model import Model
 from affseg.ops.certainty import shifted_certainty
 from affseg.ops.codes import HIDDEN, UNFINISHED, UNPAINTED
-from affseg.ops.graph import FragmentGraph
+from affseg.ops.fragments import FragmentGraph
 from affseg.ops.metrics import Overlaps, Scores, score
 from affseg.progress import Monitor
 from affseg.settings.choices import Choices, apply, value_of
@@ -124,12 +124,11 @@ class Validator:
 
         def evaluate(key: str, value: float) -> ValidationResult:
             tried = apply(settings, {key: value})
-            scores = score(
-                [
-                    overlaps.merged(object_lut(graph, settings_for_box(tried, piece.box.shape)))
-                    for piece, (graph, overlaps) in zip(self.pieces, graphs, strict=True)
-                ]
-            )
+            merged = [
+                overlaps.merged(object_lut(graph, settings_for_box(tried, piece.box.shape)))
+                for piece, (graph, overlaps) in zip(self.pieces, graphs, strict=True)
+            ]
+            scores = score(merged)
             metric = -scores.voi if tried.data.objects_fill else (scores.ap50 + scores.ap[0.7]) / 2
             return ValidationResult(scores, metric, {f"segment.{name}": v for name, v in tried.segment})
 

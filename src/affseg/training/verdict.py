@@ -13,8 +13,7 @@ from affseg.inference.segment import fragments_of, graph_of, lift_to_3d, object_
 from affseg.network.model import Model
 from affseg.ops.certainty import certainty_threshold
 from affseg.ops.codes import UNFINISHED, UNPAINTED
-from affseg.ops.fragments import insideness, renumber
-from affseg.ops.graph import peaks_of
+from affseg.ops.fragments import insideness, peaks_of, renumber
 from affseg.ops.metrics import Scores
 from affseg.progress import Monitor
 from affseg.settings.defaults import DataFacts

@@ -16,7 +16,7 @@ from affseg.analysis.classes.last_layer import Population
 from affseg.analysis.correcting.corrected import Corrected
 from affseg.errors import InputError
 from affseg.geometry import Box
-from affseg.inference import result_io
+from affseg.inference.result import MODEL
 from affseg.network.tensor_files import read_tensors, write_tensors
 from affseg.progress import Monitor
 from affseg.store.atomic import remove, write_bytes
@@ -61,9 +61,9 @@ class ClassUpdater:
         self.result, self.network, self.device = result, examples.network, device
         self._files = files
         if not self.network and not (examples.clicks and files.encoder.exists()):
-            if not (result / result_io.MODEL).exists():
+            if not (result / MODEL).exists():
                 raise InputError("These objects were not made by a network of this project. Choose another network.")
-            write_bytes(files.encoder, (result / result_io.MODEL).read_bytes())
+            write_bytes(files.encoder, (result / MODEL).read_bytes())
         self._extractor: Extractor = open_extractor(files, self.network, device)
         self._fingerprint = self._extractor.fingerprint
         self._cache = _FeatureCache.load(result / _CACHE, self._fingerprint)

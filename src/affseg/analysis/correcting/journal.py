@@ -1,7 +1,5 @@
 """The edit journal: a folder with one small file for each edit. Replaying them in order gives the corrections."""
 
-from __future__ import annotations
-
 import enum
 import re
 from collections.abc import Iterable

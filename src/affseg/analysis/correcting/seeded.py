@@ -13,8 +13,7 @@ from affseg.analysis.correcting.patches import box_of_points
 from affseg.errors import InputError
 from affseg.geometry import Box, Shape
 from affseg.inference.predictor import Prediction
-from affseg.ops.fragments import insideness
-from affseg.ops.graph import links_by_overlap
+from affseg.ops.fragments import insideness, links_by_overlap
 from affseg.ops.spanning_trees import grow_seeds
 
 #: An object whose box has at most this many voxels is flooded whole. A larger one is flooded near the seeds.

@@ -13,7 +13,7 @@ import numpy as np
 import scipy
 
 from affseg.analysis.reviewing.proposals import Fix
-from affseg.ops.graph import Edges
+from affseg.ops.fragments import Edges
 from affseg.ops.spanning_trees import TreeCuts
 
 #: The largest fixes are seldom right. With their full worth they would crowd the front of the queue.

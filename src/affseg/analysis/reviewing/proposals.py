@@ -1,7 +1,5 @@
 """What the review queue proposes: a fix, and the place at which to judge it."""
 
-from __future__ import annotations
-
 import enum
 from dataclasses import dataclass
 

@@ -15,7 +15,7 @@ from affseg.analysis.reviewing.error_candidates import ErrorCandidates, Neighbou
 from affseg.analysis.reviewing.foreground_stats import ForegroundStats, Spot
 from affseg.analysis.reviewing.proposals import Fix, Proposal, meeting_place, middle_of, surroundings
 from affseg.inference.segment import evidence_of
-from affseg.ops.graph import Edges, FragmentGraph, agglomerate, scored_by_overlap
+from affseg.ops.fragments import Edges, FragmentGraph, agglomerate, scored_by_overlap
 
 
 class ReviewQueue:

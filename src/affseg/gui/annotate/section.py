@@ -1,22 +1,30 @@
-"""The Annotate step: painting objects and background, and what the labels' checks found."""
+"""The Annotate step: painting objects and background, and the findings of the label checks."""
 
 import itertools
 from collections.abc import Callable
 from typing import Any
 
-from qtpy.QtCore import QTimer
+from qtpy.QtCore import QTimer, Signal
 from qtpy.QtWidgets import QWidget
 
 from affseg.annotation.checks import Finding
 from affseg.errors import NoObjectsError
 from affseg.geometry import Box
-from affseg.gui.annotate.background_question import BackgroundQuestion
 from affseg.gui.context import Context
-from affseg.gui.controls.widgets import Button, Collapsible, Label, Section, column, describe_progress, row, set_tone
+from affseg.gui.controls.widgets import (
+    Button,
+    Collapsible,
+    Label,
+    Section,
+    column,
+    describe_progress,
+    fill_column,
+    row,
+    set_tone,
+)
 from affseg.gui.data.section import DataSection
 from affseg.gui.viewer.box_tool import BoxTool
 from affseg.gui.viewer.guides import Guides
-from affseg.gui.viewer.keys import bind_until_closed
 from affseg.pipelines.datatypes import View
 from affseg.progress import Progress
 from affseg.session.jobs import Ended
@@ -27,6 +35,38 @@ _RECHECK_MILLISECONDS = 700
 _FEW_OBJECTS = 5
 _HOW_TO_PAINT = "Paint one whole object, press N for a new colour, and paint the next. Five to ten are enough to start."
 _IN_A_VOLUME = " In a volume, do so on two or three planes that lie well apart."
+_QUESTION = "Is there background between the objects?"
+_ADVICE = "Brush background, close to the objects and far from them, until this line goes."
+
+
+class BackgroundQuestion(QWidget):
+    """Asks for background while too little is marked, unless the user has said that there is none."""
+
+    appeared = Signal()
+
+    def __init__(self, brush: Callable[[], object]) -> None:
+        super().__init__()
+        self.is_dropped = False
+        self.text = Label(_QUESTION)
+        set_tone(self.text, "warning")
+        self.yes = Button("Yes: brush some", "As around nuclei. The network must be shown what it looks like.", brush)
+        self.no = Button("No: they fill the image", "As cells in a tissue, with only membranes between.", self.drop)
+        fill_column(self, self.text, row(self.yes, self.no))
+        self.hide()
+
+    def consider(self, *, lacks_background: bool) -> None:
+        was_hidden = self.isHidden()
+        self.setVisible(lacks_background and not self.is_dropped)
+        if was_hidden and not self.isHidden():
+            self.appeared.emit()
+
+    def advise(self) -> None:
+        """Replace the question with advice, once the user has chosen the background brush."""
+        self.text.set_text(_ADVICE)
+
+    def drop(self) -> None:
+        self.is_dropped = True
+        self.hide()
 
 
 class AnnotateSection(Section):
@@ -37,7 +77,7 @@ class AnnotateSection(Section):
         self._checked_edits = 0
         self._selected: Any = None
         #: The Review step starts an annotation too, and then the brush should stay where it is.
-        self._is_asked_for = False
+        self._was_start_pressed = False
         self.start = Button(
             "Start annotating",
             "Make a layer to paint on that is saved as you go. Chosen labels are copied in; their file is not changed.",
@@ -72,9 +112,7 @@ class AnnotateSection(Section):
         self.question.is_dropped = context.session.project.model_path.exists()
         self.findings: list[tuple[Finding, Button]] = []
         self._advice = column()
-        self.checks = Collapsible(
-            "", "Things in the labels that would teach the network something wrong.", self._advice
-        )
+        self.checks = Collapsible("", "Faults in the labels that would mislead the network.", self._advice)
         self.fill("Annotate", self.counts, self.start, self._tools, self.hint, self.question, self.checks)
         set_tone(self.checks.heading, "warning")
         self.checks.hide()
@@ -86,7 +124,7 @@ class AnnotateSection(Section):
             "C": self.complete_box.click,
             "Shift-A": self._accept_view,
         }.items():
-            bind_until_closed(context, context.viewer, key, action)
+            context.bind_key(context.viewer, key, action)
         self._tool.released.connect(self._tool_released)
         context.listen(context.viewer.layers.selection.events.active, self._watch_selected)
         context.on_close(lambda: self._watch_tool_of(None))
@@ -95,7 +133,7 @@ class AnnotateSection(Section):
         session.checks.labels_job.ended.connect(self._show_check)
         session.training.job.on(LabelsRead, self._show_labels_read)
         session.data.painting_job.on(Progress, lambda event: self.counts.set_text(describe_progress(event)))
-        session.data.painting_job.succeeded.connect(self._take_up_brush)
+        session.data.painting_job.succeeded.connect(self._activate_brush)
         session.review.teach_job.succeeded.connect(self._redraw_labels)
         context.changed.connect(self._update)
         session.settings.changed.connect(self._check)
@@ -106,7 +144,7 @@ class AnnotateSection(Section):
         self._check()
 
     def put_brush_down(self) -> None:
-        if any(layers.role_in_hand for layers in self._data.painted):
+        if any(layers.active_role for layers in self._data.painted):
             self._context.put_tools_down()
 
     def _watch_selected(self, event: Any = None) -> None:
@@ -121,7 +159,8 @@ class AnnotateSection(Section):
         self._selected = layer
 
     def _show_brush(self, event: Any = None) -> None:
-        role = layers.role_in_hand if (layers := self._data.paint_layers) else None
+        layers = self._data.paint_layers
+        role = layers.active_role if layers else None
         self.new_object.setChecked(role == "annotation")
         self.background.setChecked(role == "background")
 
@@ -141,14 +180,14 @@ class AnnotateSection(Section):
     def _start(self) -> None:
         with self._context.reporting():
             if reference := self._context.reference:
-                self._is_asked_for = True
+                self._was_start_pressed = True
                 labelled = self._context.session.data.selected
                 if labelled and not labelled.sparse:
                     self.question.drop()
                 self._context.session.training.start_annotating(reference.image, labelled)
 
     def _toggle(self, button: Button, action: Callable[[View], None]) -> None:
-        """Take up the tool of `button`, which hands `action` what is clicked or dragged over; or put it down."""
+        """Switch the tool of `button` on or off. The tool calls `action` with each clicked voxel or dragged box."""
         if button.isChecked() and self._context.viewer.dims.ndisplay != 2:
             self._context.message.emit("This works on one plane at a time. Switch to the 2D view.", False)
             button.setChecked(False)
@@ -192,7 +231,7 @@ class AnnotateSection(Section):
             self._complete(View(view.image, view.sample, Box(*zip(*spans, strict=True))))
 
     @property
-    def _edits(self) -> int:
+    def _edit_count(self) -> int:
         return sum(painting.edit_count for painting in self._context.session.data.paintings)
 
     @property
@@ -202,17 +241,17 @@ class AnnotateSection(Section):
 
     def _check(self) -> None:
         session = self._context.session
-        self._checked_edits = self._edits
+        self._checked_edits = self._edit_count
         if not session.data.training:
             self.counts.set_text("no labels yet" if self._context.reference else "")
-            self._list(())
+            self._list_findings(())
         elif not session.training.is_running:
             session.checks.check_labels()
 
     def _check_if_edited(self) -> None:
         session = self._context.session
         is_busy = session.training.is_running or session.checks.labels_job.is_running or session.is_closed
-        if not is_busy and self._checked_edits != self._edits:
+        if not is_busy and self._checked_edits != self._edit_count:
             self._check()
 
     def _show_check(self, event: Ended) -> None:
@@ -222,24 +261,26 @@ class AnnotateSection(Section):
             is_blank = isinstance(event.exception, NoObjectsError) and self._data.paint_layers
             self.counts.set_text("no objects yet" if is_blank else event.error)
             self._guide(0)
-            self._list(())
+            self._list_findings(())
         elif check := event.result:
             facts = check.facts
             self.counts.set_text(f"{counted(facts.objects, 'object')}, about {facts.diameter:.0f} px wide")
             self._guide(facts.objects, objects_fill=facts.objects_fill)
             is_asked = self._asks_for_background and facts.objects_fill
-            self._list(tuple(found for found in check.findings if not (is_asked and found.kind == "no background")))
+            self._list_findings(
+                tuple(found for found in check.findings if not (is_asked and found.kind == "no background"))
+            )
 
     def _show_labels_read(self, event: LabelsRead) -> None:
         objects = counted(event.objects, "object")
         self.counts.set_text(f"{objects}; yellow boxes are for scoring" if event.held_back else objects)
         self._guide(event.objects, objects_fill=event.objects_fill)
-        if self._checked_edits != self._edits:
-            self._list(())
+        if self._checked_edits != self._edit_count:
+            self._list_findings(())
 
-    def _take_up_brush(self) -> None:
-        if self._is_asked_for:
-            self._is_asked_for = False
+    def _activate_brush(self) -> None:
+        if self._was_start_pressed:
+            self._was_start_pressed = False
             self._new_object()
             self._guide(0)
 
@@ -248,15 +289,16 @@ class AnnotateSection(Section):
             layers.redraw()
 
     def _guide(self, objects: int, *, objects_fill: bool = False) -> None:
-        """Tell a user who is painting what to do next: first the objects, then their background."""
+        """Show the next thing to paint: first the objects, then their background."""
         context = self._context
         is_painting = self._data.paint_layers is not None
         is_volume = context.reference is not None and len(context.reference.image.shape) == 3
         is_starting = is_painting and objects < _FEW_OBJECTS and not context.session.model.is_ready
-        self.hint.set_text(_HOW_TO_PAINT + _IN_A_VOLUME * is_volume if is_starting else "")
+        hint = _HOW_TO_PAINT + _IN_A_VOLUME if is_volume else _HOW_TO_PAINT
+        self.hint.set_text(hint if is_starting else "")
         self.question.consider(lacks_background=self._asks_for_background and objects > 0 and objects_fill)
 
-    def _list(self, findings: tuple[Finding, ...]) -> None:
+    def _list_findings(self, findings: tuple[Finding, ...]) -> None:
         if findings == tuple(finding for finding, _ in self.findings):
             return
         for old in [child for child in self._advice.children() if isinstance(child, QWidget)]:
@@ -288,12 +330,12 @@ class AnnotateSection(Section):
     def _zoom_in(self) -> None:
         viewer, reference = self._context.viewer, self._context.reference
         if reference:
-            viewer.scene.camera.zoom = max(
-                viewer.scene.camera.zoom, min(viewer.canvas.size) / 150 / reference.layer.scale[-1]
-            )
+            close_up = min(viewer.canvas.size) / 150 / reference.layer.scale[-1]
+            viewer.scene.camera.zoom = max(viewer.scene.camera.zoom, close_up)
 
     def _update(self) -> None:
-        context, is_annotating = self._context, self._data.paint_layers is not None
+        context = self._context
+        is_annotating = self._data.paint_layers is not None
         self.start.setVisible(not is_annotating)
         self._tools.setVisible(is_annotating)
         self._show_brush()
@@ -303,6 +345,5 @@ class AnnotateSection(Section):
             or ("Open an image first." if not context.reference else None)
             or ("The layer is being made." if context.session.data.painting_job.is_running else None)
         )
-        self.accept.block(
-            None if context.session.preview.segmentation else "There are no outlines to accept yet. Press Train first."
-        )
+        has_outlines = context.session.preview.segmentation is not None
+        self.accept.block(None if has_outlines else "There are no outlines to accept yet. Press Train first.")

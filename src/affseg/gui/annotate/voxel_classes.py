@@ -1,12 +1,13 @@
 """Classes per voxel: naming them, marking them, and seeing how well the network tells them apart."""
 
 from qtpy.QtCore import QTimer
-from qtpy.QtGui import QColor, QIcon, QPixmap
-from qtpy.QtWidgets import QCheckBox, QHeaderView, QTableWidget, QTableWidgetItem
+from qtpy.QtGui import QColor
+from qtpy.QtWidgets import QHeaderView, QTableWidget, QTableWidgetItem
 
 from affseg.gui.context import Context
 from affseg.gui.controls.widgets import (
     Button,
+    CheckBox,
     Collapsible,
     ComboBox,
     Label,
@@ -15,6 +16,7 @@ from affseg.gui.controls.widgets import (
     describe_progress,
     row,
     set_tooltip,
+    swatch,
 )
 from affseg.gui.data.section import DataSection
 from affseg.gui.viewer.class_layers import PREDICTED, MarkingLayers, colour_of, show_prediction
@@ -30,7 +32,7 @@ _HOW = "Name two or more classes, mark each in a few places, and train. 'Other' 
 
 
 class VoxelClassesGroup(Collapsible):
-    """It is offered once the image is being annotated, since marks are kept with the annotation."""
+    """The controls for voxel classes. They need an annotation, with which the marks are stored."""
 
     def __init__(self, context: Context, data: DataSection) -> None:
         self._context, self._data, self._classes = context, data, context.session.data.classes
@@ -43,13 +45,10 @@ class VoxelClassesGroup(Collapsible):
         self.chosen = ComboBox("The class that you are marking.")
         self.brush = Button("Brush", "Paint strokes within things of this class. No outline is needed.", self._brush)
         self.click = Button("Click", "Click on things of this class. Delete removes a selected point.", self._click)
-        self.remove = Button(
-            "Remove", "Remove the chosen class. Adding its name again brings its marks back.", self._remove
-        )
-        self.live = QCheckBox("Show predicted classes")
-        set_tooltip(self.live, "Colour what you see by class, again as you move and as the network learns.")
+        self.remove = Button("Remove", "Remove this class. Adding its name again restores its marks.", self._remove)
+        self.live = CheckBox("Show predicted classes", "Colour the view by class, as you move and the network learns.")
         self.whole = Button("Whole image", "Predict the class of every voxel, as a layer.", self._whole)
-        self.scores, self.status, self.matrix = Label(_HOW), Label(), _Matrix()
+        self.scores, self.status, self.matrix = Label(_HOW), Label(), _ConfusionTable()
         body = column(
             row(self.name, self.add, self.rename),
             row(self.chosen, self.brush, self.click, self.remove),
@@ -71,7 +70,7 @@ class VoxelClassesGroup(Collapsible):
         self._offer()
 
     def dismiss(self) -> None:
-        """Take away the layers on which marks would no longer be saved."""
+        """Remove the layers, on which marks would no longer be saved."""
         if self.layers:
             self.layers.remove()
         self.layers = None
@@ -94,8 +93,7 @@ class VoxelClassesGroup(Collapsible):
         self.name.clear()
         self.chosen.offer({name: number for number, name in self._classes.names.items()})
         for place, number in enumerate(self._classes.names):
-            (swatch := QPixmap(10, 10)).fill(QColor.fromRgbF(*colour_of(number)))
-            self.chosen.setItemIcon(place, QIcon(swatch))
+            self.chosen.setItemIcon(place, swatch(QColor.fromRgbF(*colour_of(number)), 10))
         self.chosen.value = chosen or self.chosen.value
         if self.layers:
             self.layers.redraw()
@@ -116,8 +114,11 @@ class VoxelClassesGroup(Collapsible):
     def _toggle_live(self, is_on: bool) -> None:
         self._predicted = None
         self._context.outputs.set_visible(PREDICTED, is_on)
-        (self._refresh.start if is_on else self._refresh.stop)()
-        if is_on and (reference := self._context.reference):
+        if not is_on:
+            self._refresh.stop()
+            return
+        self._refresh.start()
+        if reference := self._context.reference:
             self._context.outputs.reserve(PREDICTED, "labels", reference, opacity=0.3)
             self._predict_view()
 
@@ -163,17 +164,14 @@ class VoxelClassesGroup(Collapsible):
         self.setVisible(self.layers is not None)
         for control in (self.chosen, self.brush, self.click, self.rename, self.remove):
             control.block(None if self._classes.names else "Type a name, and add a class first.")
-        self.whole.block(
-            None if self._context.session.model.is_ready else "Mark at least two classes, and train first."
-        )
+        is_trained = self._context.session.model.is_ready
+        self.whole.block(None if is_trained else "Mark at least two classes, and train first.")
 
 
-class _Matrix(QTableWidget):
+class _ConfusionTable(QTableWidget):
     def __init__(self) -> None:
         super().__init__()
-        set_tooltip(
-            self, "Each row is a class as you marked it: the share of its held-back marks taken for each class."
-        )
+        set_tooltip(self, "Each row is a class that you marked: the share of its held-back marks taken for each class.")
         self.setEditTriggers(QTableWidget.EditTrigger.NoEditTriggers)
         self.horizontalHeader().setSectionResizeMode(QHeaderView.ResizeMode.Stretch)
         self.verticalHeader().setDefaultSectionSize(_ROW_HEIGHT)

@@ -1,4 +1,4 @@
-"""What the dialogs for files have in common."""
+"""Helpers for file dialogs."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -11,7 +11,7 @@ from affseg.store.paths import is_url, split_existing, stem_of
 
 
 def folder_of(reference: ReferenceLayer | None) -> str:
-    """Where a dialog starts: the folder of the chosen image, or that of its pictures. Empty if it has none."""
+    """The folder in which a dialog starts: that of the chosen image. Empty if the image has no local file."""
     if not (reference and (path := reference.image.source.path)) or is_url(path):
         return ""
     place = split_existing(Path(path))[0]

@@ -12,7 +12,7 @@ from affseg.settings.choices import FIELDS, apply, format_value, parse_choices, 
 
 
 class SettingsForm:
-    """The settings of one section, or one setting. It shows the values in force; changing one makes it a choice."""
+    """The settings of one section, or one setting. Editing an automatic value makes it the user's choice."""
 
     def __init__(self, context: Context, section: str) -> None:
         self._context = context
@@ -23,20 +23,20 @@ class SettingsForm:
             signal = field.native.editingFinished if isinstance(field, LineEdit) else field.changed
             signal.connect(lambda *_, key=key: self._edited(key))
         self.reset = Button("Back to automatic", "Forget what you changed here.", self._reset)
-        self.widget: QWidget = column(_laid_out(self.fields), self.reset)
+        self.widget: QWidget = column(_lay_out(self.fields), self.reset)
         self.widget.setContentsMargins(10, 0, 0, 0)
         self._settings.automatic_changed.connect(self._show)
         self._settings.changed.connect(self._show)
         self._show()
 
-    def _in_force(self) -> dict[str, Any]:
-        """What each field should hold."""
+    def _effective_values(self) -> dict[str, Any]:
+        """The automatic values, overridden by the user's choices."""
         settings = apply(self._settings.automatic, self._settings.choices)
         values = {key: value_of(settings, key) for key in self.fields}
         return {key: format_value(v) if isinstance(self.fields[key], LineEdit) else v for key, v in values.items()}
 
     def _show(self) -> None:
-        choices, values = self._settings.choices, self._in_force()
+        choices, values = self._settings.choices, self._effective_values()
         for key, field in self.fields.items():
             is_being_typed = isinstance(field, LineEdit) and field.native.hasFocus() and field.native.isModified()
             if not is_being_typed and field.value != values[key]:
@@ -50,7 +50,7 @@ class SettingsForm:
         field = self.fields[key]
         if isinstance(field, LineEdit):
             field.native.setModified(False)
-        if field.value == self._in_force()[key]:
+        if field.value == self._effective_values()[key]:
             return
         try:
             self._context.choose(self._settings.choices | parse_choices({key: field.value}))
@@ -62,7 +62,7 @@ class SettingsForm:
         self._context.choose({key: v for key, v in self._settings.choices.items() if key not in self.fields})
 
 
-def _laid_out(fields: dict[str, Any]) -> QWidget:
+def _lay_out(fields: dict[str, Any]) -> QWidget:
     """A row for each field, except that a strength stands beside its switch."""
     rows: dict[QWidget, QWidget | None] = {}
     for key, field in fields.items():

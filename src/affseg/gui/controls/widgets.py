@@ -1,10 +1,12 @@
-"""The small parts that the panel is built from."""
+"""The widgets and layouts that the panel is built from."""
 
 from collections.abc import Callable, Mapping
 from html import escape
 from typing import Any, Literal
 
-from qtpy.QtCore import QEvent, QObject, Qt, Signal
+import numpy as np
+from qtpy.QtCore import QEvent, QObject, QSignalBlocker, Qt, Signal
+from qtpy.QtGui import QColor, QIcon, QImage, QPixmap
 from qtpy.QtWidgets import (
     QCheckBox,
     QComboBox,
@@ -27,10 +29,11 @@ Tone = Literal["news", "warning", "error"]
 
 #: Each brings its own background, since no colour of text can be read in both of napari's themes.
 _TONES = {"news": ("white", "#35618f"), "warning": ("black", "#f0c05a"), "error": ("white", "#b23a29")}
+PICTURE_HEIGHT = 84
 
 
 def set_tone(widget: QWidget, tone: Tone | None) -> None:
-    """Make a text or the heading of a fold stand out; with None, plain again."""
+    """Highlight a label or the heading of a collapsible group. None removes the highlight."""
     style = "color: {}; background: {}; padding: 2px; border-radius: 3px;".format(*_TONES[tone]) if tone else ""
     # Without a selector, the style would reach its tooltip too.
     widget.setStyleSheet(f"{widget.metaObject().className()} {{ {style} }}")
@@ -54,7 +57,7 @@ def ignore_wheel(widget: QWidget) -> None:
 
 
 class _Blockable:
-    """A control that says, while it is disabled, why."""
+    """A control whose tooltip gives the reason while it is disabled."""
 
     explanation = ""
 
@@ -117,6 +120,24 @@ class Label(QLabel):
             self.setVisible(bool(text))
 
 
+class Picture(QLabel):
+    """A small picture inside the panel, such as a strip of image patches."""
+
+    def __init__(self, tooltip: str) -> None:
+        super().__init__()
+        set_tooltip(self, tooltip)
+        self.hide()
+
+    def draw(self, rgb: np.ndarray, width: int) -> None:
+        """Show floats in 0-1, (y, x, 3)."""
+        data = np.ascontiguousarray(np.clip(rgb, 0, 1) * 255, np.uint8)
+        rows, columns = data.shape[:2]
+        image = QImage(data.tobytes(), columns, rows, data.strides[0], QImage.Format.Format_RGB888).copy()
+        self.setPixmap(QPixmap.fromImage(image).scaledToWidth(width, Qt.TransformationMode.SmoothTransformation))
+        self.setFixedSize(self.pixmap().size())
+        self.show()
+
+
 class ComboBox(QComboBox, _Blockable):
     """A drop-down list of titled values, which long titles do not widen."""
 
@@ -141,16 +162,21 @@ class ComboBox(QComboBox, _Blockable):
 
     def offer(self, options: dict[str, Any], otherwise: Any = None) -> None:
         """Replace the options without a signal. If the chosen one is gone, `otherwise` is chosen, or the first."""
-        chosen, blocked = self.value, self.blockSignals(True)
-        self._values = list(options.values())
-        self.clear()
-        self.addItems(list(options))
-        self.value = chosen if chosen in self._values else otherwise
-        self.blockSignals(blocked)
+        chosen = self.value
+        with QSignalBlocker(self):
+            self._values = list(options.values())
+            self.clear()
+            self.addItems(list(options))
+            self.value = chosen if chosen in self._values else otherwise
+
+    def set_silently(self, value: Any) -> None:
+        """Select `value` without emitting a signal."""
+        with QSignalBlocker(self):
+            self.value = value
 
 
 class Collapsible(QWidget):
-    """A heading that shows or hides what is `body`."""
+    """A heading that shows or hides the `body` below it."""
 
     opened = Signal()
 
@@ -161,7 +187,7 @@ class Collapsible(QWidget):
         self.heading.setStyleSheet("QToolButton { background: none; border: none; padding: 0; }")
         set_tooltip(self.heading, tooltip)
         self.heading.toggled.connect(self._toggle)
-        self.setLayout(_filled(QVBoxLayout(), self.heading, body))
+        fill_column(self, self.heading, body)
         self._title = title
         self._toggle(False)
 
@@ -191,7 +217,7 @@ class Section(QWidget):
         # The title stays on the left while what is beside it is hidden.
         top.layout().addStretch()
         self.whole_step.layout().insertWidget(0, top)
-        self.setLayout(_filled(QVBoxLayout(), self.whole_step))
+        fill_column(self, self.whole_step)
         self.unfold()
 
     @property
@@ -213,6 +239,12 @@ def describe_progress(progress: Progress) -> str:
     return f"{progress.task}: {progress.done / progress.total:.0%}"
 
 
+def swatch(colour: QColor, side: int) -> QIcon:
+    pixmap = QPixmap(side, side)
+    pixmap.fill(colour)
+    return QIcon(pixmap)
+
+
 def row(*widgets: QWidget) -> QWidget:
     holder = QWidget()
     holder.setLayout(_filled(QHBoxLayout(), *widgets))
@@ -220,13 +252,17 @@ def row(*widgets: QWidget) -> QWidget:
 
 
 def column(*widgets: QWidget) -> QWidget:
-    holder = QWidget()
+    return fill_column(QWidget(), *widgets)
+
+
+def fill_column(holder: QWidget, *widgets: QWidget) -> QWidget:
+    """Stack `widgets` in `holder`, without margins."""
     holder.setLayout(_filled(QVBoxLayout(), *widgets))
     return holder
 
 
 def side_by_side(control: QWidget, *folds: Collapsible) -> QWidget:
-    """Folds whose headings share a row with a `control`, above their bodies."""
+    """Collapsible groups whose headings share a row with `control`, above their bodies."""
     headings = row(control, *(fold.heading for fold in folds))
     headings.layout().setSpacing(10)
     for fold in folds:
@@ -242,7 +278,10 @@ def form(rows: Mapping[Any, QWidget | None]) -> QWidget:
     layout = _filled(QFormLayout(holder))
     layout.setFieldGrowthPolicy(QFormLayout.FieldGrowthPolicy.AllNonFixedFieldsGrow)
     for title, widget in rows.items():
-        layout.addRow(title) if widget is None else layout.addRow(title, widget)
+        if widget is None:
+            layout.addRow(title)
+        else:
+            layout.addRow(title, widget)
     return holder
 
 

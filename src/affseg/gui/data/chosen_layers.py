@@ -9,8 +9,7 @@ from qtpy.QtCore import QObject, Signal
 
 from affseg.gui.context import Context
 from affseg.gui.controls.widgets import ComboBox
-from affseg.gui.data.former_layers import is_left_behind, take_back
-from affseg.gui.data.painted_images import PaintedImages
+from affseg.gui.data.opened_layers import PaintedImages, is_left_behind, take_back
 from affseg.gui.viewer.arrays import ReadOnly
 from affseg.gui.viewer.outputs import is_output
 
@@ -27,7 +26,7 @@ class ChosenLayers(QObject):
         self.raw = ComboBox("The image to learn from and to segment.")
         self.labels = ComboBox("Its objects, each with an id of its own. Without labels, press 'Start annotating'.")
         self.mask = ComboBox("Only voxels inside it count. If only some objects are labelled: where 0 is background.")
-        #: For each labels layer whose image is known, the raw layer of that.
+        #: The raw layer that each labels layer belongs to, where that is known.
         self._owners: dict[Any, Any] = {}
         self._has_no_labels_by_choice = False
         self._last_raw: Any = None
@@ -73,7 +72,7 @@ class ChosenLayers(QObject):
             self.changed.emit()
 
     def choose(self, raw: Any, labels: Any = None, mask: Any = None) -> None:
-        """Labels that are chosen so are known to belong to the raw."""
+        """Choose these layers, and record that `labels` belong to `raw`."""
         for choice, layer in ((self.raw, raw), (self.labels, labels), (self.mask, mask)):
             if layer is not None:
                 choice.value = layer
@@ -86,7 +85,7 @@ class ChosenLayers(QObject):
         self.changed.emit()
 
     def replace_raw(self, old: Any, new: Any, labels: Any) -> None:
-        """Choose `new`, which shows the image of `old` in another way, with the labels that were chosen for that."""
+        """Choose `new`, another reading of the image in `old`, together with the same `labels`."""
         self._owners = {layer: new if owner is old else owner for layer, owner in self._owners.items()}
         self.raw.value = new
         self.offer()
@@ -94,12 +93,12 @@ class ChosenLayers(QObject):
         self.note_owner()
 
     def note_owner(self) -> None:
-        """The chosen labels are never again suggested for another image than the chosen one."""
+        """Record that the chosen labels belong to the chosen raw, so that they are suggested for no other."""
         if self.labels.value is not None and self.raw.value is not None:
             self._owners[self.labels.value] = self.raw.value
 
     def take_into_use(self) -> None:
-        """Show the chosen image with its own labels only, and from now on tell of edits to the chosen layers."""
+        """Show the chosen image with its own labels only, and watch the chosen layers for edits."""
         self._watch(self.layers)
         for layer in self.layers:
             take_back(layer)

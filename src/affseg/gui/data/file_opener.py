@@ -36,32 +36,30 @@ class FileOpener(QPushButton):
         self.setFixedWidth(64)
 
     def open(self, paths: Sequence[str | Path]) -> None:
-        """The first image becomes the one to work on, and those of the other paths wait out of sight."""
+        """Add the files as layers. The first image becomes the raw, and those of the other paths are hidden."""
         context = self._context
         with context.reporting():
             added = [self._add(read(str(path), lambda note: context.message.emit(note, False))) for path in paths]
-            files = [images for layers in added if (images := [x for x in layers if isinstance(x, ImageLayer)])]
-            if files and not self._goes_with_raw(files[0][0]):
+            files = [[layer for layer in layers if isinstance(layer, ImageLayer)] for layers in added]
+            files = [images for images in files if images]
+            if files and not self._accompanies_raw(files[0][0]):
                 for images in files[1:]:
                     for layer in images:
                         context.visibility.attach(layer, layer)
                 self.opened.emit(files[0][0])
 
-    def _goes_with_raw(self, layer: Any) -> bool:
-        """Such as its affinities, which have planes of the same size, but other channels or axes."""
+    def _accompanies_raw(self, layer: Any) -> bool:
+        """Whether `layer` has the raw's plane size but other channels or axes, as its affinities would."""
         if not (reference := self._context.reference) or reference.layer not in self._context.viewer.layers:
             return False
         new, raw = image_of(layer), image_of(reference.layer)
         return new.shape[-2:] == raw.shape[-2:] and (new.channels, len(new.shape)) != (raw.channels, len(raw.shape))
 
     def _open_labels(self, paths: Sequence[str]) -> None:
-        """As labels, whatever their name and type suggest."""
-        reference = self._context.reference
+        """Open the files as labels, whatever their name and type suggest."""
         with self._context.reporting():
             for path in paths:
-                self._add(
-                    layers_of(as_labels(path, like=reference.image if reference else None), stem_of(Path(path).name))
-                )
+                self._add(layers_of(as_labels(path, like=self._context.raw), stem_of(Path(path).name)))
 
     def _add(self, layers: list[LayerData]) -> list[Any]:
         return [self._context.viewer.add_layer(Layer.create(*data)) for data in layers]

@@ -18,13 +18,11 @@ _Number = TypeVar("_Number", int, float)
 
 
 class ImageFields:
-    """What is typed belongs to one raw layer, and comes back when that is chosen again."""
+    """The typed overrides are remembered for each raw layer."""
 
     def __init__(self) -> None:
         self.axes = LineEdit("One letter for each axis, such as czyx: c for channels, s or t for separate pictures.")
-        self.voxel_size = LineEdit(
-            "A number for each of (z,) y and x, and the unit: 30, 6, 6 nm. It rescales the layers."
-        )
+        self.voxel_size = LineEdit("The size along (z,) y and x, and the unit: 30, 6, 6 nm. It rescales the layers.")
         self.channels = LineEdit("The channels to learn from, counted from 0, such as: 0, 2")
         self._layer: Any = None
         self._typed: weakref.WeakKeyDictionary[Any, tuple[str, str]] = weakref.WeakKeyDictionary()
@@ -56,12 +54,12 @@ class ImageFields:
         return image
 
     def describe(self, image: Image) -> None:
-        """Show what is in force where nothing is typed."""
+        """Show the image's own axes and voxel size as placeholders."""
         self.axes.setPlaceholderText(image.axes)
         self.voxel_size.setPlaceholderText(", ".join(f"{size:.4g}" for size in image.voxel_size))
 
     def rescale(self, reference: ReferenceLayer, layers: Iterable[Any]) -> None:
-        """Stretch `layers` alike, so that the anchor's has the typed voxel size."""
+        """Stretch `layers` alike, so that the reference layer has the typed voxel size."""
         numbers, unit = _split_off_unit(self.voxel_size.text())
         sizes = tuple(_numbers(numbers, float, "voxel size"))
         source = reference.image.source.model_copy(update={"voxel_size": sizes, "axes": reference.image.axes})

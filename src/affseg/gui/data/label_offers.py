@@ -1,4 +1,4 @@
-"""Offers to mend labels that cannot be learned from as they were opened."""
+"""Offers to convert labels that cannot be learned from as they were opened."""
 
 from typing import Any
 
@@ -11,7 +11,7 @@ from affseg.annotation.pair import Pair
 from affseg.errors import InputError
 from affseg.gui.context import Context
 from affseg.gui.controls.widgets import Button, Label, set_tone
-from affseg.gui.data.former_layers import is_left_behind
+from affseg.gui.data.opened_layers import is_left_behind
 from affseg.gui.viewer.layers import image_of, layers_of, replace_layers
 from affseg.gui.viewer.outputs import is_output
 from affseg.store.image import Image, Labels
@@ -19,7 +19,7 @@ from affseg.store.opening import as_labels, looks_like_labels
 
 
 class LabelOffers(QWidget):
-    #: A labels layer was made, which is to be the chosen one.
+    #: A new labels layer, which should become the chosen one.
     made = Signal(object)
 
     def __init__(self, context: Context) -> None:
@@ -37,7 +37,7 @@ class LabelOffers(QWidget):
         context.session.data.mask_job.succeeded.connect(self._offer_pieces)
 
     def consider(self, pair: Pair | None, layer: Any) -> None:
-        """`layer` is whatever holds the chosen labels, and None if there are none."""
+        """Look for a conversion to offer. `layer` holds the chosen labels, and is None if there are none."""
         self.hide()
         self._layer = layer
         # In sparse labels, a single id is the first object that was painted.
@@ -73,7 +73,7 @@ class LabelOffers(QWidget):
         if self._labels and layer in viewer.layers:
             with self._context.reporting():
                 # Labels that exist only as a layer would be lost with it.
-                is_kept = not self._labels.source.path
+                has_file = bool(self._labels.source.path)
                 layer.visible = False
-                name = layer.name + " pieces" * is_kept
-                self.made.emit(replace_layers(viewer, [] if is_kept else [layer], layers_of(self._labels, name)))
+                name = layer.name if has_file else f"{layer.name} pieces"
+                self.made.emit(replace_layers(viewer, [layer] if has_file else [], layers_of(self._labels, name)))

@@ -6,11 +6,11 @@ from typing import Any
 
 from napari.layers import Image as ImageLayer
 from napari.layers import Labels as LabelsLayer
-from qtpy.QtWidgets import QFileDialog, QListWidget, QVBoxLayout, QWidget
+from qtpy.QtWidgets import QFileDialog, QListWidget, QWidget
 
 from affseg.annotation.pair import Pair
 from affseg.gui.context import Context
-from affseg.gui.controls.widgets import Button, ComboBox, form, row, set_tooltip
+from affseg.gui.controls.widgets import Button, ComboBox, fill_column, form, row, set_tooltip
 from affseg.gui.viewer.layers import image_of, labels_of
 from affseg.session.data import Role
 from affseg.store.image import ImageSpec
@@ -41,11 +41,8 @@ class MoreImages(QWidget):
         self.listing.setMaximumHeight(64)
         set_tooltip(self.listing, "The other images of this project.")
         self.listing.currentRowChanged.connect(self._update)
-        layout = QVBoxLayout(self)
-        layout.setContentsMargins(0, 0, 0, 0)
         pickers = form({"Other raw": self.raw, "Its labels": self.labels, "Use for": self.use})
-        for part in (pickers, row(self.add, self.folders, self.remove), self.listing):
-            layout.addWidget(part)
+        fill_column(self, pickers, row(self.add, self.folders, self.remove), self.listing)
         self._data.others_changed.connect(self._list_pairs)
         self._list_pairs()
 
@@ -85,9 +82,8 @@ class MoreImages(QWidget):
 
     def _ask_for_folders(self) -> None:
         raw = QFileDialog.getExistingDirectory(self, "First, the folder of images")
-        if raw and (
-            labels := QFileDialog.getExistingDirectory(self, "Now the folder of labels", str(Path(raw).parent))
-        ):
+        labels = raw and QFileDialog.getExistingDirectory(self, "Now the folder of labels", str(Path(raw).parent))
+        if labels:
             self.add_folders(Path(raw), Path(labels))
 
     def _remove(self) -> None:
@@ -95,5 +91,5 @@ class MoreImages(QWidget):
 
 
 def _short(name: str) -> str:
-    """The end of a path, which is what tells it from the others."""
+    """The end of a path, which distinguishes it from the others."""
     return "/".join(Path(name).parts[-3:])

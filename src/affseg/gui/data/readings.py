@@ -3,10 +3,10 @@
 from typing import Any
 
 from qtpy.QtCore import Signal
-from qtpy.QtWidgets import QLabel, QVBoxLayout, QWidget
+from qtpy.QtWidgets import QLabel, QWidget
 
 from affseg.geometry import format_shape
-from affseg.gui.controls.widgets import ComboBox, row, set_tone
+from affseg.gui.controls.widgets import ComboBox, fill_column, row, set_tone
 from affseg.gui.viewer.layers import origin_of
 from affseg.store.axes import other_axes
 from affseg.store.browsing import levels_of
@@ -27,11 +27,7 @@ class Readings(QWidget):
         self.axes = ComboBox("The file does not say what its axes are. If the guess is wrong, pick another reading.")
         self.level = ComboBox("The level of the pyramid to learn from and to segment. A coarser one is faster.")
         self._axes_row, self._level_row = row(self.question, self.axes), row(QLabel("Level"), self.level)
-        layout = QVBoxLayout(self)
-        layout.setContentsMargins(0, 0, 0, 0)
-        layout.setSpacing(3)
-        for part in (self._axes_row, self._level_row):
-            layout.addWidget(part)
+        fill_column(self, self._axes_row, self._level_row)
         self.axes.activated.connect(lambda _: self.axes_picked.emit(self.axes.value))
         self.level.activated.connect(lambda _: self.level_picked.emit(self.level.value))
 
@@ -49,12 +45,13 @@ class Readings(QWidget):
         is_unstated = not image.stored.axes and (image.axes_are_guessed or image.source.axes)
         if not (others and (is_folder or is_unstated)):
             return False
-        # The words for the reading in force are among the alternatives of any other.
+        # The description of the current axes is found among the alternatives to any other.
         meanings = other_axes(next(iter(others)), shape) | others
         self.axes.offer({f"{meanings[axes]} ({axes})": axes for axes in sorted(meanings, reverse=True)})
         self.axes.value = image.axes
         is_answered = bool(image.source.axes)
-        self.question.setText("Read as" if is_answered else "One stack, or not?" if is_folder else "A guess:")
+        question = "One stack, or not?" if is_folder else "A guess:"
+        self.question.setText("Read as" if is_answered else question)
         set_tone(self.question, None if is_answered else "warning")
         return True
 

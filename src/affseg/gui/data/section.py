@@ -11,14 +11,13 @@ from affseg.annotation.painting import Painting
 from affseg.annotation.pair import Pair
 from affseg.errors import InputError
 from affseg.gui.context import Context
-from affseg.gui.controls.widgets import Collapsible, Label, Section, column, form, row, set_tone, set_tooltip
+from affseg.gui.controls.widgets import CheckBox, Collapsible, Label, Section, column, form, row, set_tone, set_tooltip
 from affseg.gui.data.chosen_layers import ChosenLayers
 from affseg.gui.data.file_opener import FileOpener
 from affseg.gui.data.image_fields import ImageFields
 from affseg.gui.data.label_offers import LabelOffers
 from affseg.gui.data.more_images import MoreImages
-from affseg.gui.data.opened_layers import OpenedLayers
-from affseg.gui.data.painted_images import PaintedImages
+from affseg.gui.data.opened_layers import OpenedLayers, PaintedImages
 from affseg.gui.data.readings import Readings
 from affseg.gui.viewer.layers import image_name, labels_of, lay_over, layers_of, origin_of, replace_layers, same_image
 from affseg.gui.viewer.paint_layers import PaintLayers
@@ -48,8 +47,7 @@ class DataSection(Section):
         self.raw, self.labels, self.mask = chosen.raw, chosen.labels, chosen.mask
         self._fields = fields = ImageFields()
         self.axes, self.voxel_size, self.channels = fields.axes, fields.voxel_size, fields.channels
-        self.sparse = QCheckBox("Only some objects are labelled")
-        set_tooltip(self.sparse, "Leave this off only if all that is unlabelled is background.")
+        self.sparse = CheckBox("Only some objects are labelled", "Leave this off only if all the rest is background.")
         self.copy = QCheckBox("Copy large layers into the project")
         set_tooltip(self.copy, "A layer that has no file is copied if it is under 1 GB. Tick this to copy any.")
         self.summary = Label()
@@ -103,13 +101,13 @@ class DataSection(Section):
         self.read_layers()
 
     def settle(self) -> None:
-        """Take in any change that is still waiting, before the data is used."""
+        """Apply any pending change to the layers, before the data is used."""
         if self._settle.isActive():
             self.read_layers()
 
     def read_layers(self) -> None:
         if self.raw.value is None:
-            # A layer may have been taken back from an earlier project, of which napari tells nothing.
+            # A layer may have been taken back from an earlier project, for which napari emits no event.
             self._chosen.offer()
         self._settle.stop()
         context, layer = self._context, self.raw.value
@@ -136,7 +134,7 @@ class DataSection(Section):
             return known
         if painted:
             self._data.reread(painted.painting, image)
-            painted.follow(ReferenceLayer(layer, image))
+            painted.set_reference(ReferenceLayer(layer, image))
         return image
 
     def _read_pair(self, layer: Any, image: Image) -> Pair | None:
@@ -148,9 +146,8 @@ class DataSection(Section):
         return pair
 
     def _describe(self, layer: Any, image: Image | None) -> None:
-        self.summary.set_text(
-            self.problem or (image.describe() if image else "Open an image, or drop it on this panel.")
-        )
+        description = image.describe() if image else "Open an image, or drop it on this panel."
+        self.summary.set_text(self.problem or description)
         set_tone(self.summary, "error" if self.problem else None)
         self.readings.offer(layer, image, is_fixed=self.paint_layers is not None)
         self.offers.consider(self._data.selected, self.paint_layers or self.labels.value)
@@ -180,7 +177,8 @@ class DataSection(Section):
         origin = self.raw.value is not None and origin_of(self.raw.value)
         if axes and origin and not self.paint_layers:
             with self._context.reporting():
-                if (image := Image(origin.stored, origin.source.model_copy(update={"axes": axes}))).axes != origin.axes:
+                image = Image(origin.stored, origin.source.model_copy(update={"axes": axes}))
+                if image.axes != origin.axes:
                     self._reopen_raw(image)
 
     def _reopen_raw(self, image: Raster) -> None:

@@ -1,21 +1,19 @@
 """The dock that holds the table of measurements, with its histogram."""
 
-from __future__ import annotations
-
 import contextlib
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from qtpy.QtCore import QEvent, QSize, Qt, QTimer
-from qtpy.QtWidgets import QCheckBox, QLabel, QSplitter, QVBoxLayout, QWidget
+from qtpy.QtWidgets import QLabel, QSplitter, QVBoxLayout, QWidget
 from superqt import QElidingLabel
 
 from affseg.analysis.correcting.corrected import Corrected
 from affseg.geometry import Frame
 from affseg.gui.context import Context
 from affseg.gui.controls.dialogs import ask_where_to_save
-from affseg.gui.controls.widgets import Button, ComboBox, column, describe_progress, row, set_tooltip
+from affseg.gui.controls.widgets import Button, CheckBox, ComboBox, column, describe_progress, row
 from affseg.gui.measure.histogram import Histogram
 from affseg.gui.measure.link import TableLink
 from affseg.gui.measure.sources import IntensityChoice, LabelsChoice, MeasuredLayer, labels_layers, measured_layer
@@ -27,7 +25,7 @@ _AFTER_A_STROKE_MILLISECONDS = 500
 
 
 class MeasureDock(QWidget):
-    """Decides what is measured, and when it is measured again."""
+    """The table and its controls. It chooses the layer to measure, and measures it again after edits."""
 
     def __init__(self, context: Context, intensities: IntensityChoice) -> None:
         super().__init__()
@@ -36,7 +34,7 @@ class MeasureDock(QWidget):
         self.subject: MeasuredLayer | None = None
         self._dock: Any = None
         self._is_edited = False
-        #: Whether the table was of our objects when another raw image was chosen, and so goes on with those of that.
+        #: Whether the table showed our objects when the raw image changed, and so waits for the new image's.
         self._awaits_objects = False
         self._raw_frame: Frame | None = None
         self.layer = LabelsChoice(context, "The labels whose objects are measured.")
@@ -47,18 +45,17 @@ class MeasureDock(QWidget):
         self.save = Button("Save CSV...", "Save the whole table for a spreadsheet.", self._ask_where_to_save)
         self.table, self.histogram = ObjectTable(), Histogram()
         self.column = ComboBox("The measurement that the histogram shows, and that the objects can be coloured by.")
-        self.colour = QCheckBox("Colour")
-        set_tooltip(self.colour, "In the viewer, give each object the colour of its bar in the histogram.")
+        self.colour = CheckBox("Colour", "In the viewer, give each object the colour of its bar in the histogram.")
         self._lay_out()
 
         self._link = TableLink(context, self.table, self.histogram, self.column, self.colour)
         self._after_stroke = QTimer(self, singleShot=True, interval=_AFTER_A_STROKE_MILLISECONDS)
-        self._after_stroke.timeout.connect(self._measure_unasked)
+        self._after_stroke.timeout.connect(self._remeasure)
         self.layer.currentIndexChanged.connect(lambda: self.measure())
-        self.intensities.changed.connect(self._measure_unasked)
+        self.intensities.changed.connect(self._remeasure)
         context.visibility.leaving.connect(self._leave_image)
         self._measurements.job.succeeded.connect(self._link.show)
-        context.changed.connect(self._follow_calibration)
+        context.changed.connect(self._check_calibration)
         context.changed.connect(self._update)
         context.listen(context.viewer.layers.events.removed, self._on_layer_removed)
         context.on_close(self._undock)
@@ -98,17 +95,17 @@ class MeasureDock(QWidget):
 
     def measure(self) -> None:
         context, layer = self._context, self.layer.value
-        self._is_edited, self._raw_frame = False, context.reference.image.frame if context.reference else None
-        self._awaits_objects = False
+        self._is_edited = self._awaits_objects = False
+        self._raw_frame = context.raw.frame if context.raw else None
         with context.reporting():
             if layer is None or not self.subject or layer is not self.subject.layer:
-                self._let_go()
+                self._clear()
             if layer is not None:
                 subject = measured_layer(context, layer)
                 self._measurements.measure(subject.objects, self.intensities.images())
                 self._watch(subject)
 
-    def follow_corrections(self) -> None:
+    def sync_with_corrections(self) -> None:
         ours = self._context.outputs.get(OBJECTS)
         if self._awaits_objects and self._dock is not None and ours in labels_layers(self._context):
             self.layer.choose(ours)
@@ -116,10 +113,10 @@ class MeasureDock(QWidget):
             return
         if not self.subject or self.subject.layer is not ours:
             return
-        now, before = self._context.session.review.current, self.subject.objects
-        if now and isinstance(before, Corrected) and now.patched_since(before) is not None:
-            self._watch(replace(self.subject, objects=now))
-            self._measurements.follow(now)
+        corrected, before = self._context.session.review.current, self.subject.objects
+        if corrected and isinstance(before, Corrected) and corrected.patched_since(before) is not None:
+            self._watch(replace(self.subject, objects=corrected))
+            self._measurements.follow(corrected)
             self._update()
         else:
             # Another result, which may be of another image.
@@ -127,14 +124,14 @@ class MeasureDock(QWidget):
 
     def save_to(self, path: Path) -> None:
         with self._context.reporting():
-            # napari does not tell of an undo, so labels that can be painted on may have changed unnoticed.
+            # napari emits no event for an undo, so labels that can be painted on may have changed unnoticed.
             self._measurements.save(path, afresh=bool(self.subject and self.subject.can_be_painted))
 
     def event(self, event: Any) -> bool:
         # This is all that napari does to a widget whose dock is closed.
         if event.type() == QEvent.Type.ParentChange and self.parent() is None and self._dock is not None:
             self._dock = None
-            self._let_go()
+            self._clear()
         return super().event(event)
 
     def _undock(self) -> None:
@@ -155,16 +152,16 @@ class MeasureDock(QWidget):
         self.subject = subject
         self._link.watch(subject)
 
-    def _let_go(self) -> None:
+    def _clear(self) -> None:
         self._after_stroke.stop()
         self._watch(None)
         self._measurements.forget()
         self._link.show(None)
 
-    def _measure_unasked(self) -> None:
-        """A layer that is deleted or left gives way to the next in the list, which may be another image's."""
+    def _remeasure(self) -> None:
+        """Measure again, unless the layer was replaced in the list by one that belongs to another image."""
         if not self.subject and self._context.visibility.is_elsewhere(self.layer.value):
-            self._let_go()
+            self._clear()
             self._update()
         else:
             self.measure()
@@ -172,15 +169,15 @@ class MeasureDock(QWidget):
     def _leave_image(self) -> None:
         if self.subject:
             self._awaits_objects = self.subject.layer is self._context.outputs.get(OBJECTS)
-        self._let_go()
+        self._clear()
 
     def _on_layer_removed(self, event: Any) -> None:
         if self.subject and event.value is self.subject.layer:
-            # napari cannot take other layers away while it is telling of this one.
+            # napari cannot remove other layers during this event.
             self._watch(None)
             self._after_stroke.start(0)
 
-    def _follow_calibration(self) -> None:
+    def _check_calibration(self) -> None:
         if self.subject and (reference := self._context.reference) and reference.image.frame != self._raw_frame:
             self._raw_frame = reference.image.frame
             self._note_edit()

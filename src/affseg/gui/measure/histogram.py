@@ -12,7 +12,7 @@ _LONGEST_NAME = 12
 
 
 def colours_of(bins: Bins) -> list[str]:
-    """One for each bin."""
+    """A colour for each bin."""
     count = len(bins.counts)
     if bins.edges is None:
         return [pyqtgraph.intColor(n, hues=count, minHue=30, maxHue=390, sat=190).name() for n in range(count)]
@@ -27,9 +27,7 @@ class Histogram(pyqtgraph.PlotWidget):
         self.setStyleSheet("background: transparent; border: none; padding: 0;")
         self.setMouseEnabled(False, False)
         self.hideButtons()
-        set_tooltip(
-            self, "How many objects have each value. The bars at the ends include the few that lie beyond them."
-        )
+        set_tooltip(self, "How many objects have each value. The end bars include the few that lie beyond them.")
         for side in ("left", "bottom"):
             self.getAxis(side).setPen(_AXIS)
             self.getAxis(side).setTextPen(_AXIS)

@@ -1,7 +1,5 @@
 """Keeping the table, its histogram and the viewer on the same object and the same column."""
 
-from __future__ import annotations
-
 from typing import Any
 
 from qtpy.QtCore import QObject
@@ -31,7 +29,7 @@ class TableLink(QObject):
         #: The sample and the id of the object that is marked.
         self._chosen: tuple[int, int] | None = None
         self._clicks = overlays.Clicks(context)
-        self._clicks.pointed.connect(self._point_out)
+        self._clicks.pointed.connect(self._select_object)
         rows.picked.connect(self._go_to)
         column.currentIndexChanged.connect(lambda: self._show_column())
         colour.toggled.connect(lambda: self._show_column())
@@ -42,20 +40,19 @@ class TableLink(QObject):
         self._clicks.watch(subject)
 
     def show(self, table: MeasurementTable | None) -> None:
-        """The marked object stays marked, unless there is no table."""
+        """Show `table`, with the same object marked as before."""
         self._table = table
         self._rows.show_table(table)
         if table:
-            self._column.offer(
-                {title_of(name, table.unit): name for name in self._rows.names if name not in KEY_COLUMNS}
-            )
+            names = [name for name in self._rows.names if name not in KEY_COLUMNS]
+            self._column.offer({title_of(name, table.unit): name for name in names})
         else:
             self._chosen = None
         self._show_column()
         self._mark(scroll=False)
 
     def _note_removal(self, _: Any) -> None:
-        # napari cannot take other layers away while it is telling of one.
+        # napari cannot remove other layers during this event.
         self._context.soon(self._untick_if_dismissed)
 
     def _untick_if_dismissed(self) -> None:
@@ -75,19 +72,19 @@ class TableLink(QObject):
     def _chosen_row(self) -> int | None:
         return self._table.find(*self._chosen) if self._table and self._chosen else None
 
-    def _point_out(self, sample: int, name: int) -> None:
-        if (sample, name) != self._chosen:
-            self._chosen = sample, name
+    def _select_object(self, sample: int, label: int) -> None:
+        if (sample, label) != self._chosen:
+            self._chosen = sample, label
             self._mark(scroll=True)
 
     def _go_to(self, row: int) -> None:
         table, subject = self._table, self._subject
         if table and subject:
             overlays.go_to(self._context.viewer, subject, table, row)
-            sample, name = (int(table.rows[key].iat[row]) for key in ("sample", "id"))
-            self._point_out(sample, name)
+            sample, label = (int(table.rows[key].iat[row]) for key in ("sample", "id"))
+            self._select_object(sample, label)
             if isinstance(subject.objects, Corrected):
-                subject.layer.selected_label = name
+                subject.layer.selected_label = label
 
     def _mark(self, *, scroll: bool) -> None:
         table, subject, row = self._table, self._subject, self._chosen_row()

@@ -1,7 +1,5 @@
 """Layers that colour the objects of another layer, and the link between that layer and the table."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
@@ -16,12 +14,12 @@ from affseg.geometry import Box
 from affseg.gui.context import Context
 from affseg.gui.measure.sources import MeasuredLayer
 from affseg.gui.viewer.arrays import Deferred, Rearranged
-from affseg.store.image import Labels, standard_axes
+from affseg.store.image import Labels, sample_index, standard_axes
 from affseg.store.lazy import Cropped
 
 COLOURS, CHOSEN = "colours", "chosen object"
 
-#: An object that is gone to fills at least the first, and at most the second, share of the canvas.
+#: The least and the greatest share of the canvas that an object fills after `go_to`.
 _SHARES = (0.06, 0.8)
 
 
@@ -32,10 +30,9 @@ def show_overlay(
     reference, multiscale = subject.reference, len(levels) > 1
     arrays = [Rearranged(level.stored.array, level.axes, reference.axes) for level in levels]
     data = list(map(Deferred, arrays)) if multiscale else arrays[0]
-    layer = context.outputs.show(
-        role, "labels", data, reference.transforms(subject.start), multiscale=multiscale, **style
-    )
-    _paint(layer, colours)
+    transforms = reference.transforms(subject.start)
+    layer = context.outputs.show(role, "labels", data, transforms, multiscale=multiscale, **style)
+    _set_colours(layer, colours)
     context.outputs.put_below(CHOSEN, role)
     return layer
 
@@ -44,11 +41,11 @@ def show_colours(
     context: Context, subject: MeasuredLayer, table: MeasurementTable, numbers: np.ndarray, colours: Sequence[str]
 ) -> Any:
     """Give each row of the table the colour of its number."""
-    lookup, labels = ObjectLut(table.rows["sample"].to_numpy(), table.rows["id"].to_numpy(), numbers), table.labels
+    lut, labels = ObjectLut(table.rows["sample"].to_numpy(), table.rows["id"].to_numpy(), numbers), table.labels
 
     def coloured(array: Any) -> Labels:
         level = Labels(replace(labels.stored, array=array), labels.source.model_copy(update={"axes": labels.axes}))
-        return derived_labels(level, "the colours", lambda box, sample: lookup(level.read(box, sample), sample))
+        return derived_labels(level, "the colours", lambda box, sample: lut(level.read(box, sample), sample))
 
     levels = [coloured(array) for array in (labels.stored.array, *subject.levels)]
     return show_overlay(context, COLOURS, subject, levels, colours, opacity=0.9)
@@ -56,16 +53,16 @@ def show_colours(
 
 def show_chosen(context: Context, subject: MeasuredLayer, table: MeasurementTable, row: int) -> None:
     """Outline one object, in a layer that is no larger than the object."""
-    labels, sample, name = table.labels, int(table.rows["sample"].iat[row]), table.rows["id"].iat[row]
+    labels = table.labels
+    sample, label = int(table.rows["sample"].iat[row]), table.rows["id"].iat[row]
     box = table.box(row).grow((0, 2, 2)[-len(labels.shape) :]) & labels.box
-    mask = derived_labels(labels, "the object", lambda part, sample: labels.read(part, sample) == name).stored.array
-    leading = labels.samples > 1
-    window = Cropped(mask, Box((sample,) * leading + box.start, (sample + 1,) * leading + box.stop))
+    mask = derived_labels(labels, "the object", lambda part, sample: labels.read(part, sample) == label).stored.array
+    window = Cropped(mask, Box(sample_index(labels, sample) + box.start, sample_index(labels, sample + 1) + box.stop))
     data = subject.reference.arranged(window, standard_axes(labels))
     transforms = subject.reference.transforms(box.shift(subject.start).start, sample)
     layer = context.outputs.show(CHOSEN, "labels", data, transforms, opacity=1)
     layer.contour = 2
-    _paint(layer, ["white"])
+    _set_colours(layer, ["white"])
 
 
 def go_to(viewer: Any, subject: MeasuredLayer, table: MeasurementTable, row: int) -> None:
@@ -80,7 +77,7 @@ def go_to(viewer: Any, subject: MeasuredLayer, table: MeasurementTable, row: int
     camera.zoom = float(np.clip(camera.zoom, *np.multiply(_SHARES, filling)))
 
 
-def _paint(layer: Any, colours: Sequence[str]) -> None:
+def _set_colours(layer: Any, colours: Sequence[str]) -> None:
     layer.editable = False
     if layer.metadata.get("colours") != list(colours):
         layer.metadata["colours"] = list(colours)
@@ -88,7 +85,7 @@ def _paint(layer: Any, colours: Sequence[str]) -> None:
 
 
 class Clicks(QObject):
-    """Tells of the object that the user points out in the subject's layer, and takes no click from anything else."""
+    """Emits the object that the user clicks or selects in the measured layer, without consuming the click."""
 
     #: A sample, and an id, which may be too large for Qt.
     pointed = Signal(int, object)
@@ -97,8 +94,7 @@ class Clicks(QObject):
         super().__init__(context)
         self._viewer = context.viewer
         self._subject: MeasuredLayer | None = None
-        self._viewer.mouse_drag_callbacks.append(self._on_press)
-        context.on_close(lambda: self._viewer.mouse_drag_callbacks.remove(self._on_press))
+        context.listen_to_drags(self._on_press)
         context.on_close(lambda: self.watch(None))
 
     def watch(self, subject: MeasuredLayer | None) -> None:

@@ -3,12 +3,12 @@
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from qtpy.QtWidgets import QVBoxLayout, QWidget
+from qtpy.QtWidgets import QWidget
 
 from affseg.errors import InputError
 from affseg.gui.context import Context
 from affseg.gui.controls.dialogs import ask_where_to_save
-from affseg.gui.controls.widgets import Button, row
+from affseg.gui.controls.widgets import Button, fill_column, row
 from affseg.gui.measure.sources import IntensityChoice, labels_layers, measured_layer
 from affseg.gui.measure.truth import GroundTruthGroup
 from affseg.gui.viewer.outputs import OBJECTS
@@ -31,26 +31,19 @@ class MeasureRow(QWidget):
         # It has no parent until there is a dock.
         context.on_close(self._intensities.deleteLater)
         self.measure = Button("Measure", "Show a table of the objects' sizes, shapes and intensities.", self._measure)
-        self.report = Button(
-            _REPORT,
-            "Save one page for your lab book, with methods, pictures, scores and settings.",
-            self._ask_to_report,
-        )
+        tooltip = "Save one page for your lab book, with methods, pictures, scores and settings."
+        self.report = Button(_REPORT, tooltip, self._ask_to_report)
         self.truth = GroundTruthGroup(context)
-        layout = QVBoxLayout(self)
-        layout.setContentsMargins(0, 0, 0, 0)
-        layout.setSpacing(3)
-        layout.addWidget(row(self.measure, self.report))
-        layout.addWidget(self.truth)
-        context.session.review.edited.connect(self._follow_objects)
-        context.session.results.replaced.connect(self._follow_view_result)
-        context.session.results.rethresholded.connect(self._follow_view_result)
+        fill_column(self, row(self.measure, self.report), self.truth)
+        context.session.review.edited.connect(self._on_objects_changed)
+        context.session.results.replaced.connect(self._on_result_changed)
+        context.session.results.rethresholded.connect(self._on_result_changed)
         self._job.on(Progress, self._show_progress)
         context.changed.connect(self._update)
         context.listen_to_layers(self._update)
 
     def report_to(self, path: Path) -> None:
-        """Of the objects in the table; or, while that is closed, of those that Measure would show."""
+        """Write a report on the objects in the table or, while that is closed, on those that Measure would show."""
         context = self._context
         with context.reporting():
             if (layer := self._layer()) is None:
@@ -67,7 +60,7 @@ class MeasureRow(QWidget):
 
     def _measure(self) -> None:
         layer = self._layer()
-        # Not sooner, since its libraries would double the time that the panel takes to open.
+        # Imported late, since its libraries would double the time that the panel takes to open.
         from affseg.gui.measure.dock import MeasureDock
 
         self.dock = self.dock or MeasureDock(self._context, self._intensities)
@@ -81,15 +74,15 @@ class MeasureRow(QWidget):
             if path := ask_where_to_save(self, "Save the report", "report.html", {"HTML (*.html)": ".html"}):
                 self.report_to(path)
 
-    def _follow_objects(self) -> None:
-        self.truth.follow_corrections()
+    def _on_objects_changed(self) -> None:
+        self.truth.sync_with_corrections()
         if self.dock:
-            self.dock.follow_corrections()
+            self.dock.sync_with_corrections()
 
-    def _follow_view_result(self) -> None:
-        # A whole image's result is followed once its corrections are open.
+    def _on_result_changed(self) -> None:
+        # A whole image's result is handled by `review.edited`, once its corrections are open.
         if self._context.session.results.folder is None:
-            self._follow_objects()
+            self._on_objects_changed()
 
     def _show_progress(self, event: Progress) -> None:
         if event.total:

@@ -1,13 +1,11 @@
 """The layers that can be measured, and the controls that choose among them."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from typing import Any
 
 from napari.layers import Image as ImageLayer
 from napari.layers import Labels as LabelsLayer
-from qtpy.QtCore import QSignalBlocker, Signal
+from qtpy.QtCore import Signal
 from qtpy.QtWidgets import QMenu, QPushButton
 
 from affseg.analysis.correcting.corrected import Corrected
@@ -27,7 +25,7 @@ class MeasuredLayer:
     layer: Any
     objects: Labels | Corrected
     reference: ReferenceLayer
-    #: The anchor's voxel at which the objects begin.
+    #: The voxel of the reference layer at which the objects begin.
     start: Shape
 
     @property
@@ -48,7 +46,7 @@ class MeasuredLayer:
 
     @property
     def edit_events(self) -> list[Any]:
-        """napari's events that tell of a change to labels that we do not correct."""
+        """napari's events for a change to the user's own labels."""
         events = self.layer.events
         return [events.paint, events.data, events.scale, events.translate] if isinstance(self.objects, Labels) else []
 
@@ -60,17 +58,12 @@ class MeasuredLayer:
 
 def measured_layer(context: Context, layer: Any) -> MeasuredLayer:
     reference, corrected = context.reference, context.session.review.current
-    if (
-        corrected
-        and reference
-        and layer is context.outputs.get(OBJECTS)
-        and context.session.results.is_of(reference.image)
-    ):
+    is_result = layer is context.outputs.get(OBJECTS)
+    if is_result and corrected and reference and context.session.results.is_of(reference.image):
         return MeasuredLayer(layer, corrected, reference, corrected.segmentation.box.start)
-    labels = labels_of(layer, reference.image if reference else None)
-    return MeasuredLayer(
-        layer, labels, ReferenceLayer(layer, Image(labels.stored, labels.source)), (0,) * len(labels.shape)
-    )
+    labels = labels_of(layer, context.raw)
+    own_reference = ReferenceLayer(layer, Image(labels.stored, labels.source))
+    return MeasuredLayer(layer, labels, own_reference, (0,) * len(labels.shape))
 
 
 def labels_layers(context: Context) -> list[Any]:
@@ -94,10 +87,9 @@ class LabelsChoice(ComboBox):
         self.offer({layer.name: layer for layer in labels_layers(self._context)})
 
     def choose(self, layer: Any) -> None:
-        """Without a signal."""
+        """Select `layer` without emitting a signal."""
         self.refresh()
-        with QSignalBlocker(self):
-            self.value = layer
+        self.set_silently(layer)
 
     def showPopup(self) -> None:
         self.refresh()
@@ -105,7 +97,7 @@ class LabelsChoice(ComboBox):
 
 
 class IntensityChoice(QPushButton):
-    """A menu in which any number of image layers are ticked. Whenever a raw image is chosen, that alone is."""
+    """A menu of the image layers whose intensities are measured. Choosing a raw image resets it to that one."""
 
     changed = Signal()
 

@@ -1,7 +1,5 @@
 """The sortable table of objects. Only the cells on screen are ever made into text."""
 
-from __future__ import annotations
-
 import re
 from typing import Any
 
@@ -28,7 +26,7 @@ class _Model(QAbstractTableModel):
         self._columns: list[np.ndarray] = []
         self._unit = ""
 
-    def show(self, table: MeasurementTable | None, sorted_by: str, *, falling: bool) -> None:
+    def show(self, table: MeasurementTable | None, sorted_by: str, *, descending: bool) -> None:
         self.beginResetModel()
         self.names, self._columns, self.order = [], [], np.empty(0, int)
         if table:
@@ -36,7 +34,7 @@ class _Model(QAbstractTableModel):
             self.names, self._unit = [name for name in table.rows if name not in hidden], table.unit
             self._columns = [table.rows[name].to_numpy() for name in self.names]
             key = table.rows[sorted_by] if sorted_by in self.names else pd.Series(range(len(table.rows)))
-            self.order = key.sort_values(ascending=not falling, kind="stable").index.to_numpy()
+            self.order = key.sort_values(ascending=not descending, kind="stable").index.to_numpy()
         self.endResetModel()
 
     def rowCount(self, parent: QModelIndex = _ROOT) -> int:
@@ -69,7 +67,7 @@ class ObjectTable(QTableView):
         self._model, self._is_marking = _Model(), False
         self._table: MeasurementTable | None = None
         self._row: int | None = None
-        self._sorted_by, self._is_falling = "", False
+        self._sorted_by, self._is_descending = "", False
         self.setModel(self._model)
         self.setSelectionBehavior(QAbstractItemView.SelectionBehavior.SelectRows)
         self.setSelectionMode(QAbstractItemView.SelectionMode.SingleSelection)
@@ -89,20 +87,21 @@ class ObjectTable(QTableView):
         return self._model.names
 
     def show_table(self, table: MeasurementTable | None) -> None:
-        """The order and the scrolled position stay as they are."""
-        before, bars = self.names, (self.verticalScrollBar(), self.horizontalScrollBar())
-        positions, self._table, self._row = [bar.value() for bar in bars], table, None
-        self._model.show(table, self._sorted_by, falling=self._is_falling)
+        """Show `table`, in the same sort order and at the same scroll position."""
+        before = self.names
+        positions = {bar: bar.value() for bar in (self.verticalScrollBar(), self.horizontalScrollBar())}
+        self._table, self._row = table, None
+        self._model.show(table, self._sorted_by, descending=self._is_descending)
         header = self.horizontalHeader()
-        order = Qt.SortOrder.DescendingOrder if self._is_falling else Qt.SortOrder.AscendingOrder
+        order = Qt.SortOrder.DescendingOrder if self._is_descending else Qt.SortOrder.AscendingOrder
         header.setSortIndicator(self.names.index(self._sorted_by) if self._sorted_by in self.names else -1, order)
         if table and self.names != before:
             for column, name in enumerate(self.names):
                 title = self._model.headerData(column, Qt.Orientation.Horizontal).splitlines()
                 values = table.rows[name].dropna()
-                texts = [*title, "0.0000" * (values.dtype.kind == "f"), format_value(values.max())]
+                texts = [*title, "0.0000" if values.dtype.kind == "f" else "", format_value(values.max())]
                 header.resizeSection(column, max(map(self.fontMetrics().horizontalAdvance, texts)) + _MARGIN)
-        for bar, position in zip(bars, positions, strict=True):
+        for bar, position in positions.items():
             bar.setValue(position)
 
     def mark(self, row: int | None, *, scroll: bool = True) -> None:
@@ -130,7 +129,7 @@ class ObjectTable(QTableView):
 
     def _sort_by(self, column: int) -> None:
         name, row = self.names[column], self._row
-        self._sorted_by, self._is_falling = name, name == self._sorted_by and not self._is_falling
+        self._sorted_by, self._is_descending = name, name == self._sorted_by and not self._is_descending
         self.show_table(self._table)
         self.mark(row, scroll=False)
         self.scrollToTop()

@@ -1,6 +1,4 @@
-"""Comparing objects with the truth: a layer that shows what became of each true object, and its legend."""
-
-from __future__ import annotations
+"""Comparing objects with the ground truth: a layer that colours each true object by its match, and its legend."""
 
 from typing import Any
 
@@ -28,14 +26,14 @@ class GroundTruthGroup(Collapsible):
         self.objects = LabelsChoice(context, "The objects that are judged.")
         self.truth = LabelsChoice(context, "The labels that are known to be right. Every object must be in them.")
         self.compare = Button("Compare", "Colour each true object by what became of it.", self._compare_or_cancel)
-        self.legend, self.summary, key = {fate: QLabel() for fate in MatchStatus}, Label(), QWidget()
+        self.legend, self.summary, key = {status: QLabel() for status in MatchStatus}, Label(), QWidget()
         set_tooltip(self.summary, "The score is best at 1, and the error at 0.")
         grid = QGridLayout(key)
         grid.setSpacing(3)
         grid.addWidget(self.compare, 1, 2)
         grid.setContentsMargins(0, 0, 0, 0)
-        for place, (fate, label) in enumerate(self.legend.items()):
-            set_tooltip(label, MEANINGS[fate])
+        for place, (status, label) in enumerate(self.legend.items()):
+            set_tooltip(label, MEANINGS[status])
             grid.addWidget(label, *divmod(place, 3))
         body = column(row(self.objects, QLabel("with"), self.truth), key, self.summary)
         super().__init__("Compare with truth", "See which objects are right, and how the others are wrong.", body)
@@ -57,14 +55,12 @@ class GroundTruthGroup(Collapsible):
         """The ground truth that the objects of `layer` have been compared with."""
         return self.compared.truth if self.compared and self._subject and self._subject.layer is layer else None
 
-    def follow_corrections(self) -> None:
+    def sync_with_corrections(self) -> None:
         outputs, subject = self._context.outputs, self._subject
         if self.compared and subject and isinstance(subject.objects, Corrected) and outputs.get(LAYER) is not None:
             self.summary.set_text("The objects have changed since. Press Compare.")
-            if (
-                self.objects.value is outputs.get(OBJECTS)
-                and measured_layer(self._context, self.objects.value).is_small
-            ):
+            layer = self.objects.value
+            if layer is outputs.get(OBJECTS) and measured_layer(self._context, layer).is_small:
                 self._start()
 
     def _suggest_layers(self) -> None:
@@ -113,17 +109,16 @@ class GroundTruthGroup(Collapsible):
             set_visible(self.objects.value, True)
         self._context.outputs.remove(LAYER)
 
-    def _show_counts(self, judgement: ObjectMatches | None) -> None:
-        for fate, label in self.legend.items():
-            count = f"{judgement.counts[fate]:,} " if judgement else ""
-            label.setText(f"<font color={COLOURS[fate]}>■</font> {count}{fate.name.lower()}")
-        scores = judgement and judgement.scores
-        self.summary.set_text(
-            f"Score (AP) {scores.ap50:.2f}, error (VOI) {scores.voi:.2f}" if scores else "Press Compare."
-        )
+    def _show_counts(self, matches: ObjectMatches | None) -> None:
+        for status, label in self.legend.items():
+            count = f"{matches.counts[status]:,} " if matches else ""
+            label.setText(f"<font color={COLOURS[status]}>■</font> {count}{status.name.lower()}")
+        scores = matches and matches.scores
+        summary = f"Score (AP) {scores.ap50:.2f}, error (VOI) {scores.voi:.2f}" if scores else "Press Compare."
+        self.summary.set_text(summary)
 
     def _update(self) -> None:
         is_running = self._job.is_running
-        is_one = self.objects.value is self.truth.value
+        is_same_layer = self.objects.value is self.truth.value
         self.compare.setText("Cancel" if is_running else "Compare")
-        self.compare.block("Open two labels layers, and choose both." if is_one and not is_running else None)
+        self.compare.block("Open two labels layers, and choose both." if is_same_layer and not is_running else None)

@@ -1,4 +1,6 @@
-"""The Review step's fold for what acts on all objects at once."""
+"""The Review step's group of edits that act on all objects at once."""
+
+from qtpy.QtCore import QSignalBlocker
 
 from affseg.analysis.correcting import edits, holes
 from affseg.analysis.correcting.corrected import Corrected
@@ -6,6 +8,7 @@ from affseg.analysis.correcting.journal import Filters
 from affseg.gui.controls.widgets import Button, CheckBox, Collapsible, SpinBox, column, form, row
 from affseg.session.review import ReviewController
 
+_TITLE = "Filters and holes"
 _TOOLTIP = "Objects that a filter hides are not saved or measured."
 _SPARED = " Objects that you have corrected or confirmed stay. The table's column 'voxels' shows the sizes."
 
@@ -22,7 +25,7 @@ class FiltersGroup(Collapsible):
         self.fill_all = Button(
             "Fill all holes",
             "Give the background that one object encloses to that object.",
-            lambda: review.do(lambda now, monitor: holes.fill_holes(now, None, monitor)),
+            lambda: review.do(lambda corrected, monitor: holes.fill_holes(corrected, None, monitor)),
         )
         self.discard = Button(
             "Discard corrections",
@@ -31,23 +34,22 @@ class FiltersGroup(Collapsible):
         )
         sizes = form({"Smallest": self.smallest, "Largest": self.largest})
         body = column(sizes, self.at_border, row(self.fill_all, self.discard))
-        super().__init__("Filters and holes", _TOOLTIP, body)
+        super().__init__(_TITLE, _TOOLTIP, body)
 
     def block(self, reason: str | None) -> None:
         for control in (self.smallest, self.largest, self.at_border, self.fill_all):
             control.block(reason)
         self.discard.block(reason or (None if self._is_corrected else "Nothing has been corrected."))
 
-    def show_state(self, now: Corrected) -> None:
-        self._shown = now.filters
-        for box, size in ((self.smallest, now.filters.smallest), (self.largest, now.filters.largest)):
-            box.setSuffix(" pixels" if len(now.box.shape) == 2 else " voxels")
-            box.blockSignals(True)
-            box.setValue(size or 0)
-            box.blockSignals(False)
-        self.at_border.setChecked(now.filters.at_border)
-        self._is_corrected = now.has_corrections
-        self.retitle("Filters and holes" + f" ({now.filtered:,} hidden)" * bool(now.filtered))
+    def show_state(self, corrected: Corrected) -> None:
+        self._shown = filters = corrected.filters
+        for box, size in ((self.smallest, filters.smallest), (self.largest, filters.largest)):
+            box.setSuffix(" pixels" if corrected.ndim == 2 else " voxels")
+            with QSignalBlocker(box):
+                box.setValue(size or 0)
+        self.at_border.setChecked(filters.at_border)
+        self._is_corrected = corrected.has_corrections
+        self.retitle(f"{_TITLE} ({corrected.filtered:,} hidden)" if corrected.filtered else _TITLE)
 
     def _size_box(self, tooltip: str) -> SpinBox:
         box = SpinBox(tooltip, maximum=2**31 - 1, singleStep=10, specialValueText="any size", keyboardTracking=False)

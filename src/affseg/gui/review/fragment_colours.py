@@ -18,28 +18,21 @@ from affseg.store.image import ImageSpec, Labels
 
 
 def colour_fragments(
-    context: Context, role: str, now: Corrected, numbers: np.ndarray, colours: Sequence[str], **style: Any
+    context: Context, role: str, corrected: Corrected, numbers: np.ndarray, colours: Sequence[str], **style: Any
 ) -> Any:
-    """Number 1 is the first of the `colours`, and 0 is none. No layer is made unless the objects have one."""
+    """Give each fragment the colour `colours[number - 1]`, and none for 0. Returns None without an objects layer."""
     objects, reference = context.outputs.get(OBJECTS), context.reference
     if objects is None or not (reference and context.session.results.is_of(reference.image)):
         return None
-    stored = apply_lut(now.fragments.stored, numbers.astype(np.uint8))
+    stored = apply_lut(corrected.fragments.stored, numbers.astype(np.uint8))
     arrays = (stored.array, *stored.coarser_levels) if objects.multiscale else (stored.array,)
     levels = [Labels(replace(stored, array=array), ImageSpec()) for array in arrays]
-    return show_overlay(
-        context,
-        role,
-        MeasuredLayer(objects, now, reference, now.segmentation.box.start),
-        levels,
-        colours,
-        cache=False,
-        **style,
-    )
+    subject = MeasuredLayer(objects, corrected, reference, corrected.segmentation.box.start)
+    return show_overlay(context, role, subject, levels, colours, cache=False, **style)
 
 
 class ClearView:
-    """Hides the other labels for a while, whose colours would be confused with those of such a layer."""
+    """Hides the other labels layers while a layer of fragment colours is shown, since their colours would mix."""
 
     def __init__(self, context: Context, role: str) -> None:
         self._context, self._role = context, role

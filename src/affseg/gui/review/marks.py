@@ -1,4 +1,4 @@
-"""What the Review step draws over the objects: the outlines in question, seed points, and the stroke under way."""
+"""The Review step's overlays: the outlines in question, seed points, and the stroke under way."""
 
 from collections.abc import Sequence
 
@@ -29,29 +29,28 @@ class ReviewMarks:
         self._opacity_was: float | None = None
         context.view_changed.connect(self._draw)
 
-    def reserve(self, now: Corrected) -> None:
+    def reserve(self, corrected: Corrected) -> None:
         """Make the layers now, so that none is added in the middle of a gesture."""
         if self._context.outputs.get(OUTLINES) is None:
-            self.outline_mask(
-                now, 0, np.zeros((1,) * len(now.box.shape), bool), Box.of_shape((1,) * len(now.box.shape))
-            )
+            voxel = Box.of_shape((1,) * corrected.ndim)
+            self.outline_mask(corrected, 0, np.zeros(voxel.shape, bool), voxel)
         if self._context.outputs.get(POINTS) is None:
-            self.dots(now, 0, [], 1)
+            self.dots(corrected, 0, [], 1)
 
-    def outline(self, now: Corrected, sample: int, parts: Sequence[_Part], point: Shape) -> None:
+    def outline(self, corrected: Corrected, sample: int, parts: Sequence[_Part], point: Shape) -> None:
         """Outline one or two sets of fragments, each in its own colour, wherever the view goes."""
         around = Box.around(point, (32, 256, 256) if len(point) == 3 else (1024, 1024))
-        self._outlined, self._drawn = (now, sample, parts, around), None
+        self._outlined, self._drawn = (corrected, sample, parts, around), None
         self._draw()
 
-    def outline_mask(self, now: Corrected, sample: int, mask: np.ndarray, box: Box) -> None:
+    def outline_mask(self, corrected: Corrected, sample: int, mask: np.ndarray, box: Box) -> None:
         self._outlined = None
-        self._show(now, sample, mask.astype(np.uint8), box)
+        self._show(corrected, sample, mask.astype(np.uint8), box)
 
-    def dots(self, now: Corrected, sample: int, points: Sequence[Shape], width: float) -> None:
+    def dots(self, corrected: Corrected, sample: int, points: Sequence[Shape], width: float) -> None:
         if reference := self._context.reference:
             data = np.array([reference.to_data(point, 0) for point in points]).reshape(-1, reference.layer.ndim)
-            transforms = reference.transforms(now.segmentation.box.start, sample)
+            transforms = reference.transforms(corrected.segmentation.box.start, sample)
             layer = self._context.outputs.show(POINTS, "points", data, transforms, border_width=0, opacity=0.8)
             layer.size, layer.editable = width, False
             layer.selected_data = set()
@@ -67,11 +66,15 @@ class ReviewMarks:
             layer.data = np.empty((0, layer.ndim))
 
     def make_way(self, *, for_question: bool) -> None:
-        """Fade the objects, so that the image shows."""
-        outputs = self._context.outputs
-        if (objects := outputs.get(OBJECTS)) is not None and for_question != (self._opacity_was is not None):
-            faded = min(objects.opacity, _FADED)
-            objects.opacity, self._opacity_was = (faded, objects.opacity) if for_question else (self._opacity_was, None)
+        """Fade the objects during a question, so that the image shows; and restore them afterwards."""
+        objects = self._context.outputs.get(OBJECTS)
+        if objects is None or for_question == (self._opacity_was is not None):
+            return
+        if for_question:
+            self._opacity_was = objects.opacity
+            objects.opacity = min(objects.opacity, _FADED)
+        else:
+            objects.opacity, self._opacity_was = self._opacity_was, None
 
     def remove(self) -> None:
         self._outlined = None
@@ -80,21 +83,21 @@ class ReviewMarks:
     def _draw(self) -> None:
         if not (self._outlined and (view := self._context.view)):
             return
-        now, sample, parts, around = self._outlined
-        in_view = view.box.shift(-a for a in now.segmentation.box.start)
-        box = now.locate_fragments(np.concatenate(parts))[1].grow((2,) * len(around.shape)) & now.box
+        corrected, sample, parts, around = self._outlined
+        in_view = view.box.shift(-a for a in corrected.segmentation.box.start)
+        box = corrected.locate_fragments(np.concatenate(parts))[1].grow((2,) * len(around.shape)) & corrected.box
         for limit in (in_view, around):
             box = box & limit if box.size > _MAX_OUTLINED else box
         if box != self._drawn and 0 < box.size <= _MAX_OUTLINED:
-            colours = np.zeros(len(now.lut), np.uint8)
+            colours = np.zeros(len(corrected.lut), np.uint8)
             for number, part in enumerate(parts, 1):
                 colours[list(part)] = number
             self._drawn = box
-            self._show(now, sample, colours[now.fragments.read(box, sample)], box)
+            self._show(corrected, sample, colours[corrected.fragments.read(box, sample)], box)
 
-    def _show(self, now: Corrected, sample: int, values: np.ndarray, box: Box) -> None:
+    def _show(self, corrected: Corrected, sample: int, values: np.ndarray, box: Box) -> None:
         if reference := self._context.reference:
-            transforms = reference.transforms(box.shift(now.segmentation.box.start).start, sample)
+            transforms = reference.transforms(box.shift(corrected.segmentation.box.start).start, sample)
             style = {"opacity": 1, "colormap": DirectLabelColormap(color_dict=dict(_COLOURS))}
             data = reference.arranged(values, reference.image.space)
             layer = self._context.outputs.show(OUTLINES, "labels", data, transforms, **style)

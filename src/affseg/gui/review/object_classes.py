@@ -3,8 +3,8 @@
 from functools import partial
 
 import numpy as np
-from qtpy.QtGui import QColor, QIcon, QPixmap
-from qtpy.QtWidgets import QFileDialog, QLabel, QLineEdit, QVBoxLayout, QWidget
+from qtpy.QtGui import QColor
+from qtpy.QtWidgets import QFileDialog, QLabel, QVBoxLayout, QWidget
 
 from affseg.analysis.classes.examples import MAX_CLASSES, SUGGESTED_NETWORKS
 from affseg.gui.context import Context
@@ -13,10 +13,11 @@ from affseg.gui.controls.widgets import (
     Collapsible,
     ComboBox,
     Label,
+    LineEdit,
     column,
     describe_progress,
     row,
-    set_tooltip,
+    swatch,
 )
 from affseg.gui.review.fragment_colours import ClearView, colour_fragments
 from affseg.gui.review.pointer import ReviewPointer, Touch
@@ -34,12 +35,11 @@ class ObjectClassesGroup(Collapsible):
     def __init__(self, context: Context, review: ReviewSection) -> None:
         self._context, self._review = context, review
         self._classes = context.session.object_classes
-        #: The class that a click gives.
+        #: The class that a click assigns.
         self.chosen: str | None = None
         self.buttons: dict[str, Button] = {}
         self._view = ClearView(context, CLASSES)
-        self.name = QLineEdit(placeholderText="name, such as dividing")
-        set_tooltip(self.name, "The name of a new class of objects.")
+        self.name = LineEdit("The name of a new class of objects.", "name, such as dividing")
         self.add = Button("Add class", "Add a class of this name, and then click examples of it.", self._add)
         self.cancel = Button("Cancel", "Stop looking at the objects. Your clicks are kept.", self._classes.cancel)
         self.network = ComboBox(
@@ -81,7 +81,7 @@ class ObjectClassesGroup(Collapsible):
         self._choose(None if name == self.chosen else name)
 
     def _choose(self, name: str | None) -> None:
-        """While examples are clicked, only their classes cover the objects, so that their looks can be judged."""
+        """Choose the class that clicks assign. Other labels are hidden meanwhile, so that the objects can be seen."""
         outputs, self.chosen = self._context.outputs, None
         if name:
             self._review.tools.take_up(None)
@@ -114,10 +114,8 @@ class ObjectClassesGroup(Collapsible):
 
     def _offer_networks(self) -> None:
         used, options = self._classes.examples.network, {"this project's": None, **SUGGESTED_NETWORKS}
-        self.network.blockSignals(True)
         self.network.offer(options | ({} if used in options.values() else {str(used): used}) | {_FOLDER: _FOLDER})
-        self.network.value = used
-        self.network.blockSignals(False)
+        self.network.set_silently(used)
 
     def _list_classes(self) -> None:
         layout: QVBoxLayout = self._rows.layout()
@@ -131,8 +129,7 @@ class ObjectClassesGroup(Collapsible):
     def _class_row(self, name: str, colour: str) -> QWidget:
         hint = "Press this, then click objects of this class. Clicking an example again takes it back."
         button = self.buttons[name] = Button("", hint, partial(self._toggle_class, name))
-        (swatch := QPixmap(12, 12)).fill(QColor(colour))
-        button.setIcon(QIcon(swatch))
+        button.setIcon(swatch(QColor(colour), 12))
         button.setCheckable(True)
         button.setMinimumWidth(1)
         holder = row(button, Button("Remove", "Remove this class, with its examples.", partial(self._remove, name)))
@@ -152,18 +149,20 @@ class ObjectClassesGroup(Collapsible):
         self._context.outputs.remove(CLASSES, EXAMPLES)
 
     def _draw(self, *, unless_dismissed: bool) -> None:
-        context, found, now = self._context, self._classes.classified, self._review.shown()
-        if not (now and self.heading.isChecked()) or (unless_dismissed and context.outputs.is_dismissed(CLASSES)):
+        context, found, corrected = self._context, self._classes.classified, self._review.shown()
+        if not (corrected and self.heading.isChecked()) or (unless_dismissed and context.outputs.is_dismissed(CLASSES)):
             return
         if not self._classes.examples.names:
             context.outputs.remove(CLASSES, EXAMPLES)
             return
         # The first colour is for objects that have no class yet.
-        now, numbers = (found.corrected, found.numbers[found.corrected.lut] + 2) if found else (now, 1)
+        corrected = found.corrected if found else corrected
+        numbers = found.numbers[corrected.lut] + 2 if found else 1
         # Neighbours of one class would share an outline, so objects that fill the image are tinted instead.
-        is_tinted, is_new = now.segmentation.settings.data.objects_fill, context.outputs.get(CLASSES) is None
-        numbers, colours = numbers * (now.lut > 0), [_UNCLASSIFIED, *_COLOURS]
-        layer = colour_fragments(context, CLASSES, now, numbers, colours, opacity=0.25 if is_tinted else 1)
+        is_tinted = corrected.objects_fill
+        is_new = context.outputs.get(CLASSES) is None
+        numbers, colours = numbers * (corrected.lut > 0), [_UNCLASSIFIED, *_COLOURS]
+        layer = colour_fragments(context, CLASSES, corrected, numbers, colours, opacity=0.25 if is_tinted else 1)
         if layer is not None and is_new and not is_tinted:
             layer.contour = 1
         self._draw_examples()
@@ -171,9 +170,8 @@ class ObjectClassesGroup(Collapsible):
     def _draw_examples(self) -> None:
         context, clicks, names = self._context, self._classes.clicks_here, self._classes.examples.names
         if reference := context.reference:
-            points = np.reshape(
-                [reference.to_data(click.voxel, click.sample) for click in clicks], (-1, reference.layer.ndim)
-            )
+            positions = [reference.to_data(click.voxel, click.sample) for click in clicks]
+            points = np.reshape(positions, (-1, reference.layer.ndim))
             layer = context.outputs.show(EXAMPLES, "points", points, reference.transforms(), border_color="white")
             layer.selected_data, layer.editable = set(), False
             layer.size = _DOT_PIXELS / context.viewer.scene.camera.zoom / abs(reference.layer.scale[-1])

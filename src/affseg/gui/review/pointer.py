@@ -29,7 +29,7 @@ class Touch:
 
 
 class ReviewPointer(QObject):
-    """Dragging moves the view as ever, unless `paints` is set."""
+    """Emits clicks and strokes on the objects. A drag is a stroke only if `paints` is set."""
 
     clicked = Signal(object)
     stroking = Signal(object)
@@ -40,37 +40,36 @@ class ReviewPointer(QObject):
         super().__init__(context)
         self._context, self._current = context, current
         self.paints = False
-        callbacks = context.viewer.mouse_drag_callbacks
-        callbacks.append(self._drag)
-        context.on_close(lambda: callbacks.remove(self._drag))
+        context.listen_to_drags(self._drag)
 
     def _drag(self, viewer: Any, event: Any) -> Iterator[None]:
-        now, reference = self._current(), self._context.reference
-        if not (now and reference) or event.button != 1:
+        corrected, reference = self._current(), self._context.reference
+        if not (corrected and reference) or event.button != 1:
             return
         # With only flat layers open, the 3D view has no line of sight either.
-        is_flat, has_shift, pressed = event.view_direction is None, "Shift" in event.modifiers, np.array(event.pos)
-        sample, point = _voxel(now, reference, event.position)
+        is_flat = event.view_direction is None
+        has_shift, pressed = "Shift" in event.modifiers, np.array(event.pos)
+        sample, point = _voxel(corrected, reference, event.position)
         path, is_stroke = [point], self.paints and is_flat
-        if not 0 <= sample < now.objects.samples:
+        if not 0 <= sample < corrected.objects.samples:
             return
         while event.type != "mouse_release":
             if is_stroke:
-                path += _line(path[-1], _voxel(now, reference, event.position)[1])[1:]
+                path += _line(path[-1], _voxel(corrected, reference, event.position)[1])[1:]
                 self.stroking.emit(Touch(sample, tuple(path), has_shift))
             yield
         if is_stroke:
-            path += _line(path[-1], _voxel(now, reference, event.position)[1])[1:]
+            path += _line(path[-1], _voxel(corrected, reference, event.position)[1])[1:]
             self.stroked.emit(Touch(sample, tuple(path), has_shift))
-        elif np.abs(event.pos - pressed).max() < _CLICK_RADIUS and (
-            hit := point if is_flat else _hit(now, reference, event)
-        ):
-            self.clicked.emit(Touch(sample, (hit,), has_shift))
+        elif np.abs(event.pos - pressed).max() < _CLICK_RADIUS:
+            hit = point if is_flat else _hit(corrected, reference, event)
+            if hit:
+                self.clicked.emit(Touch(sample, (hit,), has_shift))
 
 
-def _voxel(now: Corrected, reference: ReferenceLayer, position: Any) -> tuple[int, Shape]:
+def _voxel(corrected: Corrected, reference: ReferenceLayer, position: Any) -> tuple[int, Shape]:
     sample, voxel = reference.to_voxel(position)
-    return sample, tuple((voxel - now.segmentation.box.start).tolist())
+    return sample, tuple((voxel - corrected.segmentation.box.start).tolist())
 
 
 def _line(start: Shape, stop: Shape) -> list[Shape]:
@@ -78,20 +77,20 @@ def _line(start: Shape, stop: Shape) -> list[Shape]:
     return list(map(tuple, np.linspace(start, stop, steps).round().astype(int).tolist()))
 
 
-def _hit(now: Corrected, reference: ReferenceLayer, event: Any) -> Shape | None:
-    """In the 3D view: the middle of the line of sight's way through the first object that it meets."""
+def _hit(corrected: Corrected, reference: ReferenceLayer, event: Any) -> Shape | None:
+    """The voxel that a click in the 3D view picks: midway through the first object on the line of sight."""
     position, direction = np.array(event.position), np.array(event.view_direction)
     extent = reference.layer.extent.world
     reach = np.linalg.norm(np.ptp(extent, axis=0)) + np.linalg.norm(position[-reference.layer.ndim :] - extent[0])
-    (sample, near), (_, far) = (_voxel(now, reference, position + side * reach * direction) for side in (-1, 1))
+    (sample, near), (_, far) = (_voxel(corrected, reference, position + side * reach * direction) for side in (-1, 1))
     line = np.array(_line(near, far))
-    line = line[((line >= 0) & (line < now.box.stop)).all(1)]
+    line = line[((line >= 0) & (line < corrected.box.stop)).all(1)]
     for first in range(0, len(line), _PIECE // 2):
         piece = line[first : first + _PIECE]
         box = box_of_points(piece)
-        names = now.objects.read(box, sample)[tuple((piece - box.start).T)]
-        if names[: _PIECE // 2].any():
-            start = int(np.flatnonzero(names)[0])
-            length = int(np.argmin(np.append(names[start:] == names[start], False)))
+        labels = corrected.objects.read(box, sample)[tuple((piece - box.start).T)]
+        if labels[: _PIECE // 2].any():
+            start = int(np.flatnonzero(labels)[0])
+            length = int(np.argmin(np.append(labels[start:] == labels[start], False)))
             return tuple(piece[start + length // 2].tolist())
     return None

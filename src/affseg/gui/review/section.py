@@ -15,7 +15,6 @@ from affseg.gui.review.filters import FiltersGroup
 from affseg.gui.review.marks import ReviewMarks
 from affseg.gui.review.tools import ReviewTools
 from affseg.gui.segment.objects_layer import ObjectsLayer
-from affseg.gui.viewer.keys import bind_until_closed
 from affseg.gui.viewer.live_view import LiveView
 from affseg.gui.viewer.outputs import set_visible
 from affseg.session.review_questions import Question
@@ -42,8 +41,8 @@ class ReviewSection(Section):
         self._bound: Any = None
         self.status, self.question = Label(), Label()
         self.next = Button("Next doubt", "Go to the likeliest error, and see the fix for it. Key: J", self._next)
-        self.yes = Button("Yes", "Make this fix, and go on. Key: Y", lambda: self._answer(yes=True))
-        self.no = Button("No", "Leave it as it is, and go on. Key: U", lambda: self._answer(yes=False))
+        self.yes = Button("Yes", "Make this fix, and show the next. Key: Y", lambda: self._answer(yes=True))
+        self.no = Button("No", "Leave it as it is, and show the next. Key: U", lambda: self._answer(yes=False))
         self.undo = Button("Undo", "Take back the last correction. Key: Ctrl-Z", self._undo)
         self.redo = Button("Redo", "Make the correction that was taken back. Key: Ctrl-Y", review.redo)
         self.cancel = Button("Cancel", "Stop, and change nothing.", self._cancel)
@@ -80,7 +79,7 @@ class ReviewSection(Section):
             "Control-Y": review.redo,
         }
         for key, action in self._keys.items():
-            bind_until_closed(context, context.viewer, key, action)
+            context.bind_key(context.viewer, key, action)
         for signal in (tools.taken_up, tools.put_down, tools.left, context.visibility.leaving):
             signal.connect(self._put_question_aside)
         context.session.results.replaced.connect(self._begin_result)
@@ -133,7 +132,7 @@ class ReviewSection(Section):
 
     def _teach(self, is_on: bool) -> None:
         with self._context.reporting():
-            if (now := self._review.current) and now.teaches != is_on:
+            if (corrected := self._review.current) and corrected.teaches != is_on:
                 self._review.do(lambda *_: edits.set_teaching(is_on))
             if is_on:
                 self._review.start_annotation()
@@ -164,56 +163,57 @@ class ReviewSection(Section):
             self._bound = layer
             # A layer's keys come before the viewer's, and napari's own undo knows nothing of the corrections.
             for key, action in self._keys.items():
-                bind_until_closed(self._context, layer, key, action)
+                self._context.bind_key(layer, key, action)
 
     def _show_question(self, asked: Question) -> None:
-        now, proposal, layer = asked.queue.corrected, asked.proposal, self._objects.layer
+        corrected, proposal, layer = asked.queue.corrected, asked.proposal, self._objects.layer
         if not proposal:
             self._marks.clear()
             return
-        self._go_to(now, proposal.sample, proposal.point, proposal.box)
+        self._go_to(corrected, proposal.sample, proposal.point, proposal.box)
         if proposal.outline is None:
-            self._marks.outline(now, proposal.sample, proposal.parts, proposal.point)
+            self._marks.outline(corrected, proposal.sample, proposal.parts, proposal.point)
         else:
-            self._marks.outline_mask(now, proposal.sample, proposal.outline, proposal.box)
+            self._marks.outline_mask(corrected, proposal.sample, proposal.outline, proposal.box)
         if layer is not None:
             set_visible(layer, True)
             self._context.visibility.uncover()
             self._context.viewer.layers.selection.active = layer
 
-    def _go_to(self, now: Corrected, sample: int, point: Shape, box: Box) -> None:
+    def _go_to(self, corrected: Corrected, sample: int, point: Shape, box: Box) -> None:
         if reference := self._context.reference:
             viewer, width = self._context.viewer, np.clip(1.5 * max(box.shape[-2:]), *_VIEW_WIDTHS)
-            reference.go_to(viewer, np.add(point, now.segmentation.box.start).tolist(), sample)
+            reference.go_to(viewer, np.add(point, corrected.segmentation.box.start).tolist(), sample)
             viewer.scene.camera.zoom = min(viewer.canvas.size) / width / abs(reference.layer.scale[-1])
 
     def _update(self) -> None:
-        session, state, now, reason = self._context.session, self._review.state, self.shown(), self.blocker()
+        state, corrected, reason = self._review.state, self.shown(), self.blocker()
         if reason and self.tools.tool:
             self.tools.take_up(None)
         for button in self.tools.buttons.values():
             button.block(reason)
         self.teach.block(reason)
         self.filters.block(reason)
-        is_starting = session.data.painting_job.is_running
+        is_starting = self._context.session.data.painting_job.is_running
         if not self._review.is_busy:
-            self.teach.setChecked(bool(now and now.teaches and (self._review.painting or is_starting)))
+            self.teach.setChecked(bool(corrected and corrected.teaches and (self._review.painting or is_starting)))
         self.next.block(reason or ("The next doubt is being looked for." if self._questions.is_looking else None))
         asked = self._questions.question
         proposal = asked.proposal if asked else None
         is_asking = bool(proposal or self._questions.is_looking)
         self._marks.make_way(for_question=is_asking)
         # While corrections are being opened it is not known whether there are any, and the outlines would flash.
-        if now or not self._review.is_busy:
+        if corrected or not self._review.is_busy:
             work = proposal or self.tools.tool or self._questions.is_looking
-            self._live.make_way(for_work=work, for_corrections=bool(now and now.has_corrections))
+            self._live.make_way(for_work=work, for_corrections=bool(corrected and corrected.has_corrections))
         for button in (self.yes, self.no):
             button.block(reason or (None if proposal else "Press 'Next doubt' first."))
         # The last question stays until the next is there, so that no button moves from under the mouse.
         if reason:
             self.question.set_text("" if self._review.is_busy else reason)
         elif not self._questions.is_looking:
-            self.question.set_text(proposal.sentence if proposal else "No more doubts." if asked else "")
+            idle = "No more doubts." if asked else ""
+            self.question.set_text(proposal.sentence if proposal else idle)
         for button, edit, key in ((self.undo, state and state.to_undo, "Z"), (self.redo, state and state.to_redo, "Y")):
             if edit:
                 button.explanation = f"{button.text()}: {edit.name}. Key: Ctrl-{key}"
@@ -223,9 +223,9 @@ class ReviewSection(Section):
         if progress and progress.done:
             self.status.set_text(describe_progress(progress))
         else:
-            self.status.set_text(_summary(now) if now else "")
+            self.status.set_text(_summary(corrected) if corrected else "")
 
 
-def _summary(now: Corrected) -> str:
-    count = now.approved
-    return f"{count:,} of {now.count:,} corrected or confirmed" if count else "find and fix errors"
+def _summary(corrected: Corrected) -> str:
+    count = corrected.approved
+    return f"{count:,} of {corrected.count:,} corrected or confirmed" if count else "find and fix errors"

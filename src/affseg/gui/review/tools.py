@@ -1,17 +1,17 @@
-"""The Review step's tools: one is taken up at a time, and turns clicks and strokes into corrections."""
+"""The Review step's tools: one is active at a time, and turns clicks and strokes into corrections."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
 from qtpy.QtCore import QObject, QTimer, Signal
-from qtpy.QtWidgets import QSpinBox
 
 from affseg.analysis.correcting import edits, holes, seeded
 from affseg.analysis.correcting.corrected import Corrected
 from affseg.analysis.correcting.journal import Edit
 from affseg.gui.context import Context
-from affseg.gui.controls.widgets import Button, Label, ignore_wheel, set_tooltip
+from affseg.gui.controls.widgets import Button, Label, SpinBox
 from affseg.gui.review.marks import ReviewMarks
 from affseg.gui.review.pointer import ReviewPointer, Touch
 from affseg.gui.viewer.outputs import OBJECTS, set_visible
@@ -22,7 +22,7 @@ _HINTS = {
     "Delete": "Click what is not an object.",
     "Add": "Click the middle of an object that was missed.",
     "Confirm": "Click an object that is right. It then stays as it is, and teaches the network.",
-    "Paint": "Start inside an object to extend it, or outside for a new one. With Shift, go on with the last.",
+    "Paint": "Start inside an object to extend it, or outside for a new one. With Shift, continue the last.",
     "Erase": "Brush over what should be no object.",
     "Fill": "Click an object, to fill its holes.",
 }
@@ -31,7 +31,6 @@ _SEED_PIXELS = 11
 
 
 class ReviewTools(QObject):
-    #: A tool was taken up.
     taken_up = Signal()
     put_down = Signal()
     #: The user has selected another layer than the objects.
@@ -42,13 +41,11 @@ class ReviewTools(QObject):
         super().__init__(context)
         self._context, self._marks, self._shown = context, marks, shown
         self._review = context.session.review
-        self.buttons = {name: Button(name, hint, self._toggler(name)) for name, hint in _HINTS.items()}
+        self.buttons = {name: Button(name, hint, partial(self._toggle, name)) for name, hint in _HINTS.items()}
         for button in self.buttons.values():
             button.setCheckable(True)
         self.hint = Label()
-        self.width = QSpinBox(minimum=1, maximum=200, value=7, suffix=" px", visible=False)
-        set_tooltip(self.width, "The width of the brush.")
-        ignore_wheel(self.width)
+        self.width = SpinBox("The width of the brush.", minimum=1, maximum=200, value=7, suffix=" px", visible=False)
         self.tool: str | None = None
         self._layer: Any = None
         #: The clicks so far of a merge or a split.
@@ -66,13 +63,13 @@ class ReviewTools(QObject):
         context.mouse_freed.connect(lambda: self.take_up(None))
 
     def take_up(self, tool: str | None) -> None:
-        """Select the objects, so that no other layer is painted on, and undo applies to them."""
+        """Activate `tool`, or none. The objects layer is selected, so that strokes and undo reach no other."""
         had_one = self.tool is not None
         self._let_go()
-        now, layer = self._shown(), self._context.outputs.get(OBJECTS)
+        corrected, layer = self._shown(), self._context.outputs.get(OBJECTS)
         self.forget_clicks()
-        if tool and now and layer is not None:
-            self._marks.reserve(now)
+        if tool and corrected and layer is not None:
+            self._marks.reserve(corrected)
             set_visible(layer, True)
             self._context.visibility.uncover()
             self._context.viewer.layers.selection.active = layer
@@ -95,19 +92,19 @@ class ReviewTools(QObject):
         return bool(touches)
 
     def refresh(self) -> None:
-        """After the objects have been drawn anew: what was outlined may be gone, and napari has reset the mouse."""
+        """Clear stale outlines, and set the mouse mode again, which napari resets when the objects are redrawn."""
         if not self._touches:
             self._marks.clear()
         if self.tool:
             self._layer.mouse_pan = self.tool not in _BRUSHES
 
     def end_stroke(self) -> None:
-        """A stroke stays on screen until it has become part of the objects, or has been refused."""
+        """Clear the drawn stroke, once it has been applied or refused."""
         if not self._touches:
             self._marks.clear_dots()
 
-    def _toggler(self, name: str) -> Callable[[], None]:
-        return lambda: self.take_up(None if self.tool == name else name)
+    def _toggle(self, tool: str) -> None:
+        self.take_up(None if self.tool == tool else tool)
 
     def _let_go(self) -> None:
         if self._layer is not None:
@@ -125,37 +122,39 @@ class ReviewTools(QObject):
             self.left.emit()
 
     def _click(self, touch: Touch) -> None:
-        if not (now := self._shown()):
+        if not (corrected := self._shown()):
             return
         self._context.message.emit("", False)
         tool, sample, point = self.tool, touch.sample, touch.path[0]
         if tool in _BRUSHES:
             self._context.message.emit("Painting works on one plane at a time. Switch to the 2D view.", False)
         elif tool == "Add":
-            self._do(lambda now: seeded.add(now, sample, point))
-        elif not (name := now.object_at(sample, point)):
+            self._do(lambda corrected: seeded.add(corrected, sample, point))
+        elif not (label := corrected.object_at(sample, point)):
             self._context.message.emit("There is no object here. Click on a coloured one.", False)
         elif tool in ("Merge", "Split"):
-            self._gather(now, touch, name)
+            self._collect_click(corrected, touch, label)
         elif tool == "Fill":
-            self._review.do(lambda now, monitor: holes.fill_holes(now, _name(now, touch), monitor))
+            self._review.do(
+                lambda corrected, monitor: holes.fill_holes(corrected, _label_at(corrected, touch), monitor)
+            )
         else:
-            judge = edits.delete if tool == "Delete" else edits.confirm
-            self._do(lambda now: judge(now, [_name(now, touch)]))
+            edit = edits.delete if tool == "Delete" else edits.confirm
+            self._do(lambda corrected: edit(corrected, [_label_at(corrected, touch)]))
 
-    def _gather(self, now: Corrected, touch: Touch, name: int) -> None:
+    def _collect_click(self, corrected: Corrected, touch: Touch, label: int) -> None:
         touches = self._touches = [*self._touches, touch]
         if len(touches) == 1 or touch.has_shift:
-            members = [np.concatenate([now.members(_name(now, other) or name) for other in touches])]
-            self._marks.outline(now, touch.sample, members, touch.path[0])
+            members = [np.concatenate([corrected.members(_label_at(corrected, other) or label) for other in touches])]
+            self._marks.outline(corrected, touch.sample, members, touch.path[0])
             zoom = self._context.viewer.scene.camera.zoom
             self._dots(touches, _SEED_PIXELS / zoom / abs(self._layer.scale[-1]))
             return
         self.forget_clicks()
         if self.tool == "Merge":
-            self._do(lambda now: edits.merge(now, [_name(now, touch) for touch in touches]))
+            self._do(lambda corrected: edits.merge(corrected, [_label_at(corrected, touch) for touch in touches]))
         else:
-            self._do(lambda now: seeded.split(now, touch.sample, [touch.path[0] for touch in touches]))
+            self._do(lambda corrected: seeded.split(corrected, touch.sample, [touch.path[0] for touch in touches]))
 
     def _stroke(self, touch: Touch) -> None:
         self._context.message.emit("", False)
@@ -168,21 +167,21 @@ class ReviewTools(QObject):
         is_erasing, start = self.tool == "Erase", self._last if touch.has_shift and self._last else touch
         self._last = self._last if is_erasing else touch
 
-        def stroke(now: Corrected) -> Edit:
-            name = 0 if is_erasing else _name(now, start) or None
-            return edits.stroke(now, name, np.array(touch.path), radii, touch.sample)
+        def stroke(corrected: Corrected) -> Edit:
+            label = 0 if is_erasing else _label_at(corrected, start) or None
+            return edits.stroke(corrected, label, np.array(touch.path), radii, touch.sample)
 
         self._do(stroke)
 
     def _dots(self, touches: list[Touch], width: float) -> None:
-        if now := self._shown():
+        if corrected := self._shown():
             points = [point for touch in touches for point in touch.path[:: max(1, int(width / 4))]]
-            self._marks.dots(now, touches[0].sample, points, width)
+            self._marks.dots(corrected, touches[0].sample, points, width)
 
     def _do(self, gesture: Callable[[Corrected], Edit]) -> None:
-        self._review.do(lambda now, _: gesture(now))
+        self._review.do(lambda corrected, _: gesture(corrected))
 
 
-def _name(now: Corrected, touch: Touch) -> int:
-    """Looked up when a gesture's turn comes, since those before it may have changed what is there."""
-    return now.object_at(touch.sample, touch.path[0])
+def _label_at(corrected: Corrected, touch: Touch) -> int:
+    """The object at the start of `touch`. Call it when the edit runs, since earlier edits may change the ids."""
+    return corrected.object_at(touch.sample, touch.path[0])

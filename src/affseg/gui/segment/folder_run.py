@@ -1,14 +1,14 @@
-"""Segmenting a folder from the panel: asking for it, and telling what came of it."""
+"""Segmenting a folder from the panel: asking for it, and showing the outcome."""
 
 from pathlib import Path
 
 from qtpy.QtCore import QUrl
 from qtpy.QtGui import QDesktopServices
-from qtpy.QtWidgets import QFileDialog, QPlainTextEdit, QVBoxLayout, QWidget
+from qtpy.QtWidgets import QFileDialog, QPlainTextEdit, QWidget
 
 from affseg.gui.context import Context
 from affseg.gui.controls.dialogs import folder_of
-from affseg.gui.controls.widgets import Button, Collapsible, Label, row, set_tone, set_tooltip
+from affseg.gui.controls.widgets import Button, Collapsible, Label, fill_column, row, set_tone, set_tooltip
 from affseg.pipelines.inputs import RunOptions
 from affseg.session.results import SegmentedFolder
 from affseg.store.image import ImageSpec
@@ -17,7 +17,7 @@ from affseg.text import counted
 
 
 class FolderRun(QWidget):
-    """Hidden until a folder has been segmented."""
+    """The summary of a folder's run, hidden until there has been one."""
 
     def __init__(self, context: Context) -> None:
         super().__init__()
@@ -35,20 +35,16 @@ class FolderRun(QWidget):
         )
         self._reasons = QPlainTextEdit(readOnly=True)
         self._reasons.setFixedHeight(90)
-        tooltip = "Mend these, and segment the folder again: only they are done."
+        tooltip = "Fix these, and segment the folder again: only they are done."
         set_tooltip(self._reasons, tooltip)
         self.failures = Collapsible("", tooltip, self._reasons)
         set_tone(self.failures.heading, "warning")
-        layout = QVBoxLayout(self)
-        layout.setContentsMargins(0, 0, 0, 0)
-        layout.setSpacing(3)
-        for part in (self.summary, self.left_out, row(self.counts, self.place), self.failures):
-            layout.addWidget(part)
+        fill_column(self, self.summary, self.left_out, row(self.counts, self.place), self.failures)
         self.hide()
         context.session.results.folder_job.succeeded.connect(self._show_result)
 
     def ask_and_start(self, axes: str, options: RunOptions) -> bool:
-        """Its files are read as the chosen image is, for which the user has typed `axes`. False if they cancel."""
+        """Ask for a folder, and segment its files with the chosen image's `axes` and channels. False if cancelled."""
         reference = self._context.reference
         name = QFileDialog.getExistingDirectory(self, "Segment every image in a folder", folder_of(reference))
         if not name:

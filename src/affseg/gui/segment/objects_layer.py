@@ -29,9 +29,9 @@ class ObjectsLayer:
         self._context = context
         self.output = ComboBox("Show the objects, or what the network predicted.")
         self.output.currentIndexChanged.connect(self._show_output)
-        self._growing: PartialResult | None = None
+        self._partial: PartialResult | None = None
         self._refresh = QTimer(context, singleShot=True, interval=_REFRESH_MILLISECONDS)
-        self._refresh.timeout.connect(self._refresh_growing)
+        self._refresh.timeout.connect(self._draw_partial_result)
         results = context.session.results
         results.segment_job.on(PartialResult, self._note_partial_result)
         results.segment_job.on(BlockDone, self._note_block)
@@ -92,9 +92,8 @@ class ObjectsLayer:
             axes = result.fragments.axes or ""
             channel = sliceable(result.outputs.array)[(slice(None),) * axes.count("s") + (chosen,)]
             transforms = reference.transforms(result.box.start, result.sample)
-            layer = context.outputs.show(
-                OTHER, "image", reference.arranged(channel, axes), transforms, rgb=False, **_BYTES
-            )
+            data = reference.arranged(channel, axes)
+            layer = context.outputs.show(OTHER, "image", data, transforms, rgb=False, **_BYTES)
             layer.name = self.output.currentText()
             layer.metadata["offsets"] = result.outputs.attributes["offsets"][chosen : chosen + 1]
         for role in (OBJECTS, AFFINITIES, OTHER):
@@ -102,7 +101,7 @@ class ObjectsLayer:
 
     def _note_partial_result(self, event: PartialResult) -> None:
         if self._is_chosen(event.image):
-            self._growing = event
+            self._partial = event
             # Not drawn at once: a run that soon ends would only make the list of layers flicker.
             self._refresh.start()
 
@@ -111,17 +110,17 @@ class ObjectsLayer:
             self._refresh.start()
 
     def _remove_partial_result(self) -> None:
-        self._growing = None
+        self._partial = None
         if self._context.outputs.get(SO_FAR) is not None:
             self._show_output()
         self._context.outputs.remove(SO_FAR)
 
-    def _refresh_growing(self) -> None:
+    def _draw_partial_result(self) -> None:
         outputs = self._context.outputs
         if (layer := outputs.get(SO_FAR)) is not None:
             layer.refresh()
-        elif (growing := self._growing) and self._is_chosen(growing.image) and not outputs.is_dismissed(SO_FAR):
-            self._show(SO_FAR, growing.objects, growing.box, None)
+        elif (partial := self._partial) and self._is_chosen(partial.image) and not outputs.is_dismissed(SO_FAR):
+            self._show(SO_FAR, partial.objects, partial.box, None)
             outputs.set_visible(OBJECTS, False)
             self._context.visibility.uncover()
 

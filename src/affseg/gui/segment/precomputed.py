@@ -1,4 +1,4 @@
-"""The fold of the Segment step in which a layer of affinities from another program is segmented."""
+"""The Segment step's group for affinities that another program has predicted."""
 
 from collections.abc import Callable
 from typing import Any
@@ -54,7 +54,7 @@ class PrecomputedGroup(Collapsible):
         self.layer.offer({layer.name.removesuffix(" [0]"): layer for layer in layers})
         if layers and (chosen not in layers or chosen is self._data.raw.value):
             # The newest of those that state offsets, if any does.
-            self.layer.value = max(reversed(layers), key=lambda layer: bool(_stated(layer).channels))
+            self.layer.value = max(reversed(layers), key=lambda layer: bool(_hints_of(layer).channels))
         self._update()
 
     def _update(self) -> None:
@@ -62,28 +62,27 @@ class PrecomputedGroup(Collapsible):
             return
         if (layer := self.layer.value) is not self._described:
             self._described = layer
-            if layer is not None and (stated := _stated(layer)).channels:
-                self.fields.show(stated)
+            if layer is not None and (hints := _hints_of(layer)).channels:
+                self.fields.show(hints)
         self.run.block(busy_reason(self._context) or ("Open the affinities first." if layer is None else None))
 
     def _segment(self) -> None:
         context, layer = self._context, self.layer.value
         with context.reporting():
-            layout = self.fields.read() | _stated(layer)
-            raw, apart = self._data.raw.value, None
+            layout = self.fields.read() | _hints_of(layer)
+            raw, affinities = self._data.raw.value, None
             if (origin_of(raw) or raw) is not (origin_of(layer) or layer):
-                apart = image_of(layer, axes_for(image_of(layer), layout))
+                affinities = image_of(layer, axes_for(image_of(layer), layout))
             elif context.reference and (axes := axes_for(context.reference.image, layout)):
                 self._data.set_axes(axes)
             if context.reference is None:
                 raise InputError(f"The raw image under Data cannot be used. {self._data.problem}")
             choices = {} if self.filling.value is None else {"data.objects_fill": self.filling.value}
-            context.session.results.segment_precomputed(
-                context.reference.image, apart, layout, choices, self._options()
-            )
+            results = context.session.results
+            results.segment_precomputed(context.reference.image, affinities, layout, choices, self._options())
 
 
-def _stated(layer: Any) -> AffinityHints:
+def _hints_of(layer: Any) -> AffinityHints:
     # A layer of our own reader shows only some of its file's channels.
     origin = origin_of(layer)
     return AffinityHints.from_metadata(origin.stored.attributes if origin else layer.metadata)

@@ -1,4 +1,4 @@
-"""The fold of the Segment step for large images: where to save, which part, and on which computers."""
+"""The Segment step's group for large images: where to save, which part, and on which computers."""
 
 from pathlib import Path
 
@@ -20,9 +20,7 @@ class RunOptionsGroup(Collapsible):
             "For 'Folder...': the folder for the results, or a pattern such as results/*.zarr",
             "only in the project",
         )
-        self.box = LineEdit(
-            "Segment only these pixels: one range for each of (z,) y, x, as in 0:500, 200:700", "all of it"
-        )
+        self.box = LineEdit("Segment only these pixels: a range for each of (z,) y, x, as 0:500, 200:700", "all of it")
         self.from_view = Button("In view", "Fill in what is on screen, through all planes.", self._take_view)
         self.mask = ComboBox("Segment only where this labels layer is painted. Blocks outside it take no time.")
         self.keep = ComboBox(
@@ -49,13 +47,13 @@ class RunOptionsGroup(Collapsible):
         self._update()
 
     def options(self) -> RunOptions:
-        out, box, reference = self.out.text().strip().strip('"'), self.box.text().strip(), self._context.reference
+        out, box = self.out.text().strip().strip('"'), self.box.text().strip()
         path = Path(out).expanduser() if out else None
         if path and not path.is_absolute():
             raise InputError(f"It is not clear where '{out}' is. Under 'Save to', give the full path.")
         if (slices := parse_slices(box)) is None and box:
             raise InputError(f"The box cannot be '{box}'. Type one range for each axis, as in 0:500, 200:700")
-        mask = None if self.mask.value is None else labels_of(self.mask.value, reference.image if reference else None)
+        mask = None if self.mask.value is None else labels_of(self.mask.value, self._context.raw)
         return RunOptions(path, slices, mask, self.keep.value, self.scheduler.text().strip() or None)
 
     def _take_view(self) -> None:

@@ -37,7 +37,7 @@ from affseg.text import counted, format_duration
 _TIFF, _ZARR = {"TIFF (*.tif)": ".tif"}, {"OME-Zarr (*.zarr)": ".zarr"}
 #: Objects with more voxels than this are too many for the programs that want a TIFF.
 _MAX_FOR_TIFF = 2**30
-_GOES_ON = "With the same model, '{}' goes on where it stopped."
+_HOW_TO_RESUME = "With the same model, '{}' resumes where it stopped."
 
 
 def busy_reason(context: Context) -> str | None:
@@ -57,16 +57,14 @@ class SegmentSection(Section):
         self._offered: object = None
         self.objects = ObjectsLayer(context)
         self.view = Button("This view", "Segment what is on screen.", self._segment_view)
-        self.whole = Button(
-            "Whole image", "Segment all of the raw image, and keep it in the project.", self._segment_whole
-        )
+        self.whole = Button("Whole image", "Segment all of the raw image, into the project.", self._segment_whole)
         self.folder = Button(
             "Folder...",
             "Segment, count and measure every image in a folder. The results go into a new folder beside it.",
             self._segment_folder,
         )
         self.save = Button("Save...", "Save the objects as TIFF or OME-Zarr.", self._ask_where_to_save)
-        self.cancel = Button("Cancel", "Stop. What is done is kept, and the same button goes on with it.", self._cancel)
+        self.cancel = Button("Cancel", "Stop. Finished blocks are saved, and the same button resumes.", self._cancel)
         self.progress = QProgressBar()
         self.slider = Slider("If objects are cut in pieces, move left. If neighbours run together, move right.")
         self.note, self.status = Label(), Label()
@@ -74,7 +72,7 @@ class SegmentSection(Section):
         self.status.setMinimumWidth(110)
         self.output = self.objects.output
         self.stored = ComboBox("The results of this image that the project keeps. Corrected ones are never deleted.")
-        self._kept = form({"Result": self.stored})
+        self._stored_row = form({"Result": self.stored})
         self.form, self.large = SettingsForm(context, "segment"), RunOptionsGroup(context)
         self._running, self._outputs = row(self.progress, self.cancel), row(self.status, self.output, self.save)
         self.fold = Collapsible(
@@ -83,7 +81,7 @@ class SegmentSection(Section):
         self.batch = FolderRun(context)
         slider = row(QLabel("merge more"), self.slider, QLabel("split more"))
         buttons, folds = row(self.view, self.whole, self.folder), side_by_side(QWidget(), self.fold, self.large)
-        news = self._running, self.note, self.batch, self._outputs, self._kept
+        news = self._running, self.note, self.batch, self._outputs, self._stored_row
         self.fill("Segment", row(live.mode), live.note, slider, buttons, *news, folds)
         self.slider.valueChanged.connect(
             lambda value: context.choose(context.session.settings.choices | {THRESHOLD: value / 100})
@@ -94,7 +92,7 @@ class SegmentSection(Section):
             job.on(Estimate, lambda event: self.note.set_text(event.text))
         self._results.segment_job.ended.connect(lambda: self.note.set_text(""))
         self._results.folder_job.ended.connect(self._show_end_of_folder)
-        self._results.index_job.succeeded.connect(self._tell_of_interruption)
+        self._results.index_job.succeeded.connect(self._show_interruption)
         self._results.replaced.connect(self._show_result)
         for signal in (context.changed, context.view_changed, context.session.settings.changed):
             signal.connect(self._update)
@@ -102,7 +100,7 @@ class SegmentSection(Section):
             self._results.reopen_last()
 
     def save_to(self, path: Path) -> None:
-        """The user has agreed to replace what is at `path`."""
+        """Save the objects at `path`, which the user has agreed to replace."""
         with self._context.reporting():
             self._context.session.saver.save(path, overwrite=True)
 
@@ -153,11 +151,11 @@ class SegmentSection(Section):
         self.progress.setFormat(f"{event.task}: %p%{left}")
 
     def _show_end_of_folder(self, event: Ended) -> None:
-        self.note.set_text("Stopped. " + _GOES_ON.format(self.folder.text()) if event.cancelled else "")
+        self.note.set_text("Stopped. " + _HOW_TO_RESUME.format(self.folder.text()) if event.cancelled else "")
 
-    def _tell_of_interruption(self, index: ResultIndex) -> None:
+    def _show_interruption(self, index: ResultIndex) -> None:
         if index.is_interrupted and not self._results.segment_job.is_running:
-            self.note.set_text("The last run was not finished. " + _GOES_ON.format(self.whole.text()))
+            self.note.set_text("The last run was not finished. " + _HOW_TO_RESUME.format(self.whole.text()))
 
     def _show_result(self) -> None:
         if self._results.current and not self._context.reference:
@@ -176,12 +174,12 @@ class SegmentSection(Section):
         reason = busy or untrained or (None if context.reference else "Open an image first.")
         self.whole.block(reason)
         self.view.block(reason or (None if context.view else "The image is not in view."))
-        is_anothers = bool(context.reference and not results.is_of(context.reference.image))
+        is_other_image = bool(context.reference and not results.is_of(context.reference.image))
         reading = "Your corrections are being read." if session.review.is_busy else None
-        self.save.block(busy or ("Segment this image first." if is_anothers else reading))
+        self.save.block(busy or ("Segment this image first." if is_other_image else reading))
         self.stored.block(busy)
         self._running.setVisible(bool(busy))
-        self._outputs.setVisible(results.current is not None and not (busy or is_anothers))
+        self._outputs.setVisible(results.current is not None and not (busy or is_other_image))
         self._list_stored()
         self._count_objects()
         if not self.slider.isSliderDown():
@@ -200,12 +198,10 @@ class SegmentSection(Section):
             self.status.set_text(objects if result.sample is None else f"{objects} in view")
 
     def _list_stored(self) -> None:
-        shown, kept = self._results.folder, self._results.index.results
-        options = {**({} if shown in kept.values() else {"kept results...": None}), **kept}
+        shown, stored = self._results.folder, self._results.index.results
+        options = {**({} if shown in stored.values() else {"kept results...": None}), **stored}
         if options != self._offered:
             self._offered = options
             self.stored.offer(options)
-        self.stored.blockSignals(True)
-        self.stored.value = shown
-        self.stored.blockSignals(False)
-        self._kept.setVisible(len(options) > 1)
+        self.stored.set_silently(shown)
+        self._stored_row.setVisible(len(options) > 1)

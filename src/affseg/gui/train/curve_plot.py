@@ -6,8 +6,7 @@ from collections.abc import Sequence
 import pyqtgraph
 from qtpy.QtWidgets import QSizePolicy
 
-from affseg.gui.controls.pictures import HEIGHT
-from affseg.gui.controls.widgets import set_tooltip
+from affseg.gui.controls.widgets import PICTURE_HEIGHT, set_tooltip
 from affseg.store.curves import CurvePoint
 
 _LOSS, _SCORE, _AXIS = "#f28e2b", "#3fa9f5", "#8a8f98"
@@ -18,7 +17,7 @@ class CurvePlot(pyqtgraph.PlotWidget):
 
     def __init__(self) -> None:
         super().__init__(background=None, enableMenu=False)
-        self.setFixedHeight(HEIGHT)
+        self.setFixedHeight(PICTURE_HEIGHT)
         self.setMinimumWidth(100)
         self.setSizePolicy(QSizePolicy.Policy.Ignored, QSizePolicy.Policy.Fixed)
         self.setStyleSheet("background: transparent; border: none; padding: 0;")
@@ -34,10 +33,8 @@ class CurvePlot(pyqtgraph.PlotWidget):
             self.getAxis(side).setTextPen(_AXIS)
         self.getAxis("left").setWidth(18)
         self.getAxis("bottom").setStyle(maxTextLevel=0, maxTickLevel=0)
-        self.loss = self.plot(pen=pyqtgraph.mkPen(_LOSS))
-        self.score = self.plot(
-            pen=pyqtgraph.mkPen(_SCORE), symbol="o", symbolSize=4, symbolBrush=_SCORE, symbolPen=None
-        )
+        self.loss = self.plot(pen=_LOSS)
+        self.score = self.plot(pen=_SCORE, symbol="o", symbolSize=4, symbolBrush=_SCORE, symbolPen=None)
         self._key = pyqtgraph.LabelItem(parent=self.getViewBox(), size="8pt")
         self._key.anchor((1, 0), (1, 0), offset=(0, -6))
         self.draw([], objects_fill=False)
@@ -51,6 +48,5 @@ class CurvePlot(pyqtgraph.PlotWidget):
         top = 1.15 * max([1, *(p.loss for p in thinned[len(thinned) // 10 :] if math.isfinite(p.loss))])
         self.setRange(xRange=(0, max([100, *(p.step for p in points[-1:])])), yRange=(0, top), padding=0.02)
         self.getAxis("left").setTicks([[(n, str(n)) for n in range(0, math.ceil(top), math.ceil(top / 3))]])
-        self._key.setText(
-            f"<font color={_LOSS}>loss</font> <font color={_SCORE}>{'error' if objects_fill else 'score'}</font>"
-        )
+        metric = "error" if objects_fill else "score"
+        self._key.setText(f"<font color={_LOSS}>loss</font> <font color={_SCORE}>{metric}</font>")

@@ -17,9 +17,7 @@ from affseg.gui.controls.widgets import (
     side_by_side,
 )
 from affseg.gui.data.section import DataSection
-from affseg.gui.train.device import DeviceChoice
-from affseg.gui.train.effort import EffortChoice
-from affseg.gui.train.settings import SettingsGroups
+from affseg.gui.train.settings import DeviceChoice, EffortChoice, SettingsGroups
 from affseg.gui.train.snapshot_viewer import SnapshotViewer
 from affseg.gui.viewer.live_view import LiveView
 from affseg.inference.predictor import LoadedModel
@@ -43,6 +41,7 @@ _BUDGETS = {
     "10 min": Budget(600),
     "1 hour": Budget(3600),
 }
+_NO_LABELS = "Choose labels, or press 'Start annotating' and paint a few objects."
 _NO_PROFILE = "This is measured while training runs."
 
 
@@ -52,7 +51,7 @@ class TrainSection(Section):
         self._context, self._data, self._live = context, data, live
         self._points = read_curves(context.session.project.curves_path)
         self._device_name, self._objects_fill = "", False
-        self.train = Button("Train", "Learn from the labels, going on from where training last stopped.", self._train)
+        self.train = Button("Train", "Learn from the labels, resuming where training last stopped.", self._train)
         self.pause = Button("Pause", "Free the computer for a while. Nothing is lost.", self._pause_or_resume)
         self.stop = Button("Stop", "Score the model once more, and keep the best.", self._stop)
         self.budget = ComboBox(
@@ -90,7 +89,7 @@ class TrainSection(Section):
 
     @functools.cached_property
     def plot(self) -> "CurvePlot":
-        """Made when first needed, since its library is slow to load."""
+        """The plot of the curves. It is made when first needed, since its library is slow to load."""
         from affseg.gui.train.curve_plot import CurvePlot
 
         plot = CurvePlot()
@@ -98,7 +97,7 @@ class TrainSection(Section):
         return plot
 
     def _forget(self) -> None:
-        """Clear all that told of a training which has been set aside."""
+        """Clear the curves, texts and snapshots of a training that has been set aside."""
         self._points = []
         self._draw()
         self.verdict.set_text("")
@@ -108,7 +107,7 @@ class TrainSection(Section):
 
     def _train(self) -> None:
         with self._context.reporting():
-            # Taking in the last change to the data may have left nothing to train on.
+            # Applying the last change to the data may have left nothing to train on.
             if self.train.isEnabled():
                 self._context.session.training.start()
                 self._live.come_forward()
@@ -136,19 +135,16 @@ class TrainSection(Section):
         self._objects_fill = model.settings.data.objects_fill
         self._draw()
         if not self._context.session.training.other_trainer:
-            steps = model.steps
-            self.status.set_text(
-                "using another program's model" if steps is None else f"using a model of {steps} steps"
-            )
+            kind = "another program's model" if model.steps is None else f"a model of {model.steps} steps"
+            self.status.set_text(f"using {kind}")
 
     def _show_followed(self, event: Followed) -> None:
         self._points = list(event.points)
         self._objects_fill = event.status.objects_fill
         self._draw()
         self.verdict.set_text(event.status.verdict)
-        self.status.set_text(
-            event.status.pace if event.trainer else event.status.ending or "The other process has ended."
-        )
+        ending = event.status.ending or "The other process has ended."
+        self.status.set_text(event.status.pace if event.trainer else ending)
         self.snapshots.catch_up(visible=not self._data.paint_layers)
         self.elsewhere.set_text(f"Following {event.trainer}." if event.trainer else "")
 
@@ -168,9 +164,8 @@ class TrainSection(Section):
         self._add_point(event.point)
         control = self._context.session.training.control
         if not (control.stopping or control.paused):
-            self.status.set_text(
-                describe_pace(event.point.step, event.steps_per_second, self._device_name, event.seconds_left)
-            )
+            pace = describe_pace(event.point.step, event.steps_per_second, self._device_name, event.seconds_left)
+            self.status.set_text(pace)
 
     def _show_validation(self, event: Validated) -> None:
         self._objects_fill = event.settings.data.objects_fill
@@ -201,12 +196,12 @@ class TrainSection(Section):
         if not (name and session.data.training) or session.training.blocker:
             return ""
         if session.model.trained:
-            other_way = f" To fine-tune {name}: Project > Start training over." * (not session.model.is_foreign)
-            return f"Train goes on with this project's own network, which then replaces {name}.{other_way}"
+            other_way = "" if session.model.is_foreign else f" To fine-tune {name}: Project > Start training over."
+            return f"Train continues this project's own network, which then replaces {name}.{other_way}"
         start = session.model.starting_point
         if start and start.path == session.project.loaded_path:
             return f"Train starts from {name}, and fine-tunes it. Project > Start training over returns to it."
-        why = "Another program's model cannot be trained here. " * session.model.is_foreign
+        why = "Another program's model cannot be trained here. " if session.model.is_foreign else ""
         return f"{why}Train starts a new network from {start.name if start else 'nothing'}, which then replaces {name}."
 
     def _update(self) -> None:
@@ -217,13 +212,10 @@ class TrainSection(Section):
             or session.training.blocker
             or self._data.problem
             or ("The layer to paint on is being made." if session.data.painting_job.is_running else None)
-            or (
-                None if session.data.training else "Choose labels, or press 'Start annotating' and paint a few objects."
-            )
+            or (None if session.data.training else _NO_LABELS)
         )
-        idle = (
-            "Training is not running." if not session.training.is_running or session.training.control.stopping else None
-        )
+        is_active = session.training.is_running and not session.training.control.stopping
+        idle = None if is_active else "Training is not running."
         if session.training.other_trainer:
             idle = f"This training is run by {session.training.other_trainer}. Stop it there."
         for choice in (self.budget, self.device):

@@ -6,8 +6,7 @@ import numpy as np
 from qtpy.QtWidgets import QWidget
 
 from affseg.gui.context import Context
-from affseg.gui.controls.pictures import HEIGHT, Picture
-from affseg.gui.controls.widgets import Button, ComboBox, row
+from affseg.gui.controls.widgets import PICTURE_HEIGHT, Button, ComboBox, Picture, row
 from affseg.gui.viewer.arrays import as_colours
 from affseg.gui.viewer.live_view import OUTLINES
 from affseg.store.image import Image
@@ -29,12 +28,12 @@ _STYLE = {"rgb": True, "contrast_limits": (0, 255)}
 
 
 class SnapshotViewer:
-    """The newest snapshot is shown by itself, unless the user has stepped back."""
+    """Shows each new snapshot, unless the user has stepped back to an earlier one."""
 
     def __init__(self, context: Context) -> None:
         self._context = context
         self.shown: Snapshot | None = None
-        self._follows_newest = True
+        self._shows_newest = True
         self.thumbnail = Picture("The latest snapshot of the predicted affinities: dark lines are boundaries.")
         self.earlier = Button("◀", "Show the snapshot before this one.", lambda: self._step(-1))
         self.later = Button("▶", "Show the snapshot after this one.", lambda: self._step(1))
@@ -56,10 +55,10 @@ class SnapshotViewer:
             self._context.outputs.reserve(LAYER, "image", reference, **_STYLE)
             self._context.outputs.set_visible(LAYER, visible)
             self._context.outputs.put_below(OUTLINES, LAYER)
-        self._follows_newest = True
+        self._shows_newest = True
 
     def catch_up(self, *, visible: bool) -> None:
-        """Another process has written to the project. A layer that the user has seen is left as they have it."""
+        """List the snapshots that another process has written. An existing or deleted layer is left as it is."""
         outputs = self._context.outputs
         self._list()
         if self._stored and outputs.get(LAYER) is None and not outputs.is_dismissed(LAYER):
@@ -75,22 +74,22 @@ class SnapshotViewer:
         self._stored = {int(path.stem.removeprefix("step-")): path for path in paths}
 
     def _take(self) -> None:
-        self._follows_newest = self._reveal_next = True
+        self._shows_newest = self._reveal_next = True
         self._context.session.training.control.snapshot()
 
     def _show_new(self, event: SnapshotTaken) -> None:
         self._list()
         picture = _picture(event.snapshot, "affinities")
-        self.thumbnail.draw((picture if picture.ndim == 3 else picture[len(picture) // 2])[:160, :160], HEIGHT)
-        if self._follows_newest:
+        self.thumbnail.draw((picture if picture.ndim == 3 else picture[len(picture) // 2])[:160, :160], PICTURE_HEIGHT)
+        if self._shows_newest:
             self.shown = event.snapshot
             self._draw(reveal=self._reveal_next)
             self._reveal_next = False
 
     def _neighbours(self, direction: int) -> list[int]:
         """The steps of the snapshots on one side of the one shown, the nearest first."""
-        now = self.shown.step if self.shown else np.inf
-        return [step for step in self._stored if (step - now) * direction > 0][::direction]
+        shown = self.shown.step if self.shown else np.inf
+        return [step for step in self._stored if (step - shown) * direction > 0][::direction]
 
     def _step(self, direction: int) -> None:
         with self._context.reporting():
@@ -98,7 +97,7 @@ class SnapshotViewer:
             self._list()
             if steps := self._neighbours(direction):
                 self.shown = read_snapshot(self._stored[steps[0]])
-                self._follows_newest = not self._neighbours(1)
+                self._shows_newest = not self._neighbours(1)
                 self._draw(reveal=True)
 
     def _draw(self, *, reveal: bool) -> None:
@@ -113,12 +112,9 @@ class SnapshotViewer:
         if context.outputs.is_dismissed(LAYER) and not reveal:
             return
         part = self.part.value if self.part.value in snapshot.arrays else "affinities"
-        data = reference.arranged(
-            (np.clip(_picture(snapshot, part), 0, 1) * 255).astype(np.uint8), reference.image.space + "r"
-        )
-        layer = context.outputs.show(
-            LAYER, "image", data, reference.transforms(snapshot.box.start, snapshot.sample), **_STYLE
-        )
+        rgb = (np.clip(_picture(snapshot, part), 0, 1) * 255).astype(np.uint8)
+        transforms = reference.transforms(snapshot.box.start, snapshot.sample)
+        layer = context.outputs.show(LAYER, "image", reference.arranged(rgb, raw.space + "r"), transforms, **_STYLE)
         layer.name = f"snapshot, step {snapshot.step}"
         layer.metadata.update(offsets=snapshot.offsets[: _nearest(snapshot)], step=snapshot.step, part=part)
         if reveal:
@@ -128,16 +124,15 @@ class SnapshotViewer:
                 reference.go_to(context.viewer, snapshot.box.centre, snapshot.sample)
 
     def _update(self) -> None:
-        self.take.block(
-            None if self._context.session.training.is_running else "This works while this window is training."
-        )
+        is_training = self._context.session.training.is_running
+        self.take.block(None if is_training else "This works while this window is training.")
         self.earlier.block(None if self._neighbours(-1) else "There is no earlier snapshot.")
         self.later.block(None if self._neighbours(1) else "There is no later snapshot.")
-        self.controls.setVisible(self._context.session.training.is_running or bool(self._stored))
+        self.controls.setVisible(is_training or bool(self._stored))
 
 
 def _lies_in(snapshot: Snapshot, image: Image) -> bool:
-    """An earlier training may have had another image at the snapshot's number."""
+    """Whether the snapshot fits `image`. An earlier training may have had another image at the same index."""
     box = snapshot.box
     return snapshot.sample < image.samples and len(box.shape) == len(image.shape) and (box & image.box).size > 0
 

@@ -72,25 +72,27 @@ class Deferred:
     Unlike a dask array, it costs nothing to make at any size, and keeps no stale copy of what has changed.
     """
 
-    def __init__(self, array: Any, kept: tuple[range, ...] | None = None) -> None:
-        self._array, self._kept = array, kept or tuple(map(range, array.shape))
-        self.shape = tuple(map(len, self._kept))
+    def __init__(self, array: Any, ranges: tuple[range, ...] | None = None) -> None:
+        self._array, self._ranges = array, ranges or tuple(map(range, array.shape))
+        self.shape = tuple(map(len, self._ranges))
         self.dtype, self.ndim, self.size = array.dtype, len(self.shape), math.prod(self.shape)
 
     def __getitem__(self, index: Any) -> Any:
         parts = (*(index if isinstance(index, tuple) else (index,)), *[slice(None)] * self.ndim)
-        kept = tuple(along[part] for along, part in zip(self._kept, parts, strict=False))
-        return Deferred(self._array, kept) if all(isinstance(along, range) for along in kept) else self._read(kept)
+        ranges = tuple(along[part] for along, part in zip(self._ranges, parts, strict=False))
+        return (
+            Deferred(self._array, ranges) if all(isinstance(along, range) for along in ranges) else self._read(ranges)
+        )
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
-        return np.asarray(self._read(self._kept), dtype)
+        return np.asarray(self._read(self._ranges), dtype)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Deferred":
         """It may be larger than memory, and a multiscale layer cannot be painted on."""
         return self
 
-    def _read(self, kept: tuple[range | int, ...]) -> np.ndarray:
-        return self._array[tuple(slice(k.start, k.stop, k.step) if isinstance(k, range) else k for k in kept)]
+    def _read(self, ranges: tuple[range | int, ...]) -> np.ndarray:
+        return self._array[tuple(slice(k.start, k.stop, k.step) if isinstance(k, range) else k for k in ranges)]
 
 
 def rearranged(array: Any, axes: str, wanted: str) -> Any:

@@ -15,7 +15,7 @@ _CLICK_RADIUS = 5
 
 
 class BoxTool(QObject):
-    #: The tool was put down, by the panel or because the user took up one of napari's.
+    #: The tool was deactivated, by the panel or because the user chose one of napari's.
     released = Signal()
 
     def __init__(self, context: Context, guides: Guides) -> None:
@@ -23,10 +23,8 @@ class BoxTool(QObject):
         self._context, self._guides = context, guides
         self._layer: Any = None
         self._action: Callable[[View], None] | None = None
-        callbacks = context.viewer.mouse_drag_callbacks
-        callbacks.append(self._drag)
-        context.on_close(lambda: callbacks.remove(self._drag))
-        context.on_close(self._let_go)
+        context.listen_to_drags(self._drag)
+        context.on_close(self._detach)
         context.mouse_freed.connect(self.release)
         context.listen(context.viewer.layers.selection.events.active, self.release)
 
@@ -41,10 +39,10 @@ class BoxTool(QObject):
 
     def release(self, event: Any = None) -> None:
         if self._action:
-            self._let_go()
+            self._detach()
             self.released.emit()
 
-    def _let_go(self) -> None:
+    def _detach(self) -> None:
         if self._layer is not None:
             self._layer.events.mode.disconnect(self.release)
             self._layer.mouse_pan = self._layer.mode == "pan_zoom"

@@ -32,7 +32,7 @@ def show_prediction(context: Context, predicted: VoxelClasses) -> None:
 
 
 class MarkingLayers:
-    """Of one painted image. Each is made when it is first needed, and again if the user has deleted it."""
+    """The stroke and click layers of one painted image. Each is made when needed, also after it was deleted."""
 
     def __init__(self, context: Context, marks: ClassMarks, reference: ReferenceLayer) -> None:
         self._context, self.marks, self.reference = context, marks, reference
@@ -58,7 +58,7 @@ class MarkingLayers:
         self._take_up(self._clicks(), "add")
 
     def redraw(self) -> None:
-        """After the classes have changed."""
+        """Update the colours and clicks, after the classes have changed."""
         if (strokes := self._context.outputs.get(STROKES)) is not None:
             strokes.colormap = _colours(self._context.session.data.classes.names)
         if (points := self._context.outputs.get(CLICKS)) is not None:
@@ -108,8 +108,8 @@ class MarkingLayers:
         if self._is_drawing or event.action not in ("added", "removed", "changed"):
             return
         layer, gone = event.source, set(event.data_indices) if event.action == "removed" else set()
-        kept = [number for place, number in enumerate(self._numbers) if place not in gone]
-        self._numbers = (kept + [self._chosen] * len(layer.data))[: len(layer.data)]
+        remaining = [number for place, number in enumerate(self._numbers) if place not in gone]
+        self._numbers = (remaining + [self._chosen] * len(layer.data))[: len(layer.data)]
         self._colour(layer)
         clicks: list[VoxelClick] = []
         for number, point in zip(self._numbers, layer.data, strict=True):

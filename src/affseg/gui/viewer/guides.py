@@ -53,9 +53,8 @@ class Guides:
             return
         self._drawn = state
         # napari's 3D view fails on a flat layer without vectors, so that gets one of no length.
-        lines = np.concatenate(
-            [_sides(box, view, reference) for _, box in boxes] or [np.zeros((1, 2, reference.layer.ndim))]
-        )
+        placeholder = np.zeros((1, 2, reference.layer.ndim))
+        lines = np.concatenate([_sides(box, view, reference) for _, box in boxes] or [placeholder])
         layer = context.outputs.show(_LAYER, "vectors", lines, reference.transforms(), vector_style="line", opacity=0.8)
         if boxes:
             layer.edge_width = width

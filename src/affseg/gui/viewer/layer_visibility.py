@@ -16,7 +16,7 @@ _FILLED = 0.95
 class LayerVisibility(QObject):
     #: Another raw image is about to take the place of the one that was chosen.
     leaving = Signal()
-    #: It has.
+    #: Another raw image has been chosen.
     turned = Signal()
 
     def __init__(self, viewer: Any, parent: QObject) -> None:
@@ -24,21 +24,21 @@ class LayerVisibility(QObject):
         self._viewer = viewer
         self._raw: Any = None
         #: For each layer, the raw layer that it belongs to.
-        self._homes: dict[Any, Any] = {}
+        self._owners: dict[Any, Any] = {}
         #: The layers that are hidden only because their raw is not the chosen one.
         self.waiting: set[Any] = set()
 
     def attach(self, layer: Any, raw: Any = None) -> None:
-        """`layer` is shown only with `raw`, which by default is the chosen one."""
-        home = self._raw if raw is None else raw
-        if home is not None and self._homes.get(layer) is not home:
+        """Show `layer` only together with `raw`, which by default is the chosen one."""
+        owner = self._raw if raw is None else raw
+        if owner is not None and self._owners.get(layer) is not owner:
             self._forget_deleted()
-            self._homes[layer] = home
+            self._owners[layer] = owner
             self._show_or_hide(layer)
 
     def is_elsewhere(self, layer: Any) -> bool:
         """Whether it is known to belong to another image than the chosen one."""
-        return layer in self._homes and self._raw is not None and not same_image(self._homes[layer], self._raw)
+        return layer in self._owners and self._raw is not None and not same_image(self._owners[layer], self._raw)
 
     def turn_to(self, raw: Any) -> None:
         former = self._raw
@@ -49,10 +49,10 @@ class LayerVisibility(QObject):
             self.leaving.emit()
             # A layer that the user blends with others is likely to be another channel of the same picture.
             if origin_of(former) or _is_opaque(former):
-                self._homes |= dict.fromkeys(self._channels(), former)
+                self._owners |= dict.fromkeys(self._channels(), former)
         self._raw = raw
         self._forget_deleted()
-        for layer in list(self._homes):
+        for layer in list(self._owners):
             self._show_or_hide(layer)
         if is_another:
             self.uncover()
@@ -66,7 +66,7 @@ class LayerVisibility(QObject):
         if not any(channel.visible for channel in channels):
             set_visible(channels[0], True)
         images = [layer for layer in viewer.layers if isinstance(layer, ImageLayer) and not is_output(layer)]
-        overlays = [layer for layer in viewer.layers if layer in self._homes and layer not in images]
+        overlays = [layer for layer in viewer.layers if layer in self._owners and layer not in images]
         for channel in channels if overlays else ():
             move_below(viewer, channel, overlays[0])
         for image in images:
@@ -111,7 +111,7 @@ class LayerVisibility(QObject):
 
     def _forget_deleted(self) -> None:
         present = set(self._viewer.layers)
-        self._homes = {layer: home for layer, home in self._homes.items() if layer in present}
+        self._owners = {layer: owner for layer, owner in self._owners.items() if layer in present}
         self.waiting &= present
 
 

@@ -68,7 +68,8 @@ def lay_over(layer: Any, labels: Labels, raw_layer: Any, raw: Image) -> None:
         for name in ("scale", "translate", "units"):
             own = getattr(layer, name)
             theirs = dict(zip(raw_axes, getattr(raw_layer, name), strict=False))
-            if list(own) != (wanted := [theirs.get(axis, value) for axis, value in zip(axes, own, strict=True)]):
+            wanted = [theirs.get(axis, value) for axis, value in zip(axes, own, strict=True)]
+            if list(own) != wanted:
                 setattr(layer, name, wanted)
 
 
@@ -102,14 +103,14 @@ def _levels(raster: Raster, channel: int = 0) -> list[Any]:
 
 
 def _layer(raster: Raster, levels: list[Any], kind: str, name: str, offsets: Any = None, **style: Any) -> LayerData:
-    leading = raster.samples > 1
+    sample_axes = 1 if raster.samples > 1 else 0
     keywords = {
         "name": name,
-        "scale": (1,) * leading + raster.voxel_size,
-        "translate": (0,) * leading + raster.offset,
+        "scale": (1,) * sample_axes + raster.voxel_size,
+        "translate": (0,) * sample_axes + raster.offset,
         "multiscale": len(levels) > 1,
         "metadata": {_ORIGIN: _Origin(raster, levels[0]), **({"offsets": offsets} if offsets else {})},
-        **({"units": ("pixel",) * leading + (raster.unit,) * len(raster.shape)} if raster.unit else {}),
+        **({"units": ("pixel",) * sample_axes + (raster.unit,) * len(raster.shape)} if raster.unit else {}),
     }
     return levels if len(levels) > 1 else levels[0], keywords | style, kind
 
@@ -131,12 +132,12 @@ def origin_of(layer: Any) -> Raster | None:
 
 
 def same_image(layer: Any, other: Any) -> bool:
-    """The channels of a file that we opened are layers of their own."""
+    """Whether two layers show one image. The channels of a file that we opened are separate layers."""
     return layer is other or (origin_of(layer) is not None and origin_of(layer) is origin_of(other))
 
 
 def image_name(layer: Any) -> str:
-    """Without the number of the channel, if we have split that off."""
+    """The layer's name without the number of the channel, if we have split that off."""
     return re.sub(r" \[\d+\]$", "", layer.name) if origin_of(layer) else str(layer.name)
 
 
@@ -157,8 +158,8 @@ def _data_of(layer: Any) -> Any:
     if origin := origin_of(layer):
         return origin
     array = full_size(layer)
-    if filed := _file_behind(layer, array):
-        return filed
+    if from_file := _file_behind(layer, array):
+        return from_file
     axes = axes_from_names(layer.axis_labels)
     if getattr(layer, "rgb", False):
         axes = (axes or guess_axes(array.shape[:-1], layer.name, labels=True)) + "c"
@@ -190,9 +191,5 @@ def _placed(raster: Raster, layer: Any) -> ImageSpec:
     # A layer from a reader that ignores the calibration does not take it away from the file.
     if raster.source.path and (is_unplaced or (size, offset) == (raster.voxel_size, raster.offset)):
         return raster.source
-    placement = {
-        "voxel_size": tuple(map(abs, size)),
-        "offset": offset,
-        "unit": parse_unit(layer.units[-1]) or raster.unit,
-    }
-    return raster.source.model_copy(update=placement)
+    unit = parse_unit(layer.units[-1]) or raster.unit
+    return raster.source.model_copy(update={"voxel_size": tuple(map(abs, size)), "offset": offset, "unit": unit})

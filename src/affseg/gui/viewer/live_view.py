@@ -1,11 +1,9 @@
 """Showing the live preview: outlines and affinities over what the user is looking at."""
 
-from __future__ import annotations
-
 import colorsys
 import contextlib
 import warnings
-from typing import TYPE_CHECKING, Any, cast
+from typing import Any, cast
 
 from napari.utils.colormaps import CyclicLabelColormap
 
@@ -15,12 +13,10 @@ from affseg.gui.controls.widgets import ComboBox, Label
 from affseg.gui.viewer.arrays import as_colours
 from affseg.gui.viewer.guides import Guides
 from affseg.gui.viewer.outputs import OBJECTS, set_visible
+from affseg.inference.result import Segmentation
 from affseg.session.preview import Previewed
 from affseg.store.image import Image
 from affseg.training.events import LabelsRead
-
-if TYPE_CHECKING:
-    from affseg.inference.result import Segmentation
 
 OUTLINES, AFFINITIES = "live outlines", "live affinities"
 # napari's own colours for labels include some that are too dark to be seen as a thin line.
@@ -29,14 +25,12 @@ _OUTLINE_STYLE = {"colormap": CyclicLabelColormap(colors=[(0, 0, 0, 0), *_BRIGHT
 _AFFINITY_STYLE = {"rgb": True, "contrast_limits": (0, 255), "opacity": 0.6, "visible": False}
 #: In the metadata of outlines that are making way for the review: whether they are to be seen afterwards.
 _AFTERWARDS = "affseg.visible_afterwards"
-_IN_THE_BOX, _MAKING_WAY = (
-    "Outlined only in the white box. Zoom in, or move.",
-    "The live outlines are hidden for the review.",
-)
+_IN_THE_BOX = "Outlined only in the white box. Zoom in, or move."
+_MAKING_WAY = "The live outlines are hidden for the review."
 
 
 def set_visible_when_due(layer: Any, visible: bool) -> None:
-    """At once, unless it is the live outlines and they are making way."""
+    """Show or hide `layer`. For live outlines that the review has hidden, this takes effect afterwards."""
     if _AFTERWARDS in layer.metadata:
         layer.metadata[_AFTERWARDS] = visible
     set_visible(layer, visible and _AFTERWARDS not in layer.metadata)
@@ -53,7 +47,7 @@ class LiveView:
         self.note = Label()
         #: The part of the view that is outlined, with its sample; none if all of it is.
         self._reach: list[tuple[int, Box]] = []
-        #: The doubt or tool that the review has in hand, and the one that it had when Train was pressed.
+        #: The review's active doubt or tool, and the one that was active when Train was pressed.
         self._work: object = None
         self._interrupted: object = None
         self._is_corrected = False
@@ -79,7 +73,7 @@ class LiveView:
             self._style_if_new()
 
     def make_way(self, *, for_work: object, for_corrections: bool) -> None:
-        """The outlines know of no correction. `for_work` is the doubt or tool in hand, if there is one."""
+        """Hide the outlines, which ignore corrections, for the review. `for_work` is its active doubt or tool."""
         if for_work is not self._interrupted or not self._context.session.training.is_running:
             self._interrupted = None
         self._work, self._is_corrected = for_work, for_corrections
@@ -89,9 +83,8 @@ class LiveView:
         """Training has started. Show the outlines, until the review takes up another doubt or tool."""
         self._interrupted = self._work
         self._show_or_hide()
-        if (layer := self._context.outputs.get(OUTLINES)) is not None and not self._context.visibility.is_elsewhere(
-            layer
-        ):
+        layer = self._context.outputs.get(OUTLINES)
+        if layer is not None and not self._context.visibility.is_elsewhere(layer):
             set_visible(layer, OUTLINES in self.mode.value)
 
     def forget(self) -> None:
@@ -101,7 +94,7 @@ class LiveView:
         self._show_reach([])
 
     def _show_or_hide(self) -> None:
-        """Only when the reason comes or goes, so that the user may overrule it in the list of layers."""
+        """Hide or restore the outlines, only on a change of state, so that the user can overrule it."""
         context, layer = self._context, self._context.outputs.get(OUTLINES)
         if layer is None or context.visibility.is_elsewhere(layer):
             return
@@ -123,7 +116,7 @@ class LiveView:
         self._guides.set("preview", [] if is_making_way else reach)
         if not is_making_way:
             is_boxed = any(box.shape[:-2] in ((), (1,)) for _, box in reach)
-            self.note.set_text(_IN_THE_BOX * is_boxed)
+            self.note.set_text(_IN_THE_BOX if is_boxed else "")
         elif self.note.text():
             # The line stays, or the review's buttons would move from under the mouse.
             self.note.set_text(_MAKING_WAY)

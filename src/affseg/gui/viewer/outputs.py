@@ -25,7 +25,7 @@ def set_visible(layer: Any, visible: bool) -> None:
 
 
 def move_below(viewer: Any, layer: Any, upper: Any) -> None:
-    """Unless it is below `upper` already."""
+    """Move `layer` under `upper`, unless it is there already."""
     layers = viewer.layers
     if layers.index(layer) > layers.index(upper):
         with _keeping_selection(viewer):
@@ -33,7 +33,7 @@ def move_below(viewer: Any, layer: Any, upper: Any) -> None:
 
 
 class OutputLayers:
-    """Each layer has a role, which is also its first name."""
+    """The panel's layers, by role. A role is also the initial name of its layer."""
 
     def __init__(self, viewer: Any, drawn: Callable[[Any], object]) -> None:
         """`drawn` is called with each layer that has been given data."""
@@ -49,10 +49,10 @@ class OutputLayers:
         """Whether the user has deleted the layer, which then should not come back unasked."""
         return role in self._layers and self.get(role) is None
 
-    def show(self, role: str, kind: str, data: Any, transforms: dict[str, Any], **first: Any) -> Any:
-        """Put `data` in the layer of that role. The keywords in `first` apply only if it has to be made."""
+    def show(self, role: str, kind: str, data: Any, transforms: dict[str, Any], **style: Any) -> Any:
+        """Put `data` in the layer of that role. The keywords in `style` apply only if it has to be made."""
         layer = self.get(role)
-        if layer is not None and _can_hold(layer, data, len(transforms["scale"]), first.get("rgb", False)):
+        if layer is not None and _can_hold(layer, data, len(transforms["scale"]), style.get("rgb", False)):
             for name, value in transforms.items():
                 current = layer.affine.affine_matrix if name == "affine" else getattr(layer, name)
                 if not np.array_equal(current, value):
@@ -61,9 +61,8 @@ class OutputLayers:
             self._drawn(layer)
             return layer
         self.remove(role)
-        layer = self._layers[role] = Layer.create(
-            data, {"name": role, "metadata": {_ROLE: role}, **transforms, **first}, kind
-        )
+        keywords = {"name": role, "metadata": {_ROLE: role}, **transforms, **style}
+        layer = self._layers[role] = Layer.create(data, keywords, kind)
         is_visible = layer.visible
         # napari's 3D view fails on a flat picture in colour that is added out of sight.
         set_visible(layer, is_visible or layer.ndim < self._viewer.dims.ndisplay)
@@ -80,17 +79,12 @@ class OutputLayers:
             if top is not None and layer is not None:
                 move_below(self._viewer, layer, top)
 
-    def reserve(self, role: str, kind: str, reference: ReferenceLayer, **first: Any) -> None:
+    def reserve(self, role: str, kind: str, reference: ReferenceLayer, **style: Any) -> None:
         """Make an empty layer now, so that none has to be added, and take the selection, in the middle of a stroke."""
         if self.get(role) is None:
-            shape = (1,) * reference.layer.ndim + (3,) * first.get("rgb", False)
-            self.show(
-                role,
-                kind,
-                np.zeros(shape, np.uint32 if kind == "labels" else np.uint8),
-                reference.transforms(),
-                **first,
-            )
+            shape = (1,) * reference.layer.ndim + ((3,) if style.get("rgb") else ())
+            empty = np.zeros(shape, np.uint32 if kind == "labels" else np.uint8)
+            self.show(role, kind, empty, reference.transforms(), **style)
 
     def set_visible(self, role: str, visible: bool) -> None:
         if (layer := self.get(role)) is not None:
@@ -117,6 +111,6 @@ def _keeping_selection(viewer: Any) -> Iterator[None]:
 
 
 def _can_hold(layer: Any, data: Any, ndim: int, rgb: bool) -> bool:
-    """napari fixes these when it makes a layer. A list is the levels of a pyramid."""
+    """Whether `data` fits the layer, whose dimensions, RGB mode and number of pyramid levels cannot change."""
     levels = len(data) if isinstance(data, list) else 1
     return (layer.ndim, getattr(layer, "rgb", False), len(layer.data) if layer.multiscale else 1) == (ndim, rgb, levels)

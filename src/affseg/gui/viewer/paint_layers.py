@@ -42,14 +42,14 @@ class PaintLayers:
         return self._layer("annotation", self.painting.ids, opacity=0.55)
 
     @property
-    def role_in_hand(self) -> str | None:
+    def active_role(self) -> str | None:
         """Which of "annotation" and "background" the next stroke would add to, if either."""
         active = self._context.viewer.layers.selection.active
         is_drawn_on = active in self._made.values() and active.mode in (*_DRAWING_TOOLS, "fill")
         return self._role_of(active) if is_drawn_on else None
 
-    def follow(self, reference: ReferenceLayer) -> None:
-        """Stay on the raw layer when it is moved or rescaled."""
+    def set_reference(self, reference: ReferenceLayer) -> None:
+        """Align the layers with the raw layer, after it was moved, rescaled or replaced."""
         self._reference, self.raw = reference, reference.layer
         for layer in self._made.values():
             for name, value in reference.transforms().items():
@@ -57,7 +57,7 @@ class PaintLayers:
             self._context.visibility.attach(layer, reference.layer)
 
     def restore(self) -> None:
-        """Have both layers, in front of the raw image."""
+        """Recreate any deleted layer, and put both in front of the raw image."""
         if self.raw in self._context.viewer.layers:
             for layer in (self.known, self.ids):
                 move_below(self._context.viewer, self.raw, layer)
@@ -107,12 +107,9 @@ class PaintLayers:
         objects = shown.lut[shown.fragments.array]
         ids = accepted_ids(self.painting, objects, shown.box, chosen.sample, chosen.box)
         voxels = np.nonzero(ids)
-        by_axis = {
-            axis: along + start for axis, along, start in zip(chosen.image.space, voxels, shown.box.start, strict=True)
-        }
-        index = tuple(
-            by_axis.get(axis, np.full_like(voxels[0], chosen.sample * (axis == "s"))) for axis in self._reference.axes
-        )
+        by_axis = dict(zip(chosen.image.space, map(np.add, voxels, shown.box.start), strict=True))
+        by_axis["s"] = np.full_like(voxels[0], chosen.sample)
+        index = tuple(by_axis.get(axis, np.zeros_like(voxels[0])) for axis in self._reference.axes)
         new = set(np.unique(ids[voxels]).tolist())
         self.painting.mark_accepted(new)
         set_visible(self.ids, True)
@@ -133,14 +130,13 @@ class PaintLayers:
     def _role_of(self, layer: Any) -> str:
         return "annotation" if layer is self._made.get("annotation") else "background"
 
-    def _layer(self, role: str, cache: PaintCache, **first: Any) -> Any:
+    def _layer(self, role: str, cache: PaintCache, **style: Any) -> Any:
         """The layer, made again if the user has deleted it. What was painted is in the project either way."""
         outputs, reference = self._context.outputs, self._reference
         if self._made.get(role) not in self._context.viewer.layers:
             data = reference.arranged(cache, standard_axes(reference.image))
-            self._made[role] = layer = outputs.show(
-                role + self._suffix, "labels", data, reference.transforms(), **first
-            )
+            layer = outputs.show(role + self._suffix, "labels", data, reference.transforms(), **style)
+            self._made[role] = layer
             self._context.visibility.attach(layer, reference.layer)
             layer.events.selected_label.connect(lambda _: self.painting.finish_object())
             layer.events.mode.connect(self._note_tool)

@@ -17,7 +17,7 @@ from affseg.store.image import Image
 
 @dataclass(frozen=True)
 class ReferenceLayer:
-    """Layers that it places have the raw layer's dimensions and transforms, so they line up and add no slider."""
+    """The raw layer and its image. Layers placed by it have its dimensions and transforms, so they line up."""
 
     layer: Any
     image: Image
@@ -32,7 +32,7 @@ class ReferenceLayer:
 
     def arranged(self, array: Any, axes: str) -> Any:
         """`array` with the layer's axes. An axis `r`, for red, green and blue, stays last."""
-        return rearranged(array, axes, self.axes + "r" * ("r" in axes))
+        return rearranged(array, axes, self.axes + "r" if "r" in axes else self.axes)
 
     def transforms(self, start: Sequence[int] | None = None, sample: int | None = None) -> dict[str, Any]:
         """The keywords of a layer whose first voxel is `start` in `sample`."""
@@ -64,7 +64,7 @@ class ReferenceLayer:
         return View(self.image, samples[0], box) if box.size and 0 <= samples[0] < self.image.samples else None
 
     def view(self, viewer: Any) -> View | None:
-        """What is on screen."""
+        """The part of the image that is on screen."""
         displayed, camera = list(viewer.dims.displayed), viewer.scene.camera
         # In the grid view, each layer has only a part of the canvas.
         size = np.array(viewer.canvas.viewbox_size(viewer.layers)) / camera.zoom

@@ -41,9 +41,8 @@ class TensorSpec:
     def from_standard(self, values: np.ndarray) -> np.ndarray:
         """From (channels, *space) to its own axes."""
         present = [axis for axis in "bczyx" if axis in self.axes]
-        return np.ascontiguousarray(
-            values[None].squeeze(self._missing_axes).transpose([present.index(a) for a in self.axes])
-        )
+        order = [present.index(axis) for axis in self.axes]
+        return np.ascontiguousarray(values[None].squeeze(self._missing_axes).transpose(order))
 
     def to_standard(self, values: np.ndarray) -> np.ndarray:
         """From its own axes to (channels, *space), for the first of the batch."""
