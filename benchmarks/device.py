@@ -161,7 +161,7 @@ class Checks:
 
 
 class Window:
-    """Does for a workbench what the panel does: tells it the view, and hears its events."""
+    """Does for a session what the panel does: tells it the view, and hears its events."""
 
     def __init__(self, session: Session, view: View | None) -> None:
         self._session, self.view = session, view

@@ -79,10 +79,10 @@ def test_a_folder_is_one_stack_or_separate_pictures(open_robot, tmp_path):
     robot = open_robot()
     data = drop(robot, *folders)
     assert data.readings.question.text() == "One stack, or not?"
-    assert data.pair.raw.shape == (2, 192, 192)
+    assert robot.ui.session.data.selected.raw.shape == (2, 192, 192)
     robot.pick(data.readings.axes, "2 separate pictures (syx)")
-    assert (data.pair.raw.samples, data.pair.raw.shape) == (2, (192, 192))
-    np.testing.assert_array_equal(data.pair.labels.read(None, 1), cells(1).labels)
+    assert (robot.ui.session.data.selected.raw.samples, robot.ui.session.data.selected.raw.shape) == (2, (192, 192))
+    np.testing.assert_array_equal(robot.ui.session.data.selected.labels.read(None, 1), cells(1).labels)
 
 
 def test_any_level_of_a_pyramid_is_trained_on_with_labels_of_the_finest(open_robot, tmp_path):
@@ -94,12 +94,12 @@ def test_any_level_of_a_pyramid_is_trained_on_with_labels_of_the_finest(open_rob
     assert data.raw.value.multiscale
     assert tuple(data.labels.value.scale) == (0.5, 0.5)
     robot.pick(data.readings.level, "2: 192 x 192")
-    assert data.pair.raw.voxel_size == (2, 2)
-    np.testing.assert_array_equal(data.pair.raw.read()[0], cells().raw)
-    codes = data.pair.read_codes(data.pair.raw.box, 0)
+    assert robot.ui.session.data.selected.raw.voxel_size == (2, 2)
+    np.testing.assert_array_equal(robot.ui.session.data.selected.raw.read()[0], cells().raw)
+    codes = robot.ui.session.data.selected.read_codes(robot.ui.session.data.selected.raw.box, 0)
     assert np.mean((codes > 0) == (cells().labels > 0)) > 0.99
     robot.pick(data.readings.level, "0: 768 x 768")
-    assert data.pair.raw.shape == (768, 768)
+    assert robot.ui.session.data.selected.raw.shape == (768, 768)
 
 
 def test_a_mask_that_napari_opened_as_an_image_becomes_objects(open_robot, tmp_path):
@@ -115,7 +115,7 @@ def test_a_mask_that_napari_opened_as_an_image_becomes_objects(open_robot, tmp_p
         robot.wait_until(lambda offer=offer: data.offers.isVisible() and data.offers.button.text() == offer, 20)
         robot.click(data.offers.button)
     data.settle()
-    np.testing.assert_array_equal(data.pair.labels.read(), ndimage.label(mask)[0])
+    np.testing.assert_array_equal(robot.ui.session.data.selected.labels.read(), ndimage.label(mask)[0])
     np.testing.assert_array_equal(data.labels.value.data, ndimage.label(mask)[0])
     assert len(robot.viewer.layers) == 2
 

@@ -88,7 +88,7 @@ def test_a_loaded_model_is_kept_packed_and_fine_tuned(open_robot, trained, tmp_p
     robot.wait_until(lambda: ui.session.model.trained)
     robot.choose_from_menu("Start training over")
     robot.wait_until(lambda: "Back to lent.safetensors" in robot.panel.message.text() and ui.segment.whole.isEnabled())
-    assert same_tensors(ui.session.model.source.get().network.state_dict(), lent_weights)
+    assert same_tensors(ui.session.model.source.get().own_model.network.state_dict(), lent_weights)
     assert Project(folder).manifest.loaded == LoadedRecord(name="lent.safetensors", is_start=True)
     assert "starts from lent.safetensors" in ui.train.outlook.text()
 

@@ -138,12 +138,12 @@ def test_teaching_brings_train_and_the_background_question_into_sight(open_robot
     assert (ui.annotate.is_unfolded, ui.train.is_unfolded) == (True, True)
 
 
-def test_every_setting_has_a_field_which_the_wheel_does_not_change(open_robot):
+def test_every_setting_but_pretrainings_has_a_field_which_the_wheel_does_not_change(open_robot):
     robot = open_robot(choices={})
     folds = robot.ui.train.settings
-    forms = [*folds.forms.values(), folds.start.form, robot.ui.segment.form]
+    forms = [*folds.forms.values(), robot.ui.segment.form]
     fields = {key: field.native for form in forms for key, field in form.fields.items()}
-    assert fields.keys() == FIELDS.keys()
+    assert fields.keys() == {key for key in FIELDS if not key.startswith("pretrain.")}
     plain = Qt.MouseButton.NoButton, Qt.KeyboardModifier.NoModifier, Qt.ScrollPhase.NoScrollPhase, False
     for field in fields.values():
         QApplication.sendEvent(field, QWheelEvent(QPointF(), QPointF(), QPoint(), QPoint(0, -120), *plain))

@@ -131,7 +131,7 @@ def test_another_network_takes_over_the_clicks_and_a_missing_one_is_reported(pro
         user.classes.use_network(str(tmp_path))
         user.classified()
         assert "cannot be used" in user.log.errors[0]
-        with mock.patch("affseg.analysis.classes.classifier.PretrainedNetwork", side_effect=AssertionError):
+        with mock.patch("affseg.analysis.classes.classifier.Backbone", side_effect=AssertionError):
             user.classes.use_network("someone/some-network")
             user.classified()
         assert "is not there" in user.log.errors[1]
