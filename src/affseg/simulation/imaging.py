@@ -24,6 +24,10 @@ def smooth_noise(rng: np.random.Generator, shape: Shape, sigma: float | np.ndarr
     return field / max(field.std(), 1e-12)
 
 
+def log_uniform(rng: np.random.Generator, low: float, high: float) -> float:
+    return float(low * (high / low) ** rng.random())
+
+
 def photograph(rng: np.random.Generator, dye: np.ndarray, blur: float | Sequence[float], photons: float) -> np.ndarray:
     """Uint8 counts of a `dye` around 0-1, with uneven light, blur, shot noise and read noise."""
     light = np.exp(0.15 * smooth_noise(rng, dye.shape[-2:], min(dye.shape[-2:]) / 6))
