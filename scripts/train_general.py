@@ -22,40 +22,42 @@ from affseg.annotation.survey import BlockKey
 from affseg.geometry import Box, Shape
 from affseg.inference.normalise import NormalisedImage
 from affseg.network.model import ModelInfo
-from affseg.ops import intensity
+from affseg.ops.augmentations import gamma
 from affseg.ops.codes import HIDDEN
 from affseg.ops.contrast import Contrast
-from affseg.progress import UNWATCHED
+from affseg.progress import NO_MONITOR
 from affseg.settings.choices import apply
 from affseg.settings.schema import Settings, TypicalObject
 from affseg.simulation.imaging import log_uniform
 from affseg.simulation.modalities import random_picture
-from affseg.store.image import Source
+from affseg.store.image import ImageSpec
 from affseg.store.opening import as_image, as_labels
 from affseg.training.cache import BlockCache
-from affseg.training.checkpoints import Checkpoint, Standing, last_checkpoint, write_checkpoint
+from affseg.training.checkpoints import Checkpoint, EarlyStopping, last_checkpoint, write_checkpoint
 from affseg.training.sampler import Sampler
 from affseg.training.trainer import Trainer
 
-#: The data sets whose licences allow it, each with its percentage of the tiles. The rest is simulated.
+#: The data sets whose licences allow it, with their percentages of the early and the late tiles. The rest is simulated.
 SETS = {
-    "dsb2018": 6,
-    "dsb2018_mixed": 3,
-    "bbbc039_coarse": 3.5,
-    "dsb2018_colour": 6.5,
-    "tnbc_he": 6.5,
-    "neuroblastoma_fluo": 7,
-    "usiigaci_phase": 8,
-    "cho_dic": 2,
-    "red_cells_dic": 2.5,
-    "worms_brightfield": 3.5,
-    "axons_sem": 5,
-    "snemi3d": 3,
-    "fibsem_medulla": 1,
-    "chloroplasts_em3d": 1,
-    "embryo_nuclei3d": 1,
-    "gonuclear3d": 0.5,
+    "dsb2018": (6, 6),
+    "dsb2018_mixed": (3, 2.5),
+    "bbbc039_coarse": (3.5, 2.5),
+    "dsb2018_colour": (6.5, 7.5),
+    "tnbc_he": (6.5, 7.5),
+    "neuroblastoma_fluo": (7, 9.5),
+    "usiigaci_phase": (8, 10.5),
+    "cho_dic": (2, 4),
+    "red_cells_dic": (2.5, 4),
+    "worms_brightfield": (3.5, 5),
+    "axons_sem": (5, 9),
+    "snemi3d": (3, 2.5),
+    "fibsem_medulla": (1, 0.5),
+    "chloroplasts_em3d": (1, 0.5),
+    "embryo_nuclei3d": (1, 1),
+    "gonuclear3d": (0.5, 0.5),
 }
+#: The share of the rounds that are early, and of the early and the late tiles that lie anywhere, not at an object.
+EARLY_SHARE, ANYWHERE_SHARES = 0.4, (0.15, 0.35)
 #: Their objects fill the picture, so the thin gaps in their labels are closed.
 TISSUES = ("snemi3d", "fibsem_medulla")
 #: Of a volume, every such plane is used.
@@ -129,13 +131,15 @@ def _picture(raw: np.ndarray, labels: np.ndarray) -> Picture:
     return Picture(raw, labels, centres, float(2 * np.sqrt(area / np.pi)))
 
 
-def real_tile(rng: np.random.Generator, pictures: list[Picture], diameter: float) -> tuple[np.ndarray, np.ndarray]:
+def real_tile(
+    rng: np.random.Generator, pictures: list[Picture], diameter: float, anywhere: float
+) -> tuple[np.ndarray, np.ndarray]:
     """Raw (channels, y, x) and labels (y, x), zoomed towards objects of `diameter`. Beyond the picture is hidden."""
     chances = np.sqrt([len(picture.centres) for picture in pictures])
     picture = pictures[rng.choice(len(pictures), p=chances / chances.sum())]
     zoom = np.clip(diameter / picture.diameter, 0.25, 2.5) * np.exp(rng.normal(0, 0.08, 2))
     centre = rng.choice(picture.centres) + rng.normal(0, TILE / 8, 2) / zoom
-    if rng.random() < 0.15:
+    if rng.random() < anywhere:
         centre = rng.uniform(0, picture.labels.shape)
     whole = Box.of_shape(picture.labels.shape)
     box = Box.around(centre, np.ceil(TILE / zoom).astype(int).tolist()).moved_into(whole) & whole
@@ -164,18 +168,19 @@ def in_three_channels(rng: np.random.Generator, raw: np.ndarray) -> np.ndarray:
     return np.concatenate([rng.permutation(raw), raw.mean(0, keepdims=True)])
 
 
-def make_tiles(data: dict[str, list[Picture]], seed: int, count: int) -> tuple[np.ndarray, np.ndarray]:
-    """Raw (tiles, 3, y, x) and labels (tiles, y, x)."""
+def make_tiles(data: dict[str, list[Picture]], seed: int, count: int, phase: int) -> tuple[np.ndarray, np.ndarray]:
+    """Raw (tiles, 3, y, x) and labels (tiles, y, x). `phase` is 0 for early rounds and 1 for late ones."""
     rng = np.random.default_rng(seed)
     raws, labels = np.empty((count, 3, TILE, TILE), np.float32), np.empty((count, TILE, TILE), np.int32)
-    shares = np.array([*SETS.values(), 100 - sum(SETS.values())]) / 100
+    percentages = [both[phase] for both in SETS.values()]
+    shares = np.array([*percentages, 100 - sum(percentages)]) / 100
     for number, name in enumerate(rng.choice([*SETS, "simulated"], count, p=shares)):
         diameter = float(np.clip(DIAMETER * rng.lognormal(0, DIAMETER_SPREAD), *DIAMETER_RANGE))
         if name == "simulated":
             raw, labels[number] = random_picture(rng, (TILE, TILE), diameter)
         else:
-            raw, labels[number] = real_tile(rng, data[name], diameter)
-        raw = intensity.gamma(torch.from_numpy(raw), torch.tensor(rng.lognormal(0, 0.2))).float().numpy()
+            raw, labels[number] = real_tile(rng, data[name], diameter, ANYWHERE_SHARES[phase])
+        raw = gamma(torch.from_numpy(raw), torch.tensor(rng.lognormal(0, 0.2))).float().numpy()
         if rng.random() < 0.25:
             # As when something else in the picture is far brighter or darker than the objects.
             gain = log_uniform(rng, 0.25, 1)
@@ -195,8 +200,8 @@ class TileSampler(Sampler):
     """Draws every tile equally often, with or without objects."""
 
     def __init__(self, raws: np.ndarray, labels: np.ndarray) -> None:
-        image = as_image(raws, Source(axes="scyx"))
-        self.cache = BlockCache([Pair(image, as_labels(labels, Source(axes="syx")))], SETTINGS.data.percentiles)
+        image = as_image(raws, ImageSpec(axes="scyx"))
+        self.cache = BlockCache([Pair(image, as_labels(labels, ImageSpec(axes="syx")))], SETTINGS.data.percentiles)
         self.cache.raws = [_AlreadyScaled(image, SETTINGS.data.percentiles)]
         self._changes = 0
 
@@ -209,14 +214,14 @@ class TileSampler(Sampler):
 def train(data_folder: Path, work: Path, rounds: int) -> None:
     data = {name: read_pictures(data_folder / f"{name}.zarr") for name in SETS}
     work.mkdir(parents=True, exist_ok=True)
-    checkpoint = last_checkpoint(work, UNWATCHED)
+    checkpoint = last_checkpoint(work, NO_MONITOR)
     for number in range(checkpoint.info.step // STEPS_PER_ROUND if checkpoint else 0, rounds):
         began, settings = time.monotonic(), SETTINGS
         if number >= (1 - LARGE_PATCH_SHARE) * rounds:
             settings = apply(settings, {"training.patch": LARGE_PATCH, "training.batch": 6})
         info = ModelInfo(settings=settings, channels=3, voxel_size=(1, 1), contrast=(CONTRAST,) * 3, diameter=DIAMETER)
-        sampler = TileSampler(*make_tiles(data, number, TILES_PER_ROUND))
-        trainer = Trainer(info, sampler, torch.device("cpu"), UNWATCHED)
+        sampler = TileSampler(*make_tiles(data, number, TILES_PER_ROUND, phase=int(number >= EARLY_SHARE * rounds)))
+        trainer = Trainer(info, sampler, torch.device("cpu"), NO_MONITOR)
         if checkpoint:
             trainer.restore(checkpoint.tensors, checkpoint.info.step)
         steps = range(trainer.steps, trainer.steps + STEPS_PER_ROUND)
@@ -225,7 +230,7 @@ def train(data_folder: Path, work: Path, rounds: int) -> None:
         trainer.close()
         model = trainer.freeze()
         seconds = time.monotonic() - began + (checkpoint.seconds if checkpoint else 0)
-        checkpoint = Checkpoint(model.info, seconds, Standing(), trainer.state())
+        checkpoint = Checkpoint(model.info, seconds, EarlyStopping(), trainer.state())
         write_checkpoint(work, checkpoint)
         model.save(work / "general.safetensors")
         print(f"Round {number + 1} of {rounds}: loss {np.mean(losses):.4f} after {seconds / 60:.1f} min", flush=True)

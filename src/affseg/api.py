@@ -126,7 +126,8 @@ def train(
     seconds, steps : number, optional
         How much longer to train; give at most one. By default, until it stops improving.
     start : path, optional
-        A project or model file whose weights a new network starts from. By default the project's pretraining, if any.
+        A project or model file whose weights a new network starts from, "general", or "none" for random weights. By
+        default the project's pretraining if it has any, and otherwise the general model where that suits the data.
     settings : mapping or path, optional
         Such as ``{"training.batch": 8}``, or a TOML file.
     seed : int, optional
@@ -240,7 +241,7 @@ def segment(
     Parameters
     ----------
     model : Model, path or None
-        A project, a model file or a bioimage.io package. None means that `image` holds affinities.
+        "general", a project, a model file or a bioimage.io package. None means that `image` holds affinities.
     image : image, glob or plate
         In any form that `open_image` takes.
     out : path, optional
@@ -251,6 +252,7 @@ def segment(
         The result is 0 wherever this is 0.
     diameter : float, optional
         Of a typical object, in pixels. The network sees the image resampled to the size of objects that it learned on.
+        Without it, the general model finds the size in each image.
     keep_affinities : bool
         Also write what `predict` would, beside `out`.
     overwrite : bool

@@ -89,7 +89,8 @@ def build_parser() -> argparse.ArgumentParser:
     budget = train.add_mutually_exclusive_group()
     budget.add_argument("--seconds", type=float, metavar="N", help="train this long (default: until it levels off)")
     budget.add_argument("--steps", type=int, metavar="N", help="train this many more steps")
-    train.add_argument("--from", dest="start", type=Path, metavar="MODEL", help="start from this model's weights")
+    starts = "start from this model's weights, from general, or from none (default: whichever suits the data)"
+    train.add_argument("--from", dest="start", type=Path, metavar="MODEL", help=starts)
     train.add_argument("--settings", type=Path, metavar="FILE", help="a TOML file of settings")
     train.add_argument("--seed", type=int, metavar="N", help="fixes every random draw (default: 0)")
 
@@ -100,7 +101,7 @@ def build_parser() -> argparse.ArgumentParser:
 
     for name, text in (("predict", "write affinities and the other outputs"), ("segment", "write object labels")):
         applying = command(name, text, _reading, _running, _overwrite, _importing)
-        models = "a project folder, a model file or a bioimage.io model; or none, if PATH holds affinities"
+        models = "general, a project folder, a model file or a bioimage.io model; or none, if PATH holds affinities"
         applying.add_argument("model", type=Path, metavar="MODEL", help=models)
         applying.add_argument("path", metavar="PATH", help="the image, a quoted glob of several, or a plate")
         applying.add_argument(
@@ -109,7 +110,7 @@ def build_parser() -> argparse.ArgumentParser:
         applying.add_argument("--box", type=_box, metavar="A:B,A:B", help="only these voxels, along (z,) y and x")
         applying.add_argument("--mask", metavar="PATH", help="leave the result 0 wherever this is 0")
         applying.add_argument(
-            "--diameter", type=float, metavar="N", help="of a typical object in pixels, if it is not as in training"
+            "--diameter", type=float, metavar="N", help="of a typical object in pixels, if not as found or trained"
         )
         applying.add_argument("--scheduler", metavar="ADDRESS", help="run on this dask cluster, not on local threads")
         if name == "predict":

@@ -45,7 +45,7 @@ _TILE = {2: (288, 576), 3: (40, 150, 150)}
 #: Training zooms by about this much, so smaller differences of scale need no resampling.
 _TOLERATED_RATIO = 1.2
 #: A larger difference is likelier to be wrong metadata than a real one.
-_MAX_RATIO = 8
+MAX_RATIO = 8
 
 
 class OwnModel(LoadedModel):
@@ -281,7 +281,7 @@ def predictor_at_own_scale(
         sizes = f"The model learned on objects of about {trained_diameter(model):.0f} pixels across"
         if not _is_feasible(ratios):
             raise InputError(
-                f"{sizes}, and {diameter:g} is more than {_MAX_RATIO} times larger or smaller. "
+                f"{sizes}, and {diameter:g} is more than {MAX_RATIO} times larger or smaller. "
                 "Give the diameter in pixels, or train a model on data like this."
             )
         monitor.notice(f"{sizes}, so it sees those of {diameter:g} pixels resampled to that size.")
@@ -294,6 +294,8 @@ def predictor_at_own_scale(
         )
     if set(ratios) == {1}:
         return NetworkPredictor(model, raw, monitor)
+    if model.info.image_diameter and _is_feasible(ratios):
+        return ResamplingPredictor(model, raw, ratios, monitor)
     sizes = f"The voxels of {image.name} are {format_shape(np.round(np.reciprocal(ratios), 2))} times the model's"
     if not _is_feasible(ratios):
         monitor.notice(f"{sizes}, which is too far to resample. Check the voxel size, and the result.")
@@ -344,7 +346,7 @@ def _interpolation(start: int, stop: int, ratio: float, length: int) -> tuple[in
 
 
 def _is_feasible(ratios: tuple[float, ...]) -> bool:
-    return all(1 / _MAX_RATIO <= ratio <= _MAX_RATIO for ratio in ratios)
+    return all(1 / MAX_RATIO <= ratio <= MAX_RATIO for ratio in ratios)
 
 
 def _ratios(model: Model, image: Image, diameter: float | None) -> tuple[float, ...]:
@@ -356,6 +358,8 @@ def _ratios(model: Model, image: Image, diameter: float | None) -> tuple[float, 
     if diameter:
         # The voxel sizes still say how the axes compare with one another.
         ratios[-ndim:] *= diameter / trained_diameter(model) / np.sqrt(ratios[-2:].prod())
+    elif model.info.image_diameter:
+        ratios[-ndim:] *= model.info.image_diameter / trained_diameter(model)
     return tuple(1.0 if 1 / _TOLERATED_RATIO <= ratio <= _TOLERATED_RATIO else float(ratio) for ratio in ratios)
 
 

@@ -98,6 +98,10 @@ class AffinityModel(ABC):
     def get_predictor(self, image: Image, monitor: Monitor, cache: InputCache | None = None) -> Predictor:
         """Bind the model to `image`, quickly. Raises InputError for an image that it cannot read."""
 
+    def for_image(self, image: Image, sample: int | None, monitor: Monitor) -> AffinityModel:
+        """The model with all that it must first measure in `image`, or in one `sample`, so that no block does."""
+        return self
+
     @property
     def own_model(self) -> Model | None:
         """The network that can be saved, exported and trained further, if it is one of ours."""

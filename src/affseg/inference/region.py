@@ -41,7 +41,7 @@ class Region(Predictor):
         sample: int | None = None,
         monitor: Monitor = NO_MONITOR,
     ) -> None:
-        self.model = as_affinity_model(model)
+        self.model = as_affinity_model(model).for_image(raw, sample, monitor)
         self.raw, self.sample, self._mask = raw, sample, mask
         self.box = box or raw.box
         self.whole = self.model.get_predictor(raw, monitor)

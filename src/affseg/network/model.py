@@ -31,8 +31,11 @@ from affseg.store.project import Project, is_project
 from affseg.store.records import Record, damaged, parse_record
 from affseg.text import counted
 
+#: What `ModelInfo.started_from` begins with, if training began with the general model of any release.
+GENERAL_PREFIX = "general-"
+
 _MAX_CLASSES = 255
-_ADDED_IN_FORMAT_2 = ("contrast", "appearance", "channel_names", "diameter")
+_ADDED_IN_FORMAT_2 = ("contrast", "appearance", "channel_names", "diameter", "image_diameter")
 _TRAIN_AGAIN = "Train the project again, for a moment: that restores its model from the last checkpoint."
 
 
@@ -52,7 +55,7 @@ class ModelInfo(Record):
     classes: tuple[str, ...] = ()
     #: The objective, if it was trained on raw data alone.
     pretraining: PretrainingObjective | None = None
-    #: The fingerprint of the weights that its training began with, unless those were random.
+    #: The fingerprint of the weights that its training began with, unless those were random. See `GENERAL_PREFIX`.
     started_from: str | None = None
     #: For each channel, the background and noise of the scaled training pictures, and how those pictures look.
     contrast: tuple[Contrast, ...] | None = None
@@ -60,6 +63,8 @@ class ModelInfo(Record):
     channel_names: tuple[str, ...] | None = None
     #: In pixels: that of a disc with the median training object's area in a plane.
     diameter: float | None = None
+    #: Only of the general model, fitted to an image: its objects' diameter, which is resampled to `diameter`.
+    image_diameter: float | None = None
 
     @model_serializer(mode="wrap")
     def _without_absent(self, serialise: SerializerFunctionWrapHandler) -> dict[str, Any]:
@@ -86,6 +91,10 @@ class ModelInfo(Record):
     @property
     def outputs(self) -> OutputSpec:
         return declare_outputs(self.settings, self.channels, self.classes, self.pretraining)
+
+    @property
+    def started_from_general(self) -> bool:
+        return (self.started_from or "").startswith(GENERAL_PREFIX)
 
     @property
     def can_segment(self) -> bool:
@@ -238,7 +247,7 @@ def _invalid_field(info: ModelInfo) -> str | None:
             min(each.grain) > 0 and all(isfinite(n) for limits in each for n in limits)
             for each in info.appearance or ()
         ),
-        "diameter": info.diameter is None or 0 < info.diameter < inf,
+        "diameter": all(size is None or 0 < size < inf for size in (info.diameter, info.image_diameter)),
     }
     return next((f"its {what} is impossible, or past the limit" for what in is_valid if not is_valid[what]), None)
 

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from affseg.geometry import Shape, with_z
 from affseg.network import unet
-from affseg.network.model import ModelInfo
+from affseg.network.model import GENERAL_PREFIX, ModelInfo
 from affseg.network.outputs import Head
 
 #: What one channel of a head stands for: an offset, or a name.
@@ -25,10 +25,12 @@ class InitialWeights:
     name: str
     weights: Mapping[str, Tensor]
     info: ModelInfo | None = None
+    is_general: bool = False
 
     @property
     def fingerprint(self) -> str:
-        return weights_fingerprint(self.weights)
+        prefix = GENERAL_PREFIX if self.is_general else ""
+        return prefix + weights_fingerprint(self.weights)
 
 
 @dataclass(frozen=True)
@@ -102,12 +104,8 @@ def _adapted(
     if layer == "stem" and kernels.shape[1] != shape[1]:
         # Nothing says which channel is which, so all start alike, and their mean acts as a grey image did.
         kernels = kernels.sum(1, keepdim=True).repeat_interleave(shape[1], dim=1) / shape[1]
-    kernels = _sum_over_planes(kernels, shape)
-    # Only the direction of a weight counts, but its size sets how fast it learns.
-    lengths = kernels.flatten(1).norm(dim=1)
-    size = old["weight"].square().mean().sqrt() * math.sqrt(kernels[0].numel())
-    weight = kernels * (size / lengths.clamp(min=1e-12)).view(-1, *(1,) * (kernels.ndim - 1))
-    return old | {"weight": weight, "gain": lengths}
+    weight, gain = unet.unstandardised(_sum_over_planes(kernels, shape), like=old["weight"])
+    return old | {"weight": weight, "gain": gain}
 
 
 def _sum_over_planes(kernels: Tensor, shape: Sequence[int]) -> Tensor:

@@ -211,6 +211,14 @@ def standardised(weight: Tensor, gain: Tensor, *, centred: bool) -> Tensor:
     return rows.view(kernels.shape).movedim(-1, 1)
 
 
+def unstandardised(kernels: Tensor, like: Tensor) -> tuple[Tensor, Tensor]:
+    """A weight and a gain that `standardised` turns into `kernels`. The weight's values are as large as `like`'s."""
+    # Only the direction of a weight counts, but its size sets how fast it learns.
+    lengths = kernels.flatten(1).norm(dim=1)
+    size = like.square().mean().sqrt() * math.sqrt(kernels[0].numel())
+    return kernels * (size / lengths.clamp(min=1e-12)).view(-1, *(1,) * (kernels.ndim - 1)), lengths
+
+
 class _Conv(nn.Module):
     """A convolution with scaled weight standardisation (Brock et al. 2021): each kernel has the length of its gain."""
 

@@ -25,8 +25,10 @@ if TYPE_CHECKING:
 class ModelWord(StrEnum):
     """The words that may stand in the place of a model's path."""
 
-    #: The image holds affinities already.
+    #: The image holds affinities already; or, as the start of training, random weights.
     NONE = "none"
+    #: The model that ships with the package.
+    GENERAL = "general"
 
 
 def model_word(model: object) -> ModelWord | None:
@@ -63,12 +65,16 @@ def open_model(
         _refuse_diameter(diameter, "Precomputed affinities")
         return PrecomputedAffinities(hints, choices)
 
+    from affseg.inference.general import GeneralModel, load_general
     from affseg.inference.own_model import OwnModel
     from affseg.network.model import Model, load_model
     from affseg.pipelines.devices import choose_device
 
     local_name = "cpu" if on_cluster else device
-    if isinstance(model, Model):
+    is_general = model_word(model) is ModelWord.GENERAL
+    if is_general:
+        own = load_general().adjusted(choices, choose_device(local_name, monitor))
+    elif isinstance(model, Model):
         own = model.adjusted(choices, choose_device(local_name, monitor) if local_name else None)
     elif isinstance(model, str | os.PathLike):
         path = Path(model).expanduser()
@@ -85,7 +91,7 @@ def open_model(
         raise InputError(f"Expected a model, or the path of one, not {type(model).__name__}.")
     if hints != NO_HINTS:
         raise InputError("This model knows its own offsets and polarity. Leave those out, or give 'none' as the model.")
-    return OwnModel(own, device, diameter)
+    return GeneralModel(own, device, diameter) if is_general else OwnModel(own, device, diameter)
 
 
 def project_watershed(path: Path) -> Choices:

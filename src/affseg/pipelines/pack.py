@@ -22,7 +22,7 @@ from affseg.inference.normalise import scaling_parts
 from affseg.ops.background import FILL_REACH
 from affseg.ops.codes import BACKGROUND, UNPAINTED
 from affseg.pipelines.image_names import name_of
-from affseg.pipelines.project import StartingPoint, TrainingData
+from affseg.pipelines.project import GENERAL_START, StartingPoint, TrainingData
 from affseg.progress import Monitor
 from affseg.settings.choices import Choices
 from affseg.store.atomic import copy_finished
@@ -51,7 +51,8 @@ def pack(
     with building_project(folder.expanduser().resolve()) as scratch:
         copy = Project(scratch)
         # Painting may continue, so all that follows reads the painting from this copy of it.
-        copy_parts(project, copy, project.annotations, *(project.training_parts if network else ()))
+        training_parts = project.training_parts if network else ()
+        copy_parts(project, copy, project.annotations, project.general_path, *training_parts)
         training, validation = (
             tuple(_pack_pair(pair, project, copy, f"{role}-{n}", monitor) for n, pair in enumerate(pairs, 1))
             for role, pairs in (("training", data.training), ("validation", data.validation))
@@ -60,7 +61,7 @@ def pack(
         copy.update(training=training, validation=validation, choices=choices, held_back=held_back)
         named = zip(training, (name_of(project, pair.raw) for pair in data.training), strict=True)
         copy.name_images({record.raw.key: name for record, name in named if name})
-        if start:
+        if start and start != GENERAL_START:
             _pack_start(start, copy)
         return sum(path.stat().st_size for path in scratch.rglob("*") if path.is_file())
 

@@ -13,6 +13,7 @@ from affseg.annotation.pair import Pair
 from affseg.annotation.survey import block_grid
 from affseg.errors import InputError, explain
 from affseg.pipelines.image_names import name_of
+from affseg.pipelines.models import ModelWord, model_word
 from affseg.progress import Monitor
 from affseg.store.atomic import copy_finished, replacing
 from affseg.store.formats.remote import check_trusted
@@ -40,6 +41,9 @@ class StartingPoint:
 
     path: Path
     name: str
+
+
+GENERAL_START = StartingPoint(Path(ModelWord.GENERAL), "the general model")
 
 
 class MissingImage(InputError):
@@ -141,7 +145,14 @@ def new_painting(project: Project, raw: Image, start: Pair | None, monitor: Moni
 
 
 def starting_point(project: Project, wanted: Path | None = None) -> StartingPoint | None:
-    """The model at `wanted`, or else the one that was loaded into the project, or else the project's pretraining."""
+    """The model at `wanted`, or else the one that was loaded into the project, or else the project's pretraining.
+
+    `wanted` may be the word `general` or `none`. With no starting point and none wanted, training decides by the data.
+    """
+    if wanted and model_word(wanted) is ModelWord.NONE:
+        return None
+    if wanted and model_word(wanted) is ModelWord.GENERAL:
+        return GENERAL_START
     if wanted:
         return StartingPoint(wanted, model_name(wanted))
     loaded = project.manifest.loaded

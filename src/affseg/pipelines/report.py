@@ -38,7 +38,8 @@ def report_on(
             loaded_as=names.get(_fingerprint(model)),
             fine_tuned_from=names.get(model.info.started_from or ""),
         )
-        if not contents.loaded_as and _is_of_this_training(model.info, file, project, trained):
+        is_from_elsewhere = contents.loaded_as or model.info.image_diameter
+        if not is_from_elsewhere and _is_of_this_training(model.info, file, project, trained):
             contents = replace(contents, training=_training_of(project))
     write_report(contents, path)
 

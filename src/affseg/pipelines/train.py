@@ -9,18 +9,20 @@ import torch
 from affseg.annotation.checks import check_labels
 from affseg.annotation.voxel_classes import ClassLabels
 from affseg.errors import InputError
+from affseg.inference.general import load_general, with_channels
 from affseg.network.device_lock import exclusive, released
 from affseg.network.devices import CPU
 from affseg.network.model import Model, ModelInfo, load_model
 from affseg.network.transfer import InitialWeights, WeightTransfer, layer_of, transfer
 from affseg.pipelines.datatypes import TrainingRequest
 from affseg.pipelines.devices import choose_device
-from affseg.pipelines.project import StartingPoint, record_data, starting_point, training_lock
+from affseg.pipelines.models import ModelWord, model_word
+from affseg.pipelines.project import GENERAL_START, record_data, starting_point, training_lock
 from affseg.pipelines.status import TrainingLog
 from affseg.progress import NO_MONITOR, Monitor
 from affseg.settings.choices import Choices, apply
 from affseg.settings.defaults import DataFacts, choose_settings, resume_settings
-from affseg.settings.fine_tuning import fine_tuning_choices, with_shape_of
+from affseg.settings.fine_tuning import fine_tuning_choices, general_choices, suits_general, with_shape_of
 from affseg.settings.schema import Settings
 from affseg.store.image import Image
 from affseg.store.paths import listing
@@ -73,8 +75,10 @@ def _build_loop(
         surveys = Surveys(data.training, data.validation, monitor)
     classes = request.classes or ClassLabels(project)
     checkpoint = checkpoint_to_resume(project, monitor)
-    start = _find_start(project, request.start, checkpoint.info if checkpoint else None)
+    start = None if checkpoint else _find_start(project, request, surveys.facts, monitor)
     if checkpoint:
+        if request.start:
+            _check_same_start(project, request.start, checkpoint.info)
         info = _resumed_network(checkpoint.info, data.training[0].raw, surveys.facts, choices)
     else:
         # Another thread may be timing the device, and is waited for.
@@ -83,6 +87,8 @@ def _build_loop(
 
     project.update(choices=choices)
     record_data(project, data, monitor, request.copy_limit)
+    if start and start.is_general and not project.general_path.exists():
+        load_general().save(project.general_path)
     if request.check_labels:
         _report_flaws(surveys, info.settings, monitor)
     held_back = project.manifest.held_back if checkpoint else None
@@ -124,22 +130,52 @@ def _train_replica(project: Project, request: TrainingRequest, device: torch.dev
         return trainer.freeze()
 
 
-def _find_start(project: Project, wanted: Path | None, trained: ModelInfo | None) -> InitialWeights | None:
-    """The weights of the model at `wanted`, or else of the project's starting point. None if it is `trained`."""
-    point = StartingPoint(wanted.expanduser(), str(wanted)) if wanted else starting_point(project)
-    if point is None or (trained and not wanted):
-        return None
-    model = load_model(point.path, CPU, allow_pretrained=True)
-    start = InitialWeights(point.name, model.network.state_dict(), model.info)
-    if not trained:
-        return start
-    # Repeating the command that began a training resumes it.
-    if trained.started_from != start.fingerprint and point.path.resolve() != project.folder:
+def _check_same_start(project: Project, wanted: Path, trained: ModelInfo) -> None:
+    """Repeating the command that began a training resumes it. Any other start is refused."""
+    word, path = model_word(wanted), wanted.expanduser()
+    if word is ModelWord.NONE:
+        is_same = trained.started_from is None
+    elif word is ModelWord.GENERAL:
+        is_same = trained.started_from_general
+    else:
+        is_same = trained.started_from == _read_start(path, "").fingerprint or path.resolve() == project.folder
+    if not is_same:
         raise InputError(
             f"{project.folder} has been trained already, and did not start from {wanted}. "
             "Leave that model out to resume; or start training over, or use a new project, to start from it."
         )
-    return None
+
+
+def _find_start(
+    project: Project, request: TrainingRequest, facts: DataFacts, monitor: Monitor
+) -> InitialWeights | None:
+    """The weights of the model that is asked for, or of the project's starting point, or of the general model."""
+    wanted, channels = request.start, request.data.training[0].raw.channels
+    if wanted and not model_word(wanted):
+        return _read_start(wanted.expanduser(), str(wanted))
+    point = starting_point(project, wanted)
+    if point == GENERAL_START:
+        return general_start(channels, project)
+    if point:
+        return _read_start(point.path, point.name)
+    if wanted or not suits_general(facts, request.choices):
+        return None
+    try:
+        return general_start(channels, project)
+    except InputError as error:
+        monitor.notice(f"{error} This training starts from scratch.")
+        return None
+
+
+def _read_start(path: Path, name: str) -> InitialWeights:
+    model = load_model(path, CPU, allow_pretrained=True)
+    return InitialWeights(name, model.network.state_dict(), model.info)
+
+
+def general_start(channels: int, project: Project | None = None) -> InitialWeights:
+    """The general model for so many `channels`: the `project`'s own copy, if it has one."""
+    model = with_channels(load_general(project.general_path if project else None), channels)
+    return InitialWeights(GENERAL_START.name, model.network.state_dict(), model.info, is_general=True)
 
 
 def new_network(
@@ -148,6 +184,8 @@ def new_network(
     """A network that suits the data, the device and any time limit, and that the weights of `start` fit."""
     if start and start.info:
         choices = with_shape_of(start.info.settings, facts, choices)
+    if start and start.is_general:
+        choices = general_choices(facts, choices) | choices
     times = step_times_for(facts, choices, device, budget)
     info = ModelInfo.of(choose_settings(facts, choices, times=times, seconds=budget.seconds), raw)
     settings = info.settings
@@ -164,7 +202,8 @@ def new_network(
             f"None of the weights of {start.name} fits this network. "
             "Leave the network's settings on automatic, so that it takes that model's shape, or start from another."
         )
-    if not transferred.fresh and start.info and not start.info.pretraining and start.info.channels == info.channels:
+    is_whole = not (transferred.fresh or start.is_general)
+    if is_whole and start.info and not start.info.pretraining and start.info.channels == info.channels:
         inherited = fine_tuning_choices(start.info.settings, settings, facts)
         settings = apply(settings, {key: value for key, value in inherited.items() if key not in choices})
     return info.model_copy(update={"settings": settings, "started_from": start.fingerprint})
@@ -191,6 +230,9 @@ def _report_flaws(surveys: Surveys, settings: Settings, monitor: Monitor) -> Non
 
 
 def _describe_transfer(start: InitialWeights, transferred: WeightTransfer) -> str:
+    if start.is_general and not transferred.fresh:
+        return f"Starting from {start.name}. To start from scratch, choose none (--from none)."
+
     def layers(names: Iterable[str]) -> list[str]:
         return list(dict.fromkeys(map(layer_of, names)))
 

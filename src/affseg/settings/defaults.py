@@ -105,7 +105,7 @@ _DISTORTIONS = ("rotation", "zoom", "elastic", "noise", "blur")
 #: A network soon knows fewer objects than this by heart, unless they are changed more strongly.
 FEW_OBJECTS = 100
 #: Objects that span fewer planes than this have no shape along z by which to tell them apart.
-_MIN_PLANES_FOR_SHAPE = 3
+MIN_PLANES_FOR_SHAPE = 3
 _STRONGER = {
     "augment.warped_share": 0.85,
     "augment.zoom_strength": 0.6,
@@ -154,7 +154,7 @@ def choose_settings(
     batch = larger_batch if small_patches else usual_batch
     derived = {
         **_fill_dependent(fills, facts),
-        "data.thick_planes": facts.planes_per_object < _MIN_PLANES_FOR_SHAPE if by_plane else thick,
+        "data.thick_planes": facts.planes_per_object < MIN_PLANES_FOR_SHAPE if by_plane else thick,
         "data.percentiles": (1.0, 99.0) if facts.objects_fill else (1.0, 99.8),
         "network.effort": effort_name,
         **_network(facts, spacing, effort, choices),

@@ -1,12 +1,28 @@
-"""Settings for fine-tuning: the shape of the initial network, and for similar objects a lower learning rate."""
+"""Settings for fine-tuning: the shape of the initial network, its learning rate, and when to use the general model."""
 
 from affseg.settings.choices import Choices
-from affseg.settings.defaults import FEW_OBJECTS, DataFacts, choose_settings
+from affseg.settings.defaults import FEW_OBJECTS, DataFacts, choose_settings, network_ndim
 from affseg.settings.schema import Settings
 
 _LEVELS = {"network.depth", "network.pooling", "network.kernels"}
 #: At the usual rate, a few objects make a network forget the many that it knew.
 _GENTLE_RATE = 0.001
+#: In pixels. Other objects need another first pooling than the general model's.
+_GENERAL_DIAMETERS = (8, 100)
+_GENERAL_RATE = 0.002
+
+
+def suits_general(facts: DataFacts, choices: Choices) -> bool:
+    """Whether a new network starts from the general model, unless the user names another start."""
+    if any(key.startswith("network.") for key in choices):
+        return False
+    smallest, largest = _GENERAL_DIAMETERS
+    return network_ndim(facts, choices) == 2 and smallest <= facts.diameter < largest
+
+
+def general_choices(facts: DataFacts, choices: Choices) -> Choices:
+    """The defaults that differ for a network that starts from the general model."""
+    return {"training.learning_rate": _GENERAL_RATE}
 
 
 def with_shape_of(source: Settings, facts: DataFacts, choices: Choices) -> Choices:

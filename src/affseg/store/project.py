@@ -89,6 +89,8 @@ class Project:
         self.folder = folder.expanduser().resolve()
         self.model_path = self.folder / "best.safetensors"
         self.loaded_path = self.folder / "loaded.safetensors"
+        #: The general model as it was when this project first started from it.
+        self.general_path = self.folder / "general.safetensors"
         self.checkpoints = self.folder / "checkpoints"
         self.curves_path = self.folder / "curves.csv"
         self.snapshots = self.folder / "snapshots"

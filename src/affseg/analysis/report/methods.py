@@ -69,6 +69,7 @@ PAPERS = {
 }
 _OPTIMISERS = {"muon": "Muon (Jordan et al. 2024)", "adamw": "AdamW", "adam": "Adam", "radam": "RAdam", "sgd": "SGD"}
 _WHO_TRAINED_IT = "[state who trained it, and on what data]"
+_GENERAL = "the general model that comes with napari-affseg"
 _LOSSES = {"bce": "binary cross-entropy", "mse": "mean squared error"}
 _WARPS = {"rotation": "rotation", "zoom": "zoom", "elastic": "elastic deformation"}
 _AUGMENTATIONS = {
@@ -92,7 +93,9 @@ def write_methods(contents: ReportContents) -> str:
     if corrected := contents.corrected:
         if contents.model:
             sentences += [*_network(contents.model), *_training(contents.model, contents)]
-            if contents.is_resampled:
+            if contents.is_resampled and contents.model.image_diameter:
+                sentences.append("The image was resampled, so that its objects had a size that the network knew.")
+            elif contents.is_resampled:
                 sentences.append("The image was resampled to the voxel size of the training data.")
         else:
             sentences.append("Affinities (Turaga et al. 2010) came from [name and cite the model here].")
@@ -121,6 +124,9 @@ def _network(model: ModelInfo) -> Iterator[str]:
 
 
 def _training(model: ModelInfo, contents: ReportContents) -> Iterator[str]:
+    if model.image_diameter:
+        yield f"It was {_GENERAL}, used without further training, for objects {model.image_diameter:g} pixels across."
+        return
     settings, options, training = model.settings, model.settings.training, contents.training
     data = " on simulated objects" if model.pretraining else ""
     if training and not model.pretraining:
@@ -145,7 +151,7 @@ def _start(model: ModelInfo, contents: ReportContents) -> str:
     if not model.started_from:
         # Only of the project's own training is the beginning known.
         return ", starting from random weights" if contents.training else ""
-    origin = "an earlier model"
+    origin = _GENERAL if model.started_from_general else "an earlier model"
     if contents.fine_tuned_from:
         origin = f"a model that was loaded from the file {contents.fine_tuned_from} {_WHO_TRAINED_IT}"
     fixed = ", whose encoder was kept fixed" if model.settings.training.freeze_encoder else ""
