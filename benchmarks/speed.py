@@ -75,7 +75,7 @@ def pair_of(raw: object, labels: object, voxel_size: tuple[float, ...] | None = 
 def time_training(pair: Pair, folder: Path, device: torch.device) -> tuple[Model, float]:
     """The model, and the steps a second of the whole job, with its validations, checkpoints and snapshots."""
     events: list = []
-    request = TrainingRequest(TrainingData([pair]), {}, Budget(TRAINING_SECONDS), str(device))
+    request = TrainingRequest(TrainingData([pair]), {}, Budget(TRAINING_SECONDS), str(device), start=Path("none"))
     model = train(Project(folder), request, TrainingControl(), Monitor(events.append))
     last = [event.point for event in events if isinstance(event, Stepped)][-1]
     return model, last.step / last.seconds

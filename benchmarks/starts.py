@@ -36,10 +36,10 @@ TITLES = {
 }
 
 
-def prepared(start: str, store: Path, options: argparse.Namespace) -> Path | None:
+def prepared(start: str, store: Path, options: argparse.Namespace) -> Path:
     """The project to start from, which is made if it is not there yet."""
     if start == "scratch":
-        return None
+        return Path("none")
     name = f"{store.stem}-{start}" if start in OBJECTIVES else start
     folder = options.out / "starts" / f"{name}-{options.start_seconds:g}s"
     if not folder.exists():
@@ -51,11 +51,13 @@ def prepared(start: str, store: Path, options: argparse.Namespace) -> Path | Non
             else:
                 source = pictures(options.data / f"{start}.zarr" / "train")
                 raws, labels = ([picture / part for picture in source] for part in ("raw", "labels"))
-                affseg.train(project, raws, labels, seconds=options.start_seconds, settings=SOURCES[start])
+                affseg.train(
+                    project, raws, labels, seconds=options.start_seconds, start="none", settings=SOURCES[start]
+                )
     return folder
 
 
-def train_and_score(store: Path, start: Path | None, objects: int, seed: int, options: argparse.Namespace) -> dict:
+def train_and_score(store: Path, start: Path, objects: int, seed: int, options: argparse.Namespace) -> dict:
     thinned = options.few_labels / f"{objects}-{seed}" / store.name
     data = {"raw": store / "train/raw", "labels": thinned / "labels", "mask": thinned / "mask", "sparse": True}
     with tempfile.TemporaryDirectory(dir=options.out) as folder:

@@ -27,14 +27,14 @@ from affseg.ops.codes import HIDDEN
 from affseg.ops.contrast import Contrast
 from affseg.progress import NO_MONITOR
 from affseg.settings.choices import apply
+from affseg.settings.fine_tuning import GENERAL_NETWORK
 from affseg.settings.schema import Settings, TypicalObject
 from affseg.simulation.imaging import log_uniform
 from affseg.simulation.modalities import random_picture
 from affseg.store.image import ImageSpec
 from affseg.store.opening import as_image, as_labels
-from affseg.training.cache import BlockCache
 from affseg.training.checkpoints import Checkpoint, EarlyStopping, last_checkpoint, write_checkpoint
-from affseg.training.sampler import Sampler
+from affseg.training.sampler import BlockCache, Sampler
 from affseg.training.trainer import Trainer
 
 #: The data sets whose licences allow it, with their percentages of the early and the late tiles. The rest is simulated.
@@ -72,13 +72,8 @@ CONTRAST = Contrast(background=0.3, noise=0.02)
 
 AREA = np.pi * DIAMETER**2 / 4
 SETTINGS = apply(
-    Settings(typical=TypicalObject(size=AREA, area=AREA)),
+    Settings(network=GENERAL_NETWORK, typical=TypicalObject(size=AREA, area=AREA)),
     {
-        "network.width": 24,
-        "network.growth": 1.6,
-        "network.depth": 4,
-        "network.pooling": ((2, 2),) * 3,
-        "network.kernels": ((3, 3),) * 4,
         "targets.contact_weight": 3,
         "augment.zoom_strength": 0.15,
         "training.patch": (96, 96),

@@ -11,6 +11,7 @@ import tifffile
 
 import affseg
 from affseg.cli.main import build_parser, main
+from affseg.pipelines.models import ModelWord
 from affseg.settings.choices import FIELDS, read_settings_file
 
 from helpers import cells, nuclei, write_zarr
@@ -86,7 +87,7 @@ def inputs_of(options):
     if options.command == "train" and not options.raw:
         values.append(options.project)
     names = [str(name) for value in values for name in (value if isinstance(value, list) else [value])]
-    return [name for name in names if name != "none"]
+    return [name for name in names if name not in list(ModelWord)]
 
 
 def teach_classes(project):

@@ -29,10 +29,11 @@ def test_training_segmenting_measuring_and_sharing(tmp_path, monkeypatch):
     tifffile.imwrite("labels.tif", seen.labels, compression="lzw")
     tifffile.imwrite("other.tif", unseen.raw)
 
-    run("train", "project", "--raw=cells.tif", "--labels=labels.tif", "--steps=100", "--device=cpu")
+    run("train", "project", "--raw=cells.tif", "--labels=labels.tif", "--steps=10", "--device=cpu")
     run("segment", "project", "other.tif", "objects.zarr")
     objects = affseg.open_labels("objects.zarr").read()
     assert affseg.evaluate(objects, unseen.labels).ap50 > 0.6
+    assert affseg.evaluate(affseg.segment("general", "other.tif"), unseen.labels).ap50 > 0.6
 
     run("measure", "objects.zarr", "table.csv", "--raw=other.tif")
     assert len(pd.read_csv("table.csv")) == len(np.unique(objects[objects > 0]))

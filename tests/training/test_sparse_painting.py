@@ -22,7 +22,8 @@ PAINTED = TRUTH * (TRUTH <= 10)
 def project(tmp_path_factory):
     """Trained without any marked background."""
     folder = tmp_path_factory.mktemp("sparse") / "project"
-    affseg.train(folder, photo(TRUTH), PAINTED, sparse=True, steps=100, settings={"training.batch": 4}, device="cpu")
+    settings = {"training.batch": 4}
+    affseg.train(folder, photo(TRUTH), PAINTED, sparse=True, steps=100, start="none", settings=settings, device="cpu")
     return folder
 
 

@@ -15,6 +15,7 @@ from affseg.pipelines.open_pairs import open_match
 from affseg.progress import Monitor
 from affseg.settings.choices import FIELDS, format_value, has_trait, value_of
 from affseg.settings.defaults import choose_settings
+from affseg.settings.fine_tuning import general_choices, suits_general
 from affseg.store.browsing import describe_axes, levels_of
 from affseg.store.image import ImageSpec, Raster
 from affseg.store.opening import as_image
@@ -83,7 +84,7 @@ def _add_survey(pairs: list[Pair], results: list[dict[str, Any]], monitor: Monit
     """Add what all the labels together say to each result, and return it as lines."""
     check_alike(pairs)
     facts = Survey(pairs, monitor).facts()
-    settings = choose_settings(facts, {})
+    settings = choose_settings(facts, general_choices(facts, {}) if suits_general(facts, {}) else {})
     derived = {key: value_of(settings, key) for key in FIELDS if has_trait(key, "derived")}
     for result in results:
         result["labels"] |= {"objects": facts.objects, "object_size": facts.object_size}

@@ -155,13 +155,13 @@ def _find_start(
         return _read_start(wanted.expanduser(), str(wanted))
     point = starting_point(project, wanted)
     if point == GENERAL_START:
-        return general_start(channels, project)
+        return _general_start(project, channels)
     if point:
         return _read_start(point.path, point.name)
     if wanted or not suits_general(facts, request.choices):
         return None
     try:
-        return general_start(channels, project)
+        return _general_start(project, channels)
     except InputError as error:
         monitor.notice(f"{error} This training starts from scratch.")
         return None
@@ -172,9 +172,9 @@ def _read_start(path: Path, name: str) -> InitialWeights:
     return InitialWeights(name, model.network.state_dict(), model.info)
 
 
-def general_start(channels: int, project: Project | None = None) -> InitialWeights:
+def _general_start(project: Project, channels: int) -> InitialWeights:
     """The general model for so many `channels`: the `project`'s own copy, if it has one."""
-    model = with_channels(load_general(project.general_path if project else None), channels)
+    model = with_channels(load_general(project.general_path), channels)
     return InitialWeights(GENERAL_START.name, model.network.state_dict(), model.info, is_general=True)
 
 
@@ -185,7 +185,7 @@ def new_network(
     if start and start.info:
         choices = with_shape_of(start.info.settings, facts, choices)
     if start and start.is_general:
-        choices = general_choices(facts, choices) | choices
+        choices = general_choices(facts, choices)
     times = step_times_for(facts, choices, device, budget)
     info = ModelInfo.of(choose_settings(facts, choices, times=times, seconds=budget.seconds), raw)
     settings = info.settings

@@ -3,23 +3,19 @@
 `trained` are the settings of the project's network, if it has one that training would resume.
 """
 
-import contextlib
-
 import numpy as np
 import torch
 
 from affseg.annotation import checks
-from affseg.errors import InputError
 from affseg.network.devices import CPU
 from affseg.network.unet import count_parameters
 from affseg.pipelines.datatypes import AugmentedPatches, LabelCheck, TrainingRequest
 from affseg.pipelines.devices import choose_device
 from affseg.pipelines.models import ModelWord, model_word
-from affseg.pipelines.train import general_start, new_network
 from affseg.progress import Monitor
 from affseg.settings.choices import apply
 from affseg.settings.defaults import DataFacts, StepTimes, choose_settings, resume_settings
-from affseg.settings.fine_tuning import suits_general
+from affseg.settings.fine_tuning import general_choices, suits_general
 from affseg.settings.schema import Settings
 from affseg.training.device_trial import step_times_for
 from affseg.training.objectives import Batches
@@ -62,12 +58,8 @@ def _settings(
 ) -> tuple[Settings, StepTimes | None]:
     if trained:
         return resume_settings(trained, facts, request.choices), None
-    device, raw = choose_device(request.device), request.data.training[0].raw
-    times = step_times_for(facts, request.choices, device, request.budget)
-    start = request.start
-    if model_word(start) is ModelWord.GENERAL if start else suits_general(facts, request.choices):
-        # Training says so if the general model is damaged.
-        with contextlib.suppress(InputError):
-            general = general_start(raw.channels)
-            return new_network(general, raw, facts, request.choices, device, request.budget).settings, times
-    return choose_settings(facts, request.choices, times=times, seconds=request.budget.seconds), times
+    choices = request.choices
+    if model_word(request.start) is ModelWord.GENERAL or (not request.start and suits_general(facts, choices)):
+        choices = general_choices(facts, choices)
+    times = step_times_for(facts, choices, choose_device(request.device), request.budget)
+    return choose_settings(facts, choices, times=times, seconds=request.budget.seconds), times

@@ -2,7 +2,7 @@
 
 from affseg.settings.choices import Choices
 from affseg.settings.defaults import FEW_OBJECTS, DataFacts, choose_settings, network_ndim
-from affseg.settings.schema import Settings
+from affseg.settings.schema import NetworkSettings, Settings
 
 _LEVELS = {"network.depth", "network.pooling", "network.kernels"}
 #: At the usual rate, a few objects make a network forget the many that it knew.
@@ -10,6 +10,8 @@ _GENTLE_RATE = 0.001
 #: In pixels. Other objects need another first pooling than the general model's.
 _GENERAL_DIAMETERS = (8, 100)
 _GENERAL_RATE = 0.002
+#: The shape of the general model.
+GENERAL_NETWORK = NetworkSettings(width=24, growth=1.6, depth=4, pooling=((2, 2),) * 3, kernels=((3, 3),) * 4)
 
 
 def suits_general(facts: DataFacts, choices: Choices) -> bool:
@@ -21,8 +23,8 @@ def suits_general(facts: DataFacts, choices: Choices) -> bool:
 
 
 def general_choices(facts: DataFacts, choices: Choices) -> Choices:
-    """The defaults that differ for a network that starts from the general model."""
-    return {"training.learning_rate": _GENERAL_RATE}
+    """The user's `choices`, and where they leave it open what suits a network that starts from the general model."""
+    return {"training.learning_rate": _GENERAL_RATE} | with_shape_of(Settings(network=GENERAL_NETWORK), facts, choices)
 
 
 def with_shape_of(source: Settings, facts: DataFacts, choices: Choices) -> Choices:
