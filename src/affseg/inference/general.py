@@ -12,9 +12,8 @@ import torch
 from affseg.errors import InputError
 from affseg.geometry import Box, with_z
 from affseg.inference.domain_shift import appearance_boxes, evenly_spaced
-from affseg.inference.network_predictor import MAX_RATIO, resampled
 from affseg.inference.normalise import NormalisedImage
-from affseg.inference.own_model import OwnModel, normalised_for
+from affseg.inference.own_model import MAX_RATIO, OwnModel, normalised_for, resampled
 from affseg.inference.predictor import InputCache, LoadedModel, Prediction, Predictor
 from affseg.inference.segment import fragments_of, graph_of, object_lut
 from affseg.network import unet
