@@ -95,7 +95,7 @@ def test_each_image_of_a_batch_has_its_own_size(tmp_path, caplog):
 def test_a_path_that_exists_wins_over_the_word(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     general.with_channels(general.load_general(), 7).save(tmp_path / "general")
-    assert open_model("general").info.channels == 7
+    assert open_model("general").own_model.info.channels == 7
 
 
 def test_an_impossible_diameter_is_refused():
