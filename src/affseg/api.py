@@ -242,6 +242,7 @@ def segment(
     ----------
     model : Model, path or None
         "general", a project, a model file or a bioimage.io package. None means that `image` holds affinities.
+        "threshold" is Otsu's threshold and a watershed, for bright objects. A path that exists wins over a word.
     image : image, glob or plate
         In any form that `open_image` takes.
     out : path, optional
@@ -252,7 +253,7 @@ def segment(
         The result is 0 wherever this is 0.
     diameter : float, optional
         Of a typical object, in pixels. The network sees the image resampled to the size of objects that it learned on.
-        Without it, the general model finds the size in each image.
+        Without it, "general" and "threshold" find the size in each image.
     keep_affinities : bool
         Also write what `predict` would, beside `out`.
     overwrite : bool

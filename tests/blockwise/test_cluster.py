@@ -79,3 +79,13 @@ def test_a_scheduler_that_does_not_answer_is_named(trained, tmp_path, monkeypatc
         with pytest.raises(affseg.InputError, match=f"No dask scheduler answers at {address}"):
             affseg.segment(trained, cells().raw, tmp_path / "out.zarr", scheduler=address)
     assert not list(tmp_path.iterdir())
+
+
+def test_workers_measure_the_same_threshold_as_this_computer(workers, tmp_path, monkeypatch):
+    monkeypatch.setitem(plan.BLOCK, 2, (64, 64))
+    tifffile.imwrite(tmp_path / "raw.tif", cells().raw)
+    found = affseg.segment(
+        "threshold", tmp_path / "raw.tif", tmp_path / "out.zarr", scheduler=workers.scheduler_address
+    )
+    assert found.read().any()
+    np.testing.assert_array_equal(found.read(), affseg.segment("threshold", cells().raw).read())

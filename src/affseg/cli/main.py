@@ -101,7 +101,7 @@ def build_parser() -> argparse.ArgumentParser:
 
     for name, text in (("predict", "write affinities and the other outputs"), ("segment", "write object labels")):
         applying = command(name, text, _reading, _running, _overwrite, _importing)
-        models = "general, a project folder, a model file or a bioimage.io model; or none, if PATH holds affinities"
+        models = "general, threshold, a project, a model file or a bioimage.io model; or none, if PATH holds affinities"
         applying.add_argument("model", type=Path, metavar="MODEL", help=models)
         applying.add_argument("path", metavar="PATH", help="the image, a quoted glob of several, or a plate")
         applying.add_argument(

@@ -23,7 +23,7 @@ from affseg.network.tensor_files import REMEDY, read_tensors, write_tensors
 from affseg.ops.appearance import AppearanceRange
 from affseg.ops.contrast import Contrast
 from affseg.settings import layout
-from affseg.settings.choices import Choices, apply, watershed_choices
+from affseg.settings.choices import Choices, apply, check_watershed_only
 from affseg.settings.schema import SETTINGS_VERSION, PretrainingObjective, Settings
 from affseg.store.image import MAX_NAME_LENGTH, Image
 from affseg.store.limits import MAX_CHANNELS
@@ -121,11 +121,7 @@ class Model:
 
     def adjusted(self, choices: Choices, device: torch.device | None = None) -> Model:
         """The same weights with other watershed settings, or on another device."""
-        if refused := sorted(choices.keys() - watershed_choices(choices).keys()):
-            raise InputError(
-                f"The setting {refused[0]} has an effect only on training. "
-                "A trained model takes data.objects_fill and the settings that start with 'segment.'"
-            )
+        check_watershed_only(choices)
         info = self.info.model_copy(update={"settings": apply(self.settings, choices)})
         return Model(info, self.network.state_dict(), device or self.device, self.chosen.union(choices))
 

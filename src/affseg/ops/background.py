@@ -73,7 +73,7 @@ class Shading:
     def within(self, corner: Sequence[int], shape: Sequence[int]) -> np.ndarray:
         """The shading as float32 (y, x), within the box at `corner`. Only the last two axes count."""
         places = zip(corner[-2:], shape[-2:], self.extent, strict=True)
-        y, x = (_centred(start + np.arange(length), whole) for start, length, whole in places)
+        y, x = (centred(start + np.arange(length), whole) for start, length, whole in places)
         return legendre.leggrid2d(y, x, self.coefficients).clip(*self.limits).astype(np.float32)
 
 
@@ -91,7 +91,7 @@ def shading_of(
     is_used = np.add.outer(np.arange(degree + 1), np.arange(degree + 1)) <= degree
     if min(extent) < _MIN_SHADED_SIDE or len(medians) < 2 * is_used.sum() or np.ptp(medians) < _MIN_SHADING * span:
         return None
-    terms = legendre.legvander2d(_centred(y, extent[0]), _centred(x, extent[1]), (degree, degree))[:, is_used.ravel()]
+    terms = legendre.legvander2d(centred(y, extent[0]), centred(x, extent[1]), (degree, degree))[:, is_used.ravel()]
     is_background = np.ones(len(medians), bool)
     for _ in range(6):
         weights = np.linalg.lstsq(terms[is_background], medians[is_background], rcond=1e-4)[0]
@@ -120,5 +120,6 @@ def _cell_medians(part: np.ndarray, corner: Sequence[int]) -> np.ndarray:
     return np.stack([y + corner[-2], x + corner[-1], medians])[:, np.isfinite(medians)]
 
 
-def _centred(positions: np.ndarray, length: int) -> np.ndarray:
+def centred(positions: np.ndarray, length: int) -> np.ndarray:
+    """Pixel `positions` along an axis of this `length`, scaled to lie between -1 and 1."""
     return (2 * positions + 1) / length - 1

@@ -13,6 +13,7 @@ from affseg.errors import InputError
 from affseg.inference.affinity_format import NO_HINTS, AffinityHints
 from affseg.inference.precomputed import PrecomputedAffinities
 from affseg.inference.predictor import AffinityModel
+from affseg.inference.threshold import ThresholdModel
 from affseg.network.exchange.package import Package, is_package
 from affseg.progress import NO_MONITOR, Monitor
 from affseg.settings.choices import Choices, parse_choices, watershed_choices
@@ -29,6 +30,8 @@ class ModelWord(StrEnum):
     NONE = "none"
     #: The model that ships with the package.
     GENERAL = "general"
+    #: Otsu's threshold and a watershed, with no network.
+    THRESHOLD = "threshold"
 
 
 def model_word(model: object) -> ModelWord | None:
@@ -64,6 +67,9 @@ def open_model(
     if model_word(model) is ModelWord.NONE:
         _refuse_diameter(diameter, "Precomputed affinities")
         return PrecomputedAffinities(hints, choices)
+    if model_word(model) is ModelWord.THRESHOLD:
+        _refuse_hints(hints)
+        return ThresholdModel(choices, diameter)
 
     from affseg.inference.general import GeneralModel, load_general
     from affseg.inference.own_model import OwnModel
@@ -89,8 +95,7 @@ def open_model(
         own = load_model(path, local_device).adjusted(project_watershed(path) | choices)
     else:
         raise InputError(f"Expected a model, or the path of one, not {type(model).__name__}.")
-    if hints != NO_HINTS:
-        raise InputError("This model knows its own offsets and polarity. Leave those out, or give 'none' as the model.")
+    _refuse_hints(hints)
     return GeneralModel(own, device, diameter) if is_general else OwnModel(own, device, diameter)
 
 
@@ -102,3 +107,8 @@ def project_watershed(path: Path) -> Choices:
 def _refuse_diameter(diameter: float | None, subject: str) -> None:
     if diameter:
         raise InputError(f"{subject} state no size of objects to resample to. Leave the diameter out.")
+
+
+def _refuse_hints(hints: AffinityHints) -> None:
+    if hints != NO_HINTS:
+        raise InputError("This model knows its own offsets and polarity. Leave those out, or give 'none' as the model.")

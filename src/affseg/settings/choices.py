@@ -78,6 +78,15 @@ def watershed_choices(choices: Choices) -> Choices:
     return {key: value for key, value in choices.items() if key.startswith("segment.") or key == "data.objects_fill"}
 
 
+def check_watershed_only(choices: Choices) -> None:
+    """Refuse the choices that a finished model cannot take."""
+    if refused := sorted(choices.keys() - watershed_choices(choices).keys()):
+        raise InputError(
+            f"The setting {refused[0]} has an effect only on training. "
+            "A finished model takes data.objects_fill and the settings that start with 'segment.'"
+        )
+
+
 def read_settings_file(path: Path) -> Choices:
     """The choices in a TOML file, whichever editor saved it."""
     try:
