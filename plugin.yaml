@@ -7,7 +7,7 @@ contributions:
       title: Train and segment
       python_name: affseg.gui.panel:Panel
     - id: napari-affseg.read
-      title: Open zarr, N5, HDF5, OME-TIFF and folders of pictures
+      title: Open zarr, N5, HDF5, OME-TIFF, microscopes' formats and folders of pictures
       python_name: affseg.gui.reader:get_reader
     - id: napari-affseg.write_labels
       title: Save labels as OME-Zarr or TIFF
@@ -26,7 +26,10 @@ contributions:
       display_name: Train and segment
   readers:
     - command: napari-affseg.read
-      filename_patterns: ["*.zarr", "*.zarr/*", "*.zarr.zip", "*.n5", "*.n5/*", "*.h5", "*.hdf", "*.hdf5", "*.ome.tif", "*.ome.tiff"]
+      filename_patterns: [
+        "*.zarr", "*.zarr/*", "*.zarr.zip", "*.n5", "*.n5/*", "*.h5", "*.hdf", "*.hdf5", "*.ome.tif", "*.ome.tiff",
+        "*.czi", "*.nd2", "*.lif", "*.ims", "*.mrc", "*.mrcs", "*.rec", "*.map", "*.st", "*.ali", "*.nii", "*.nii.gz",
+      ]
       accepts_directories: true
   writers:
     - command: napari-affseg.write_labels

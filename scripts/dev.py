@@ -96,7 +96,7 @@ def requirements() -> list[str]:
 
     project = tomllib.loads((ROOT / "pyproject.toml").read_text(encoding="utf-8"))["project"]
     extras = project["optional-dependencies"]
-    return [*project["dependencies"], *(line for extra in (*BINDINGS, "dev") for line in extras[extra])]
+    return [*project["dependencies"], *(line for extra in (*BINDINGS, "formats", "dev") for line in extras[extra])]
 
 
 def is_editable() -> bool:

@@ -22,7 +22,7 @@ CUDA_LIBRARIES = re.compile(r"nvidia-|cuda-|triton==")
 
 
 def main() -> None:
-    extras = [f"--extra={extra}" for extra in (*BINDINGS, "dev")]
+    extras = [f"--extra={extra}" for extra in (*BINDINGS, "formats", "dev")]
     command = [sys.executable, "-m", "uv", "pip", "compile", "pyproject.toml", *extras, "--constraints=-"]
     command += ["--universal", "--python-version=3.11", "--no-header", "--no-annotate", "--quiet"]
     command += [f"--output-file={CONSTRAINTS}", *sys.argv[1:]]

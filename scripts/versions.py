@@ -13,7 +13,7 @@ from pathlib import Path
 from dev import PYTHON, ROOT, run
 
 UV = (sys.executable, "-m", "uv")
-EXTRAS = ("bioimageio", "cluster", "pretrained")
+EXTRAS = ("bioimageio", "cluster", "formats", "pretrained")
 #: For each environment, uv's name for its versions, and its bindings. PyQt5 would hold the newest napari back.
 ENVIRONMENTS = {"newest": ("highest", ("pyqt6",)), "lowest": ("lowest-direct", ("pyqt6", "pyqt5"))}
 TEST_TOOLS = ("hypothesis", "pytest", "pytest-qt", "pytest-timeout", "pytest-xvfb; sys_platform == 'linux'")

@@ -65,7 +65,7 @@ def open_image(
     InputError
         If the data cannot be read, or the arguments do not fit it.
     """
-    return as_image(path, image_spec(axes, voxel_size, channels))
+    return _with_notes(as_image(path, image_spec(axes, voxel_size, channels)))
 
 
 def open_labels(path: Any, *, axes: str | None = None, voxel_size: Sequence[float] | None = None) -> Labels:
@@ -86,7 +86,7 @@ def open_labels(path: Any, *, axes: str | None = None, voxel_size: Sequence[floa
     InputError
         If the data cannot be read as labels.
     """
-    return as_labels(path, image_spec(axes, voxel_size, None))
+    return _with_notes(as_labels(path, image_spec(axes, voxel_size, None)))
 
 
 def train(
@@ -241,7 +241,7 @@ def segment(
     Parameters
     ----------
     model : Model, path or None
-        "general", a project, a model file or a bioimage.io package. None means that `image` holds affinities.
+        "general", a project, a model file or a bioimage.io package. None means that `image` holds affinities or maps.
         "threshold" is Otsu's threshold and a watershed, for bright objects. A path that exists wins over a word.
     image : image, glob or plate
         In any form that `open_image` takes.
@@ -257,7 +257,7 @@ def segment(
     keep_affinities : bool
         Also write what `predict` would, beside `out`.
     overwrite : bool
-        Replace `out` if it exists.
+        Replace `out` if it is an earlier output.
     settings : mapping or path, optional
         Watershed settings, such as ``{"segment.threshold": 0.6}``, or a TOML file.
     device : str, optional
@@ -267,9 +267,10 @@ def segment(
     trust : bool
         Let a bioimage.io package run the code that it holds.
     offsets : sequence, optional
-        For another program's affinities: each channel's offset in voxels, or the word "foreground".
+        For another program's outputs: each channel's offset in voxels, or the word "foreground". For maps, a word for
+        each channel: "boundary", "foreground" or "background".
     polarity : {"inside", "boundary"}, optional
-        Where another program's affinities are high. By default, as their values show.
+        Where another program's affinities, or its single map, are high. By default, as their values show.
     axes, voxel_size, channels : optional
         How to read `image`, as for `open_image`.
 
@@ -385,6 +386,12 @@ def _open_outputs(result: BatchResult, inputs: Inputs, open_as: Callable[[Any], 
     result.raise_for_failures()
     outputs = [open_as(output.path if isinstance(output, Written) else output) for output in result.outputs.values()]
     return outputs[0] if inputs.single else outputs
+
+
+def _with_notes(image: _Output) -> _Output:
+    for note in image.notes:
+        _LOGGING.notice(note)
+    return image
 
 
 def _listed(images: Any) -> list[Any]:

@@ -5,8 +5,10 @@ import zipfile
 
 import numpy as np
 import pytest
+import safetensors.numpy
 import torch
 import yaml
+from exchange.foreign_packages import write_zip
 from training.builders import dense, same_tensors, trainer_of
 
 import affseg
@@ -145,8 +147,14 @@ def test_exporting_destroys_nothing(trained, tmp_path, capsys):
     (tmp_path / "notes").mkdir()
     for file in ("notes/mine.txt", "taken.safetensors"):
         (tmp_path / file).write_text("mine")
+    safetensors.numpy.save_file({"theirs": np.zeros(3)}, tmp_path / "foreign.safetensors")
+    write_zip(tmp_path / "thesis.zip", {"draft.txt": "mine"})
+    ours = {"config": {"affseg": {"model": "model.safetensors"}}}
+    write_zip(tmp_path / "added.zip", {"rdf.yaml": ours, "notes.txt": "mine"})
     before = {file: file.read_bytes() for file in tmp_path.rglob("*") if file.is_file()}
+    users = ("notes/mine.txt", "foreign.safetensors", "thesis.zip", "added.zip")
     for out, flags, reason in [
+        *((name, ["--overwrite"], "holds other things") for name in users),
         ("taken.safetensors", [], "exists already"),
         ("notes", ["--overwrite", "--format=bioimageio"], "holds other things"),
         ("project", ["--overwrite"], "in use"),

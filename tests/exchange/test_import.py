@@ -152,6 +152,21 @@ def test_a_foreground_that_is_an_output_of_its_own_is_used(tmp_path):
     assert same_objects(affseg.segment(write_zip(tmp_path / "m.zip", files), LABELS, trust=True).read(), LABELS)
 
 
+@pytest.mark.parametrize("channels", [1, 2])
+def test_a_model_that_gives_a_boundary_map_is_segmented_as_such(tmp_path, channels):
+    class Maps(torch.nn.Module):
+        def forward(self, raw):
+            around = [sign * torch.nn.functional.max_pool2d(sign * raw, 3, 1, 1) for sign in (1, -1)]
+            return torch.cat([(raw > 0).float(), (around[0] != around[1]).float()][-channels:], 1)
+
+    truth = LABELS if channels == 2 else tiles((96, 120))
+    files = torch_em_files("onnx", config={})
+    files["rdf.yaml"]["outputs"][0]["shape"]["scale"][1] = channels
+    files["onnx.bin"] = saved(Maps(), "onnx", torch.zeros(1, 1, 32, 32))
+    files["test_output.npy"] = as_npy(Maps()(torch.from_numpy(np.float32(truth))[None, None]).numpy())
+    assert affseg.evaluate(affseg.segment(write_zip(tmp_path / "m.zip", files), truth), truth).ap[0.7] == 1
+
+
 def test_a_2d_model_links_the_planes_of_a_volume(tmp_path):
     volume = tiles((3, 64, 80), gap=18)
     assert same_objects(affseg.segment(package_of(tmp_path, "onnx"), volume, axes="zyx").read(), volume)

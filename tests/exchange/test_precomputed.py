@@ -10,7 +10,7 @@ from affseg.blockwise.plan import BlockPlan
 from affseg.cli.main import main
 from affseg.errors import InputError
 from affseg.geometry import Box
-from affseg.inference.affinity_format import NO_HINTS, AffinityHints, NeedsOffsets
+from affseg.inference.affinity_format import NO_HINTS, AffinityHints
 from affseg.inference.precomputed import PrecomputedAffinities
 from affseg.progress import NO_MONITOR
 from affseg.store.image import ImageSpec
@@ -133,17 +133,3 @@ def test_what_does_not_fit_is_refused_with_the_reason(said, gain, reason):
 def test_our_own_model_takes_no_offsets(trained):
     with pytest.raises(InputError, match="knows its own offsets"):
         affseg.segment(trained, cells().raw, offsets=NEGATIVE)
-
-
-def test_a_boundary_map_is_not_taken_for_affinities():
-    labels, offsets = tiles(gap=18), [(-1, 0), (0, -1)]
-    foreground = labels > 0
-    boundary = foreground & ~affinities_of(labels, offsets).all(0)
-    both = np.float32([foreground, boundary])
-    with pytest.raises(InputError, match="one channel, as a boundary map has") as refusal:
-        affseg.segment(None, both[1])
-    assert not isinstance(refusal.value, NeedsOffsets), "The panel would ask for offsets, of which none can be right."
-    with pytest.raises(InputError, match="Most often they are a foreground and a boundary map"):
-        affseg.segment(None, both)
-    with pytest.raises(InputError, match="differ over whole objects"):
-        affseg.segment(None, both, offsets=offsets)

@@ -4,16 +4,19 @@ import numpy as np
 import pytest
 import tifffile
 import zarr
+from PIL import Image
 from qtpy.QtCore import QMimeData, QPoint, QPointF, Qt, QTimer, QUrl
 from qtpy.QtGui import QDragEnterEvent, QDropEvent
 from qtpy.QtWidgets import QApplication
 from scipy import ndimage
+from skimage.segmentation import find_boundaries
+from store.instrument_files import write_czi
 
 import affseg
 from affseg.progress import NO_MONITOR
 from affseg.store.saving import save
 
-from helpers import cells, write_zarr
+from helpers import cells, photo, scattered, write_zarr
 
 
 def drop(robot, *paths):
@@ -118,6 +121,22 @@ def test_a_mask_that_napari_opened_as_an_image_becomes_objects(open_robot, tmp_p
     np.testing.assert_array_equal(robot.ui.session.data.selected.labels.read(), ndimage.label(mask)[0])
     np.testing.assert_array_equal(data.labels.value.data, ndimage.label(mask)[0])
     assert len(robot.viewer.layers) == 2
+
+
+def test_a_czi_opens_with_its_inverted_mask_in_rgb_and_outlines_are_named(open_robot, tmp_path):
+    discs = scattered(128, 9)
+    Image.fromarray(discs == 0).convert("RGB").save(tmp_path / "a_mask.png")
+    Image.fromarray(find_boundaries(discs)).save(tmp_path / "b_mask.png")
+    robot = open_robot()
+    data = drop(robot, write_czi(tmp_path / "a.czi", [({}, photo(discs))]), tmp_path / "a_mask.png")
+    robot.wait_until(lambda: data.offers.isVisible() and "inverted" in data.offers.text.text(), 20)
+    robot.click(data.offers.button)
+    data.read_layers()
+    pair = robot.ui.session.data.selected
+    assert (pair.raw.voxel_size, pair.labels.read().max()) == ((0.5, 0.25), 9)
+    robot.viewer.layers.remove(data.labels.value)
+    drop(robot, tmp_path / "b_mask.png")
+    robot.wait_until(lambda: "only the outlines" in robot.panel.message.text(), 20)
 
 
 def test_two_folders_pair_by_name_and_the_unpaired_are_named(open_robot, tmp_path):

@@ -1,5 +1,6 @@
 import math
 from dataclasses import replace
+from types import SimpleNamespace
 from typing import get_args
 
 import numpy as np
@@ -8,11 +9,14 @@ import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from training.builders import RecordedTraining, at_step, dense, discs, pair_of, same_tensors
 
+from affseg.annotation.pair import Pair
 from affseg.errors import InputError
 from affseg.network.model import load_model
 from affseg.progress import Cancelled, Notice
 from affseg.settings.choices import FIELDS
 from affseg.store.curves import read_curves
+from affseg.store.image import ImageSpec
+from affseg.store.opening import as_image, as_labels
 from affseg.store.snapshots import list_snapshots, read_snapshot
 from affseg.training import loop, recorder
 from affseg.training.events import Finished, LabelsRead, Paused, SnapshotTaken, Started, Stepped, Validated
@@ -245,3 +249,43 @@ def test_snapshots_lie_on_the_labels_and_are_bounded_in_number(tmp_path, monkeyp
     np.testing.assert_array_equal(arrays["labels"][0], specimen().labels[last.box.slices])
     expected = np.sign(arrays["affinities"] - arrays["target"]) * (arrays["weights"] > 0)
     np.testing.assert_array_equal(np.sign(arrays["gradient"]), expected)
+
+
+def calibrated(size, unit, gain=1):
+    raw, labels = discs((128, 128))
+    return Pair(as_image(raw * gain, ImageSpec(voxel_size=(size, size), unit=unit)), as_labels(labels))
+
+
+def test_scores_on_other_raw_data_do_not_keep_the_old_model(tmp_path):
+    def notices(gain):
+        pair = calibrated(1, None, gain)
+        training = RecordedTraining(tmp_path, pair, steps=1, validation=[pair]).run()
+        return " ".join(notice.text for notice in training.events_of(Notice))
+
+    assert ["raw data has changed" in notices(gain) for gain in (1, 1, -1)] == [False, False, True]
+    assert load_model(tmp_path, torch.device("cpu")).info.step == 3
+
+
+def test_the_descriptors_sigma_survives_a_change_of_unit_and_a_corrected_calibration(tmp_path):
+    choices, sigmas = {"targets.descriptor_sigma": 2000}, []
+    for size, unit in ((500, "nanometer"), (0.25, "micrometer"), (2500, "micrometer"), (1, None)):
+        training = RecordedTraining(tmp_path, calibrated(size, unit), choices, steps=1).run()
+        choices = training.project.manifest.choices
+        sigmas.append(training.checkpoint.info.settings.targets.descriptor_sigma)
+    assert sigmas == [2000, 2, 20_000, 8]
+
+
+@pytest.mark.parametrize(
+    ("size", "choices", "named"),
+    [
+        (1, {"targets.descriptor_sigma": 1e9}, "descriptor_sigma"),
+        (1, {"targets.descriptor_sigma": 1e-30}, "descriptor_sigma"),
+        (1e-4, {"targets.descriptor_sigma": 8}, "voxel size of 0.0001"),
+        (1, {"training.patch": (1024, 1024), "training.batch": 64}, "training.batch"),
+    ],
+)
+def test_what_would_take_all_memory_is_refused_by_name(tmp_path, monkeypatch, size, choices, named):
+    monkeypatch.setattr("psutil.virtual_memory", lambda: SimpleNamespace(total=2**33))
+    with pytest.raises(InputError, match=named):
+        RecordedTraining(tmp_path / "p", calibrated(size, None), choices, steps=1).run()
+    assert not (tmp_path / "p").exists()

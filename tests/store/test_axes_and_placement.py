@@ -9,7 +9,7 @@ from hypothesis.extra import numpy as arrays
 from scipy import ndimage
 
 from affseg import InputError, open_image, open_labels
-from affseg.annotation.label_kinds import can_split, split_into_pieces
+from affseg.annotation.label_kinds import split_mask
 from affseg.annotation.pair import Pair
 from affseg.geometry import Box
 from affseg.ops.codes import HIDDEN
@@ -66,6 +66,29 @@ def test_unnamed_axes_are_guessed_as_the_docs_say(shape, image, labels):
         labels,
         True,
     )
+
+
+@pytest.mark.parametrize(
+    ("shape", "space", "channels"),
+    [
+        ((1, 1, 30, 40, 1), (30, 40), 1),
+        ((1, 1, 30, 40, 3), (30, 40), 3),
+        ((1, 9, 30, 40, 1), (9, 30, 40), 1),
+        ((30, 40, 1, 1), (30, 40), 1),
+        ((30, 40, 3, 1), (30, 40), 3),
+        ((9, 30, 40, 1, 1), (9, 30, 40), 1),
+        ((30, 1, 40), (30, 40), 1),
+    ],
+)
+def test_axes_of_length_one_do_not_mislead(shape, space, channels):
+    array = np.broadcast_to(np.uint8(1), shape)
+    for image in (open_image(array), open_image(array, voxel_size=[2] * len(space))):
+        assert (image.shape, image.channels, image.samples) == (space, channels, 1)
+
+
+def test_positions_and_times_are_all_pictures(tmp_path, volume):
+    image = open_image(write_zarr(tmp_path, volume.reshape(2, 3, 20, 24), axis_names=["position", "time", "y", "x"]))
+    assert np.array_equal([image.read(sample=sample)[0] for sample in range(image.samples)], volume)
 
 
 def test_labels_that_name_no_axes_are_read_in_the_order_that_fits_their_raw(volume):
@@ -152,9 +175,8 @@ def test_only_the_stored_chunks_of_coarse_labels_are_looked_at(tmp_path):
 def test_a_binary_mask_splits_into_the_pieces_of_each_sample(volume):
     mask = np.random.default_rng(0).random((9, 2, 11)) < 0.4
     labels = open_labels(mask * np.uint8(255), axes="ysx")
-    assert can_split(labels)
-    assert not can_split(open_labels(volume))
+    assert not split_mask(open_labels(volume))
     for sample in (0, 1):
         assert np.array_equal(
-            split_into_pieces(labels).read(np.s_[2:, :], sample), ndimage.label(mask[:, sample])[0][2:]
+            split_mask(labels).objects.read(np.s_[2:, :], sample), ndimage.label(mask[:, sample])[0][2:]
         )

@@ -22,8 +22,9 @@ def write_planes(folder, names, planes):
 @pytest.mark.parametrize(("stored", "colours"), [(1, 1), (2, 1), (3, 3), (4, 3)])
 def test_a_png_keeps_all_its_bits_and_loses_only_its_transparency(tmp_path, volume, dtype, stored, colours):
     channels = volume[:stored].astype(dtype)
+    is_seen = channels[-1] > 0 if stored > colours else True
     (tmp_path / "a.PNG").write_bytes(imagecodecs.png_encode(np.ascontiguousarray(np.dstack(channels).squeeze())))
-    assert np.array_equal(open_image(tmp_path / "a.PNG").read(), channels[:colours])
+    assert np.array_equal(open_image(tmp_path / "a.PNG").read(), channels[:colours] * is_seen)
 
 
 def test_labels_in_a_palette_or_in_one_bit_are_their_indices(tmp_path, volume):
@@ -53,10 +54,10 @@ def test_a_truncated_picture_is_an_error(tmp_path, suffix):
         open_image(path).read()
 
 
-def test_a_vendor_format_is_sent_to_napari(tmp_path):
-    (tmp_path / "a.czi").write_bytes(b"ZISRAWFILE")
+def test_another_format_is_sent_to_napari(tmp_path):
+    (tmp_path / "a.oir").write_bytes(b"OLYMPUSRAWFORMAT")
     with pytest.raises(InputError, match="napari"):
-        open_image(tmp_path / "a.czi")
+        open_image(tmp_path / "a.oir")
 
 
 @pytest.mark.parametrize("pattern", ["{}.tif", "Plane ({}).PNG", "2024-05-01_s3_z{:03}.tiff"])
@@ -91,6 +92,8 @@ def test_names_that_count_planes_and_channels_are_laid_out_so(tmp_path, volume):
         (["1.tif", "1_masks.tif", "2.tif", "2_masks.tif"], "more than one series"),
         (["1.tif", "1.png", "2.tif", "2.png"], "more than one series"),
         (["1_1.tif", "1_2.tif", "2_1.tif", "2_2.tif"], "one stack"),
+        (["DAPI_1.tif", "DAPI_2.tif", "GFP_1.tif", "GFP_2.tif"], "the names must say which"),
+        (["a1_c1.tif", "a2_c2.tif", "a3_c1.tif"], "one stack"),
         (["z1_c1.tif", "z1_c2.tif", "z2_c1.tif"], "none may be missing"),
     ],
 )

@@ -24,10 +24,7 @@ def path(tmp_path):
         {"ome": True, "metadata": {"axes": "ZYX"}},
     ],
 )
-@pytest.mark.parametrize("is_large", [False, True])
-def test_any_layout_gives_the_same_planes(path, volume, options, is_large, monkeypatch):
-    if is_large:
-        monkeypatch.setattr("affseg.store.formats.tiff.MAX_CACHED_BYTES", 0)
+def test_any_layout_gives_the_same_planes(path, volume, options):
     tifffile.imwrite(path, volume, **options)
     image = open_image(path)
     assert np.array_equal(image.read()[0], volume)

@@ -231,10 +231,9 @@ def test_spare_axes_of_length_one_are_dropped(tmp_path, volume, names):
     assert np.array_equal(open_image(tmp_path).read()[0], volume)
 
 
-def test_two_axes_of_one_kind_are_not_guessed_to_be_something_else(tmp_path, volume):
+def test_two_axes_of_pictures_are_all_pictures_unless_the_user_says_otherwise(tmp_path, volume):
     zarr.create_array(tmp_path, data=np.stack([volume] * 2), dimension_names=["sample", "time", "y", "x"])
-    with pytest.raises(InputError, match="two axes of one kind"):
-        open_image(tmp_path)
+    assert open_image(tmp_path).samples == 12
     assert open_image(tmp_path, axes="szyx").shape == volume.shape
 
 

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from affseg.annotation.file_matching import match_images
+from affseg.annotation.label_kinds import checked_objects
 from affseg.annotation.placement import PlacedLabels
 from affseg.errors import InputError
 from affseg.geometry import Box, unit_factor
@@ -39,7 +40,7 @@ def compare(prediction: Any, ground_truth: Any, monitor: Monitor) -> Evaluation:
     tables = []
     distances = []
     for match in match_images(prediction, ground_truth, None, monitor):
-        comparison = Comparison(match.image, match.labels)
+        comparison = Comparison(match.image, match.labels, monitor)
         for sample, parts in comparison.block_overlaps(monitor):
             table = Overlaps.join(list(parts.values()))
             tables.append(table)
@@ -72,12 +73,15 @@ def scores_of(tables: list[Overlaps]) -> Scores:
 class Comparison:
     """A segmentation, with the ground truth placed on its voxels."""
 
-    def __init__(self, prediction: Any, ground_truth: Any) -> None:
+    def __init__(self, prediction: Any, ground_truth: Any, monitor: Monitor) -> None:
         segmentation, truth = as_labels(prediction), as_labels(ground_truth)
         # Whichever of the two names its axes speaks for the other.
-        self.segmentation = as_labels(segmentation, like=truth) if segmentation.axes_are_guessed else segmentation
+        if segmentation.axes_are_guessed:
+            segmentation = as_labels(segmentation, like=truth)
+        self.segmentation = checked_objects(segmentation, monitor)
         self._note = stacking_note(truth)
-        self._truth = PlacedLabels(as_labels(truth, like=self.segmentation), self.segmentation)
+        truth = checked_objects(as_labels(truth, like=segmentation), monitor)
+        self._truth = PlacedLabels(truth, self.segmentation)
         self._true_ids, self._segment_ids = IdCoder(truth.name), IdCoder(segmentation.name)
         frame = self.segmentation.frame
         # A plain array has no voxel size, but lies on the grid of the truth, which may have one.

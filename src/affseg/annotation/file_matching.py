@@ -1,12 +1,13 @@
-"""Pairing images with their labels and masks by file name, for globs and plates."""
+"""Pairing images with their labels and masks by name, for globs, plates and files of several scenes."""
 
 from dataclasses import dataclass
 from typing import Any
 
 from affseg.errors import InputError
 from affseg.progress import Monitor
-from affseg.store.formats.dispatch import plate_fields
+from affseg.store.formats.dispatch import separate_images
 from affseg.store.paths import expand_glob, listing, pair_by_name
+from affseg.store.unfinished import batch_notes
 
 
 @dataclass(frozen=True)
@@ -26,11 +27,16 @@ def match_images(images: Any, labels: Any, masks: Any, monitor: Monitor) -> list
 
     Images without labels, and labels without an image, are reported and left out. One mask may serve them all.
     """
-    named, named_labels, named_masks = (expand_glob(paths) or plate_fields(paths) for paths in (images, labels, masks))
+    named, named_labels, named_masks = map(separate_images, (images, labels, masks))
     if named is None and named_labels is None and named_masks is None:
         return [Match(images, labels, masks)]
+    if named and labels is not None and named_labels is None and not expand_glob(images):
+        first = next(iter(named.values()))
+        raise InputError(f"{images} contains several images. Name one, such as {first}, or give labels for each.")
     if named is None or (labels is not None and named_labels is None):
         raise InputError("Some of the paths are patterns and some are not. Give one for the images and their labels.")
+    for note in batch_notes([*named.values(), *named_labels.values()] if named_labels else ()):
+        monitor.notice(note)
     # Where labels lie beside their images, as Cellpose keeps them, "*.tif" matches both.
     label_paths = {*(named_labels or {}).values(), *(named_masks or {}).values()}
     named = {name: path for name, path in named.items() if path not in label_paths} or named

@@ -1,9 +1,11 @@
 """Placing labels on the voxel grid of their image, by the offsets and voxel sizes of both."""
 
+import operator
+
 import numpy as np
 
 from affseg.errors import InputError
-from affseg.geometry import Box, Frame, format_shape, with_z
+from affseg.geometry import Box, Frame, Shape, format_shape, with_z
 from affseg.store.image import ImageSpec, Labels, Raster
 from affseg.store.paths import pair_by_name
 from affseg.store.zarr_read import stored_boxes
@@ -65,8 +67,11 @@ class PlacedLabels:
 
     def _corner_and_ratio(self) -> tuple[np.ndarray, np.ndarray]:
         labels, image, ndim = self.labels, self._image, len(self._shape)
+        (shape, start), (image_shape, image_start) = _place_in_origin(labels), _place_in_origin(image)
+        if (labels.origin or image.origin) and shape == image_shape:
+            return np.subtract(start, image_start), np.ones(ndim)
         # A correction of the image's voxel size alone must not move the labels, so the files' own figures are compared.
-        if not labels.source.voxel_size:
+        if not (labels.source.voxel_size or self._has_correction):
             image = Raster(image.stored, ImageSpec(axes=image.axes))
         frame, own = image.frame, labels.frame_along(image.space)
         converted = own.in_unit(frame.unit)
@@ -95,6 +100,14 @@ class PlacedLabels:
         if not (has_offset or surrounds) or (not corner.any() and (excess >= slack).any()):
             raise _mismatch(labels, image)
         return corner, ratio
+
+    @property
+    def _has_correction(self) -> bool:
+        """Whether the labels' file states the voxel size that the user gave the image, having been made with it."""
+        image = self._image
+        stated = self.labels.frame_along(image.space).in_unit(image.unit).voxel_size
+        fits = all(map(operator.le, self._shape, image.shape)) and _has_metadata(self.labels, "voxel_size")
+        return bool(image.source.voxel_size and fits and np.allclose(stated, image.voxel_size, rtol=1e-4, atol=0))
 
     def _ratio_at_equal_shape(self, ratio: np.ndarray, own: Frame, frame: Frame) -> np.ndarray:
         """A ratio of all ones, after checking that the voxel sizes agree wherever both are known."""
@@ -126,6 +139,12 @@ def _shape_on_axes(labels: Labels, image: Raster) -> tuple[int, ...]:
     if labels.samples != image.samples or not (labels.space == image.space or is_one_plane):
         raise _mismatch(labels, image)
     return with_z(labels.shape, len(image.shape), z=1)
+
+
+def _place_in_origin(raster: Raster) -> tuple[Shape, Shape]:
+    """The shape of the image that a result was made from, and the result's first voxel in it."""
+    origin = raster.origin
+    return (origin.image_shape, origin.start) if origin else (raster.shape, raster.box.start)
 
 
 def _has_metadata(raster: Raster, what: str) -> bool:

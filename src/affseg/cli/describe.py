@@ -70,14 +70,14 @@ def _describe_distance(scores: Evaluation) -> str:
 
 def _properties(image: Raster) -> dict[str, Any]:
     levels = [level.name for level in levels_of(image)]
-    others = {"path": image.name, "dtype": str(image.dtype), "levels": levels, "notes": image.stored.notes}
+    others = {"path": image.name, "dtype": str(image.dtype), "levels": levels, "notes": image.notes}
     return {name: getattr(image, name) for name in _PROPERTIES} | others
 
 
 def _describe(image: Raster) -> list[str]:
     details = [f"Type {image.dtype}, offset {format_shape(image.offset)}.", describe_axes(image, "--axes")]
     details += [f"Coarser level {level.name}: {level.describe()}" for level in levels_of(image)[1:]]
-    return [f"{image.name}: {image.describe()}", *(f"  {line}" for line in (*details, *image.stored.notes))]
+    return [f"{image.name}: {image.describe()}", *(f"  {line}" for line in (*details, *image.notes))]
 
 
 def _add_survey(pairs: list[Pair], results: list[dict[str, Any]], monitor: Monitor) -> list[str]:

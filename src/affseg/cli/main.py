@@ -155,15 +155,19 @@ def _running(parser: argparse.ArgumentParser) -> None:
 
 
 def _overwrite(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--overwrite", action="store_true", help="replace OUT if it exists")
+    parser.add_argument("--overwrite", action="store_true", help="replace OUT if it is an earlier output")
 
 
 def _importing(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("models and affinities from other programs")
     group.add_argument("--trust", action="store_true", help="allow a bioimage.io model to run the code that it holds")
-    group.add_argument("--offsets", metavar="LIST", help='what each channel holds, as in "(-1,0) (0,-1) foreground"')
     group.add_argument(
-        "--polarity", choices=("inside", "boundary"), help="where affinities are high (default: as their values show)"
+        "--offsets",
+        metavar="LIST",
+        help='what each channel holds: "(-1,0) (0,-1) foreground", or "foreground boundary"',
+    )
+    group.add_argument(
+        "--polarity", choices=("inside", "boundary"), help="where values are high (default: as they show)"
     )
 
 

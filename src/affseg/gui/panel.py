@@ -32,14 +32,12 @@ from affseg.pipelines.image_names import title_of, with_image
 from affseg.pipelines.project import MissingImage, relocate
 from affseg.session.jobs import Ended
 from affseg.session.session import Session
-from affseg.store.paths import is_present
+from affseg.store.paths import FILE_SUFFIXES, FOLDER_SUFFIXES, is_present
 from affseg.store.project import Project, is_project
 from affseg.store.recent import recent_projects
 
 MIN_NAPARI = "0.9.2"
 _WIDTH = 364
-_FILES = (".tif", ".tiff", ".png", ".jpg", ".jpeg", ".h5", ".hdf", ".hdf5", ".zip")
-_CONTAINERS = (".zarr", ".n5")
 
 
 def napari_problem() -> str | None:
@@ -283,8 +281,9 @@ class Panel(QWidget):
     def _ask_for_missing(self) -> None:
         """Ask where a missing image is. For an array in a container, ask for the container, which a dialog can pick."""
         old = Path((self._missing and self._missing[1].reference.source.path) or "the image")
-        outer = next((part for part in (old, *old.parents) if part.suffix.lower() in _FILES + _CONTAINERS), old)
-        if outer.suffix.lower() in _FILES:
+        suffixes = FILE_SUFFIXES + FOLDER_SUFFIXES
+        outer = next((part for part in (old, *old.parents) if part.suffix.lower() in suffixes), old)
+        if outer.name.lower().endswith(FILE_SUFFIXES):
             name = QFileDialog.getOpenFileName(self, f"Where is {outer.name} now?")[0]
         else:
             name = QFileDialog.getExistingDirectory(self, f"Where is {outer.name} now?")

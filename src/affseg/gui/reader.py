@@ -1,6 +1,5 @@
 """napari's reader, through which the panel opens files too."""
 
-import os
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
@@ -14,14 +13,13 @@ from affseg.gui.picker import pick
 from affseg.gui.viewer.layers import LayerData, layers_of
 from affseg.store.browsing import Entry, list_images
 from affseg.store.formats.containers import is_container
-from affseg.store.formats.folders import pictures_in
-from affseg.store.paths import is_named_as_labels, stem_of
+from affseg.store.formats.folders import NotOneStack, pictures_in
+from affseg.store.paths import VENDOR_SUFFIXES, is_named_as_labels, stem_of
 
 _MAX_UNASKED = 4
 _MAX_ARRAYS = 64
 _SUFFIXES = {".zarr", ".n5", ".h5", ".hdf", ".hdf5"}
-#: The store's advice for a folder that is no stack, which is for those who type paths.
-_TYPE_A_PATTERN = "give a pattern in quotes"
+_OWN_FILES = (".ome.tif", ".ome.tiff", *VENDOR_SUFFIXES)
 _SEPARATE = (
     "Only {first} was opened. Train on it, and then 'Folder...' under Segment does all {count} pictures. "
     "If they have labels, use 'Add two folders...' under More.\n\n{reason}."
@@ -35,7 +33,7 @@ def get_reader(path: str | list[str]) -> Callable[[str], list[Any]] | None:
         return None
     named = [place, *place.parents] if place.is_dir() else [place]
     is_named = any(_SUFFIXES.intersection(Path(part.name.lower()).suffixes) for part in named)
-    is_ours = is_container(place) or pictures_in(place) if place.is_dir() else ".ome.tif" in place.name.lower()
+    is_ours = is_container(place) or pictures_in(place) if place.is_dir() else path.lower().endswith(_OWN_FILES)
     return _read_for_napari if is_named or is_ours else None
 
 
@@ -43,10 +41,8 @@ def read(path: str, warn: Callable[[str], object] = show_warning) -> list[LayerD
     """The images and labels at or below `path`, images first. Of many, those that the user picks."""
     try:
         entries = _readable(path, warn)
-    except InputError as error:
-        if _TYPE_A_PATTERN not in str(error):
-            raise
-        return _first_picture(Path(path).resolve(), str(error), warn)
+    except NotOneStack as error:
+        return _first_picture(Path(path).resolve(), error.reason, warn)
     if len(entries) > _MAX_UNASKED and napari.current_viewer():
         entries = pick(Path(path).name, entries, QApplication.activeWindow())
     if len(entries) > _MAX_ARRAYS:
@@ -54,7 +50,7 @@ def read(path: str, warn: Callable[[str], object] = show_warning) -> list[LayerD
     layers = []
     for entry in sorted((e for e in entries if e.kind != "unreadable"), key=lambda entry: entry.kind == "labels"):
         raster = entry.open()
-        for note in raster.stored.notes:
+        for note in raster.notes:
             warn(note)
         name = _layer_name(path, entry)
         if raster.channels == 3 and is_named_as_labels(name):
@@ -78,16 +74,16 @@ def _readable(path: str, warn: Callable[[str], object]) -> Sequence[Entry]:
     entries = list_images(path)
     if not entries:
         raise InputError(f"{path} holds no image. Open a container of arrays, or a folder of TIFF, PNG or JPEG files.")
-    if faults := [entry.summary for entry in entries if entry.kind == "unreadable"]:
+    if faults := [entry.error for entry in entries if entry.error]:
         if len(faults) == len(entries):
-            raise InputError(faults[0])
-        warn(faults[0])
+            raise faults[0]
+        warn(str(faults[0]))
     return entries
 
 
-def _first_picture(folder: Path, fault: str, warn: Callable[[str], object]) -> list[LayerData]:
-    """Open the first picture of a folder that is no stack, as `fault` explains, and advise on the others."""
-    reason = fault.replace(f"{folder}{os.sep}", "").replace(str(folder), folder.name).partition(". ")[0]
+def _first_picture(folder: Path, reason: str, warn: Callable[[str], object]) -> list[LayerData]:
+    """Open the first picture of a folder that is no stack, for that `reason`, and advise on the others."""
+
     pictures = [file for file in pictures_in(folder) if not is_named_as_labels(file.name)]
     if not pictures or is_named_as_labels(folder.name):
         raise InputError(_SEPARATE_LABELS.format(reason=reason))

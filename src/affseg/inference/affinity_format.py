@@ -1,4 +1,4 @@
-"""Other programs' affinities: resolving their format from hints and values, and converting them to ours."""
+"""Other programs' affinities and maps: resolving their format from hints and values, and converting them to ours."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ import re
 import string
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 import scipy
@@ -16,6 +16,7 @@ import scipy
 from affseg.errors import InputError
 from affseg.geometry import Box, Shape, with_z
 from affseg.inference.predictor import Prediction, Predictor, jitter
+from affseg.inference.probability_maps import MAP_WORDS, affinities_of_maps, are_exclusive_classes, evident_maps
 from affseg.network.outputs import WATERSHED_INPUTS, watershed_inputs
 from affseg.ops.fragments import insideness
 from affseg.settings.choices import Choices, apply, watershed_choices
@@ -40,9 +41,10 @@ _MIN_POLARITY_EVIDENCE = 0.01
 _SOLID_WIDTH = 5
 _MAX_SOLID_SHARE = 0.01
 #: In typed offsets: the word, or numbers in brackets. Only separators may lie between two.
-_TYPED_CHANNEL = re.compile(rf"{FOREGROUND}|[(\[][^()\[\]]*[)\]]")
+_TYPED_CHANNEL = re.compile("|".join(MAP_WORDS) + r"|[(\[][^()\[\]]*[)\]]")
 _SEPARATORS = string.whitespace + ",;'\"()[]"
-_NOT_AFFINITIES = "Only affinities can be segmented. Choose an affinity model, or train one on labels."
+_NAMING_MAP = f"In the place of the offsets, say which it is: {', '.join(MAP_WORDS)}."
+_NAMING_MAPS = 'If they are maps, say what each is high on, as in "foreground boundary".'
 #: Returns the values in a box of a sample, (channels, *space), and where they are valid, (*space).
 Reader = Callable[[Box, int], tuple[np.ndarray, np.ndarray]]
 
@@ -70,9 +72,9 @@ class NeedsOffsets(InputError):
 
 @dataclass(frozen=True)
 class AffinityHints:
-    """The stated format of affinities. `channels` has, for each leading channel, its offset or "foreground"."""
+    """The stated format of affinities. `channels` has, for each leading channel, its offset or one of `MAP_WORDS`."""
 
-    channels: tuple[Shape | Literal["foreground"], ...] = ()
+    channels: tuple[Shape | str, ...] = ()
     polarity: str | None = None
     key_name = "Layout"
 
@@ -86,7 +88,8 @@ class AffinityHints:
         except (ValueError, TypeError, SyntaxError, RecursionError):
             raise InputError(
                 "The offsets cannot be used. Give one for each channel, as (-1, 0), (0, -1), (-9, 0), (0, -9): two or "
-                f"three whole numbers up to {_MAX_OFFSET}, not all 0. Put the word foreground for such a channel."
+                f"three whole numbers up to {_MAX_OFFSET}, not all 0. Put the word foreground for such a channel. "
+                f"For maps in the place of affinities, give one word for each channel: {', '.join(MAP_WORDS)}."
             ) from None
 
     @classmethod
@@ -102,7 +105,9 @@ class AffinityHints:
             if FOREGROUND not in channels and isinstance(names, list) and FOREGROUND in names[: len(channels) + 1]:
                 channels.insert(names.index(FOREGROUND), "foreground")
             return cls(tuple(channels), polarity)
-        return cls((), polarity)
+        words = [str(name).lower() for name in names] if isinstance(names, list) else []
+        are_maps = set(words) <= set(MAP_WORDS) and len(set(words)) == len(words)
+        return cls(tuple(words) if are_maps else (), polarity)
 
     @property
     def offsets(self) -> tuple[Shape, ...]:
@@ -137,30 +142,81 @@ class AffinityFormat:
         return len(next(iter(self.offsets.values())))
 
 
+@dataclass(frozen=True)
+class MapFormat(AffinityFormat):
+    """Boundary or foreground maps, from which affinities for the nearest neighbours are made."""
+
+    #: The channel of each of the `MAP_WORDS` that there is a map of.
+    maps: Mapping[str, int]
+    key_name = "MapFormat"
+
+
 def resolve_format(
-    hints: AffinityHints, count: int, samples: Sequence[np.ndarray], name: str, *, default_polarity: str = "inside"
+    hints: AffinityHints,
+    count: int,
+    samples: Sequence[np.ndarray],
+    name: str,
+    ndim: int,
+    *,
+    default_polarity: str = "inside",
 ) -> AffinityFormat:
-    """The format of `count` channels. `samples` are some boxes of their values, each (channels, *space).
+    """The format of `count` channels over `ndim` axes. `samples` are boxes of their values, each (channels, *space).
 
     A polarity that is not in `hints` is read from the values, and failing that is the `default_polarity` one.
     """
+    if not hints.offsets and (maps := _resolve_maps(hints, count, samples, name, ndim)):
+        return maps
     _check_count(hints, count, name)
     offsets = {number: channel for number, channel in enumerate(hints.channels) if not isinstance(channel, str)}
     if not any(offset[0] for offset in offsets.values() if len(offset) == 3):
         offsets = {number: offset[-2:] for number, offset in offsets.items()}
     offsets = _nearest_first(offsets, name)
-    stride = sum(part[0].size for part in samples) // _ENOUGH_VOXELS + 1
-    thinned = (part.reshape(count, -1)[list(offsets), ::stride] for part in samples)
-    values = np.nan_to_num(np.concatenate([np.empty((len(offsets), 0), np.float32), *thinned], axis=1))
-    full_scale = _full_scale(values, any(part.dtype == np.uint8 for part in samples), name)
-    if count == 2 and _differ_within_objects(samples, full_scale):
+    values = _thinned(samples, list(offsets))
+    full_scale = _full_scale(values, samples, name)
+    if are_exclusive_classes([values / full_scale]) or (count == 2 and _differ_within_objects(samples, full_scale)):
         raise InputError(
-            f"The two channels of {name} differ over whole objects, as a foreground and a boundary map do. "
-            f"{_NOT_AFFINITIES}"
+            f"The channels of {name} differ over whole objects, as a foreground and a boundary map do and affinities "
+            "do not. Leave the offsets out."
         )
     polarity = hints.polarity or _evident_polarity(values / full_scale, list(offsets.values())) or default_polarity
     foreground = hints.channels.index(FOREGROUND) if FOREGROUND in hints.channels else None
     return AffinityFormat(offsets, foreground, polarity == "boundary", full_scale)
+
+
+def _resolve_maps(
+    hints: AffinityHints, count: int, samples: Sequence[np.ndarray], name: str, ndim: int
+) -> MapFormat | None:
+    """None unless the hints or the values show that the channels are maps."""
+    if len(hints.channels) > count:
+        raise NeedsOffsets(
+            f"{name} has {counted(count, 'channel')}, but {hints} were named. Correct that, or the axes."
+        )
+    if not hints.channels and count > len(MAP_WORDS):
+        return None
+    full_scale = _full_scale(_thinned(samples, list(range(len(hints.channels) or count))), samples, name)
+    scaled = [np.nan_to_num(part / np.float32(full_scale)) for part in samples]
+    if hints.channels:
+        maps = {str(word): channel for channel, word in enumerate(hints.channels)}
+    elif count == 1 and hints.polarity:
+        maps = {"boundary" if hints.polarity == "boundary" else FOREGROUND: 0}
+    elif count == 1:
+        if scaled and all((part > 0.5).all() for part in scaled):
+            raise NeedsOffsets(f"{name} is high everywhere, so it does not show what it is a map of. {_NAMING_MAP}")
+        # Without any values to go by: nearly all published models with one output give boundaries.
+        maps = evident_maps(scaled, 1) or {FOREGROUND if samples else "boundary": 0}
+    elif are_exclusive_classes(scaled) or (count == 2 and _differ_within_objects(scaled, 1)):
+        maps = evident_maps(scaled, count)
+    else:
+        return None
+    nearest = dict(enumerate(map(tuple, (-np.eye(ndim, dtype=int)).tolist())))
+    return MapFormat(nearest, maps.get(FOREGROUND), False, full_scale, maps) if maps else None
+
+
+def _thinned(samples: Sequence[np.ndarray], channels: list[int]) -> np.ndarray:
+    """(channels, voxels): enough of the values in `samples`."""
+    stride = sum(part[0].size for part in samples) // _ENOUGH_VOXELS + 1
+    parts = (part.reshape(len(part), -1)[channels, ::stride] for part in samples)
+    return np.nan_to_num(np.concatenate([np.empty((len(channels), 0), np.float32), *parts], axis=1))
 
 
 def _parse_channels(offsets: Any) -> tuple[Any, ...]:
@@ -168,32 +224,29 @@ def _parse_channels(offsets: Any) -> tuple[Any, ...]:
         text = offsets.lower().replace("\N{MINUS SIGN}", "-")
         if any(between.strip(_SEPARATORS) for between in _TYPED_CHANNEL.split(text)):
             raise ValueError
-        offsets = [word if word == FOREGROUND else ast.literal_eval(word) for word in _TYPED_CHANNEL.findall(text)]
+        offsets = [word if word in MAP_WORDS else ast.literal_eval(word) for word in _TYPED_CHANNEL.findall(text)]
     entries = () if offsets is None else offsets
-    channels = tuple(e if isinstance(e, str) and e == FOREGROUND else tuple(map(operator.index, e)) for e in entries)
-    shapes = [channel for channel in channels if channel != FOREGROUND]
-    are_offsets = {len(shape) for shape in shapes} in ({2}, {3}) and len(channels) - len(shapes) <= 1
-    if channels and not (are_offsets and all(0 < np.abs(shape).max() <= _MAX_OFFSET for shape in shapes)):
+    channels = tuple(e if isinstance(e, str) and e in MAP_WORDS else tuple(map(operator.index, e)) for e in entries)
+    shapes = [channel for channel in channels if not isinstance(channel, str)]
+    words = [channel for channel in channels if isinstance(channel, str)]
+    if not shapes and len(set(words)) == len(words):
+        return channels
+    are_offsets = {len(shape) for shape in shapes} in ({2}, {3}) and words in ([], [FOREGROUND])
+    if not (are_offsets and all(0 < np.abs(shape).max() <= _MAX_OFFSET for shape in shapes)):
         raise ValueError
     return channels
 
 
 def _check_count(hints: AffinityHints, count: int, name: str) -> None:
     if count == 1:
-        raise InputError(
-            f"{name} has one channel, as a boundary map has, but affinities have one for each axis. {_NOT_AFFINITIES} "
-            "If the channels of an array were taken for something else, set the axes (such as czyx)."
-        )
-    if count == 2 and not hints.channels:
         raise NeedsOffsets(
-            f"{name} does not say what its two channels hold. Most often they are a foreground and a boundary map, "
-            "which cannot be segmented here. Give the offsets only if they are affinities, "
-            'as in "(-1, 0), (0, -1)".'
+            f"{name} has one channel, as a boundary map has, but affinities have one for each axis. Leave the offsets "
+            "out; or if the channels of an array were taken for something else, set the axes (such as czyx)."
         )
     if not hints.channels:
         raise NeedsOffsets(
             f"{name} does not say which neighbour each of its {count} channels is for. Give the offsets, "
-            'one for each channel, as in "(-1, 0), (0, -1)".'
+            f'one for each channel, as in "(-1, 0), (0, -1)". {_NAMING_MAPS}'
         )
     if len(hints.channels) > count:
         raise NeedsOffsets(
@@ -222,7 +275,8 @@ def _nearest_first(offsets: Mapping[int, Shape], name: str) -> dict[int, Shape]:
     return nearest | dict(offsets)
 
 
-def _full_scale(values: np.ndarray, are_bytes: bool, name: str) -> float:
+def _full_scale(values: np.ndarray, samples: Sequence[np.ndarray], name: str) -> float:
+    are_bytes = any(part.dtype == np.uint8 for part in samples)
     if not values.any():
         return 255.0 if are_bytes else 1.0
     low, high = np.percentile(values[values != 0], (0.1, 99.9))
@@ -232,8 +286,8 @@ def _full_scale(values: np.ndarray, are_bytes: bool, name: str) -> float:
         if is_likely and -_MAX_OVERSHOOT * scale <= low <= high <= (1 + _MAX_OVERSHOOT) * scale:
             return scale
     raise InputError(
-        f"The values of {name} run from {low:.3g} to {high:.3g}, but affinities lie in 0-1 or 0-255. "
-        "Choose the affinities, and if they are logits, apply a sigmoid first."
+        f"The values of {name} run from {low:.3g} to {high:.3g}, but affinities and maps lie in 0-1 or 0-255. "
+        "Choose a network's output, and if they are logits, apply a sigmoid first."
     )
 
 
@@ -273,7 +327,7 @@ class ConvertingPredictor(Predictor):
     def predict(self, box: Box, sample: int, outputs: Collection[str] = WATERSHED_INPUTS) -> Prediction:
         stated = self._format
         is_shifted = any(sum(offset) > 0 for offset in list(stated.offsets.values())[: stated.ndim])
-        rim = int(is_shifted or stated.foreground is None)
+        rim = int(is_shifted or stated.foreground is None or isinstance(stated, MapFormat))
         context = box.grow(with_z([rim] * stated.ndim, len(box.shape), 0)) & self.image.box
         stored, valid = self._read(context, sample)
         noise = jitter(context) if stored.dtype == np.uint8 and stated.full_scale == 255 else 0
@@ -287,11 +341,14 @@ def translate(stored: np.ndarray, affinity_format: AffinityFormat, noise: np.nda
 
     Values that are derived from a neighbour are inexact in the outermost voxels.
     """
-    channels = [*affinity_format.offsets, affinity_format.foreground or 0]
-    values = np.nan_to_num(stored[channels].astype(np.float32, copy=False), copy=False)
+    is_map = isinstance(affinity_format, MapFormat)
+    channels = range(len(stored)) if is_map else [*affinity_format.offsets, affinity_format.foreground or 0]
+    values = np.nan_to_num(stored[list(channels)].astype(np.float32, copy=False), copy=False)
     values += noise
     values /= affinity_format.full_scale
     np.clip(values, 0, 1, out=values)
+    if isinstance(affinity_format, MapFormat):
+        return affinities_of_maps(values, affinity_format.maps, affinity_format.ndim)
     affinities, foreground = values[: len(affinity_format.offsets)], values[len(affinity_format.offsets)]
     if affinity_format.inverted:
         np.subtract(1, affinities, out=affinities)
@@ -328,18 +385,25 @@ def watershed_for(affinity_format: AffinityFormat, samples: Sequence[np.ndarray]
         "data.objects_fill": fills,
         "segment.seeds": "distance" if _boundaries_are_wide(parts, affinity_format.ndim) else "mutex",
         "segment.min_size": _MIN_OBJECT_SIDE**affinity_format.ndim,
-        "segment.threshold": default_threshold(fills),
+        # A map says nothing of a neck but how likely it is to lie in an object.
+        "segment.threshold": 0.5 if isinstance(affinity_format, MapFormat) else default_threshold(fills),
     }
     return apply(Settings(), derived | choices)
 
 
 def describe_format(name: str, affinity_format: AffinityFormat, settings: Settings) -> str:
     """A notice of the assumed format, so that the user can see if it is wrong."""
+    objects = "fill the image" if settings.data.objects_fill else "lie on a background"
+    if isinstance(affinity_format, MapFormat):
+        maps = " and ".join(f"a {kind} map in channel {channel}" for kind, channel in affinity_format.maps.items())
+        return (
+            f"{name} is read as {maps}, in {affinity_format.ndim}D. Its objects are taken to {objects}. "
+            "If that is wrong, say what each channel holds in the place of the offsets."
+        )
     where = "at boundaries" if affinity_format.inverted else "inside objects"
     foreground = (
         "" if affinity_format.foreground is None else f", and the foreground in channel {affinity_format.foreground}"
     )
-    objects = "fill the image" if settings.data.objects_fill else "lie on a background"
     return (
         f"{name} is read as {len(affinity_format.offsets)} affinities that are high {where}{foreground}. "
         f"Its objects are taken to {objects}."

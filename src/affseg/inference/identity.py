@@ -4,6 +4,7 @@ import contextlib
 import hashlib
 import itertools
 import os
+import time
 from collections.abc import Iterator
 from functools import cached_property
 from pathlib import Path
@@ -18,6 +19,7 @@ from affseg.store.paths import is_hidden, is_present, is_url, split_existing
 
 #: Of an image with more files than this, only the first are looked at.
 _MAX_FILES = 100_000
+_CONFIRMING_SHARE = 0.05
 
 
 def identity_of(image: Image | Labels) -> str:
@@ -27,8 +29,11 @@ def identity_of(image: Image | Labels) -> str:
 class InputState:
     """The size and time of each file of an image; or, if it has no local files, a hash of some of its voxels."""
 
-    def __init__(self, image: Image | Labels) -> None:
+    def __init__(self, image: Image | Labels, *, is_shared: bool = False) -> None:
+        """One that `is_shared` by the jobs of many frames is confirmed only as often as takes little of their time."""
         self._image = image
+        self._is_shared = is_shared
+        self._confirmed_until = 0.0
         self._is_in_memory = isinstance(image.stored.array, np.ndarray)
         self._files = dict(itertools.islice(_files_of(image), _MAX_FILES))
         self._voxel_hash = None if self._files or self._is_in_memory else _voxel_hash(image)
@@ -48,7 +53,8 @@ class InputState:
 
     def confirm(self) -> None:
         """Raise InputError if any of the image has gone or changed."""
-        if self._is_in_memory:
+        began = time.time()
+        if self._is_in_memory or began < self._confirmed_until:
             return
         changed = next((file for file, state in self._files.items() if _state(file) != state), None)
         if changed or (self._voxel_hash and self._voxel_hash != _voxel_hash(self._image)):
@@ -57,6 +63,8 @@ class InputState:
                 f"{self._image.name} went away or changed while it was being read{which}. "
                 "Bring it back and start the same job again, which resumes where it stopped."
             )
+        if self._is_shared:
+            self._confirmed_until = began + (time.time() - began) / _CONFIRMING_SHARE
 
 
 def _voxel_hash(image: Image | Labels) -> str:

@@ -42,7 +42,7 @@ class PrecomputedAffinities(AffinityModel):
         affinities = self.separate or image
         samples = [affinities.read(box, affinities.samples // 2) for box in measured_boxes(affinities)]
         hints = self.hints | AffinityHints.from_metadata(affinities.stored.attributes)
-        affinity_format = resolve_format(hints, affinities.channels, samples, affinities.name)
+        affinity_format = resolve_format(hints, affinities.channels, samples, affinities.name, len(affinities.shape))
         if affinity_format.ndim > len(affinities.shape):
             raise InputError(
                 f"The offsets are for 3D, but {affinities.name} is {affinities.describe()}. Correct them, or the axes."
@@ -61,7 +61,7 @@ def axes_for(image: Image, hints: AffinityHints) -> str | None:
     if image.channels >= count or image.source.axes or image.source.channels or len(shape) < 3:
         return None
     axis = next((axis for axis, length in enumerate(shape) if length in (count, count + 1)), 0)
-    are_pictures = (len(shape), axis, len(hints.offsets[0])) == (4, 1, 2)
+    are_pictures = (len(shape), axis, len(hints.offsets[0]) if hints.offsets else 3) == (4, 1, 2)
     others = "syx" if are_pictures else "szyx"[1 - len(shape) :]
     return others[:axis] + "c" + others[axis:]
 

@@ -40,7 +40,9 @@ class Region(Predictor):
         mask: PlacedLabels | None = None,
         sample: int | None = None,
         monitor: Monitor = NO_MONITOR,
+        raw_state: InputState | None = None,
     ) -> None:
+        self._raw_state = raw_state
         self.model = as_affinity_model(model).for_image(raw, sample, monitor)
         self.raw, self.sample, self._mask = raw, sample, mask
         self.box = box or raw.box
@@ -121,7 +123,8 @@ class Region(Predictor):
 
     @cached_property
     def _input_states(self) -> list[InputState]:
-        return [InputState(self.raw), InputState(self._mask.labels)] if self._mask else [InputState(self.raw)]
+        raw = self._raw_state or InputState(self.raw)
+        return [raw, InputState(self._mask.labels)] if self._mask else [raw]
 
     def _in_raw(self, box: Box, sample: int) -> tuple[Box, int]:
         return box.shift(self.box.start), sample + (self.sample or 0)

@@ -324,4 +324,5 @@ class LutArray:
 
 def apply_lut(fragments: StoredArray, lut: np.ndarray) -> StoredArray:
     first, *coarser = (LutArray(level, lut) for level in (fragments.array, *fragments.coarser_levels))
-    return replace(fragments, array=first, name="the segmentation", coarser_levels=coarser)
+    attributes = {**fragments.attributes, "image-label": {}}
+    return replace(fragments, array=first, name="the segmentation", coarser_levels=coarser, attributes=attributes)

@@ -30,6 +30,15 @@ def write_tensors(path: Path, tensors: Mapping[str, Tensor], metadata: Mapping[s
     )
 
 
+def is_own_tensor_file(path: Path) -> bool | None:
+    """Whether `write_tensors` wrote the file. None if it is no safetensors file."""
+    try:
+        with safetensors.safe_open(path, "pt") as file:
+            return _KEY in (file.metadata() or {})
+    except safetensors.SafetensorError:
+        return None
+
+
 def read_tensors(
     path: Path,
     check: Callable[[dict[str, Any]], object] | None = None,

@@ -19,7 +19,7 @@ from affseg.store.browsing import stacking_note
 from affseg.store.image import Image, ImageSpec
 from affseg.store.opening import as_image, as_labels
 from affseg.store.paths import is_url, stem_of
-from affseg.store.saving import check_output, is_tiff
+from affseg.store.saving import check_output, is_own_result, is_tiff
 
 
 @dataclass(frozen=True)
@@ -74,9 +74,11 @@ class Inputs:
     options: RunOptions
     #: The open image, if there is only one. Its output has been checked.
     single: Roi | None = None
+    #: The open image whose samples the matches are, if they are.
+    series: Image | None = None
 
     def open(self, match: Match, monitor: Monitor) -> Roi:
-        image = open_raw(match.image, self.spec, monitor)
+        image = self.series or open_raw(match.image, self.spec, monitor)
         return replace(self.options, mask=match.mask).roi(image, match.sample)
 
     def output_of(self, match: Match) -> Path | None:
@@ -104,21 +106,23 @@ def gather_inputs(
         spec = spec.model_copy(update={"axes": axes_for(as_image(matches[0].image), affinities)})
     out = options.out.expanduser() if options.out else None
     is_pattern = out is not None and "*" in out.name
+    series = None
     if is_pattern and matches[0].name is None:
-        count = as_image(images, spec).samples
+        series = open_raw(matches[0].image, spec, monitor)
+        count = series.samples
         if count == 1:
             raise InputError(f"{out} is a pattern, but there is only one image. Name the output in full.")
         digits = len(str(count - 1))
         matches = [replace(matches[0], name=f"t{n:0{digits}}", sample=n) for n in range(count)]
     pattern = str(_absolute(images)) if isinstance(images, str | os.PathLike) else ""
-    inputs = Inputs(matches, pattern, spec, replace(options, out=out))
+    inputs = Inputs(matches, pattern, spec, replace(options, out=out), series=series)
     if matches[0].name is None:
         roi = inputs.open(matches[0], monitor)
         if out:
             options.check_outputs(out, roi)
         return replace(inputs, single=roi)
     if out and not is_pattern and (out.is_file() or is_tiff(out)):
-        raise InputError(f"A pattern gives one output for each image, so {out} must be a folder, or like out/*.tif")
+        raise InputError(f"Each of the images gets an output, so {out} must be a folder, or like out/*.tif")
     return _without_outputs(inputs)
 
 
@@ -141,7 +145,7 @@ def image_spec(axes: str | None, voxel_size: Sequence[float] | None, channels: S
 def open_raw(data: Any, spec: ImageSpec, monitor: Monitor) -> Image:
     """Open an image, with a notice for each doubt about how it is read."""
     image = as_image(data, spec)
-    for note in image.stored.notes:
+    for note in image.notes:
         monitor.notice(note)
     if not spec.axes and (warning := stacking_note(image)):
         monitor.notice(warning)
@@ -149,10 +153,25 @@ def open_raw(data: Any, spec: ImageSpec, monitor: Monitor) -> Image:
 
 
 def _without_outputs(inputs: Inputs) -> Inputs:
-    """Where outputs lie beside their images, the glob matches those of an earlier run too."""
-    output_of = {m.image: _absolute(inputs.output_of(m)) for m in inputs.matches if isinstance(m.image, str)}
-    outputs = {output for image, output in output_of.items() if output != image}
-    return replace(inputs, matches=[m for m in inputs.matches if not (isinstance(m.image, str) and m.image in outputs)])
+    """Where outputs lie beside their images, the glob matches those of an earlier run too, which are left out.
+
+    An output that would land on any other input of the batch is refused.
+    """
+    images = {os.path.realpath(match.image): match.image for match in inputs.matches if isinstance(match.image, str)}
+    masks = {os.path.realpath(match.mask) for match in inputs.matches if isinstance(match.mask, str)}
+    earlier = set()
+    for match in inputs.matches:
+        out = inputs.output_of(match)
+        for path in map(os.path.realpath, (out, affinities_path(out)) if out else ()):
+            is_other_image = path in images and images[path] != match.image
+            if path in masks or (is_other_image and not is_own_result(Path(path))):
+                raise InputError(
+                    f"The result of {match.image} would replace {path}, which is an input too. "
+                    "Name the outputs in another way, or put them in a folder of their own."
+                )
+            if is_other_image:
+                earlier.add(images[path])
+    return replace(inputs, matches=[m for m in inputs.matches if not (isinstance(m.image, str) and m.image in earlier)])
 
 
 def _absolute(data: Any) -> Any:

@@ -1,5 +1,6 @@
 """Measuring labels that are named by a path, a glob or an array. torch is loaded only for classes of objects."""
 
+import codecs
 import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -13,25 +14,25 @@ from affseg.analysis.correcting.corrected import Corrected
 from affseg.analysis.measuring.spreadsheet import check_csv_path, write_csv
 from affseg.analysis.measuring.tables import tabulate
 from affseg.annotation.file_matching import Match, match_images
-from affseg.annotation.label_kinds import can_split, split_into_pieces, warn_if_intensities
+from affseg.annotation.label_kinds import checked_objects
 from affseg.annotation.placement import PlacedLabels
 from affseg.errors import InputError
+from affseg.geometry import format_shape
 from affseg.inference.result import is_segmentation, open_segmentation
 from affseg.pipelines.models import project_watershed
 from affseg.pipelines.result_store import open_corrections
 from affseg.progress import Monitor, Notice
 from affseg.settings.choices import THRESHOLD
+from affseg.store.atomic import remove
 from affseg.store.browsing import stacking_note
 from affseg.store.image import Image, ImageSpec, Labels
 from affseg.store.opening import as_image, as_labels
 from affseg.store.paths import expand_glob, split_existing
 from affseg.store.project import is_project
+from affseg.store.unfinished import batch_notes
 from affseg.store.zarr_read import is_zarr
 
 _Classify = Callable[[Labels, Image | None, pd.DataFrame, Monitor], dict[str, np.ndarray]]
-
-#: What programs write for "object" in a mask.
-_MASK_VALUES = ({1}, {255}, {65535})
 
 
 @dataclass(frozen=True)
@@ -71,11 +72,13 @@ def measure_all(
         raise InputError("Channels and classes need the raw image. Name that too (--raw).")
     sources = _gather(labels, raw, spec, monitor)
     has_counts = sum(source.labels.samples for source in sources) > 1
-    inputs = [image for source in sources for image in (source.labels, source.raw) if image]
     if out:
+        inputs = [image for source in sources for image in (source.labels, source.raw) if image]
         check_csv_path(out, inputs, overwrite=overwrite)
-    if out and has_counts:
-        check_csv_path(counts_path(out), inputs, overwrite=overwrite)
+        if has_counts:
+            check_csv_path(counts_path(out), inputs, overwrite=overwrite)
+            if counts_path(out).exists() and not _is_counts_table(counts_path(out)):
+                raise InputError(f"{counts_path(out)} is not a table of counts, so it is not replaced. Rename it.")
     classify = None
     if classes:
         from affseg.analysis.classes.classifier import class_columns
@@ -88,6 +91,9 @@ def measure_all(
         parts.append(_measure(source, classify, monitor if len(sources) == 1 else _only_notices(monitor)))
     measured = _joined(parts)
     if out:
+        # The counts of the table that is replaced go first, so that they are never found beside the new one.
+        if out.exists() and _is_counts_table(counts_path(out)):
+            remove(counts_path(out))
         write_csv(measured.objects, out, monitor)
         if has_counts:
             write_csv(measured.counts, counts_path(out))
@@ -98,6 +104,13 @@ def counts_path(out: Path) -> Path:
     return out.parent / f"{out.stem}-counts.csv"
 
 
+def _is_counts_table(path: Path) -> bool:
+    if not path.is_file():
+        return False
+    with path.open("rb") as file:
+        return file.read(32).startswith((codecs.BOM_UTF8 + b"file,sample,objects", codecs.BOM_UTF8 + b"sample,objects"))
+
+
 def _gather(labels: Any, raw: Any, spec: ImageSpec, monitor: Monitor) -> list[_OpenLabels]:
     """Everything is opened now, so that a bad file is refused before the others are measured."""
     if _is_folder(labels) and is_segmentation(Path(labels).expanduser()):
@@ -106,6 +119,8 @@ def _gather(labels: Any, raw: Any, spec: ImageSpec, monitor: Monitor) -> list[_O
         labels = Path(labels) / "*.zarr"
     named = expand_glob(labels)
     if raw is None:
+        for note in batch_notes(named.values() if named else ()):
+            monitor.notice(note)
         matches = [Match(None, path) for path in named.values()] if named else [Match(None, labels)]
     else:
         matches = match_images(Path(raw) / "*" if named and _is_folder(raw) else raw, labels, None, monitor)
@@ -124,9 +139,15 @@ def _open(match: Match, root: Path | None, spec: ImageSpec, monitor: Monitor) ->
     labels = as_labels(match.labels, like=raw) if raw else as_labels(match.labels, spec)
     if raw:
         PlacedLabels(labels, raw)  # Refuses labels that do not lie on the image.
-    warn_if_intensities(labels, monitor)
-    if not spec.axes and (note := stacking_note(labels)):
-        monitor.notice(note)
+        correction = labels.origin and labels.origin.voxel_size
+        if correction and not raw.source.voxel_size and raw.unit == labels.unit:
+            monitor.notice(f"{labels.name} was made with a voxel size of {format_shape(correction)}, which is used.")
+            raw = as_image(raw, ImageSpec(voxel_size=correction))
+        for note in raw.notes:
+            monitor.notice(note)
+    labels = checked_objects(labels, monitor)
+    if not spec.axes and (warning := stacking_note(labels)):
+        monitor.notice(warning)
     if root is None and len(labels.stored.files) == labels.samples:
         return _OpenLabels(labels, raw, labels.stored.files)
     name = Path(match.labels).relative_to(root).as_posix() if root else labels.name
@@ -153,11 +174,6 @@ def _measure(source: _OpenLabels, classify: _Classify | None, monitor: Monitor) 
     labels = source.labels
     images = {"": source.raw} if source.raw else {}
     table = tabulate(source.corrected or labels, images, monitor).rows
-    if not source.corrected and set(table["id"].unique()[:2].tolist()) in _MASK_VALUES and can_split(labels):
-        pieces = tabulate(split_into_pieces(labels), images, monitor)
-        if len(pieces.rows) > len(table):
-            monitor.notice(f"{labels.name} is a binary mask, so each connected piece of it is taken for one object.")
-            labels, table = pieces.labels, pieces.rows
     samples = table["sample"].to_numpy()
     counts = pd.DataFrame({"sample": range(labels.samples), "objects": np.bincount(samples, minlength=labels.samples)})
     if classify:

@@ -1,12 +1,11 @@
 """Opening raw images with their labels, as the pairs that training learns from. Does not load torch."""
 
-import contextlib
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from affseg.annotation.file_matching import Match, match_images
-from affseg.annotation.label_kinds import can_split, split_into_pieces, warn_if_intensities
+from affseg.annotation.label_kinds import OutlinesOnly, SplitMask, checked_objects, split_mask
 from affseg.annotation.pair import Pair
 from affseg.errors import InputError
 from affseg.pipelines.inputs import open_raw
@@ -37,12 +36,7 @@ def gather_data(
 
 def open_match(match: Match, spec: ImageSpec, monitor: Monitor, *, sparse: bool = False) -> Pair:
     image = open_raw(match.image, spec, monitor)
-    labels = as_labels(match.labels, like=image)
-    warn_if_intensities(labels, monitor)
-    # In sparse labels, a single id is the first object that was painted.
-    if not sparse and can_split(labels):
-        monitor.notice(f"{labels.name} is a binary mask, so each connected piece of it is taken for one object.")
-        labels = split_into_pieces(labels)
+    labels = checked_objects(as_labels(match.labels, like=image), monitor, sparse=sparse)
     return Pair(image, labels, None if match.mask is None else as_labels(match.mask, like=image), sparse=sparse)
 
 
@@ -61,12 +55,14 @@ def open_folders(raw: Path, labels: Path, spec: ImageSpec, monitor: Monitor, *, 
     return pairs
 
 
-def is_binary_mask(labels: Labels) -> bool:
-    """Whether `labels` only say object or background. Finding out may take reading all of them."""
-    # Labels that cannot be read are reported by their check.
-    with contextlib.suppress(InputError):
-        return can_split(labels)
-    return False
+def find_mask(labels: Labels) -> SplitMask | None:
+    """As `split_mask`, for labels whose own check reports if they cannot be read."""
+    try:
+        return split_mask(labels)
+    except OutlinesOnly:
+        raise
+    except InputError:
+        return None
 
 
 def _pairs(

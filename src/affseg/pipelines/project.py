@@ -108,7 +108,7 @@ def record_data(project: Project, data: TrainingData, monitor: Monitor, copy_lim
         path = project.copies / f"{role}-{_digest(whole)}.zarr"
         if not path.exists():
             save(whole, path, monitor)
-        copy = project.refer_to(image.source.model_copy(update={"path": str(path), "axes": None}))
+        copy = project.refer_to(image.source.model_copy(update={"path": str(path), "axes": None, "background": None}))
         if name := name_of(project, image):
             project.name_images({copy.key: name})
         return copy

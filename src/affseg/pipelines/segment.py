@@ -20,6 +20,7 @@ from affseg.blockwise.runner import Runner, SerialRunner
 from affseg.errors import InputError, UserError, explain
 from affseg.inference import whole_image
 from affseg.inference.domain_shift import evenly_spaced
+from affseg.inference.identity import InputState
 from affseg.inference.predictor import AffinityModel
 from affseg.inference.region import Region
 from affseg.inference.result import OUTPUTS
@@ -32,7 +33,7 @@ from affseg.store.atomic import flush, put_in_place, remove, write_part
 from affseg.store.image import Image, Labels
 from affseg.store.keys import key_of
 from affseg.store.locking import locked
-from affseg.store.saving import is_tiff, save
+from affseg.store.saving import is_own_result, is_tiff, save
 
 _WORK_PREFIX = "job-"
 #: Images with no more blocks than this are shared out among the workers whole; larger ones, block by block.
@@ -90,6 +91,8 @@ class SegmentTask:
             whole_image.write_objects(segmentation.objects, region, work, runner, monitor)
         if folder and segmentation.outputs:
             _move(folder / OUTPUTS, affinities_path(out))
+        elif out.exists() and is_own_result(affinities_path(out)):
+            monitor.notice(f"{affinities_path(out)} is from an earlier run, and may not belong to the new objects.")
         _move(work / (out.name if is_tiff(out) else whole_image.IMAGE), out)
         return Written(out, segmentation.count)
 
@@ -124,6 +127,8 @@ class _Run:
     inputs: Inputs
     task: PredictTask | SegmentTask
     keeps_ledger: bool = False
+    #: The files of a series, which are listed once for all its frames.
+    series_state: InputState | None = None
 
     def apply(self, monitor: Monitor) -> BatchResult:
         options = self.inputs.options
@@ -137,23 +142,26 @@ class _Run:
             if isinstance(output, Written):
                 monitor.report(output)
             return BatchResult({"": output}, {})
+        series = self.inputs.series
+        run = replace(self, series_state=InputState(series, is_shared=True)) if series else self
         with self._ledger_lock():
-            result = self._apply_to_batch(monitor.without_repeats())
+            result = run._apply_to_batch(monitor.without_repeats())
             is_resumable = self.keeps_ledger or (result.failures and result.outputs)
             if self._ledger and not is_resumable:
                 discard(self._ledger)
+            elif self._ledger and not result.failures:
+                unfinished.unmark(self._ledger)
         return result
 
     def _region(self, roi: Roi, monitor: Monitor) -> Region:
-        return Region(self.model, roi.image, roi.box, roi.mask, roi.sample, monitor)
+        return Region(self.model, roi.image, roi.box, roi.mask, roi.sample, monitor, self.series_state)
 
     def _process(self, region: Region, out: Path | None, runner: Runner, monitor: Monitor) -> _Output:
         if out is None:
             return self.task.in_memory(region, runner, monitor)
         entry = self._ledger_entry(out, region)
         if entry:
-            # An empty entry lets the next run replace an output that this one made just before it was killed.
-            write_part(entry, b"")
+            _begin_entry(entry, out)
         folder, key = unfinished.folder_for(out), key_of(region.key, self.task)
         with locked_job(folder, key, str(out), overwrite=self.inputs.options.overwrite) as is_resumed:
             if not is_resumed:
@@ -182,6 +190,8 @@ class _Run:
         # A large image that is half done needs less, and checks the room itself when its turn comes.
         if self._ledger and not any(self._ledger.parent.glob(unfinished.folder_for(Path("*")).name)):
             check_disk_space(self._ledger.parent, needed_bytes)
+        if self._ledger:
+            unfinished.mark(self._ledger, key_of(inputs.pattern))
         # A worker has another working directory.
         absolute = replace(options, out=options.out and options.out.absolute())
         on_worker = replace(self, inputs=replace(inputs, options=absolute))._attempt
@@ -236,14 +246,20 @@ class _Run:
         """None if `out` is to be written, or its result if an earlier run of this batch has finished it."""
         entry = self._ledger_entry(out, region)
         is_ours = entry is not None and entry.exists()
+        is_resumed = self._ledger is not None and unfinished.is_marked(self._ledger)
+        if out.exists() and not is_ours and is_resumed and not (self.keeps_ledger or self.inputs.options.overwrite):
+            raise InputError(
+                f"{out} was made before {roi.image.name}, the model or the settings changed. To make such results "
+                "again, and to finish the batch, allow them to be replaced (--overwrite)."
+            )
         if self.keeps_ledger and out.exists() and not is_ours:
             return Failure(
                 f"{out} was made from another image, model or settings. Delete it, or save to another folder."
             )
-        self.inputs.options.check_outputs(out, roi, replacing=is_ours)
         if entry and out.exists():
             with contextlib.suppress(OSError, ValueError, TypeError):
                 return Written(out, *json.loads(entry.read_bytes()))
+        self.inputs.options.check_outputs(out, roi, replacing=is_ours)
         return None
 
     def _attempt(self, match: Match, monitor: Monitor = NO_MONITOR, *, in_parallel: bool = False) -> _Output | Failure:
@@ -268,7 +284,7 @@ class _Run:
         first = inputs.output_of(inputs.matches[0])
         if inputs.single or out is None or first is None:
             return None
-        return first.with_name(f".batch-{key_of(inputs.pattern, out.absolute().name)[:12]}")
+        return first.with_name(f"{unfinished.BATCH_PREFIX}{key_of(inputs.pattern, out.absolute().name)[:12]}")
 
     def _ledger_entry(self, out: Path, region: Region) -> Path | None:
         return self._ledger and self._ledger / key_of(out.name, region.key, self.task)[:24]
@@ -283,6 +299,16 @@ class _Run:
             yield
         with contextlib.suppress(OSError):
             ledger.rmdir()
+
+
+def _begin_entry(entry: Path, out: Path) -> None:
+    """Record in a batch's ledger that `out` is begun, in the place of what an earlier job recorded of it."""
+    latest = entry.with_name(f"latest-{key_of(out.name)[:24]}")
+    with contextlib.suppress(FileNotFoundError, ValueError):
+        entry.with_name(latest.read_text()).unlink()
+    write_part(latest, entry.name.encode())
+    # An empty entry lets the next run replace an output that this one made just before it was killed.
+    write_part(entry, b"")
 
 
 def _move(image: Path, out: Path) -> None:

@@ -4,11 +4,13 @@ import contextlib
 from collections.abc import Iterable
 from pathlib import Path
 
+import psutil
 import torch
 
 from affseg.annotation.checks import check_labels
 from affseg.annotation.voxel_classes import ClassLabels
 from affseg.errors import InputError
+from affseg.geometry import NANOMETERS
 from affseg.inference.general import load_general, with_channels
 from affseg.network.device_lock import exclusive, released
 from affseg.network.devices import CPU
@@ -23,11 +25,12 @@ from affseg.progress import NO_MONITOR, Monitor
 from affseg.settings.choices import Choices, apply
 from affseg.settings.defaults import DataFacts, choose_settings, resume_settings
 from affseg.settings.fine_tuning import fine_tuning_choices, general_choices, suits_general, with_shape_of
+from affseg.settings.layout import least_step_bytes
 from affseg.settings.schema import Settings
 from affseg.store.image import Image
 from affseg.store.paths import listing
 from affseg.store.project import Project
-from affseg.text import counted
+from affseg.text import counted, format_bytes
 from affseg.training.checkpoints import checkpoint_to_resume
 from affseg.training.control import TrainingControl
 from affseg.training.device_trial import step_times_for
@@ -79,12 +82,14 @@ def _build_loop(
     if checkpoint:
         if request.start:
             _check_same_start(project, request.start, checkpoint.info)
-        info = _resumed_network(checkpoint.info, data.training[0].raw, surveys.facts, choices)
+        trained, choices = _in_unit_of(data.training[0].raw, checkpoint.info, choices)
+        info = _resumed_network(trained, data.training[0].raw, surveys.facts, choices)
     else:
         # Another thread may be timing the device, and is waited for.
         with released():
             info = new_network(start, data.training[0].raw, surveys.facts, choices, device, request.budget)
 
+    _check_memory(info.settings, device)
     project.update(choices=choices)
     record_data(project, data, monitor, request.copy_limit)
     if start and start.is_general and not project.general_path.exists():
@@ -207,6 +212,31 @@ def new_network(
         inherited = fine_tuning_choices(start.info.settings, settings, facts)
         settings = apply(settings, {key: value for key, value in inherited.items() if key not in choices})
     return info.model_copy(update={"settings": settings, "started_from": start.fingerprint})
+
+
+def _in_unit_of(raw: Image, trained: ModelInfo, choices: Choices) -> tuple[ModelInfo, Choices]:
+    """`trained` and `choices` with their one length, the descriptors' sigma, converted to the unit of `raw`."""
+    pixel = trained.voxel_size[-1]
+    factor = NANOMETERS[trained.unit] / NANOMETERS[raw.unit] if trained.unit and raw.unit else 1.0
+    is_comparable = bool(trained.unit) == bool(raw.unit) and 1 / 8 <= pixel * factor / raw.voxel_size[-1] <= 8
+    if not is_comparable:
+        # One of the calibrations was missing or wrong, so the sigma stays as many pixels.
+        factor = raw.voxel_size[-1] / pixel
+    sigma = trained.settings.targets.descriptor_sigma
+    converted = {"targets.descriptor_sigma": float(f"{sigma * factor:.12g}")}
+    is_carried_over = choices.get("targets.descriptor_sigma") == sigma
+    info = trained.model_copy(update={"settings": apply(trained.settings, converted)})
+    return info, choices | converted if is_carried_over else choices
+
+
+def _check_memory(settings: Settings, device: torch.device) -> None:
+    """A GPU refuses what it cannot hold. The system instead swaps, or ends the process without a word."""
+    needed, total = least_step_bytes(settings), psutil.virtual_memory().total
+    if device.type != "cuda" and needed > total:
+        raise InputError(
+            f"A training step would take over {format_bytes(needed)}, and this computer has {format_bytes(total)}. "
+            "Lower training.patch, training.batch or network.width; training.accumulate adds up smaller batches."
+        )
 
 
 def _resumed_network(trained: ModelInfo, raw: Image, facts: DataFacts, choices: Choices) -> ModelInfo:

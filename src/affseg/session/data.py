@@ -9,11 +9,12 @@ from pathlib import Path
 
 from psygnal import Signal
 
+from affseg.annotation.label_kinds import SplitMask
 from affseg.annotation.painting import Painting
 from affseg.annotation.pair import Pair
 from affseg.annotation.voxel_classes import ClassLabels
 from affseg.errors import InputError
-from affseg.pipelines.open_pairs import is_binary_mask, open_folders
+from affseg.pipelines.open_pairs import find_mask, open_folders
 from affseg.pipelines.project import COPY_LIMIT, ProjectLock, TrainingData, new_painting, open_data, record_data
 from affseg.progress import Monitor
 from affseg.session.autosave import Autosave
@@ -48,7 +49,7 @@ class DataController:
         self._copied_into_painting: Pair | None = None
         self.painting_job: Job[Painting] = Job(jobs, "new-painting", self._add_painting)
         self.folders_job: Job[list[Pair]] = Job(jobs, "open-folders")
-        self.mask_job: Job[Labels | None] = Job(jobs, "detect-mask")
+        self.mask_job: Job[SplitMask | None] = Job(jobs, "detect-mask")
         self.save_as_job: Job[Path] = Job(jobs, "save-as")
         self.autosave = Autosave(project, lock, self.paintings, self.classes)
         Job[None](jobs, "autosave").start(self.autosave.run)
@@ -106,8 +107,8 @@ class DataController:
         self.copy_limit = math.inf if is_on else COPY_LIMIT
 
     def detect_mask(self, labels: Labels | None) -> None:
-        """`mask_job` gives back `labels` if they are a binary mask. Finding that out may take reading all of them."""
-        self.mask_job.start(lambda _: labels if labels and is_binary_mask(labels) else None)
+        """`mask_job` gives the pieces of `labels` if they are a mask. Finding that out may take reading all of them."""
+        self.mask_job.start(lambda _: find_mask(labels) if labels else None)
 
     def open_folders(self, raw: Path, labels: Path, spec: ImageSpec, *, sparse: bool) -> None:
         """`folders_job` gives the pictures of two folders as independent images, paired by name."""

@@ -11,6 +11,7 @@ from affseg.analysis.measuring.colouring import overviews
 from affseg.analysis.measuring.object_matches import ObjectMatches, compare_objects
 from affseg.analysis.measuring.spreadsheet import check_csv_path, write_csv
 from affseg.analysis.measuring.tables import MeasurementTable, tabulate
+from affseg.annotation.label_kinds import split_mask
 from affseg.annotation.placement import PlacedLabels
 from affseg.errors import InputError
 from affseg.progress import Monitor
@@ -132,6 +133,11 @@ def _measure(
     import pandas as pd
 
     labels = objects.objects if isinstance(objects, Corrected) else objects
+    if not isinstance(objects, Corrected) and (mask := split_mask(objects)):
+        monitor.notice(
+            f"{objects.name} is {mask.kind}, so its values are measured, and not its objects. "
+            "Choose it as the labels under Data, and press 'Split into pieces'."
+        )
     fitting = {}
     for name, image in images.items():
         try:

@@ -176,6 +176,7 @@ def choose_settings(
     if "training.patch" not in choices:
         settings = apply(settings, {"training.patch": _patch(facts, spacing, settings, small_patches)})
     layout.check_patch(settings)
+    layout.check_descriptors(settings, facts.voxel_size)
     return settings
 
 
@@ -194,6 +195,7 @@ def resume_settings(trained: Settings, facts: DataFacts, choices: Choices) -> Se
                 "which cannot change afterwards. Put it back, start training over, or use a new project."
             )
     layout.check_patch(settings)
+    layout.check_descriptors(settings, facts.voxel_size)
     return settings
 
 

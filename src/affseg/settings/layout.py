@@ -1,6 +1,7 @@
 """The network's geometry (widths, stride, halo), and the checks that the settings fit together."""
 
 import math
+from collections.abc import Sequence
 
 from affseg.errors import InputError
 from affseg.geometry import Shape, format_shape, round_up
@@ -15,6 +16,9 @@ _MAX_POOLED, _MAX_HALO, _MAX_SEEN = 2**18, 1024, 2**30
 _MAX_LONG_OFFSETS = 64
 #: Far beyond any device. Where such a batch is tried, the system may end the process instead of refusing the memory.
 _MAX_BATCH_VOXELS = 2**27
+#: In pixels.
+_MIN_SIGMA = 1e-3
+_COPIES_OF_TARGETS, _COPIES_OF_MAPS = 5, 8
 
 
 def widths(network: NetworkSettings) -> list[int]:
@@ -129,6 +133,31 @@ def check_patch(settings: Settings) -> None:
             f"A batch would hold {voxels:,} voxels, and the limit is {_MAX_BATCH_VOXELS:,}. "
             "Lower training.patch or training.batch; training.accumulate adds up smaller batches."
         )
+
+
+def check_descriptors(settings: Settings, voxel_size: Sequence[float]) -> None:
+    """Refuse a window that would take all memory: each patch is padded by about two sigma on every side."""
+    sigma = settings.targets.descriptor_sigma
+    in_voxels = [sigma / size for size in voxel_size[-settings.ndim :]]
+    padded = math.prod(n + 4 * voxels for n, voxels in zip(settings.training.patch, in_voxels, strict=True))
+    is_possible = settings.training.batch * padded <= 2 * _MAX_BATCH_VOXELS and in_voxels[-1] > _MIN_SIGMA
+    if settings.targets.descriptor_weight and not is_possible:
+        raise InputError(
+            f"With a voxel size of {format_shape(voxel_size)}, a targets.descriptor_sigma of {sigma:g} is "
+            f"{format_shape(float(f'{n:.3g}') for n in in_voxels)} voxels, which cannot be used. "
+            "Correct the voxel size, or set that to about a third of an object's width, in the image's unit."
+        )
+
+
+def least_step_bytes(settings: Settings) -> int:
+    """A lower bound on the memory of a training step: float32 targets and feature maps, kept for the backward pass."""
+    voxels = settings.training.batch * math.prod(settings.training.patch)
+    values = _COPIES_OF_TARGETS * (len(settings.offsets) + 1) * voxels
+    network = settings.network
+    for width, pooling in zip(widths(network), (network.stem, *network.pooling), strict=True):
+        voxels //= math.prod(pooling)
+        values += _COPIES_OF_MAPS * width * voxels
+    return 4 * values
 
 
 def smallest_patch(settings: Settings) -> Shape:

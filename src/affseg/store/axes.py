@@ -7,8 +7,9 @@ from affseg.errors import InputError
 from affseg.geometry import NANOMETERS, UNIT_SYMBOLS, Shape, format_shape
 
 _MAX_GUESSED_CHANNELS = 4
+_POSITIONS = ("p", "pos", "position", "scene", "series", "site", "well", "field", "fov", "tile", "view")
 _NAMES = {
-    "s": ("s", "sample", "t", "time", "timepoint", "frame", "b", "batch"),
+    "s": ("s", "sample", "t", "time", "timepoint", "frame", "b", "batch", *_POSITIONS),
     "c": ("c", "ch", "channel", "color", "colour", "rgb", "band"),
     "z": ("z", "depth", "plane", "slice", "section"),
     "y": ("y", "row", "height"),
@@ -16,7 +17,8 @@ _NAMES = {
 }
 _LETTERS = {name + plural: letter for letter, names in _NAMES.items() for name in names for plural in ("", "s")}
 _UNITS = {symbol.lower(): unit for unit, symbol in UNIT_SYMBOLS.items()} | {unit: unit for unit in NANOMETERS}
-_UNITS |= dict.fromkeys(("um", "\N{GREEK SMALL LETTER MU}m", "micron", "\\u00b5m", "\\u03bcm"), "micrometer")
+# With the other mu, as ImageJ escapes either, and as UTF-8 reads in Latin-1.
+_UNITS |= dict.fromkeys(("um", "\N{GREEK SMALL LETTER MU}m", "micron", "\\u00b5m", "\\u03bcm", "\xe2µm"), "micrometer")
 _UNITS |= {"\\u00c5": "angstrom"}
 
 
@@ -56,11 +58,13 @@ def guess_axes(shape: Shape, name: str, *, labels: bool, spatial: int | None = N
         raise InputError(f"{name} has {len(shape)} axes, and an image has 2 to 5. Choose another array.")
     if known and any(known.count(letter) > 1 for letter in "sczyx"):
         raise InputError(f"{name} has two axes of one kind ({known}). Set the axes, or save a part of it.")
-    axes = _guess_from_shape(shape, labels)
-    if spatial in (2, 3) and 0 <= len(shape) - spatial <= 2 and spatial != 2 + ("z" in axes):
-        single = "s" if labels or shape[0] > 2 * _MAX_GUESSED_CHANNELS else "c"
-        leading = {0: "", 1: single, 2: "sc"}[len(shape) - spatial]
-        axes = leading + "zyx"[-spatial:]
+    axes = _guess_from_shape(shape, labels, spatial)
+    long = [place for place, n in enumerate(shape) if n > 1]
+    if 2 <= len(long) < len(shape) and min(shape[axes.index(axis)] for axis in "yx") <= _MAX_GUESSED_CHANNELS:
+        # Axes of length 1 have pushed y or x out of place, so the guess is made without them.
+        letters = dict(zip(long, _guess_from_shape(tuple(shape[n] for n in long), labels, spatial), strict=True))
+        spare = (letter for letter in "csz" if letter not in letters.values())
+        axes = "".join(letters.get(place) or next(spare) for place in range(len(shape)))
     if known is None or all(letter in ("?", guess) for letter, guess in zip(known, axes, strict=True)):
         return axes
     return _fill_in(known, shape, name, labels)
@@ -76,17 +80,25 @@ def _fill_in(known: str, shape: Shape, name: str, labels: bool) -> str:
     return "".join(letters)
 
 
-def _guess_from_shape(shape: Shape, labels: bool) -> str:
-    if len(shape) == 5:
-        return "szyxc" if shape[-1] <= _MAX_GUESSED_CHANNELS < shape[1] else "sczyx"
+def _guess_from_shape(shape: Shape, labels: bool, spatial: int | None) -> str:
+    if len(shape) > 2 and shape[-1] <= _MAX_GUESSED_CHANNELS < shape[-2] and not spatial == len(shape) == 3:
+        return "syxc" if len(shape) == 4 and spatial == 2 else "szyxc"[-len(shape) :]
+    if spatial in (2, 3) and len(shape) == spatial:
+        return "zyx"[-spatial:]
     few = [n <= (1 if labels else _MAX_GUESSED_CHANNELS) for n in shape]
-    if len(shape) > 2 and shape[-1] <= _MAX_GUESSED_CHANNELS < shape[-2]:
-        return "zyxc"[-len(shape) :]
-    if len(shape) < 4:
-        return ("cyx" if few[0] else "zyx")[-len(shape) :]
-    if few[0]:
-        return "czyx"
-    return "zcyx" if few[1] else "szyx"
+    if len(shape) == 5:
+        return "sczyx"
+    if len(shape) == 4:
+        if spatial == 2:
+            return "scyx"
+        if few[0]:
+            return "czyx"
+        return "zcyx" if few[1] else "szyx"
+    if len(shape) == 3 and not few[0]:
+        if spatial != 2:
+            return "zyx"
+        return "syx" if labels or shape[0] > 2 * _MAX_GUESSED_CHANNELS else "cyx"
+    return "cyx"[-len(shape) :]
 
 
 def other_axes(axes: str, shape: Shape) -> dict[str, str]:

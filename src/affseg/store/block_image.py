@@ -15,7 +15,7 @@ from numpy.typing import DTypeLike
 from affseg.geometry import Box, Shape
 from affseg.progress import Monitor
 from affseg.store.atomic import flush, replacing, write_part
-from affseg.store.image import Raster, standard_axes, standard_shape
+from affseg.store.image import Raster, origin_attributes, standard_axes, standard_shape
 from affseg.store.pyramid import downsample, fill_level, level_factors, steps_between
 from affseg.store.zarr_write import add_level, create_image, default_chunks, open_for_writing
 
@@ -72,6 +72,7 @@ def block_image(
     if not path.exists():
         with replacing(path) as scratch:
             axes = standard_axes(like, channels=channels > 0)
+            attributes = {**attributes, **origin_attributes(like)}
             create_image(scratch, axes, shape, dtype, like.frame, leading + chunks[0], **attributes)
             for number, level in enumerate(factors[1:], 1):
                 add_level(scratch, level, chunks[number] if number < len(chunks) else usual)

@@ -23,6 +23,7 @@ class Entry:
     kind: Literal["image", "labels", "unreadable"]
     #: Its size and calibration, or why it cannot be read.
     summary: str
+    error: InputError | None = None
 
     def open(self) -> Raster:
         return as_labels(self.path) if self.kind == "labels" else as_image(self.path)
@@ -41,7 +42,7 @@ def list_images(container: Path | str) -> list[Entry]:
             summary = (as_labels(image) if is_labels else image).describe()
             entries.append(Entry(path, names, "labels" if is_labels else "image", summary))
         except InputError as error:
-            entries.append(Entry(path, names, "unreadable", str(error)))
+            entries.append(Entry(path, names, "unreadable", str(error), error))
     return entries
 
 

@@ -2,23 +2,31 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 import numpy as np
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel, ConfigDict, SerializerFunctionWrapHandler, model_serializer
 
 from affseg.errors import InputError
 from affseg.geometry import NANOMETERS, UNIT_SYMBOLS, Box, Frame, Shape, format_shape
 from affseg.store import limits
 from affseg.store.axes import guess_axes, parse_axes
+from affseg.store.components import Components
 from affseg.store.formats.read_errors import reading
-from affseg.store.lazy import Components, Cropped, native
+from affseg.store.lazy import Cropped, LazyArray, native
 
 #: Characters in the name of a channel.
 MAX_NAME_LENGTH = 100
+#: The attribute that holds an `Origin`.
+ORIGIN = "made_from"
+#: In nanometres, the sizes of a pixel that are likely in each unit. Others are seldom a microscope's.
+_LIKELY_PIXELS = {"picometer": (1e-3, 1e5), "angstrom": (1e-3, 1e5), "nanometer": (1e-3, 1e5), "millimeter": (0.1, 2e7)}
+_LIKELY_PIXELS_OTHERWISE = (0.1, 1e5)
+_MAX_ANISOTROPY = 500
 
 
 class ImageSpec(BaseModel):
@@ -34,6 +42,25 @@ class ImageSpec(BaseModel):
     channels: tuple[int, ...] | None = None
     #: Whether each connected component of a binary mask is an object.
     components: bool | None = None
+    #: The value of that mask's background, if it is not 0.
+    background: int | None = None
+
+    @model_serializer(mode="wrap")
+    def _without_background(self, serialise: SerializerFunctionWrapHandler) -> dict[str, Any]:
+        """A spec without one is written and hashed as it always was, so that its jobs and results are found again."""
+        return {name: value for name, value in serialise(self).items() if name != "background" or value is not None}
+
+
+class Origin(BaseModel):
+    """The voxels of an image that a result was made from, by which it is laid on that image whatever their sizes."""
+
+    model_config = ConfigDict(frozen=True)
+
+    image_shape: Shape
+    start: Shape
+    shape: Shape
+    #: The user's correction of the image's voxel size.
+    voxel_size: tuple[float, ...] | None = None
 
 
 @dataclass(frozen=True)
@@ -65,6 +92,10 @@ class StoredArray:
     channel_names: Sequence[str] = ()
     #: The name of the napari layer that the array came from, if it did.
     layer_name: str | None = None
+    #: The values before a palette was applied or the grey inverted. Labels are read from these.
+    unconverted: StoredArray | None = None
+    #: The array before its several axes of samples, or of channels, were flattened into one.
+    ungrouped: StoredArray | None = None
 
 
 class Raster:
@@ -73,6 +104,7 @@ class Raster:
     _is_labels = False
 
     def __init__(self, stored: StoredArray, source: ImageSpec) -> None:
+        stored = _with_axes(stored, source.axes)
         self.stored, self.source = stored, source
         self.name, self.layer_name = stored.name, stored.layer_name
         self.dtype = native(stored.array.dtype)
@@ -98,6 +130,26 @@ class Raster:
     @property
     def box(self) -> Box:
         return Box.of_shape(self.shape)
+
+    @property
+    def notes(self) -> list[str]:
+        """Sentences that the user should read: on the file, and on a voxel size that is unlikely to be right."""
+        size = f"{format_shape(float(f'{v:.4g}') for v in self.voxel_size)} {UNIT_SYMBOLS.get(self.unit or '', '')}"
+        smallest, largest = _LIKELY_PIXELS.get(self.unit or "", _LIKELY_PIXELS_OTHERWISE)
+        is_absurd = self.unit and not smallest <= self.voxel_size[-1] * NANOMETERS[self.unit] <= largest
+        if is_absurd or max(self.voxel_size) > _MAX_ANISOTROPY * min(self.voxel_size):
+            doubt = f"The voxel size of {self.name}, {size.strip()}, is unlikely. If it is wrong, give the right one."
+            return [*self.stored.notes, doubt]
+        return list(self.stored.notes)
+
+    @property
+    def origin(self) -> Origin | None:
+        """None unless it is one of our results on a box, or with a corrected voxel size, and has not been cut since."""
+        with contextlib.suppress(KeyError, ValueError):
+            origin = Origin.model_validate(self.stored.attributes[ORIGIN])
+            if origin.shape == self.shape and len(origin.start) == len(self.shape):
+                return origin
+        return None
 
     def is_same_image(self, other: Raster) -> bool:
         """Whether both are the same open array with the same axes. Calibration and chosen channels may differ."""
@@ -201,6 +253,7 @@ class Image(Raster):
     """Intensities, or the outputs of a network."""
 
     def __init__(self, stored: StoredArray, source: ImageSpec) -> None:
+
         super().__init__(stored, source)
         for channel in source.channels or ():
             if not 0 <= channel < self._stored_channels:
@@ -235,21 +288,56 @@ class Labels(Raster):
     _is_labels = True
 
     def __init__(self, stored: StoredArray, source: ImageSpec) -> None:
-        super().__init__(stored, source)
-        if self.channels > 1:
-            raise InputError(
-                f"{self.name} has {self.channels} channels, like an RGB colour picture. "
-                "Labels have one, with a whole number for each object: choose that image instead, or set the axes."
-            )
+        super().__init__(stored.unconverted or stored, source)
+        if self.channels not in (1, 3):
+            raise _in_colour(self.name, self.channels)
         if stored.is_lossy:
             raise InputError(f"{self.name} is compressed as JPEG, which garbles ids. Save the labels as PNG or TIFF.")
-        if source.components and not isinstance(stored.array, Components):
-            self.stored = replace(stored, array=Components(stored.array, self.axes), coarser_levels=(), level_paths=())
-            self.dtype = self.stored.array.dtype
+        if self.channels == 3:
+            self._replace_array(_Grey(self.stored.array, self.axes.index("c"), self.name))
+            # Most pictures in colour show that at once. The others are refused where they are read.
+            self.read(Box.around(self.box.centre, (1, 1024, 1024)[-len(self.shape) :]) & self.box)
+        if source.components and not isinstance(self.stored.array, Components):
+            self._replace_array(Components(self.stored.array, self.axes, source.background))
+
+    def _replace_array(self, array: LazyArray) -> None:
+        self.stored = replace(self.stored, array=array, coarser_levels=(), level_paths=(), ungrouped=None)
+        self.dtype = array.dtype
+        self._stored_channels = 1
 
     def read(self, box: Box | Sequence[slice] | None = None, sample: int = 0) -> np.ndarray:
         """The stored ids, (*space), in `box`: one slice for each spatial axis."""
         return self._read(box, sample)[0]
+
+
+def _with_axes(stored: StoredArray, axes: str | None) -> StoredArray:
+    """The form of `stored` that has as many axes as the user, or a project, names: by default, `stored` itself."""
+    count = sum(map(str.isalpha, axes or ""))
+    forms = filter(None, (stored, stored.ungrouped, stored.unconverted))
+    return next((form for form in forms if len(form.array.shape) == count), stored)
+
+
+class _Grey(LazyArray):
+    """The first channel of an array whose channels, along `axis`, must all be equal: grey that was saved as RGB."""
+
+    def __init__(self, array: Any, axis: int, name: str) -> None:
+        super().__init__([1 if place == axis else n for place, n in enumerate(array.shape)], array.dtype)
+        self._array, self._axis, self._name = array, axis, name
+
+    def read_box(self, box: Box) -> np.ndarray:
+        index = (*box.slices[: self._axis], slice(None), *box.slices[self._axis + 1 :])
+        colours = np.asarray(self._array[index])
+        grey = colours.take([0], self._axis)
+        if (colours != grey).any():
+            raise _in_colour(self._name, colours.shape[self._axis])
+        return grey
+
+
+def _in_colour(name: str, channels: int) -> InputError:
+    return InputError(
+        f"{name} has {channels} channels, like an RGB colour picture. Labels have one, with a whole number for each "
+        "object, and a mask is black and white: choose such an image instead, or set the axes."
+    )
 
 
 def channels_are_reordered(names: Sequence[str], expected: Sequence[str]) -> bool:
@@ -272,9 +360,24 @@ def cropped(image: Image, box: Box, sample: int | None = None) -> Image:
     cuts["s"] = slice(None) if sample is None else slice(sample, sample + 1)
     window = Box.of_slices([cuts.get(axis, slice(None)) for axis in image.axes], image.stored.array.shape)
     array = Cropped(image.stored.array, window)
-    stored = StoredArray(array, image.name, is_volume=image.space == "zyx", layer_name=image.layer_name)
+    attributes = origin_attributes(image, box)
+    is_volume = image.space == "zyx"
+    stored = StoredArray(array, image.name, attributes=attributes, is_volume=is_volume, layer_name=image.layer_name)
     placement = asdict(image.frame.starting_at(box.start))
     return Image(stored, image.source.model_copy(update={"path": None, "axes": image.axes, **placement}))
+
+
+def origin_attributes(image: Raster, box: Box | None = None) -> dict[str, Any]:
+    """The attributes that record the `Origin` of a result on `box` of `image`. Empty where its shape says as much."""
+    box = box or image.box
+    # The frame of a crop, or of a layer, is given in the same way as a correction, but has no file to correct.
+    correction = image.source.voxel_size if image.source.path else None
+    whole = Origin(image_shape=image.shape, start=image.box.start, shape=image.shape, voxel_size=correction)
+    outer = image.origin or whole
+    if outer.image_shape == box.shape and not outer.voxel_size:
+        return {}
+    origin = outer.model_copy(update={"start": box.shift(outer.start).start, "shape": box.shape})
+    return {ORIGIN: origin.model_dump(mode="json", exclude_none=True)}
 
 
 def standard_axes(like: Raster, *, channels: bool = False) -> str:
@@ -300,4 +403,5 @@ def standard_index(like: Raster, box: Box, sample: int) -> tuple[Any, ...]:
 def stored_like(array: Any, like: Raster, name: str, **attributes: Any) -> StoredArray:
     """An array of the standard axes, placed in the world as `like` is."""
     axes = standard_axes(like, channels=array.ndim > len(standard_shape(like)))
+    attributes |= origin_attributes(like)
     return StoredArray(array, name, axes, **asdict(like.frame), attributes=attributes, is_volume=like.space == "zyx")

@@ -1,6 +1,5 @@
 """Arrays that are read only where they are indexed."""
 
-import functools
 import math
 import operator
 from abc import ABC, abstractmethod
@@ -8,14 +7,9 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-import scipy
 from numpy.typing import DTypeLike
 
 from affseg.geometry import Box, Shape
-from affseg.store.limits import past_limit
-
-#: A component may reach anywhere, so a whole picture or volume is labelled at once, in memory.
-MAX_COMPONENT_VOXELS = 2**29
 
 
 class LazyArray(ABC):
@@ -29,6 +23,10 @@ class LazyArray(ABC):
     @abstractmethod
     def read_box(self, box: Box) -> np.ndarray:
         """The values in a box over all axes, which is not empty and lies within the array."""
+
+    def stored_boxes(self) -> list[Box] | None:
+        """Boxes outside which the array is 0; None if only reading it would show that."""
+        return None
 
     def __getitem__(self, index: Any) -> np.ndarray:
         parts = expand_ellipsis(index if isinstance(index, tuple) else [index], self.ndim)
@@ -62,16 +60,42 @@ class Cropped(LazyArray):
         return [(box & self.box).shift(back) for box in boxes if (box & self.box).size]
 
 
-class Squeezed(LazyArray):
-    """The `axes` of another lazy array, whose other axes have length 1."""
+class Regrouped(LazyArray):
+    """Another lazy array, each of whose `groups` of axes is flattened into one axis.
 
-    def __init__(self, array: LazyArray, axes: Sequence[int]) -> None:
-        super().__init__([array.shape[axis] for axis in axes], array.dtype, [array.chunks[axis] for axis in axes])
-        self._array, self._axes = array, axes
+    An empty group makes an axis of length 1. An axis that is in no group must have length 1.
+    """
+
+    def __init__(self, array: LazyArray, groups: Sequence[Sequence[int]]) -> None:
+        shape = [math.prod(array.shape[axis] for axis in group) for group in groups]
+        super().__init__(shape, array.dtype, [array.chunks[group[0]] if len(group) == 1 else 1 for group in groups])
+        self._array, self._groups = array, groups
 
     def read_box(self, box: Box) -> np.ndarray:
-        parts = dict(zip(self._axes, box.slices, strict=True))
-        return self._array[tuple(parts.get(axis, 0) for axis in range(self._array.ndim))]
+        values = np.empty(box.shape, self.dtype)
+        plain = [group[0] for group in self._groups if len(group) == 1]
+        order = np.argsort(np.argsort(plain))
+        # Along a flattened axis, each position is a read of its own.
+        for part in box.tiles([self.shape[n] if len(group) == 1 else 1 for n, group in enumerate(self._groups)]):
+            index: dict[int, Any] = {}
+            for group, span in zip(self._groups, part.slices, strict=True):
+                if len(group) == 1:
+                    index[group[0]] = span
+                elif group:
+                    index.update(
+                        zip(group, np.unravel_index(span.start, [self._array.shape[a] for a in group]), strict=True)
+                    )
+            data = self._array[tuple(index.get(axis, 0) for axis in range(self._array.ndim))]
+            values[part.within(box)] = data.transpose(order).reshape(part.shape)
+        return values
+
+
+def with_unit_axes(array: LazyArray, shape: Sequence[int]) -> Regrouped:
+    """`array` in a `shape` that differs from its own only by axes of length 1."""
+    if [n for n in shape if n > 1] != [n for n in array.shape if n > 1]:
+        raise ValueError("its planes do not have the shape that it states")
+    axes = (axis for axis, n in enumerate(array.shape) if n > 1)
+    return Regrouped(array, [[next(axes)] if n > 1 else [] for n in shape])
 
 
 class Stack(LazyArray):
@@ -88,25 +112,6 @@ class Stack(LazyArray):
         for place, number in np.ndenumerate(self._numbers[box.slices[:leading]]):
             values[place] = self._parts[int(number)][box.slices[leading:]]
         return values
-
-
-class Components(LazyArray):
-    """The face-connected components of `mask`, whose axes are `axes`, numbered from 1 in each sample."""
-
-    def __init__(self, mask: Any, axes: str) -> None:
-        super().__init__(mask.shape, np.uint32, [1 if a == "s" else n for a, n in zip(axes, mask.shape, strict=True)])
-        self._mask, self._sample_axis = mask, axes.find("s")
-        self._labelled = functools.lru_cache(max(1, MAX_COMPONENT_VOXELS // math.prod(self.chunks)))(self._label)
-
-    def read_box(self, box: Box) -> np.ndarray:
-        parts = [self._labelled(sample)[(sample & box).within(sample)] for sample in box.cells(self.chunks)]
-        return np.concatenate(parts, max(self._sample_axis, 0))
-
-    def _label(self, sample: Box) -> np.ndarray:
-        if sample.size > MAX_COMPONENT_VOXELS:
-            advice = "Give each object an id of its own."
-            raise past_limit("The mask", "voxels to number at once", MAX_COMPONENT_VOXELS, advice)
-        return scipy.ndimage.label(np.asarray(self._mask[sample.slices]) > 0, output=np.uint32)[0]
 
 
 def expand_ellipsis(index: Sequence[Any], ndim: int) -> list[Any]:

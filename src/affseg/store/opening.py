@@ -1,5 +1,6 @@
 """Opening a path or an array as an image or as labels."""
 
+import contextlib
 import copyreg
 import os
 from pathlib import Path
@@ -22,6 +23,7 @@ def as_image(data: Any, overrides: ImageSpec = _AS_STORED) -> Image:
 def as_labels(data: Any, overrides: ImageSpec = _AS_STORED, *, like: Raster | None = None) -> Labels:
     """Open `data` as labels. Ambiguous axes are read so that they fit the raw image `like`."""
     stored, source = _locate(data, overrides, labels=True)
+    stored = stored.unconverted or stored
     if like and not source.axes:
         source = source.model_copy(update={"axes": _axes_like(stored, like)})
     return Labels(stored, source)
@@ -29,14 +31,19 @@ def as_labels(data: Any, overrides: ImageSpec = _AS_STORED, *, like: Raster | No
 
 def looks_like_labels(image: Raster) -> bool:
     """Whether an array that was opened as an image holds object ids, by its metadata, its name or its type."""
-    if image.channels > 1 or image.stored.is_lossy:
+    if image.channels not in (1, 3) or image.stored.is_lossy:
         return False
     # Only the part within the container counts, since the folders above it are named for anything.
     parts = Path(image.name).parts
     last_container = max((n for n, part in enumerate(parts) if stem_of(part) != part), default=len(parts) - 1)
     is_named = is_named_as_labels("/".join(parts[last_container + 1 :][-3:] or parts[-1:]))
     has_type = image.dtype in ("bool", "uint32", "uint64") and "raw" not in parts[-1].lower()
-    return "image-label" in image.stored.attributes or is_named or has_type
+    if not ("image-label" in image.stored.attributes or is_named or has_type):
+        return False
+    # Three channels may be a palette's, or grey that was saved as RGB.
+    with contextlib.suppress(InputError):
+        return image.channels == 1 or bool(as_labels(image))
+    return False
 
 
 def _axes_like(stored: StoredArray, raw: Raster) -> str | None:

@@ -12,7 +12,17 @@ from typing import Any
 
 from affseg.errors import InputError
 
-_SUFFIXES = re.compile(r"(\.(ome|tiff?|png|jpe?g|zarr|zip|n5|h5|hdf5?))+$", re.IGNORECASE)
+PICTURE_SUFFIXES = (".tif", ".tiff", ".png", ".jpg", ".jpeg")
+MRC_SUFFIXES = (".mrc", ".mrcs", ".rec", ".map", ".st", ".ali")
+NIFTI_SUFFIXES = (".nii", ".nii.gz")
+_OTHER_TIFFS = (".btf", ".tf2", ".tf8", ".lsm", ".stk", ".svs", ".ndpi", ".scn", ".bif", ".qptiff", ".ptif", ".flex")
+VENDOR_SUFFIXES = (".czi", ".nd2", ".lif", ".ims", *MRC_SUFFIXES, *NIFTI_SUFFIXES)
+#: Of the files that are images; of those and the files that are containers; and of the folders that are.
+IMAGE_SUFFIXES = (*PICTURE_SUFFIXES, *_OTHER_TIFFS, *VENDOR_SUFFIXES, ".npy")
+FILE_SUFFIXES = (*IMAGE_SUFFIXES, ".zip", ".h5", ".hdf", ".hdf5")
+FOLDER_SUFFIXES = (".zarr", ".n5")
+_SUFFIXES = re.compile(f"({'|'.join(map(re.escape, ('.ome', *FILE_SUFFIXES, *FOLDER_SUFFIXES)))})+$", re.IGNORECASE)
+_GUID = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}$", re.IGNORECASE)
 _RAW_WORDS = {"raw", "image", "img", "im"}
 _LABEL_WORDS = {"label", "lbl", "seg", "segmentation", "mask", "gt", "truth", "instance", "id", "object", "fragment"}
 _ROLE_WORDS = _RAW_WORDS | _LABEL_WORDS | {"cp", "annotation"}
@@ -37,6 +47,16 @@ def is_present(path: Path) -> bool:
 def is_hidden(name: str) -> bool:
     """Whether a file or folder was left by a file manager, or is meant not to be seen."""
     return name.startswith(".") or name.lower() in ("__macosx", "thumbs.db", "desktop.ini")
+
+
+def is_sidecar(name: str) -> bool:
+    """Whether a file only accompanies an image: a thumbnail from ImageXpress, or Cellpose's notes."""
+    return without_guid(stem_of(name)).lower().endswith("_thumb") or name.endswith("_seg.npy")
+
+
+def without_guid(stem: str) -> str:
+    """ImageXpress ends each name with a GUID."""
+    return _GUID.sub("", stem) or stem
 
 
 def stem_of(name: str) -> str:
@@ -66,6 +86,7 @@ def expand_glob(pattern: Any) -> dict[str, str] | None:
     outer, inner = Path(*rest[: wild[-1]]), rest[wild[-1] :]
     matches = map(Path, sorted(glob.glob(str(outer), root_dir=start, recursive=True), key=natural_key))  # noqa: PTH207
     found = [match for match in matches if _may_be_image(start / match, inner)]
+    found = [match for match in found if not is_sidecar(match.name)] or found
     if not found:
         raise InputError(f"{pattern} does not exist, and as a pattern it matches no image. Check the path.")
     names = ["_".join(map(stem_of, match.parts[wild[0] - 1 :])) for match in found]

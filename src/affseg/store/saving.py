@@ -1,6 +1,7 @@
 """Saving an image or labels, block by block, as OME-Zarr or TIFF."""
 
-from collections.abc import Iterable
+import contextlib
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -8,17 +9,15 @@ from affseg.errors import InputError
 from affseg.geometry import Box
 from affseg.progress import NO_MONITOR, Monitor
 from affseg.store.atomic import replacing
-from affseg.store.formats.containers import image_keys
+from affseg.store.formats.tiff import written_attributes
 from affseg.store.formats.tiff_write import write_tiff
-from affseg.store.formats.zarr_tree import FolderTree
-from affseg.store.image import Image, Labels, Raster, standard_axes, standard_index, standard_shape
-from affseg.store.paths import split_existing
+from affseg.store.image import ORIGIN, Image, Labels, Raster, standard_axes, standard_index, standard_shape
+from affseg.store.paths import FILE_SUFFIXES, is_hidden, split_existing
 from affseg.store.pyramid import add_pyramid
-from affseg.store.zarr_read import is_zarr
-from affseg.store.zarr_write import create_image, default_chunks
+from affseg.store.zarr_write import create_image, default_chunks, read_attributes
 
-_SAVED_ATTRIBUTES = ("offsets", "channel_names")
-_READ_ONLY_SUFFIXES = (".h5", ".hdf", ".hdf5", ".n5", ".zip", ".png", ".jpg", ".jpeg", ".npy", ".csv")
+_SAVED_ATTRIBUTES = ("offsets", "channel_names", ORIGIN)
+_READ_ONLY_SUFFIXES = tuple({*FILE_SUFFIXES, ".n5", ".csv"} - {".tif", ".tiff"})
 
 
 def is_tiff(path: Path) -> bool:
@@ -40,10 +39,31 @@ def check_output(path: Path, inputs: Iterable[Raster], *, overwrite: bool) -> No
         return
     if not overwrite:
         raise InputError(f"{path} exists already. Choose another name, or allow it to be replaced (--overwrite).")
-    is_one_zarr = is_zarr(path) and list(image_keys(FolderTree(path), ())) == [()]
-    is_one_image = is_one_zarr or (path.is_file() and is_tiff(path))
-    if not (is_one_image or (path.is_dir() and not any(path.iterdir()))):
-        raise InputError(f"{path} holds something other than one image, so it is not replaced. Choose another name.")
+    is_empty = not any(path.iterdir()) if path.is_dir() else not path.stat().st_size
+    if not is_empty and own_attributes(path) is None:
+        raise InputError(
+            f"{path} holds something other than one image that napari-affseg wrote, so it is not replaced. "
+            "Choose another name, or delete it yourself."
+        )
+
+
+def own_attributes(path: Path) -> Mapping[str, Any] | None:
+    """The attributes of the image that we wrote at `path`. None for anything else, and if more was put in it since."""
+    with contextlib.suppress(InputError, OSError, LookupError, TypeError):
+        if path.is_file():
+            return written_attributes(path)
+        attributes = read_attributes(path)
+        levels = {dataset["path"] for dataset in attributes["multiscales"][0]["datasets"]}
+        has_only_levels = {part.name for part in path.iterdir() if not is_hidden(part.name)} <= levels
+        # No other program writes funlib's and gunpowder's attributes into the levels of an OME-Zarr.
+        if has_only_levels and {"axis_names", "voxel_size", "resolution"} <= read_attributes(path / "0").keys():
+            return attributes
+    return None
+
+
+def is_own_result(path: Path) -> bool:
+    """Whether `path` holds objects or a prediction that we wrote."""
+    return bool({"image-label", "offsets"} & (own_attributes(path) or {}).keys())
 
 
 def save(image: Image | Labels, path: Path, monitor: Monitor = NO_MONITOR) -> None:

@@ -1,14 +1,19 @@
 """The marker file in unfinished outputs, and the errors and notes for whoever opens one."""
 
 import os
+from collections.abc import Iterable
 from pathlib import Path
+from typing import Any
 
 from affseg.errors import InputError
 from affseg.store.atomic import remove, replaced_at, write_bytes
+from affseg.store.paths import is_url, split_existing
 from affseg.store.records import NewerFormat, Record, read_record
 
 _MARK = "UNFINISHED.json"
 _SUFFIX = ".unfinished"
+#: Starts the name of a batch's ledger, which lies beside its outputs.
+BATCH_PREFIX = ".batch-"
 #: How far inside marked work an array can lie.
 _MAX_DEPTH = 8
 _ADVICE = "It is still being made, or its run was stopped: start the same job again, and it resumes where it stopped."
@@ -47,6 +52,17 @@ def marked_job(folder: Path) -> str | None:
 
 def is_marked(folder: Path) -> bool:
     return os.path.isfile(folder / _MARK)  # noqa: PTH113 - unlike pathlib's, it raises no PermissionError.
+
+
+def batch_notes(paths: Iterable[Any]) -> list[str]:
+    """A warning for each folder of these files into which a batch has not written all its results."""
+    folders = {split_existing(Path(path))[0].parent for path in paths if not is_url(path)}
+    return [
+        f"A batch that writes to {folder} is unfinished: it is still running, was stopped, or failed on some images. "
+        "Results may be missing, or be left from an earlier run. Start the same job again to finish it."
+        for folder in sorted(folders)
+        if any(map(is_marked, folder.glob(f"{BATCH_PREFIX}*")))
+    ]
 
 
 def notes_on_opening(path: Path, existing: Path) -> list[str]:

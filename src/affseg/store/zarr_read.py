@@ -32,10 +32,10 @@ def path_of(array: Any) -> Path | None:
 
 def stored_boxes(array: Any) -> list[Box] | None:
     """Boxes, over all the array's axes, outside which it is 0; None if only reading it would show that."""
-    if hasattr(array, "stored_boxes"):
-        return array.stored_boxes()
     if isinstance(array, Cropped):
         boxes = stored_boxes(array.array)
         return boxes and array.boxes_within(boxes)
+    if hasattr(array, "stored_boxes"):
+        return array.stored_boxes()
     folder = path_of(array)
     return FolderArray(array, folder).stored_boxes() if folder else None

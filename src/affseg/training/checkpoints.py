@@ -24,6 +24,8 @@ class EarlyStopping(Record):
     """The state of early stopping: how the validation metric has gone since the labels, of this `checksum`, changed."""
 
     checksum: int = 0
+    #: Of the raw voxels that are scored on. None in a checkpoint from before that was recorded.
+    raw_checksum: int | None = None
     best: float | None = None
     #: The metric at its last gain of at least `min_change`, and the number of validations since.
     benchmark: float | None = None
@@ -37,6 +39,7 @@ class EarlyStopping(Record):
         is_gain = self.benchmark is None or metric > self.benchmark + min_change
         return EarlyStopping(
             checksum=self.checksum,
+            raw_checksum=self.raw_checksum,
             best=metric if self.best is None else max(self.best, metric),
             benchmark=metric if is_gain else self.benchmark,
             stale=0 if is_gain else self.stale + 1,

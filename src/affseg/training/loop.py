@@ -305,7 +305,7 @@ class SupervisedLoop(TrainingLoop):
         super().__post_init__(checkpoint)
         self._edits_due = 0.0
         self._edited_step = 0
-        self._early_stopping = EarlyStopping(checksum=self.training_set.checksum)
+        self._early_stopping = self._unscored()
         #: The metric of each validation since the labels last changed.
         self._metrics: list[float] = []
         if checkpoint and read_best_model(self.project):
@@ -385,17 +385,28 @@ class SupervisedLoop(TrainingLoop):
         """After an edit, earlier scores no longer say which model is best."""
         self.trainer.reset_ema_window()
         self._metrics.clear()
-        self._early_stopping = EarlyStopping(checksum=self.training_set.checksum)
+        self._early_stopping = self._unscored()
         self._edited_step = self.trainer.steps
 
+    def _unscored(self) -> EarlyStopping:
+        return EarlyStopping(checksum=self.training_set.checksum, raw_checksum=self.training_set.raw_checksum)
+
     def _resume_early_stopping(self, checkpoint: Checkpoint) -> None:
-        """Earlier scores hold if they were made on these labels and in the same way."""
+        """Earlier scores hold if they were made on these images and labels, and in the same way."""
         old, new = checkpoint.info.settings, self.trainer.settings
         saved = checkpoint.early_stopping
-        if (saved.checksum, old.data, old.segment) == (self.training_set.checksum, new.data, new.segment):
+        if (saved.checksum, old.data, old.segment) != (self.training_set.checksum, new.data, new.segment):
+            return
+        raw_checksum = self.training_set.raw_checksum
+        if saved.raw_checksum not in (None, raw_checksum):
+            self.monitor.notice(
+                "The raw data has changed since the last training, so earlier scores no longer count, "
+                "and the best model is chosen anew."
+            )
+        else:
             # Whoever resumes after early stopping wants more than one step.
             stale = saved.stale if saved.stale < new.validation.patience else 0
-            self._early_stopping = saved.model_copy(update={"stale": stale})
+            self._early_stopping = saved.model_copy(update={"stale": stale, "raw_checksum": raw_checksum})
 
     def _has_data(self) -> bool:
         return not self.training_set.is_empty

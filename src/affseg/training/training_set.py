@@ -14,7 +14,7 @@ from affseg.annotation.survey import SPOT, BlockKey, Survey
 from affseg.annotation.voxel_classes import ClassLabels
 from affseg.errors import InputError
 from affseg.geometry import Box, Shape
-from affseg.inference.domain_shift import measure_pictures
+from affseg.inference.domain_shift import evenly_spaced, measure_pictures
 from affseg.network.model import ModelInfo
 from affseg.progress import Monitor
 from affseg.settings.defaults import DataFacts
@@ -32,6 +32,9 @@ _MIN_CELLS = 12
 _SLIVER = 500
 #: Edits are oversampled for this many steps, and at most this many of them at once.
 _RECENT_STEPS, _MAX_RECENT = 250, 64
+
+
+_MAX_CHECKED_BOXES = 64
 
 
 class Surveys:
@@ -74,6 +77,7 @@ class TrainingSet:
         self._decide_held_back()
         self.sampler = Sampler(self.cache, self._find_spots())
         self._validator: Validator | None = None
+        self._raw_checksums: dict[BlockKey, int] = {}
         self._recent_edits: list[tuple[int, BlockKey]] = []
         #: Whether edits have left no object to learn from.
         self.is_empty = False
@@ -105,6 +109,21 @@ class TrainingSet:
             self.held_back.held,
         )
         return crc32(repr(objects).encode(), self.classes.checksum if self.classes else 0)
+
+    @property
+    def raw_checksum(self) -> int:
+        """Of the raw in some of the boxes that are scored on, and of its voxel size."""
+        survey = self._validation_survey or self._survey
+        keys = sorted(survey.blocks) if self._validation_survey else self.held_boxes
+        total = 0
+        for key in evenly_spaced(keys, _MAX_CHECKED_BOXES):
+            if key not in self._raw_checksums:
+                number, sample, box = key
+                raw = survey.pairs[number].raw
+                values = np.ascontiguousarray(raw.read(box & raw.box, sample), np.float32)
+                self._raw_checksums[key] = crc32(values.data, crc32(np.array(raw.voxel_size, np.float32).tobytes()))
+            total += self._raw_checksums[key]
+        return total
 
     @property
     def objects(self) -> int:

@@ -40,7 +40,7 @@ class ObjectMatches:
 
 
 def compare_objects(segmentation: Labels, truth: Labels, monitor: Monitor) -> ObjectMatches:
-    comparison = Comparison(segmentation, truth)
+    comparison = Comparison(segmentation, truth, monitor)
     tables = list(comparison.overlaps(monitor))
     scores = scores_of(tables)
     samples = [match_statuses(table) for table in tables]

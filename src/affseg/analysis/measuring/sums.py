@@ -15,9 +15,13 @@ from typing import Self
 import numpy as np
 import scipy
 
-from affseg.geometry import Shape
+from affseg.errors import InputError
+from affseg.geometry import Shape, format_shape
 from affseg.ops.codes import IdCoder
 from affseg.ops.labels import run_starts
+
+#: Beyond this, the directions of two steps cannot be told apart.
+_MAX_ANISOTROPY = 1e5
 
 
 @dataclass(frozen=True)
@@ -146,6 +150,8 @@ def crossing_weights(voxel_size: tuple[float, ...]) -> dict[Shape, float]:
     surface 50% too large. A step counts for the share of all directions that are closest to it in the world, so voxels
     may have any shape (Lehmann and Legland 2012).
     """
+    if max(voxel_size) > _MAX_ANISOTROPY * min(voxel_size):
+        raise InputError(f"No surface can be measured with a voxel size of {format_shape(voxel_size)}. Correct it.")
     ndim = len(voxel_size)
     steps = [step for step in itertools.product((-1, 0, 1), repeat=ndim) if step > (0,) * ndim]
     vectors = np.multiply(steps, voxel_size)

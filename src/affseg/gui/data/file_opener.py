@@ -15,9 +15,9 @@ from affseg.gui.controls.widgets import set_tooltip
 from affseg.gui.reader import read
 from affseg.gui.viewer.layers import LayerData, image_of, layers_of
 from affseg.store.opening import as_labels
-from affseg.store.paths import stem_of
+from affseg.store.paths import FILE_SUFFIXES, stem_of
 
-_FILES = "Images (*.tif *.tiff *.png *.jpg *.jpeg *.h5 *.hdf *.hdf5 *.zip);;All files (*)"
+_FILES = f"Images (*{' *'.join(FILE_SUFFIXES)});;All files (*)"
 
 
 class FileOpener(QPushButton):

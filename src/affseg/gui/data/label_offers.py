@@ -6,7 +6,7 @@ from napari.layers import Image as ImageLayer
 from qtpy.QtCore import Signal
 from qtpy.QtWidgets import QHBoxLayout, QWidget
 
-from affseg.annotation.label_kinds import split_into_pieces
+from affseg.annotation.label_kinds import SplitMask
 from affseg.annotation.pair import Pair
 from affseg.errors import InputError
 from affseg.gui.context import Context
@@ -57,9 +57,9 @@ class LabelOffers(QWidget):
                 except InputError:
                     continue
 
-    def _offer_pieces(self, mask: Labels | None) -> None:
+    def _offer_pieces(self, mask: SplitMask | None) -> None:
         if mask:
-            self._offer(split_into_pieces(mask), "All objects have one id: this is a mask.", "Split into pieces")
+            self._offer(mask.objects, f"This is {mask.kind}.", "Split into pieces")
 
     def _offer(self, labels: Labels, text: str, action: str) -> None:
         self._labels = labels

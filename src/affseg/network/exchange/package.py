@@ -77,6 +77,10 @@ class Package:
         """Whether it holds the model file that it was exported from."""
         return isinstance(self.config(OWN_CONFIG).get("model"), str)
 
+    def file_names(self) -> list[str]:
+        """The names of all that its zip or its folder holds."""
+        return self._members() if self._is_zip else [part.name for part in self.path.iterdir()]
+
     @contextlib.contextmanager
     def own_model_file(self) -> Iterator[Path]:
         """A temporary copy of the model file that it was exported from."""

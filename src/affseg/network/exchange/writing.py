@@ -23,6 +23,7 @@ from affseg.store.atomic import replacing, scratch_beside, write_bytes
 _SPECIFICATION = "0.5.5"
 _MODEL, _SCRIPT, _ONNX = "model.safetensors", "weights.pt", "weights.onnx"
 _TEST_INPUT, _TEST_OUTPUT, _COVER, _CARD = "test_input.npy", "test_output.npy", "cover.png", "README.md"
+WRITTEN_FILES = {DESCRIPTION, _MODEL, _SCRIPT, _ONNX, _TEST_INPUT, _TEST_OUTPUT, _COVER, _CARD}
 
 
 def write_package(model: Model, path: Path, monitor: Monitor = NO_MONITOR) -> None:

@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import math
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
@@ -11,18 +12,22 @@ import numpy as np
 
 from affseg.errors import InputError, did_you_mean
 from affseg.store import limits
+from affseg.store.cache import CachedChunks
 from affseg.store.formats import n5, webknossos
 from affseg.store.formats.conventions import metadata_from_attributes
 from affseg.store.formats.metadata import ArrayMetadata
 from affseg.store.formats.ome import metadata_from_ome, multiscale_of, ome_attributes
 from affseg.store.formats.read_errors import reading
 from affseg.store.formats.tree import Key, Node, Tree
+from affseg.store.formats.zarr_folder import FolderArray
 from affseg.store.formats.zarr_tree import ZARR_METADATA
 from affseg.store.image import StoredArray
 from affseg.store.paths import is_hidden, listing, natural_key
 
 _METADATA_FILES = (*ZARR_METADATA, n5.METADATA, webknossos.METADATA)
 _MAX_NAMED = 13
+#: A chunk with larger planes is cut by many blocks, each of which would decode it again.
+_MAX_UNCACHED_PIXELS = 2**20
 
 
 class NotFound(InputError):
@@ -146,6 +151,8 @@ def _open_level(tree: Tree, owner: Key, levels: list[Key], number: int) -> tuple
         raise InputError(f"{tree.path(key)} should be an array, so its image is incomplete. Copy it again.")
     limits.check_shape(tree.path(key), node.shape)
     array = tree.array(key)
+    if isinstance(array, FolderArray | n5.N5Array) and math.prod(array.chunks[-2:]) > _MAX_UNCACHED_PIXELS:
+        array = CachedChunks(array)
     layer = webknossos.layer_at(tree, owner) if owner != key else None
     if layer and key[-1] in layer.mags:
         return layer.level(array, key[-1])

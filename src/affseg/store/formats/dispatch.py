@@ -1,25 +1,42 @@
-"""Choosing the reader for a path. Files are known by their first bytes, whatever they are called."""
+"""Choosing the reader for a path. Files are known by their first bytes, where their format has any."""
 
 import contextlib
 import os
+from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from affseg.errors import InputError, did_you_mean
-from affseg.store.formats import pictures, tiff
+from affseg.store.formats import imaris, pictures, single_arrays, tiff, vendors
 from affseg.store.formats.containers import NotFound, image_keys, is_container, open_in
 from affseg.store.formats.folders import open_folder, pictures_in
 from affseg.store.formats.hdf5 import Hdf5Tree
 from affseg.store.formats.ome import ome_attributes
 from affseg.store.formats.read_errors import reading
 from affseg.store.formats.remote import remote_tree
+from affseg.store.formats.scenes import SceneFile
 from affseg.store.formats.tree import Key, Node, Tree
 from affseg.store.formats.zarr_tree import FolderTree, ZipTree
 from affseg.store.image import StoredArray
-from affseg.store.paths import expand_glob, is_url, split_existing, stem_of
-from affseg.store.unfinished import notes_on_opening
+from affseg.store.paths import MRC_SUFFIXES, NIFTI_SUFFIXES, expand_glob, is_url, split_existing, stem_of
+from affseg.store.unfinished import batch_notes, notes_on_opening
 
+#: The reader of each format, with the bytes that its files start with, and the suffixes that stand in for those.
+_READERS: list[tuple[type[SceneFile], tuple[bytes, ...], tuple[str, ...]]] = [
+    (tiff.TiffFile, tiff.MAGIC, ()),
+    (pictures.PictureFile, (pictures.PNG, pictures.JPEG), ()),
+    (vendors.CziFile, (vendors.CZI,), ()),
+    (single_arrays.NpyFile, (single_arrays.NPY,), ()),
+    (vendors.Nd2File, (vendors.ND2,), (".nd2",)),
+    (vendors.LifFile, (), (".lif",)),
+    (imaris.ImarisFile, (), (".ims",)),
+    (single_arrays.MrcFile, (), MRC_SUFFIXES),
+    (single_arrays.NiftiFile, (), NIFTI_SUFFIXES),
+]
+#: The files that are searched for several scenes when a command is given them.
+_MAY_HOLD_SCENES = (".czi", ".lif", ".ome.tif", ".ome.tiff", ".ome.btf")
 #: How far above a path the root of its container is looked for.
 _MAX_PARENTS = 8
 
@@ -44,13 +61,23 @@ def _open_local(path: Path, *, labels: bool) -> StoredArray:
     if matches := expand_glob(path):
         raise InputError(f"{path} is a pattern for separate images. Name one, such as {next(iter(matches.values()))}")
     if found := _tree_at(start, inner):
-        return open_in(*found, labels=labels)
+        with contextlib.closing(found[0]):
+            return open_in(*found, labels=labels)
     if start.is_file():
-        return _open_file(start, inner)
+        return _open_file(start, inner, labels=labels)
     if inner:
         hint = did_you_mean(inner[0], os.listdir(start)) if os.access(start, os.R_OK) else ""  # noqa: PTH208
         raise InputError(f"{path} does not exist.{hint or ' Check the path.'}")
-    return open_folder(start, pictures_in(start), _open_file)
+    files = pictures_in(start)
+    if _signature(files[0]).startswith(tiff.MAGIC):
+        with reading(str(files[0])), contextlib.closing(tiff.TiffFile(files[0], whole_data_set=True)) as first:
+            # OME-TIFF and Micro-Manager spread one image over a folder.
+            if first.file_names() >= {file.name for file in files}:
+                return first.open(())
+    if len(files) == 1:
+        return _open_file(files[0], labels=labels)
+    stored = open_folder(start, files, partial(_open_file, labels=labels))
+    return replace(stored, notes=[*stored.notes, *batch_notes(files[:1])])
 
 
 def image_paths(path: Path | str) -> list[str]:
@@ -59,12 +86,39 @@ def image_paths(path: Path | str) -> list[str]:
         return _paths_in(*remote_tree(str(path)))
     start, inner = split_existing(Path(path).expanduser())
     if found := _tree_at(start, inner):
-        return _paths_in(*found)
-    is_tiff = not inner and start.is_file() and _signature(start).startswith(tiff.MAGIC)
-    return [str(start.joinpath(*key)) for key in (tiff.tiff_images(start) if is_tiff else [inner])]
+        with contextlib.closing(found[0]):
+            return _paths_in(*found)
+    if inner or not start.is_file():
+        return [str(start.joinpath(*inner))]
+    with _scene_file(start) as file:
+        return [str(start.joinpath(*key)) for key in file.keys()]  # noqa: SIM118
 
 
-def plate_fields(path: Any) -> dict[str, str] | None:
+def separate_images(path: Any) -> dict[str, str] | None:
+    """The paths of the independent images that a glob, a plate, or a file of unlike scenes stands for, by name.
+
+    None for a path that is one image, and for an array.
+    """
+    if matches := expand_glob(path):
+        parts = ((name, match, _scenes(match)) for name, match in matches.items())
+        return {
+            f"{name}_{number}" if scenes else name: scene
+            for name, match, scenes in parts
+            for number, scene in (scenes or {"": match}).items()
+        }
+    return _plate_fields(path) or _scenes(path)
+
+
+def _scenes(path: Any) -> dict[str, str] | None:
+    if isinstance(path, str | os.PathLike) and str(path).lower().endswith(_MAY_HOLD_SCENES) and not is_url(path):
+        # Opening the file says what is wrong with it.
+        with contextlib.suppress(InputError):
+            scenes = image_paths(Path(path))
+            return {Path(scene).name: scene for scene in scenes} if len(scenes) > 1 else None
+    return None
+
+
+def _plate_fields(path: Any) -> dict[str, str] | None:
     """The paths of the images of an OME-Zarr plate or well, under names such as B_3_0; None for anything else."""
     if not isinstance(path, str | os.PathLike):
         return None
@@ -91,7 +145,9 @@ def _tree_at(start: Path, inner: Key) -> tuple[Tree, Key] | None:
         signature = _signature(start)
         if signature.startswith(b"PK"):
             return ZipTree(start), inner
-        is_hdf5 = signature == b"\x89HDF" or start.suffix.lower() in (".h5", ".hdf", ".hdf5")
+        if start.suffix.lower() == ".ims" and inner[:1] != (imaris.DATA,):
+            return None
+        is_hdf5 = signature.startswith(b"\x89HDF") or start.suffix.lower() in (".h5", ".hdf", ".hdf5")
         return (Hdf5Tree(start), inner) if is_hdf5 else None
     with reading(str(start)):
         folder = Path(os.path.abspath(start))  # noqa: PTH100 - this keeps the names of links, and resolve does not.
@@ -106,22 +162,29 @@ def _tree_at(start: Path, inner: Key) -> tuple[Tree, Key] | None:
     return FolderTree(Path(*start.parts[: len(start.parts) - len(key)]) if is_typed else roots[-1]), (*key, *inner)
 
 
-def _open_file(file: Path, inner: Key = ()) -> StoredArray:
-    signature = _signature(file)
-    if signature.startswith(tiff.MAGIC):
-        return tiff.open_tiff(file, inner)
-    if signature.startswith((pictures.PNG, pictures.JPEG)):
-        if inner:
-            raise InputError(f"{file.joinpath(*inner)} does not exist: {file} is one picture. Name the file alone.")
-        return pictures.open_picture(file)
-    if stem_of(file.name) != file.name:
-        raise InputError(f"{file} is not what its suffix says. It may be damaged or incomplete: copy it again.")
-    raise InputError(
-        f"{file} is not zarr, N5, HDF5, TIFF, PNG or JPEG. Convert it, or open it in napari with the reader plugin "
-        "for its format and choose that layer in the panel."
-    )
+def _open_file(path: Path, inner: Key = (), *, labels: bool) -> StoredArray:
+    with _scene_file(path) as file:
+        stored = file.open(inner)
+    return (stored.unconverted or stored) if labels else stored
+
+
+@contextlib.contextmanager
+def _scene_file(path: Path) -> Iterator[SceneFile]:
+    signature, name = _signature(path), path.name.lower()
+    reader = next((kind for kind, magic, ends in _READERS if signature.startswith(magic) or name.endswith(ends)), None)
+    if reader is None and stem_of(name) != name:
+        raise InputError(f"{path} is not what its suffix says. It may be damaged or incomplete: copy it again.")
+    if reader is None and name.endswith((".roi", ".geojson")):
+        raise InputError(f"{path} holds outlines from ImageJ or QuPath, and not an image. Export a label image there.")
+    if reader is None:
+        raise InputError(
+            f"{path} is not zarr, N5, HDF5, TIFF, PNG, JPEG, CZI, ND2, LIF, Imaris, MRC, NIfTI or .npy. Convert it, "
+            "or open it in napari with the reader plugin for its format and choose that layer in the panel."
+        )
+    with reading(str(path)), contextlib.closing(reader(path)) as file:
+        yield file
 
 
 def _signature(file: Path) -> bytes:
     with reading(str(file)), file.open("rb") as content:
-        return content.read(4)
+        return content.read(16)

@@ -1,6 +1,7 @@
 """HDF5, as CREMI, ilastik and PlantSeg write it."""
 
 import contextlib
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -8,6 +9,8 @@ import numpy as np
 
 from affseg.geometry import Box
 from affseg.store import limits
+from affseg.store.cache import Decoder, grouped_chunks
+from affseg.store.formats.file_array import CompressedArray, OpenedFile
 from affseg.store.formats.read_errors import reading, require
 from affseg.store.formats.tree import Key, Node, Tree
 from affseg.store.lazy import LazyArray, plane_chunks
@@ -19,6 +22,9 @@ class Hdf5Tree(Tree):
         self._path, self._h5py = file, require("h5py", "HDF5")
         with reading(f"The HDF5 file {file}"):
             self._file = self._h5py.File(file, "r")
+
+    def close(self) -> None:
+        self._file.close()
 
     def path(self, key: Key) -> str:
         return str(self._path.joinpath(*key))
@@ -32,11 +38,7 @@ class Hdf5Tree(Tree):
         filters = dataset.id.get_create_plist()
         if not all(self._h5py.h5z.filter_avail(filters.get_filter(n)[0]) for n in range(filters.get_nfilters())):
             require("hdf5plugin", f"the compression of {self.path(key)}")
-            # HDF5 settles on a dataset's filters when it opens it.
-            del dataset
-            dataset = self._entry(key)
-        limits.check_chunks(self.path(key), dataset.chunks or (), dataset.dtype.itemsize)
-        return _Dataset(dataset)
+        return (_CompressedDataset if filters.get_nfilters() else _Dataset)(self._path, dataset)
 
     def _entry(self, key: Key) -> Any:
         return self._file.get("/" + "/".join(key))
@@ -50,12 +52,39 @@ class Hdf5Tree(Tree):
 
 
 class _Dataset(LazyArray):
-    def __init__(self, dataset: Any) -> None:
+    def __init__(self, file: Path, dataset: Any) -> None:
         super().__init__(dataset.shape, dataset.dtype, dataset.chunks or plane_chunks(dataset.shape))
-        self._dataset = dataset
+        limits.check_chunks(str(file), self.chunks, self.dtype.itemsize)
+        self._file = OpenedFile(file)
+        self._place = _place_of(dataset)
 
     def read_box(self, box: Box) -> np.ndarray:
-        return self._dataset[box.slices]
+        with self._file.reading(), _opened(*self._place) as dataset:
+            return dataset[box.slices]
+
+
+class _CompressedDataset(CompressedArray):
+    def __init__(self, file: Path, dataset: Any) -> None:
+        chunks = grouped_chunks(dataset.chunks, dataset.shape, axes=reversed(range(dataset.ndim)))
+        super().__init__(file, dataset.shape, dataset.dtype, chunks)
+        self._place = _place_of(dataset)
+
+    @contextlib.contextmanager
+    def decoder(self) -> Iterator[Decoder]:
+        with _opened(*self._place) as dataset:
+            yield lambda piece: dataset[piece.slices]
+
+
+def _place_of(dataset: Any) -> tuple[Path, str]:
+    """The file and the name of a dataset, which an external link may have led to."""
+    return Path(dataset.file.filename).absolute(), dataset.name
+
+
+@contextlib.contextmanager
+def _opened(file: Path, name: str) -> Iterator[Any]:
+    """Each read opens the file, since HDF5 locks an open one, and a glob may match more than can be open at once."""
+    with require("h5py", "HDF5").File(file, "r") as opened:
+        yield opened[name]
 
 
 def _attributes(entry: Any) -> dict[str, Any]:

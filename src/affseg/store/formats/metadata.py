@@ -7,12 +7,15 @@ from typing import Any
 from affseg.geometry import NANOMETERS
 from affseg.store.axes import is_complete, parse_unit
 from affseg.store.image import StoredArray
-from affseg.store.lazy import Squeezed
+from affseg.store.lazy import Regrouped
 
 
 @dataclass(frozen=True)
 class ArrayMetadata:
-    """Axes and calibration in array order. Lists cover all axes or the spatial ones; an unnamed axis is "?"."""
+    """Axes and calibration in array order. Lists cover all axes or the spatial ones.
+
+    In `axes`, "?" is an axis without a name, and "p" counts stage positions, which are samples as time points are.
+    """
 
     axes: str | None = None
     size: Sequence[float] | None = None
@@ -27,10 +30,17 @@ class ArrayMetadata:
         if max(len(self.size or ()), len(self.offset or ())) > max(ndim, 3):
             raise ValueError(f"its voxel size or offset has more numbers than its {ndim} axes")
         axes = self.axes if self.axes and len(self.axes) == ndim else None
-        needed = _needed_axes(array.shape, axes or "?" * ndim)
+        groups = _axis_groups(array.shape, axes or "?" * ndim)
+        needed = sorted(axis for group in groups for axis in group)
         if len(needed) < ndim:
-            levels = [Squeezed(level, needed) for level in others.pop("coarser_levels", ())]
-            return self._along(needed, ndim).attach(Squeezed(array, needed), name, coarser_levels=levels, **others)
+            return self._regrouped([[axis] for axis in needed], array, name, others)
+        stored = self._attached(axes and axes.replace("p", "s"), array, name, others)
+        if len(groups) < ndim:
+            return replace(self._regrouped(groups, array, name, others), ungrouped=stored)
+        return stored
+
+    def _attached(self, axes: str | None, array: Any, name: str, others: dict[str, Any]) -> StoredArray:
+        ndim = len(array.shape)
         is_named = is_complete(axes or "")
 
         def spatial(values: Sequence[Any]) -> list[Any]:
@@ -64,19 +74,29 @@ class ArrayMetadata:
             **others,
         )
 
-    def _along(self, needed: Sequence[int], ndim: int) -> "ArrayMetadata":
+    def _regrouped(self, groups: list[list[int]], array: Any, name: str, others: dict[str, Any]) -> StoredArray:
         def pick(values: Any) -> Any:
-            return [values[axis] for axis in needed] if values and len(values) == ndim else values
+            return [values[group[0]] for group in groups] if values and len(values) == array.ndim else values
 
         axes = self.axes and "".join(pick(self.axes))
-        return replace(self, axes=axes, size=pick(self.size), offset=pick(self.offset), units=pick(self.units))
+        metadata = replace(self, axes=axes, size=pick(self.size), offset=pick(self.offset), units=pick(self.units))
+        levels = [Regrouped(level, groups) for level in others.get("coarser_levels", ())]
+        return metadata.attach(Regrouped(array, groups), name, **others | {"coarser_levels": levels})
 
 
-def _needed_axes(shape: Sequence[int], axes: str) -> list[int]:
-    """All axes but those of length 1 that an image has no room for: a sixth, or a second of one kind."""
+def _axis_groups(shape: Sequence[int], axes: str) -> list[list[int]]:
+    """The axes of the array that make each axis of an image.
+
+    Several axes of samples, or of channels, are flattened into one, with stage positions outermost. Axes of length 1
+    for which an image has no room are left out: a sixth, or a second of one kind.
+    """
+    kinds = axes.replace("p", "s")
     needed = list(range(len(shape)))
     for axis in (axis for axis, length in enumerate(shape) if length == 1):
-        is_twin = axes[axis] != "?" and [axes[other] for other in needed].count(axes[axis]) > 1
-        if is_twin or (len(needed) > 5 and axes[axis] == "?"):
+        is_twin = kinds[axis] != "?" and [kinds[other] for other in needed].count(kinds[axis]) > 1
+        if is_twin or (len(needed) > 5 and kinds[axis] == "?"):
             needed.remove(axis)
-    return needed
+    groups: dict[str | int, list[int]] = {}
+    for axis in needed:
+        groups.setdefault(kinds[axis] if kinds[axis] in "sc" else axis, []).append(axis)
+    return [sorted(group, key=lambda axis: axes[axis] != "p") for group in groups.values()]

@@ -25,12 +25,17 @@ def node_of(attributes: Mapping[str, Any]) -> Node:
 class N5Array(LazyArray):
     """An N5 array, transposed so that x is last, as in every other Python reader."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, attributes: Mapping[str, Any]) -> None:
         self._folder = folder.resolve()
         tensorstore = require("tensorstore", "N5")
-        place = {"driver": "file", "path": f"{self._folder.as_posix()}/"}
+        spec: dict[str, Any] = {"driver": "n5", "kvstore": {"driver": "file", "path": f"{self._folder.as_posix()}/"}}
         with reading(f"The N5 array {folder}"):
-            self._store = tensorstore.open({"driver": "n5", "kvstore": place}, read=True).result().T
+            if "compressionType" in attributes and "compression" not in attributes:
+                # N5 before 2.0 names its compression in a way that tensorstore does not read.
+                metadata = {key: attributes[key] for key in ("dimensions", "blockSize", "dataType")}
+                metadata["compression"] = {"type": attributes["compressionType"]}
+                spec |= {"metadata": metadata, "open": True, "assume_metadata": True}
+            self._store = tensorstore.open(spec, read=True).result().T
         super().__init__(self._store.shape, self._store.dtype.numpy_dtype, self._store.chunk_layout.read_chunk.shape)
         limits.check_chunks(str(folder), self.chunks, self.dtype.itemsize)
 

@@ -30,6 +30,9 @@ class Tree(ABC):
             self._nodes[key] = self._read_node(key)
         return self._nodes[key]
 
+    def close(self) -> None:  # noqa: B027 - most trees hold nothing open.
+        """Release any open file. The arrays that the tree has returned stay readable."""
+
     def document(self, key: Key) -> Any:
         """The content of a JSON file in the container; None if there is none."""
         return None

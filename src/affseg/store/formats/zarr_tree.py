@@ -1,5 +1,7 @@
 """Zarr v2 and v3, in a folder or a zip file."""
 
+import contextlib
+import functools
 import json
 import math
 import operator
@@ -18,6 +20,7 @@ from zarr.storage import LocalStore, StorePath, ZipStore
 from affseg.errors import InputError
 from affseg.store import limits
 from affseg.store.formats import n5
+from affseg.store.formats.file_array import FileArray, version_of
 from affseg.store.formats.read_errors import reading, reason
 from affseg.store.formats.tree import Key, Node, Tree
 from affseg.store.formats.zarr_codecs import ChecksChunks, check_codecs
@@ -118,7 +121,7 @@ class FolderTree(ZarrTree):
 
     def array(self, key: Key) -> Any:
         if key not in self._metadata:
-            return n5.N5Array(self._root.joinpath(*key))
+            return n5.N5Array(self._root.joinpath(*key), self.document((*key, n5.METADATA)))
         # Older writers nested their chunks in folders without saying so, and zarr would find none of them.
         if not self._metadata[key].get("dimension_separator") and self._metadata[key].get("zarr_format") == 2:
             with os.scandir(self.path(key)) as entries:
@@ -171,7 +174,8 @@ class OwnTree(FolderTree):
 class ZipTree(ZarrTree):
     def __init__(self, file: Path) -> None:
         super().__init__()
-        self._file = file
+        self._file = file.absolute()
+        self._name = file
         with reading(str(file)):
             self._zip = zipfile.ZipFile(file)
         self._listing: dict[Key, set[str]] = defaultdict(set)
@@ -179,15 +183,27 @@ class ZipTree(ZarrTree):
             if parts[-1] in (*ZARR_METADATA, ".zattrs") and not any(map(is_hidden, parts[:-1])):
                 for depth in range(min(len(parts) - 1, limits.MAX_DEPTH + 2)):
                     self._listing[tuple(parts[:depth])].add(parts[depth])
+        if not self._listing and not {*ZARR_METADATA, ".zattrs"} & set(self._zip.namelist()):
+            self.close()
+            raise _not_zarr(file, self._zip.namelist())
         # A file manager zips the container's folder, where zarr zips what is in it.
         tops = tuple(self._listing[()])
         self._top: Key = tops if len(tops) == 1 and tops[0].lower().endswith(".zarr") else ()
 
     def path(self, key: Key) -> str:
-        return str(self._file.joinpath(*key))
+        return str(self._name.joinpath(*key))
 
     def children(self, key: Key) -> list[str]:
         return list(self._listing.get(self._inside(key), ()))
+
+    def array(self, key: Key) -> Any:
+        load = functools.partial(_zipped_array, self._file, version_of(self._file), key)
+        array = super().array(key)
+        array.store.close()
+        return FileArray(self._file, array.shape, array.dtype, load, array.chunks)
+
+    def close(self) -> None:
+        self._zip.close()
 
     def _inside(self, key: Key) -> Key:
         return key if key[:1] == self._top else (*self._top, *key)
@@ -201,3 +217,22 @@ class ZipTree(ZarrTree):
 
     def _store_of(self, key: Key) -> tuple[Any, Key]:
         return sync(_ZipStore.open(self._file, mode="r")), self._inside(key)
+
+
+@functools.lru_cache(8)
+def _zipped_array(file: Path, version: object, key: Key) -> zarr.Array:
+    """Only the latest few stay open, since a glob may match more files than can be open at once."""
+    with contextlib.closing(ZipTree(file)) as tree:
+        tree.node(key)
+        return ZarrTree.array(tree, key)
+
+
+def _not_zarr(file: Path, names: list[str]) -> InputError:
+    suffixes = {Path(name).suffix.lower() for name in names}
+    if ".roi" in suffixes:
+        return InputError(
+            f"{file} is a set of ImageJ ROIs, and not an image. Make a label image of them in Fiji, and save that."
+        )
+    if suffixes == {".npy"}:
+        return InputError(f"{file} is an archive of numpy arrays. Save the image alone, with numpy.save.")
+    return InputError(f"{file} is a zip file that holds no zarr. Unpack it, and name an image in it.")
