@@ -10,11 +10,12 @@ from helpers import TINY
 
 
 @pytest.fixture
-def open_robot(qtbot, data_directory):
+def open_robot(qtbot, data_directory, monkeypatch):
     """Opens real windows. Through `qtbot`, an exception in a slot fails the test; so does a thread that is left."""
     robots = []
 
-    def start(project=None, *, choices=TINY, device="cpu", **shown):
+    def start(project=None, *, choices=TINY, device="cpu", first_guess=None, **shown):
+        monkeypatch.setattr("affseg.gui.project_panel.DEFAULT_FIRST_GUESS", first_guess)
         robots.append(Robot(*open_window(project, choices=choices, device=device, **shown), size=(1100, 768)))
         return robots[-1]
 

@@ -20,12 +20,14 @@ from affseg.gui.steps import Steps
 from affseg.gui.train.section import TrainSection
 from affseg.gui.viewer.guides import Guides
 from affseg.gui.viewer.live_view import LiveView
+from affseg.pipelines.models import ModelWord
 from affseg.session.session import Session
 from affseg.settings.choices import Choices
 from affseg.training.events import Finished
 
 #: The delay that lets the panel be drawn before torch is loaded.
 _DRAWING_MILLISECONDS = 120
+DEFAULT_FIRST_GUESS = ModelWord.GENERAL
 
 
 class ProjectPanel(QWidget):
@@ -40,7 +42,7 @@ class ProjectPanel(QWidget):
         self.voxel_classes = VoxelClassesGroup(context, self.data)
         self.annotate.add(self.voxel_classes)
         self.train = TrainSection(context, self.data, self.live)
-        self.segment = SegmentSection(context, self.data, self.live)
+        self.segment = SegmentSection(context, self.data, self.live, guides)
         self.sharing = ModelMenu(context)
         self.affinities = PrecomputedGroup(context, self.data, self.segment.large.options)
         self.segment.add(self.affinities)
@@ -54,7 +56,7 @@ class ProjectPanel(QWidget):
         self.steps = Steps(self, self.data, self.annotate, self.train, self.segment, self.review)
         _connect_steps(self)
         context.changed.emit()
-        context.soon(session.settings.probe_devices, _DRAWING_MILLISECONDS)
+        context.soon(lambda: session.warm_up(DEFAULT_FIRST_GUESS), _DRAWING_MILLISECONDS)
 
     def configure(self, choices: Choices, device: str | None) -> None:
         settings = self.session.settings

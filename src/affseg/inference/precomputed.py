@@ -1,9 +1,11 @@
-"""Segmenting without a network, from affinities that were made elsewhere. Nothing here loads torch."""
+"""Segmenting without a network, from affinities or labels that were made elsewhere. Nothing here loads torch."""
 
+from collections.abc import Collection
 from dataclasses import dataclass
 
 import numpy as np
 
+from affseg.annotation.pair import Pair
 from affseg.annotation.placement import PlacedLabels
 from affseg.errors import InputError
 from affseg.geometry import Box
@@ -16,9 +18,11 @@ from affseg.inference.affinity_format import (
 )
 from affseg.inference.identity import identity_of
 from affseg.inference.normalise import measured_boxes
-from affseg.inference.predictor import AffinityModel, InputCache, is_prediction
+from affseg.inference.predictor import AffinityModel, InputCache, LoadedModel, Prediction, Predictor, is_prediction
+from affseg.network.outputs import WATERSHED_INPUTS, watershed_inputs
 from affseg.progress import Monitor
-from affseg.settings.choices import Choices
+from affseg.settings.choices import Choices, apply
+from affseg.settings.schema import Settings
 from affseg.store.image import Image, Labels
 from affseg.store.keys import key_of
 
@@ -98,3 +102,40 @@ def _box_in_raw(affinities: Image, raw: Image) -> Box:
     if box.shape != affinities.shape:
         raise refusal
     return box
+
+
+class PrecomputedLabels(LoadedModel):
+    """Objects that another program has found, as perfect affinities, so that they can be reviewed like any result."""
+
+    def __init__(self, labels: Labels) -> None:
+        self._labels = labels
+        self.settings = apply(Settings(), {"segment.seeds": "mutex", "segment.min_size": 0})
+
+    @property
+    def identity(self) -> str:
+        return key_of("labels", identity_of(self._labels))
+
+    def adjusted(self, choices: Choices, device: object = None) -> "PrecomputedLabels":
+        """No watershed setting applies: the objects stay as they are."""
+        return self
+
+    def get_predictor(self, image: Image, monitor: Monitor, cache: InputCache | None = None) -> Predictor:
+        return _LabelPredictor(Pair(image, self._labels), self.settings)
+
+
+class _LabelPredictor(Predictor):
+    def __init__(self, pair: Pair, settings: Settings) -> None:
+        self._pair = pair
+        self.image = pair.raw
+        self.settings = settings
+        self.offsets = tuple(map(tuple, (-np.eye(len(self.image.shape), dtype=int)).tolist()))
+        self.outputs = watershed_inputs(self.offsets)
+
+    def predict(self, box: Box, sample: int, outputs: Collection[str] = WATERSHED_INPUTS) -> Prediction:
+        context = box.grow(1)
+        ids = self._pair.read_codes(context, sample)
+        own = ids[box.within(context)]
+        is_same = [own == ids[box.shift(offset).within(context)] for offset in self.offsets]
+        is_object = own > 0
+        values = (np.stack([*is_same, is_object]) & is_object).astype(np.float32)
+        return Prediction(box, self.offsets, self.outputs, values, np.ones(box.shape, bool))

@@ -127,6 +127,9 @@ class LoadedModel(AffinityModel):
     def adjusted(self, choices: Choices, device: torch.device | None = None) -> LoadedModel:
         """The same model with other watershed settings, or on another device."""
 
+    def for_image(self, image: Image, sample: int | None, monitor: Monitor) -> LoadedModel:
+        return self
+
 
 class InputCache:
     """The normalised image of the last prediction, so that intensities are not measured again for new weights."""

@@ -1,4 +1,4 @@
-"""The model in use: the one being trained, or else the last that was loaded. Also loading and exporting models."""
+"""The model in use: the one being trained, the last that was loaded, or the first guess. Also loading and export."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from affseg.errors import InputError, explain
 from affseg.inference.affinity_format import NO_HINTS, AffinityHints, NeedsOffsets
 from affseg.inference.predictor import LoadedModel
 from affseg.network.exchange.package import NeedsTrust
-from affseg.pipelines.models import open_model
+from affseg.pipelines.models import ModelWord, open_model
 from affseg.pipelines.project import (
     ProjectLock,
     StartingPoint,
@@ -24,6 +24,7 @@ from affseg.pipelines.project import (
     training_lock,
 )
 from affseg.progress import Monitor
+from affseg.session.first_guess import FirstGuessController
 from affseg.session.jobs import Job, JobQueue
 from affseg.session.settings import UserSettings
 from affseg.settings.choices import THRESHOLD, Choices, watershed_choices
@@ -106,7 +107,15 @@ class ModelController:
     #: A `ModelFile` cannot be loaded until the user answers a `NeedsTrust` or `NeedsOffsets`.
     question_raised = Signal(ModelFile, InputError)
 
-    def __init__(self, project: Project, lock: ProjectLock, jobs: JobQueue, settings: UserSettings) -> None:
+    def __init__(
+        self,
+        project: Project,
+        lock: ProjectLock,
+        jobs: JobQueue,
+        settings: UserSettings,
+        first_guess: FirstGuessController,
+    ) -> None:
+        self._first_guess = first_guess
         self._project = project
         self._lock = lock
         self._settings = settings
@@ -119,7 +128,7 @@ class ModelController:
         self.imported_name: str | None = None
         #: The settings that the project's own network has been trained with, if it has.
         self.trained: Settings | None = None
-        #: The model that the user chose for a new network to start from.
+        #: The model, or the `ModelWord`, that the user chose for a new network to start from.
         self.start: Path | None = None
         self.load_job: Job[LoadedModel] = Job(jobs, "load-model", self._take_saved, needs_torch=True)
         self.import_job: Job[LoadedModel | InputError] = Job(jobs, "import", self._take_imported, needs_torch=True)
@@ -132,11 +141,27 @@ class ModelController:
 
     @property
     def source(self) -> ModelSource:
-        settings = self._settings
-        return ModelSource(self._model, self._control, watershed_choices(settings.choices), settings.device)
+        """For the image that the user works on."""
+        guess = self._first_guess.guess
+        return self._source_with(guess.fitted if guess else None)
+
+    @property
+    def source_for_any_image(self) -> ModelSource:
+        guess = self._first_guess.guess
+        return self._source_with(guess.model if guess else None)
 
     @property
     def is_ready(self) -> bool:
+        """Whether there is a trained or loaded model. The first guess does not count."""
+        return self._source_with(None).settings is not None
+
+    @property
+    def is_expected(self) -> bool:
+        """Whether such a model is ready, or is being read."""
+        return self.is_ready or self.load_job.is_running or self.import_job.is_running
+
+    @property
+    def can_segment(self) -> bool:
         return self.source.settings is not None
 
     @property
@@ -153,9 +178,9 @@ class ModelController:
         self.start = path
 
     def start_from_scratch(self) -> None:
-        """A new network is to start from no model, be it chosen, loaded or pretrained."""
+        """A new network is to start from no model, be it general, chosen, loaded or pretrained."""
         project = self._project
-        self.start = None
+        self.start = Path(ModelWord.NONE)
         if loaded := project.manifest.loaded:
             project.update(loaded=loaded.model_copy(update={"is_start": False}))
         if project.pretrained_model():
@@ -227,6 +252,10 @@ class ModelController:
                 "Segment uses it, and Train starts from it" if record.is_start and not self.start else "Segment uses it"
             )
             self.load(self._file_of(record), f"Back to {record.name}, as it was loaded. {uses}.")
+
+    def _source_with(self, guess: LoadedModel | None) -> ModelSource:
+        settings = self._settings
+        return ModelSource(self._model or guess, self._control, watershed_choices(settings.choices), settings.device)
 
     def _file_of(self, record: LoadedRecord) -> ModelFile:
         return ModelFile(Path(record.foreign_path or self._project.loaded_path))

@@ -7,11 +7,14 @@ import time
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
+from psygnal import Signal
+
 from affseg.inference.predictor import InputCache, LoadedModel
 from affseg.network.outputs import WATERSHED_INPUTS
 from affseg.pipelines.datatypes import View, VoxelClasses
 from affseg.progress import Event, Monitor
 from affseg.session.data import DataController
+from affseg.session.first_guess import FirstGuessController
 from affseg.session.jobs import Job, JobQueue
 from affseg.session.model import ModelController, ModelSource
 from affseg.session.training import TrainingController
@@ -44,8 +47,16 @@ class Previewed(Event):
 class PreviewController:
     """`job` reports each `Previewed`."""
 
+    #: The model that made `segmentation` is gone.
+    cleared = Signal()
+
     def __init__(
-        self, jobs: JobQueue, data: DataController, model: ModelController, training: TrainingController
+        self,
+        jobs: JobQueue,
+        data: DataController,
+        first_guess: FirstGuessController,
+        model: ModelController,
+        training: TrainingController,
     ) -> None:
         self._data = data
         self._model = model
@@ -57,10 +68,13 @@ class PreviewController:
         self.job.on(Previewed, self._take)
         self.classes_job: Job[VoxelClasses | None] = Job(jobs, "voxel-classes", needs_torch=True)
         training.job.started.connect(self._give_head_start)
-        training.started_over.connect(self._forget)
+        training.started_over.connect(self._clear)
+        first_guess.method_changed.connect(self._clear_guess)
 
     def look_at(self, view: View | None) -> None:
         if view != self.worker.view:
+            # First, since a first guess fits only its own image.
+            self.sync()
             self.worker.look_at(view)
             # A preview that failed, as on an image that the model cannot read, is tried again on another view.
             if view and not self.job.is_running:
@@ -89,10 +103,15 @@ class PreviewController:
     def _give_head_start(self) -> None:
         self.worker.throttle.hold(time.monotonic())
 
-    def _forget(self) -> None:
+    def _clear(self) -> None:
         self.job.discard()
         self.worker = PreviewWorker()
         self.segmentation = None
+        self.cleared.emit()
+
+    def _clear_guess(self) -> None:
+        if self.segmentation and not self._model.is_ready:
+            self._clear()
 
 
 class Throttle:

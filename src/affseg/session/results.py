@@ -136,7 +136,7 @@ class ResultController:
 
     def segment_folder(self, folder: Path, spec: ImageSpec, options: RunOptions) -> None:
         """Write one output for each image in `folder`. The current result stays."""
-        project, source = self._project, self._model.source
+        project, source = self._project, self._model.source_for_any_image
 
         def work(monitor: Monitor) -> SegmentedFolder:
             from affseg.pipelines.segment_folder import segment_folder

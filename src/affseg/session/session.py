@@ -7,6 +7,7 @@ from affseg.pipelines.datatypes import View
 from affseg.pipelines.project import ProjectLock
 from affseg.session.checks import TrainingChecks
 from affseg.session.data import DataController
+from affseg.session.first_guess import FirstGuessController, Method
 from affseg.session.jobs import JobQueue
 from affseg.session.measurements import MeasurementController
 from affseg.session.model import ModelController
@@ -20,6 +21,7 @@ from affseg.session.settings import UserSettings
 from affseg.session.training import TrainingController
 from affseg.session.transfer import ProjectTransfer
 from affseg.store import recent
+from affseg.store.image import Image
 from affseg.store.project import Project
 
 
@@ -44,11 +46,12 @@ class Session:
                 project.reload()
             self.data = data = DataController(project, lock, jobs)
             self.settings = settings = UserSettings(project, jobs, data.autosave)
-            self.model = model = ModelController(project, lock, jobs, settings)
+            self.first_guess = FirstGuessController(jobs, settings)
+            self.model = model = ModelController(project, lock, jobs, settings, self.first_guess)
             self.checks = TrainingChecks(jobs, data, settings, model)
             self.training = training = TrainingController(project, lock, jobs, data, settings, model)
             self.transfer = ProjectTransfer(project, lock, jobs, data, settings, model, training)
-            self.preview = PreviewController(jobs, data, model, training)
+            self.preview = PreviewController(jobs, data, self.first_guess, model, training)
             self.results = results = ResultController(project, lock, jobs, data, settings, model)
             self.review = review = ReviewController(jobs, data, training, results)
             self.questions = QuestionController(jobs, results, review)
@@ -69,10 +72,20 @@ class Session:
         self.preview.sync()
         return has_news
 
+    def warm_up(self, first_guess: Method) -> None:
+        """Load torch, try the devices, and begin to guess. That slows other threads, so draw the window first."""
+        self.settings.probe_devices()
+        self.first_guess.set_method(first_guess)
+
+    def set_image(self, image: Image) -> None:
+        """Say which image the user works on: its stored result is reopened, and without a model it gets a guess."""
+        self.results.set_image(image)
+        self.first_guess.set_image(None if self.model.is_expected else image)
+
     def look_at(self, view: View | None, *, preview: bool) -> None:
         """Say what the user sees: snapshots are taken near it, and if `preview`, it is segmented."""
         self.training.focus_on(view)
-        self.preview.look_at(view if preview and self.model.is_ready else None)
+        self.preview.look_at(view if preview and self.model.can_segment else None)
 
     def close(self) -> None:
         """Stop every job. Training saves a checkpoint first, and no stroke is lost that the disk will take."""

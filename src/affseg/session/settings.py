@@ -66,7 +66,7 @@ class UserSettings:
         self.automatic_changed.emit()
 
     def probe_devices(self) -> None:
-        """Load torch ahead of need, and try the devices. That slows other threads, so draw the window first."""
+        """`device_job` gives the devices that work. Then what the first step needs is loaded ahead of time."""
         asked = self.device
 
         def work(monitor: Monitor) -> Devices:

@@ -346,4 +346,4 @@ class AnnotateSection(Section):
             or ("The layer is being made." if context.session.data.painting_job.is_running else None)
         )
         has_outlines = context.session.preview.segmentation is not None
-        self.accept.block(None if has_outlines else "There are no outlines to accept yet. Press Train first.")
+        self.accept.block(None if has_outlines else "There are no outlines yet. Choose a first guess, or train.")

@@ -81,7 +81,7 @@ class ChosenLayers(QObject):
             self.note_owner()
 
     def choose_labels(self, layer: Any) -> None:
-        self.labels.value, self._has_no_labels_by_choice = layer, False
+        self.labels.value, self._has_no_labels_by_choice = layer, layer is None
         self.changed.emit()
 
     def replace_raw(self, old: Any, new: Any, labels: Any) -> None:

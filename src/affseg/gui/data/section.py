@@ -95,6 +95,12 @@ class DataSection(Section):
         self.painted.restore()
         self._chosen.offer()
 
+    def stop_using_labels(self, layer: Any) -> None:
+        """Do not train on `layer`, if it is the chosen labels."""
+        if self.labels.value is layer:
+            self._chosen.choose_labels(None)
+            self.read_layers()
+
     def set_axes(self, axes: str) -> None:
         self.axes.setText(axes)
         self._axes_typed()

@@ -23,9 +23,11 @@ from affseg.gui.controls.widgets import (
     side_by_side,
 )
 from affseg.gui.data.section import DataSection
+from affseg.gui.segment.first_guess import FirstGuessGroup
 from affseg.gui.segment.folder_run import FolderRun
 from affseg.gui.segment.objects_layer import ObjectsLayer
 from affseg.gui.segment.run_options import RunOptionsGroup
+from affseg.gui.viewer.guides import Guides
 from affseg.gui.viewer.layers import image_name
 from affseg.gui.viewer.live_view import LiveView
 from affseg.pipelines.result_store import ResultIndex
@@ -51,11 +53,12 @@ def _jobs(context: Context) -> tuple[Job, ...]:
 
 
 class SegmentSection(Section):
-    def __init__(self, context: Context, data: DataSection, live: LiveView) -> None:
+    def __init__(self, context: Context, data: DataSection, live: LiveView, guides: Guides) -> None:
         super().__init__()
         self._context, self._data, self._results = context, data, context.session.results
         self._offered: object = None
         self.objects = ObjectsLayer(context)
+        self.first_guess = FirstGuessGroup(context, data, guides)
         self.view = Button("This view", "Segment what is on screen.", self._segment_view)
         self.whole = Button("Whole image", "Segment all of the raw image, into the project.", self._segment_whole)
         self.folder = Button(
@@ -82,7 +85,7 @@ class SegmentSection(Section):
         slider = row(QLabel("merge more"), self.slider, QLabel("split more"))
         buttons, folds = row(self.view, self.whole, self.folder), side_by_side(QWidget(), self.fold, self.large)
         news = self._running, self.note, self.batch, self._outputs, self._stored_row
-        self.fill("Segment", row(live.mode), live.note, slider, buttons, *news, folds)
+        self.fill("Segment", row(live.mode), self.first_guess, live.note, slider, buttons, *news, folds)
         self.slider.valueChanged.connect(
             lambda value: context.choose(context.session.settings.choices | {THRESHOLD: value / 100})
         )
@@ -166,9 +169,11 @@ class SegmentSection(Section):
     def _update(self) -> None:
         context, session, results = self._context, self._context.session, self._results
         if context.reference:
-            results.set_image(context.reference.image)
+            session.set_image(context.reference.image)
         busy = busy_reason(context)
-        untrained = None if session.model.is_ready else "Train a model first, or load one from the Project menu."
+        untrained = None if session.model.can_segment else "Train a model first, or load one from the Project menu."
+        if session.first_guess.job.is_running:
+            untrained = "The first guess is being made."
         self.slider.block(None if results.current else untrained)
         self.folder.block(busy or untrained)
         reason = busy or untrained or (None if context.reference else "Open an image first.")

@@ -202,7 +202,7 @@ class TrainSection(Section):
         if start and start.path == session.project.loaded_path:
             return f"Train starts from {name}, and fine-tunes it. Project > Start training over returns to it."
         why = "Another program's model cannot be trained here. " if session.model.is_foreign else ""
-        return f"{why}Train starts a new network from {start.name if start else 'nothing'}, which then replaces {name}."
+        return f"{why}Train starts a new network from {session.checks.start_name or 'nothing'}, which replaces {name}."
 
     def _update(self) -> None:
         session = self._context.session

@@ -10,6 +10,7 @@ from affseg.gui.controls.forms import SettingsForm
 from affseg.gui.controls.widgets import Button, Collapsible, ComboBox, Label, Picture, column, row
 from affseg.pipelines.datatypes import AugmentedPatches, Devices, LabelCheck
 from affseg.pipelines.messages import describe_network
+from affseg.pipelines.models import ModelWord
 from affseg.settings.choices import FIELDS
 from affseg.settings.schema import Settings
 from affseg.training.events import Started
@@ -70,6 +71,11 @@ class StartFromGroup:
         self._context = context
         self._model = context.session.model
         self.origin = Label()
+        self.general = Button(
+            "General model",
+            "Start from the model that comes with AffSeg, and fine-tune it.",
+            lambda: self._start_from(Path(ModelWord.GENERAL)),
+        )
         self.model = Button(
             "Earlier model...",
             "Start from what another project has learned, and fine-tune it: choose its best.safetensors.",
@@ -79,7 +85,7 @@ class StartFromGroup:
         self.freeze = SettingsForm(context, "training.freeze_encoder")
         self.freeze.reset.hide()
         self.freeze.widget.setContentsMargins(0, 0, 0, 0)
-        body = column(self.origin, row(self.model, self.nothing), self.freeze.widget)
+        body = column(self.origin, row(self.general, self.model, self.nothing), self.freeze.widget)
         body.setContentsMargins(10, 0, 0, 0)
         self.widget = Collapsible("Start from", "A network that has learned similar images needs fewer labels.", body)
         context.changed.connect(self._update)
@@ -87,8 +93,11 @@ class StartFromGroup:
     def _ask_for_model(self) -> None:
         kinds = "Models (*.safetensors *.zip)"
         if name := QFileDialog.getOpenFileName(self._context.window, "Start from a model", "", kinds)[0]:
-            with self._context.reporting():
-                self._model.start_from(Path(name))
+            self._start_from(Path(name))
+
+    def _start_from(self, path: Path) -> None:
+        with self._context.reporting():
+            self._model.start_from(path)
 
     def _forget(self) -> None:
         with self._context.reporting():
@@ -100,8 +109,9 @@ class StartFromGroup:
             self.origin.set_text("Training resumes where it stopped.")
             reason = reason or "The network has begun to learn. To start it anew: Project > Start training over."
         else:
-            start = self._model.starting_point
-            self.origin.set_text(f"Train will start from {start.name if start else 'nothing'}.")
+            start = self._context.session.checks.start_name
+            self.origin.set_text(f"Train will start from {start or 'nothing'}.")
+        self.general.block(reason)
         self.model.block(reason)
         self.nothing.block(reason or (None if start else "It starts from nothing already."))
 

@@ -23,19 +23,20 @@ class BoxTool(QObject):
         self._context, self._guides = context, guides
         self._layer: Any = None
         self._action: Callable[[View], None] | None = None
+        self._guide = ""
         context.listen_to_drags(self._drag)
         context.on_close(self._detach)
         context.mouse_freed.connect(self.release)
         context.listen(context.viewer.layers.selection.events.active, self.release)
 
-    def take_up(self, layer: Any, action: Callable[[View], None]) -> None:
-        """Select `layer`, so that undo applies to it, and give each click or box to `action`."""
+    def take_up(self, layer: Any, action: Callable[[View], None], guide: str = "dragged") -> None:
+        """Select `layer`, so that undo applies to it, and give each click or box to `action`. `guide` shows it."""
         self.release()
         self._guides.draw(reserve=True)
         self._context.viewer.layers.selection.active = layer
         layer.mode, layer.mouse_pan = "pan_zoom", False
         layer.events.mode.connect(self.release)
-        self._layer, self._action = layer, action
+        self._layer, self._action, self._guide = layer, action, guide
 
     def release(self, event: Any = None) -> None:
         if self._action:
@@ -56,9 +57,9 @@ class BoxTool(QObject):
         yield
         while event.type == "mouse_move":
             dragged = reference.spanned([start, event.position])
-            self._guides.set("dragged", [(dragged.sample, dragged.box)] if dragged else [])
+            self._guides.set(self._guide, [(dragged.sample, dragged.box)] if dragged else [])
             yield
-        self._guides.set("dragged", [])
+        self._guides.set(self._guide, [])
         is_click = np.abs(event.pos - pressed).max() < _CLICK_RADIUS
         if chosen := reference.spanned([start] if is_click else [start, event.position]):
             action(chosen)

@@ -9,7 +9,10 @@ from affseg.pipelines.datatypes import View
 from affseg.store.image import Image
 
 _LAYER = "boxes"
-_COLOURS = {"held back": "#ffd23f", "preview": "#ffffff", "dragged": "#4aa3ff"}
+#: A box of this kind is drawn as the circle through its corners.
+CIRCLE = "circle"
+_COLOURS = {"held back": "#ffd23f", "preview": "#ffffff", "dragged": "#4aa3ff", CIRCLE: "#4aa3ff"}
+_CIRCLE_CORNERS = 32
 
 
 class Guides:
@@ -52,18 +55,22 @@ class Guides:
         if (state == self._drawn and is_there) or not is_wanted:
             return
         self._drawn = state
+        sides = [_sides(kind, box, view, reference) for kind, box in boxes]
         # napari's 3D view fails on a flat layer without vectors, so that gets one of no length.
-        placeholder = np.zeros((1, 2, reference.layer.ndim))
-        lines = np.concatenate([_sides(box, view, reference) for _, box in boxes] or [placeholder])
+        lines = np.concatenate(sides or [np.zeros((1, 2, reference.layer.ndim))])
         layer = context.outputs.show(_LAYER, "vectors", lines, reference.transforms(), vector_style="line", opacity=0.8)
         if boxes:
             layer.edge_width = width
-            layer.edge_color = [_COLOURS[kind] for kind, _ in boxes for _ in range(4)]
+            layer.edge_color = [_COLOURS[kind] for (kind, _), own in zip(boxes, sides, strict=True) for _ in own]
 
 
-def _sides(box: Box, view: View, reference: ReferenceLayer) -> np.ndarray:
-    """The box's four sides on the plane in view, each as its start and its direction: (4, 2, the layer's axes)."""
+def _sides(kind: str, box: Box, view: View, reference: ReferenceLayer) -> np.ndarray:
+    """A guide's sides on the plane in view, each as its start and its direction: (sides, 2, the layer's axes)."""
     (top, left), (bottom, right) = box.start[-2:], np.subtract(box.stop[-2:], 1)
     ring = [(top, left), (top, right), (bottom, right), (bottom, left), (top, left)]
+    if kind == CIRCLE:
+        angles = np.linspace(0, 2 * np.pi, _CIRCLE_CORNERS + 1)
+        radius = np.hypot(bottom - top, right - left) / 2
+        ring = (np.mean(ring[:4], axis=0) + radius * np.column_stack([np.sin(angles), np.cos(angles)])).tolist()
     points = np.array([reference.to_data((*view.box.start[:-2], *corner), view.sample) for corner in ring])
     return np.stack([points[:-1], np.diff(points, axis=0)], axis=1)

@@ -19,6 +19,8 @@ from affseg.store.image import Image
 from affseg.training.events import LabelsRead
 
 OUTLINES, AFFINITIES = "live outlines", "live affinities"
+#: The name of the outlines' layer while the project has no model.
+FIRST_GUESS = "first guess"
 # napari's own colours for labels include some that are too dark to be seen as a thin line.
 _BRIGHT = [(*colorsys.hsv_to_rgb(0.382 * n % 1, 0.75, 1), 1) for n in range(21)]
 _OUTLINE_STYLE = {"colormap": CyclicLabelColormap(colors=[(0, 0, 0, 0), *_BRIGHT])}
@@ -54,7 +56,8 @@ class LiveView:
         self.mode.currentIndexChanged.connect(self._mode_changed)
         context.session.preview.job.on(Previewed, self._show_preview)
         context.session.training.job.on(LabelsRead, self._note_held_back)
-        context.session.training.started_over.connect(self.forget)
+        context.session.preview.cleared.connect(self.forget)
+        context.session.first_guess.job.started.connect(lambda: context.soon(self._reserve_first_guess))
         context.visibility.turned.connect(self._show_held_back)
         context.visibility.turned.connect(lambda: self._show_reach([]))
         #: The layer of outlines that has been given its style.
@@ -92,6 +95,20 @@ class LiveView:
         self._held_back = []
         self._guides.set("held back", [])
         self._show_reach([])
+
+    def _reserve_first_guess(self) -> None:
+        """Make the layer while torch loads, so that it is not added in the middle of a stroke."""
+        outputs, reference = self._context.outputs, self._context.reference
+        if reference and self.mode.value and not outputs.is_dismissed(OUTLINES):
+            outputs.reserve(OUTLINES, "labels", reference, **_OUTLINE_STYLE)
+            self._style_if_new()
+            self._name_outlines()
+
+    def _name_outlines(self) -> None:
+        layer = self._context.outputs.get(OUTLINES)
+        former, name = (FIRST_GUESS, OUTLINES) if self._context.session.model.is_ready else (OUTLINES, FIRST_GUESS)
+        if layer.name == former:
+            layer.name = name
 
     def _show_or_hide(self) -> None:
         """Hide or restore the outlines, only on a change of state, so that the user can overrule it."""
@@ -148,7 +165,11 @@ class LiveView:
             self._draw(shown)
 
     def _show_preview(self, event: Previewed) -> None:
-        if self._context.outputs.is_dismissed(OUTLINES):
+        is_dismissed = self._context.outputs.is_dismissed(OUTLINES)
+        if is_dismissed and not self._context.session.model.is_ready:
+            # Whoever deletes a poor guess still wants to see what training finds.
+            self._context.session.first_guess.set_method(None)
+        elif is_dismissed:
             self.mode.value = ()
         elif self._context.wants_preview:
             self._draw(event.segmentation)
@@ -177,6 +198,7 @@ class LiveView:
         objects = reference.arranged(shown.lut[shown.fragments.array], space)
         context.outputs.show(OUTLINES, "labels", objects, transforms, **_OUTLINE_STYLE).editable = False
         self._style_if_new()
+        self._name_outlines()
         is_partial = view is not None and shown.box.size < view.box.size
         self._show_or_hide()
         self._show_reach([(shown.sample or 0, shown.box)] if is_partial else [])

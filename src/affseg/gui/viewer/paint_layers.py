@@ -102,7 +102,7 @@ class PaintLayers:
         shown = self._context.session.preview.segmentation
         is_here = shown and self._reference.shows(shown.image) and shown.sample == chosen.sample
         if not (shown and is_here and (shown.box & chosen.box).size):
-            raise InputError("There are no outlines here to accept. Train first, and wait for the live outlines.")
+            raise InputError("There are no outlines here to accept. Wait for the first guess or the live outlines.")
         self.painting.finish_object()
         objects = shown.lut[shown.fragments.array]
         ids = accepted_ids(self.painting, objects, shown.box, chosen.sample, chosen.box)
