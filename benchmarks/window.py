@@ -17,6 +17,7 @@ from qtpy.QtCore import Qt, QTimer
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 
+import tifffile
 from robot import Robot, scratch_user
 
 import affseg
@@ -24,6 +25,7 @@ from affseg import simulation
 from affseg.gui.launch import open_window
 from affseg.gui.viewer.live_view import OUTLINES
 from affseg.pipelines.datatypes import Devices
+from affseg.session.preview import Previewed
 from affseg.training.events import Stepped
 
 TRAINING_SECONDS = 15
@@ -66,12 +68,33 @@ def loading_seconds(robot: Robot) -> float:
 
 
 def first_outlines(robot: Robot) -> float:
-    """Seconds from pressing Train until the outlines layer has objects in it."""
+    """Seconds from pressing Train until the outlines are those of the network that is being trained."""
     robot.wait_until(lambda: "objects" in robot.ui.annotate.counts.text())
     pressed = time.perf_counter()
     robot.click(robot.ui.train.train)
-    robot.wait_until(lambda: robot.viewer.layers[OUTLINES].data.any())
+    robot.wait_until(lambda: robot.heard(Stepped) and OUTLINES in robot.viewer.layers and is_trained(robot))
     return time.perf_counter() - pressed
+
+
+def is_trained(robot: Robot) -> bool:
+    return any(0 < preview.step <= robot.heard(Stepped)[-1].point.step for preview in robot.heard(Previewed))
+
+
+def first_guess_delays(folder: Path) -> list[float]:
+    """Seconds from opening each of some files of 512 x 512 until it is outlined, once torch has loaded."""
+    delays = []
+    with Robot(*open_window(device="cpu")) as robot:
+        loading_seconds(robot)
+        for seed in range(5):
+            path = folder / f"{seed}.tif"
+            tifffile.imwrite(path, simulation.epithelium((512, 512), seed=seed).raw)
+            robot.forget_heard()
+            opened = time.perf_counter()
+            robot.ui.data.opener.open([path])
+            robot.wait_until(lambda: robot.heard(Previewed))
+            delays.append(time.perf_counter() - opened)
+            robot.wait(1)
+    return delays
 
 
 def timer_gaps(robot: Robot) -> tuple[np.ndarray, float]:
@@ -139,15 +162,17 @@ def main() -> None:
             before = next_step(robot)
             gaps, share = timer_gaps(robot)
             pace = np.divide(*np.subtract(next_step(robot), before))
-            pair, model = robot.ui.session.data.training[0], robot.ui.session.model.source.get()
+            pair, model = robot.ui.session.data.training[0], robot.ui.session.model.source.get().own_model
             pans = pan_delays(robot)
         # Only now, since importing it loads torch, whose loading is timed above.
         from speed import steps_on_a_fixed_batch
 
         alone = steps_on_a_fixed_batch(pair, model)
+        guesses = first_guess_delays(Path(name))
         ours, numpys = stroke_times(Path(name))
     rows = [
         ("Opening the panel in an open viewer, in a fresh process", opening_seconds(), 1, "s"),
+        (f"First guess after opening 512 x 512, slowest of {len(guesses)}", max(guesses), 1.5, "s"),
         ("First outlines after pressing Train", first, 5, "s"),
         (f"Preview of a 512 x 512 view after a pan, slowest of {len(pans)}", max(pans), 1, "s"),
         ("Gap between ticks of a 10 ms timer, 99th percentile", 1000 * np.percentile(gaps, 99), 100, "ms"),

@@ -94,6 +94,12 @@ def _connect_steps(ui: ProjectPanel) -> None:
         if not session.training.is_running:
             ui.annotate.put_brush_down()
 
+    def after_start_annotating() -> None:
+        # Reviewing a first guess may have folded these up.
+        steps.bring_forward(ui.train)
+        steps.bring_forward(ui.annotate)
+
+    ui.annotate.start.clicked.connect(after_start_annotating)
     for button in (ui.annotate.start, ui.train.train):
         button.clicked.connect(lambda: ui.data.fold.heading.setChecked(False))
     ui.annotate.question.appeared.connect(lambda: steps.bring_forward(ui.annotate))

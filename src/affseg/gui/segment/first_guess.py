@@ -19,7 +19,7 @@ from affseg.pipelines.models import ModelWord
 from affseg.session.first_guess import example_diameter
 from affseg.store.image import Labels
 
-_BUILT_IN = {"general model": ModelWord.GENERAL, "threshold": ModelWord.THRESHOLD, "none": None}
+_BUILT_IN = {"general": ModelWord.GENERAL, "threshold": ModelWord.THRESHOLD, "none": None}
 _MAX_DIAMETER = 2000
 _HOW_TO_MEASURE = "Drag across a typical object, from edge to edge. Or click one that is painted, or outlined rightly."
 
@@ -41,7 +41,9 @@ class FirstGuessGroup(QWidget):
             suffix=" px",
             keyboardTracking=False,
         )
-        self.diameter.setMinimumWidth(110)
+        self.diameter.setButtonSymbols(SpinBox.ButtonSymbols.NoButtons)
+        self.diameter.setStyleSheet("padding: 1px;")
+        self.diameter.setFixedWidth(96)
         self.measure = Button("Size", f"Show how large the objects are. {_HOW_TO_MEASURE}", self._toggle_tool)
         self.measure.setCheckable(True)
         fill_column(self, row(QLabel("First guess"), self.method, self.diameter, self.measure))
