@@ -170,13 +170,13 @@ def test_only_a_preview_on_the_cpu_makes_training_wait(trained, monkeypatch, dev
     preview.source = ModelSource(elsewhere)
 
     def get_predictor(*_):
-        seen.append(preview.turn.is_set())
+        seen.append(preview.may_step.is_set())
         return predictor_for(model, image, NO_MONITOR)
 
     monkeypatch.setattr(ModelSource, "get", lambda _: elsewhere)
     monkeypatch.setattr(elsewhere, "get_predictor", get_predictor)
-    preview.turn = threading.Event()
-    preview.turn.set()
+    preview.may_step = threading.Event()
+    preview.may_step.set()
     preview.look_at(View(image, 0, image.box))
     with pytest.raises(Cancelled):
         preview.run(Monitor(lambda event: isinstance(event, Previewed) and token.cancel(), token))

@@ -10,7 +10,8 @@ from scipy import ndimage
 
 import affseg
 from affseg.errors import InputError
-from affseg.inference import general, result_io
+from affseg.inference import general
+from affseg.inference.result import MODEL, open_segmentation
 from affseg.network.model import load_model
 from affseg.pipelines.inputs import RunOptions
 from affseg.pipelines.models import open_model
@@ -72,8 +73,8 @@ def test_the_planes_of_a_volume_are_linked_into_objects():
 def test_a_saved_result_keeps_the_model_with_the_size_that_it_was_given(tmp_path):
     image = as_image(ndimage.zoom(photo(DISCS[:64, :64]), 3, order=1))
     made = segment_into(open_model("general", diameter=54), image, tmp_path, NO_MONITOR, RunOptions())
-    assert load_model(made.folder / result_io.MODEL, torch.device("cpu")).info.image_diameter == 54
-    again = result_io.open_segmentation(made.folder, image).get_predictor()
+    assert load_model(made.folder / MODEL, torch.device("cpu")).info.image_diameter == 54
+    again = open_segmentation(made.folder, image).get_predictor()
     assert again.is_resampled
     assert again.settings == made.settings
 

@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 from exchange.foreign_packages import same_objects
+from headless import HeadlessUser
 from skimage import measure
 
 from affseg.annotation.pair import Pair
@@ -9,6 +10,7 @@ from affseg.geometry import Box
 from affseg.inference.precomputed import PrecomputedLabels
 from affseg.pipelines.datatypes import View
 from affseg.pipelines.inputs import RunOptions
+from affseg.pipelines.models import ModelWord
 from affseg.pipelines.segment_interactive import segment_into
 from affseg.progress import NO_MONITOR
 from affseg.session.first_guess import example_diameter
@@ -35,3 +37,16 @@ def test_an_example_gives_the_diameter_of_its_section():
     assert example_diameter(View(image, 0, Box.of_voxel((4, 33, 35))), pairs, None) == pytest.approx(24, abs=0.5)
     with pytest.raises(InputError, match="Drag across"):
         example_diameter(View(image, 0, Box.of_voxel((4, 80, 80))), pairs, None)
+
+
+def test_labels_are_never_the_guess_for_another_image():
+    first, second = (as_image(np.zeros((20, 20), np.uint8)) for _ in range(2))
+    with HeadlessUser(None) as user:
+        guess, model = user.session.first_guess, user.session.model
+        guess.set_image(first)
+        guess.set_method(as_labels(np.ones((20, 20), np.uint8), like=first))
+        user.finish(guess.job)
+        assert (model.can_segment, model.source_for_any_image.settings) == (True, None)
+        guess.set_image(None)
+        guess.set_image(second)
+        assert guess.method is ModelWord.GENERAL

@@ -41,7 +41,7 @@ def test_a_picture_is_outlined_to_its_edges_at_the_latest_when_training_stops(tr
     model, image = load_model(trained, torch.device("cpu")), as_image(np.zeros(shape, np.uint8))
     preview, jobs, shapes = PreviewWorker(), JobQueue(), []
     preview.source = ModelSource(OwnModel(model), device="cpu")
-    preview.turn = threading.Event()
+    preview.may_step = threading.Event()
     preview.look_at(View(image, 0, image.box))
     job = Job(jobs, "preview")
     job.on(Previewed, lambda event: shapes.append(event.segmentation.box.shape))
@@ -49,7 +49,7 @@ def test_a_picture_is_outlined_to_its_edges_at_the_latest_when_training_stops(tr
     deadline = time.monotonic() + 60
     while shape not in shapes and time.monotonic() < deadline:
         jobs.poll()
-        preview.turn = None if shapes else preview.turn
+        preview.may_step = None if shapes else preview.may_step
         time.sleep(0.01)
     jobs.close()
     assert (shapes[0], shapes[-1]) == (while_training, shape)

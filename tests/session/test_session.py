@@ -1,3 +1,4 @@
+import shutil
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -5,6 +6,8 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 import torch
+from headless import HeadlessUser
+from training.builders import dense
 
 from affseg.geometry import Box
 from affseg.pipelines.datatypes import View
@@ -12,6 +15,9 @@ from affseg.pipelines.devices import leave_a_core
 from affseg.session.preview import Throttle
 from affseg.session.session import Session
 from affseg.store.opening import as_image
+from affseg.store.project import Project
+
+from helpers import TINY
 
 
 @pytest.mark.parametrize("cost", [0.05, 0.4, 3.0])
@@ -63,3 +69,37 @@ def test_leaving_a_core_to_the_window_changes_no_other_thread():
         assert in_a_thread(torch.get_num_threads) == 4
     finally:
         torch.set_num_threads(usual)
+
+
+def test_choices_that_were_made_before_the_project_existed_are_stored_with_it():
+    with HeadlessUser(None) as user:
+        user.session.settings.choose({"segment.threshold": 0.3})
+        user.session.project.update()
+    assert Project(user.session.project.folder).manifest.choices == {"segment.threshold": 0.3}
+
+
+@pytest.mark.parametrize(("command", "resumes"), [("resume", True), ("stop", False), ("pause", False)])
+def test_only_a_training_that_was_taking_steps_resumes_after_a_painting_is_added(tmp_path, command, resumes):
+    with HeadlessUser(tmp_path / "project") as user:
+        session, pair = user.session, dense()
+        session.data.select(pair)
+        session.settings.choose(TINY)
+        session.training.start()
+        getattr(session.training.control, command)()
+        for _ in range(2):
+            session.training.start_annotating(pair.raw, pair)
+        assert user.finish(session.data.painting_job) is None
+        assert (len(session.data.training), session.training.is_running) == (1, resumes)
+        assert len(list(session.project.annotations.glob("*.zarr"))) == 1
+
+
+def test_a_threshold_that_is_reset_during_a_run_is_reset_in_its_result(trained, tmp_path):
+    with HeadlessUser(shutil.copytree(trained, tmp_path / "project")) as user:
+        session = user.session
+        user.finish(session.model.load_job)
+        session.settings.choose({"segment.threshold": 0.97})
+        session.results.segment(session.data.training[0].raw)
+        session.settings.choose({})
+        user.finish(session.results.segment_job)
+        user.wait(lambda: not session.results.agglomerate_job.is_running)
+        assert session.results.current.settings.segment.threshold == session.model.trained.segment.threshold

@@ -9,7 +9,7 @@ from affseg.progress import NO_MONITOR
 from affseg.settings.defaults import choose_settings
 from affseg.store.project import HoldoutRecord
 from affseg.training.sampler import held_boxes
-from affseg.training.training_set import MIN_OBJECTS, Surveys, TrainingSet, decide_new_cells
+from affseg.training.training_set import MIN_OBJECTS, Surveys, TrainingSet, extend_holdout
 
 RAW, LABELS = discs((384, 384))
 GRID = HoldoutRecord(cell=(64, 64))
@@ -18,7 +18,7 @@ GRID = HoldoutRecord(cell=(64, 64))
 def decided(labels, record=GRID, share=0.25, mask=None, accepted=()):
     pair = pair_of(RAW, labels, mask, sparse=True)
     pair.accepted = frozenset(accepted)
-    return decide_new_cells(record, Survey([pair], NO_MONITOR), share)
+    return extend_holdout(record, Survey([pair], NO_MONITOR), share)
 
 
 def held_ids(record):

@@ -25,10 +25,10 @@ def main(arguments: Sequence[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
-        from affseg.cli import commands, console
+        from affseg.cli import console, handlers
 
         with contextlib.closing(console.Console()) as terminal:
-            getattr(commands, f"run_{args.command}")(args, terminal)
+            getattr(handlers, f"run_{args.command}")(args, terminal)
         sys.stdout.flush()
     except BrokenPipeError:
         # The reader, such as `head`, has all that it wants. Python would complain again as it flushes at exit.

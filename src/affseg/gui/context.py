@@ -38,7 +38,7 @@ class MenuEntry:
 
 class Context(QObject):
     #: A user's action is about to use the session, so pending changes to the data must be applied.
-    acting = Signal()
+    before_action = Signal()
     #: The state changed, so controls must update their text and whether they are enabled.
     changed = Signal()
     view_changed = Signal()
@@ -53,7 +53,7 @@ class Context(QObject):
         self.viewer, self.session, self.window = viewer, session, window
         self.menu_entries: list[MenuEntry] = []
         self.visibility = LayerVisibility(viewer, self)
-        self.visibility.leaving.connect(self.put_tools_down)
+        self.visibility.image_leaving.connect(self.put_tools_down)
         self.outputs = OutputLayers(viewer, self.visibility.attach)
         self.reference: ReferenceLayer | None = None
         self.view: View | None = None
@@ -70,10 +70,10 @@ class Context(QObject):
         return self.reference.image if self.reference else None
 
     @contextlib.contextmanager
-    def reporting(self) -> Iterator[None]:
+    def user_action(self) -> Iterator[None]:
         """Wrap a user's action, so that an error becomes a message in the panel, which stays usable."""
         self.message.emit("", False)
-        self.acting.emit()
+        self.before_action.emit()
         try:
             yield
         except (UserError, OSError, MemoryError) as error:
@@ -81,7 +81,7 @@ class Context(QObject):
         self.changed.emit()
 
     def choose(self, choices: Choices) -> None:
-        with self.reporting():
+        with self.user_action():
             self.session.settings.choose(choices)
 
     def put_tools_down(self) -> None:
@@ -100,7 +100,7 @@ class Context(QObject):
         group: MenuGroup = "model",
     ) -> None:
         def run() -> None:
-            with self.reporting():
+            with self.user_action():
                 action()
 
         self.menu_entries.append(MenuEntry(text, tooltip, run, blocked, group))

@@ -54,7 +54,7 @@ class ModelMenu:
             "Load a model...",
             "Segment with another project's best.safetensors, an exported model, or a bioimage.io affinity model.",
             self._ask_for_model,
-            blocked=lambda: session.training.blocker,
+            blocked=lambda: session.network_blocker,
         )
         context.add_to_menu(
             "Export the model...",

@@ -146,7 +146,7 @@ class Panel(QWidget):
 
     def save_as(self, folder: Path) -> None:
         """Copy the project in the background, and continue in the copy."""
-        with self.ui.context.reporting():
+        with self.ui.context.user_action():
             self.ui.session.data.save_as(folder, self.ui.session.settings.choices)
             self._show_message("Copying the project...", False)
             # A stroke from now on would not reach the copy.
@@ -183,7 +183,7 @@ class Panel(QWidget):
         if folder and folder.resolve() == self.ui.session.project.folder:
             self.ui.data.restore_paintings()
             return
-        self.ui.session.data.autosave.check_saved()
+        self.ui.session.check_can_leave()
         try:
             session = Session(folder)
         except MissingImage as error:
@@ -257,7 +257,7 @@ class Panel(QWidget):
 
     def _own_entries(self) -> Iterator[MenuEntry]:
         def busy() -> str | None:
-            return self.ui.session.training.blocker
+            return self.ui.session.network_blocker
 
         new = partial(self.open_project, None)
         yield MenuEntry("New", "Leave this project, which is saved, and start another.", new, None, "project")

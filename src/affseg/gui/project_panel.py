@@ -74,7 +74,7 @@ class ProjectPanel(QWidget):
         self.context.visibility.release()
 
     def start_over(self) -> None:
-        with self.context.reporting():
+        with self.context.user_action():
             self.session.training.start_over()
             self.data.read_layers()
 

@@ -37,8 +37,8 @@ class Autosave:
     ) -> None:
         self._project, self._lock, self._paintings, self._classes = project, lock, paintings, classes
         self._names: dict[str, str] = {}
-        #: Choices that the project does not have yet.
-        self.unsaved_choices: Choices | None = None
+        self._choices: Choices | None = None
+        self._saved_choices: Choices | None = None
         self._may_give_up = False
         self._saving_strokes, self._saving_manifest = threading.Lock(), threading.Lock()
 
@@ -56,11 +56,13 @@ class Autosave:
                 monitor.notice("All your strokes are saved now.")
                 warned_at = None
 
+    @property
+    def has_unsaved_choices(self) -> bool:
+        return self._choices is not self._saved_choices
+
     def save_choices(self, choices: Choices) -> None:
-        if self._project.exists:
-            with self._saving_manifest:
-                self.unsaved_choices = choices
-            self._save_manifest()
+        """Write `choices` with the next flush, or once the project exists."""
+        self._choices = dict(choices)
 
     def save_name(self, raster: Raster, name: str) -> None:
         """Record the name of an image that has a file."""
@@ -112,8 +114,10 @@ class Autosave:
     def _save_manifest(self) -> None:
         # No work is lost with names and settings, so they are tried again without a word.
         with self._saving_manifest, contextlib.suppress(OSError, InputError):
-            if self.unsaved_choices is not None:
-                self._project.update(choices=self.unsaved_choices)
-                self.unsaved_choices = None
-            if self._project.exists:
-                self._project.name_images(self._names)
+            if not self._project.exists:
+                return
+            choices = self._choices
+            if choices is not self._saved_choices:
+                self._project.update(choices=choices)
+                self._saved_choices = choices
+            self._project.name_images(self._names)

@@ -31,8 +31,8 @@ class Role(enum.StrEnum):
 
 
 class DataController:
-    #: The pairs in `others`.
-    others_changed = Signal()
+    #: The pairs in `extra_pairs`.
+    extra_pairs_changed = Signal()
 
     def __init__(self, project: Project, lock: ProjectLock, jobs: JobQueue) -> None:
         self._project = project
@@ -42,8 +42,8 @@ class DataController:
         #: The pair of the layers that are chosen in the window, unless its labels are one of the `paintings`.
         self.selected: Pair | None = None
         #: The further pairs that are not painted in the project.
-        self.others = dict.fromkeys(external.training, Role.TRAINING)
-        self.others |= dict.fromkeys(external.validation, Role.VALIDATION)
+        self.extra_pairs = dict.fromkeys(external.training, Role.TRAINING)
+        self.extra_pairs |= dict.fromkeys(external.validation, Role.VALIDATION)
         #: An image without a file is copied into the project if it has at most this many bytes.
         self.copy_limit: float = COPY_LIMIT
         self._copied_into_painting: Pair | None = None
@@ -57,8 +57,8 @@ class DataController:
     @property
     def external(self) -> list[Pair]:
         """The training pairs whose labels are not painted in the project."""
-        others = self._with_role(Role.TRAINING)
-        return [self.selected, *others] if self.selected else others
+        extra_pairs = self._with_role(Role.TRAINING)
+        return [self.selected, *extra_pairs] if self.selected else extra_pairs
 
     @property
     def training(self) -> list[Pair]:
@@ -83,12 +83,12 @@ class DataController:
         self.selected = pair
 
     def add(self, pairs: Sequence[Pair], role: Role = Role.TRAINING) -> None:
-        self.others |= dict.fromkeys(pairs, role)
-        self.others_changed.emit()
+        self.extra_pairs |= dict.fromkeys(pairs, role)
+        self.extra_pairs_changed.emit()
 
     def remove(self, pair: Pair) -> None:
-        del self.others[pair]
-        self.others_changed.emit()
+        del self.extra_pairs[pair]
+        self.extra_pairs_changed.emit()
 
     def reread(self, painting: Painting, raw: Image) -> None:
         """Give a painting its image with other channels or another calibration."""
@@ -147,12 +147,12 @@ class DataController:
         self.save_as_job.start(work)
 
     def _with_role(self, role: Role) -> list[Pair]:
-        return [pair for pair in self.others if self.others[pair] is role]
+        return [pair for pair in self.extra_pairs if self.extra_pairs[pair] is role]
 
     def _add_painting(self, painting: Painting) -> None:
         self.paintings.append(painting)
         if self._copied_into_painting is self.selected:
             self.selected = None
-        elif self._copied_into_painting in self.others:
+        elif self._copied_into_painting in self.extra_pairs:
             self.remove(self._copied_into_painting)
         recent.remember(self._project.folder)

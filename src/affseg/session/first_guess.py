@@ -31,10 +31,10 @@ _EXAMPLE_SIDE = 640
 
 @dataclass(frozen=True)
 class FirstGuess:
-    #: For any image. Without a diameter it finds one in each.
-    model: LoadedModel
     #: For the image that the user works on.
     fitted: LoadedModel
+    #: Without a diameter it finds one in each image. None for labels, which are of one image only.
+    for_any_image: LoadedModel | None
 
     @property
     def diameter(self) -> float | None:
@@ -48,6 +48,7 @@ class FirstGuessController:
     def __init__(self, jobs: JobQueue, settings: UserSettings) -> None:
         self._settings = settings
         self._image: Image | None = None
+        self._image_of_method: Image | None = None
         self.method: Method = None
         #: The size of objects in pixels as the user gave it, or None to find it in each image.
         self.diameter: float | None = None
@@ -57,6 +58,7 @@ class FirstGuessController:
 
     def set_method(self, method: Method) -> None:
         self.method = method
+        self._image_of_method = self._image
         self.method_changed.emit()
         self._fit()
 
@@ -69,8 +71,8 @@ class FirstGuessController:
         """The image to guess on, or None while no guess is needed. Labels hold for their own image only."""
         if image is self._image:
             return
-        is_another = image and self._image and not image.is_same_image(self._image)
         self._image = image
+        is_another = image and not (self._image_of_method and image.is_same_image(self._image_of_method))
         if is_another and isinstance(self.method, Labels):
             self.set_method(ModelWord.GENERAL)
         else:
@@ -105,9 +107,7 @@ def example_diameter(point: View, pairs: Sequence[Pair], outlines: Segmentation 
 def _first_guess(
     method: ModelWord | Labels, image: Image, diameter: float | None, device: str | None, monitor: Monitor
 ) -> FirstGuess:
-    model: LoadedModel
     if isinstance(method, Labels):
-        model = PrecomputedLabels(method)
-    else:
-        model = cast(LoadedModel, open_model(method, device=device, diameter=diameter))
-    return FirstGuess(model, model.for_image(image, None, monitor.quiet()))
+        return FirstGuess(PrecomputedLabels(method), None)
+    model = cast(LoadedModel, open_model(method, device=device, diameter=diameter))
+    return FirstGuess(model.for_image(image, None, monitor.quiet()), model)

@@ -146,6 +146,9 @@ def _measure(
         except InputError as error:
             monitor.notice(f"No intensities are taken from '{name}'. {error}")
     table = tabulate(objects, fitting, monitor, base)
-    if classified and classified.names and isinstance(objects, Corrected):
-        return table.joined(pd.DataFrame(classified.columns()))
-    return table
+    if not (classified and classified.names and isinstance(objects, Corrected)):
+        return table
+    # At another threshold the ids stand for other objects.
+    if classified.corrected.segmentation is not objects.segmentation:
+        return table
+    return table.joined(pd.DataFrame(classified.columns()))

@@ -148,7 +148,7 @@ class ModelController:
     @property
     def source_for_any_image(self) -> ModelSource:
         guess = self._first_guess.guess
-        return self._source_with(guess.model if guess else None)
+        return self._source_with(guess.for_any_image if guess else None)
 
     @property
     def is_ready(self) -> bool:

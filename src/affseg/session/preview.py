@@ -61,6 +61,7 @@ class PreviewController:
         self._data = data
         self._model = model
         self._training = training
+        self._attempt: object = None
         self.worker = PreviewWorker()
         #: The latest preview.
         self.segmentation: Segmentation | None = None
@@ -72,19 +73,21 @@ class PreviewController:
         first_guess.method_changed.connect(self._clear_guess)
 
     def look_at(self, view: View | None) -> None:
+        # First, since a first guess fits only its own image.
+        self.sync()
         if view != self.worker.view:
-            # First, since a first guess fits only its own image.
-            self.sync()
             self.worker.look_at(view)
-            # A preview that failed, as on an image that the model cannot read, is tried again on another view.
-            if view and not self.job.is_running:
-                self.job.start(self.worker.run)
+        # A preview that failed, as on an image that the model cannot read, is tried again when either changes.
+        attempt = (view, self.worker.source.loaded, self.worker.source.control)
+        if view and attempt != self._attempt and not self.job.is_running:
+            self.job.start(self.worker.run)
+        self._attempt = attempt
 
     def sync(self) -> None:
-        """Hand the worker the model in use, and the turn of a training that is taking steps."""
+        """Give the worker the model in use, and the event that holds up a training that is taking steps."""
         control = self._training.control
         self.worker.source = self._model.source
-        self.worker.turn = control.turn if self._training.is_running and not control.paused else None
+        self.worker.may_step = control.may_step if self._training.is_running and not control.paused else None
 
     def predict_classes(self, target: View | Image) -> None:
         """`classes_job` gives the class of each voxel; or None for a view, while the model knows no classes."""
@@ -106,11 +109,11 @@ class PreviewController:
     def _clear(self) -> None:
         self.job.discard()
         self.worker = PreviewWorker()
-        self.segmentation = None
+        self.segmentation = self._attempt = None
         self.cleared.emit()
 
     def _clear_guess(self) -> None:
-        if self.segmentation and not self._model.is_ready:
+        if (self.segmentation or self.job.is_running) and not self._model.is_ready:
             self._clear()
 
 
@@ -137,13 +140,13 @@ class Throttle:
 
 
 class PreviewWorker:
-    """Its owner calls `look_at` and sets `source` and `turn`; `run` follows them in a thread of its own."""
+    """Its owner calls `look_at` and sets `source` and `may_step`; `run` follows them in a thread of its own."""
 
     def __init__(self) -> None:
         self.view: View | None = None
         self.source = ModelSource()
-        #: The `TrainingControl.turn` of a training that is taking steps.
-        self.turn: threading.Event | None = None
+        #: The `TrainingControl.may_step` of a training that is taking steps.
+        self.may_step: threading.Event | None = None
         self.throttle = Throttle()
         self._moved_at = 0.0
         self._inputs = InputCache()
@@ -162,16 +165,16 @@ class PreviewWorker:
         step = 0
         while True:
             monitor.check()
-            view, source, turn, shown = self.view, self.source, self.turn, self._shown
+            view, source, may_step, shown = self.view, self.source, self.may_step, self._shown
             version, threshold = source.version, source.threshold
             # What was left out for the sake of training is made up for when that stops or pauses.
-            is_outdated = version != seen_version or (was_cut_short and not turn)
+            is_outdated = version != seen_version or (was_cut_short and not may_step)
             is_due = self._is_due(has_moved=view != seen_view, is_outdated=is_outdated)
             if shown and threshold is not None and threshold != shown.settings.segment.threshold:
                 fresh = shown.with_threshold(threshold)
             elif view and is_due and (model := source.get()):
-                fresh = self._segment(view, model, turn, monitor)
-                was_cut_short = turn is not None and fresh.box != view.box
+                fresh = self._segment(view, model, may_step, monitor)
+                was_cut_short = may_step is not None and fresh.box != view.box
                 if view == seen_view != self.view:
                     # Drawing a refresh of the place that the user has just left would only delay the new one.
                     continue
@@ -187,24 +190,26 @@ class PreviewWorker:
         now = time.monotonic()
         if now < self._moved_at + _SETTLE_SECONDS or not (has_moved or is_outdated):
             return False
-        if not self.turn or self.throttle.allows_refresh(now):
+        if not self.may_step or self.throttle.allows_refresh(now):
             return True
         return has_moved and self._shown is not None and self.throttle.allows_move(now)
 
-    def _segment(self, view: View, model: LoadedModel, turn: threading.Event | None, monitor: Monitor) -> Segmentation:
+    def _segment(
+        self, view: View, model: LoadedModel, may_step: threading.Event | None, monitor: Monitor
+    ) -> Segmentation:
         from affseg.inference.view import segment_box
 
-        view = _affordable_part(view, model, is_training=turn is not None)
+        view = _affordable_part(view, model, is_training=may_step is not None)
         start = time.monotonic()
         try:
             # Beside a GPU the processor has time for both.
-            if turn and not model.is_accelerated:
-                turn.clear()
+            if may_step and not model.is_accelerated:
+                may_step.clear()
             predictor = self._inputs.get_predictor(model, view.image, view.sample, monitor)
             return segment_box(predictor, view.box, view.sample, outputs=WATERSHED_INPUTS)
         finally:
-            if turn:
-                turn.set()
+            if may_step:
+                may_step.set()
                 self.throttle.charge(start, time.monotonic())
 
 

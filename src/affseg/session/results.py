@@ -65,6 +65,7 @@ class ResultController:
         self._model = model
         self._image: Image | None = None
         self._reopens_latest = False
+        self._is_reset_due = False
         #: Without corrections.
         self.current: Segmentation | None = None
         #: Where the user asked for the latest run's objects to be saved.
@@ -80,7 +81,7 @@ class ResultController:
             job.ended.connect(self._apply_choices)
             job.ended.connect(self._read_index)
         settings.changed.connect(self._apply_choices)
-        settings.threshold_reset.connect(lambda: self._agglomerate(model.source.threshold))
+        settings.threshold_reset.connect(self._reset_threshold)
 
     @property
     def folder(self) -> Path | None:
@@ -191,12 +192,18 @@ class ResultController:
             self.current = result
             self.replaced.emit()
 
-    def _apply_choices(self) -> None:
-        self._agglomerate(self._settings.choices.get(THRESHOLD))
+    def _reset_threshold(self) -> None:
+        self._is_reset_due = True
+        self._apply_choices()
 
-    def _agglomerate(self, threshold: float | None) -> None:
+    def _apply_choices(self) -> None:
+        """Merge or split the result as the user has chosen, unless another result is on its way."""
+        if self.is_replacing:
+            return
+        threshold = self._model.source.threshold if self._is_reset_due else self._settings.choices.get(THRESHOLD)
+        self._is_reset_due = False
         result = self.current
-        if not result or threshold is None or self.is_replacing:
+        if not result or threshold is None:
             return
         if threshold != result.settings.segment.threshold or self.agglomerate_job.is_running:
             self.agglomerate_job.start(lambda _: result.with_threshold(threshold))

@@ -39,7 +39,7 @@ class QuestionController:
         self.queue: ReviewQueue | None = None
         #: The question that is waiting for an answer.
         self.question: Question | None = None
-        self.is_looking = False
+        self.is_finding_next = False
         self.job: Job[ReviewQueue | Question] = Job(jobs, "rank", self._take_ranking, policy=Policy.COALESCE)
         self.job.ended.connect(self._end_ranking)
         results.replaced.connect(self._forget)
@@ -56,7 +56,7 @@ class QuestionController:
         if question := self.question:
             self._skipped = self._skipped | {question.proposal.key} if question.proposal else frozenset()
         self.question = None
-        self.is_looking = True
+        self.is_finding_next = True
         self.rank()
 
     def answer(self, *, yes: bool) -> None:
@@ -75,17 +75,17 @@ class QuestionController:
 
     def put_aside(self) -> None:
         self.question = None
-        self.is_looking = False
+        self.is_finding_next = False
 
     def _rank_if_due(self) -> None:
         self.job.schedule(self._prepare_ranking)
 
     def _prepare_ranking(self) -> Work[ReviewQueue | Question] | None:
         corrected, before = self._review.current, self.queue
-        is_looking, skipped = self.is_looking, self._skipped
+        is_finding_next, skipped = self.is_finding_next, self._skipped
         if not (corrected and self._follows_edits) or self._review.is_busy:
             return None
-        if before is not None and before.corrected is corrected and not is_looking:
+        if before is not None and before.corrected is corrected and not is_finding_next:
             return None
 
         def work(monitor: Monitor) -> ReviewQueue | Question:
@@ -93,27 +93,27 @@ class QuestionController:
                 queue = ReviewQueue(corrected, measure_foreground(corrected.segmentation, monitor))
             else:
                 queue = before.updated_for(corrected)
-            return Question(queue, queue.best(skipped)) if is_looking else queue
+            return Question(queue, queue.best(skipped)) if is_finding_next else queue
 
         return work
 
     def _take_ranking(self, ranking: ReviewQueue | Question) -> None:
         self.queue = ranking.queue if isinstance(ranking, Question) else ranking
         self.ranked.emit()
-        if isinstance(ranking, Question) and self.is_looking and self.queue.corrected is self._review.current:
+        if isinstance(ranking, Question) and self.is_finding_next and self.queue.corrected is self._review.current:
             self.question = ranking
-            self.is_looking = False
+            self.is_finding_next = False
             self.asked.emit(ranking)
 
     def _end_ranking(self, event: Ended) -> None:
         if event.exception:
-            self._follows_edits = self.is_looking = False
+            self._follows_edits = self.is_finding_next = False
 
     def _note_edit(self, state: ReviewState) -> None:
         self.question = None
         # An answer that is taken back is asked for again.
         if self._follows_edits and state.edit and state.edit is state.to_redo and state.edit.answers:
-            self.is_looking = True
+            self.is_finding_next = True
 
     def _forget(self) -> None:
         self.job.discard()

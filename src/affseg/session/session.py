@@ -3,6 +3,7 @@
 import contextlib
 from pathlib import Path
 
+from affseg.errors import InputError
 from affseg.pipelines.datatypes import View
 from affseg.pipelines.project import ProjectLock
 from affseg.session.checks import TrainingChecks
@@ -28,7 +29,7 @@ from affseg.store.project import Project
 class Session:
     """Makes and owns the controllers. Each knows only those made before it, and alone writes its own fields.
 
-    One thread calls their commands, none of which waits for work, and calls `poll`, which emits their signals.
+    One thread calls their commands, which leave all that is slow to jobs, and calls `poll`, which emits their signals.
     """
 
     def __init__(self, folder: Path | None = None) -> None:
@@ -65,6 +66,21 @@ class Session:
     @property
     def is_closed(self) -> bool:
         return self.jobs.is_closed
+
+    @property
+    def network_blocker(self) -> str | None:
+        """Why the project's network cannot be trained, replaced or copied now."""
+        if self.transfer.is_running:
+            return "Wait for the copying to end."
+        return self.training.blocker
+
+    def check_can_leave(self) -> None:
+        """Raise an InputError if closing now would cut a file short, or lose strokes."""
+        measurements = self.measurements
+        writing = (self.saver.job, self.model.export_job, measurements.csv_job, measurements.report_job)
+        if self.transfer.is_running or any(job.is_running for job in writing):
+            raise InputError("A file is still being written. Wait for that to end, or cancel it.")
+        self.data.autosave.check_saved()
 
     def poll(self) -> bool:
         """Emit the signals of all that the jobs have reported, and return whether there was anything."""

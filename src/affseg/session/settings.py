@@ -45,9 +45,13 @@ class UserSettings:
         if is_reset:
             self.threshold_reset.emit()
 
+    def save_again(self) -> None:
+        """After work that has stored the choices as they were when it was started."""
+        self._autosave.save_choices(self.choices)
+
     def reload(self) -> None:
         """Take the choices that another process has stored, unless the user's own are still to be saved."""
-        if self._project.exists and self._autosave.unsaved_choices is None:
+        if self._project.exists and not self._autosave.has_unsaved_choices:
             with contextlib.suppress(InputError):
                 if (stored := parse_choices(self._project.manifest.choices)) != self.choices:
                     self.choices = stored

@@ -64,6 +64,7 @@ class TrainingController:
         self._follow_job: Job[None] = Job(jobs, "follow")
         self._follow_job.on(ModelSaved, self._take_saved_model)
         self.follow_events_of(self._follow_job)
+        data.painting_job.succeeded.connect(settings.save_again)
         data.painting_job.ended.connect(self._resume_if_due)
         self.start_following()
 
@@ -110,8 +111,10 @@ class TrainingController:
         """Add a painting of `raw` to the data, from any `initial` labels. Training stops for that, and resumes."""
         if self.other_trainer:
             raise InputError(self.blocker)
+        if self._data.painting_job.is_running:
+            return
         self._data.start_painting(raw, initial, self._settings.choices, after=self.job)
-        self._resumes_after_painting = self.is_running
+        self._resumes_after_painting = self.is_running and not (self.control.stopping or self.control.paused)
         self.job.cancel()
 
     def start_over(self) -> None:
@@ -145,6 +148,7 @@ class TrainingController:
 
     def _take_start(self, event: Started) -> None:
         self._model.note_trained(event.settings)
+        self._settings.save_again()
         recent.remember(self._project.folder)
 
     def _end(self, event: Ended) -> None:

@@ -40,8 +40,8 @@ class TrainingControl:
         #: Set by the loop for as long as it runs.
         self.live: LiveWeights | None = None
         #: Cleared while a preview on the CPU has the processor, so that the two do not fight over it.
-        self.turn = threading.Event()
-        self.turn.set()
+        self.may_step = threading.Event()
+        self.may_step.set()
         self._changed = threading.Event()
 
     def pause(self) -> None:

@@ -143,7 +143,7 @@ class TrainingLoop(ABC):
         """One optimiser step, and whatever falls due after it."""
         trainer, clock = self.trainer, self._clock
         with trainer.profile.between_steps("preview"), released():
-            self.control.turn.wait()
+            self.control.may_step.wait()
         clock.tick()
         self._unreported_losses.append(trainer.step(self._budget_used, is_timed=bool(self.budget.seconds)))
         clock.tick()

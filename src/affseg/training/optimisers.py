@@ -1,4 +1,4 @@
-"""The optimisers, Muon among them: making one, its learning-rate schedule, and its part of a checkpoint."""
+"""The optimisers, Muon among them: making one, its learning rate, its part of a checkpoint; and the weights' EMA."""
 
 import math
 from collections import defaultdict
@@ -13,6 +13,8 @@ from torch.optim.adamw import adamw
 from affseg.network.unet import UNet
 from affseg.settings.schema import TrainingSettings
 
+#: The model is the EMA of the weights over about this last share of the steps.
+_EMA_WINDOW_SHARE = 0.1
 #: Muon's momentum, and its number of Newton-Schulz iterations.
 _MOMENTUM, _ITERATIONS = 0.85, 4
 #: The coefficients of the quintic that moves every singular value towards 1.
@@ -153,3 +155,8 @@ def orthogonalised(matrices: Tensor) -> Tensor:
         factor = torch.baddbmm(gram, gram, gram, beta=cubic, alpha=quintic)
         matrices = torch.baddbmm(matrices, factor, matrices, beta=linear)
     return matrices
+
+
+def update_ema(ema: list[Tensor], weights: list[Tensor], steps: int) -> None:
+    """Move the exponential moving average towards `weights`, in place. Its window grows with its `steps`."""
+    torch._foreach_lerp_(ema, weights, 1 / (1 + _EMA_WINDOW_SHARE * steps))

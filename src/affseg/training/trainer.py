@@ -24,13 +24,11 @@ from affseg.training.checkpoints import join_parts, part_of
 from affseg.training.class_training_set import ClassTrainingSet
 from affseg.training.distributed import SINGLE_PROCESS, ProcessGroup
 from affseg.training.objectives import AffinityObjective, ClassObjective, Objective, SummedLoss
-from affseg.training.optimisers import learning_rate, make_optimiser, moments_of, restore_moments
+from affseg.training.optimisers import learning_rate, make_optimiser, moments_of, restore_moments, update_ema
 from affseg.training.pretraining.tasks import PRETEXTS
 from affseg.training.profile import Profile
 from affseg.training.sampler import Sampler
 
-#: The model is an exponential moving average (EMA) of the weights over about this last share of the steps.
-_EMA_WINDOW_SHARE = 0.1
 #: After an edit, that share is of no more steps than these.
 _EMA_STEPS_AFTER_EDIT = 200
 #: Weights that learn stay far below this.
@@ -175,8 +173,7 @@ class Trainer:
         with self.profile.part("update"), self._ema_lock:
             self._scaler.step(self._optimiser)
             self._scaler.update()
-            window = _EMA_WINDOW_SHARE * (self.steps - self._ema_start)
-            torch._foreach_lerp_(self._ema_weights, self._weights, 1 / (1 + window))
+            update_ema(self._ema_weights, self._weights, self.steps - self._ema_start)
             self.steps += 1
         return loss
 

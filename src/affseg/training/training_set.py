@@ -73,7 +73,7 @@ class TrainingSet:
         self._contrast, self._appearance = measure_pictures(pictures, settings.data.percentiles)
         self.cache = BlockCache(self._survey.pairs, settings.data.percentiles, self._contrast)
         self._share = 0.0 if self._validation_survey else settings.validation.share
-        self.held_back = held_back or plan_cells(self._survey, self.facts)
+        self.held_back = held_back or plan_holdout(self._survey, self.facts)
         self._decide_held_back()
         self.sampler = Sampler(self.cache, self._find_spots())
         self._validator: Validator | None = None
@@ -197,11 +197,11 @@ class TrainingSet:
         )
 
     def _decide_held_back(self) -> None:
-        self.held_back = decide_new_cells(self.held_back, self._survey, self._share)
+        self.held_back = extend_holdout(self.held_back, self._survey, self._share)
         self.cache.hold_back(self.held_boxes)
 
 
-def plan_cells(survey: Survey, facts: DataFacts) -> HoldoutRecord:
+def plan_holdout(survey: Survey, facts: DataFacts) -> HoldoutRecord:
     """An empty holdout, with the largest cells of which the labels fill a dozen. Large cells cut fewer objects."""
     for side in (512, 256, 128, 64, 32):
         cell: Shape = (side, side)
@@ -212,7 +212,7 @@ def plan_cells(survey: Survey, facts: DataFacts) -> HoldoutRecord:
     return HoldoutRecord(cell=cell)
 
 
-def decide_new_cells(record: HoldoutRecord, survey: Survey, share: float) -> HoldoutRecord:
+def extend_holdout(record: HoldoutRecord, survey: Survey, share: float) -> HoldoutRecord:
     """Give each cell with new objects to validation or to training, keeping close to `share` of the objects.
 
     A cell that has been decided stays so as painting continues.

@@ -178,7 +178,7 @@ class AnnotateSection(Section):
         self._show_brush()
 
     def _start(self) -> None:
-        with self._context.reporting():
+        with self._context.user_action():
             if reference := self._context.reference:
                 self._was_start_pressed = True
                 labelled = self._context.session.data.selected
@@ -203,7 +203,7 @@ class AnnotateSection(Section):
         self.complete_box.setChecked(False)
 
     def _accept(self, chosen: View) -> None:
-        with self._context.reporting():
+        with self._context.user_action():
             if (layers := self._data.paint_layers) and not layers.accept(chosen):
                 self._context.message.emit(
                     "Nothing was accepted: it is painted already, or cut off by the view.", False
@@ -215,7 +215,7 @@ class AnnotateSection(Section):
             self._accept(self._context.view)
 
     def _complete(self, region: View) -> None:
-        with self._context.reporting():
+        with self._context.user_action():
             if layers := self._data.paint_layers:
                 self._context.viewer.layers.selection.active = layers.known
                 layers.mark_complete(region)

@@ -76,16 +76,16 @@ class VoxelClassesGroup(Collapsible):
         self.layers = None
 
     def _add(self) -> None:
-        with self._context.reporting():
+        with self._context.user_action():
             self._offer(self._classes.add(self.name.text()))
 
     def _rename(self) -> None:
-        with self._context.reporting():
+        with self._context.user_action():
             self._classes.rename(self.chosen.value, self.name.text())
             self._offer()
 
     def _remove(self) -> None:
-        with self._context.reporting():
+        with self._context.user_action():
             self._classes.remove(self.chosen.value)
             self._offer()
 
@@ -135,7 +135,7 @@ class VoxelClassesGroup(Collapsible):
         if reference := self._context.reference:
             self.live.setChecked(False)
             self._context.outputs.set_visible(PREDICTED, True)
-            with self._context.reporting():
+            with self._context.user_action():
                 self._context.session.preview.predict_classes(reference.image)
 
     def _show_scores(self, event: ClassesScored) -> None:

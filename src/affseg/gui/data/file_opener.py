@@ -38,7 +38,7 @@ class FileOpener(QPushButton):
     def open(self, paths: Sequence[str | Path]) -> None:
         """Add the files as layers. The first image becomes the raw, and those of the other paths are hidden."""
         context = self._context
-        with context.reporting():
+        with context.user_action():
             added = [self._add(read(str(path), lambda note: context.message.emit(note, False))) for path in paths]
             files = [[layer for layer in layers if isinstance(layer, ImageLayer)] for layers in added]
             files = [images for images in files if images]
@@ -57,7 +57,7 @@ class FileOpener(QPushButton):
 
     def _open_labels(self, paths: Sequence[str]) -> None:
         """Open the files as labels, whatever their name and type suggest."""
-        with self._context.reporting():
+        with self._context.user_action():
             for path in paths:
                 self._add(layers_of(as_labels(path, like=self._context.raw), stem_of(Path(path).name)))
 

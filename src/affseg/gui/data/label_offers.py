@@ -71,7 +71,7 @@ class LabelOffers(QWidget):
         self.hide()
         viewer, layer = self._context.viewer, self._layer
         if self._labels and layer in viewer.layers:
-            with self._context.reporting():
+            with self._context.user_action():
                 # Labels that exist only as a layer would be lost with it.
                 has_file = bool(self._labels.source.path)
                 layer.visible = False

@@ -43,7 +43,7 @@ class MoreImages(QWidget):
         self.listing.currentRowChanged.connect(self._update)
         pickers = form({"Other raw": self.raw, "Its labels": self.labels, "Use for": self.use})
         fill_column(self, pickers, row(self.add, self.folders, self.remove), self.listing)
-        self._data.others_changed.connect(self._list_pairs)
+        self._data.extra_pairs_changed.connect(self._list_pairs)
         self._list_pairs()
 
     @property
@@ -59,7 +59,7 @@ class MoreImages(QWidget):
 
     def _list_pairs(self) -> None:
         self.listing.clear()
-        self.listing.addItems([f"{role}: {_short(pair.raw.name)}" for pair, role in self._data.others.items()])
+        self.listing.addItems([f"{role}: {_short(pair.raw.name)}" for pair, role in self._data.extra_pairs.items()])
         self._update()
 
     def offer_layers(self) -> None:
@@ -71,10 +71,10 @@ class MoreImages(QWidget):
         is_missing = self.raw.value is None or self.labels.value is None
         self.add.block("Open another image and its labels first." if is_missing else None)
         self.remove.block("Select an image in the list first." if self.listing.currentRow() < 0 else None)
-        self.listing.setVisible(bool(self._data.others))
+        self.listing.setVisible(bool(self._data.extra_pairs))
 
     def _add(self) -> None:
-        with self._context.reporting():
+        with self._context.user_action():
             reference = self._context.reference
             main = reference.image.source if reference else ImageSpec()
             image = image_of(self.raw.value, main.axes, main.channels)
@@ -87,7 +87,7 @@ class MoreImages(QWidget):
             self.add_folders(Path(raw), Path(labels))
 
     def _remove(self) -> None:
-        self._data.remove(list(self._data.others)[self.listing.currentRow()])
+        self._data.remove(list(self._data.extra_pairs)[self.listing.currentRow()])
 
 
 def _short(name: str) -> str:

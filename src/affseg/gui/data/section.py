@@ -72,13 +72,13 @@ class DataSection(Section):
         self.voxel_size.editingFinished.connect(self._rescale)
         chosen.changed.connect(lambda: fields.turn_to(self.raw.value))
         typed = self.axes.editingFinished, self.channels.editingFinished
-        for signal in (*typed, self.sparse.toggled, data.others_changed, chosen.changed):
+        for signal in (*typed, self.sparse.toggled, data.extra_pairs_changed, chosen.changed):
             signal.connect(lambda *_: self._settle.start())
         self.copy.toggled.connect(lambda is_on: data.copy_large_images(is_on))
         data.folders_job.succeeded.connect(self._add_pairs)
         data.painting_job.succeeded.connect(self._show_painting)
         context.session.training.job.on(Started, lambda _: chosen.note_owner())
-        context.acting.connect(self.settle)
+        context.before_action.connect(self.settle)
         context.listen_to_layers(self.more.offer_layers)
         context.listen(context.viewer.layers.events.renamed, self._note_renaming)
         self._show_project()
@@ -182,7 +182,7 @@ class DataSection(Section):
         axes = self.axes.text().strip()
         origin = self.raw.value is not None and origin_of(self.raw.value)
         if axes and origin and not self.paint_layers:
-            with self._context.reporting():
+            with self._context.user_action():
                 image = Image(origin.stored, origin.source.model_copy(update={"axes": axes}))
                 if image.axes != origin.axes:
                     self._reopen_raw(image)
@@ -190,7 +190,7 @@ class DataSection(Section):
     def _reopen_raw(self, image: Raster) -> None:
         """Show `image` in the place of the raw layer and of its other channels. All else that was chosen stays."""
         old, labels, typed = self.raw.value, self.labels.value, self._fields.texts
-        with self._context.reporting():
+        with self._context.user_action():
             new = replace_layers(self._context.viewer, self._channels_of(old), layers_of(image, image_name(old)))
             self._chosen.replace_raw(old, new, labels)
             self._fields.texts = typed
@@ -199,7 +199,7 @@ class DataSection(Section):
     def _rescale(self) -> None:
         self.settle()
         if (reference := self._context.reference) and self.voxel_size.text().strip():
-            with self._context.reporting():
+            with self._context.user_action():
                 layer, dims = reference.layer, self._context.viewer.dims
                 voxel = layer.world_to_data(dims.point)
                 self._fields.rescale(reference, {*self._chosen.layers, *self._channels_of(layer)})

@@ -53,7 +53,7 @@ class MeasureDock(QWidget):
         self._after_stroke.timeout.connect(self._remeasure)
         self.layer.currentIndexChanged.connect(lambda: self.measure())
         self.intensities.changed.connect(self._remeasure)
-        context.visibility.leaving.connect(self._leave_image)
+        context.visibility.image_leaving.connect(self._leave_image)
         self._measurements.job.succeeded.connect(self._link.show)
         context.changed.connect(self._check_calibration)
         context.changed.connect(self._update)
@@ -97,7 +97,7 @@ class MeasureDock(QWidget):
         context, layer = self._context, self.layer.value
         self._is_edited = self._awaits_objects = False
         self._raw_frame = context.raw.frame if context.raw else None
-        with context.reporting():
+        with context.user_action():
             if layer is None or not self.subject or layer is not self.subject.layer:
                 self._clear()
             if layer is not None:
@@ -123,7 +123,7 @@ class MeasureDock(QWidget):
             self.measure()
 
     def save_to(self, path: Path) -> None:
-        with self._context.reporting():
+        with self._context.user_action():
             # napari emits no event for an undo, so labels that can be painted on may have changed unnoticed.
             self._measurements.save(path, afresh=bool(self.subject and self.subject.can_be_painted))
 
@@ -193,7 +193,7 @@ class MeasureDock(QWidget):
         self._measurements.csv_job.cancel()
 
     def _ask_where_to_save(self) -> None:
-        with self._context.reporting():
+        with self._context.user_action():
             if path := ask_where_to_save(self, "Save the table", "measurements.csv", {"CSV (*.csv)": ".csv"}):
                 self.save_to(path)
 

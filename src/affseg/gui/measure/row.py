@@ -45,7 +45,7 @@ class MeasureRow(QWidget):
     def report_to(self, path: Path) -> None:
         """Write a report on the objects in the table or, while that is closed, on those that Measure would show."""
         context = self._context
-        with context.reporting():
+        with context.user_action():
             if (layer := self._layer()) is None:
                 raise InputError("There are no objects to report on. Segment an image first.")
             objects = measured_layer(context, layer).objects
@@ -70,7 +70,7 @@ class MeasureRow(QWidget):
         if self._job.is_running:
             self._job.cancel()
             return
-        with self._context.reporting():
+        with self._context.user_action():
             if path := ask_where_to_save(self, "Save the report", "report.html", {"HTML (*.html)": ".html"}):
                 self.report_to(path)
 

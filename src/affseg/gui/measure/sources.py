@@ -80,7 +80,7 @@ class LabelsChoice(ComboBox):
         super().__init__(tooltip)
         self._context = context
         context.listen_to_layers(self.refresh)
-        context.visibility.turned.connect(self.refresh)
+        context.visibility.image_switched.connect(self.refresh)
         self.refresh()
 
     def refresh(self) -> None:
@@ -106,7 +106,7 @@ class IntensityChoice(QPushButton):
         self._context, self._menu = context, QMenu(self)
         self._ticked: list[Any] | None = None
         self._menu.aboutToShow.connect(self._fill)
-        context.visibility.leaving.connect(lambda: setattr(self, "_ticked", None))
+        context.visibility.image_leaving.connect(lambda: setattr(self, "_ticked", None))
         self.setMenu(self._menu)
         set_tooltip(self, "Tick the images whose brightness is measured in each object, in all their channels.")
 

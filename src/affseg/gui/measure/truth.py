@@ -46,7 +46,7 @@ class GroundTruthGroup(Collapsible):
         self.opened.connect(self._suggest_layers)
         for choice in (self.objects, self.truth):
             choice.currentIndexChanged.connect(lambda: self._update())
-        context.visibility.leaving.connect(self._leave_image)
+        context.visibility.image_leaving.connect(self._leave_image)
         self._job.on(Progress, self._show_progress)
         self._job.ended.connect(self._show_comparison)
         context.changed.connect(self._update)
@@ -79,7 +79,7 @@ class GroundTruthGroup(Collapsible):
         self._start()
 
     def _start(self) -> None:
-        with self._context.reporting():
+        with self._context.user_action():
             subject = measured_layer(self._context, self.objects.value)
             self._context.session.measurements.compare(subject.labels, labels_of(self.truth.value, subject.labels))
             self._subject = subject

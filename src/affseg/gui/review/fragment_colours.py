@@ -11,7 +11,7 @@ from affseg.analysis.correcting.corrected import Corrected
 from affseg.gui.context import Context
 from affseg.gui.measure.overlays import show_overlay
 from affseg.gui.measure.sources import MeasuredLayer
-from affseg.gui.viewer.live_view import set_visible_when_due
+from affseg.gui.viewer.live_view import set_visible_after_review
 from affseg.gui.viewer.outputs import OBJECTS
 from affseg.inference.result import apply_lut
 from affseg.store.image import ImageSpec, Labels
@@ -44,5 +44,5 @@ class ClearView:
             self._hidden += [it for it in present if isinstance(it, layers.Labels) and it.visible and it is not own]
         for layer in self._hidden:
             if layer in present:
-                set_visible_when_due(layer, not is_on)
+                set_visible_after_review(layer, not is_on)
         self._hidden = self._hidden if is_on else []

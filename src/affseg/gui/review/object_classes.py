@@ -65,14 +65,14 @@ class ObjectClassesGroup(Collapsible):
         context.changed.connect(self._update)
 
     def _add(self) -> None:
-        with self._context.reporting():
+        with self._context.user_action():
             self._classes.add_class(self.name.text())
             self.name.clear()
             self._list_classes()
             self._choose(self._classes.examples.names[-1])
 
     def _remove(self, name: str) -> None:
-        with self._context.reporting():
+        with self._context.user_action():
             self._classes.remove_class(name)
             self._list_classes()
             self._choose(None)
@@ -99,7 +99,7 @@ class ObjectClassesGroup(Collapsible):
             self._choose(None)
 
     def _click(self, touch: Touch) -> None:
-        with self._context.reporting():
+        with self._context.user_action():
             self._classes.click(touch.sample, touch.path[0], self.chosen or "")
             self._draw_examples()
 
@@ -108,7 +108,7 @@ class ObjectClassesGroup(Collapsible):
         if network == _FOLDER:
             network = QFileDialog.getExistingDirectory(self, "A folder with config.json and model.safetensors")
         if network != "":
-            with self._context.reporting():
+            with self._context.user_action():
                 self._classes.use_network(network)
         self._offer_networks()
 

@@ -11,7 +11,7 @@ from affseg.analysis.correcting.corrected import Corrected
 from affseg.geometry import Box, Shape
 from affseg.gui.context import Context
 from affseg.gui.controls.widgets import Button, CheckBox, Label, Section, describe_progress, row
-from affseg.gui.review.filters import FiltersGroup
+from affseg.gui.review.bulk_edits import FiltersGroup
 from affseg.gui.review.marks import ReviewMarks
 from affseg.gui.review.tools import ReviewTools
 from affseg.gui.segment.objects_layer import ObjectsLayer
@@ -80,7 +80,7 @@ class ReviewSection(Section):
         }
         for key, action in self._keys.items():
             context.bind_key(context.viewer, key, action)
-        for signal in (tools.taken_up, tools.put_down, tools.left, context.visibility.leaving):
+        for signal in (tools.taken_up, tools.put_down, tools.left, context.visibility.image_leaving):
             signal.connect(self._put_question_aside)
         context.session.results.replaced.connect(self._begin_result)
         review.edited.connect(self._show_objects)
@@ -109,12 +109,12 @@ class ReviewSection(Section):
         return f"{_NOT_OPEN} {self._review.fault or _TRY_AGAIN}"
 
     def _next(self) -> None:
-        with self._context.reporting():
+        with self._context.user_action():
             self.tools.take_up(None)
             self._questions.next()
 
     def _answer(self, *, yes: bool) -> None:
-        with self._context.reporting():
+        with self._context.user_action():
             self._questions.answer(yes=yes)
 
     def _undo(self) -> None:
@@ -131,7 +131,7 @@ class ReviewSection(Section):
         self._questions.job.cancel()
 
     def _teach(self, is_on: bool) -> None:
-        with self._context.reporting():
+        with self._context.user_action():
             if (corrected := self._review.current) and corrected.teaches != is_on:
                 self._review.do(lambda *_: edits.set_teaching(is_on))
             if is_on:
@@ -197,21 +197,21 @@ class ReviewSection(Section):
         is_starting = self._context.session.data.painting_job.is_running
         if not self._review.is_busy:
             self.teach.setChecked(bool(corrected and corrected.teaches and (self._review.painting or is_starting)))
-        self.next.block(reason or ("The next doubt is being looked for." if self._questions.is_looking else None))
+        self.next.block(reason or ("The next doubt is being looked for." if self._questions.is_finding_next else None))
         asked = self._questions.question
         proposal = asked.proposal if asked else None
-        is_asking = bool(proposal or self._questions.is_looking)
+        is_asking = bool(proposal or self._questions.is_finding_next)
         self._marks.make_way(for_question=is_asking)
         # While corrections are being opened it is not known whether there are any, and the outlines would flash.
         if corrected or not self._review.is_busy:
-            work = proposal or self.tools.tool or self._questions.is_looking
-            self._live.make_way(for_work=work, for_corrections=bool(corrected and corrected.has_corrections))
+            work = proposal or self.tools.tool or self._questions.is_finding_next
+            self._live.hide_for_review(active_tool=work, has_corrections=bool(corrected and corrected.has_corrections))
         for button in (self.yes, self.no):
             button.block(reason or (None if proposal else "Press 'Next doubt' first."))
         # The last question stays until the next is there, so that no button moves from under the mouse.
         if reason:
             self.question.set_text("" if self._review.is_busy else reason)
-        elif not self._questions.is_looking:
+        elif not self._questions.is_finding_next:
             idle = "No more doubts." if asked else ""
             self.question.set_text(proposal.sentence if proposal else idle)
         for button, edit, key in ((self.undo, state and state.to_undo, "Z"), (self.redo, state and state.to_redo, "Y")):

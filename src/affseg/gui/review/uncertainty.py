@@ -22,7 +22,7 @@ class UncertaintyGroup(Collapsible):
         self.shows, self.summary = CheckBox("Show uncertainty", _HINT), Label()
         super().__init__("Uncertainty", "See where errors are likely.", column(self.shows, self.summary))
         self.shows.toggled.connect(self._switch)
-        for signal in (context.visibility.leaving, context.session.results.replaced):
+        for signal in (context.visibility.image_leaving, context.session.results.replaced):
             signal.connect(lambda: self.shows.setChecked(False))
         self._questions.ranked.connect(self._redraw)
         context.changed.connect(self._update)

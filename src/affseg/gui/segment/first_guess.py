@@ -65,7 +65,7 @@ class FirstGuessGroup(QWidget):
 
     def _choose_method(self) -> None:
         method = self.method.value
-        with self._context.reporting():
+        with self._context.user_action():
             if isinstance(method, LabelsLayer):
                 # Another program's errors must not be learned as the truth, nor cover the outlines.
                 self._data.stop_using_labels(method)
@@ -78,7 +78,7 @@ class FirstGuessGroup(QWidget):
             self.method.set_silently(self._guess.method)
 
     def _set_diameter(self, pixels: int) -> None:
-        with self._context.reporting():
+        with self._context.user_action():
             self._guess.set_diameter(pixels or None)
 
     def _toggle_tool(self) -> None:
@@ -94,7 +94,7 @@ class FirstGuessGroup(QWidget):
 
     def _measure(self, span: View) -> None:
         session = self._context.session
-        with self._context.reporting():
+        with self._context.user_action():
             if span.box.size == 1:
                 diameter = example_diameter(span, session.data.training, session.preview.segmentation)
             else:

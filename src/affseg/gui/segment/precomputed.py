@@ -68,7 +68,7 @@ class PrecomputedGroup(Collapsible):
 
     def _segment(self) -> None:
         context, layer = self._context, self.layer.value
-        with context.reporting():
+        with context.user_action():
             layout = self.fields.read() | _hints_of(layer)
             raw, affinities = self._data.raw.value, None
             if (origin_of(raw) or raw) is not (origin_of(layer) or layer):

@@ -104,30 +104,30 @@ class SegmentSection(Section):
 
     def save_to(self, path: Path) -> None:
         """Save the objects at `path`, which the user has agreed to replace."""
-        with self._context.reporting():
+        with self._context.user_action():
             self._context.session.saver.save(path, overwrite=True)
 
     def _segment_view(self) -> None:
         context = self._context
-        with context.reporting():
+        with context.user_action():
             if context.reference and (view := context.reference.view(context.viewer)):
                 self._results.segment_view(view)
             self._show_start()
 
     def _segment_whole(self) -> None:
-        with self._context.reporting():
+        with self._context.user_action():
             if reference := self._context.reference:
                 self._results.segment(reference.image, self.large.options())
             self._show_start()
 
     def _segment_folder(self) -> None:
-        with self._context.reporting():
+        with self._context.user_action():
             if self.batch.ask_and_start(self._data.axes.text().strip(), self.large.options()):
                 self._show_start()
 
     def _reopen(self) -> None:
         if self.stored.value not in (None, self._results.folder):
-            with self._context.reporting():
+            with self._context.user_action():
                 self._results.choose(self.stored.value)
 
     def _show_start(self) -> None:
@@ -143,7 +143,7 @@ class SegmentSection(Section):
         reference, objects = self._context.reference, self._context.session.review.objects
         name = re.sub(r"[^\w -]+", "-", image_name(reference.layer)) + "-objects" if reference else "objects"
         is_large = objects is not None and objects.samples * objects.box.size > _MAX_FOR_TIFF
-        with self._context.reporting():
+        with self._context.user_action():
             if path := ask_where_to_save(self, "Save the objects", name, _ZARR | _TIFF if is_large else _TIFF | _ZARR):
                 self._context.session.saver.save(path, overwrite=True)
 
@@ -175,7 +175,8 @@ class SegmentSection(Section):
         if session.first_guess.job.is_running:
             untrained = "The first guess is being made."
         self.slider.block(None if results.current else untrained)
-        self.folder.block(busy or untrained)
+        is_one_image_only = session.model.source_for_any_image.settings is None
+        self.folder.block(busy or untrained or ("Those labels are of one image only." if is_one_image_only else None))
         reason = busy or untrained or (None if context.reference else "Open an image first.")
         self.whole.block(reason)
         self.view.block(reason or (None if context.view else "The image is not in view."))

@@ -106,11 +106,11 @@ class TrainSection(Section):
         self.snapshots.forget()
 
     def _train(self) -> None:
-        with self._context.reporting():
+        with self._context.user_action():
             # Applying the last change to the data may have left nothing to train on.
             if self.train.isEnabled():
                 self._context.session.training.start()
-                self._live.come_forward()
+                self._live.show_for_training()
 
     def _pause_or_resume(self) -> None:
         control = self._context.session.training.control
@@ -193,7 +193,7 @@ class TrainSection(Section):
     def _outlook(self) -> str:
         """What Train will do, while the model in use is not the project's own."""
         session, name = self._context.session, self._context.session.model.imported_name
-        if not (name and session.data.training) or session.training.blocker:
+        if not (name and session.data.training) or session.network_blocker:
             return ""
         if session.model.trained:
             other_way = "" if session.model.is_foreign else f" To fine-tune {name}: Project > Start training over."
@@ -209,7 +209,8 @@ class TrainSection(Section):
         self.outlook.set_text(self._outlook())
         self.train.block(
             ("Training is running." if session.training.is_running else None)
-            or session.training.blocker
+            or session.network_blocker
+            or ("The model is being loaded." if session.model.import_job.is_running else None)
             or self._data.problem
             or ("The layer to paint on is being made." if session.data.painting_job.is_running else None)
             or (None if session.data.training else _NO_LABELS)

@@ -96,15 +96,15 @@ class StartFromGroup:
             self._start_from(Path(name))
 
     def _start_from(self, path: Path) -> None:
-        with self._context.reporting():
+        with self._context.user_action():
             self._model.start_from(path)
 
     def _forget(self) -> None:
-        with self._context.reporting():
+        with self._context.user_action():
             self._model.start_from_scratch()
 
     def _update(self) -> None:
-        start, reason = None, self._context.session.training.blocker
+        start, reason = None, self._context.session.network_blocker
         if self._model.trained:
             self.origin.set_text("Training resumes where it stopped.")
             reason = reason or "The network has begun to learn. To start it anew: Project > Start training over."

@@ -92,7 +92,7 @@ class SnapshotViewer:
         return [step for step in self._stored if (step - shown) * direction > 0][::direction]
 
     def _step(self, direction: int) -> None:
-        with self._context.reporting():
+        with self._context.user_action():
             # Training thins them out as it goes.
             self._list()
             if steps := self._neighbours(direction):

@@ -115,7 +115,7 @@ class MarkingLayers:
         for number, point in zip(self._numbers, layer.data, strict=True):
             sample, voxel = self.reference.to_voxel(layer.data_to_world(point))
             clicks.append((number, sample, tuple(voxel.tolist())))
-        with self._context.reporting():
+        with self._context.user_action():
             self.marks.set_clicks(clicks)
 
 

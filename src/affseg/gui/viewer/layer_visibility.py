@@ -15,9 +15,9 @@ _FILLED = 0.95
 
 class LayerVisibility(QObject):
     #: Another raw image is about to take the place of the one that was chosen.
-    leaving = Signal()
+    image_leaving = Signal()
     #: Another raw image has been chosen.
-    turned = Signal()
+    image_switched = Signal()
 
     def __init__(self, viewer: Any, parent: QObject) -> None:
         super().__init__(parent)
@@ -46,7 +46,7 @@ class LayerVisibility(QObject):
             return
         is_another = former is not None and not same_image(raw, former)
         if is_another:
-            self.leaving.emit()
+            self.image_leaving.emit()
             # A layer that the user blends with others is likely to be another channel of the same picture.
             if origin_of(former) or _is_opaque(former):
                 self._owners |= dict.fromkeys(self._channels(), former)
@@ -56,7 +56,7 @@ class LayerVisibility(QObject):
             self._show_or_hide(layer)
         if is_another:
             self.uncover()
-            self.turned.emit()
+            self.image_switched.emit()
 
     def uncover(self) -> None:
         """Put the raw image behind our layers, and in front of any image that would hide it."""

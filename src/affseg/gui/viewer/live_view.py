@@ -26,16 +26,16 @@ _BRIGHT = [(*colorsys.hsv_to_rgb(0.382 * n % 1, 0.75, 1), 1) for n in range(21)]
 _OUTLINE_STYLE = {"colormap": CyclicLabelColormap(colors=[(0, 0, 0, 0), *_BRIGHT])}
 _AFFINITY_STYLE = {"rgb": True, "contrast_limits": (0, 255), "opacity": 0.6, "visible": False}
 #: In the metadata of outlines that are making way for the review: whether they are to be seen afterwards.
-_AFTERWARDS = "affseg.visible_afterwards"
+_VISIBLE_AFTER_REVIEW = "affseg.visible_afterwards"
 _IN_THE_BOX = "Outlined only in the white box. Zoom in, or move."
-_MAKING_WAY = "The live outlines are hidden for the review."
+_HIDDEN = "The live outlines are hidden for the review."
 
 
-def set_visible_when_due(layer: Any, visible: bool) -> None:
+def set_visible_after_review(layer: Any, visible: bool) -> None:
     """Show or hide `layer`. For live outlines that the review has hidden, this takes effect afterwards."""
-    if _AFTERWARDS in layer.metadata:
-        layer.metadata[_AFTERWARDS] = visible
-    set_visible(layer, visible and _AFTERWARDS not in layer.metadata)
+    if _VISIBLE_AFTER_REVIEW in layer.metadata:
+        layer.metadata[_VISIBLE_AFTER_REVIEW] = visible
+    set_visible(layer, visible and _VISIBLE_AFTER_REVIEW not in layer.metadata)
 
 
 class LiveView:
@@ -48,18 +48,18 @@ class LiveView:
         )
         self.note = Label()
         #: The part of the view that is outlined, with its sample; none if all of it is.
-        self._reach: list[tuple[int, Box]] = []
+        self._previewed_boxes: list[tuple[int, Box]] = []
         #: The review's active doubt or tool, and the one that was active when Train was pressed.
-        self._work: object = None
-        self._interrupted: object = None
+        self._active_tool: object = None
+        self._tool_at_train_start: object = None
         self._is_corrected = False
         self.mode.currentIndexChanged.connect(self._mode_changed)
         context.session.preview.job.on(Previewed, self._show_preview)
         context.session.training.job.on(LabelsRead, self._note_held_back)
         context.session.preview.cleared.connect(self.forget)
         context.session.first_guess.job.started.connect(lambda: context.soon(self._reserve_first_guess))
-        context.visibility.turned.connect(self._show_held_back)
-        context.visibility.turned.connect(lambda: self._show_reach([]))
+        context.visibility.image_switched.connect(self._show_held_back)
+        context.visibility.image_switched.connect(lambda: self._draw_bounds([]))
         #: The layer of outlines that has been given its style.
         self._styled: object = None
         self._held_back: list[tuple[Image, int, Box]] = []
@@ -75,16 +75,16 @@ class LiveView:
             self._guides.draw(reserve=True)
             self._style_if_new()
 
-    def make_way(self, *, for_work: object, for_corrections: bool) -> None:
-        """Hide the outlines, which ignore corrections, for the review. `for_work` is its active doubt or tool."""
-        if for_work is not self._interrupted or not self._context.session.training.is_running:
-            self._interrupted = None
-        self._work, self._is_corrected = for_work, for_corrections
+    def hide_for_review(self, *, active_tool: object, has_corrections: bool) -> None:
+        """Hide the outlines, which ignore corrections, for the review. `active_tool` is its active doubt or tool."""
+        if active_tool is not self._tool_at_train_start or not self._context.session.training.is_running:
+            self._tool_at_train_start = None
+        self._active_tool, self._is_corrected = active_tool, has_corrections
         self._show_or_hide()
 
-    def come_forward(self) -> None:
+    def show_for_training(self) -> None:
         """Training has started. Show the outlines, until the review takes up another doubt or tool."""
-        self._interrupted = self._work
+        self._tool_at_train_start = self._active_tool
         self._show_or_hide()
         layer = self._context.outputs.get(OUTLINES)
         if layer is not None and not self._context.visibility.is_elsewhere(layer):
@@ -94,7 +94,7 @@ class LiveView:
         self._context.outputs.remove(OUTLINES, AFFINITIES)
         self._held_back = []
         self._guides.set("held back", [])
-        self._show_reach([])
+        self._draw_bounds([])
 
     def _reserve_first_guess(self) -> None:
         """Make the layer while torch loads, so that it is not added in the middle of a stroke."""
@@ -115,37 +115,37 @@ class LiveView:
         context, layer = self._context, self._context.outputs.get(OUTLINES)
         if layer is None or context.visibility.is_elsewhere(layer):
             return
-        is_at_work = bool(self._work) and self._work is not self._interrupted
+        is_at_work = bool(self._active_tool) and self._active_tool is not self._tool_at_train_start
         is_in_the_way = is_at_work or (self._is_corrected and not context.session.training.is_running)
-        if is_in_the_way == (_AFTERWARDS in layer.metadata):
+        if is_in_the_way == (_VISIBLE_AFTER_REVIEW in layer.metadata):
             return
         if is_in_the_way:
-            layer.metadata[_AFTERWARDS] = layer.visible
+            layer.metadata[_VISIBLE_AFTER_REVIEW] = layer.visible
             set_visible(layer, False)
         else:
-            was_visible = layer.metadata.pop(_AFTERWARDS)
+            was_visible = layer.metadata.pop(_VISIBLE_AFTER_REVIEW)
             set_visible(layer, (was_visible or layer.visible) and OUTLINES in self.mode.value)
-        self._show_reach(self._reach)
+        self._draw_bounds(self._previewed_boxes)
 
-    def _show_reach(self, reach: list[tuple[int, Box]]) -> None:
-        self._reach, layer = reach, self._context.outputs.get(OUTLINES)
-        is_making_way = layer is not None and _AFTERWARDS in layer.metadata and not layer.visible
-        self._guides.set("preview", [] if is_making_way else reach)
-        if not is_making_way:
-            is_boxed = any(box.shape[:-2] in ((), (1,)) for _, box in reach)
+    def _draw_bounds(self, boxes: list[tuple[int, Box]]) -> None:
+        self._previewed_boxes, layer = boxes, self._context.outputs.get(OUTLINES)
+        is_hidden = layer is not None and _VISIBLE_AFTER_REVIEW in layer.metadata and not layer.visible
+        self._guides.set("preview", [] if is_hidden else boxes)
+        if not is_hidden:
+            is_boxed = any(box.shape[:-2] in ((), (1,)) for _, box in boxes)
             self.note.set_text(_IN_THE_BOX if is_boxed else "")
         elif self.note.text():
             # The line stays, or the review's buttons would move from under the mouse.
-            self.note.set_text(_MAKING_WAY)
+            self.note.set_text(_HIDDEN)
 
     def _mode_changed(self) -> None:
         self._context.wants_preview = bool(self.mode.value)
         self.prepare()
         for role in (OUTLINES, AFFINITIES):
             self._context.outputs.set_visible(role, role in self.mode.value)
-        if (layer := self._context.outputs.get(OUTLINES)) is not None and _AFTERWARDS in layer.metadata:
-            layer.metadata[_AFTERWARDS] = layer.visible
-        self._show_reach([])
+        if (layer := self._context.outputs.get(OUTLINES)) is not None and _VISIBLE_AFTER_REVIEW in layer.metadata:
+            layer.metadata[_VISIBLE_AFTER_REVIEW] = layer.visible
+        self._draw_bounds([])
         self._redraw()
 
     def _style_if_new(self) -> None:
@@ -201,7 +201,7 @@ class LiveView:
         self._name_outlines()
         is_partial = view is not None and shown.box.size < view.box.size
         self._show_or_hide()
-        self._show_reach([(shown.sample or 0, shown.box)] if is_partial else [])
+        self._draw_bounds([(shown.sample or 0, shown.box)] if is_partial else [])
 
 
 def _mute_contour_warning(context: Context) -> None:
