@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import tifffile
+from skimage.segmentation import find_boundaries
 
 import affseg
 from affseg.cli.main import build_parser, main
@@ -60,6 +61,9 @@ def provide(name, trained):
     elif "affs" in name:
         labels = nuclei().labels
         write_zarr(path, np.float32([(labels > 0) & (labels == np.roll(labels, 1, axis)) for axis in range(3)]))
+    elif "probabilities" in name:
+        is_boundary = find_boundaries(specimen.labels)
+        write_zarr(path, np.float32([is_boundary * 0, ~is_boundary, is_boundary]))
     elif name == "plate.zarr":
         write_plate(path, data)
     elif name == "movie.tif":

@@ -81,6 +81,13 @@ def test_a_folder_of_volumes_is_a_time_series(tmp_path, volume):
     assert np.array_equal(image.read(sample=1)[0], volume + 2)
 
 
+def test_files_of_one_plane_each_are_a_volume_and_still_open_with_recorded_axes(tmp_path, volume):
+    for z, plane in enumerate(volume):
+        tifffile.imwrite(tmp_path / f"{z}.tif", plane[None], metadata={"axes": "ZYX"})
+    assert np.array_equal(open_image(tmp_path).read()[0], volume)
+    assert open_image(tmp_path, axes="szyx").samples == len(volume)
+
+
 def test_names_that_count_planes_and_channels_are_laid_out_so(tmp_path, volume):
     write_planes(tmp_path, [f"a_z{z}_ch{c:02}.tif" for z in range(3) for c in range(2)], volume)
     assert np.array_equal(open_image(tmp_path).read(), volume.reshape(3, 2, 20, 24).swapaxes(0, 1))

@@ -6,14 +6,13 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
 from affseg.errors import InputError
 from affseg.geometry import format_shape
 from affseg.store.image import Image, ImageSpec, StoredArray
-from affseg.store.lazy import Regrouped, Stack
+from affseg.store.lazy import LazyArray, Regrouped, Stack
 from affseg.store.paths import (
     IMAGE_SUFFIXES,
     PICTURE_SUFFIXES,
@@ -106,12 +105,13 @@ def _stack(folder: Path, files: Sequence[Path], parts: Sequence[StoredArray], co
         )
     leading, numbers = layout
     ordered = [parts[number] for number in numbers.flat]
-    array: Any = Stack([part.array for part in ordered], numbers.shape)
+    stack = Stack([part.array for part in ordered], numbers.shape)
+    array: LazyArray = stack
     axes = leading + first.axes
     if len(set(axes)) < len(axes):
         # Each file has an axis of the kind that the files lie along: of length 1, its own times, or colours.
         groups = {axis: [n for n, other in enumerate(axes) if other == axis] for axis in axes}
-        array, axes = Regrouped(array, list(groups.values())), "".join(groups)
+        array, axes = Regrouped(stack, list(groups.values())), "".join(groups)
     notes = []
     if "z" in leading and first.stored.voxel_size is not None:
         notes.append(f"The pictures in {folder} state no distance between planes. Give the voxel size.")
@@ -130,7 +130,7 @@ def _stack(folder: Path, files: Sequence[Path], parts: Sequence[StoredArray], co
         channel_names = next((counter.names for counter in counters if counter.names), in_files)
     space = "".join(axis for axis in axes if axis in first.space)
     frame = first.frame_along(space)
-    return replace(
+    stored = replace(
         parts[0],
         array=array,
         name=str(folder),
@@ -146,6 +146,7 @@ def _stack(folder: Path, files: Sequence[Path], parts: Sequence[StoredArray], co
         unconverted=None,
         ungrouped=None,
     )
+    return stored if array is stack else replace(stored, ungrouped=replace(stored, array=stack, axes=None))
 
 
 def _check_one_series(folder: Path, files: Sequence[Path]) -> None:
