@@ -70,12 +70,14 @@ def add_labels(path):
     [
         ("out.zarr", True, add_labels),
         ("out.zarr", True, lambda path: (path / "notes.txt").write_text("mine")),
-        ("out.zarr", False, lambda path: zarr.save_array(path, DISCS)),
-        ("out.tif", False, lambda path: tifffile.imwrite(path, DISCS, imagej=True)),
+        ("out.zarr", False, lambda path: zarr.save_array(path, photo(DISCS))),
+        ("out.zarr", False, lambda path: zarr.save_group(path, a=DISCS, b=DISCS)),
+        ("out.tif", False, lambda path: tifffile.imwrite(path, photo(DISCS), imagej=True)),
+        ("out.tif", False, lambda path: [tifffile.imwrite(path, DISCS[:n], append=True) for n in (64, 128)]),
         ("out.tif", False, lambda path: path.write_text("mine")),
     ],
 )
-def test_overwrite_replaces_only_one_image_of_ours(tmp_path, name, is_ours, change):
+def test_overwrite_replaces_no_raw_image_and_nothing_that_holds_more(tmp_path, name, is_ours, change):
     if is_ours:
         for _ in range(2):
             affseg.segment(None, MAP, tmp_path / name, overwrite=True)
@@ -84,6 +86,13 @@ def test_overwrite_replaces_only_one_image_of_ours(tmp_path, name, is_ours, chan
     with pytest.raises(affseg.InputError, match="is not replaced"):
         affseg.segment(None, MAP, tmp_path / name, overwrite=True)
     assert {file: file.read_bytes() for file in tmp_path.rglob("*") if file.is_file()} == before
+
+
+@pytest.mark.parametrize(("name", "write"), [("out.tif", tifffile.imwrite), ("out.zarr", zarr.save_array)])
+def test_overwrite_replaces_one_image_of_labels_whoever_wrote_it(tmp_path, name, write):
+    write(tmp_path / name, DISCS[:50])
+    affseg.segment(None, MAP, tmp_path / name, overwrite=True)
+    assert affseg.open_labels(tmp_path / name).shape == MAP.shape
 
 
 def test_an_input_whose_name_fits_the_outputs_is_neither_replaced_nor_left_out(refusal, day):

@@ -1,22 +1,31 @@
 """Saving an image or labels, block by block, as OME-Zarr or TIFF."""
 
 import contextlib
+import re
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from affseg.errors import InputError
-from affseg.geometry import Box
+from affseg.geometry import Box, with_z
 from affseg.progress import NO_MONITOR, Monitor
 from affseg.store.atomic import replacing
+from affseg.store.formats.dispatch import image_paths, open_stored
 from affseg.store.formats.tiff import written_attributes
 from affseg.store.formats.tiff_write import write_tiff
-from affseg.store.image import ORIGIN, Image, Labels, Raster, standard_axes, standard_index, standard_shape
+from affseg.store.image import ORIGIN, Image, ImageSpec, Labels, Raster, standard_axes, standard_index, standard_shape
 from affseg.store.paths import FILE_SUFFIXES, is_hidden, split_existing
 from affseg.store.pyramid import add_pyramid
+from affseg.store.zarr_read import is_zarr
 from affseg.store.zarr_write import create_image, default_chunks, read_attributes
 
 _SAVED_ATTRIBUTES = ("offsets", "channel_names", ORIGIN)
+#: The names of a zarr's metadata, chunks and levels.
+_ZARR_PART = re.compile(r"zarr\.json|c|s?[\d.]+")
+#: Within this many pixels, at most this share of the neighbours differ in labels. In a micrograph nearly all do.
+_PROBE, _MAX_EDGE_SHARE = (512, 512), 0.25
 _READ_ONLY_SUFFIXES = tuple({*FILE_SUFFIXES, ".n5", ".csv"} - {".tif", ".tiff"})
 
 
@@ -40,11 +49,27 @@ def check_output(path: Path, inputs: Iterable[Raster], *, overwrite: bool) -> No
     if not overwrite:
         raise InputError(f"{path} exists already. Choose another name, or allow it to be replaced (--overwrite).")
     is_empty = not any(path.iterdir()) if path.is_dir() else not path.stat().st_size
-    if not is_empty and own_attributes(path) is None:
+    if not is_empty and own_attributes(path) is None and not _is_one_label_image(path):
         raise InputError(
-            f"{path} holds something other than one image that napari-affseg wrote, so it is not replaced. "
+            f"{path} holds something other than one image of objects or affinities, so it is not replaced. "
             "Choose another name, or delete it yourself."
         )
+
+
+def _is_one_label_image(path: Path) -> bool:
+    """Whether another program's TIFF or zarr holds object ids and nothing else. Raw intensities do not count."""
+    if path.is_dir():
+        is_plain = is_zarr(path) and all(is_hidden(p.name) or _ZARR_PART.fullmatch(p.name) for p in path.iterdir())
+    else:
+        is_plain = is_tiff(path)
+    with contextlib.suppress(InputError):
+        if is_plain and len(image_paths(path)) == 1:
+            image = Image(open_stored(path), ImageSpec())
+            middle = Box.around(image.box.centre, with_z(_PROBE, len(image.shape), 1)) & image.box
+            if image.channels == 1 and image.dtype.kind in "biu":
+                values = image.read(middle, 0)
+                return np.count_nonzero(values[..., 1:] != values[..., :-1]) <= _MAX_EDGE_SHARE * values.size
+    return False
 
 
 def own_attributes(path: Path) -> Mapping[str, Any] | None:
