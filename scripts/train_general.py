@@ -80,8 +80,9 @@ SETTINGS = apply(
         "training.batch": 8,
         "training.learning_rate": 0.004,
         "training.weight_decay": 0.04,
-        "segment.threshold": 0.55,
-        "segment.certainty": 0.7,
+        "segment.threshold": 0.37,
+        "segment.foreground": 0.55,
+        "segment.certainty": 0.85,
         "segment.min_size": 25,
     },
 )

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -24,7 +25,7 @@ from affseg.network.outputs import WATERSHED_INPUTS
 from affseg.progress import NO_MONITOR, Monitor
 from affseg.settings import layout
 from affseg.settings.choices import Choices, apply
-from affseg.settings.defaults import MIN_PLANES_FOR_SHAPE, DataFacts
+from affseg.settings.defaults import MIN_PLANES_FOR_SHAPE, DataFacts, default_threshold
 from affseg.settings.schema import Settings
 from affseg.store.image import Image
 from affseg.store.keys import key_of
@@ -32,18 +33,19 @@ from affseg.store.keys import key_of
 GENERAL_PATH = Path(__file__).with_name("general.safetensors")
 
 #: In pixels. An image with smaller or larger objects is resampled until they lie in this range.
-_BEST_DIAMETERS = (18, 36)
+_BEST_DIAMETERS = (26, 34)
+_MIN_DIAMETER, _MAX_DIAMETER = math.ceil(_BEST_DIAMETERS[0] / MAX_RATIO), _BEST_DIAMETERS[1] * MAX_RATIO
 #: The smallest object, as a share of the typical one.
-_MIN_SIZE_SHARE = 0.08
-#: Above this share of foreground a volume is tissue, whose sections are linked by their overlap.
-_TISSUE_COVER = 0.9
+_MIN_SIZE_SHARE = 0.1
+#: Above this share of foreground an image is tissue. It has no debris to drop, and its sections are linked by overlap.
+_TISSUE_COVER, _TISSUE_CERTAINTY = 0.9, 0.6
 
 #: The size of objects is looked for with the image shrunk by each of these factors.
 _SHRINK_FACTORS = (0.5, 1, 2, 4, 8)
-#: The planes that are looked at, and the pixels that the network sees of them all at one factor.
+#: The planes that are looked at, and the pixels that the network sees of each sample at one factor.
 _MAX_PROBES, _PROBE_PIXELS = 3, 320**2
 #: A trial counts for less the further its objects are from this diameter, by octaves squared, and the fewer they are.
-_CLEAREST_DIAMETER, _SIZE_PENALTY, _FEW_PENALTY = 22, 0.05, 0.35
+_CLEAREST_DIAMETER, _SIZE_PENALTY, _FEW_PENALTY = 26, 0.1, 0.3
 
 
 def load_general(copy: Path | None = None) -> Model:
@@ -93,10 +95,9 @@ class GeneralModel(LoadedModel):
         self.settings = model.settings
         #: By file and sample, since each image of a batch is opened twice.
         self._found: dict[tuple[str, int | None], _Objects | None] = {}
-        smallest, largest = _BEST_DIAMETERS[0] / MAX_RATIO, _BEST_DIAMETERS[1] * MAX_RATIO
-        if diameter and not smallest <= diameter <= largest:
+        if diameter and not _MIN_DIAMETER <= diameter <= _MAX_DIAMETER:
             raise InputError(
-                f"The general model takes diameters of {math.ceil(smallest)} to {largest} pixels, not {diameter:g}. "
+                f"The general model takes diameters of {_MIN_DIAMETER} to {_MAX_DIAMETER} pixels, not {diameter:g}. "
                 "Give the diameter in pixels, or resize the image."
             )
 
@@ -126,7 +127,7 @@ class GeneralModel(LoadedModel):
             update={"step": model.info.step, "contrast": model.info.contrast, "diameter": model.info.diameter}
         )
         model = Model(info, model.network.state_dict(), model.device, model.chosen)
-        found = self._objects_in(model, image, sample, monitor) if is_volume or not self.diameter else None
+        found = self._objects_in(model, image, sample, monitor)
         diameter = self.diameter or (found.diameter if found else _CLEAREST_DIAMETER)
         seen = float(np.clip(diameter, *_BEST_DIAMETERS))
         settings = _fitted_settings(model, image, seen, diameter, is_tissue=bool(found and found.cover > _TISSUE_COVER))
@@ -138,7 +139,8 @@ class GeneralModel(LoadedModel):
         if image.source.path and key in self._found:
             return self._found[key]
         samples = evenly_spaced(range(image.samples), _MAX_PROBES) if sample is None else [sample]
-        found = self._found[key] = _find_objects(model, normalised_for(model, image), list(samples), monitor)
+        factors = (self.diameter / _CLEAREST_DIAMETER,) if self.diameter else _SHRINK_FACTORS
+        found = self._found[key] = _find_objects(model, normalised_for(model, image), samples, factors, monitor)
         if self.diameter:
             return found
         if found:
@@ -157,24 +159,27 @@ class _Objects:
     score: float  #: how likely this is the right scale
 
 
-def _find_objects(model: Model, raw: NormalisedImage, samples: list[int], monitor: Monitor) -> _Objects | None:
-    """Segment a few planes at several scales, and believe the scale at which the network is surest of its objects."""
+def _find_objects(
+    model: Model, raw: NormalisedImage, samples: Sequence[int], factors: Sequence[float], monitor: Monitor
+) -> _Objects | None:
+    """Segment a few planes shrunk by each of the `factors`, and believe the scale at which the network is surest."""
     boxes = [(n, box) for n in samples for box in appearance_boxes(raw.image, n, raw.scaling_boxes(n))]
     probes = evenly_spaced(boxes, _MAX_PROBES)
-    side = round(math.sqrt(_PROBE_PIXELS / len(probes)))
+    side = round(math.sqrt(_PROBE_PIXELS * len(samples) / len(probes)))
     trials = []
-    for shrink in _SHRINK_FACTORS:
+    for shrink in factors:
         monitor.check()
         predictions = [_predict_around(model, raw, sample, box, shrink, side) for sample, box in probes]
         diameters, sureness = np.concatenate([_measure(each, model.settings) for each in predictions], axis=1)
         if not len(diameters):
             continue
-        median = float(np.median(diameters))
+        # Weighted, so that specks and cut objects count for less.
+        median = float(np.quantile(diameters, 0.5, weights=diameters, method="inverted_cdf"))
         score = np.average(sureness, weights=diameters) - _FEW_PENALTY / math.sqrt(len(diameters))
         score -= _SIZE_PENALTY * math.log2(median / _CLEAREST_DIAMETER) ** 2
         cover = np.mean([np.mean(each.foreground > 0.5) for each in predictions])
         # Whole pixels, so that rounding on another computer seldom changes the result.
-        diameter = min(max(round(median * shrink), 3), _BEST_DIAMETERS[1] * MAX_RATIO)
+        diameter = min(max(round(median * shrink), _MIN_DIAMETER), _MAX_DIAMETER)
         trials.append(_Objects(diameter, float(cover), float(score)))
     return max(trials, key=lambda trial: trial.score, default=None)
 
@@ -220,6 +225,11 @@ def _fitted_settings(model: Model, image: Image, seen: float, diameter: float, *
         median_object=math.pi * seen**2 / 4,
     )
     is_thick = facts.single_planes and (is_tissue or facts.planes_per_object < MIN_PLANES_FOR_SHAPE)
-    derived = {"segment.min_size": round(_MIN_SIZE_SHARE * facts.typical.size), "data.thick_planes": is_thick}
+    derived: Choices = {"segment.min_size": round(_MIN_SIZE_SHARE * facts.typical.size), "data.thick_planes": is_thick}
+    # The model's own threshold is low, for long and lobed cells, and would join objects along z.
+    if facts.single_planes:
+        derived["segment.threshold"] = default_threshold(is_tissue)
+    if is_tissue:
+        derived["segment.certainty"] = _TISSUE_CERTAINTY
     settings = apply(model.settings, {key: value for key, value in derived.items() if key not in model.chosen})
     return settings.model_copy(update={"typical": facts.typical})
