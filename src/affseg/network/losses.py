@@ -12,7 +12,7 @@ from affseg.network.unet import OutputTensors
 from affseg.settings.schema import Settings
 
 #: The weight of the pull of unlabelled voxels towards background.
-_PRIOR_WEIGHT = 0.5
+PRIOR_WEIGHT = 0.5
 
 
 @dataclass(frozen=True)
@@ -56,11 +56,13 @@ def _per_channel(values: Tensor) -> Tensor:
     return values.flatten(2).sum(2).sum(0)
 
 
-def total_loss(logits: OutputTensors, targets: Targets, settings: Settings) -> Tensor:
+def total_loss(
+    logits: OutputTensors, targets: Targets, settings: Settings, prior_weight: float = PRIOR_WEIGHT
+) -> Tensor:
     """The weighted sum of each output's mean error over the known voxels."""
     terms = _boundary_losses(logits, targets, settings)
     if targets.unlabelled is not None:
-        terms.append(_PRIOR_WEIGHT * background_prior(logits, targets.unlabelled, settings.ndim))
+        terms.append(prior_weight * background_prior(logits, targets.unlabelled, settings.ndim))
     if "descriptors" in targets.values.names:
         compared = logits["descriptors"][..., :: targets.descriptor_step, :: targets.descriptor_step]
         weights = targets.weights["descriptors"]

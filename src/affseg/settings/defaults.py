@@ -101,12 +101,12 @@ _EFFORTS = {
 }
 
 
-_DISTORTIONS = ("rotation", "zoom", "elastic", "noise", "blur")
+DISTORTIONS = ("rotation", "zoom", "elastic", "noise", "blur")
 #: A network soon knows fewer objects than this by heart, unless they are changed more strongly.
 FEW_OBJECTS = 100
 #: Objects that span fewer planes than this have no shape along z by which to tell them apart.
 MIN_PLANES_FOR_SHAPE = 3
-_STRONGER = {
+STRONGER = {
     "augment.warped_share": 0.85,
     "augment.zoom_strength": 0.6,
     "augment.elastic_strength": 5,
@@ -161,8 +161,8 @@ def choose_settings(
         "targets.long_offsets": _long_offsets(facts, spacing),
         "targets.grow_boundary": grown,
         "targets.descriptor_sigma": float(f"{min(max(facts.diameter / 3, 2), 12) * facts.voxel_size[-1]:.2g}"),
-        **{f"augment.{name}": effort.distorts for name in _DISTORTIONS},
-        **(_STRONGER if facts.objects < FEW_OBJECTS and ndim == 2 else {}),
+        **{f"augment.{name}": effort.distorts for name in DISTORTIONS},
+        **(STRONGER if facts.objects < FEW_OBJECTS and ndim == 2 else {}),
         "augment.slipped_planes": thick,
         "augment.missing_planes": thick,
         "training.batch": batch * (times.batch_factor if times else 1),
@@ -185,7 +185,7 @@ def resume_settings(trained: Settings, facts: DataFacts, choices: Choices) -> Se
     derived = changes_for_labels(trained, facts, choices)
     if not _EFFORTS[trained.network.effort].distorts:
         # They were left out, and the rate raised, only because time was short.
-        derived |= {f"augment.{name}": True for name in _DISTORTIONS}
+        derived |= {f"augment.{name}": True for name in DISTORTIONS}
         derived["training.learning_rate"] = min(trained.training.learning_rate, _EFFORTS["standard"].learning_rate)
     settings = apply(trained, derived | choices)
     for key in FIELDS:

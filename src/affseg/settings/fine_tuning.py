@@ -1,7 +1,7 @@
 """Settings for fine-tuning: the shape of the initial network, its learning rate, and when to use the general model."""
 
-from affseg.settings.choices import Choices
-from affseg.settings.defaults import FEW_OBJECTS, DataFacts, choose_settings, network_ndim
+from affseg.settings.choices import Choices, value_of
+from affseg.settings.defaults import DISTORTIONS, FEW_OBJECTS, STRONGER, DataFacts, choose_settings, network_ndim
 from affseg.settings.schema import NetworkSettings, Settings
 
 _LEVELS = {"network.depth", "network.pooling", "network.kernels"}
@@ -9,7 +9,7 @@ _LEVELS = {"network.depth", "network.pooling", "network.kernels"}
 _GENTLE_RATE = 0.001
 #: In pixels. Other objects need another first pooling than the general model's.
 _GENERAL_DIAMETERS = (8, 100)
-_GENERAL_RATE = 0.002
+_GENERAL_RATE, _GENERAL_CONTACT_WEIGHT = 0.002, 8.0
 #: The shape of the general model.
 GENERAL_NETWORK = NetworkSettings(width=24, growth=1.6, depth=4, pooling=((2, 2),) * 3, kernels=((3, 3),) * 4)
 
@@ -24,7 +24,13 @@ def suits_general(facts: DataFacts, choices: Choices) -> bool:
 
 def general_choices(facts: DataFacts, choices: Choices) -> Choices:
     """The user's `choices`, and where they leave it open what suits a network that starts from the general model."""
-    return {"training.learning_rate": _GENERAL_RATE} | with_shape_of(Settings(network=GENERAL_NETWORK), facts, choices)
+    derived: Choices = {"training.learning_rate": _GENERAL_RATE}
+    # It learns a few objects by heart at once unless they are distorted, but forgets if they are distorted strongly.
+    derived |= {f"augment.{name}": True for name in DISTORTIONS}
+    derived |= {key: value_of(Settings(), key) for key in STRONGER}
+    if facts.sparse and not choices.get("data.objects_fill", facts.objects_fill):
+        derived["targets.contact_weight"] = _GENERAL_CONTACT_WEIGHT
+    return derived | with_shape_of(Settings(network=GENERAL_NETWORK), facts, choices)
 
 
 def with_shape_of(source: Settings, facts: DataFacts, choices: Choices) -> Choices:

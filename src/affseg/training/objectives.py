@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from affseg.annotation.survey import BlockKey
 from affseg.network.devices import memory_format, to_device
-from affseg.network.losses import Targets, class_loss, total_loss
+from affseg.network.losses import PRIOR_WEIGHT, Targets, class_loss, total_loss
 from affseg.network.outputs import BOUNDARY_HEAD, declare_outputs
 from affseg.network.unet import OutputTensors, UNet
 from affseg.ops.affinities import affinities, balance, grow_boundaries, known_edges, neighbours
@@ -91,8 +91,15 @@ class Batches:
     """Batch `n` depends only on the seed, the labels and `n`, so that training can resume at any step."""
 
     def __init__(
-        self, sampler: Sampler, settings: Settings, device: torch.device, profile: Profile | None = None
+        self,
+        sampler: Sampler,
+        settings: Settings,
+        device: torch.device,
+        profile: Profile | None = None,
+        *,
+        pastes: bool = True,
     ) -> None:
+        self._pastes = pastes
         self._sampler, self._settings, self._device = sampler, settings, device
         self._profile = profile or Profile(device)
         pairs, options = sampler.cache.pairs, settings.training
@@ -166,7 +173,7 @@ class Batches:
             raw, codes, rng = self.crops_on_device(first, self._group_size)
         with self._profile.between_steps("augmentation"):
             patches, codes = self.augmented(raw, codes, rng)
-            if self._sparse and self._settings.ndim == 2 and not self._settings.data.objects_fill:
+            if self._pastes and self._sparse and self._settings.ndim == 2 and not self._settings.data.objects_fill:
                 patches, codes = self._paste_objects(patches, codes, rng)
         with self._profile.between_steps("targets"):
             return patches, make_targets(
@@ -177,9 +184,12 @@ class Batches:
 class Objective(ABC):
     """Batches and their loss. Batch `n` depends only on the seed, the data and `n`."""
 
+    #: Whether sparsely labelled objects are pasted into other patches.
+    pastes = True
+
     def __init__(self, sampler: Sampler, settings: Settings, device: torch.device, profile: Profile) -> None:
         self.settings, self.device, self.profile = settings, device, profile
-        self.batches = Batches(sampler, settings, device, profile)
+        self.batches = Batches(sampler, settings, device, profile, pastes=self.pastes)
 
     @abstractmethod
     def get(self, number: int) -> tuple[Tensor, Any]:
@@ -203,11 +213,23 @@ class Objective(ABC):
 class AffinityObjective(Objective):
     """Affinities, foreground and shape descriptors of labelled objects."""
 
+    prior_weight = PRIOR_WEIGHT
+
     def get(self, number: int) -> tuple[Tensor, Targets]:
         return self.batches.get(number)
 
     def loss(self, network: UNet, raw: Tensor, targets: Targets) -> Tensor:
-        return total_loss(network(raw, targets.values.names), targets, self.settings)
+        return total_loss(network(raw, targets.values.names), targets, self.settings, self.prior_weight)
+
+
+class GeneralStartObjective(AffinityObjective):
+    """The same for a network that started from the general model, which finds many unpainted objects already.
+
+    The usual pull towards background would erase those, and pasted objects would teach it to take clutter for objects.
+    """
+
+    prior_weight = 0.1
+    pastes = False
 
 
 class ClassObjective(Objective):

@@ -23,7 +23,7 @@ from affseg.settings.schema import MAX_BATCHES, Settings
 from affseg.training.checkpoints import join_parts, part_of
 from affseg.training.class_training_set import ClassTrainingSet
 from affseg.training.distributed import SINGLE_PROCESS, ProcessGroup
-from affseg.training.objectives import AffinityObjective, ClassObjective, Objective, SummedLoss
+from affseg.training.objectives import AffinityObjective, ClassObjective, GeneralStartObjective, Objective, SummedLoss
 from affseg.training.optimisers import learning_rate, make_optimiser, moments_of, restore_moments, update_ema
 from affseg.training.pretraining.tasks import PRETEXTS
 from affseg.training.profile import Profile
@@ -156,7 +156,8 @@ class Trainer:
     def _renew_objectives(self) -> None:
         self.close()
         settings = apply(self.settings, {"training.seed": self._process_group.own_seed(self.settings.training.seed)})
-        objective = PRETEXTS[self.info.pretraining] if self.info.pretraining else AffinityObjective
+        supervised = GeneralStartObjective if self.info.started_from_general else AffinityObjective
+        objective = PRETEXTS[self.info.pretraining] if self.info.pretraining else supervised
         self.objectives = [objective(self.sampler, settings, self.device, self.profile)]
         classes = self._classes
         if classes and classes.active:
