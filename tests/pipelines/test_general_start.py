@@ -50,6 +50,14 @@ def test_it_is_the_default_for_the_networks_that_it_fits(shape, diameter, single
     assert suits_general(facts, choices) is expected
 
 
+@pytest.mark.parametrize(
+    ("sparse", "fills", "expected"), [(False, False, False), (True, False, True), (False, True, True)]
+)
+def test_many_complete_labels_on_a_background_start_from_scratch(sparse, fills, expected):
+    facts = DataFacts((256, 256), (1, 1), True, (20, 20), 10, 500, fills, False, sparse=sparse)
+    assert suits_general(facts, {}) is expected
+
+
 def test_what_the_user_teaches_wins(tmp_path):
     whole = scattered(192, 9, radius=15)
     nuclei = whole * ndimage.binary_erosion(whole, iterations=7)

@@ -9,7 +9,9 @@ _LEVELS = {"network.depth", "network.pooling", "network.kernels"}
 _GENTLE_RATE = 0.001
 #: In pixels. Other objects need another first pooling than the general model's.
 _GENERAL_DIAMETERS = (8, 100)
-_GENERAL_RATE, _GENERAL_CONTACT_WEIGHT = 0.002, 8.0
+#: The learning rates from the general model, for few objects and for many.
+_GENERAL_RATE_FEW, _GENERAL_RATE_MANY = 0.002, 0.006
+_GENERAL_CONTACT_WEIGHT = 8.0
 #: The shape of the general model.
 GENERAL_NETWORK = NetworkSettings(width=24, growth=1.6, depth=4, pooling=((2, 2),) * 3, kernels=((3, 3),) * 4)
 
@@ -18,13 +20,18 @@ def suits_general(facts: DataFacts, choices: Choices) -> bool:
     """Whether a new network starts from the general model, unless the user names another start."""
     if any(key.startswith("network.") for key in choices):
         return False
+    fills = choices.get("data.objects_fill", facts.objects_fill)
+    if facts.objects >= FEW_OBJECTS and not (facts.sparse or fills):
+        # From so many complete labels, a smaller network learns as much in the same time.
+        return False
     smallest, largest = _GENERAL_DIAMETERS
     return network_ndim(facts, choices) == 2 and smallest <= facts.diameter < largest
 
 
 def general_choices(facts: DataFacts, choices: Choices) -> Choices:
     """The user's `choices`, and where they leave it open what suits a network that starts from the general model."""
-    derived: Choices = {"training.learning_rate": _GENERAL_RATE}
+    rate = _GENERAL_RATE_FEW if facts.objects < FEW_OBJECTS else _GENERAL_RATE_MANY
+    derived: Choices = {"training.learning_rate": rate}
     # It learns a few objects by heart at once unless they are distorted, but forgets if they are distorted strongly.
     derived |= {f"augment.{name}": True for name in DISTORTIONS}
     derived |= {key: value_of(Settings(), key) for key in STRONGER}
