@@ -58,6 +58,12 @@ def test_many_complete_labels_on_a_background_start_from_scratch(sparse, fills, 
     assert suits_general(facts, {}) is expected
 
 
+@pytest.mark.parametrize(("plane_spacing", "expected"), [(1, True), (5, False)])
+def test_a_3d_network_starts_from_it_in_tissue_with_thin_planes(plane_spacing, expected):
+    facts = DataFacts((40, 256, 256), (plane_spacing, 1, 1), True, (20, 20, 20), 10, 500, True, False)
+    assert suits_general(facts, {}) is expected
+
+
 def test_what_the_user_teaches_wins(tmp_path):
     whole = scattered(192, 9, radius=15)
     nuclei = whole * ndimage.binary_erosion(whole, iterations=7)

@@ -144,7 +144,10 @@ class GeneralModel(LoadedModel):
         if self.diameter:
             return found
         if found:
-            monitor.notice(f"Objects in {image.name} seem about {found.diameter:g} pixels across (--diameter).")
+            monitor.notice(
+                f"Objects in {image.name} seem about {found.diameter:g} pixels across. "
+                "If that is wrong, give their diameter (--diameter)."
+            )
         else:
             monitor.notice(f"The size of objects in {image.name} was not found. If it has any, give it (--diameter).")
         return found

@@ -24,8 +24,11 @@ def suits_general(facts: DataFacts, choices: Choices) -> bool:
     if facts.objects >= FEW_OBJECTS and not (facts.sparse or fills):
         # From so many complete labels, a smaller network learns as much in the same time.
         return False
+    # In 3D it has been seen to help only in tissue with thin planes.
+    if network_ndim(facts, choices) == 3 and (not fills or choices.get("data.thick_planes", facts.plane_spacing > 3)):
+        return False
     smallest, largest = _GENERAL_DIAMETERS
-    return network_ndim(facts, choices) == 2 and smallest <= facts.diameter < largest
+    return smallest <= facts.diameter < largest
 
 
 def general_choices(facts: DataFacts, choices: Choices) -> Choices:
