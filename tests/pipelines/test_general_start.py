@@ -39,7 +39,7 @@ def test_one_step_from_the_default_start_finds_the_objects_and_one_from_scratch_
         ((256, 256), 20, False, {}, True),
         ((256, 256), 20, False, {"training.batch": 2}, True),
         ((40, 256, 256), 20, True, {}, True),
-        ((40, 256, 256), 20, False, {}, False),
+        ((40, 256, 256), 20, False, {"data.thick_planes": True}, False),
         ((256, 256), 5, False, {}, False),
         ((999, 999), 200, False, {}, False),
         ((256, 256), 20, False, {"network.depth": 2}, False),
@@ -59,8 +59,8 @@ def test_many_complete_labels_on_a_background_start_from_scratch(sparse, fills, 
 
 
 @pytest.mark.parametrize(("plane_spacing", "expected"), [(1, True), (5, False)])
-def test_a_3d_network_starts_from_it_in_tissue_with_thin_planes(plane_spacing, expected):
-    facts = DataFacts((40, 256, 256), (plane_spacing, 1, 1), True, (20, 20, 20), 10, 500, True, False)
+def test_a_3d_network_starts_from_it_if_the_planes_are_thin(plane_spacing, expected):
+    facts = DataFacts((40, 256, 256), (plane_spacing, 1, 1), True, (20, 20, 20), 10, 500, False, False)
     assert suits_general(facts, {}) is expected
 
 

@@ -20,15 +20,14 @@ def suits_general(facts: DataFacts, choices: Choices) -> bool:
     """Whether a new network starts from the general model, unless the user names another start."""
     if any(key.startswith("network.") for key in choices):
         return False
-    fills = choices.get("data.objects_fill", facts.objects_fill)
-    if facts.objects >= FEW_OBJECTS and not (facts.sparse or fills):
-        # From so many complete labels, a smaller network learns as much in the same time.
-        return False
-    # In 3D it has been seen to help only in tissue with thin planes.
-    if network_ndim(facts, choices) == 3 and (not fills or choices.get("data.thick_planes", facts.plane_spacing > 3)):
-        return False
     smallest, largest = _GENERAL_DIAMETERS
-    return smallest <= facts.diameter < largest
+    if not smallest <= facts.diameter < largest:
+        return False
+    if network_ndim(facts, choices) == 3:
+        # On thick sections, a network from scratch makes many more steps, and soon overtakes it.
+        return not choices.get("data.thick_planes", facts.plane_spacing > 3)
+    # From many complete labels on a background, a smaller 2D network learns as much in the same time.
+    return facts.sparse or facts.objects < FEW_OBJECTS or choices.get("data.objects_fill", facts.objects_fill)
 
 
 def general_choices(facts: DataFacts, choices: Choices) -> Choices:
