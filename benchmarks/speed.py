@@ -31,9 +31,8 @@ from affseg.inference.own_model import predictor_for
 from affseg.inference.segment import fragments_of, graph_of, object_lut
 from affseg.network.devices import memory_format
 from affseg.network.model import Model
-from affseg.pipelines.datatypes import TrainingRequest
+from affseg.pipelines.datatypes import TrainingData, TrainingRequest
 from affseg.pipelines.devices import choose_device
-from affseg.pipelines.project import TrainingData
 from affseg.pipelines.train import train
 from affseg.progress import NO_MONITOR, Monitor
 from affseg.settings import layout

@@ -9,6 +9,7 @@ import shutil
 import subprocess
 import sys
 import venv
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
@@ -145,13 +146,16 @@ def run_checks(pytest_arguments: list[str]) -> int:
         os.environ.setdefault("OMP_NUM_THREADS", "1")
         pytest_arguments = ["--numprocesses=logical", "--maxprocesses=4", "--dist=worksteal", *pytest_arguments]
     checks = {
+        "pytest": [PYTHON, "-m", "pytest", *pytest_arguments],
         "ruff check": [PYTHON, "-m", "ruff", "check"],
         "ruff format": [PYTHON, "-m", "ruff", "format", "--check"],
         "mypy": [PYTHON, "-m", "mypy"],
         "import-linter": [PROGRAMS / "lint-imports"],
-        "pytest": [PYTHON, "-m", "pytest", *pytest_arguments],
     }
-    failed = [name for name, command in checks.items() if run(*command, check=False)]
+    # The tests spend much of their time waiting for windows, which leaves room for the other checks.
+    with ThreadPoolExecutor(2) as pool:
+        statuses = {name: pool.submit(run, *command, check=False) for name, command in checks.items()}
+    failed = [name for name, status in statuses.items() if status.result()]
     print(f"Failed: {', '.join(failed)}" if failed else "All checks passed.")
     return 1 if failed else 0
 

@@ -1,3 +1,5 @@
+import gc
+
 import pytest
 from hypothesis import settings
 
@@ -5,6 +7,12 @@ from helpers import TINY, cells
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")
+
+
+def pytest_collection_finish():
+    # Each window collects garbage, and would walk the millions of objects of torch and napari to do so.
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)

@@ -10,8 +10,9 @@ from skimage.segmentation import find_boundaries
 import affseg
 from affseg.annotation.file_matching import Match
 from affseg.annotation.label_kinds import split_mask
+from affseg.pipelines.datatypes import TrainingData
 from affseg.pipelines.open_pairs import open_match
-from affseg.pipelines.project import TrainingData, open_data, record_data
+from affseg.pipelines.project import open_data, record_data
 from affseg.progress import NO_MONITOR
 from affseg.store import components
 from affseg.store.image import ImageSpec

@@ -8,7 +8,8 @@ from faults.user import User
 
 import affseg
 from affseg.errors import InputError
-from affseg.pipelines.project import TrainingData, open_data, record_data
+from affseg.pipelines.datatypes import TrainingData
+from affseg.pipelines.project import open_data, record_data
 from affseg.progress import NO_MONITOR
 from affseg.session.session import Session
 from affseg.store.project import Project

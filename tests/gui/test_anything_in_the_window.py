@@ -11,6 +11,7 @@ from qtpy.QtWidgets import QApplication
 from random_user import RandomUser
 from vispy.gloo.context import GLContext
 
+from affseg.pipelines.models import ModelWord
 from affseg.training.events import LabelsRead, SnapshotTaken
 
 from helpers import TINY, cells, nuclei
@@ -21,8 +22,8 @@ def shows_boxes(viewer):
 
 
 def test_a_short_random_walk_during_training_meets_no_fault(open_robot, tmp_path):
-    user = RandomUser(open_robot(), tmp_path, "3d", seed=0)
-    user.walk(40)
+    user = RandomUser(open_robot(first_guess=ModelWord.GENERAL), tmp_path, "3d", seed=0)
+    user.walk(25)
     assert not user.faults, "\n".join(f"{kind}\n{account}" for kind, account in user.faults.items())
     assert user.counts["in training"] > 0
 

@@ -96,7 +96,7 @@ def test_background_is_brushed_or_declared_by_box_or_plane_on_the_plane_in_view(
 def test_outlines_are_accepted_by_click_by_box_and_by_key(open_robot, trained):
     robot = annotating(open_robot, cells().raw, scale=(3, 3), translate=(100, 50))
     ui, ids = robot.ui, robot.viewer.layers["annotation"]
-    assert "Train first" in ui.annotate.accept.toolTip()
+    assert "no outlines yet" in ui.annotate.accept.toolTip()
     ui.session.model.load(ModelFile(trained / "best.safetensors"))
     robot.see_all()
     robot.click(ui.annotate.accept)

@@ -90,7 +90,7 @@ def test_the_diameter_in_a_volume_is_that_of_the_widest_plane():
     z, y, x = np.indices((32, 64, 64))
     is_ball = (z - 16) ** 2 + (y % 32 - 16) ** 2 + (x % 32 - 16) ** 2 <= 100
     training_set, settings = training_set_of(pair_of(is_ball * 1.0, is_ball * (1 + y // 32 * 2 + x // 32)))
-    info = training_set.traits.added_to(ModelInfo(settings=settings, channels=1, voxel_size=(1, 1, 1)))
+    info = training_set.with_data_statistics(ModelInfo(settings=settings, channels=1, voxel_size=(1, 1, 1)))
     assert info.diameter == pytest.approx(20, abs=0.5)
 
 

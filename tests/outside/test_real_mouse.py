@@ -9,12 +9,13 @@ from pathlib import Path
 import numpy as np
 import pytest
 import qtpy
+from faults.user import IS_LONG
 from outside.desktop import running
 
 from affseg import simulation
 
 SCRIPTS = Path(__file__).parents[2] / "scripts"
-MAX_FOUND = r"[2-9]\d of \d+ found.*"
+MOST_FOUND = r"[2-9]\d of \d+ found.*"
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="xdotool needs X11.")
 
@@ -31,13 +32,15 @@ def exit_napari(desktop):
 def test_napari_opens_the_panel_and_a_sample_and_trains_and_segments(binding, tmp_path):
     if not importlib.util.find_spec(binding):
         pytest.skip(f"{binding} is not installed.")
+    if binding == qtpy.API_NAME and not IS_LONG:
+        pytest.skip("The demo's test, and all the others, use this binding. AFFSEG_LONG_TRIALS=1 runs this too.")
     with running([shutil.which("napari", path=Path(sys.executable).parent)], binding.lower(), tmp_path) as desktop:
         desktop.fill_screen()
         desktop.choose("Plugins", "Train and segment.*")
         desktop.find("button", "Project")
         desktop.choose("File", "Open Sample", "AffSeg", "Epithelium.*")
         desktop.click("button", "Train")
-        desktop.find("label", MAX_FOUND)
+        desktop.find("label", MOST_FOUND)
         desktop.click("button", "Stop")
         desktop.find("label", "Stopped.*")
         desktop.click("button", "Whole image")

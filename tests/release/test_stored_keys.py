@@ -16,8 +16,9 @@ from affseg.inference.precomputed import PrecomputedAffinities
 from affseg.inference.region import Region
 from affseg.network.devices import CPU
 from affseg.network.model import load_model
+from affseg.pipelines.datatypes import TrainingData
 from affseg.pipelines.models import open_model
-from affseg.pipelines.project import TrainingData, record_data
+from affseg.pipelines.project import record_data
 from affseg.pipelines.result_store import results_folder_of
 from affseg.pipelines.segment import PredictTask, SegmentTask
 from affseg.progress import NO_MONITOR

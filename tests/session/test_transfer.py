@@ -16,9 +16,9 @@ from affseg.errors import InputError
 from affseg.geometry import Box
 from affseg.inference.normalise import NormalisedImage
 from affseg.network.model import load_model
-from affseg.pipelines.datatypes import TrainingRequest
+from affseg.pipelines.datatypes import TrainingData, TrainingRequest
 from affseg.pipelines.pack import MARGIN, pack
-from affseg.pipelines.project import TrainingData, open_pair
+from affseg.pipelines.project import open_pair
 from affseg.pipelines.train import train
 from affseg.progress import NO_MONITOR, Cancelled, CancelToken, Monitor
 from affseg.session.following import Followed

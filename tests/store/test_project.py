@@ -6,7 +6,8 @@ import pytest
 
 from affseg.annotation.pair import Pair
 from affseg.errors import InputError
-from affseg.pipelines.project import MissingImage, TrainingData, open_pair, record_data, relocate
+from affseg.pipelines.datatypes import TrainingData
+from affseg.pipelines.project import MissingImage, open_pair, record_data, relocate
 from affseg.progress import NO_MONITOR
 from affseg.store import recent
 from affseg.store.curves import CurvePoint, append_point, read_curves, rewind_curves

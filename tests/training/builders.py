@@ -5,8 +5,7 @@ import torch
 
 from affseg.annotation.pair import Pair
 from affseg.network.model import ModelInfo
-from affseg.pipelines.datatypes import TrainingRequest
-from affseg.pipelines.project import TrainingData
+from affseg.pipelines.datatypes import TrainingData, TrainingRequest
 from affseg.pipelines.train import train
 from affseg.progress import NO_MONITOR, CancelToken, Monitor
 from affseg.settings.choices import apply, parse_choices

@@ -5,8 +5,9 @@ from training.builders import QUICK, discs, pair_of
 
 from affseg.annotation.painting import create_painting
 from affseg.annotation.voxel_classes import ClassLabels
+from affseg.pipelines.datatypes import TrainingData
 from affseg.pipelines.pretrain import pretrain
-from affseg.pipelines.project import TrainingData, record_data
+from affseg.pipelines.project import record_data
 from affseg.progress import NO_MONITOR, Monitor, ignore
 from affseg.settings.choices import parse_choices
 from affseg.store.project import Project

@@ -9,8 +9,9 @@ from affseg.annotation.pair import Pair
 from affseg.errors import InputError
 from affseg.network.devices import CPU
 from affseg.network.model import load_model
+from affseg.pipelines.datatypes import TrainingData
 from affseg.pipelines.pack import copy_parts, known_boxes
-from affseg.pipelines.project import TrainingData, open_pair, record_data, training_lock
+from affseg.pipelines.project import open_pair, record_data, training_lock
 from affseg.progress import Monitor
 from affseg.settings.choices import Choices, parse_choices, watershed_choices
 from affseg.store.atomic import scratch_beside

@@ -10,17 +10,19 @@ import numpy as np
 
 from affseg.annotation.checks import Finding
 from affseg.annotation.painting import Painting
+from affseg.annotation.pair import Pair
 from affseg.annotation.voxel_classes import ClassLabels
 from affseg.blockwise.events import Written
 from affseg.errors import InputError
 from affseg.geometry import Box
-from affseg.pipelines.project import COPY_LIMIT, TrainingData
 from affseg.settings.choices import Choices
 from affseg.settings.defaults import DataFacts, StepTimes
 from affseg.settings.schema import Settings
 from affseg.store.image import Image, Labels
 from affseg.training.events import Budget
 
+#: By default, an image without a file is copied into the project if it has at most this many bytes.
+COPY_LIMIT = 2**30
 _MAX_LISTED_FAILURES = 20
 
 
@@ -34,6 +36,12 @@ class Devices:
     asked: str | None
     #: Why others cannot be used, each with its fix.
     faults: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class TrainingData:
+    training: Sequence[Pair] = ()
+    validation: Sequence[Pair] = ()
 
 
 @dataclass(frozen=True)

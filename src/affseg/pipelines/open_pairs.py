@@ -8,8 +8,9 @@ from affseg.annotation.file_matching import Match, match_images
 from affseg.annotation.label_kinds import OutlinesOnly, SplitMask, checked_objects, split_mask
 from affseg.annotation.pair import Pair
 from affseg.errors import InputError
+from affseg.pipelines.datatypes import TrainingData
 from affseg.pipelines.inputs import open_raw
-from affseg.pipelines.project import TrainingData, open_pair
+from affseg.pipelines.project import open_pair
 from affseg.progress import Monitor
 from affseg.store.browsing import pair_folders
 from affseg.store.image import ImageSpec, Labels

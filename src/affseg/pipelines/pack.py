@@ -21,8 +21,9 @@ from affseg.inference.domain_shift import appearance_boxes
 from affseg.inference.normalise import scaling_parts
 from affseg.ops.background import FILL_REACH
 from affseg.ops.codes import BACKGROUND, UNPAINTED
+from affseg.pipelines.datatypes import TrainingData
 from affseg.pipelines.image_names import name_of
-from affseg.pipelines.project import GENERAL_START, StartingPoint, TrainingData
+from affseg.pipelines.project import GENERAL_START, StartingPoint
 from affseg.progress import Monitor
 from affseg.settings.choices import Choices
 from affseg.store.atomic import copy_finished

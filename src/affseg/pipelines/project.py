@@ -3,7 +3,6 @@
 import contextlib
 import hashlib
 import threading
-from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -12,6 +11,7 @@ from affseg.annotation.painting import Painting, create_painting
 from affseg.annotation.pair import Pair
 from affseg.annotation.survey import block_grid
 from affseg.errors import InputError, explain
+from affseg.pipelines.datatypes import COPY_LIMIT, TrainingData
 from affseg.pipelines.image_names import name_of
 from affseg.pipelines.models import ModelWord, model_word
 from affseg.progress import Monitor
@@ -24,15 +24,7 @@ from affseg.store.opening import as_image, as_labels
 from affseg.store.project import Manifest, PairRecord, Project, Reference, is_project, unused_path
 from affseg.store.saving import blocks_of, save
 
-#: By default, an image without a file is copied into the project if it has at most this many bytes.
-COPY_LIMIT = 2**30
 _BACKUP = "earlier/loaded-{}"
-
-
-@dataclass(frozen=True)
-class TrainingData:
-    training: Sequence[Pair] = ()
-    validation: Sequence[Pair] = ()
 
 
 @dataclass(frozen=True)

@@ -14,8 +14,9 @@ from affseg.annotation.painting import Painting
 from affseg.annotation.pair import Pair
 from affseg.annotation.voxel_classes import ClassLabels
 from affseg.errors import InputError
+from affseg.pipelines.datatypes import COPY_LIMIT, TrainingData
 from affseg.pipelines.open_pairs import find_mask, open_folders
-from affseg.pipelines.project import COPY_LIMIT, ProjectLock, TrainingData, new_painting, open_data, record_data
+from affseg.pipelines.project import ProjectLock, new_painting, open_data, record_data
 from affseg.progress import Monitor
 from affseg.session.autosave import Autosave
 from affseg.session.jobs import Job, JobQueue

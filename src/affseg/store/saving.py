@@ -68,7 +68,8 @@ def _is_one_label_image(path: Path) -> bool:
             middle = Box.around(image.box.centre, with_z(_PROBE, len(image.shape), 1)) & image.box
             if image.channels == 1 and image.dtype.kind in "biu":
                 values = image.read(middle, 0)
-                return np.count_nonzero(values[..., 1:] != values[..., :-1]) <= _MAX_EDGE_SHARE * values.size
+                edges = int(np.count_nonzero(values[..., 1:] != values[..., :-1]))
+                return edges <= _MAX_EDGE_SHARE * values.size
     return False
 
 

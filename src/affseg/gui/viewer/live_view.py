@@ -102,11 +102,11 @@ class LiveView:
         if reference and self.mode.value and not outputs.is_dismissed(OUTLINES):
             outputs.reserve(OUTLINES, "labels", reference, **_OUTLINE_STYLE)
             self._style_if_new()
-            self._name_outlines()
+            self._name_outlines(is_guess=True)
 
-    def _name_outlines(self) -> None:
+    def _name_outlines(self, *, is_guess: bool) -> None:
         layer = self._context.outputs.get(OUTLINES)
-        former, name = (FIRST_GUESS, OUTLINES) if self._context.session.model.is_ready else (OUTLINES, FIRST_GUESS)
+        former, name = (OUTLINES, FIRST_GUESS) if is_guess else (FIRST_GUESS, OUTLINES)
         if layer.name == former:
             layer.name = name
 
@@ -198,7 +198,7 @@ class LiveView:
         objects = reference.arranged(shown.lut[shown.fragments.array], space)
         context.outputs.show(OUTLINES, "labels", objects, transforms, **_OUTLINE_STYLE).editable = False
         self._style_if_new()
-        self._name_outlines()
+        self._name_outlines(is_guess=context.session.first_guess.guess is not None)
         is_partial = view is not None and shown.box.size < view.box.size
         self._show_or_hide()
         self._draw_bounds([(shown.sample or 0, shown.box)] if is_partial else [])
