@@ -39,7 +39,7 @@ class Film:
         self._robot.wait(0.15)
         left = self._robot.canvas.mapTo(self._robot.window, self._robot.canvas.rect().topLeft()).x()
         picture = Image.fromarray(self._robot.screenshot()[26:-28, left:])
-        picture.thumbnail((FILM_WIDTH, FILM_WIDTH), Image.ResamplingPredictor.LANCZOS)
+        picture.thumbnail((FILM_WIDTH, FILM_WIDTH), Image.Resampling.LANCZOS)
         frame = Image.new("RGB", (picture.width, picture.height + CAPTION_HEIGHT), "#111111")
         frame.paste(picture, (0, CAPTION_HEIGHT))
         ImageDraw.Draw(frame).text((12, CAPTION_HEIGHT / 2), self.caption, "white", ImageFont.load_default(20), "lm")
@@ -79,12 +79,16 @@ def worst_cell(robot: Robot, truth: np.ndarray, candidates: list[int]) -> int:
 def paint_and_learn(robot: Robot) -> Film:
     ui, film, truth = robot.ui, Film(robot), simulation.epithelium().labels
     robot.viewer.layers.remove("epithelium labels")
-    robot.start_annotating()
     robot.look_at(CENTRE, HEIGHT)
+    robot.wait_until(lambda: ui.session.preview.segmentation)
+    robot.wait_for_outlines()
+    film.caption = "Open a picture, and see a first guess"
+    film.shoot(2)
+    robot.start_annotating()
     robot.viewer.layers["annotation"].mode = "polygon"
     unpainted = cells_in_view(truth)
 
-    film.caption = "1. Outline a few cells"
+    film.caption = "1. To do better, outline a few cells"
     film.shoot(0.8)
     for _ in range(8):
         paint_cell(robot, truth, unpainted.pop())
@@ -94,12 +98,12 @@ def paint_and_learn(robot: Robot) -> Film:
     film.caption = "2. Press Train: the rest are outlined as it learns"
     robot.click(ui.train.train)
     film.shoot(1)
-    robot.wait_until(lambda: ui.session.preview.segmentation)
+    robot.wait_until(lambda: ui.session.model.is_ready)
     for _ in range(4):
         film.shoot(0.8)
         robot.wait(2)
 
-    film.caption = "3. Paint where it is wrong, while it goes on learning"
+    film.caption = "3. Paint where it is wrong, while it keeps learning"
     for _ in range(4):
         unpainted.remove(worst := worst_cell(robot, truth, unpainted))
         paint_cell(robot, truth, worst)

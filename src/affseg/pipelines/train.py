@@ -261,7 +261,7 @@ def _report_flaws(surveys: Surveys, settings: Settings, monitor: Monitor) -> Non
 
 def _describe_transfer(start: InitialWeights, transferred: WeightTransfer) -> str:
     if start.is_general and not transferred.fresh:
-        return f"Starting from {start.name}. To start from scratch, choose none (--from none)."
+        return f"Starting from {start.name}."
 
     def layers(names: Iterable[str]) -> list[str]:
         return list(dict.fromkeys(map(layer_of, names)))
