@@ -50,12 +50,14 @@ def test_a_picture_is_outlined_at_once_and_its_objects_accepted_corrected_and_sa
     np.testing.assert_array_equal(tifffile.imread(tmp_path / "objects.tif"), objects * (objects != largest))
 
     robot.start_annotating()
+    assert not robot.viewer.layers["objects"].visible
     robot.press("A", shift=True)
     accepted = np.asarray(session.data.paintings[0].ids)
     assert affseg.evaluate(accepted, objects).ap50 > 0.8
     robot.train_until(lambda: robot.heard(Started) and "live outlines" in robot.viewer.layers)
     assert session.model.source.get().own_model.info.started_from_general
     assert ("first guess" in robot.viewer.layers, group.isVisible()) == (False, False)
+    assert "still the first guess" in ui.segment.outdated.text()
 
 
 def test_a_threshold_or_another_programs_labels_are_the_guess_instead(open_robot, specimen):

@@ -6,7 +6,7 @@ from pathlib import Path
 from affseg.geometry import Box
 from affseg.progress import Event
 from affseg.store.image import Image, StoredArray
-from affseg.text import format_bytes, format_duration
+from affseg.text import counted, format_bytes, format_duration
 
 
 @dataclass(frozen=True)
@@ -21,7 +21,8 @@ class Estimate(Event):
     @property
     def text(self) -> str:
         disk = f" and up to {format_bytes(self.bytes)} of disk" if self.bytes else ""
-        return f"About {format_duration(self.seconds)}{disk}, for the remaining {self.blocks:,} {self.things}."
+        remaining = counted(self.blocks, self.things.removesuffix("s"))
+        return f"About {format_duration(self.seconds)}{disk}, for the remaining {remaining}."
 
 
 @dataclass(frozen=True)

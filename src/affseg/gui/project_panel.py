@@ -20,6 +20,7 @@ from affseg.gui.steps import Steps
 from affseg.gui.train.section import TrainSection
 from affseg.gui.viewer.guides import Guides
 from affseg.gui.viewer.live_view import LiveView
+from affseg.gui.viewer.outputs import OBJECTS
 from affseg.pipelines.models import ModelWord
 from affseg.session.session import Session
 from affseg.settings.choices import Choices
@@ -98,6 +99,9 @@ def _connect_steps(ui: ProjectPanel) -> None:
         # Reviewing a first guess may have folded these up.
         steps.bring_forward(ui.train)
         steps.bring_forward(ui.annotate)
+        # Filled objects would look painted already.
+        if session.results.is_guess:
+            ui.context.outputs.set_visible(OBJECTS, False)
 
     ui.annotate.start.clicked.connect(after_start_annotating)
     for button in (ui.annotate.start, ui.train.train):

@@ -68,6 +68,9 @@ class ResultController:
         self._is_reset_due = False
         #: Without corrections.
         self.current: Segmentation | None = None
+        #: Whether a first guess has just made it. That is not known of a result that is reopened.
+        self.is_guess = False
+        self._is_guessing = False
         #: Where the user asked for the latest run's objects to be saved.
         self.destination: Path | None = None
         #: The stored results of the image that the user works on.
@@ -108,7 +111,7 @@ class ResultController:
 
             return segment_view(source.require(), view, monitor)
 
-        self._start_segmenting(work, None)
+        self._start_segmenting(work, None, is_guess=not self._model.is_ready)
 
     def segment(self, image: Image, options: RunOptions = _DEFAULT_OPTIONS, model: AffinityModel | None = None) -> None:
         """Segment all of `image` into the project, by default with the model in use. An interrupted run is resumed."""
@@ -126,7 +129,7 @@ class ResultController:
             result = segment_in_project(model or source.require(), image, project, options, monitor, in_use)
             return _at_chosen_threshold(result, choices)
 
-        self._start_segmenting(work, options.out)
+        self._start_segmenting(work, options.out, is_guess=not (model or self._model.is_ready))
 
     def segment_precomputed(
         self, image: Image, affinities: Image | None, hints: AffinityHints, choices: Choices, options: RunOptions
@@ -174,8 +177,9 @@ class ResultController:
         if results:
             self.reopen_job.start(work)
 
-    def _start_segmenting(self, work: Work[Segmentation], destination: Path | None) -> None:
+    def _start_segmenting(self, work: Work[Segmentation], destination: Path | None, *, is_guess: bool) -> None:
         self._reopens_latest = False
+        self._is_guessing = is_guess
         self.destination = destination
         self.reopen_job.discard()
         self.segment_job.start(work)
@@ -183,6 +187,7 @@ class ResultController:
     def _reopen(self, folder: Path) -> None:
         image, choices = self._image, self._settings.choices
         self.destination = None
+        self._is_guessing = False
         self.segment_job.discard()
         self.reopen_job.start(lambda _: _at_chosen_threshold(open_segmentation(folder, image), choices))
 
@@ -190,6 +195,7 @@ class ResultController:
         if result:
             self.agglomerate_job.discard()
             self.current = result
+            self.is_guess = self._is_guessing
             self.replaced.emit()
 
     def _reset_threshold(self) -> None:

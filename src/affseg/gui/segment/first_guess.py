@@ -42,8 +42,8 @@ class FirstGuessGroup(QWidget):
             keyboardTracking=False,
         )
         self.diameter.setButtonSymbols(SpinBox.ButtonSymbols.NoButtons)
-        self.diameter.setStyleSheet("padding: 1px;")
-        self.diameter.setFixedWidth(96)
+        # napari's style sheet overrules a width that is set in any other way.
+        self.diameter.setStyleSheet("QSpinBox { padding: 1px; min-width: 104px; }")
         self.measure = Button("Size", f"Show how large the objects are. {_HOW_TO_MEASURE}", self._toggle_tool)
         self.measure.setCheckable(True)
         fill_column(self, row(QLabel("First guess"), self.method, self.diameter, self.measure))

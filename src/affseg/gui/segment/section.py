@@ -20,6 +20,7 @@ from affseg.gui.controls.widgets import (
     column,
     form,
     row,
+    set_tone,
     side_by_side,
 )
 from affseg.gui.data.section import DataSection
@@ -39,6 +40,7 @@ from affseg.text import counted, format_duration
 _TIFF, _ZARR = {"TIFF (*.tif)": ".tif"}, {"OME-Zarr (*.zarr)": ".zarr"}
 #: Objects with more voxels than this are too many for the programs that want a TIFF.
 _MAX_FOR_TIFF = 2**30
+_OUTDATED = "These objects are still the first guess. 'Whole image' uses your model."
 _HOW_TO_RESUME = "With the same model, '{}' resumes where it stopped."
 
 
@@ -71,6 +73,8 @@ class SegmentSection(Section):
         self.progress = QProgressBar()
         self.slider = Slider("If objects are cut in pieces, move left. If neighbours run together, move right.")
         self.note, self.status = Label(), Label()
+        self.outdated = Label()
+        set_tone(self.outdated, "warning")
         self.status.setWordWrap(False)
         self.status.setMinimumWidth(110)
         self.output = self.objects.output
@@ -84,7 +88,7 @@ class SegmentSection(Section):
         self.batch = FolderRun(context)
         slider = row(QLabel("merge more"), self.slider, QLabel("split more"))
         buttons, folds = row(self.view, self.whole, self.folder), side_by_side(QWidget(), self.fold, self.large)
-        news = self._running, self.note, self.batch, self._outputs, self._stored_row
+        news = self._running, self.note, self.batch, self._outputs, self.outdated, self._stored_row
         self.fill("Segment", row(live.mode), self.first_guess, live.note, slider, buttons, *news, folds)
         self.slider.valueChanged.connect(
             lambda value: context.choose(context.session.settings.choices | {THRESHOLD: value / 100})
@@ -186,6 +190,8 @@ class SegmentSection(Section):
         self.stored.block(busy)
         self._running.setVisible(bool(busy))
         self._outputs.setVisible(results.current is not None and not (busy or is_other_image))
+        is_outdated = results.is_guess and session.model.is_ready and not (busy or is_other_image)
+        self.outdated.set_text(_OUTDATED if is_outdated else "")
         self._list_stored()
         self._count_objects()
         if not self.slider.isSliderDown():
