@@ -30,7 +30,8 @@ def test_every_check_runs_though_one_fails(script, monkeypatch, capsys):
     monkeypatch.setattr(dev, "run", lambda *command, check: commands.append(command) or "mypy" in command)
     monkeypatch.setenv("OMP_NUM_THREADS", "1")
     assert dev.run_checks(["-x"]) == 1
-    assert (commands[-1][2], commands[-1][-1]) == ("pytest", "-x")
+    assert len(commands) == 5
+    assert [command[-1] for command in commands if "pytest" in command] == ["-x"]
     assert "Failed: mypy\n" in capsys.readouterr().out
 
 

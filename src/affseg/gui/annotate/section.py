@@ -273,7 +273,7 @@ class AnnotateSection(Section):
 
     def _show_labels_read(self, event: LabelsRead) -> None:
         objects = counted(event.objects, "object")
-        self.counts.set_text(f"{objects}; yellow boxes are for scoring" if event.held_back else objects)
+        self.counts.set_text(f"{objects}; yellow: for scoring" if event.held_back else objects)
         self._guide(event.objects, objects_fill=event.objects_fill)
         if self._checked_edits != self._edit_count:
             self._list_findings(())
