@@ -4,8 +4,8 @@ import contextlib
 from pathlib import Path
 
 from affseg.errors import InputError
+from affseg.store import recent
 from affseg.store.atomic import write_bytes
-from affseg.store.recent import data_directory
 from affseg.store.records import Record, read_record
 
 SAM_REPOSITORY = "facebook/sam2.1-hiera-tiny"
@@ -26,9 +26,9 @@ def has_sam_files(folder: Path) -> bool:
 def read_sam_choice() -> SamChoice:
     """The user's choice. One that cannot be read counts as none, so that they are asked again."""
     with contextlib.suppress(OSError, InputError):
-        return read_record(data_directory() / "sam.json", SamChoice)
+        return read_record(recent.data_directory() / "sam.json", SamChoice)
     return SamChoice()
 
 
 def write_sam_choice(choice: SamChoice) -> None:
-    write_bytes(data_directory() / "sam.json", choice.model_dump_json().encode())
+    write_bytes(recent.data_directory() / "sam.json", choice.model_dump_json().encode())
