@@ -67,11 +67,6 @@ class PaintCache:
         """A layer that napari duplicates gets the values as they are now, and no tie to the project."""
         return self[...]
 
-    def replace(self, index: Any, replaceable: list[int], values: np.ndarray) -> None:
-        """Write `values` only over those that are `replaceable`, with no stroke of another thread lost in between."""
-        with self._lock:
-            old = self[index]
-            self[index] = np.where(np.isin(old, replaceable), values, old)
 
     def stored_boxes(self) -> list[Box]:
         with self._lock:

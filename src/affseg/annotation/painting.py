@@ -1,5 +1,6 @@
 """Labels that are painted inside a project: saved as they change, with a list of the edits for training."""
 
+import enum
 import threading
 import time
 from collections.abc import Iterable
@@ -8,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from affseg.ops.labels import box_around
 from affseg.annotation.paint_cache import PaintCache
 from affseg.annotation.pair import Pair
 from affseg.annotation.survey import block_grid
@@ -21,6 +23,22 @@ from affseg.store.zarr_write import create_group, create_image, open_durably
 
 #: An object that has not been touched for this long is taken to be finished.
 _IDLE_SECONDS = 8.0
+#: The grid in which changes are tracked, by the number of axes. Each cell holds whole chunks.
+TILE = {2: (512, 512), 3: (16, 256, 256)}
+
+
+class Known(enum.IntEnum):
+    """The values of the known mask. For training, all but `NO` say the same: a voxel without an id is background."""
+
+    NO = 0
+    #: Background that came with labels in which only some objects are drawn.
+    MARKED = 1
+    #: Background that follows from other labels, and is not drawn.
+    IMPLIED = 2
+    #: A gesture has set this voxel, so it also overrules what the network predicts.
+    PINNED = 3
+    #: Pinned, in an object of which only some planes are labelled.
+    SECTION = 4
 
 
 class Painting:
@@ -50,6 +68,10 @@ class Painting:
         self._last_stroke = 0.0
         #: Grows with every edit.
         self.edit_count = 0
+        #: Whether nothing has been painted, or all of it has been undone.
+        self.is_blank = not (self.ids.stored_boxes() or self.known.stored_boxes())
+        self.tile = TILE[len(raw.shape)]
+        self._revisions = dict.fromkeys(self._tiles_of(self.known.stored_boxes()), 0)
         self._lock, self._flushing = threading.RLock(), threading.Lock()
 
     def unused_id(self) -> int:
@@ -62,18 +84,40 @@ class Painting:
             self._edits |= self._unfinished_in
             self._unfinished_in = set()
 
-    def mark_accepted(self, ids: set[int]) -> None:
-        """Mark these objects as accepted predictions, on which the network is never scored."""
+    def set_accepted(self, ids: frozenset[int]) -> None:
+        """Say which objects are accepted predictions, on which the network is never scored."""
         with self._lock:
-            self.pair.accepted |= ids
+            self.pair.accepted = ids
 
-    def reserve_ids(self, count: int) -> range:
-        """Reserve ids for accepted objects that another thread will paint. The brush's next id is skipped."""
+    def read(self, box: Box, sample: int) -> tuple[np.ndarray, np.ndarray]:
+        """The ids (uint32) and the `Known` values (uint8) in a box of the image."""
+        index = standard_index(self.pair.raw, box, sample)
+        return self.ids[index], self.known[index]
+
+    def write(self, box: Box, sample: int, ids: np.ndarray, known: np.ndarray) -> None:
+        index = standard_index(self.pair.raw, box, sample)
+        self.ids[index] = ids
+        self.known[index] = known
+
+    def revisions(self) -> dict[tuple[int, Box], int]:
+        """Each sample and tile in which anything may be known, with a number that grows when it is edited."""
         with self._lock:
-            ids = range(self._largest_id + 2, self._largest_id + 2 + count)
-            self._largest_id = max(ids, default=self._largest_id)
-            self.mark_accepted(set(ids))
-        return ids
+            return dict(self._revisions)
+
+    def boxes_of(self, label: int, sample: int, near: Box) -> list[Box]:
+        """Boxes that hold the object `label`, which is followed from tile to tile, starting in those of `near`."""
+        whole = self.pair.raw.box
+        waiting = list(near.cells(self.tile))
+        seen = set(waiting)
+        boxes = []
+        for cell in waiting:
+            tile = cell & whole
+            if box := box_around(self.pair.labels.read(tile, sample) == label, tile):
+                boxes.append(box)
+                neighbours = set((box.grow(1) & whole).cells(self.tile)) - seen
+                waiting += sorted(neighbours)
+                seen |= neighbours
+        return boxes
 
     def take_edits(self) -> set[tuple[int, Box]]:
         """The samples and boxes that have changed since the last call."""
@@ -110,12 +154,20 @@ class Painting:
     def _attributes(self) -> tuple[int, frozenset[int]]:
         return self._largest_id, self.pair.accepted
 
+    def _tiles_of(self, boxes: Iterable[Box]) -> list[tuple[int, Box]]:
+        """The samples and tiles that boxes over all the stored axes meet."""
+        whole = self.pair.raw.box
+        places = map(self.pair.labels.split_box, boxes)
+        return [(n, cell & whole) for samples, box in places for n in samples for cell in (box & whole).cells(self.tile)]
+
     def _edited(self, box: Box, values: np.ndarray) -> set[tuple[int, Box]]:
         samples, space = self.pair.labels.split_box(box)
         places = {(sample, space) for sample in samples}
         with self._lock:
             self._edits |= places
             self.edit_count += 1
+            self.is_blank = False
+            self._revisions |= dict.fromkeys(self._tiles_of([box]), self.edit_count)
         return places
 
     def _ids_edited(self, box: Box, values: np.ndarray) -> None:
@@ -157,8 +209,7 @@ def _copy_labels(start: Pair, ids: Any, known: Any, monitor: Monitor) -> None:
         box = cell & raw.box
         codes, index = start.read_codes(box, sample), standard_index(raw, box, sample)
         ids[index] = np.maximum(codes, 0)
-        # Where labels are complete, erasing an object leaves background.
-        known[index] = codes == BACKGROUND if start.sparse else codes >= 0
+        known[index] = np.where(codes == BACKGROUND, Known.MARKED if start.sparse else Known.IMPLIED, Known.NO)
         largest = max(largest, int(codes.max()))
         monitor.progress("Copying the labels", done, len(cells))
     _write_attributes(ids, largest, map(start.coder.code_of, start.accepted))

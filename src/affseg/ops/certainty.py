@@ -13,6 +13,8 @@ _MAX_AFFINITY = 0.996
 _SIZE_WEIGHT = 0.4
 #: An object is dropped if it lies this many logits below the median labelled object.
 _MARGIN = 1.8
+#: In logits below the median found object: no look-alike is dropped above this.
+_LOOK_ALIKE_MARGIN = 0.75
 
 
 def log_odds(affinity: ArrayLike) -> np.ndarray:
@@ -34,3 +36,12 @@ def certainty_threshold(labelled_peaks: np.ndarray) -> float:
 
 def shifted_certainty(certainty: float, logits: float) -> float:
     return round(float(scipy.special.expit(log_odds(certainty) + logits)), 3)
+
+
+def look_alikes(evidence: np.ndarray, is_rejected: np.ndarray, is_confirmed: np.ndarray) -> np.ndarray:
+    """Which objects have no more evidence than one that the user has rejected.
+
+    A rejected object that is as convincing as a confirmed one, or nearly as the median one, says nothing about others.
+    """
+    ceiling = min(np.median(evidence) - _LOOK_ALIKE_MARGIN, evidence[is_confirmed].min(initial=np.inf))
+    return evidence <= evidence[is_rejected & (evidence < ceiling)].max(initial=-np.inf)

@@ -31,12 +31,11 @@ class Corrected:
         """`unedited` is the fragment-to-object lookup table (LUT) before any edit."""
         start = max((number for number, edit in enumerate(edits) if edit.starts_over), default=0)
         self.segmentation = segmentation
+        self._unedited = unedited
         self.edits = tuple(edits[start:])
         self.patches = [patch for edit in self.edits for patch in edit.patches]
         self.verdicts = {label: verdict for edit in self.edits for label, verdict in edit.verdicts.items()}
         self.filters = next((edit.filters for edit in reversed(self.edits) if edit.filters), Filters())
-        #: Whether corrections become annotation. This alone outlasts discarding all corrections.
-        self.teaches = next((edit.teaches for edit in reversed(edits) if edit.teaches is not None), True)
         self.answered = frozenset(edit.answers for edit in self.edits if edit.answers)
         self.box = Box.of_shape(segmentation.box.shape)
         self.ndim = len(self.box.shape)
@@ -111,6 +110,9 @@ class Corrected:
     def has_corrections(self) -> bool:
         """False once every correction has been undone or discarded."""
         return bool(self.verdicts or self.filtered)
+
+    def with_edit(self, edit: Edit) -> Corrected:
+        return Corrected(self.segmentation, self._unedited, (*self.edits, edit))
 
     def with_verdict(self, *verdicts: Verdict) -> list[int]:
         return [label for label, verdict in self.verdicts.items() if verdict in verdicts]

@@ -161,7 +161,7 @@ def transfer_edits(old: Corrected, new: Corrected, monitor: Monitor = NO_MONITOR
     slivers = _slivers(new, taken)
     if len(slivers):
         draft.move(slivers[~np.isin(draft.owners[slivers], labels)], draft.new_object(Verdict.LEFT_OVER))
-    inherited = {"filters": old.filters, "teaches": old.teaches, "starts_over": True, "can_be_undone": False}
+    inherited = {"filters": old.filters, "starts_over": True, "can_be_undone": False}
     return draft.finish("carry over").model_copy(update=inherited)
 
 

@@ -130,7 +130,15 @@ def paint(corrected: Corrected, label: int | None, mask: np.ndarray, box: Box, s
 
 
 def stroke(corrected: Corrected, label: int | None, path: np.ndarray, radii: Sequence[float], sample: int) -> Edit:
-    """`paint` with a round brush at each voxel of `path`, (n, axes). `radii` are in voxels, and 0 across the plane."""
+    """`paint` along `path`, as in `stroke_mask`."""
+    return paint(corrected, label, *stroke_mask(path, radii, corrected.box), sample)
+
+
+def stroke_mask(path: np.ndarray, radii: Sequence[float], bounds: Box) -> tuple[np.ndarray, Box]:
+    """The voxels within `bounds` under a round brush at each voxel of `path`, (n, axes): a mask, and its box.
+
+    `radii` are in voxels, and 0 across the plane.
+    """
     reach = [int(radius) for radius in radii]
     offsets = np.indices([2 * n + 1 for n in reach]).reshape(len(reach), -1).T - reach
     brush = offsets[((offsets / np.maximum(radii, 1)) ** 2).sum(1) <= 1]
@@ -140,9 +148,9 @@ def stroke(corrected: Corrected, label: int | None, path: np.ndarray, radii: Seq
     mask = np.zeros(around.shape, bool)
     for centre in np.unique(path, axis=0) - around.start:
         mask[tuple((brush + centre).T)] = True
-    if not (box := around & corrected.box).size:
-        raise InputError("That is outside the objects. Paint on the image.")
-    return paint(corrected, label, mask[box.within(around)], box, sample)
+    if not (box := around & bounds).size:
+        raise InputError("That is outside the image. Paint on it.")
+    return mask[box.within(around)], box
 
 
 def set_filters(filters: Filters) -> Edit:
@@ -151,8 +159,6 @@ def set_filters(filters: Filters) -> Edit:
     return Edit(name="filter", filters=filters)
 
 
-def set_teaching(is_on: bool) -> Edit:
-    return Edit(name="teach" if is_on else "stop teaching", teaches=is_on)
 
 
 def discard_all() -> Edit:

@@ -57,7 +57,7 @@ class Edit(Record):
     owners: tuple[int, ...] = ()
     verdicts: dict[int, Verdict] = Field(default_factory=dict)
     filters: Filters | None = None
-    #: Whether the corrections become annotation from now on.
+    #: Only format 1 wrote this: whether the corrections became annotation.
     teaches: bool | None = None
     #: The key of the proposal that this answers.
     answers: str | None = None

@@ -1,4 +1,4 @@
-"""Splitting an object from seed points, and outlining a missed one from a click."""
+"""Splitting an object from seed points."""
 
 from collections.abc import Sequence
 
@@ -24,8 +24,6 @@ _REACH = {2: (192, 192), 3: (6, 80, 80)}
 _NECK_WEIGHT, _MIDWAY_WEIGHT = 0.03, 0.05
 #: In pixels. Depth counts up to the first, and a seed is a peak within the second, so that none is drowned at once.
 _MAX_DEPTH, _SEED_RADIUS = 30, 8
-#: A prediction below this is taken to show nothing at all.
-_MIN_PREDICTION = 0.1
 
 
 def split(corrected: Corrected, sample: int, points: Sequence[Shape]) -> Edit:
@@ -67,32 +65,6 @@ def split(corrected: Corrected, sample: int, points: Sequence[Shape]) -> Edit:
     return draft.finish("split")
 
 
-def add(corrected: Corrected, sample: int, point: Shape) -> Edit:
-    """Outline the object at `point`: where the network saw it, however faintly, or else where the image shows it."""
-    if corrected.object_at(sample, point) or not corrected.box.contains(point):
-        raise InputError("Click inside the missed object, where there is no colour yet.")
-    hidden = int(corrected.owners[corrected.fragment_at(sample, point)])
-    if hidden and corrected.verdicts.get(hidden) not in (Verdict.DELETED, Verdict.LEFT_OVER):
-        raise InputError("There is an object here, but a filter hides it. Change the filters to see it.")
-    window = Box.around(point, _object_window(corrected)) & corrected.box
-    is_free = corrected.objects.read(window, sample) == 0
-    centre = tuple(np.subtract(point, window.start))
-    prediction = _predict(corrected, window, sample)
-    chance = _smoothed(corrected, _insideness(prediction) if corrected.objects_fill else prediction.foreground, 1)
-    mask = None
-    if chance[centre] > _MIN_PREDICTION:
-        mask = _piece_at(corrected, is_free & (chance > chance[centre] / 2), window, centre)
-    if mask is None:
-        result = corrected.segmentation
-        raw = result.image.read(window.shift(result.box.start), (result.sample or 0) + sample)
-        channels = np.stack([_smoothed(corrected, np.nan_to_num(channel.astype(np.float32)), 1.5) for channel in raw])
-        channels -= np.median(channels[:, is_free], axis=1).reshape(-1, *(1,) * is_free.ndim)
-        # How far each voxel is from the background, in the direction of the clicked one: brighter, darker or in colour.
-        likeness = np.tensordot(channels[:, *centre], channels, 1)
-        mask = _piece_at(corrected, is_free & (likeness > likeness[centre] / 2), window, centre)
-    if mask is None:
-        raise InputError("No outline was found here. Click nearer the object's middle, or paint it.")
-    return paint(corrected, None, mask & is_free, window, sample, "add")
 
 
 def _flood_window(corrected: Corrected, label: int, points: list[Shape], seeded: np.ndarray) -> Box | None:
@@ -162,21 +134,8 @@ def _contacts(corrected: Corrected, members: np.ndarray) -> tuple[np.ndarray, np
     return np.concatenate(pairs), np.concatenate(strengths)
 
 
-def _piece_at(corrected: Corrected, candidates: np.ndarray, window: Box, centre: Shape) -> np.ndarray | None:
-    """The piece of `candidates` at `centre`, without holes; or None if it runs out of the window."""
-    pieces = scipy.ndimage.label(candidates)[0]
-    mask = pieces == pieces[centre]
-    is_open = any(mask.take(face, axis).any() for axis, face in window.inner_faces(corrected.box))
-    return scipy.ndimage.binary_fill_holes(mask) if pieces[centre] and not is_open else None
 
 
-def _object_window(corrected: Corrected) -> Shape:
-    """A shape that holds an object a few times as wide as the usual one, wherever in it the click is."""
-    spacing = np.array(_spacing(corrected))
-    sizes = corrected.sizes[corrected.sizes > 0]
-    width = (np.median(sizes) * spacing.prod()) ** (1 / len(spacing)) if len(sizes) else 32
-    longest = 1024 if corrected.ndim == 2 else 160
-    return tuple(np.clip(6 * width / spacing, 48 / spacing + 5, longest).astype(int).tolist())
 
 
 def _spacing(corrected: Corrected) -> list[float]:
@@ -185,8 +144,6 @@ def _spacing(corrected: Corrected) -> list[float]:
     return [along / min(size) for along in size]
 
 
-def _smoothed(corrected: Corrected, values: np.ndarray, sigma: float) -> np.ndarray:
-    return scipy.ndimage.gaussian_filter(values, np.divide(sigma, _spacing(corrected)))
 
 
 def _predict(corrected: Corrected, box: Box, sample: int) -> Prediction:
