@@ -4,12 +4,22 @@ from __future__ import annotations
 
 import contextlib
 import math
+import os
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
-from pydantic import BaseModel, ConfigDict, SerializerFunctionWrapHandler, model_serializer
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    Field,
+    PositiveInt,
+    SerializerFunctionWrapHandler,
+    model_serializer,
+    model_validator,
+)
 
 from affseg.errors import InputError
 from affseg.geometry import NANOMETERS, UNIT_SYMBOLS, Box, Frame, Shape, format_shape
@@ -29,6 +39,29 @@ _LIKELY_PIXELS_OTHERWISE = (0.1, 1e5)
 _MAX_ANISOTROPY = 500
 
 
+class FileGroup(BaseModel):
+    """The files that are the times, planes and channels of one picture."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    #: The axes that the files lie along, and the number of files along each.
+    axes: str = Field(pattern="^s?z?c?$", min_length=1)
+    counts: tuple[PositiveInt, ...]
+    #: In raster order, and relative to the folder of the first, so that they may all move together.
+    paths: tuple[str, ...]
+    channel_names: tuple[str, ...] = ()
+
+    @model_validator(mode="after")
+    def _check_counts(self) -> FileGroup:
+        if len(self.counts) != len(self.axes) or math.prod(self.counts) != len(self.paths):
+            raise ValueError("the files do not fill their axes")
+        return self
+
+    def beside(self, first: Path) -> list[Path]:
+        """The files, if the first of them is at `first`."""
+        return [Path(os.path.normpath(first.parent / path)) for path in self.paths]
+
+
 class ImageSpec(BaseModel):
     """How to open an image: its path, and the user's overrides of the file's metadata."""
 
@@ -44,11 +77,14 @@ class ImageSpec(BaseModel):
     components: bool | None = None
     #: The value of that mask's background, if it is not 0.
     background: int | None = None
+    #: For a picture that is made of several files, of which `path` is the first.
+    files: FileGroup | None = None
 
     @model_serializer(mode="wrap")
-    def _without_background(self, serialise: SerializerFunctionWrapHandler) -> dict[str, Any]:
-        """A spec without one is written and hashed as it always was, so that its jobs and results are found again."""
-        return {name: value for name, value in serialise(self).items() if name != "background" or value is not None}
+    def _without_later_fields(self, serialise: SerializerFunctionWrapHandler) -> dict[str, Any]:
+        """A spec without them is written and hashed as it always was, so that its jobs and results are found again."""
+        later = ("background", "files")
+        return {name: value for name, value in serialise(self).items() if name not in later or value is not None}
 
 
 class Origin(BaseModel):
@@ -364,7 +400,8 @@ def cropped(image: Image, box: Box, sample: int | None = None) -> Image:
     is_volume = image.space == "zyx"
     stored = StoredArray(array, image.name, attributes=attributes, is_volume=is_volume, layer_name=image.layer_name)
     placement = asdict(image.frame.starting_at(box.start))
-    return Image(stored, image.source.model_copy(update={"path": None, "axes": image.axes, **placement}))
+    source = image.source.model_copy(update={"path": None, "files": None, "axes": image.axes, **placement})
+    return Image(stored, source)
 
 
 def origin_attributes(image: Raster, box: Box | None = None) -> dict[str, Any]:

@@ -10,8 +10,8 @@ from pathlib import Path
 import numpy as np
 
 from affseg.errors import InputError
-from affseg.geometry import format_shape
-from affseg.store.image import Image, ImageSpec, StoredArray
+from affseg.geometry import Box, format_shape
+from affseg.store.image import FileGroup, Image, ImageSpec, StoredArray
 from affseg.store.lazy import LazyArray, Regrouped, Stack
 from affseg.store.paths import (
     IMAGE_SUFFIXES,
@@ -24,6 +24,7 @@ from affseg.store.paths import (
     stem_of,
     without_guid,
 )
+from affseg.text import counted
 
 #: The axis that a number counts, by the word before it. "p" is a stage position, which is a sample as time is.
 _AXIS_WORDS = {
@@ -46,7 +47,7 @@ _CHANNEL_WORDS = re.compile(
     r"dapi|hoechst|[ecgyrb]{1,2}fp|fitc|tritc|cy\d|mcherry|tdtomato|txred|texasred|phalloidin|bf|brightfield|dic"
     r"|phase|trans|red|green|blue|nuc|nuclei|nucleus|membrane|cyto|cytoplasm|actin|tubulin"
 )
-_LASER_LINES = {350, 355, 405, 440, 445, 458, 470, 488, 514, 515, 532, 543, 546, 555, 561, 568, 594, 633, 640, 647, 750}
+LASER_LINES = {350, 355, 405, 440, 445, 458, 470, 488, 514, 515, 532, 543, 546, 555, 561, 568, 594, 633, 640, 647, 750}
 
 
 class NotOneStack(InputError):
@@ -83,6 +84,44 @@ def open_folder(folder: Path, files: Sequence[Path], open_file: Callable[[Path],
     return stored
 
 
+def open_group(files: Sequence[Path], group: FileGroup, open_file: Callable[[Path], StoredArray]) -> StoredArray:
+    """The `files` of a `group` as one picture. Refuses files that cannot be what their names were taken for."""
+    parts = [open_file(file) for file in files]
+    first = Image(parts[0], ImageSpec())
+    remedy = "If they are separate pictures, change the grouping, or give a pattern without **."
+    for file, part in zip(files, parts, strict=True):
+        if part.array.shape != parts[0].array.shape:
+            raise InputError(
+                f"By their names, {files[0].name} and {file.name} belong to one picture, but their shapes are "
+                f"{format_shape(parts[0].array.shape)} and {format_shape(part.array.shape)}. {remedy}"
+            )
+    # Many programs export each channel in its colour.
+    is_in_colour = first.channels == 3 and first.axes.endswith("c")
+    has_own = {"z": len(first.shape) == 3, "c": first.channels > 1 and not is_in_colour}
+    for axis, things in (("z", "planes"), ("c", "channels")):
+        if axis in group.axes and has_own[axis]:
+            raise InputError(
+                f"By their names, {listing([file.name for file in files], 3)} are the {things} of one picture, "
+                f"but each has several {things} itself. {remedy}"
+            )
+    if "c" in group.axes and is_in_colour:
+        parts = [replace(part, array=_Brightest(part.array), channel_names=(), attributes={}) for part in parts]
+    numbers = np.arange(len(files)).reshape(group.counts)
+    stored = _stack_along(files[0].parent, files, parts, group.axes, numbers, group.channel_names)
+    return replace(stored, name=f"{files[0]} (with {counted(len(files) - 1, 'more file')})", files=(), ungrouped=None)
+
+
+class _Brightest(LazyArray):
+    """One channel that was saved in colour: the highest of the three values along the last axis."""
+
+    def __init__(self, array: LazyArray) -> None:
+        super().__init__((*array.shape[:-1], 1), array.dtype, (*array.chunks[:-1], 1))
+        self._array = array
+
+    def read_box(self, box: Box) -> np.ndarray:
+        return self._array[box.slices[:-1]].max(-1, keepdims=True)
+
+
 @dataclass(frozen=True)
 class _Counter:
     """A part of the names that changes from file to file. `axis` is "?" if the names do not say what it counts."""
@@ -104,6 +143,25 @@ def _stack(folder: Path, files: Sequence[Path], parts: Sequence[StoredArray], co
             "If they count along several axes, none may be missing, and the names must say which, as in t1_z2_c1.tif.",
         )
     leading, numbers = layout
+    names = next((counter.names for counter in counters if counter.names), ())
+    notes = _gaps(folder, files, counters)
+    if leading in ("s", "c") and "z" not in own:
+        kind = "channels" if leading == "c" else "separate pictures"
+        notes.append(f"By their names, the pictures in {folder} are {kind}, not planes. If not, set the axes.")
+    return _stack_along(folder, files, parts, leading, numbers, names, notes)
+
+
+def _stack_along(
+    folder: Path,
+    files: Sequence[Path],
+    parts: Sequence[StoredArray],
+    leading: str,
+    numbers: np.ndarray,
+    names: Sequence[str],
+    notes: Sequence[str] = (),
+) -> StoredArray:
+    """The `parts` along the axes `leading`, as the array of their `numbers` has them. `names` are the channels'."""
+    first = Image(parts[0], ImageSpec())
     ordered = [parts[number] for number in numbers.flat]
     stack = Stack([part.array for part in ordered], numbers.shape)
     array: LazyArray = stack
@@ -112,12 +170,9 @@ def _stack(folder: Path, files: Sequence[Path], parts: Sequence[StoredArray], co
         # Each file has an axis of the kind that the files lie along: of length 1, its own times, or colours.
         groups = {axis: [n for n, other in enumerate(axes) if other == axis] for axis in axes}
         array, axes = Regrouped(stack, list(groups.values())), "".join(groups)
-    notes = []
+    notes = list(notes)
     if "z" in leading and first.stored.voxel_size is not None:
         notes.append(f"The pictures in {folder} state no distance between planes. Give the voxel size.")
-    if leading in ("s", "c") and "z" not in own:
-        kind = "channels" if leading == "c" else "separate pictures"
-        notes.append(f"By their names, the pictures in {folder} are {kind}, not planes. If not, set the axes.")
     types = sorted({str(part.array.dtype) for part in parts})
     if len(types) > 1:
         notes.append(f"The pictures in {folder} are a mixture of {listing(types)}. Their values are not rescaled.")
@@ -127,7 +182,7 @@ def _stack(folder: Path, files: Sequence[Path], parts: Sequence[StoredArray], co
     if "c" in leading:
         of_channels = np.moveaxis(numbers, leading.index("c"), -1).reshape(-1, numbers.shape[leading.index("c")])[0]
         in_files = [name for number in of_channels for name in parts[number].channel_names]
-        channel_names = next((counter.names for counter in counters if counter.names), in_files)
+        channel_names = names or in_files
     space = "".join(axis for axis in axes if axis in first.space)
     frame = first.frame_along(space)
     stored = replace(
@@ -140,7 +195,7 @@ def _stack(folder: Path, files: Sequence[Path], parts: Sequence[StoredArray], co
         coarser_levels=(),
         level_paths=(),
         files=[files[number].name for number in numbers] if len(leading) == 1 else (),
-        notes=[*notes, *parts[0].notes, *_gaps(folder, files, counters)],
+        notes=[*notes, *parts[0].notes],
         is_lossy=any(part.is_lossy for part in parts),
         channel_names=channel_names,
         unconverted=None,
@@ -200,7 +255,7 @@ def _counters(files: Sequence[Path]) -> list[_Counter]:
             continue
         if all(map(str.isdecimal, distinct)):
             values = list(map(float, column))
-            axis = words.get(word, "c" if set(values) <= _LASER_LINES else "?")
+            axis = words.get(word, "c" if set(values) <= LASER_LINES else "?")
             counters.append(_Counter(axis, values))
         elif any(map(_CHANNEL_WORDS.fullmatch, distinct)) and not any(map(is_named_as_labels, distinct)):
             counters.append(_Counter("c", list(map(distinct.index, column)), distinct))
