@@ -79,8 +79,10 @@ def _files_of(image: Image | Labels) -> Iterator[tuple[Path, tuple[int, int]]]:
     path = image.source.path
     if not path or is_url(path) or not is_present(Path(path)):
         return
-    start = split_existing(Path(path))[0]
-    files = [start] if start.is_file() else _files_below(start, deep=not image.stored.files)
+    paths = image.source.files.beside(Path(path)) if image.source.files else [Path(path)]
+    starts = (split_existing(each)[0] for each in paths)
+    deep = not image.stored.files
+    files = (file for start in starts for file in ([start] if start.is_file() else _files_below(start, deep=deep)))
     yield from ((file, state) for file in files if (state := _state(file)))
 
 

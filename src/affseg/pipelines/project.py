@@ -80,7 +80,7 @@ def relocate(project: Project, missing: Reference, path: Path) -> None:
                 open_pair(project, record.model_copy(update=changes))
         return record.model_copy(update=changes)
 
-    as_image(path)
+    as_image(path, ImageSpec(files=missing.source.files))
     project.update(
         **{part: tuple(map(updated, getattr(project.manifest, part))) for part in ("training", "validation")}
     )

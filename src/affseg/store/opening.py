@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from affseg.errors import InputError
-from affseg.store.formats.dispatch import open_stored
+from affseg.store.formats.dispatch import open_files, open_stored
 from affseg.store.image import Image, ImageSpec, Labels, Raster, StoredArray, standard_axes
 from affseg.store.paths import is_named_as_labels, is_url, stem_of
 from affseg.store.zarr_read import path_of
@@ -65,7 +65,7 @@ def _axes_like(stored: StoredArray, raw: Raster) -> str | None:
 
 def _locate(data: Any, overrides: ImageSpec, *, labels: bool = False) -> tuple[StoredArray, ImageSpec]:
     if isinstance(data, Raster):
-        return data.stored, data.source.model_copy(update=overrides.model_dump(exclude_none=True))
+        return data.stored, data.source.model_copy(update={key: value for key, value in overrides if value is not None})
     if isinstance(data, StoredArray):
         return data, overrides
     if isinstance(data, str) and not data.strip():
@@ -73,6 +73,9 @@ def _locate(data: Any, overrides: ImageSpec, *, labels: bool = False) -> tuple[S
     if is_url(data):
         return open_stored(data, labels=labels), overrides.model_copy(update={"path": data})
     path = Path(data).expanduser() if isinstance(data, str | os.PathLike) else path_of(data)
+    if path is not None and overrides.files:
+        first = path.resolve()
+        return open_files(first, overrides.files), overrides.model_copy(update={"path": str(first)})
     if path is not None:
         return open_stored(path, labels=labels), overrides.model_copy(update={"path": str(path.resolve())})
     if not all(hasattr(data, name) for name in ("shape", "dtype", "__getitem__")):

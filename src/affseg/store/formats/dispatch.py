@@ -2,7 +2,7 @@
 
 import contextlib
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -11,7 +11,7 @@ from typing import Any
 from affseg.errors import InputError, did_you_mean
 from affseg.store.formats import imaris, pictures, single_arrays, tiff, vendors
 from affseg.store.formats.containers import NotFound, image_keys, is_container, open_in
-from affseg.store.formats.folders import open_folder, pictures_in
+from affseg.store.formats.folders import open_folder, open_group, pictures_in
 from affseg.store.formats.hdf5 import Hdf5Tree
 from affseg.store.formats.ome import ome_attributes
 from affseg.store.formats.read_errors import reading
@@ -19,7 +19,7 @@ from affseg.store.formats.remote import remote_tree
 from affseg.store.formats.scenes import SceneFile
 from affseg.store.formats.tree import Key, Node, Tree
 from affseg.store.formats.zarr_tree import FolderTree, ZipTree
-from affseg.store.image import StoredArray
+from affseg.store.image import FileGroup, StoredArray
 from affseg.store.paths import MRC_SUFFIXES, NIFTI_SUFFIXES, expand_glob, is_url, split_existing, stem_of
 from affseg.store.unfinished import batch_notes, notes_on_opening
 
@@ -69,15 +69,31 @@ def _open_local(path: Path, *, labels: bool) -> StoredArray:
         hint = did_you_mean(inner[0], os.listdir(start)) if os.access(start, os.R_OK) else ""  # noqa: PTH208
         raise InputError(f"{path} does not exist.{hint or ' Check the path.'}")
     files = pictures_in(start)
-    if _signature(files[0]).startswith(tiff.MAGIC):
-        with reading(str(files[0])), contextlib.closing(tiff.TiffFile(files[0], whole_data_set=True)) as first:
-            # OME-TIFF and Micro-Manager spread one image over a folder.
-            if first.file_names() >= {file.name for file in files}:
-                return first.open(())
+    if spread := _spread_over(files):
+        return spread
     if len(files) == 1:
         return _open_file(files[0], labels=labels)
     stored = open_folder(start, files, partial(_open_file, labels=labels))
     return replace(stored, notes=[*stored.notes, *batch_notes(files[:1])])
+
+
+def open_files(first: Path, group: FileGroup) -> StoredArray:
+    """The picture that is made of a `group` of files, of which the first is at `first`."""
+    files = group.beside(first)
+    if first not in files or len(set(files)) < len(files):
+        raise InputError(f"This picture is made of {len(files)} files. Choose the first of them, {files[0].name}")
+    # Planes of one name in several folders are not what an OME-TIFF refers to.
+    is_one_folder = len({file.parent for file in files}) == 1
+    return (is_one_folder and _spread_over(files)) or open_group(files, group, open_stored)
+
+
+def _spread_over(files: Sequence[Path]) -> StoredArray | None:
+    """The one image that OME-TIFF or Micro-Manager has spread over all these files, if it has."""
+    if files[0].is_file() and _signature(files[0]).startswith(tiff.MAGIC):
+        with reading(str(files[0])), contextlib.closing(tiff.TiffFile(files[0], whole_data_set=True)) as first:
+            if first.file_names() >= {file.name for file in files}:
+                return first.open(())
+    return None
 
 
 def image_paths(path: Path | str) -> list[str]:
