@@ -68,10 +68,11 @@ class Painting:
         self._last_stroke = 0.0
         #: Grows with every edit.
         self.edit_count = 0
+        stored_boxes = [*self.ids.stored_boxes(), *self.known.stored_boxes()]
         #: Whether nothing has been painted, or all of it has been undone.
-        self.is_blank = not (self.ids.stored_boxes() or self.known.stored_boxes())
+        self.is_blank = not stored_boxes
         self.tile = TILE[len(raw.shape)]
-        self._revisions = dict.fromkeys(self._tiles_of(self.known.stored_boxes()), 0)
+        self._revisions = dict.fromkeys(self._tiles_of(stored_boxes), 0)
         self._lock, self._flushing = threading.RLock(), threading.Lock()
 
     def unused_id(self) -> int:
@@ -100,7 +101,7 @@ class Painting:
         self.known[index] = known
 
     def revisions(self) -> dict[tuple[int, Box], int]:
-        """Each sample and tile in which anything may be known, with a number that grows when it is edited."""
+        """Each sample and tile in which anything may be painted, with a number that grows when it is edited."""
         with self._lock:
             return dict(self._revisions)
 

@@ -20,7 +20,7 @@ def file_name(path: str) -> str:
 def name_of(project: Project, raster: Raster) -> str | None:
     """The name of `raster` in the project. None for an array that never had one."""
     if raster.source.path:
-        return _name_at(project, project.refer_to(raster.source))
+        return name_at(project, project.refer_to(raster.source))
     return raster.layer_name
 
 
@@ -35,12 +35,12 @@ def title_of(folder: Path) -> str:
         project = Project(folder)
         manifest = project.manifest
         if manifest.training:
-            return with_image(_name_at(project, manifest.training[0].raw), folder)
+            return with_image(name_at(project, manifest.training[0].raw), folder)
         return with_image(next(reversed(manifest.names.values()), None), folder)
     return folder.name
 
 
-def _name_at(project: Project, reference: Reference) -> str | None:
+def name_at(project: Project, reference: Reference) -> str | None:
     # The file of a copy in the project is named for its content.
     path = reference.source.path
     return project.manifest.names.get(reference.key) or (file_name(path) if path else None)

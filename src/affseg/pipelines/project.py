@@ -50,83 +50,89 @@ class MissingImage(InputError):
 
 def open_pair(project: Project, record: PairRecord, raw: Image | None = None) -> Pair:
     """The pair as it was recorded, or with a `raw` that replaces the recorded one."""
+    return open_pair_or_painting(project, record, raw)[0]
+
+
+def open_pair_or_painting(
+    project: Project, record: PairRecord, raw: Image | None = None
+) -> tuple[Pair, Painting | None]:
+    """As `open_pair`, and the painting if the labels were made in the project."""
     raw = raw or as_image(*_located(project, record.raw, "raw"))
     if folder := project.painting_of(record):
-        return Painting(folder, raw).pair
+        painting = Painting(folder, raw)
+        return painting.pair, painting
     mask = as_labels(*_located(project, record.mask, "mask"), like=raw) if record.mask else None
-    return Pair(raw, as_labels(*_located(project, record.labels, "labels"), like=raw), mask, sparse=record.sparse)
-
-
-def open_data(project: Project) -> tuple[list[Painting], TrainingData]:
-    """The project's paintings, and its pairs whose labels come from elsewhere."""
-    paintings, external = [], []
-    for record in project.manifest.training:
-        if folder := project.painting_of(record):
-            paintings.append(Painting(folder, as_image(*_located(project, record.raw, "raw"))))
-        else:
-            external.append(open_pair(project, record))
-    return paintings, TrainingData(external, [open_pair(project, record) for record in project.manifest.validation])
+    labels = as_labels(*_located(project, record.labels, "labels"), like=raw)
+    return Pair(raw, labels, mask, sparse=record.sparse), None
 
 
 def relocate(project: Project, missing: Reference, path: Path) -> None:
-    """Record that an image of the project is now at `path`, once it is seen to fit its pair."""
+    """Record that an image of the project is now at `path`, once it is seen to fit its pairs."""
     found = project.refer_to(missing.source.model_copy(update={"path": str(path.resolve())}))
-
-    def updated(record: PairRecord) -> PairRecord:
-        changes = {role: found for role in ("raw", "labels", "mask") if getattr(record, role) == missing}
-        if changes:
-            # Another image of the pair may be missing too, and is asked for next.
-            with contextlib.suppress(MissingImage):
-                open_pair(project, record.model_copy(update=changes))
-        return record.model_copy(update=changes)
-
     as_image(path, ImageSpec(files=missing.source.files))
-    project.update(
-        **{part: tuple(map(updated, getattr(project.manifest, part))) for part in ("training", "validation")}
-    )
+    before = project.manifest
+    after = before.with_references(lambda reference: found if reference == missing else reference)
+    for record in (new for old, new in zip(before.pairs, after.pairs, strict=True) if new != old):
+        # Another image of the pair may be missing too, and is asked for next.
+        with contextlib.suppress(MissingImage):
+            open_pair(project, record)
+    project.update(training=after.training, validation=after.validation, pictures=after.pictures)
+
+
+def store_reference(
+    project: Project, image: Image | Labels, role: str, monitor: Monitor, copy_limit: float
+) -> Reference:
+    """A reference to `image`. One without a file is first copied into the project, under the name of its `role`."""
+    if image.source.path:
+        return project.refer_to(image.source.model_copy(update={"axes": image.axes}))
+    if image.samples * image.channels * image.box.size * image.dtype.itemsize > copy_limit:
+        monitor.notice(f"{image.name} has no file and is not copied, so the project will ask for it when reopened.")
+        return Reference(source=image.source)
+    # Named by its content, so that pressing Train again copies only what has changed.
+    whole = type(image)(image.stored, ImageSpec(axes=image.axes))
+    path = project.copies / f"{role}-{_digest(whole)}.zarr"
+    if not path.exists():
+        save(whole, path, monitor)
+    copy = project.refer_to(image.source.model_copy(update={"path": str(path), "axes": None, "background": None}))
+    if (name := name_of(project, image)) and copy.key not in project.manifest.names:
+        project.name_images({copy.key: name})
+    return copy
+
+
+def record_of_pair(project: Project, pair: Pair, monitor: Monitor, copy_limit: float) -> PairRecord:
+    parts = {"raw": pair.raw, "labels": pair.labels, "mask": pair.mask}
+    stored = {role: store_reference(project, part, role, monitor, copy_limit) for role, part in parts.items() if part}
+    return PairRecord(**stored, sparse=pair.sparse)
 
 
 def record_data(project: Project, data: TrainingData, monitor: Monitor, copy_limit: float = COPY_LIMIT) -> None:
     """Make `data` the project's. Images without a file are copied in, and copies that are out of use deleted."""
 
-    def refer(image: Image | Labels, role: str) -> Reference:
-        if image.source.path:
-            return project.refer_to(image.source.model_copy(update={"axes": image.axes}))
-        if image.samples * image.channels * image.box.size * image.dtype.itemsize > copy_limit:
-            monitor.notice(f"{image.name} has no file and is not copied, so the project will ask for it when reopened.")
-            return Reference(source=image.source)
-        # Named by its content, so that pressing Train again copies only what has changed.
-        whole = type(image)(image.stored, ImageSpec(axes=image.axes))
-        path = project.copies / f"{role}-{_digest(whole)}.zarr"
-        if not path.exists():
-            save(whole, path, monitor)
-        copy = project.refer_to(image.source.model_copy(update={"path": str(path), "axes": None, "background": None}))
-        if name := name_of(project, image):
-            project.name_images({copy.key: name})
-        return copy
-
-    def record(pair: Pair) -> PairRecord:
-        mask = refer(pair.mask, "mask") if pair.mask else None
-        return PairRecord(
-            raw=refer(pair.raw, "raw"), labels=refer(pair.labels, "labels"), mask=mask, sparse=pair.sparse
-        )
-
-    project.update()
-    training, validation = (tuple(map(record, pairs)) for pairs in (data.training, data.validation))
-    painted = {None, *map(project.painting_of, training)}
-
     def changes(stored: Manifest) -> dict[str, Any]:
+        unused = (picture.unused for picture in stored.pictures if picture.unused)
+        listed = {None, *map(project.painting_of, (*training, *validation, *unused))}
+
         # A window may have begun a painting since `data` was gathered, and those labels exist nowhere else.
-        pairs = (*training, *(old for old in stored.training if project.painting_of(old) not in painted))
+        def with_paintings(new: tuple[PairRecord, ...], old: tuple[PairRecord, ...]) -> tuple[PairRecord, ...]:
+            return *new, *(pair for pair in old if project.painting_of(pair) not in listed)
+
+        pairs = with_paintings(training, stored.training)
         # Cells are held back by the number of their pair, which now may stand for another image.
         is_same = all(
             old.raw.relative == new.raw.relative or old.labels == new.labels
             for old, new in zip(stored.training, pairs, strict=False)
         )
-        return {"training": pairs, "validation": validation, "held_back": stored.held_back if is_same else None}
+        held_back = stored.held_back if is_same else None
+        return {"training": pairs, "validation": with_paintings(validation, stored.validation), "held_back": held_back}
 
-    project.change(changes)
-    project.delete_unused_copies()
+    with project.storing_images:
+        project.update()
+        training, validation = (
+            tuple(record_of_pair(project, pair, monitor, copy_limit) for pair in pairs)
+            for pairs in (data.training, data.validation)
+        )
+        project.change(changes)
+        project.delete_unused_copies()
 
 
 def new_painting(project: Project, raw: Image, start: Pair | None, monitor: Monitor) -> Painting:

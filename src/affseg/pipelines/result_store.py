@@ -2,9 +2,11 @@
 
 import datetime
 import hashlib
+import re
 from dataclasses import dataclass
 from pathlib import Path
 
+from affseg.pipelines.image_names import name_of
 from affseg.analysis.correcting.corrections import Corrections
 from affseg.geometry import Box
 from affseg.inference.result import FRAGMENTS, Segmentation, is_of_newer_format, is_segmentation
@@ -15,6 +17,8 @@ from affseg.store.project import CORRECTIONS, Project
 
 #: The number of finished results that `prune` leaves of one image, beside all that have corrections.
 MAX_RESULTS = 3
+#: Of the name of an image in that of its folder. Windows limits the length of a path.
+_MAX_NAME_LENGTH = 32
 
 
 @dataclass(frozen=True)
@@ -26,13 +30,15 @@ class ResultIndex:
 
 
 def results_folder_of(project: Project, image: Image) -> Path:
-    """The folder for the results of `image`. It is named by a sample of the voxels, so it is found after any move."""
+    """The folder for the results of `image`: its name, and a hash of some voxels, by which it is found after a move."""
     digest = hashlib.sha256(repr((image.samples, image.shape)).encode())
     for sample in sorted({0, image.samples - 1}):
         for box in _naming_boxes(image):
             voxels = image.read(box, sample)
             digest.update(voxels.astype(voxels.dtype.newbyteorder("<"), copy=False).tobytes())
-    return project.results / f"image-{digest.hexdigest()[:12]}"
+    key = digest.hexdigest()[:12]
+    name = "_".join(re.findall(r"[A-Za-z0-9]+", name_of(project, image) or ""))[:_MAX_NAME_LENGTH] or "image"
+    return min(project.results.glob(f"*-{key}"), default=project.results / f"{name}-{key}")
 
 
 def _naming_boxes(image: Image) -> list[Box]:

@@ -35,7 +35,7 @@ def segment_view(model: AnyModel, view: View, monitor: Monitor) -> Segmentation:
     """Segment the view in memory. In a volume the neighbouring planes are included, since they separate objects."""
     bounded = view.bounded(2048 if len(view.box.shape) == 2 else 640, planes=32)
     if bounded != view:
-        monitor.notice("The view is large, so its middle was segmented. 'Whole image' does all of it.")
+        monitor.notice("The view is large, so its middle was segmented. 'This picture' does all of it.")
     box = bounded.box.grow([4 if length == 1 else 0 for length in bounded.box.shape]) & view.image.box
     return segment_box(predictor_for(model, view.image, monitor), box, view.sample)
 

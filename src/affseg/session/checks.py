@@ -26,6 +26,11 @@ class TrainingChecks:
         return default_effort(self._settings.budget.seconds, self._latest.step_times if self._latest else None)
 
     @property
+    def diameter(self) -> float | None:
+        """Of the labelled objects, in pixels, when they were last checked."""
+        return self._latest.facts.diameter if self._latest else None
+
+    @property
     def start_name(self) -> str | None:
         """The name of the model that a new network would start from, or None for random weights."""
         if point := self._model.starting_point:

@@ -75,10 +75,13 @@ class JobQueue:
         return count > 0
 
     def close(self) -> None:
-        """Discard all work, and wait for its threads to end."""
+        """Discard all work. Its threads end soon after."""
         self.is_closed = True
         for job in self.jobs:
             job.discard()
+
+    def join(self) -> None:
+        """Wait for the threads of a closed queue. Any thread may call this."""
         for job in self.jobs:
             for thread in job.threads:
                 thread.join()
@@ -197,7 +200,7 @@ class Job(Generic[T]):
             thread.join()
         try:
             if self._needs_torch:
-                _load_torch()
+                load_torch()
             monitor.report(Ended(work(monitor)))
         except Exception as error:
             if not isinstance(error, Cancelled | UserError | OSError):
@@ -217,7 +220,7 @@ def every(seconds: float, monitor: Monitor) -> Iterator[None]:
             time.sleep(0.05)
 
 
-def _load_torch() -> None:
-    # Two threads that import torch at once can deadlock.
+def load_torch() -> None:
+    """Call this in a job before anything imports torch, since two threads that do so at once can deadlock."""
     with _IMPORT_LOCK:
         import affseg.pipelines.train  # noqa: F401

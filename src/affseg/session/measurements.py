@@ -136,7 +136,7 @@ def _measure(
     if not isinstance(objects, Corrected) and (mask := split_mask(objects)):
         monitor.notice(
             f"{objects.name} is {mask.kind}, so its values are measured, and not its objects. "
-            "Choose it as the labels under Data, and press 'Split into pieces'."
+            "Choose it as the labels under Images, and press 'Split into pieces'."
         )
     fitting = {}
     for name, image in images.items():

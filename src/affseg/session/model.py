@@ -58,6 +58,11 @@ class ModelSource:
         return model.settings if model else None
 
     @property
+    def is_live(self) -> bool:
+        """Whether the weights are those of a running training."""
+        return self._live is not None
+
+    @property
     def threshold(self) -> float | None:
         settings = self.settings
         return self.choices.get(THRESHOLD, settings.segment.threshold if settings else None)

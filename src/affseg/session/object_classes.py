@@ -18,7 +18,7 @@ from affseg.pipelines.project import ProjectLock
 from affseg.progress import Monitor
 from affseg.session.jobs import Ended, Job, JobQueue, Policy, Work
 from affseg.session.results import ResultController
-from affseg.session.review import ReviewController
+from affseg.session.objects import ObjectController
 from affseg.session.settings import UserSettings
 from affseg.store.project import Project
 
@@ -37,12 +37,12 @@ class ObjectClassController:
         jobs: JobQueue,
         settings: UserSettings,
         results: ResultController,
-        review: ReviewController,
+        objects: ObjectController,
     ) -> None:
         self._lock = lock
         self._settings = settings
         self._results = results
-        self._review = review
+        self._objects = objects
         self._files = ClassFiles(project)
         self._worker = _ClassWorker(self._files)
         self._is_halted = False
@@ -57,7 +57,7 @@ class ObjectClassController:
         self.job: Job[Classified] = Job(jobs, "object-classes", self._take, policy=Policy.COALESCE, needs_torch=True)
         self.job.ended.connect(self._halt_on_failure)
         results.replaced.connect(self._forget)
-        review.edited.connect(self._classify)
+        objects.result_changed.connect(self._classify)
 
     @property
     def is_busy(self) -> bool:
@@ -81,7 +81,7 @@ class ObjectClassController:
 
     def click(self, sample: int, point: Shape, name: str) -> None:
         """Make the object at `point`, a voxel of the corrected objects, an example of a class; or no longer one."""
-        corrected = self._review.current
+        corrected = self._objects.result
         label = corrected.object_at(sample, point) if corrected else 0
         if not (corrected and label):
             raise InputError("There is no object here. Click inside one.")
@@ -117,7 +117,7 @@ class ObjectClassController:
         self.job.schedule(self._prepare)
 
     def _prepare(self) -> Work[Classified] | None:
-        corrected, folder = self._review.current, self._results.folder
+        corrected, folder = self._objects.result, self._results.folder
         if self._is_halted or not (corrected and folder) or not (self.examples.names or self.classified):
             return None
         return partial(self._worker.classify, corrected, folder, self.examples, self._settings.device)

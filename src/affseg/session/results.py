@@ -10,11 +10,13 @@ from typing import TYPE_CHECKING
 
 from psygnal import Signal
 
+from affseg.pipelines.pictures import ProjectPicture
+from affseg.pipelines.image_names import name_of
 from affseg.analysis.correcting.corrections import Corrections
 from affseg.errors import InputError
 from affseg.inference.affinity_format import AffinityHints
 from affseg.inference.precomputed import PrecomputedAffinities
-from affseg.inference.result import open_segmentation
+from affseg.inference.result import MODEL, open_segmentation
 from affseg.pipelines.datatypes import FolderResult, View
 from affseg.pipelines.inputs import RunOptions
 from affseg.pipelines.project import ProjectLock
@@ -30,7 +32,7 @@ from affseg.store.project import CORRECTIONS, Project
 from affseg.store.saving import check_output
 
 if TYPE_CHECKING:
-    from affseg.inference.predictor import AffinityModel
+    from affseg.inference.predictor import AffinityModel, LoadedModel
     from affseg.inference.result import Segmentation
 
 _DEFAULT_OPTIONS = RunOptions()
@@ -68,9 +70,9 @@ class ResultController:
         self._is_reset_due = False
         #: Without corrections.
         self.current: Segmentation | None = None
-        #: Whether a first guess has just made it. That is not known of a result that is reopened.
-        self.is_guess = False
-        self._is_guessing = False
+        #: Whether the model in use is not the one that made it.
+        self._is_of_other_model = False
+        self._compared: object = None
         #: Where the user asked for the latest run's objects to be saved.
         self.destination: Path | None = None
         #: The stored results of the image that the user works on.
@@ -80,6 +82,7 @@ class ResultController:
         self.agglomerate_job: Job[Segmentation] = Job(jobs, "agglomerate", self._take_rethresholded)
         self.folder_job: Job[SegmentedFolder] = Job(jobs, "segment-folder", needs_torch=True)
         self.index_job: Job[ResultIndex] = Job(jobs, "result-index", self._take_index)
+        self.compare_job: Job[bool] = Job(jobs, "compare-models", self._take_comparison, needs_torch=True)
         for job in (self.segment_job, self.reopen_job):
             job.ended.connect(self._apply_choices)
             job.ended.connect(self._read_index)
@@ -96,6 +99,24 @@ class ResultController:
         """Whether another result is on its way."""
         return self.segment_job.is_running or self.reopen_job.is_running
 
+    @property
+    def is_outdated(self) -> bool:
+        """Whether the result is that of the first guess or of an earlier model, while there is a better one."""
+        return self.current is not None and self._model.is_ready and self._is_of_other_model
+
+    def sync(self) -> None:
+        """Find out whether the result is outdated, if it or the model has changed."""
+        result, source = self.current, self._model.source
+        weights = source.loaded, source.is_live
+        if not result or weights == self._compared:
+            return
+        is_first_look, self._compared = self._compared is None, weights
+        self.compare_job.discard()
+        # The result of a view is not stored with its model, and so is as new as the first model that it meets.
+        self._is_of_other_model = source.is_live or not (result.folder or is_first_look)
+        if self._model.is_ready and not source.is_live and (model := source.loaded) and (folder := result.folder):
+            self.compare_job.start(lambda _: not _has_made(model, folder))
+
     def is_of(self, image: Image) -> bool:
         return self.current is not None and self.current.image.is_same_image(image)
 
@@ -111,7 +132,7 @@ class ResultController:
 
             return segment_view(source.require(), view, monitor)
 
-        self._start_segmenting(work, None, is_guess=not self._model.is_ready)
+        self._start_segmenting(work, None)
 
     def segment(self, image: Image, options: RunOptions = _DEFAULT_OPTIONS, model: AffinityModel | None = None) -> None:
         """Segment all of `image` into the project, by default with the model in use. An interrupted run is resumed."""
@@ -129,7 +150,7 @@ class ResultController:
             result = segment_in_project(model or source.require(), image, project, options, monitor, in_use)
             return _at_chosen_threshold(result, choices)
 
-        self._start_segmenting(work, options.out, is_guess=not (model or self._model.is_ready))
+        self._start_segmenting(work, options.out)
 
     def segment_precomputed(
         self, image: Image, affinities: Image | None, hints: AffinityHints, choices: Choices, options: RunOptions
@@ -165,7 +186,7 @@ class ResultController:
         self._reopen(folder)
 
     def reopen_last(self) -> None:
-        """For a project without training data, whose images are known only to its results."""
+        """For a project of format 1 without training data, whose images are known only to its results."""
         results, choices = results_in(*self._project.results.glob("*")), self._settings.choices
 
         def work(monitor: Monitor) -> Segmentation | None:
@@ -177,9 +198,8 @@ class ResultController:
         if results:
             self.reopen_job.start(work)
 
-    def _start_segmenting(self, work: Work[Segmentation], destination: Path | None, *, is_guess: bool) -> None:
+    def _start_segmenting(self, work: Work[Segmentation], destination: Path | None) -> None:
         self._reopens_latest = False
-        self._is_guessing = is_guess
         self.destination = destination
         self.reopen_job.discard()
         self.segment_job.start(work)
@@ -187,7 +207,6 @@ class ResultController:
     def _reopen(self, folder: Path) -> None:
         image, choices = self._image, self._settings.choices
         self.destination = None
-        self._is_guessing = False
         self.segment_job.discard()
         self.reopen_job.start(lambda _: _at_chosen_threshold(open_segmentation(folder, image), choices))
 
@@ -195,8 +214,14 @@ class ResultController:
         if result:
             self.agglomerate_job.discard()
             self.current = result
-            self.is_guess = self._is_guessing
+            if not self._data.pictures:
+                self._data.add([ProjectPicture.of(name_of(self._project, result.image) or "image", result.image)])
+                self._data.show(self._data.pictures[0])
+            self._is_of_other_model, self._compared = False, None
             self.replaced.emit()
+
+    def _take_comparison(self, is_of_other_model: bool) -> None:
+        self._is_of_other_model = is_of_other_model
 
     def _reset_threshold(self) -> None:
         self._is_reset_due = True
@@ -236,6 +261,17 @@ def check_destination(path: Path, inputs: list[Image | Labels], *, overwrite: bo
     if path.exists() and not overwrite:
         raise InputError(f"{path} exists already. Choose another place under 'Large images', or empty that field.")
     check_output(path, inputs, overwrite=True)
+
+
+def _has_made(model: LoadedModel, folder: Path) -> bool:
+    """Whether `model` has the weights that are stored with the result in `folder`, or neither has any."""
+    from affseg.network.devices import CPU
+    from affseg.network.model import load_model
+    from affseg.network.transfer import weights_fingerprint
+
+    maker = load_model(folder / MODEL, CPU) if (folder / MODEL).is_file() else None
+    ours, theirs = (own and weights_fingerprint(own.network.state_dict()) for own in (model.own_model, maker))
+    return ours == theirs
 
 
 def _at_chosen_threshold(result: Segmentation, choices: Choices) -> Segmentation:

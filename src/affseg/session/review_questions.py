@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from psygnal import Signal
 
+from affseg.analysis.correcting.gestures import Labeller
 from affseg.analysis.correcting import edits
 from affseg.analysis.correcting.corrected import Corrected
 from affseg.analysis.correcting.journal import Edit
@@ -14,7 +15,8 @@ from affseg.errors import InputError
 from affseg.progress import Monitor
 from affseg.session.jobs import Ended, Job, JobQueue, Policy, Work
 from affseg.session.results import ResultController
-from affseg.session.review import ReviewController, ReviewState
+from affseg.session.objects import ObjectController
+from affseg.session.gestures import GestureController, Step
 
 
 @dataclass(frozen=True)
@@ -31,8 +33,9 @@ class QuestionController:
     ranked = Signal()
     asked = Signal(Question)
 
-    def __init__(self, jobs: JobQueue, results: ResultController, review: ReviewController) -> None:
-        self._review = review
+    def __init__(self, jobs: JobQueue, results: ResultController, objects: ObjectController, gestures: GestureController) -> None:
+        self._objects = objects
+        self._gestures = gestures
         self._follows_edits = False
         self._skipped: frozenset[str] = frozenset()
         #: The latest ranking, which for a moment after an edit is that of the objects before it.
@@ -43,8 +46,9 @@ class QuestionController:
         self.job: Job[ReviewQueue | Question] = Job(jobs, "rank", self._take_ranking, policy=Policy.COALESCE)
         self.job.ended.connect(self._end_ranking)
         results.replaced.connect(self._forget)
-        review.edited.connect(self._note_edit)
-        review.job.ended.connect(self._rank_if_due)
+        objects.result_changed.connect(self._drop_question)
+        gestures.stepped.connect(self._ask_again_if_undone)
+        objects.job.ended.connect(self._rank_if_due)
 
     def rank(self) -> None:
         """Keep a `queue` for this result."""
@@ -64,13 +68,15 @@ class QuestionController:
             return
         queue, proposal = self.question.queue, self.question.proposal
 
-        def gesture(corrected: Corrected, monitor: Monitor) -> Edit:
-            if corrected is not queue.corrected:
-                raise InputError("The objects have changed since that was asked. Look again before you answer.")
-            return queue.edit_for(proposal) if yes else edits.as_answer(None, proposal.key)
+        if self._objects.result is not queue.corrected or self._objects.is_busy:
+            raise InputError("The objects have changed since that was asked. Look again before you answer.")
+
+        def fix(labeller: Labeller, *_: object) -> None:
+            labeller.carry_out(queue.corrected, queue.edit_for(proposal))
 
         self.question = None
-        self._review.do(gesture)
+        name = proposal.fix.value if yes else "answer no"
+        self._gestures.do(name, fix if yes else None, lambda *_: edits.answer(proposal.key))
         self.next()
 
     def put_aside(self) -> None:
@@ -81,9 +87,9 @@ class QuestionController:
         self.job.schedule(self._prepare_ranking)
 
     def _prepare_ranking(self) -> Work[ReviewQueue | Question] | None:
-        corrected, before = self._review.current, self.queue
+        corrected, before = self._objects.result, self.queue
         is_finding_next, skipped = self.is_finding_next, self._skipped
-        if not (corrected and self._follows_edits) or self._review.is_busy:
+        if not (corrected and self._follows_edits) or self._objects.is_busy:
             return None
         if before is not None and before.corrected is corrected and not is_finding_next:
             return None
@@ -100,7 +106,7 @@ class QuestionController:
     def _take_ranking(self, ranking: ReviewQueue | Question) -> None:
         self.queue = ranking.queue if isinstance(ranking, Question) else ranking
         self.ranked.emit()
-        if isinstance(ranking, Question) and self.is_finding_next and self.queue.corrected is self._review.current:
+        if isinstance(ranking, Question) and self.is_finding_next and self.queue.corrected is self._objects.result:
             self.question = ranking
             self.is_finding_next = False
             self.asked.emit(ranking)
@@ -109,10 +115,11 @@ class QuestionController:
         if event.exception:
             self._follows_edits = self.is_finding_next = False
 
-    def _note_edit(self, state: ReviewState) -> None:
+    def _drop_question(self) -> None:
         self.question = None
-        # An answer that is taken back is asked for again.
-        if self._follows_edits and state.edit and state.edit is state.to_redo and state.edit.answers:
+
+    def _ask_again_if_undone(self, step: Step) -> None:
+        if self._follows_edits and step is self._gestures.to_redo and step.edit and step.edit.answers:
             self.is_finding_next = True
 
     def _forget(self) -> None:

@@ -6,27 +6,27 @@ from affseg.progress import Monitor
 from affseg.session.data import DataController
 from affseg.session.jobs import Job, JobQueue
 from affseg.session.results import ResultController, check_destination
-from affseg.session.review import ReviewController
+from affseg.session.objects import ObjectController
 from affseg.store.saving import save
 
 
 class ObjectSaver:
     def __init__(
-        self, jobs: JobQueue, data: DataController, results: ResultController, review: ReviewController
+        self, jobs: JobQueue, data: DataController, results: ResultController, objects: ObjectController
     ) -> None:
         self._data = data
         self._results = results
-        self._review = review
+        self._objects = objects
         self._destination: Path | None = None
         self.job: Job[None] = Job(jobs, "save")
         #: The jobs that decide what the objects are.
-        self._upstream: tuple[Job, ...] = (results.segment_job, results.reopen_job, results.agglomerate_job, review.job)
+        self._upstream: tuple[Job, ...] = (results.segment_job, results.reopen_job, results.agglomerate_job)
         results.replaced.connect(self._note_destination)
-        for job in self._upstream:
+        for job in (*self._upstream, objects.job):
             job.ended.connect(self._save_if_complete)
 
     def save(self, path: Path, *, overwrite: bool) -> None:
-        result, objects = self._results.current, self._review.objects
+        result, objects = self._results.current, self._objects.labels
         if not (result and objects):
             return
         inputs = [*self._data.rasters, result.image]
@@ -42,6 +42,6 @@ class ObjectSaver:
         self._destination = self._results.destination
 
     def _save_if_complete(self) -> None:
-        if self._destination and not any(job.is_running for job in self._upstream):
+        if self._destination and not (self._objects.is_busy or any(job.is_running for job in self._upstream)):
             self.save(self._destination, overwrite=False)
             self._destination = None

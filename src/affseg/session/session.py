@@ -1,8 +1,12 @@
 """The session: one open project, with a controller for each part of the work on it."""
 
 import contextlib
+import threading
 from pathlib import Path
 
+from affseg.session.objects import ObjectController
+from affseg.session.outlining import OutlineController
+from affseg.session.gestures import GestureController
 from affseg.errors import InputError
 from affseg.pipelines.datatypes import View
 from affseg.pipelines.project import ProjectLock
@@ -15,7 +19,6 @@ from affseg.session.model import ModelController
 from affseg.session.object_classes import ObjectClassController
 from affseg.session.preview import PreviewController
 from affseg.session.results import ResultController
-from affseg.session.review import ReviewController
 from affseg.session.review_questions import QuestionController
 from affseg.session.saving import ObjectSaver
 from affseg.session.settings import UserSettings
@@ -24,6 +27,9 @@ from affseg.session.transfer import ProjectTransfer
 from affseg.store import recent
 from affseg.store.image import Image
 from affseg.store.project import Project
+
+#: For the folder of each project that has been left, the thread that waits for its jobs.
+_closing: dict[Path, threading.Thread] = {}
 
 
 class Session:
@@ -35,11 +41,13 @@ class Session:
     def __init__(self, folder: Path | None = None) -> None:
         """Open the project in `folder`. Without one, a project starts in the user's data directory when needed."""
         self.project = project = Project(folder or recent.new_project_folder())
+        _wait_until_closed(project.folder)
         project.check_parts()
         self.jobs = jobs = JobQueue()
         self._lock = lock = ProjectLock(project)
         with contextlib.ExitStack() as on_failure:
             on_failure.callback(lock.release)
+            on_failure.callback(jobs.join)
             on_failure.callback(jobs.close)
             # Before reading, or the last strokes of a window that is just closing would be missed and overwritten.
             if folder:
@@ -54,12 +62,17 @@ class Session:
             self.transfer = ProjectTransfer(project, lock, jobs, data, settings, model, training)
             self.preview = PreviewController(jobs, data, self.first_guess, model, training)
             self.results = results = ResultController(project, lock, jobs, data, settings, model)
-            self.review = review = ReviewController(jobs, data, training, results)
-            self.questions = QuestionController(jobs, results, review)
-            self.saver = ObjectSaver(jobs, data, results, review)
-            self.object_classes = classes = ObjectClassController(project, lock, jobs, settings, results, review)
+            self.objects = objects = ObjectController(jobs, data, self.preview, results)
+            self.outlining = OutlineController(jobs, settings, self.first_guess, model, self.checks)
+            self.gestures = gestures = GestureController(project, lock, data, training, objects, self.outlining)
+            self.questions = QuestionController(jobs, results, objects, gestures)
+            self.saver = ObjectSaver(jobs, data, results, objects)
+            self.object_classes = classes = ObjectClassController(project, lock, jobs, settings, results, objects)
             self.measurements = MeasurementController(project, jobs, model, classes)
             on_failure.pop_all()
+        data.current_changed.connect(self._follow_picture)
+        if not data.pictures:
+            results.reopen_last()
         if project.exists:
             recent.remember(project.folder)
 
@@ -80,12 +93,17 @@ class Session:
         writing = (self.saver.job, self.model.export_job, measurements.csv_job, measurements.report_job)
         if self.transfer.is_running or any(job.is_running for job in writing):
             raise InputError("A file is still being written. Wait for that to end, or cancel it.")
+        if self.objects.is_busy and self.objects.job.progress:
+            raise InputError("Your last gesture is still being carried out. Wait for that to end, or cancel it.")
         self.data.autosave.check_saved()
 
     def poll(self) -> bool:
         """Emit the signals of all that the jobs have reported, and return whether there was anything."""
         has_news = self.jobs.poll()
+        self._follow_picture()
         self.preview.sync()
+        self.results.sync()
+        self.training.rest_if_idle()
         return has_news
 
     def warm_up(self, first_guess: Method) -> None:
@@ -93,21 +111,43 @@ class Session:
         self.settings.probe_devices()
         self.first_guess.set_method(first_guess)
 
-    def set_image(self, image: Image) -> None:
-        """Say which image the user works on: its stored result is reopened, and without a model it gets a guess."""
-        self.results.set_image(image)
+    def _follow_picture(self) -> None:
+        """The current picture's stored result is reopened, and without a model it gets a first guess."""
+        if image := self.data.image:
+            self.results.set_image(image)
         self.first_guess.set_image(None if self.model.is_expected else image)
 
-    def look_at(self, view: View | None, *, preview: bool) -> None:
-        """Say what the user sees: snapshots are taken near it, and if `preview`, it is segmented."""
+    def look_at(self, view: View | None) -> None:
+        """Say what the user sees: snapshots are taken near it, and unless a result is shown, it is segmented."""
         self.training.focus_on(view)
-        self.preview.look_at(view if preview and self.model.can_segment else None)
+        self.preview.look_at(view if self.objects.is_live and self.model.can_segment else None)
 
-    def close(self) -> None:
-        """Stop every job. Training saves a checkpoint first, and no stroke is lost that the disk will take."""
+    def close(self, *, waits: bool = True) -> None:
+        """Stop every job. Training saves a checkpoint first, and no stroke is lost that the disk will take.
+
+        Unless it `waits` for that, a thread of its own does, and the project stays locked until then.
+        """
+        if not self.is_closed:
+            try:
+                # At once, since whoever tires of waiting for the jobs may kill the process.
+                self.data.autosave.finish()
+            finally:
+                self.jobs.close()
+                _closing[self.project.folder] = threading.Thread(target=self._finish, name="affseg-close")
+                _closing[self.project.folder].start()
+        if waits:
+            _wait_until_closed(*_closing)
+
+    def _finish(self) -> None:
         try:
-            # At once, since whoever tires of waiting for the jobs may kill the process.
+            self.jobs.join()
+            # A gesture may have been under way.
             self.data.autosave.finish()
         finally:
-            self.jobs.close()
             self._lock.release()
+
+
+def _wait_until_closed(*folders: Path) -> None:
+    for folder in folders:
+        if thread := _closing.pop(folder, None):
+            thread.join()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 from collections.abc import Sequence
 from functools import partial
 from typing import TYPE_CHECKING
@@ -27,6 +28,9 @@ from affseg.training.events import SnapshotTaken, Started, Validated
 if TYPE_CHECKING:
     from affseg.inference.predictor import LoadedModel
 
+#: Training that a gesture has started stops this long after the last one, so that the computer gets a rest.
+_IDLE_SECONDS = 60.0
+
 
 class TrainingController:
     """The events of `affseg.training.events` are reported by `job`."""
@@ -51,7 +55,9 @@ class TrainingController:
         self._settings = settings
         self._model = model
         self._pairs: Sequence[Pair] = ()
-        self._resumes_after_painting = False
+        self._resumes_at_end = False
+        #: When a training that a gesture has started is to stop.
+        self._rests_at: float | None = None
         #: Pauses, stops and takes snapshots.
         self.control = TrainingControl()
         #: The process, other than this window, that is training the project.
@@ -64,8 +70,7 @@ class TrainingController:
         self._follow_job: Job[None] = Job(jobs, "follow")
         self._follow_job.on(ModelSaved, self._take_saved_model)
         self.follow_events_of(self._follow_job)
-        data.painting_job.succeeded.connect(settings.save_again)
-        data.painting_job.ended.connect(self._resume_if_due)
+        data.pairs_changed.connect(self._take_other_pairs)
         self.start_following()
 
     @property
@@ -89,6 +94,7 @@ class TrainingController:
         if self.is_running:
             return
         self._lock.take()
+        self._rests_at = None
         self.stop_following()
         self.other_trainer = None
         data, settings = self._data, self._settings
@@ -107,15 +113,27 @@ class TrainingController:
         self._model.follow_training(self.control)
         self.job.start(partial(_train, self._project, request, self.control))
 
-    def start_annotating(self, raw: Image, initial: Pair | None) -> None:
-        """Add a painting of `raw` to the data, from any `initial` labels. Training stops for that, and resumes."""
-        if self.other_trainer:
-            raise InputError(self.blocker)
-        if self._data.painting_job.is_running:
+    def learn_from_gesture(self) -> None:
+        """Start training for a while, if there is an object to learn from, or let such a training go on for longer."""
+        paintings = self._data.paintings
+        has_objects = len(paintings) < len(self._data.training) or any(each.unused_id() > 1 for each in paintings)
+        if not has_objects or self.other_trainer or self._model.is_foreign or self._model.import_job.is_running:
             return
-        self._data.start_painting(raw, initial, self._settings.choices, after=self.job)
-        self._resumes_after_painting = self.is_running and not (self.control.stopping or self.control.paused)
-        self.job.cancel()
+        if self.is_running and self.control.stopping:
+            self._resumes_at_end = True
+        elif self.is_running and self._rests_at is None:
+            return
+        self.start()
+        self._rests_at = time.monotonic() + _IDLE_SECONDS
+
+    def rest_if_idle(self) -> None:
+        if self.is_running and self._rests_at and time.monotonic() > self._rests_at and not self.control.paused:
+            self.control.stop()
+
+    def stop(self) -> None:
+        """Score the model once more, and keep the best."""
+        self._resumes_at_end = False
+        self.control.stop()
 
     def start_over(self) -> None:
         """Set the project's network aside."""
@@ -149,16 +167,23 @@ class TrainingController:
     def _take_start(self, event: Started) -> None:
         self._model.note_trained(event.settings)
         self._settings.save_again()
+        self._data.save_again()
         recent.remember(self._project.folder)
 
     def _end(self, event: Ended) -> None:
         self._model.end_training(event.result)
         self.start_following()
-
-    def _resume_if_due(self) -> None:
-        if self._resumes_after_painting:
-            self._resumes_after_painting = False
+        resumes, self._resumes_at_end = self._resumes_at_end, False
+        if resumes and self._data.training:
+            rests_at = self._rests_at
             self.start()
+            self._rests_at = rests_at
+
+    def _take_other_pairs(self) -> None:
+        """A run keeps to the pictures that it started with, so it is ended, and resumed with the new ones."""
+        if self.is_running and not self.control.stopping:
+            self._resumes_at_end = not self.control.paused
+            self.job.cancel()
 
     def _take_followed(self, event: Followed) -> None:
         self.other_trainer = event.trainer

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import datetime
+import enum
 import itertools
 import os
 import threading
@@ -23,7 +24,7 @@ from affseg.store.paths import is_hidden, is_present, is_url
 from affseg.store.records import Record as Record
 from affseg.store.records import read_record
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 #: A subfolder of a result. While it exists, that result is neither deleted nor replaced.
 CORRECTIONS = "corrections"
 _MANIFEST = "project.json"
@@ -53,6 +54,25 @@ class PairRecord(Record):
     sparse: bool = False
 
 
+class Role(enum.StrEnum):
+    LEARN = "learn from"
+    SCORE = "score on"
+    SEGMENT = "only segment"
+
+
+class PictureRecord(Record):
+    """A picture in the window's list. Its name is among the manifest's `names`."""
+
+    raw: Reference
+    condition: str = ""
+    #: The user's choice, if they have made one.
+    role: Role | None = None
+    #: The number of objects in its result.
+    count: int | None = None
+    #: Its labels, if they are not among the manifest's `training` and `validation`.
+    unused: PairRecord | None = None
+
+
 class HoldoutRecord(Record):
     """The validation split: which cells of a grid are held out. A cell is (pair, sample, *position on the grid)."""
 
@@ -80,6 +100,26 @@ class Manifest(Record):
     loaded: LoadedRecord | None = None
     #: What images are called in the window, by the `key` of their references.
     names: dict[str, str] = Field(default_factory=dict)
+    #: Since format 2. A project of format 1 has a picture for each pair.
+    pictures: tuple[PictureRecord, ...] = ()
+
+    @property
+    def pairs(self) -> list[PairRecord]:
+        """All labelled images, in use or not."""
+        return [*self.training, *self.validation, *(picture.unused for picture in self.pictures if picture.unused)]
+
+    def with_references(self, change: Callable[[Reference], Reference]) -> Manifest:
+        """The manifest with `change` applied to every reference to an image."""
+
+        def pair(record: PairRecord) -> PairRecord:
+            parts = {role: getattr(record, role) for role in ("raw", "labels", "mask")}
+            return record.model_copy(update={role: part and change(part) for role, part in parts.items()})
+
+        def picture(record: PictureRecord) -> PictureRecord:
+            return record.model_copy(update={"raw": change(record.raw), "unused": record.unused and pair(record.unused)})
+
+        pairs = {part: tuple(map(pair, getattr(self, part))) for part in ("training", "validation")}
+        return self.model_copy(update={**pairs, "pictures": tuple(map(picture, self.pictures))})
 
 
 class Project:
@@ -104,6 +144,8 @@ class Project:
         self.window_lock = self.folder / ".window.lock"
         #: Whether the `window_lock` is held for this very object.
         self.holds_window_lock = False
+        #: Held from copying an image in until the manifest refers to it, so that it is not deleted as unused.
+        self.storing_images = threading.RLock()
         self._updating = threading.RLock()
         self.manifest = self._load() if self.exists else Manifest()
         if not self.exists and self.folder.exists() and not _is_empty_folder(self.folder):
@@ -147,6 +189,8 @@ class Project:
             stored = self._load() if self.exists else None
             before = stored or self.manifest
             manifest = before.model_copy(update=changes(before))
+            if manifest.pictures:
+                manifest = manifest.model_copy(update={"format_version": FORMAT_VERSION})
             if stored is None or _encoded(manifest) != _encoded(stored):
                 write_bytes(self.folder / _MANIFEST, _encoded(manifest))
             self.manifest = manifest
@@ -211,16 +255,11 @@ class Project:
         self.check_copy(folder)
         copy = Project(folder)
 
-        def moved(record: PairRecord) -> PairRecord:
-            changes = {}
-            for role in ("raw", "labels", "mask"):
-                image = getattr(record, role)
-                if path := image and image.source.path and self.locate(image):
-                    changes[role] = copy.refer_to(image.source.model_copy(update={"path": str(path)}))
-            return record.model_copy(update=changes)
+        def moved(image: Reference) -> Reference:
+            path = image.source.path and self.locate(image)
+            return copy.refer_to(image.source.model_copy(update={"path": str(path)})) if path else image
 
-        pairs = {part: tuple(map(moved, getattr(self.manifest, part))) for part in ("training", "validation")}
-        copy.manifest = self.manifest.model_copy(update=pairs)
+        copy.manifest = self.manifest.with_references(moved)
         with building_project(copy.folder) as scratch:
             if self.exists:
                 copy_finished(self.folder, scratch)
@@ -231,8 +270,9 @@ class Project:
         """Delete the copied images that no pair refers to, unless another window may be showing them."""
         if not self.holds_window_lock and holder_of(self.window_lock):
             return
-        pairs = (*self.manifest.training, *self.manifest.validation)
+        pairs = self.manifest.pairs
         used = {self.locate(image) for pair in pairs for image in (pair.raw, pair.labels, pair.mask) if image}
+        used |= {self.locate(picture.raw) for picture in self.manifest.pictures if not picture.raw.source.path}
         for copy in set(self.copies.glob("*.zarr")) - used:
             remove(copy)
 

@@ -3,7 +3,7 @@
 import contextlib
 import datetime
 import os
-import secrets
+import itertools
 from pathlib import Path
 
 import platformdirs
@@ -12,6 +12,8 @@ from affseg.store.atomic import write_bytes
 from affseg.store.project import is_project
 
 _MAX_RECENT = 10
+#: The folders of new projects, which may not exist yet.
+_given_out: set[Path] = set()
 
 
 def data_directory() -> Path:
@@ -19,8 +21,13 @@ def data_directory() -> Path:
 
 
 def new_project_folder() -> Path:
-    """A path for a new project. It is created on the first write, so a random suffix keeps two windows apart."""
-    return data_directory() / "projects" / f"{datetime.datetime.now():%Y-%m-%d_%H-%M}_{secrets.token_hex(3)}"
+    """A path for a new project, named for the time. It is created on the first write."""
+    moment = f"{datetime.datetime.now():%Y-%m-%d_%H-%M-%S}"
+    names = itertools.chain([moment], (f"{moment}-{number}" for number in itertools.count(2)))
+    folders = (data_directory() / "projects" / name for name in names)
+    folder = next(folder for folder in folders if folder not in _given_out and not folder.exists())
+    _given_out.add(folder)
+    return folder
 
 
 def recent_projects() -> list[Path]:

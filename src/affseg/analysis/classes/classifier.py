@@ -111,7 +111,7 @@ def class_columns(project: Path) -> Callable[[Labels, Image | None, pd.DataFrame
     files = ClassFiles(Project(project)) if is_project(project) else None
     if not (files and files.classifier.exists()):
         raise InputError(
-            f"{project} is not a project with classes of objects. Teach them in the window, under Review > Classes."
+            f"{project} is not a project with classes of objects. Teach them in the window, under Results > Classes."
         )
     classifier = Classifier.load(files.classifier)
     # Measuring has no choice of device, so it takes the one that always works.

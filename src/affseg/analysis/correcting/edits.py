@@ -165,9 +165,11 @@ def discard_all() -> Edit:
     return Edit(name="discard all corrections", starts_over=True)
 
 
-def as_answer(edit: Edit | None, key: str) -> Edit:
-    """Mark `edit` as the answer to the proposal with this `key`. Without an edit, the answer is no."""
-    return (edit or Edit(name="answer no")).model_copy(update={"answers": key})
+def answer(key: str) -> Edit:
+    """Note that the proposal with this `key` has been answered, so that it is not made again."""
+    return Edit(name="answer", answers=key)
+
+
 
 
 def _with_verdict(corrected: Corrected, labels: Sequence[int], verdict: Verdict, title: str) -> Edit:

@@ -51,17 +51,19 @@ class Labeller:
     def __init__(self, edit: LabelEdit, objects: Callable[[], Corrected | None], monitor: Monitor = NO_MONITOR) -> None:
         """`objects` gives the objects on screen, with the labels as they are at the time of the call."""
         self._edit, self._objects, self._monitor = edit, objects, monitor
-        self._painting = edit.painting
+        self.painting = edit.painting
         self._image = edit.painting.pair.raw
 
-    def add_outline(self, mask: np.ndarray, box: Box, sample: int, *, replacing: int = 0) -> int:
-        """Label the object that a model has outlined, in the place of the painted one `replacing`. Returns its id."""
-        if replacing:
-            self._relabel(replacing, sample, box, 0, Known.NO)
+    def add_outline(self, mask: np.ndarray, box: Box, sample: int) -> int:
+        """Label the object that a model has outlined, where no other is labelled, and return its id."""
         label = self._edit.new_id(is_predicted=True)
-        is_free = self._painting.read(box, sample)[0] == 0
+        is_free = self.painting.read(box, sample)[0] == 0
         self._edit.write(mask & is_free, box, sample, label, self._known_for(box))
         return label
+
+    def remove_labelled(self, label: int, sample: int, near: Box) -> None:
+        """Take a painted object away, so that nothing is known where it was."""
+        self._relabel(label, sample, near, 0, Known.NO)
 
     def confirm(self, sample: int, box: Box) -> None:
         """The object at a single voxel is right; or all those whose middles lie in a larger `box`."""
@@ -108,10 +110,10 @@ class Labeller:
         Any other stroke extends the object that it starts in, painted or predicted. `continuing` overrules that.
         """
         sample, start = stroke.sample, Box.of_voxel(stroke.path[0])
-        label = continuing or self._painted_id(sample, start)
+        label = continuing or self.painted_id(sample, start)
         if loop := _filled_loop(stroke, self._image.box):
             mask, box = loop
-            ids = self._painting.read(box, sample)[0]
+            ids = self.painting.read(box, sample)[0]
             # Starting on the rim of a neighbour is a slip of the hand.
             if not (continuing or 4 * np.count_nonzero(ids[mask] == label) > mask.sum()):
                 label = 0
@@ -124,13 +126,13 @@ class Labeller:
         label = label or self._id_on_next_plane(mask, box, sample) or self._edit.new_id(is_predicted=False)
         self._edit.write(mask, box, sample, label, self._known_for(box))
         if loop:
-            self._painting.finish_object()
+            self.painting.finish_object()
         return label
 
     def erase(self, stroke: Stroke) -> None:
         """Take labels away, so that nothing is known there. A stroke that meets none trims predicted objects."""
         mask, box = edits.stroke_mask(np.array(stroke.path), stroke.radii, self._image.box)
-        ids, known = self._painting.read(box, stroke.sample)
+        ids, known = self.painting.read(box, stroke.sample)
         is_drawn = mask & ((ids > 0) | ((known != Known.NO) & (known != Known.IMPLIED)))
         if is_drawn.any():
             self._edit.write(is_drawn, box, stroke.sample, 0, Known.NO)
@@ -144,7 +146,7 @@ class Labeller:
         """Brush background, or fill a loop with it. Painted objects are spared."""
         bounds = self._image.box
         mask, box = _filled_loop(stroke, bounds) or edits.stroke_mask(np.array(stroke.path), stroke.radii, bounds)
-        is_free = self._painting.read(box, stroke.sample)[0] == 0
+        is_free = self.painting.read(box, stroke.sample)[0] == 0
         self._edit.write(mask & is_free, box, stroke.sample, 0, Known.PINNED)
 
     def complete(self, sample: int, box: Box) -> None:
@@ -159,14 +161,14 @@ class Labeller:
                 self._write_unless_cut_off(objects, label)
             # Those that were cut off, or that a filter hides, are objects all the same.
             is_undecided = (owners > 0) & ~np.isin(owners, objects.with_verdict(Verdict.DELETED, Verdict.LEFT_OVER))
-        is_free = self._painting.read(box, sample)[0] == 0
+        is_free = self.painting.read(box, sample)[0] == 0
         self._edit.write(is_free & ~is_undecided, box, sample, 0, Known.PINNED)
 
     def unpin_all(self) -> None:
         """Let the labels go on teaching, but no longer overrule the network."""
-        for sample, tile in self._painting.revisions():
+        for sample, tile in self.painting.revisions():
             self._monitor.check()
-            ids, known = self._painting.read(tile, sample)
+            ids, known = self.painting.read(tile, sample)
             self._edit.write(known >= Known.PINNED, tile, sample, ids, np.where(ids > 0, Known.NO, Known.MARKED))
 
     def _require_objects(self, sample: int, box: Box, *, wholly: bool) -> Corrected:
@@ -195,8 +197,8 @@ class Labeller:
         own_sample, own_box = _in_objects(objects, sample, box & objects.segmentation.box)
         return [label for label in np.unique(objects.objects.read(own_box, own_sample)).tolist() if label]
 
-    def _painted_id(self, sample: int, voxel: Box) -> int:
-        return int(self._painting.read(voxel, sample)[0].item()) if (voxel & self._image.box).size else 0
+    def painted_id(self, sample: int, voxel: Box) -> int:
+        return int(self.painting.read(voxel, sample)[0].item()) if (voxel & self._image.box).size else 0
 
     def _adopt_predicted(self, sample: int, voxel: Box) -> int:
         """Label the predicted object at `voxel`, and return its painted id; or 0 if there is none."""
@@ -208,16 +210,16 @@ class Labeller:
 
     def _pin_labelled(self, sample: int, box: Box, *, only: int = 0) -> None:
         """Pin the objects in `box` that came from a file or an earlier release, so that a gesture acts on them."""
-        ids, known = self._painting.read(box, sample)
+        ids, known = self.painting.read(box, sample)
         for label in np.unique(ids[(ids > 0) & (known < Known.PINNED)]).tolist():
             if only in (0, label):
-                boxes = self._painting.boxes_of(label, sample, box_around(ids == label, box) or box)
+                boxes = self.painting.boxes_of(label, sample, box_around(ids == label, box) or box)
                 self._relabel(label, sample, box, label, self._known_for(_enclosing(boxes)), boxes)
 
     def _relabel(self, old: int, sample: int, near: Box, new: int, known: Known, boxes: Sequence[Box] = ()) -> None:
-        for box in boxes or self._painting.boxes_of(old, sample, near):
+        for box in boxes or self.painting.boxes_of(old, sample, near):
             self._monitor.check()
-            self._edit.write(self._painting.read(box, sample)[0] == old, box, sample, new, known)
+            self._edit.write(self.painting.read(box, sample)[0] == old, box, sample, new, known)
 
     def _parts_of(self, objects: Corrected, label: int) -> tuple[int, _Parts, Counter[int]]:
         """An object's sample, its voxels but for those of unpinned labels, and how many each pinned id has of them."""
@@ -225,12 +227,12 @@ class Labeller:
         own_sample, around = objects.locate(label)
         sample = own_sample + (segmentation.sample or 0)
         parts, painted = [], Counter[int]()
-        tiles = objects.tiles_of(objects.members(label), self._painting.tile)
+        tiles = objects.tiles_of(objects.members(label), self.painting.tile)
         for done, (_, tile) in enumerate(tiles):
             self._monitor.progress("Labelling", done, len(tiles))
             mask = objects.owners[objects.fragments.read(tile & around, own_sample)] == label
             box = (tile & around).shift(segmentation.box.start)
-            ids, known = self._painting.read(box, sample)
+            ids, known = self.painting.read(box, sample)
             mask &= (ids == 0) | (known >= Known.PINNED)
             if tight := box_around(mask, box):
                 parts.append((mask[tight.within(box)], tight))
@@ -256,7 +258,7 @@ class Labeller:
         new = new or self._edit.new_id(is_predicted=True)
         used_ids.add(new)
         for old in old_ids[1:] if absorbs else ():
-            boxes = self._painting.boxes_of(old, sample, around)
+            boxes = self.painting.boxes_of(old, sample, around)
             self._relabel(old, sample, around, new, self._known_for(_enclosing(boxes)), boxes)
         for mask, box in parts:
             self._edit.write(mask, box, sample, new, known)
@@ -293,7 +295,7 @@ class Labeller:
         if len(box.shape) < 3 or box.shape[0] > 1:
             return 0
         around = box.grow((1, *box.shape[1:])) & self._image.box
-        ids = self._painting.read(around, sample)[0]
+        ids = self.painting.read(around, sample)[0]
         section = np.zeros(around.shape[1:], bool)
         section[box.within(around)[1:]] = mask[0]
         on_this_plane = ids[box.start[0] - around.start[0]]

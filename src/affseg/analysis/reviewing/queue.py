@@ -83,7 +83,7 @@ class ReviewQueue:
             edit = edits.merge(self.corrected, proposal.objects)
         else:
             edit = edits.delete(self.corrected, proposal.objects)
-        return edits.as_answer(edit, proposal.key)
+        return edit
 
     def uncertainty(self) -> np.ndarray:
         """For each fragment, in 0-1, the chance of the likeliest fix at it."""
