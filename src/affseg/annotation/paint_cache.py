@@ -67,7 +67,6 @@ class PaintCache:
         """A layer that napari duplicates gets the values as they are now, and no tie to the project."""
         return self[...]
 
-
     def stored_boxes(self) -> list[Box]:
         with self._lock:
             return list(self._occupied)

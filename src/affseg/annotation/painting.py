@@ -9,13 +9,13 @@ from typing import Any
 
 import numpy as np
 
-from affseg.ops.labels import box_around
 from affseg.annotation.paint_cache import PaintCache
 from affseg.annotation.pair import Pair
 from affseg.annotation.survey import block_grid
 from affseg.errors import InputError
 from affseg.geometry import Box, format_shape
 from affseg.ops.codes import BACKGROUND
+from affseg.ops.labels import box_around
 from affseg.progress import Monitor
 from affseg.store.atomic import replacing
 from affseg.store.image import Image, ImageSpec, Labels, StoredArray, standard_axes, standard_index, standard_shape
@@ -159,7 +159,9 @@ class Painting:
         """The samples and tiles that boxes over all the stored axes meet."""
         whole = self.pair.raw.box
         places = map(self.pair.labels.split_box, boxes)
-        return [(n, cell & whole) for samples, box in places for n in samples for cell in (box & whole).cells(self.tile)]
+        return [
+            (n, cell & whole) for samples, box in places for n in samples for cell in (box & whole).cells(self.tile)
+        ]
 
     def _edited(self, box: Box, values: np.ndarray) -> set[tuple[int, Box]]:
         samples, space = self.pair.labels.split_box(box)

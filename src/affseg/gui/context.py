@@ -1,16 +1,16 @@
-"""The state that the sections of the panel share, and the timer that polls the session in Qt's thread."""
+"""The state that the parts of the panel share, and the timer that polls the session in Qt's thread."""
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
+from napari.layers import Image as ImageLayer
 from qtpy.QtCore import QObject, QTimer, Signal
 from qtpy.QtWidgets import QWidget
 
 from affseg.errors import UserError, explain
-from affseg.gui.viewer.layer_visibility import LayerVisibility
-from affseg.gui.viewer.outputs import OutputLayers
+from affseg.gui.viewer.outputs import GUIDES, OutputLayers
 from affseg.gui.viewer.reference_layer import ReferenceLayer
 from affseg.pipelines.datatypes import View
 from affseg.progress import Event, Notice
@@ -42,6 +42,10 @@ class Context(QObject):
     #: The state changed, so controls must update their text and whether they are enabled.
     changed = Signal()
     view_changed = Signal()
+    #: Another picture is about to be shown.
+    picture_leaving = Signal()
+    #: `reference` has changed.
+    picture_shown = Signal()
     #: The active mouse tool of the panel must be deactivated.
     mouse_freed = Signal()
     #: A message for the user, and whether it is an error.
@@ -51,14 +55,17 @@ class Context(QObject):
         """`window` owns this, and is the parent of dialogs."""
         super().__init__(window)
         self.viewer, self.session, self.window = viewer, session, window
+        self._cleanups: list[Callable[[], object]] = []
         self.menu_entries: list[MenuEntry] = []
-        self.visibility = LayerVisibility(viewer, self)
-        self.visibility.image_leaving.connect(self.put_tools_down)
-        self.outputs = OutputLayers(viewer, self.visibility.attach)
+        self.outputs = OutputLayers(viewer)
+        #: The user's layers that are hidden because they belong to another picture or project.
+        self.elsewhere: set[Any] = set()
         self.reference: ReferenceLayer | None = None
         self.view: View | None = None
-        self.wants_preview = True
-        self._cleanups: list[Callable[[], object]] = []
+        self._keys: dict[str, Callable[[], object]] = {}
+        self._keyed_layer: Any = None
+        self.listen(viewer.layers.selection.events.active, self._bind_keys_to_layer)
+        self.on_close(self._unbind_keys_from_layer)
         session.jobs.delivered.connect(self._show_message)
         timer = QTimer(self)
         timer.timeout.connect(self._poll)
@@ -66,8 +73,28 @@ class Context(QObject):
 
     @property
     def raw(self) -> Image | None:
-        """The chosen raw image."""
+        """The image of the current picture, while it has a layer."""
         return self.reference.image if self.reference else None
+
+    @property
+    def result_blocker(self) -> str | None:
+        """Why nothing can be done with the current picture's finished result."""
+        objects, results = self.session.objects, self.session.results
+        if objects.result_here and self.reference and results.folder:
+            return None
+        is_coming = results.is_replacing or objects.is_busy
+        return "The result is on its way." if is_coming else "Press 'This picture' on the Results page first."
+
+    def go_to(self, image: Image, sample: int, voxel: Sequence[int], *, width: float | None = None) -> None:
+        """Show a voxel of one of the project's pictures, with at most `width` pixels around it."""
+        if picture := self.session.data.picture_of(image):
+            self.session.data.show(picture)
+        if (reference := self.reference) and reference.shows(image):
+            zoom = self.viewer.scene.camera.zoom
+            reference.go_to(self.viewer, voxel, sample)
+            if width:
+                reference.zoom_to(self.viewer, width)
+                self.viewer.scene.camera.zoom = max(zoom, self.viewer.scene.camera.zoom)
 
     @contextlib.contextmanager
     def user_action(self) -> Iterator[None]:
@@ -116,10 +143,12 @@ class Context(QObject):
         for emitter in (events.inserted, events.removed, events.renamed):
             self.listen(emitter, callback)
 
-    def bind_key(self, owner: Any, key: str, action: Callable[[], object]) -> None:
-        """Bind `key` until the panel closes. `owner` is the viewer, or a layer, whose keys win while it is selected."""
-        owner.bind_key(key, lambda _: action(), overwrite=True)
-        self.on_close(lambda: owner.bind_key(key, None, overwrite=True))
+    def bind_key(self, key: str, action: Callable[[], object]) -> None:
+        """Bind `key` until the panel closes, whichever image or layer of ours is selected."""
+        self._keys[key] = action
+        self.viewer.bind_key(key, lambda _: action(), overwrite=True)
+        self.on_close(lambda: self.viewer.bind_key(key, None, overwrite=True))
+        self._bind_keys_to_layer()
 
     def listen_to_drags(self, callback: Callable[..., object]) -> None:
         """Add a mouse drag callback to the viewer until the panel closes."""
@@ -136,8 +165,8 @@ class Context(QObject):
     def on_close(self, cleanup: Callable[[], object]) -> None:
         self._cleanups.append(cleanup)
 
-    def close(self) -> None:
-        """Safe to call twice, and after Qt has deleted the widgets."""
+    def close(self, *, waits: bool = True) -> None:
+        """Safe to call twice, and after Qt has deleted the widgets. `waits` is as for `Session.close`."""
         with contextlib.suppress(RuntimeError):
             # The widgets live a little longer, and a timer of theirs could start a job that nothing would end.
             for timer in self.window.findChildren(QTimer):
@@ -146,14 +175,30 @@ class Context(QObject):
             while self._cleanups:
                 self._cleanups.pop()()
         finally:
-            self.session.close()
+            self.session.close(waits=waits)
+
+    def _bind_keys_to_layer(self, event: Any = None) -> None:
+        """The selected layer's keys come before the viewer's. One that the user can draw on keeps napari's own."""
+        self._unbind_keys_from_layer()
+        layer = self.viewer.layers.selection.active
+        if layer is not None and (
+            isinstance(layer, ImageLayer) or not layer.editable or layer is self.outputs.get(GUIDES)
+        ):
+            self._keyed_layer = layer
+            for key, action in self._keys.items():
+                layer.bind_key(key, lambda _, action=action: action(), overwrite=True)
+
+    def _unbind_keys_from_layer(self) -> None:
+        layer, self._keyed_layer = self._keyed_layer, None
+        for key in self._keys if layer is not None else ():
+            layer.bind_key(key, None, overwrite=True)
 
     def _poll(self) -> None:
         if self.reference and self.reference.layer not in self.viewer.layers:
             self.reference = None
         # Reading the view here catches every way of changing it, and at no more than this pace.
         view = self.reference.view(self.viewer) if self.reference else None
-        self.session.look_at(view, preview=self.wants_preview)
+        self.session.look_at(view)
         if view != self.view:
             self.view = view
             self.view_changed.emit()
@@ -163,6 +208,6 @@ class Context(QObject):
     def _show_message(self, job: Job, event: Event) -> None:
         if isinstance(event, Notice):
             self.message.emit(event.text, isinstance(event, NotSaved))
-        # The Annotate step shows what is wrong with the labels.
+        # The Teach page shows what is wrong with the labels.
         elif isinstance(event, Ended) and event.error and job is not self.session.checks.labels_job:
             self.message.emit(event.error, True)

@@ -36,7 +36,7 @@ def open_window(
         layers += layers_of(raster, name_of(panel.ui.session.project, raster) or role) if raster else []
     for data in layers:
         viewer.add_layer(Layer.create(*data))
-    panel.ui.data.settle()
+    panel.ui.layers.settle()
     return viewer, panel
 
 

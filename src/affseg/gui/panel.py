@@ -1,4 +1,4 @@
-"""The dock panel: a project's steps, the menu that changes project, and the message line."""
+"""The dock panel: a project's pages, the menu that changes project, and the message line."""
 
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -11,11 +11,9 @@ from qtpy.QtCore import QEvent, QSize, Qt
 from qtpy.QtWidgets import (
     QApplication,
     QFileDialog,
-    QFrame,
     QLabel,
     QMenu,
     QPushButton,
-    QScrollArea,
     QVBoxLayout,
     QWidget,
 )
@@ -23,11 +21,9 @@ from superqt import QElidingLabel
 
 from affseg.errors import UserError, explain
 from affseg.gui.context import MenuEntry, MenuGroup
-from affseg.gui.controls.widgets import Button, Label, row, set_tone, set_tooltip
-from affseg.gui.data.opened_layers import leave_behind
+from affseg.gui.controls.widgets import Button, Label, column, row, set_tone, set_tooltip
 from affseg.gui.project_panel import ProjectPanel
 from affseg.gui.viewer.crash_guards import guard_removals, isolate_triton
-from affseg.gui.viewer.layers import image_name
 from affseg.pipelines.image_names import title_of, with_image
 from affseg.pipelines.project import MissingImage, relocate
 from affseg.session.jobs import Ended
@@ -48,16 +44,6 @@ def napari_problem() -> str | None:
         f"AffSeg needs napari {MIN_NAPARI} or newer, and this is {napari.__version__}. "
         "Update napari, and start it again."
     )
-
-
-class _Scroll(QScrollArea):
-    """A scroll area that is as wide as its content and a scroll bar, so that it scrolls only vertically."""
-
-    def event(self, event: Any) -> bool:
-        if event.type() == QEvent.Type.LayoutRequest and (content := self.widget()):
-            needed = content.minimumSizeHint().width() + self.verticalScrollBar().sizeHint().width()
-            self.setMinimumWidth(max(_WIDTH, needed + 2 * self.frameWidth()))
-        return super().event(event)
 
 
 class Panel(QWidget):
@@ -86,14 +72,14 @@ class Panel(QWidget):
         self.title.setTextFormat(Qt.TextFormat.PlainText)
         self.message = Label()
         self.locate = Button("Find it...", "Say where the image is now.", self._ask_for_missing)
-        self._scroll = _Scroll(widgetResizable=True, frameShape=QFrame.Shape.NoFrame)
-        self._scroll.setMinimumWidth(_WIDTH)
+        self._holder = column()
+        self._holder.setMinimumWidth(_WIDTH)
         layout = QVBoxLayout(self)
         layout.setContentsMargins(2, 8, 2, 2)
         layout.setSpacing(4)
         # Messages come last, so that no button moves from under the mouse when one appears.
-        for part in (row(button, self.title), self._scroll, self.message, self.locate):
-            layout.addWidget(part, stretch=int(part is self._scroll))
+        for part in (row(button, self.title), self._holder, self.message, self.locate):
+            layout.addWidget(part, stretch=int(part is self._holder))
         self.locate.hide()
         self.setAcceptDrops(True)
         self._current: list[ProjectPanel] = []
@@ -135,7 +121,7 @@ class Panel(QWidget):
         # This is all that napari does to a panel whose dock the user closes.
         if event.type() == QEvent.Type.ParentChange and self.parent() is None:
             self._unlock_window()
-            self.ui.dismiss()
+            self.ui.dismiss(keeps_result=True)
             # Left to Python, it would be kept alive by its own connection to the application.
             self.deleteLater()
         return super().event(event)
@@ -177,11 +163,12 @@ class Panel(QWidget):
         if len(paths) == 1 and is_project(paths[0]):
             self.open_project(paths[0])
         else:
-            self.ui.data.opener.open(paths)
+            self.ui.pictures.opener.open(paths)
 
     def _open(self, folder: Path | None) -> None:
         if folder and folder.resolve() == self.ui.session.project.folder:
-            self.ui.data.restore_paintings()
+            if picture := self.ui.session.data.current:
+                self.ui.layers.turn_to(picture)
             return
         self.ui.session.check_can_leave()
         try:
@@ -192,17 +179,17 @@ class Panel(QWidget):
             raise
         old = self.ui
         old.dismiss()
-        old.context.outputs.clear()
         session.settings.set_device(old.session.settings.device)
-        if folder is None:
-            leave_behind(self._viewer)
-        elif session.data.training:
-            old.data.opened.remove()
+        # An image that was only looked at stays, to be segmented with the project that is opened for it.
+        if folder is None or old.session.project.exists:
+            old.layers.leave_behind()
         self._missing = None
         self.locate.hide()
         self._show(session)
         if folder is None and self._viewer.layers:
-            self._show_message("The layers that are left are hidden. To use one again, choose it under Data.", False)
+            self._show_message(
+                "The layers that are left are hidden. To use one again, click its eye in the list.", False
+            )
 
     def _show(self, session: Session) -> None:
         try:
@@ -210,20 +197,21 @@ class Panel(QWidget):
         except BaseException:
             session.close()
             raise
+        # A slot of the old one may be running.
+        for old in self._current:
+            old.hide()
+            old.deleteLater()
         self._current[:] = [ui]
+        self._holder.layout().addWidget(ui)
         ui.context.message.connect(self._show_message)
         session.data.save_as_job.ended.connect(self._end_save_as)
-        # Qt deletes a scroll area's widget at once when it is replaced, though one of its slots may be running.
-        if old := self._scroll.takeWidget():
-            old.deleteLater()
-        self._scroll.setWidget(ui)
         ui.context.changed.connect(self._show_title)
-        self._show_title()
-        set_tooltip(self.title, f"The chosen image, and the project: saved as you work, in {session.project.folder}")
+        ui.start()
+        set_tooltip(self.title, f"The project is saved as you work, in {session.project.folder}")
 
     def _show_title(self) -> None:
-        reference = self.ui.context.reference
-        title = with_image(image_name(reference.layer) if reference else None, self.ui.session.project.folder)
+        session = self.ui.session
+        title = with_image(session.data.pictures[0].name if session.data.pictures else None, session.project.folder)
         if title != self.title.text():
             self.title.setText(title)
 

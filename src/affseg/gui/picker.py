@@ -6,6 +6,7 @@ from qtpy.QtCore import Qt
 from qtpy.QtWidgets import QDialog, QDialogButtonBox, QTreeWidget, QTreeWidgetItem, QVBoxLayout, QWidget
 
 from affseg.gui.controls.widgets import Label
+from affseg.pipelines.pictures import role_of_group
 from affseg.store.browsing import Entry
 
 _MAX_UNFOLDED = 40
@@ -16,7 +17,7 @@ class Picker(QDialog):
         super().__init__(parent)
         self.setWindowTitle(f"Open from {container}")
         self.tree = QTreeWidget()
-        self.tree.setHeaderLabels(["Name", "Opens as", "Size"])
+        self.tree.setHeaderLabels(["Name", "Opens as", "Role", "Size"])
         # napari's theme leaves an empty tick box all but invisible.
         outline = "border: 1px solid #8a8f98; width: 11px; height: 11px;"
         self.tree.setStyleSheet(f"QTreeView::indicator:unchecked {{ {outline} }}")
@@ -30,7 +31,7 @@ class Picker(QDialog):
         buttons.accepted.connect(self.accept)
         buttons.rejected.connect(self.reject)
         self.open_button = buttons.button(QDialogButtonBox.StandardButton.Open)
-        self.open_button.setEnabled(False)
+        self._ticked()
         self.tree.itemChanged.connect(self._ticked)
         layout = QVBoxLayout(self)
         for part in (Label(f"It holds {len(entries)} arrays. Tick those that you want."), self.tree, buttons):
@@ -47,11 +48,13 @@ class Picker(QDialog):
     def _add(self, entry: Entry) -> QTreeWidgetItem:
         # An OME-Zarr image is also the group that holds its labels.
         *groups, name = (*entry.names, "(the image)") if entry.names in self._branches else entry.names
-        item = QTreeWidgetItem(self._group(tuple(groups)), [name, entry.kind, entry.summary])
+        role = role_of_group("/".join(entry.names))
+        item = QTreeWidgetItem(self._group(tuple(groups)), [name, entry.kind, role or "", entry.summary])
         if entry.kind == "unreadable":
             item.setDisabled(True)
         else:
-            item.setCheckState(0, Qt.CheckState.Unchecked)
+            # The groups train, val and test are ticked already, since they say what they are for.
+            item.setCheckState(0, Qt.CheckState.Checked if role else Qt.CheckState.Unchecked)
         return item
 
     def _group(self, names: tuple[str, ...]) -> QTreeWidgetItem:

@@ -1,30 +1,27 @@
-"""The steps of the panel for one project, from top to bottom."""
+"""The panel of one project: the rows that are always in sight, above and below four pages."""
 
 from typing import Any
 
-from qtpy.QtWidgets import QWidget
+from qtpy.QtWidgets import QTabWidget, QWidget
 
-from affseg.gui.annotate.section import AnnotateSection
-from affseg.gui.annotate.voxel_classes import VoxelClassesGroup
 from affseg.gui.context import Context
-from affseg.gui.data.section import DataSection
-from affseg.gui.measure.row import MeasureRow
+from affseg.gui.controls.widgets import fill_column, scrolling
+from affseg.gui.images.page import ImagesPage
+from affseg.gui.images.picture_bar import PictureBar
+from affseg.gui.images.picture_layers import PictureLayers
 from affseg.gui.model_menu import ModelMenu
-from affseg.gui.review.object_classes import ObjectClassesGroup
-from affseg.gui.review.section import ReviewSection
-from affseg.gui.review.uncertainty import UncertaintyGroup
-from affseg.gui.segment.precomputed import PrecomputedGroup
-from affseg.gui.segment.section import SegmentSection
+from affseg.gui.objects_bar import ObjectsBar
+from affseg.gui.results.page import ResultsPage
 from affseg.gui.server_menu import ServerMenu
-from affseg.gui.steps import Steps
-from affseg.gui.train.section import TrainSection
-from affseg.gui.viewer.guides import Guides
-from affseg.gui.viewer.live_view import LiveView
+from affseg.gui.teach.page import TeachPage
+from affseg.gui.train.page import TrainPage
+from affseg.gui.training_bar import TrainingBar
+from affseg.gui.viewer.object_layers import ObjectLayers
 from affseg.gui.viewer.outputs import OBJECTS
+from affseg.gui.viewer.pointer import Pointer
 from affseg.pipelines.models import ModelWord
 from affseg.session.session import Session
 from affseg.settings.choices import Choices
-from affseg.training.events import Finished
 
 #: The delay that lets the panel be drawn before torch is loaded.
 _DRAWING_MILLISECONDS = 120
@@ -36,77 +33,51 @@ class ProjectPanel(QWidget):
         super().__init__()
         self.session = session
         self.context = context = Context(viewer, session, self)
-        self._guides = guides = Guides(context)
-        self.live = LiveView(context, guides)
-        self.data = DataSection(context)
-        self.annotate = AnnotateSection(context, self.data, guides)
-        self.voxel_classes = VoxelClassesGroup(context, self.data)
-        self.annotate.add(self.voxel_classes)
-        self.train = TrainSection(context, self.data, self.live)
-        self.segment = SegmentSection(context, self.data, self.live, guides)
+        self.layers = layers = PictureLayers(context)
+        self.pointer = pointer = Pointer(context)
+        ObjectLayers(context, pointer.guides)
+        self.pictures = PictureBar(context, layers)
+        self.training = TrainingBar(context)
+        self.objects = ObjectsBar(context)
+        self.images = ImagesPage(context, layers)
+        self.teach = TeachPage(context, layers, pointer)
+        self.train = TrainPage(context)
+        self.results = ResultsPage(context, layers, pointer)
         self.sharing = ModelMenu(context)
-        self.affinities = PrecomputedGroup(context, self.data, self.segment.large.options)
-        self.segment.add(self.affinities)
-        self.review = ReviewSection(context, self.segment.objects, self.live)
-        self.measure = MeasureRow(context)
-        self.uncertainty = UncertaintyGroup(context, self.review)
-        self.object_classes = ObjectClassesGroup(context, self.review)
-        for part in (self.uncertainty, self.object_classes, self.measure):
-            self.review.add(part)
-        self.server = ServerMenu(context, self.train)
-        self.steps = Steps(self, self.data, self.annotate, self.train, self.segment, self.review)
-        _connect_steps(self)
-        context.changed.emit()
+        self.server = ServerMenu(context)
+        self.pages = QTabWidget()
+        for title, page in {
+            "Images": self.images,
+            "Teach": self.teach,
+            "Train": self.train,
+            "Results": self.results,
+        }.items():
+            self.pages.addTab(scrolling(page), title)
+        self.pages.setCurrentIndex(1)
+        # Text that comes and goes lies below the pages, so that no button moves from under the mouse.
+        fill_column(
+            self, self.pictures, self.objects, self.training, self.pages, self.training.news, self.server.running
+        )
+        self.layout().setStretchFactor(self.pages, 1)
         context.soon(lambda: session.warm_up(DEFAULT_FIRST_GUESS), _DRAWING_MILLISECONDS)
+
+    def start(self) -> None:
+        """Show the project's pictures. This may have something to tell the user, so listen to messages first."""
+        self.layers.start()
+        self.context.changed.emit()
 
     def configure(self, choices: Choices, device: str | None) -> None:
         settings = self.session.settings
         settings.set_device(device)
         settings.choose(settings.choices | choices)
 
-    def dismiss(self) -> None:
-        """End the jobs, and remove the layers that would no longer follow the view, or save their strokes."""
-        self.context.close()
-        self.live.forget()
-        self._guides.remove()
-        self.voxel_classes.dismiss()
-        for layers in self.data.painted:
-            layers.remove()
-        self.context.visibility.release()
+    def dismiss(self, *, keeps_result: bool = False) -> None:
+        """End the jobs in the background, and remove the layers that would no longer follow the project."""
+        is_kept = keeps_result and not self.session.objects.is_live
+        self.context.close(waits=False)
+        self.context.outputs.clear(but=OBJECTS if is_kept else None)
+        self.layers.release()
 
     def start_over(self) -> None:
         with self.context.user_action():
             self.session.training.start_over()
-            self.data.read_layers()
-
-
-def _connect_steps(ui: ProjectPanel) -> None:
-    """Unfold the step that is needed next, and close the groups and tools that are finished with."""
-    steps, session = ui.steps, ui.session
-
-    def after_teach(is_on: bool) -> None:
-        if is_on:
-            if not ui.annotate.question.isHidden():
-                steps.bring_forward(ui.annotate)
-            steps.bring_forward(ui.train)
-
-    def after_whole_image() -> None:
-        # While it trains, the user is likely to keep painting.
-        if not session.training.is_running:
-            ui.annotate.put_brush_down()
-
-    def after_start_annotating() -> None:
-        # Reviewing a first guess may have folded these up.
-        steps.bring_forward(ui.train)
-        steps.bring_forward(ui.annotate)
-        # Filled objects would look painted already.
-        if session.results.is_guess:
-            ui.context.outputs.set_visible(OBJECTS, False)
-
-    ui.annotate.start.clicked.connect(after_start_annotating)
-    for button in (ui.annotate.start, ui.train.train):
-        button.clicked.connect(lambda: ui.data.fold.heading.setChecked(False))
-    ui.annotate.question.appeared.connect(lambda: steps.bring_forward(ui.annotate))
-    ui.review.teach.clicked.connect(after_teach)
-    session.training.job.on(Finished, lambda _: steps.bring_forward(ui.segment))
-    ui.segment.whole.clicked.connect(after_whole_image)

@@ -10,10 +10,11 @@ from qtpy.QtWidgets import QApplication
 
 from affseg.errors import InputError
 from affseg.gui.picker import pick
-from affseg.gui.viewer.layers import LayerData, layers_of
+from affseg.gui.viewer.layers import layers_of
 from affseg.store.browsing import Entry, list_images
 from affseg.store.formats.containers import is_container
 from affseg.store.formats.folders import NotOneStack, pictures_in
+from affseg.store.image import Raster
 from affseg.store.paths import VENDOR_SUFFIXES, is_named_as_labels, stem_of
 
 _MAX_UNASKED = 4
@@ -21,10 +22,10 @@ _MAX_ARRAYS = 64
 _SUFFIXES = {".zarr", ".n5", ".h5", ".hdf", ".hdf5"}
 _OWN_FILES = (".ome.tif", ".ome.tiff", *VENDOR_SUFFIXES)
 _SEPARATE = (
-    "Only {first} was opened. Train on it, and then 'Folder...' under Segment does all {count} pictures. "
-    "If they have labels, use 'Add two folders...' under More.\n\n{reason}."
+    "Only {first} was opened. Train on it, and then 'Folder...' under Results does all {count} pictures. "
+    "If they have labels, use 'Add with labels...' under Images.\n\n{reason}."
 )
-_SEPARATE_LABELS = "{reason}. For separate pictures, use 'Add two folders...' under More in the AffSeg panel."
+_SEPARATE_LABELS = "{reason}. For separate pictures, use 'Add with labels...' under Images in the AffSeg panel."
 
 
 def get_reader(path: str | list[str]) -> Callable[[str], list[Any]] | None:
@@ -37,8 +38,8 @@ def get_reader(path: str | list[str]) -> Callable[[str], list[Any]] | None:
     return _read_for_napari if is_named or is_ours else None
 
 
-def read(path: str, warn: Callable[[str], object] = show_warning) -> list[LayerData]:
-    """The images and labels at or below `path`, images first. Of many, those that the user picks."""
+def read(path: str, warn: Callable[[str], object] = show_warning) -> dict[str, Raster]:
+    """The images and labels at or below `path` by their names, images first. Of many, those that the user picks."""
     try:
         entries = _readable(path, warn)
     except NotOneStack as error:
@@ -47,16 +48,15 @@ def read(path: str, warn: Callable[[str], object] = show_warning) -> list[LayerD
         entries = pick(Path(path).name, entries, QApplication.activeWindow())
     if len(entries) > _MAX_ARRAYS:
         raise InputError(f"That is {len(entries)} arrays of {path}. Open at most {_MAX_ARRAYS} at a time.")
-    layers = []
+    rasters = {}
     for entry in sorted((e for e in entries if e.kind != "unreadable"), key=lambda entry: entry.kind == "labels"):
-        raster = entry.open()
+        name = _layer_name(path, entry)
+        rasters[name] = raster = entry.open()
         for note in raster.notes:
             warn(note)
-        name = _layer_name(path, entry)
         if raster.channels == 3 and is_named_as_labels(name):
             warn(f"'{name}' is in colour, so it opens as an image. Labels need one whole number for each object.")
-        layers += layers_of(raster, name)
-    return layers
+    return rasters
 
 
 def _layer_name(path: str, entry: Entry) -> str:
@@ -66,7 +66,7 @@ def _layer_name(path: str, entry: Entry) -> str:
 
 def _read_for_napari(path: str) -> list[Any]:
     # This is how a reader tells napari that there is nothing to add, and nothing wrong.
-    return read(path) or [(None,)]
+    return [layer for name, raster in read(path).items() for layer in layers_of(raster, name)] or [(None,)]
 
 
 def _readable(path: str, warn: Callable[[str], object]) -> Sequence[Entry]:
@@ -81,12 +81,12 @@ def _readable(path: str, warn: Callable[[str], object]) -> Sequence[Entry]:
     return entries
 
 
-def _first_picture(folder: Path, reason: str, warn: Callable[[str], object]) -> list[LayerData]:
+def _first_picture(folder: Path, reason: str, warn: Callable[[str], object]) -> dict[str, Raster]:
     """Open the first picture of a folder that is no stack, for that `reason`, and advise on the others."""
 
     pictures = [file for file in pictures_in(folder) if not is_named_as_labels(file.name)]
     if not pictures or is_named_as_labels(folder.name):
         raise InputError(_SEPARATE_LABELS.format(reason=reason))
-    layers = read(str(pictures[0]), warn)
+    rasters = read(str(pictures[0]), warn)
     warn(_SEPARATE.format(first=pictures[0].name, count=len(pictures), reason=reason))
-    return layers
+    return rasters

@@ -6,21 +6,19 @@ from pathlib import Path
 from qtpy.QtWidgets import QFileDialog, QMessageBox, QProgressBar
 
 from affseg.gui.context import Context
-from affseg.gui.controls.widgets import Button, Section, row
+from affseg.gui.controls.widgets import Button, row
 from affseg.progress import Progress
 
 CONTINUE, AFRESH = "Continue this network", "Start a new network"
 
 
 class ServerMenu:
-    def __init__(self, context: Context, train: Section) -> None:
-        """The progress of copying is shown in the step `train`."""
+    def __init__(self, context: Context) -> None:
         self._context = context
         self._transfer = context.session.transfer
         self.progress = QProgressBar()
         self.cancel = Button("Cancel", "Stop copying. Nothing is changed.", self._cancel)
-        self._running = row(self.progress, self.cancel)
-        train.add(self._running)
+        self.running = row(self.progress, self.cancel)
         for text, tooltip, action in (
             (
                 "Pack project...",
@@ -87,4 +85,4 @@ class ServerMenu:
         self.progress.setValue(event.done)
 
     def _update(self) -> None:
-        self._running.setVisible(self._transfer.is_running)
+        self.running.setVisible(self._transfer.is_running)

@@ -7,7 +7,6 @@ from pathlib import PurePosixPath
 
 from affseg.annotation.painting import Painting
 from affseg.annotation.pair import Pair
-from affseg.errors import InputError
 from affseg.pipelines.datatypes import TrainingData
 from affseg.pipelines.image_names import name_at
 from affseg.pipelines.project import open_pair_or_painting, record_data, record_of_pair, store_reference
@@ -19,6 +18,7 @@ from affseg.store.paths import pair_by_name
 from affseg.store.project import PairRecord, PictureRecord, Project, Reference, Role
 
 _ROLES_OF_GROUPS = {
+    **dict.fromkeys(("train", "training"), Role.LEARN),
     **dict.fromkeys(("val", "valid", "validation"), Role.SCORE),
     **dict.fromkeys(("test", "testing"), Role.SEGMENT),
 }
@@ -44,9 +44,7 @@ class ProjectPicture:
     @classmethod
     def of(cls, name: str, image: Image, pair: Pair | None = None) -> "ProjectPicture":
         """A picture that has just been opened. The group of a container that it lies in may give it a role."""
-        groups = re.findall(r"[a-z]+", str(PurePosixPath(name).parent).casefold())
-        role = next((_ROLES_OF_GROUPS[word] for word in groups if word in _ROLES_OF_GROUPS), None)
-        return cls(name, image.source, image, pair, chosen_role=role)
+        return cls(name, image.source, image, pair, chosen_role=role_of_group(name))
 
     @property
     def has_labels(self) -> bool:
@@ -111,6 +109,12 @@ def record_pictures(
         project.change(lambda manifest: {"pictures": records, "names": manifest.names | names})
         if with_data:
             record_data(project, data, NO_MONITOR, copy_limit)
+
+
+def role_of_group(name: str) -> Role | None:
+    """The role that an array's place in a container gives it, as for "val/raw"."""
+    words = re.findall(r"[a-z]+", str(PurePosixPath(name).parent).casefold())
+    return next((_ROLES_OF_GROUPS[word] for word in words if word in _ROLES_OF_GROUPS), None)
 
 
 def pair_up(images: Sequence[str], labels: Sequence[str]) -> dict[str, str]:

@@ -6,10 +6,10 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 
-from affseg.pipelines.image_names import name_of
 from affseg.analysis.correcting.corrections import Corrections
 from affseg.geometry import Box
 from affseg.inference.result import FRAGMENTS, Segmentation, is_of_newer_format, is_segmentation
+from affseg.pipelines.image_names import name_of
 from affseg.progress import Monitor
 from affseg.store.atomic import remove
 from affseg.store.image import Image

@@ -8,18 +8,16 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from affseg.pipelines.datatypes import TrainingData
-from affseg.pipelines.pictures import ProjectPicture, record_pictures
-from affseg.store import recent
 from affseg.annotation.painting import Painting
 from affseg.annotation.voxel_classes import ClassLabels
 from affseg.errors import InputError, explain
-from affseg.pipelines.image_names import name_of
+from affseg.pipelines.datatypes import TrainingData
+from affseg.pipelines.pictures import ProjectPicture, record_pictures
 from affseg.pipelines.project import ProjectLock
 from affseg.progress import Monitor, Notice
 from affseg.session.jobs import every
 from affseg.settings.choices import Choices
-from affseg.store.image import Raster
+from affseg.store import recent
 from affseg.store.project import Project
 
 _FLUSH_SECONDS = 0.4

@@ -9,7 +9,6 @@ from pathlib import Path
 
 from psygnal import Signal
 
-from affseg.store.opening import as_labels
 from affseg.annotation.label_kinds import SplitMask
 from affseg.annotation.painting import Painting
 from affseg.annotation.pair import Pair
@@ -25,6 +24,7 @@ from affseg.session.autosave import Autosave, PictureList
 from affseg.session.jobs import Job, JobQueue
 from affseg.settings.choices import Choices
 from affseg.store.image import Image, ImageSpec, Labels
+from affseg.store.opening import as_labels
 from affseg.store.project import Project, Role
 
 
@@ -81,7 +81,9 @@ class DataController:
         candidates = [*filter(None, [self.current]), *self.pictures]
         is_open = (picture for picture in candidates if picture.image and picture.image.is_same_image(image))
         place = image.source.path, image.source.files
-        of_file = (picture for picture in candidates if place[0] and (picture.source.path, picture.source.files) == place)
+        of_file = (
+            picture for picture in candidates if place[0] and (picture.source.path, picture.source.files) == place
+        )
         return next(is_open, None) or next(of_file, None)
 
     def show(self, picture: ProjectPicture | None) -> None:

@@ -19,7 +19,6 @@ from affseg.pipelines.pictures import ProjectPicture
 from affseg.pipelines.project import ProjectLock, new_painting
 from affseg.progress import Event, Monitor
 from affseg.session.data import DataController
-from affseg.session.jobs import Ended
 from affseg.session.object_editor import ObjectEditor
 from affseg.session.objects import Change, ObjectController
 from affseg.session.outlining import OutlineController

@@ -17,8 +17,8 @@ from affseg.geometry import Shape
 from affseg.pipelines.project import ProjectLock
 from affseg.progress import Monitor
 from affseg.session.jobs import Ended, Job, JobQueue, Policy, Work
-from affseg.session.results import ResultController
 from affseg.session.objects import ObjectController
+from affseg.session.results import ResultController
 from affseg.session.settings import UserSettings
 from affseg.store.project import Project
 

@@ -56,7 +56,9 @@ class OutlineController:
         if self.sam and view != self._prepared:
             self._prepared = view
             outliner, diameter = self._outliner, self._diameter
-            self.prepare_job.start(lambda monitor: outliner.prepare(view.image, view.sample, view.box, diameter, monitor))
+            self.prepare_job.start(
+                lambda monitor: outliner.prepare(view.image, view.sample, view.box, diameter, monitor)
+            )
 
     def function(self) -> OutlineFunction:
         """Outlines with the model and the size of objects as they are now. Call it in a job."""

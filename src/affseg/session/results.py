@@ -10,15 +10,15 @@ from typing import TYPE_CHECKING
 
 from psygnal import Signal
 
-from affseg.pipelines.pictures import ProjectPicture
-from affseg.pipelines.image_names import name_of
 from affseg.analysis.correcting.corrections import Corrections
 from affseg.errors import InputError
 from affseg.inference.affinity_format import AffinityHints
 from affseg.inference.precomputed import PrecomputedAffinities
 from affseg.inference.result import MODEL, open_segmentation
 from affseg.pipelines.datatypes import FolderResult, View
+from affseg.pipelines.image_names import name_of
 from affseg.pipelines.inputs import RunOptions
+from affseg.pipelines.pictures import ProjectPicture
 from affseg.pipelines.project import ProjectLock
 from affseg.pipelines.result_store import ResultIndex, has_corrections, read_result_index, results_folder_of, results_in
 from affseg.progress import Monitor

@@ -4,19 +4,17 @@ from dataclasses import dataclass
 
 from psygnal import Signal
 
-from affseg.analysis.correcting.gestures import Labeller
 from affseg.analysis.correcting import edits
-from affseg.analysis.correcting.corrected import Corrected
-from affseg.analysis.correcting.journal import Edit
+from affseg.analysis.correcting.gestures import Labeller
 from affseg.analysis.reviewing.foreground_stats import measure_foreground
 from affseg.analysis.reviewing.proposals import Proposal
 from affseg.analysis.reviewing.queue import ReviewQueue
 from affseg.errors import InputError
 from affseg.progress import Monitor
-from affseg.session.jobs import Ended, Job, JobQueue, Policy, Work
-from affseg.session.results import ResultController
-from affseg.session.objects import ObjectController
 from affseg.session.gestures import GestureController, Step
+from affseg.session.jobs import Ended, Job, JobQueue, Policy, Work
+from affseg.session.objects import ObjectController
+from affseg.session.results import ResultController
 
 
 @dataclass(frozen=True)
@@ -33,7 +31,9 @@ class QuestionController:
     ranked = Signal()
     asked = Signal(Question)
 
-    def __init__(self, jobs: JobQueue, results: ResultController, objects: ObjectController, gestures: GestureController) -> None:
+    def __init__(
+        self, jobs: JobQueue, results: ResultController, objects: ObjectController, gestures: GestureController
+    ) -> None:
         self._objects = objects
         self._gestures = gestures
         self._follows_edits = False

@@ -5,8 +5,8 @@ from pathlib import Path
 from affseg.progress import Monitor
 from affseg.session.data import DataController
 from affseg.session.jobs import Job, JobQueue
-from affseg.session.results import ResultController, check_destination
 from affseg.session.objects import ObjectController
+from affseg.session.results import ResultController, check_destination
 from affseg.store.saving import save
 
 

@@ -4,19 +4,19 @@ import contextlib
 import threading
 from pathlib import Path
 
-from affseg.session.objects import ObjectController
-from affseg.session.outlining import OutlineController
-from affseg.session.gestures import GestureController
 from affseg.errors import InputError
 from affseg.pipelines.datatypes import View
 from affseg.pipelines.project import ProjectLock
 from affseg.session.checks import TrainingChecks
 from affseg.session.data import DataController
 from affseg.session.first_guess import FirstGuessController, Method
-from affseg.session.jobs import JobQueue
+from affseg.session.gestures import GestureController
+from affseg.session.jobs import Job, JobQueue
 from affseg.session.measurements import MeasurementController
 from affseg.session.model import ModelController
 from affseg.session.object_classes import ObjectClassController
+from affseg.session.objects import ObjectController
+from affseg.session.outlining import OutlineController
 from affseg.session.preview import PreviewController
 from affseg.session.results import ResultController
 from affseg.session.review_questions import QuestionController
@@ -25,7 +25,6 @@ from affseg.session.settings import UserSettings
 from affseg.session.training import TrainingController
 from affseg.session.transfer import ProjectTransfer
 from affseg.store import recent
-from affseg.store.image import Image
 from affseg.store.project import Project
 
 #: For the folder of each project that has been left, the thread that waits for its jobs.
@@ -86,6 +85,16 @@ class Session:
         if self.transfer.is_running:
             return "Wait for the copying to end."
         return self.training.blocker
+
+    @property
+    def segmenting_jobs(self) -> tuple[Job, ...]:
+        results = self.results
+        return results.segment_job, results.reopen_job, results.folder_job, self.saver.job
+
+    @property
+    def segmenting_blocker(self) -> str | None:
+        """Why nothing more can be segmented or saved now."""
+        return "Wait for it to finish, or cancel it." if any(job.is_running for job in self.segmenting_jobs) else None
 
     def check_can_leave(self) -> None:
         """Raise an InputError if closing now would cut a file short, or lose strokes."""

@@ -10,7 +10,6 @@ from typing import TYPE_CHECKING
 from psygnal import Signal
 
 from affseg.annotation.pair import Pair
-from affseg.errors import InputError
 from affseg.pipelines.datatypes import TrainingRequest, View
 from affseg.pipelines.project import ProjectLock, back_up_loaded_model, training_lock
 from affseg.progress import Monitor

@@ -109,7 +109,8 @@ def read_point_table(path: Path, names: Collection[str] = ("sample", "z", "y", "
     lines = tuple(line for line, _ in rows)
     columns = {
         name: np.array(
-            [_number(cell, mark, f"Line {line} of {path}", name) for line, cell in zip(lines, cells, strict=True)], float
+            [_number(cell, mark, f"Line {line} of {path}", name) for line, cell in zip(lines, cells, strict=True)],
+            float,
         )
         for name, cells in cells_by_name.items()
     }

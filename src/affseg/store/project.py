@@ -116,7 +116,9 @@ class Manifest(Record):
             return record.model_copy(update={role: part and change(part) for role, part in parts.items()})
 
         def picture(record: PictureRecord) -> PictureRecord:
-            return record.model_copy(update={"raw": change(record.raw), "unused": record.unused and pair(record.unused)})
+            return record.model_copy(
+                update={"raw": change(record.raw), "unused": record.unused and pair(record.unused)}
+            )
 
         pairs = {part: tuple(map(pair, getattr(self, part))) for part in ("training", "validation")}
         return self.model_copy(update={**pairs, "pictures": tuple(map(picture, self.pictures))})

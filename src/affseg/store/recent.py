@@ -2,8 +2,8 @@
 
 import contextlib
 import datetime
-import os
 import itertools
+import os
 from pathlib import Path
 
 import platformdirs

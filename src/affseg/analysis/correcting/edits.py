@@ -159,8 +159,6 @@ def set_filters(filters: Filters) -> Edit:
     return Edit(name="filter", filters=filters)
 
 
-
-
 def discard_all() -> Edit:
     return Edit(name="discard all corrections", starts_over=True)
 
@@ -168,8 +166,6 @@ def discard_all() -> Edit:
 def answer(key: str) -> Edit:
     """Note that the proposal with this `key` has been answered, so that it is not made again."""
     return Edit(name="answer", answers=key)
-
-
 
 
 def _with_verdict(corrected: Corrected, labels: Sequence[int], verdict: Verdict, title: str) -> Edit:

@@ -10,10 +10,10 @@ from dataclasses import dataclass
 import numpy as np
 import scipy
 
-from affseg.analysis.correcting.patches import box_of_points
 from affseg.analysis.correcting import edits, seeded
 from affseg.analysis.correcting.corrected import APPROVED, Corrected
 from affseg.analysis.correcting.journal import Edit, Verdict
+from affseg.analysis.correcting.patches import box_of_points
 from affseg.annotation.label_edit import LabelEdit
 from affseg.annotation.painting import Known
 from affseg.errors import InputError

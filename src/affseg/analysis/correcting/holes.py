@@ -15,8 +15,8 @@ _BLOCK = {2: (2048, 2048), 3: (64, 256, 256)}
 _MARGIN = {2: (256, 256), 3: (16, 48, 48)}
 
 
-def fill_holes(corrected: Corrected, label: int | None = None, monitor: Monitor = NO_MONITOR) -> Edit:
-    """Assign the background that one object encloses to that object: for the object `label`, or for all.
+def fill_holes(corrected: Corrected, monitor: Monitor = NO_MONITOR) -> Edit:
+    """Assign the background that one object encloses to that object.
 
     Where planes are segmented one by one, a hole need be enclosed only within its plane.
     """
@@ -25,7 +25,7 @@ def fill_holes(corrected: Corrected, label: int | None = None, monitor: Monitor 
     if corrected.ndim == 3 and corrected.segmentation.settings.has_flat_fragments:
         structure[0] = structure[2] = False
         margin = (0, *margin[1:])
-    members = corrected.members(label) if label else np.flatnonzero(corrected.lut)
+    members = np.flatnonzero(corrected.lut)
     blocks = corrected.tiles_of(members, _BLOCK[corrected.ndim])
     draft = Draft(corrected)
     for done, (sample, block) in enumerate(blocks):
@@ -34,8 +34,8 @@ def fill_holes(corrected: Corrected, label: int | None = None, monitor: Monitor 
         fragments = np.array(corrected.fragments.read(context, sample))
         for owner, mask, part in find_holes(corrected.lut[fragments], structure):
             box = part.shift(context.start)
-            if label in (None, owner) and block.contains(box.start):
-                verdict = Verdict.CORRECTED if label else corrected.verdicts.get(owner)
+            if block.contains(box.start):
+                verdict = corrected.verdicts.get(owner)
                 draft.set_verdict(owner, verdict if verdict in APPROVED else Verdict.KEPT)
                 draft.cover(mask, box, sample, owner, fragments[part.slices])
     edit = draft.finish("fill holes")

@@ -201,7 +201,9 @@ class _Matching:
         for (label, owner), count in self._shared.most_common():
             size, box = self._painted_sizes[label], boxes[label]
             is_section_of_it = label and 2 * self._section_sizes[label] > size and 2 * count > size
-            shares_plane = any(other.start[0] < box.stop[0] and box.start[0] < other.stop[0] for other in sections[owner])
+            shares_plane = any(
+                other.start[0] < box.stop[0] and box.start[0] < other.stop[0] for other in sections[owner]
+            )
             if is_section_of_it and not shares_plane:
                 objects[label] = owner
                 sections[owner].append(box)

@@ -7,7 +7,7 @@ import scipy
 from bioimage_cpp import distance, segmentation
 
 from affseg.analysis.correcting.corrected import Corrected
-from affseg.analysis.correcting.edits import Draft, paint
+from affseg.analysis.correcting.edits import Draft
 from affseg.analysis.correcting.journal import Edit, Verdict
 from affseg.analysis.correcting.patches import box_of_points
 from affseg.errors import InputError
@@ -63,8 +63,6 @@ def split(corrected: Corrected, sample: int, points: Sequence[Shape]) -> Edit:
         if window and part in flood:
             draft.cover(flood == part, window, sample, owner, fragments)
     return draft.finish("split")
-
-
 
 
 def _flood_window(corrected: Corrected, label: int, points: list[Shape], seeded: np.ndarray) -> Box | None:
@@ -134,16 +132,10 @@ def _contacts(corrected: Corrected, members: np.ndarray) -> tuple[np.ndarray, np
     return np.concatenate(pairs), np.concatenate(strengths)
 
 
-
-
-
-
 def _spacing(corrected: Corrected) -> list[float]:
     """The voxel size, in widths of the finest axis."""
     size = corrected.segmentation.image.voxel_size
     return [along / min(size) for along in size]
-
-
 
 
 def _predict(corrected: Corrected, box: Box, sample: int) -> Prediction:

@@ -1,6 +1,6 @@
 """The widgets and layouts that the panel is built from."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from html import escape
 from typing import Any, Literal
 
@@ -11,10 +11,13 @@ from qtpy.QtWidgets import (
     QCheckBox,
     QComboBox,
     QFormLayout,
+    QFrame,
+    QGridLayout,
     QHBoxLayout,
     QLabel,
     QLineEdit,
     QPushButton,
+    QScrollArea,
     QSizePolicy,
     QSlider,
     QSpinBox,
@@ -162,11 +165,15 @@ class ComboBox(QComboBox, _Blockable):
 
     def offer(self, options: dict[str, Any], otherwise: Any = None) -> None:
         """Replace the options without a signal. If the chosen one is gone, `otherwise` is chosen, or the first."""
+        self.offer_all(list(options.items()), otherwise)
+
+    def offer_all(self, options: Sequence[tuple[str, Any]], otherwise: Any = None) -> None:
+        """As `offer`, for options whose titles may repeat."""
         chosen = self.value
         with QSignalBlocker(self):
-            self._values = list(options.values())
+            self._values = [value for _, value in options]
             self.clear()
-            self.addItems(list(options))
+            self.addItems([title for title, _ in options])
             self.value = chosen if chosen in self._values else otherwise
 
     def set_silently(self, value: Any) -> None:
@@ -202,38 +209,6 @@ class Collapsible(QWidget):
             self.opened.emit()
 
 
-class Section(QWidget):
-    """One step of the panel, which can be folded up to its bold title and what is beside that."""
-
-    def fill(self, title: str, beside_title: QWidget, *rows: QWidget) -> None:
-        self.whole_step = Collapsible(title, "Show or hide this step.", column(*rows))
-        heading = self.whole_step.heading
-        heading.setStyleSheet(heading.styleSheet() + "QToolButton { font-weight: bold; }")
-        left = row(heading)
-        left.layout().addStretch()
-        left.setMinimumWidth(heading.fontMetrics().horizontalAdvance("▾ Annotate") + 20)
-        top = row(left, beside_title)
-        top.layout().setStretchFactor(beside_title, 1)
-        # The title stays on the left while what is beside it is hidden.
-        top.layout().addStretch()
-        self.whole_step.layout().insertWidget(0, top)
-        fill_column(self, self.whole_step)
-        self.unfold()
-
-    @property
-    def is_unfolded(self) -> bool:
-        return self.whole_step.heading.isChecked()
-
-    def add(self, widget: QWidget) -> None:
-        self.whole_step.body.layout().addWidget(widget)
-
-    def unfold(self) -> None:
-        self.whole_step.heading.setChecked(True)
-
-    def fold_up(self) -> None:
-        self.whole_step.heading.setChecked(False)
-
-
 def describe_progress(progress: Progress) -> str:
     """Such as "Measuring: 40%"."""
     return f"{progress.task}: {progress.done / progress.total:.0%}"
@@ -261,15 +236,35 @@ def fill_column(holder: QWidget, *widgets: QWidget) -> QWidget:
     return holder
 
 
-def side_by_side(control: QWidget, *folds: Collapsible) -> QWidget:
-    """Collapsible groups whose headings share a row with `control`, above their bodies."""
-    headings = row(control, *(fold.heading for fold in folds))
-    headings.layout().setSpacing(10)
-    for fold in folds:
-        fold.setVisible(fold.heading.isChecked())
-        fold.heading.toggled.connect(fold.setVisible)
-    # The shortest body comes first, where it is not pushed out of sight.
-    return column(headings, *reversed(folds))
+def fill_page(page: QWidget, *widgets: QWidget) -> None:
+    """Stack `widgets` at the top of a page of the panel."""
+    fill_column(page, *widgets)
+    page.layout().setContentsMargins(4, 6, 4, 4)
+    page.layout().setSpacing(6)
+    page.layout().addStretch(1)
+
+
+def grid(columns: int, *widgets: QWidget) -> QWidget:
+    holder = QWidget()
+    layout = _filled(QGridLayout(holder))
+    for place, widget in enumerate(widgets):
+        layout.addWidget(widget, *divmod(place, columns))
+    return holder
+
+
+def scrolling(page: QWidget) -> QScrollArea:
+    area = _VerticalScroll(widgetResizable=True, frameShape=QFrame.Shape.NoFrame)
+    area.setWidget(page)
+    return area
+
+
+class _VerticalScroll(QScrollArea):
+    """A scroll area that is as wide as its content and a scroll bar, so that it scrolls only vertically."""
+
+    def event(self, event: Any) -> bool:
+        if event.type() == QEvent.Type.LayoutRequest and (content := self.widget()):
+            self.setMinimumWidth(content.minimumSizeHint().width() + self.verticalScrollBar().sizeHint().width())
+        return super().event(event)
 
 
 def form(rows: Mapping[Any, QWidget | None]) -> QWidget:

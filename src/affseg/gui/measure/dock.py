@@ -53,7 +53,7 @@ class MeasureDock(QWidget):
         self._after_stroke.timeout.connect(self._remeasure)
         self.layer.currentIndexChanged.connect(lambda: self.measure())
         self.intensities.changed.connect(self._remeasure)
-        context.visibility.image_leaving.connect(self._leave_image)
+        context.picture_leaving.connect(self._leave_image)
         self._measurements.job.succeeded.connect(self._link.show)
         context.changed.connect(self._check_calibration)
         context.changed.connect(self._update)
@@ -113,7 +113,7 @@ class MeasureDock(QWidget):
             return
         if not self.subject or self.subject.layer is not ours:
             return
-        corrected, before = self._context.session.review.current, self.subject.objects
+        corrected, before = self._context.session.objects.result_here, self.subject.objects
         if corrected and isinstance(before, Corrected) and corrected.patched_since(before) is not None:
             self._watch(replace(self.subject, objects=corrected))
             self._measurements.follow(corrected)
@@ -160,7 +160,7 @@ class MeasureDock(QWidget):
 
     def _remeasure(self) -> None:
         """Measure again, unless the layer was replaced in the list by one that belongs to another image."""
-        if not self.subject and self._context.visibility.is_elsewhere(self.layer.value):
+        if not self.subject and self.layer.value not in labels_layers(self._context):
             self._clear()
             self._update()
         else:

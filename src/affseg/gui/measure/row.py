@@ -1,4 +1,4 @@
-"""The end of the Review step: measuring, comparing with the truth, and the report."""
+"""Measuring, comparing with the truth, and the report."""
 
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -13,6 +13,7 @@ from affseg.gui.measure.sources import IntensityChoice, labels_layers, measured_
 from affseg.gui.measure.truth import GroundTruthGroup
 from affseg.gui.viewer.outputs import OBJECTS
 from affseg.progress import Progress
+from affseg.session.objects import Showing
 
 if TYPE_CHECKING:
     from affseg.gui.measure.dock import MeasureDock
@@ -21,7 +22,8 @@ _REPORT = "Report..."
 
 
 class MeasureRow(QWidget):
-    def __init__(self, context: Context) -> None:
+    def __init__(self, context: Context, save: QWidget) -> None:
+        """`save` stands beside the buttons. The page places `truth`."""
         super().__init__()
         self._context = context
         self._job = context.session.measurements.report_job
@@ -34,10 +36,8 @@ class MeasureRow(QWidget):
         tooltip = "Save one page for your lab book, with methods, pictures, scores and settings."
         self.report = Button(_REPORT, tooltip, self._ask_to_report)
         self.truth = GroundTruthGroup(context)
-        fill_column(self, row(self.measure, self.report), self.truth)
-        context.session.review.edited.connect(self._on_objects_changed)
-        context.session.results.replaced.connect(self._on_result_changed)
-        context.session.results.rethresholded.connect(self._on_result_changed)
+        fill_column(self, row(self.measure, save, self.report))
+        context.session.objects.result_changed.connect(self._on_objects_changed)
         self._job.on(Progress, self._show_progress)
         context.changed.connect(self._update)
         context.listen_to_layers(self._update)
@@ -55,10 +55,11 @@ class MeasureRow(QWidget):
         if self.dock and self.dock.subject:
             return self.dock.subject.layer
         context, active = self._context, self._context.viewer.layers.selection.active
-        layers = [layer for layer in labels_layers(context) if not context.visibility.is_elsewhere(layer)]
+        layers = labels_layers(context)
         return active if active in layers and context.outputs.get(OBJECTS) not in layers else next(iter(layers), None)
 
     def _measure(self) -> None:
+        self._context.session.objects.show(Showing.RESULT)
         layer = self._layer()
         # Imported late, since its libraries would double the time that the panel takes to open.
         from affseg.gui.measure.dock import MeasureDock
@@ -79,17 +80,12 @@ class MeasureRow(QWidget):
         if self.dock:
             self.dock.sync_with_corrections()
 
-    def _on_result_changed(self) -> None:
-        # A whole image's result is handled by `review.edited`, once its corrections are open.
-        if self._context.session.results.folder is None:
-            self._on_objects_changed()
-
     def _show_progress(self, event: Progress) -> None:
         if event.total:
             self.report.setText(f"Cancel report ({event.done / event.total:.0%})")
 
     def _update(self) -> None:
-        reason = "Segment this image first, or choose its labels under Data." if self._layer() is None else None
+        reason = "Segment this picture first, or open its labels." if self._layer() is None else None
         self.measure.block(reason)
         is_reporting = self._job.is_running
         self.report.block(None if is_reporting else reason)

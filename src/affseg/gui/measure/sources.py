@@ -57,9 +57,9 @@ class MeasuredLayer:
 
 
 def measured_layer(context: Context, layer: Any) -> MeasuredLayer:
-    reference, corrected = context.reference, context.session.review.current
+    reference, corrected = context.reference, context.session.objects.result_here
     is_result = layer is context.outputs.get(OBJECTS)
-    if is_result and corrected and reference and context.session.results.is_of(reference.image):
+    if is_result and corrected and reference:
         return MeasuredLayer(layer, corrected, reference, corrected.segmentation.box.start)
     labels = labels_of(layer, context.raw)
     own_reference = ReferenceLayer(layer, Image(labels.stored, labels.source))
@@ -67,10 +67,11 @@ def measured_layer(context: Context, layer: Any) -> MeasuredLayer:
 
 
 def labels_layers(context: Context) -> list[Any]:
-    """Our objects first, unless they are another image's; and then the user's own labels from the top down."""
+    """Our outlines first, which stand for the picture's result if it has one; then the user's labels, top down."""
     theirs = [layer for layer in context.viewer.layers if isinstance(layer, LabelsLayer) and not is_output(layer)]
     ours = context.outputs.get(OBJECTS)
-    return [*([] if ours is None or context.visibility.is_elsewhere(ours) else [ours]), *reversed(theirs)]
+    here = [layer for layer in reversed(theirs) if layer not in context.elsewhere]
+    return [ours, *here] if ours is not None and context.session.objects.result_here else here
 
 
 class LabelsChoice(ComboBox):
@@ -80,7 +81,8 @@ class LabelsChoice(ComboBox):
         super().__init__(tooltip)
         self._context = context
         context.listen_to_layers(self.refresh)
-        context.visibility.image_switched.connect(self.refresh)
+        context.picture_shown.connect(self.refresh)
+        context.session.objects.result_changed.connect(self.refresh)
         self.refresh()
 
     def refresh(self) -> None:
@@ -106,7 +108,7 @@ class IntensityChoice(QPushButton):
         self._context, self._menu = context, QMenu(self)
         self._ticked: list[Any] | None = None
         self._menu.aboutToShow.connect(self._fill)
-        context.visibility.image_leaving.connect(lambda: setattr(self, "_ticked", None))
+        context.picture_leaving.connect(lambda: setattr(self, "_ticked", None))
         self.setMenu(self._menu)
         set_tooltip(self, "Tick the images whose brightness is measured in each object, in all their channels.")
 
@@ -114,7 +116,7 @@ class IntensityChoice(QPushButton):
         reference, images = self._context.reference, {}
         for name, layer in self._offered().items():
             if self._is_ticked(layer):
-                # The raw is read as the Data step says, but for the channels that the network was not shown.
+                # The raw is read as the Images page says, but for the channels that the network was not shown.
                 image = reference.image if reference and same_image(layer, reference.layer) else image_of(layer)
                 images[name] = Image(image.stored, image.source.model_copy(update={"channels": None}))
         return images
@@ -124,7 +126,7 @@ class IntensityChoice(QPushButton):
         reference, offered = self._context.reference, dict[str, Any]()
         for layer in [*([reference.layer] if reference else []), *self._context.viewer.layers]:
             is_new = not any(same_image(layer, other) for other in offered.values())
-            if isinstance(layer, ImageLayer) and not is_output(layer) and is_new:
+            if isinstance(layer, ImageLayer) and not (is_output(layer) or layer in self._context.elsewhere) and is_new:
                 name = image_name(layer)
                 offered[f"{name} ({len(offered)})" if name in offered else name] = layer
         return offered

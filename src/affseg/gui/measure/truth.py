@@ -46,7 +46,7 @@ class GroundTruthGroup(Collapsible):
         self.opened.connect(self._suggest_layers)
         for choice in (self.objects, self.truth):
             choice.currentIndexChanged.connect(lambda: self._update())
-        context.visibility.image_leaving.connect(self._leave_image)
+        context.picture_leaving.connect(self._leave_image)
         self._job.on(Progress, self._show_progress)
         self._job.ended.connect(self._show_comparison)
         context.changed.connect(self._update)

@@ -59,7 +59,7 @@ class ReadOnly(Rearranged):
             return super().__getitem__(index)
 
     def __setitem__(self, index: Any, values: Any) -> None:
-        raise InputError("These labels are read from their file. Press 'Start annotating' to paint on a copy.")
+        raise InputError("These labels are read from their file. The tools of the Teach page work on a copy.")
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "ReadOnly":
         """The file may be larger than memory, and nothing changes it."""

@@ -1,76 +1,153 @@
-"""Boxes drawn over the image: what is held back, the preview's reach, and the box being dragged."""
+"""Lines drawn over the image, all in one layer: boxes, the brush, a stroke under way, and the objects in question."""
+
+from collections.abc import Callable, Sequence
 
 import numpy as np
+from napari.utils.colormaps.standardize_color import transform_color
+from numpy.typing import ArrayLike
 
-from affseg.geometry import Box
+from affseg.geometry import Box, Shape
 from affseg.gui.context import Context
-from affseg.gui.viewer.reference_layer import ReferenceLayer
+from affseg.gui.viewer.outputs import GUIDES
 from affseg.pipelines.datatypes import View
-from affseg.store.image import Image
 
-_LAYER = "boxes"
-#: A box of this kind is drawn as the circle through its corners.
-CIRCLE = "circle"
-_COLOURS = {"held back": "#ffd23f", "preview": "#ffffff", "dragged": "#4aa3ff", CIRCLE: "#4aa3ff"}
+YELLOW, WHITE, BLUE, CYAN = "#ffd23f", "#ffffff", "#4aa3ff", "#00e5ff"
 _CIRCLE_CORNERS = 32
+#: In screen pixels.
+_LINE_WIDTH = 2
+
+#: Gives a guide's line segments on a plane, which spans the image: (n, 2 ends, axes), in voxels.
+Figure = Callable[[View], np.ndarray]
 
 
 class Guides:
+    """Guides belong to the current picture, and are dropped when that changes."""
+
     def __init__(self, context: Context) -> None:
         self._context = context
-        #: By kind: the image that the boxes lie in, and each with its sample.
-        self._boxes: dict[str, tuple[Image, list[tuple[int, Box]]]] = {}
-        self._drawn: object = None
-        context.view_changed.connect(self.draw)
+        self._figures: dict[str, tuple[str, Sequence[Figure]]] = {}
+        #: The segments of each kind on `_plane`.
+        self._segments: dict[str, np.ndarray] = {}
+        self._plane: View | None = None
+        self._width = 0.0
+        context.view_changed.connect(self._follow_view)
+        context.picture_leaving.connect(self._forget)
 
-    def set(self, kind: str, boxes: list[tuple[int, Box]]) -> None:
-        """Replace the boxes of one kind, each given with its sample. They are shown only over the chosen image."""
-        self._boxes.pop(kind, None)
-        if reference := self._context.reference:
-            self._boxes[kind] = reference.image, boxes
-        self.draw()
+    def set(self, kind: str, colour: str, figures: Sequence[Figure]) -> None:
+        """Replace the guides of one kind."""
+        if figures or kind in self._figures:
+            self._figures[kind] = colour, figures
+            self._segments.pop(kind, None)
+            self._draw()
+        if not figures:
+            self._figures.pop(kind, None)
 
-    def remove(self) -> None:
-        self._boxes.clear()
-        self._context.outputs.remove(_LAYER)
+    def clear(self, *kinds: str) -> None:
+        for kind in kinds:
+            self.set(kind, WHITE, [])
 
-    def draw(self, *, reserve: bool = False) -> None:
-        """With `reserve`, make the layer even if there is nothing to draw yet."""
-        context, view, reference = self._context, self._context.view, self._context.reference
-        if not (view and reference and view.image is reference.image):
+    def _forget(self) -> None:
+        self.clear(*self._figures)
+
+    def _follow_view(self) -> None:
+        if self._figures and (self._plane, self._width) != (self._plane_in_view(), self._line_width()):
+            self._draw()
+
+    def _plane_in_view(self) -> View | None:
+        view, reference = self._context.view, self._context.reference
+        if not (view and reference and view.image is reference.image) or self._context.viewer.dims.ndisplay != 2:
+            return None
+        is_shown = reference.displayed(self._context.viewer)
+        start = np.where(is_shown, 0, view.box.start)
+        return View(view.image, view.sample, Box.at(start, np.where(is_shown, view.image.shape, 1)))
+
+    def _line_width(self) -> float:
+        """In voxels, and in steps, so that zooming does not redraw at every notch."""
+        reference = self._context.reference
+        pixel = self._context.viewer.scene.camera.zoom * abs(reference.layer.scale[-1]) if reference else 1
+        return float(2.0 ** round(np.log2(_LINE_WIDTH / pixel)))
+
+    def _draw(self) -> None:
+        context, reference, plane = self._context, self._context.reference, self._plane_in_view()
+        if not reference:
             return
-        is_plane = view.box.shape[:-2] in ((), (1,))
-        boxes = [
-            (kind, box & reference.image.box)
-            for kind, (image, found) in self._boxes.items()
-            if is_plane and reference.shows(image)
-            for sample, box in found
-            if sample == view.sample and (box & view.box).size
-        ]
-        # About a pixel and a half on screen, in steps, so that zooming does not redraw at every notch.
-        width = 2.0 ** round(np.log2(1.5 / context.viewer.scene.camera.zoom / abs(reference.layer.scale[-1])))
-        state = boxes, boxes and (reference, view.box.start[:-2], view.sample, width)
-        is_there = context.outputs.get(_LAYER) is not None
-        is_wanted = is_there or reserve or (boxes and not context.outputs.is_dismissed(_LAYER))
-        if (state == self._drawn and is_there) or not is_wanted:
+        if plane != self._plane:
+            self._segments = {}
+        self._plane, self._width = plane, self._line_width()
+        ndim = len(reference.image.shape)
+        colours: list[str] = []
+        ends = [np.empty((0, 2, ndim))]
+        for kind, (colour, figures) in self._figures.items() if plane else ():
+            if kind not in self._segments and plane:
+                self._segments[kind] = np.concatenate([ends[0], *(figure(plane) for figure in figures)])
+            ends.append(self._segments[kind])
+            colours += [colour] * len(ends[-1])
+        if not colours and context.outputs.get(GUIDES) is None:
             return
-        self._drawn = state
-        sides = [_sides(kind, box, view, reference) for kind, box in boxes]
         # napari's 3D view fails on a flat layer without vectors, so that gets one of no length.
-        lines = np.concatenate(sides or [np.zeros((1, 2, reference.layer.ndim))])
-        layer = context.outputs.show(_LAYER, "vectors", lines, reference.transforms(), vector_style="line", opacity=0.8)
-        if boxes:
-            layer.edge_width = width
-            layer.edge_color = [_COLOURS[kind] for (kind, _), own in zip(boxes, sides, strict=True) for _ in own]
+        points = reference.to_data(
+            np.concatenate(ends) if colours else np.zeros((1, 2, ndim)), plane.sample if plane else 0
+        )
+        vectors = np.stack([points[:, 0], points[:, 1] - points[:, 0]], axis=1)
+        layer = context.outputs.show(GUIDES, "vectors", vectors, reference.transforms(), vector_style="line", opacity=1)
+        if layer.edge_width != self._width:
+            layer.edge_width = self._width
+        if colours:
+            layer.edge_color = transform_color(colours)
 
 
-def _sides(kind: str, box: Box, view: View, reference: ReferenceLayer) -> np.ndarray:
-    """A guide's sides on the plane in view, each as its start and its direction: (sides, 2, the layer's axes)."""
-    (top, left), (bottom, right) = box.start[-2:], np.subtract(box.stop[-2:], 1)
-    ring = [(top, left), (top, right), (bottom, right), (bottom, left), (top, left)]
-    if kind == CIRCLE:
+def box_figure(sample: int, box: Box) -> Figure:
+    def segments(plane: View) -> np.ndarray:
+        part = box & plane.box
+        if sample != plane.sample or not part.size:
+            return _polyline([], plane)
+        rows, columns = _plane_axes(plane)
+        corners = np.tile(np.subtract(part.start, np.greater(plane.box.shape, 1) / 2), (5, 1))
+        corners[2:4, rows] += part.shape[rows]
+        corners[1:3, columns] += part.shape[columns]
+        return _polyline(corners, plane)
+
+    return segments
+
+
+def path_figure(path: Sequence[Shape]) -> Figure:
+    """A line through voxels of the plane in view."""
+    return lambda plane: _polyline(path, plane)
+
+
+def circle_figure(centre: Sequence[float], radii: Sequence[float]) -> Figure:
+    """An ellipse on the plane in view, with a radius in voxels for each axis."""
+
+    def segments(plane: View) -> np.ndarray:
         angles = np.linspace(0, 2 * np.pi, _CIRCLE_CORNERS + 1)
-        radius = np.hypot(bottom - top, right - left) / 2
-        ring = (np.mean(ring[:4], axis=0) + radius * np.column_stack([np.sin(angles), np.cos(angles)])).tolist()
-    points = np.array([reference.to_data((*view.box.start[:-2], *corner), view.sample) for corner in ring])
-    return np.stack([points[:-1], np.diff(points, axis=0)], axis=1)
+        ring = np.zeros((len(angles), len(centre)))
+        ring[:, _plane_axes(plane)] = np.column_stack([np.sin(angles), np.cos(angles)])
+        return _polyline(ring * radii + centre, plane)
+
+    return segments
+
+
+def outline_figure(sample: int, around: Box, read_mask: Callable[[Box], np.ndarray]) -> Figure:
+    """The edges of a mask, which `read_mask` gives for any part of the box `around`."""
+
+    def segments(plane: View) -> np.ndarray:
+        part = around & plane.box
+        if sample != plane.sample or not part.size:
+            return _polyline([], plane)
+        mask, edges = read_mask(part), []
+        steps = np.eye(mask.ndim)[_plane_axes(plane)]
+        for axis, across, along in zip(_plane_axes(plane), steps, steps[::-1], strict=True):
+            middles = np.argwhere(np.diff(mask, axis=axis, prepend=False, append=False)) + part.start - across / 2
+            edges.append(np.stack([middles - along / 2, middles + along / 2], axis=1))
+        return np.concatenate(edges)
+
+    return segments
+
+
+def _plane_axes(plane: View) -> list[int]:
+    return sorted(np.argsort(plane.box.shape, kind="stable")[-2:].tolist())
+
+
+def _polyline(points: ArrayLike, plane: View) -> np.ndarray:
+    corners = np.reshape(points, (-1, len(plane.box.shape)))
+    return np.stack([corners[:-1], corners[1:]], axis=1)

@@ -1,5 +1,6 @@
 """Images and labels as napari layers, and any napari layer as an image or labels."""
 
+import itertools
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -10,6 +11,7 @@ import numpy as np
 from napari.layers import Layer
 
 from affseg.errors import InputError
+from affseg.geometry import Box
 from affseg.gui.viewer.arrays import ReadOnly, as_colours, rearranged, sliceable
 from affseg.store.axes import axes_from_names, guess_axes, parse_unit
 from affseg.store.image import Image, ImageSpec, Labels, Raster, StoredArray, standard_axes
@@ -18,6 +20,8 @@ from affseg.store.opening import as_image, as_labels
 LayerData = tuple[Any, dict[str, Any], str]
 
 _ORIGIN = "affseg"
+#: How files name a channel of transmitted light, which is shown in grey.
+_TRANSMITTED = re.compile(r"(?<![a-z])(dic|bf|tl|ph\d?|pc|phase|bright ?field|trans\w*|t-?pmt|esid|td)(?![a-z])", re.I)
 _COLOURS = ("green", "magenta", "cyan", "yellow", "red", "blue")
 
 
@@ -33,7 +37,7 @@ class _Origin:
 
 
 def layers_of(raster: Raster, name: str) -> list[LayerData]:
-    """Lazy layers in their place in the world: one for labels, and one for each channel of an image."""
+    """Lazy layers in their place in the world: one for labels or an RGB picture, else one for each channel."""
     if isinstance(raster, Labels):
         return [_layer(raster, _levels(raster), "labels", name)]
     if raster.stored.attributes.get("offsets"):
@@ -41,13 +45,40 @@ def layers_of(raster: Raster, name: str) -> list[LayerData]:
     count = _stored_channels(raster)
     if count == 1:
         return [_layer(raster, _levels(raster), "image", name, rgb=False)]
-    style = {"rgb": False, "blending": "additive"}
-    is_photograph = count == 3 and raster.axes.endswith("c") and raster.dtype == np.uint8
-    colours = ("red", "green", "blue") if is_photograph else _COLOURS
-    return [
-        _layer(raster, _levels(raster, c), "image", f"{name} [{c}]", colormap=colours[c % len(colours)], **style)
-        for c in range(count)
-    ]
+    names = Image(raster.stored, ImageSpec(axes=raster.axes)).stored_channel_names
+    if count == 3 and raster.dtype == np.uint8 and (not names or [n[0].lower() for n in names] == list("rgb")):
+        return [_layer(raster, _levels(raster, None), "image", name, rgb=True)]
+    colours, layers = itertools.cycle(_COLOURS), []
+    for channel, title in enumerate(names or map(str, range(count))):
+        is_transmitted = _TRANSMITTED.search(title) or (not names and _has_bright_background(raster, channel))
+        style = {"colormap": "gray", "opacity": 0.6} if is_transmitted else {"colormap": next(colours)}
+        levels = _levels(raster, channel)
+        layers.append(_layer(raster, levels, "image", f"{name} [{title}]", rgb=False, blending="additive", **style))
+    return layers
+
+
+def refill(layers: Sequence[Any], wanted: Sequence[LayerData]) -> bool:
+    """Put other images into `layers`, which keep the user's colours, and say whether they fit."""
+
+    def fits(layer: Any, data: Any, keywords: dict[str, Any], _: str) -> bool:
+        is_alike = (layer.ndim, layer.rgb, layer.dtype) == (
+            len(keywords["scale"]),
+            keywords["rgb"],
+            data[0].dtype if keywords["multiscale"] else data.dtype,
+        )
+        return is_alike and not (layer.multiscale or keywords["multiscale"] or "offsets" in keywords["metadata"])
+
+    if len(layers) != len(wanted) or not all(fits(layer, *new) for layer, new in zip(layers, wanted, strict=True)):
+        return False
+    for layer, (data, keywords, _) in zip(layers, wanted, strict=True):
+        layer.metadata = keywords["metadata"]
+        layer.data = data
+        for name, value in {"units": ("pixel",) * layer.ndim, **keywords}.items():
+            if name in ("name", "scale", "translate", "units") and not np.array_equal(getattr(layer, name), value):
+                setattr(layer, name, value)
+        layer.reset_contrast_limits_range()
+        layer.reset_contrast_limits()
+    return True
 
 
 def replace_layers(viewer: Any, old: Sequence[Any], new: Sequence[LayerData]) -> Any:
@@ -91,13 +122,23 @@ def _stored_channels(raster: Raster) -> int:
     return raster.stored.array.shape[raster.axes.index("c")] if "c" in raster.axes else 1
 
 
-def _levels(raster: Raster, channel: int = 0) -> list[Any]:
-    """One channel at each resolution, with the standard axes."""
+def _has_bright_background(raster: Raster, channel: int) -> bool:
+    """Whether a channel's usual value lies well above its darkest ones, as it does in transmitted light."""
+    middle = Box.around(raster.box.centre, (1, 256, 256)[-len(raster.shape) :]) & raster.box
+    values = Image(raster.stored, ImageSpec(axes=raster.axes, channels=(channel,))).read(middle)
+    darkest, usual, brightest = np.percentile(np.nan_to_num(values.astype(np.float32)), (0.5, 50, 99.5))
+    return bool(usual - darkest > 0.4 * (brightest - darkest) > 0 and darkest > 0.1 * brightest)
+
+
+def _levels(raster: Raster, channel: int | None = 0) -> list[Any]:
+    """One channel at each resolution, with the standard axes; or for None, all channels on a last axis."""
     axes, stored = standard_axes(raster), [raster.stored.array, *raster.stored.coarser_levels]
     if isinstance(raster, Labels) and raster.stored.array.dtype.kind not in "iu":
         stored = [sliceable(level).astype(np.int64) for level in stored]
     if len(stored) == 1 and not isinstance(stored[0], np.ndarray):
-        return [ReadOnly(stored[0], raster.axes, axes, channel, raster.name)]
+        return [ReadOnly(stored[0], raster.axes, axes + "c" if channel is None else axes, channel or 0, raster.name)]
+    if channel is None:
+        return [rearranged(sliceable(level), raster.axes, axes + "c") for level in stored]
     # napari cuts a multiscale layer in two steps, of which the first must read nothing.
     return [rearranged(sliceable(level), raster.axes, "c" + axes)[channel] for level in stored]
 
@@ -137,8 +178,8 @@ def same_image(layer: Any, other: Any) -> bool:
 
 
 def image_name(layer: Any) -> str:
-    """The layer's name without the number of the channel, if we have split that off."""
-    return re.sub(r" \[\d+\]$", "", layer.name) if origin_of(layer) else str(layer.name)
+    """The layer's name without that of the channel, if we have split that off."""
+    return re.sub(r" \[[^\[]*\]$", "", layer.name) if origin_of(layer) else str(layer.name)
 
 
 def layer_axes(layer: Any, raster: Raster) -> str:
@@ -183,7 +224,7 @@ def _file_behind(layer: Any, array: Any) -> Raster | None:
 def _placed(raster: Raster, layer: Any) -> ImageSpec:
     axes = layer_axes(layer, raster)
     if not set(raster.space) <= set(axes):
-        raise InputError(f"The axes {raster.axes} do not fit the layer '{layer.name}'. Check them under 'More'.")
+        raise InputError(f"The axes {raster.axes} do not fit the layer '{layer.name}'. Check them under Images > More.")
     size, offset = (
         tuple(float(values[axes.index(a)]) for a in raster.space) for values in (layer.scale, layer.translate)
     )

@@ -1,7 +1,7 @@
 """The layers that the panel makes. They are updated in place, and never disturb what the user is doing."""
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,8 +10,10 @@ from napari.layers import Layer
 from affseg.gui.viewer.reference_layer import ReferenceLayer
 
 _ROLE = "affseg.role"
-#: The role of the layer that shows the result.
-OBJECTS = "objects"
+#: The roles of the layers that serve for every picture.
+OBJECTS, LABELS, GUIDES = "outlines", "your labels", "guides"
+#: Of all other layers, which are asked for by some control, only the latest stay.
+_MAX_OPTIONAL = 3
 
 
 def is_output(layer: Any) -> bool:
@@ -32,12 +34,19 @@ def move_below(viewer: Any, layer: Any, upper: Any) -> None:
             layers.move(layers.index(layer), layers.index(upper))
 
 
+def remove_layers(viewer: Any, layers: Sequence[Any]) -> None:
+    # Outside a batch, napari collects garbage after each layer, which takes long once torch is loaded.
+    if present := [layer for layer in layers if layer in viewer.layers]:
+        with viewer.layers.batched_update():
+            for layer in present:
+                viewer.layers.remove(layer)
+
+
 class OutputLayers:
     """The panel's layers, by role. A role is also the initial name of its layer."""
 
-    def __init__(self, viewer: Any, drawn: Callable[[Any], object]) -> None:
-        """`drawn` is called with each layer that has been given data."""
-        self._viewer, self._drawn = viewer, drawn
+    def __init__(self, viewer: Any) -> None:
+        self._viewer = viewer
         self._layers: dict[str, Any] = {}
 
     def get(self, role: str) -> Any:
@@ -46,7 +55,7 @@ class OutputLayers:
         return layer if layer in self._viewer.layers else None
 
     def is_dismissed(self, role: str) -> bool:
-        """Whether the user has deleted the layer, which then should not come back unasked."""
+        """Whether the user has deleted the layer, or it has made room for others. It then should not come back unasked."""
         return role in self._layers and self.get(role) is None
 
     def show(self, role: str, kind: str, data: Any, transforms: dict[str, Any], **style: Any) -> Any:
@@ -58,7 +67,6 @@ class OutputLayers:
                 if not np.array_equal(current, value):
                     setattr(layer, name, value)
             layer.data = data
-            self._drawn(layer)
             return layer
         self.remove(role)
         keywords = {"name": role, "metadata": {_ROLE: role}, **transforms, **style}
@@ -69,7 +77,7 @@ class OutputLayers:
         with _keeping_selection(self._viewer):
             self._viewer.add_layer(layer)
         set_visible(layer, is_visible)
-        self._drawn(layer)
+        remove_layers(self._viewer, self._optional()[:-_MAX_OPTIONAL])
         return layer
 
     def put_below(self, upper: str, *roles: str) -> None:
@@ -90,13 +98,27 @@ class OutputLayers:
         if (layer := self.get(role)) is not None:
             set_visible(layer, visible)
 
-    def remove(self, *roles: str) -> None:
-        for role in roles:
-            if (layer := self._layers.pop(role, None)) in self._viewer.layers:
-                self._viewer.layers.remove(layer)
+    def empty(self, role: str, reference: ReferenceLayer) -> None:
+        """Leave a labels layer in the list, with nothing in it. One that does not fit `reference` is removed."""
+        layer = self.get(role)
+        if layer is not None and (layer.multiscale or layer.ndim != reference.layer.ndim):
+            self.remove(role)
+        elif layer is not None:
+            self.show(role, "labels", np.zeros((1,) * layer.ndim, layer.dtype), reference.transforms())
 
-    def clear(self) -> None:
-        self.remove(*self._layers)
+    def remove(self, *roles: str) -> None:
+        remove_layers(self._viewer, [self._layers.pop(role) for role in roles if role in self._layers])
+
+    def remove_optional(self) -> None:
+        remove_layers(self._viewer, self._optional())
+
+    def clear(self, *, but: str | None = None) -> None:
+        self.remove(*(role for role in self._layers if role != but))
+
+    def _optional(self) -> list[Any]:
+        """The oldest first."""
+        layers = (self.get(role) for role in self._layers if role not in (OBJECTS, LABELS, GUIDES))
+        return [layer for layer in layers if layer is not None]
 
 
 @contextlib.contextmanager

@@ -7,12 +7,16 @@ from typing import Any
 
 import numpy as np
 from napari.utils.transforms import Affine
+from numpy.typing import ArrayLike
 
 from affseg.geometry import Box
 from affseg.gui.viewer.arrays import rearranged
 from affseg.gui.viewer.layers import full_size, layer_axes
 from affseg.pipelines.datatypes import View
 from affseg.store.image import Image
+
+#: The share of the canvas that a fitted image fills, as in napari.
+_FILLED = 0.95
 
 
 @dataclass(frozen=True)
@@ -47,10 +51,18 @@ class ReferenceLayer:
         shared = {name: getattr(layer, name) for name in ("rotate", "shear", "units")}
         return {"scale": scale, "translate": translate, "affine": layer.affine.affine_matrix, **shared}
 
-    def to_data(self, voxel: Sequence[float], sample: int) -> np.ndarray:
-        """The layer's coordinates of a voxel of the image."""
-        by_axis = {"s": sample, **dict(zip(self.image.space, voxel, strict=True))}
-        return np.array([by_axis.get(axis, 0) for axis in self.axes], float)
+    def displayed(self, viewer: Any) -> np.ndarray:
+        """For each spatial axis of the image, whether it lies in the plane of the screen."""
+        letters = self.axes.rjust(viewer.dims.ndim)
+        return np.array([letters.index(axis) in viewer.dims.displayed for axis in self.image.space])
+
+    def to_data(self, voxels: ArrayLike, sample: int) -> np.ndarray:
+        """The layer's coordinates, (..., its axes), of voxels of the image, (..., space)."""
+        points = np.asarray(voxels, float)
+        by_axis = {"s": sample, **dict(zip(self.image.space, np.moveaxis(points, -1, 0), strict=True))}
+        return np.stack(
+            [np.broadcast_to(by_axis.get(axis, 0), points.shape[:-1]) for axis in self.axes], -1, dtype=float
+        )
 
     def to_voxel(self, world: Sequence[float]) -> tuple[int, np.ndarray]:
         """The sample and the voxel, which may lie outside the image, at a position of the viewer."""
@@ -81,3 +93,31 @@ class ReferenceLayer:
         world[-self.layer.ndim :] = self.layer.data_to_world(self.to_data(voxel, sample))
         viewer.dims.point = tuple(world)
         viewer.scene.camera.center = tuple(world[list(viewer.dims.displayed)])
+
+    def show_sample(self, viewer: Any, sample: int) -> None:
+        if "s" in self.axes:
+            axis = self.axes.index("s")
+            world = self.layer.data_to_world(self.to_data(self.image.box.start, sample))
+            viewer.dims.set_point(viewer.dims.ndim - self.layer.ndim + axis, world[axis])
+
+    def zoom_to(self, viewer: Any, pixels: float) -> None:
+        """Show about so many pixels of the image across the shorter side of the canvas."""
+        viewer.scene.camera.zoom = min(viewer.canvas.size) / pixels / abs(self.layer.scale[-1])
+
+    def fit_view(self, viewer: Any) -> None:
+        """Fill the canvas with the image, and move any slider that is beyond it to its middle."""
+        # napari's own `fit_to_view(layers=...)` fails on a flat layer beside a volume, and ignores the others' units.
+        layer, dims, extent = self.layer, viewer.dims, self.layer.extent
+        shared = viewer.layers.extent.units
+        middle, size = np.array(dims.point, float), np.zeros(dims.ndim)
+        for axis in range(-layer.ndim, 0):
+            factor = (1 * layer.units[axis]).m_as(shared[axis]) if shared else 1
+            (low, high), step = extent.world[:, axis] * factor, abs(extent.step[axis]) * factor
+            middle[axis], size[axis] = (low + high) / 2, high - low + step
+            if dims.ndim + axis in dims.not_displayed and not low <= dims.point[axis] <= high:
+                dims.set_point(dims.ndim + axis, low + round((high - low) / step) // 2 * step)
+        displayed, camera = list(dims.displayed), viewer.scene.camera
+        # The 3D view may be turned any way.
+        needed = size[displayed] if len(displayed) == 2 else np.full(2, np.linalg.norm(size[displayed]))
+        camera.center = tuple(middle[displayed])
+        camera.zoom = _FILLED / max(needed / np.maximum(viewer.canvas.viewbox_size(viewer.layers), 1))

@@ -1,1 +1,0 @@
-"""The Annotate step: painting objects, background and classes."""

@@ -1,1 +1,0 @@
-"""The Data step: opening files, and choosing raw and labels."""

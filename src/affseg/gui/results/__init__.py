@@ -1,0 +1,1 @@
+"""The Results page: segmenting, filtering, classifying and saving."""

@@ -1,1 +1,0 @@
-"""The Review step: doubts, the tools that correct, and classes of objects."""

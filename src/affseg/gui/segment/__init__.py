@@ -1,1 +1,0 @@
-"""The Segment step: live outlines, whole images and folders."""

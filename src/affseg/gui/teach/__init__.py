@@ -1,0 +1,1 @@
+"""The Teach page: the tools, the first guess, doubts, and checks of the labels."""
