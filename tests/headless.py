@@ -2,6 +2,8 @@
 
 import time
 
+from affseg.annotation.pair import Pair
+from affseg.pipelines.pictures import ProjectPicture
 from affseg.session.jobs import Ended
 from affseg.session.session import Session
 
@@ -33,7 +35,9 @@ class HeadlessUser:
     def __init__(self, folder):
         self.session = Session(folder)
         self.session.settings.set_device("cpu")
-        self.review, self.classes = self.session.review, self.session.object_classes
+        self.objects, self.classes = self.session.objects, self.session.object_classes
+        self.gestures = self.session.gestures
+        self.gestures.set_starts_training(False)
         self.log = EventLog(self.session.jobs)
 
     def __enter__(self):
@@ -51,7 +55,21 @@ class HeadlessUser:
 
     def settle(self, condition=lambda: True):
         """Also wait for the corrections and the classes of objects."""
-        self.wait(lambda: condition() and not (self.review.is_busy or self.classes.is_busy))
+        self.wait(lambda: condition() and not (self.objects.is_busy or self.classes.is_busy))
+
+    def show(self, image, labels=None, *, name="image", sparse=False):
+        """Add a picture to the project, and look at it."""
+        picture = ProjectPicture.of(name, image, labels and Pair(image, labels, sparse=sparse))
+        self.session.data.add([picture])
+        self.session.data.show(picture)
+        return picture
+
+    def segment(self):
+        """Segment the current picture, and return its corrected objects."""
+        self.wait(lambda: self.session.model.can_segment)
+        self.session.results.segment(self.session.data.image)
+        self.settle(lambda: not self.session.results.is_replacing)
+        return self.objects.result
 
     def finish(self, job):
         """Wait for a job, and return the sentence that it failed with, if it did."""

@@ -93,20 +93,29 @@ class Robot:
             self.wait(0.02)
 
     def click(self, button: QWidget) -> None:
-        """Click as soon as the button can be clicked, and first on the title of its step if that is folded up."""
-        for step in self.ui.steps.sections:
-            if step.whole_step.body.isAncestorOf(button) and not step.is_unfolded:
-                self.click(step.whole_step.heading)
+        """Click as soon as the button can be clicked, and first on the tab of its page."""
+        area = self.open_page_of(button)
         # In a fold that has just opened, a button has no height yet.
         self.wait_until(lambda: button.isVisible() and button.isEnabled() and button.height())
-        self.panel.findChild(QScrollArea).ensureWidgetVisible(button)
+        if area:
+            area.ensureWidgetVisible(button)
         QTest.mouseClick(button, _LEFT, pos=QPoint(8, button.height() // 2))
 
+    def open_page_of(self, widget: QWidget) -> QScrollArea | None:
+        pages = self.ui.pages
+        for index in range(pages.count()):
+            if pages.widget(index).isAncestorOf(widget):
+                QTest.mouseClick(pages.tabBar(), _LEFT, pos=pages.tabBar().tabRect(index).center())
+                return pages.widget(index)
+        return None
+
     def pick(self, choice: ComboBox, title: str) -> None:
-        titles = [choice.itemText(index) for index in range(choice.count())]
-        steps = titles.index(title) - choice.currentIndex()
-        for _ in range(abs(steps)):
-            QTest.keyClick(choice, Qt.Key.Key_Down if steps > 0 else Qt.Key.Key_Up)
+        """Choose an entry of a drop-down list, without passing over the others."""
+        self.open_page_of(choice)
+        index = [choice.itemText(index) for index in range(choice.count())].index(title)
+        choice.showPopup()
+        choice.view().setCurrentIndex(choice.model().index(index, 0))
+        QTest.keyClick(choice.view(), Qt.Key.Key_Return)
 
     def choose_from_menu(self, text: str) -> None:
         """Choose an entry of the Project menu. A recent project may be named by its folder alone."""
@@ -126,46 +135,54 @@ class Robot:
         held |= Qt.KeyboardModifier.ShiftModifier if shift else _PLAIN
         QTest.keyClick(QApplication.focusWidget() or self.canvas, getattr(Qt.Key, f"Key_{key}"), held)
 
-    def drag(self, *path: Pixel) -> None:
+    def drag(self, *path: Pixel, shift: bool = False) -> None:
         """Press the mouse on the first pixel and release it on the last. With one pixel, this is a click."""
-        self.drag_on_canvas(*map(self.on_canvas, path))
+        self.drag_on_canvas(*map(self.on_canvas, path), shift=shift)
 
-    def drag_on_canvas(self, *path: QPointF) -> None:
+    def drag_on_canvas(self, *path: QPointF, shift: bool = False) -> None:
+        held = Qt.KeyboardModifier.ShiftModifier if shift else _PLAIN
         self.canvas.setFocus()
-        self._mouse(QEvent.Type.MouseButtonPress, path[0], _LEFT, _LEFT)
+        self._mouse(QEvent.Type.MouseButtonPress, path[0], _LEFT, _LEFT, held)
         for point in path[1:]:
-            self._mouse(QEvent.Type.MouseMove, point, _NO_BUTTON, _LEFT)
-        self._mouse(QEvent.Type.MouseButtonRelease, path[-1], _LEFT, _NO_BUTTON)
+            self._mouse(QEvent.Type.MouseMove, point, _NO_BUTTON, _LEFT, held)
+        self._mouse(QEvent.Type.MouseButtonRelease, path[-1], _LEFT, _NO_BUTTON, held)
 
-    def polygon(self, *corners: Pixel) -> None:
-        """Click each corner, and close the shape with a double click."""
-        for corner in corners:
-            self.drag(corner)
-        self._mouse(QEvent.Type.MouseButtonDblClick, self.on_canvas(corners[-1]), _LEFT, _LEFT)
-        self._mouse(QEvent.Type.MouseButtonRelease, self.on_canvas(corners[-1]), _LEFT, _NO_BUTTON)
+    def take_up(self, tool: str) -> None:
+        """Press the button of a tool, unless it is in use."""
+        if self.ui.teach.tools.tool != tool:
+            self.click(self.ui.teach.tools.buttons[tool])
 
-    def outline(self, mask: np.ndarray) -> None:
-        """Trace the one object in `mask`, (y, x), with the polygon tool."""
-        contour = max(measure.find_contours(np.pad(mask, 1), 0.6), key=len) - 1
-        self.polygon(*measure.approximate_polygon(contour, 0.9)[:-1])
+    def use(self, tool: str, *path: Pixel, shift: bool = False) -> None:
+        """Click or drag with a tool, and wait until that shows."""
+        self.take_up(tool)
+        self.drag(*path, shift=shift)
+        self.settle()
 
-    def start_annotating(self) -> None:
-        self.click(self.ui.annotate.start)
-        self.wait_until(lambda: self.ui.data.paint_layers)
+    def settle(self) -> None:
+        self.wait_until(lambda: not self.ui.session.objects.is_busy)
+
+    def draw_around(self, mask: np.ndarray) -> None:
+        """Trace the one object in `mask`, (y, x), with the brush."""
+        contour = max(measure.find_contours(np.pad(mask, 1), 0.9), key=len) - 1
+        self.use("Brush", *measure.approximate_polygon(contour, 0.9))
 
     def train_until(self, condition: Callable[[], object]) -> None:
-        self.click(self.ui.train.train)
+        self.click(self.ui.training.train)
         self.wait_until(condition)
 
     def stop_training(self) -> None:
-        self.click(self.ui.train.stop)
+        self.click(self.ui.training.stop)
         self.wait_until(lambda: not self.ui.session.training.is_running)
 
-    def segment(self, button: QWidget) -> np.ndarray:
-        """Click one of the buttons that segment, and return the objects."""
-        self.click(button)
+    def segment(self, button: QWidget | None = None) -> np.ndarray:
+        """Click one of the buttons that segment, by default that for the whole picture, and return the objects."""
+        self.click(button or self.ui.results.whole)
         self.wait_until(lambda: not self.ui.session.results.is_replacing)
-        return np.asarray(self.viewer.layers["objects"].data)
+        self.settle()
+        return self.outlines()
+
+    def outlines(self) -> np.ndarray:
+        return np.asarray(self.viewer.layers["outlines"].data)
 
     def heard(self, kind: type) -> list[Any]:
         """The events and results of one type that the session has delivered so far."""
@@ -183,17 +200,20 @@ class Robot:
 
     def wait_for_outlines(self) -> None:
         """Wait until the live outlines are those of what is in view now."""
-        self.ui.data.settle()
-        view, session = self.ui.context.reference.view(self.viewer), self.ui.session
+        self.ui.layers.settle()
+        view, objects = self.ui.context.reference.view(self.viewer), self.ui.session.objects
         self.wait_until(
-            lambda: session.preview.segmentation.image is view.image and session.preview.segmentation.box == view.box
+            lambda: (
+                (shown := objects.shown)
+                and (shown.segmentation.image, shown.segmentation.box) == (view.image, view.box)
+            )
         )
 
     def look_at(self, pixel: Pixel, height: float) -> None:
         """Centre the view on a pixel, with `height` pixels from its top to its bottom."""
         camera = self.viewer.scene.camera
         camera.center = tuple(self._world(pixel))
-        camera.zoom = self.viewer.canvas.size[0] / height / self.ui.data.raw.value.scale[-1]
+        camera.zoom = self.viewer.canvas.size[0] / height / self.ui.context.reference.layer.scale[-1]
 
     def on_canvas(self, pixel: Pixel) -> QPointF:
         camera = self.viewer.scene.camera
@@ -210,16 +230,16 @@ class Robot:
         self._log = EventLog(self.ui.session.jobs)
 
     def _world(self, pixel: Pixel) -> np.ndarray:
-        self.ui.data.settle()
+        self.ui.layers.settle()
         reference = self.ui.context.reference
         if reference is None:
             raise LookupError("There is no raw image to point at.")
         world = reference.layer.data_to_world(reference.to_data((0, *pixel)[-len(reference.image.shape) :], 0))
         return np.array([world[reference.axes.index(axis)] for axis in "yx"])
 
-    def _mouse(self, kind: QEvent.Type, point: QPointF, changed: Any, held: Any) -> None:
+    def _mouse(self, kind: QEvent.Type, point: QPointF, changed: Any, held: Any, keys: Any = _PLAIN) -> None:
         on_screen = QPointF(self.canvas.mapToGlobal(point.toPoint()))
-        QApplication.sendEvent(self.canvas, QMouseEvent(kind, point, on_screen, changed, held, _PLAIN))
+        QApplication.sendEvent(self.canvas, QMouseEvent(kind, point, on_screen, changed, held, keys))
         if kind == QEvent.Type.MouseMove:
             # napari hears of moves through a timer.
             self.wait(0.02)

@@ -47,7 +47,7 @@ class LabelEdit:
         return label
 
     def write(self, mask: np.ndarray, box: Box, sample: int, label: ArrayLike, known: ArrayLike) -> None:
-        """Give the voxels of `mask`, which lies over `box`, an id (0 for none) and a `Known` value: one, or one each."""
+        """Give the voxels of `mask`, which lies over `box`, an id (0 for none) and a `Known` value."""
         before = np.stack(self.painting.read(box, sample))
         after = before.copy()
         np.copyto(after[0], label, "unsafe", mask)

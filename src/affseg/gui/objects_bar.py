@@ -17,7 +17,7 @@ class ObjectsBar(QWidget):
             "Live outlines follow your view and the network as it learns. The finished result is what is counted, "
             "measured and saved. Your gestures hold in both."
         )
-        self.showing.setFixedWidth(124)
+        self.showing.setFixedWidth(144)
         self.count = QElidingLabel()
         self.cancel = Button("Cancel", "Stop, and change nothing.", self._cancel)
         fill_column(self, row(self.showing, self.count, self.cancel))

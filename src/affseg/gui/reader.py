@@ -11,6 +11,7 @@ from qtpy.QtWidgets import QApplication
 from affseg.errors import InputError
 from affseg.gui.picker import pick
 from affseg.gui.viewer.layers import layers_of
+from affseg.pipelines.image_names import file_name
 from affseg.store.browsing import Entry, list_images
 from affseg.store.formats.containers import is_container
 from affseg.store.formats.folders import NotOneStack, pictures_in
@@ -60,6 +61,8 @@ def read(path: str, warn: Callable[[str], object] = show_warning) -> dict[str, R
 
 
 def _layer_name(path: str, entry: Entry) -> str:
+    if not entry.names:
+        return file_name(entry.path)
     is_descriptive = not all(name.isdecimal() for name in entry.names)
     return "/".join(entry.names if is_descriptive else (stem_of(Path(path).name), *entry.names))
 

@@ -98,8 +98,13 @@ def record_pictures(
         raw = store_reference(project, pair.raw, "raw", NO_MONITOR, copy_limit) if pair else None
         if pair and pair not in in_use:
             unused = record_of_pair(project, pair, NO_MONITOR, copy_limit)
-        details = {"condition": picture.condition, "role": picture.chosen_role, "count": picture.count}
-        return PictureRecord(raw=raw or project.refer_to(picture.source), unused=unused, **details)
+        return PictureRecord(
+            raw=raw or project.refer_to(picture.source),
+            condition=picture.condition,
+            role=picture.chosen_role,
+            count=picture.count,
+            unused=unused,
+        )
 
     stored = [picture for picture in pictures if picture.source.path or picture.pair]
     with project.storing_images:

@@ -89,7 +89,7 @@ class Autosave:
         self._choices = dict(choices)
 
     def save_pictures(self, pictures: PictureList, *, with_data: bool = False) -> None:
-        """Write the list with the next flush, or once there is a project. `with_data`, also pairs that are unchanged."""
+        """Write the list with the next flush, or once there is a project. `with_data`, even unchanged pairs."""
         if with_data:
             self._saved_pictures = replace(self._saved_pictures, readings=None)
         self._pictures = pictures

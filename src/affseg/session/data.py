@@ -139,7 +139,7 @@ class DataController:
         if picture.painting and picture.has_labels:
             raise InputError(f"{picture.name} has labels that you made in this project, which others cannot replace.")
         picture.image = picture.open()
-        picture.pair = labels and Pair(picture.image, labels, mask, sparse=sparse)
+        picture.pair = Pair(picture.image, labels, mask, sparse=sparse) if labels else None
         picture.painting = None
         self._update()
 

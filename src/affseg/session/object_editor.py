@@ -52,8 +52,8 @@ class ObjectEditor:
     def render(self, scene: Scene, monitor: Monitor) -> Rendered:
         if scene.result:
             self._follow(scene.result, monitor)
-        result = scene.result and self.objects_of(scene.result, scene.result_painting, monitor)
-        live = scene.preview and self.objects_of(scene.preview, scene.preview_painting, monitor)
+        result = self.objects_of(scene.result, scene.result_painting, monitor) if scene.result else None
+        live = self.objects_of(scene.preview, scene.preview_painting, monitor) if scene.preview else None
         return Rendered(result, live, self._fault if result else None)
 
     def objects_of(self, segmentation: Segmentation, painting: Painting | None, monitor: Monitor) -> Corrected:

@@ -27,11 +27,15 @@ class PictureBar(QWidget):
         fill_column(
             self, row(self.previous, self.picture, self.position, self.next, self.opener), self.readings, self.offers
         )
-        self.picture.activated.connect(lambda _: self.picture.value and layers.turn_to(self.picture.value))
+        self.picture.activated.connect(lambda _: self._choose())
         context.bind_key("PageUp", self.previous.click)
         context.bind_key("PageDown", self.next.click)
         for signal in (layers.changed, self._data.pictures_changed, context.view_changed):
             signal.connect(self._update)
+
+    def _choose(self) -> None:
+        if picture := self.picture.value:
+            self._layers.turn_to(picture)
 
     def _neighbour(self, step: int) -> ProjectPicture | None:
         pictures = self._data.pictures
@@ -58,7 +62,7 @@ class PictureBar(QWidget):
         listed = [(picture.name, picture) for picture in self._data.pictures]
         if listed != self._offered:
             self._offered = listed
-            self.picture.offer_all([("Open an image, or drop it here", None)] if not listed else listed)
+            self.picture.offer_all(listed or [("Open an image, or drop it here", None)])
         self.picture.set_silently(self._data.current)
         image, sample = self._context.raw, self._next_sample(0)
         self.position.setText(

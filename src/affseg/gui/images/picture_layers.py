@@ -14,7 +14,7 @@ from affseg.errors import UserError, explain
 from affseg.gui.context import Context
 from affseg.gui.viewer.arrays import ReadOnly
 from affseg.gui.viewer.layers import image_name, image_of, labels_of, lay_over, layers_of, origin_of, refill, same_image
-from affseg.gui.viewer.outputs import is_output, move_below, remove_layers, set_visible
+from affseg.gui.viewer.outputs import is_output, keeping_selection, move_below, remove_layers, set_visible
 from affseg.gui.viewer.reference_layer import ReferenceLayer
 from affseg.pipelines.image_names import name_of
 from affseg.pipelines.pictures import ProjectPicture, pair_up
@@ -265,7 +265,9 @@ class PictureLayers(QObject):
         self._hide_others()
         self._set_reference()
         reference = context.reference
-        if reference and not (before and _has_same_extent(before.image, reference.image)):
+        if reference and picture is not former:
+            reference.show_sample(self._viewer, 0)
+        if reference and not (picture is former and before and _has_same_extent(before.image, reference.image)):
             reference.fit_view(self._viewer)
 
     def _make_channels(self, picture: ProjectPicture, former: ProjectPicture | None) -> None:
@@ -296,7 +298,8 @@ class PictureLayers(QObject):
             layer.editable = False
             lay_over(layer, raster, self._channels(picture)[0], picture.open())
             self._owners[layer] = picture
-            self._viewer.layers.insert(len(self._channels(picture)), layer)
+            with keeping_selection(self._viewer):
+                self._viewer.layers.insert(len(self._channels(picture)), layer)
             return layer
 
         self._label_layers[picture] = layer_for(picture.pair.labels, "labels"), layer_for(picture.pair.mask, "mask")

@@ -81,7 +81,7 @@ class PictureTable(QTableView):
         self.verticalHeader().setDefaultSectionSize(_ROW_HEIGHT)
         header = self.horizontalHeader()
         header.setSectionResizeMode(_NAME, QHeaderView.ResizeMode.Stretch)
-        for column, width in enumerate((86, 72, 56), 1):
+        for column, width in enumerate((102, 78, 62), 1):
             header.resizeSection(column, width)
 
     @property

@@ -14,6 +14,7 @@ from affseg.gui.controls.widgets import Button, CheckBox, Label, SpinBox, fill_c
 from affseg.gui.viewer.guides import YELLOW, circle_figure
 from affseg.gui.viewer.pointer import Drag, MouseTool, Pointer, Touch
 from affseg.session.gestures import Step
+from affseg.store.project import Role
 
 #: Each tool's key, what a drag does with it, and how it is used.
 _TOOLS = {
@@ -32,6 +33,7 @@ _TOOLS = {
     "Background": ("G", Drag.STROKE, "Brush or circle where there is no object."),
 }
 _NO_TOOL = "Choose a tool, and click what is wrong. Hold Space to move the picture."
+_LEARNS = "Start training when I click"
 _CLICKS = "clicks"
 #: In screen pixels.
 _CLICK_RADIUS = 5
@@ -65,7 +67,7 @@ class ToolBox(QWidget):
         self.undo = Button("Undo", "", self._undo)
         self.redo = Button("Redo", "", gestures.redo)
         self.learns = CheckBox(
-            "Start training when I click",
+            _LEARNS,
             "A gesture starts training, which stops again a minute after the last one. Without this, press Train.",
         )
         self.learns.setChecked(gestures.starts_training)
@@ -162,5 +164,10 @@ class ToolBox(QWidget):
         for button, step, key in ((self.undo, gestures.to_undo, "Z"), (self.redo, gestures.to_redo, "Y")):
             button.explanation = f"{button.text()}: {step and step.name}. Key: Ctrl-{key}"
             button.block(None if step else f"There is nothing to {button.text().lower()}.")
+        picture = context.session.data.current
+        role = picture.chosen_role if picture else None
+        teaches = role in (None, Role.LEARN)
+        self.learns.setText(_LEARNS if teaches else f"Nothing is learned from this picture: '{role}'")
+        self.learns.block(None if teaches else "Your gestures still correct its objects. Change its role under Images.")
         if self.tool == "Outline" and context.view:
             context.session.outlining.prepare(context.view)

@@ -24,8 +24,8 @@ from affseg.store.image import Image, StoredArray
 from affseg.store.lazy import LazyArray
 from affseg.training.events import LabelsRead
 
-# napari's own colours for labels include some that are too dark to be seen as a thin line.
-_BRIGHT = [(*colorsys.hsv_to_rgb(0.382 * n % 1, 0.75, 1), 1) for n in range(21)]
+# From orange to cyan. napari's own colours include some that cannot be seen as a thin line, on black or on H&E.
+_BRIGHT = [(*colorsys.hsv_to_rgb(0.06 + 0.48 * (0.382 * n % 1), 0.85, 1), 1) for n in range(21)]
 _OUTLINE_COLOURS = CyclicLabelColormap(colors=[(0, 0, 0, 0), *_BRIGHT])
 #: Background is blue, and the user's objects are yellow to green, which shows on H&E as on a dark field.
 _BACKGROUND_COLOUR = (0.29, 0.55, 1.0, 0.7)
@@ -52,6 +52,7 @@ class ObjectLayers(QObject):
         session.results.segment_job.ended.connect(self._end_partial_result)
         session.training.job.on(LabelsRead, self._note_held_back)
         session.training.started_over.connect(lambda: self._show_held_back([]))
+        context.changed.connect(self._style_outlines)
         context.picture_shown.connect(self._show_picture)
         context.listen(context.viewer.dims.events.ndisplay, self._style_outlines)
         _mute_contour_warning(context)
@@ -117,9 +118,12 @@ class ObjectLayers(QObject):
         layer.editable = False
 
     def _style_outlines(self) -> None:
-        """napari has no contours in 3D, so there the objects are filled, and faint."""
+        """napari has no contours in 3D, so there the objects are filled. They fade while one is in question."""
         if (layer := self._context.outputs.get(OBJECTS)) is not None:
-            style = (1, 0.9) if min(self._context.viewer.dims.ndisplay, layer.ndim) == 2 else (0, 0.4)
+            is_flat = min(self._context.viewer.dims.ndisplay, layer.ndim) == 2
+            questions = self._context.session.questions
+            is_asking = questions.is_finding_next or (questions.question and questions.question.proposal)
+            style = (1, 0.25 if is_asking else 0.9) if is_flat else (0, 0.4)
             # Only on a change, so that the user may fill the objects with napari's own controls.
             if layer.metadata.get("style") != style:
                 layer.metadata["style"] = layer.contour, layer.opacity = style
@@ -158,9 +162,8 @@ class ObjectLayers(QObject):
     def _show_held_back(self, boxes: list[tuple[Image, int, Box]]) -> None:
         self._held_back = boxes
         if reference := self._context.reference:
-            self._guides.set(
-                "held back", YELLOW, [box_figure(*place) for image, *place in boxes if reference.shows(image)]
-            )
+            figures = [box_figure(sample, box) for image, sample, box in boxes if reference.shows(image)]
+            self._guides.set("held back", YELLOW, figures)
 
 
 class _DrawnLabels(LazyArray):

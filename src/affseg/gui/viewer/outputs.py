@@ -30,7 +30,7 @@ def move_below(viewer: Any, layer: Any, upper: Any) -> None:
     """Move `layer` under `upper`, unless it is there already."""
     layers = viewer.layers
     if layers.index(layer) > layers.index(upper):
-        with _keeping_selection(viewer):
+        with keeping_selection(viewer):
             layers.move(layers.index(layer), layers.index(upper))
 
 
@@ -55,7 +55,7 @@ class OutputLayers:
         return layer if layer in self._viewer.layers else None
 
     def is_dismissed(self, role: str) -> bool:
-        """Whether the user has deleted the layer, or it has made room for others. It then should not come back unasked."""
+        """Whether the layer was deleted, by the user or to make room for others, and should not come back unasked."""
         return role in self._layers and self.get(role) is None
 
     def show(self, role: str, kind: str, data: Any, transforms: dict[str, Any], **style: Any) -> Any:
@@ -74,7 +74,7 @@ class OutputLayers:
         is_visible = layer.visible
         # napari's 3D view fails on a flat picture in colour that is added out of sight.
         set_visible(layer, is_visible or layer.ndim < self._viewer.dims.ndisplay)
-        with _keeping_selection(self._viewer):
+        with keeping_selection(self._viewer):
             self._viewer.add_layer(layer)
         set_visible(layer, is_visible)
         remove_layers(self._viewer, self._optional()[:-_MAX_OPTIONAL])
@@ -122,7 +122,7 @@ class OutputLayers:
 
 
 @contextlib.contextmanager
-def _keeping_selection(viewer: Any) -> Iterator[None]:
+def keeping_selection(viewer: Any) -> Iterator[None]:
     selection = viewer.layers.selection
     selected, active = set(selection), selection.active
     yield

@@ -177,7 +177,7 @@ def _hit(objects: Corrected, reference: ReferenceLayer, event: Any) -> View | No
     position, direction = np.array(event.position), np.array(event.view_direction)
     extent = reference.layer.extent.world
     reach = np.linalg.norm(np.ptp(extent, axis=0)) + np.linalg.norm(position[-reference.layer.ndim :] - extent[0])
-    sample, region = reference.to_voxel(position)[0], objects.segmentation.box
+    sample, region = reference.to_voxel(event.position)[0], objects.segmentation.box
     own_sample = sample - (objects.segmentation.sample or 0)
     line = np.subtract(
         _line(*(_voxel(reference, position + side * reach * direction) for side in (-1, 1))), region.start
