@@ -93,7 +93,7 @@ def review(store: Path, split: str, models: Path | None, scratch: Path) -> str:
     while len(answers) < ANSWERS and (proposal := queue.best()):
         answers.append((proposal.fix, is_kept(corrections, queue.edit_for(proposal), judge)))
         if not answers[-1][1]:
-            corrections.apply(edits.as_answer(None, proposal.key))
+            corrections.apply(edits.answer(proposal.key))
         queue = queue.updated_for(corrections.current)
     metric = "voi" if model.settings.data.objects_fill else "ap50"
     before, after = (getattr(judge(now), metric) for now in (start, corrections.current))

@@ -71,7 +71,16 @@ class HeadlessUser:
         self.settle(lambda: not self.session.results.is_replacing)
         return self.objects.result
 
+    def start_painting(self):
+        """Give the current picture labels of its own."""
+        self.gestures.start_labelling()
+        return self.finish(self.objects.job)
+
+    def edit_result(self, make_edit):
+        self.gestures.do("edit", make_edit=lambda corrected, _: make_edit(corrected))
+
     def finish(self, job):
         """Wait for a job, and return the sentence that it failed with, if it did."""
+        heard = len(self.log.of(Ended, job)) - (not job.is_running)
         self.wait(lambda: not job.is_running)
-        return self.log.of(Ended, job)[-1].error
+        return next(filter(None, (event.error for event in self.log.of(Ended, job)[heard:])), None)

@@ -37,7 +37,7 @@ def random_edit(rng, corrected):
     sample = int(rng.integers(corrected.objects.samples))
     labels = corrected.objects.read(None, sample)
     names, shape = np.unique(labels[labels > 0]).tolist(), labels.shape
-    kind = rng.choice(["merge", "delete", "confirm", "paint", "new", "erase", "split", "add", "fill", "filter", "over"])
+    kind = rng.choice(["merge", "delete", "confirm", "paint", "new", "erase", "split", "fill", "filter", "over"])
     first, second = rng.choice(names or [1], 2).tolist()
     mask = ball(shape, rng.integers(shape), rng.uniform(1, 6))
     if kind in ("paint", "new", "erase"):
@@ -51,7 +51,6 @@ def random_edit(rng, corrected):
         "merge": (lambda: edits.merge(corrected, [first, second]), np.where(labels == second, first, labels)),
         "delete": (lambda: edits.delete(corrected, [first]), np.where(labels == first, 0, labels)),
         "confirm": (lambda: edits.confirm(corrected, [first]), labels),
-        "add": (lambda: seeded.add(corrected, sample, tuple(rng.integers(shape).tolist())), None),
         "fill": (lambda: holes.fill_holes(corrected), None),
         "filter": (
             lambda: edits.set_filters(Filters(smallest=rng.integers(2) * 60, at_border=rng.random() < 0.2)),
@@ -131,8 +130,6 @@ def test_filters_hide_by_size_and_border_and_size_spares_what_was_confirmed():
     corrections.apply(edits.set_filters(Filters(smallest=20, largest=100, at_border=True)))
     assert np.unique(read_all(corrections.current)).tolist() == [0, 3, 5]
     assert (corrections.current.count, corrections.current.filtered) == (2, 3)
-    with pytest.raises(InputError, match="filter hides"):
-        seeded.add(corrections.current, 0, (20, 45))
     with pytest.raises(InputError, match="below the smallest"):
         edits.set_filters(Filters(smallest=20, largest=10))
 
@@ -291,13 +288,6 @@ def test_a_disk_that_fills_at_any_write_leaves_the_objects_and_the_journal_as_th
         assert writes > 1
         assert Corrections(moved, folder).current.count == corrections.current.count == before.count - 1
     assert not list(tmp_path.rglob("*.partial"))
-
-
-def test_discarding_the_corrections_does_not_switch_teaching_on():
-    corrections = Corrections(stripes([0, 1]))
-    corrections.apply(edits.set_teaching(False))
-    corrections.apply(edits.discard_all())
-    assert not corrections.current.teaches
 
 
 def test_an_edit_that_another_window_has_overtaken_is_refused_and_changes_nothing(tmp_path):

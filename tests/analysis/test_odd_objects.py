@@ -88,11 +88,10 @@ def test_every_gesture_is_made_or_refused_and_the_table_and_the_report_follow(id
     corrections, first, last = Corrections(result, tmp_path / "c"), (0,) * ids.ndim, tuple(n - 1 for n in ids.shape)
     queue, table = ReviewQueue(corrections.current, measure_foreground(result)), None
     gestures = [
-        lambda corrected: queue.edit_for(best) if (best := queue.best()) else edits.set_teaching(False),
+        lambda corrected: queue.edit_for(best) if (best := queue.best()) else edits.discard_all(),
         lambda corrected: seeded.split(corrected, 0, [first, (*first[:-1], 1)]),
         lambda corrected: edits.merge(corrected, [corrected.object_at(0, first), corrected.object_at(0, last)]),
         lambda corrected: edits.delete(corrected, [corrected.object_at(0, last)]),
-        lambda corrected: seeded.add(corrected, 0, last),
         lambda corrected: edits.stroke(corrected, None, np.array([first]), (0, 1, 1)[-ids.ndim :], 0),
         holes.fill_holes,
         lambda corrected: edits.paint(corrected, 0, np.ones(ids.shape, bool), corrected.box, 0),

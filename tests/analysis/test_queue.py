@@ -62,7 +62,7 @@ def test_a_no_outlasts_a_merge_and_a_restart_until_it_is_undone(tmp_path):
     queue = ReviewQueue(corrections.current)
     refused = queue.best()
     assert queue.best({refused.key}).objects == (2, 3)
-    corrections.apply(edits.as_answer(None, refused.key))
+    corrections.apply(edits.answer(refused.key))
     corrections.apply(edits.merge(corrections.current, [3, 2]))
     queue = queue.updated_for(corrections.current)
     assert listed(queue) == []
@@ -93,7 +93,7 @@ def test_following_any_edits_equals_ranking_afresh(seed, fill):
         corrected, proposal, action = corrections.current, queue.best(), rng.integers(9)
         names = rng.permutation(np.flatnonzero(corrected.sizes)).tolist()
         if action < 4 and proposal:
-            corrections.apply(queue.edit_for(proposal) if action < 2 else edits.as_answer(None, proposal.key))
+            corrections.apply(queue.edit_for(proposal) if action < 2 else edits.answer(proposal.key))
         elif action == 4 and len(names) > 1:
             corrections.apply(
                 edits.merge(corrected, names[:2]) if rng.integers(2) else edits.confirm(corrected, names[:1])
@@ -144,8 +144,8 @@ def test_sections_that_a_2d_network_left_apart_are_offered_by_their_overlap():
 @pytest.mark.parametrize("fragments", [np.zeros((8, 8)), np.ones((8, 8))])
 def test_nothing_is_proposed_for_an_empty_or_a_full_picture(fragments):
     corrections = Corrections(result := fake_result(fragments))
-    corrections.apply(edits.as_answer(None, "split 99999999999999999999999 x"))
-    corrections.apply(edits.as_answer(None, "merge 1 99999999999999999999999"))
+    corrections.apply(edits.answer("split 99999999999999999999999 x"))
+    corrections.apply(edits.answer("merge 1 99999999999999999999999"))
     assert ReviewQueue(corrections.current, measure_foreground(result)).best() is None
 
 

@@ -58,27 +58,6 @@ def test_seeds_must_be_several_and_in_one_object(points):
         after(fake_result(np.repeat([1, 2, 0], 5)[None].repeat(5, 0)), seeded.split, 0, points)
 
 
-@pytest.mark.parametrize("shape", [(40, 70), (20, 30, 70)])
-@pytest.mark.parametrize("evidence", ["faint prediction", "bright", "dark"])
-def test_one_click_outlines_a_missed_object_and_spares_its_neighbour(shape, evidence):
-    middle = tuple(n // 2 for n in shape[:-1])
-    found, missed = ball(shape, (*middle, 20), 8), ball(shape, (*middle, 35), 8)
-    noise = np.random.default_rng(0).normal(100, 4, shape)
-    raw = noise + {"faint prediction": 0, "bright": 40, "dark": -40}[evidence] * (found | missed)
-    seen = found | missed if evidence == "faint prediction" else found
-    labels = after(fake_result(found, seen=seen, strength=0.3, raw=raw), seeded.add, 0, (*middle, 37))
-    np.testing.assert_array_equal(labels == 1, found)
-    assert ((labels == 2) & missed).sum() / ((labels == 2) | missed).sum() > 0.85
-
-
-def test_a_click_on_nothing_or_on_an_object_adds_nothing():
-    result = fake_result(ball((40, 40), (10, 10), 5))
-    with pytest.raises(InputError, match="No outline"):
-        after(result, seeded.add, 0, (30, 30))
-    with pytest.raises(InputError, match="no colour"):
-        after(result, seeded.add, 0, (10, 10))
-
-
 @pytest.mark.parametrize("shape", [(40, 60), (24, 24, 50)])
 def test_holes_are_filled_across_blocks_but_not_gaps_between_objects(shape, monkeypatch):
     monkeypatch.setattr(holes, "_BLOCK", {len(shape): (13,) * len(shape)})
@@ -87,9 +66,8 @@ def test_holes_are_filled_across_blocks_but_not_gaps_between_objects(shape, monk
     labels = shell + shared * (2 + (np.indices(shape)[-1] > 36))
     expected = np.where(ndimage.binary_fill_holes(shell), 1, labels)
     np.testing.assert_array_equal(after(fake_result(labels), holes.fill_holes), expected)
-    np.testing.assert_array_equal(after(fake_result(labels), holes.fill_holes, 1), expected)
     with pytest.raises(InputError, match="no holes"):
-        after(fake_result(labels), holes.fill_holes, 2)
+        after(fake_result(expected), holes.fill_holes)
 
 
 def test_a_stroke_is_round_lies_in_its_plane_and_stops_at_the_border():

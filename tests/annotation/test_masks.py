@@ -12,7 +12,8 @@ from affseg.annotation.file_matching import Match
 from affseg.annotation.label_kinds import split_mask
 from affseg.pipelines.datatypes import TrainingData
 from affseg.pipelines.open_pairs import open_match
-from affseg.pipelines.project import open_data, record_data
+from affseg.pipelines.pictures import open_pictures
+from affseg.pipelines.project import record_data
 from affseg.progress import NO_MONITOR
 from affseg.store import components
 from affseg.store.image import ImageSpec
@@ -72,7 +73,7 @@ def test_a_project_remembers_the_background_of_a_mask(tmp_path, has_file):
     mask = np.where(DISCS, 1, 2).astype(np.uint8)
     match = Match(photo(DISCS), write_zarr(tmp_path / "mask.zarr", mask) if has_file else mask)
     record_data(Project(tmp_path / "p"), TrainingData([open_match(match, ImageSpec(), NO_MONITOR)]), NO_MONITOR)
-    assert same_objects(open_data(Project(tmp_path / "p"))[1].training[0].labels.read(), DISCS)
+    assert same_objects(open_pictures(Project(tmp_path / "p"))[0][0].pair.labels.read(), DISCS)
 
 
 @pytest.mark.parametrize(("axes", "shape"), [("yx", (50, 61)), ("szyx", (2, 9, 20, 23))])

@@ -42,13 +42,13 @@ def test_an_object_that_is_left_alone_becomes_finished(painting, monkeypatch):
 
 
 def test_an_accepted_object_is_finished_at_once(painting):
-    painting.mark_accepted({1})
+    painting.set_accepted(frozenset({1}))
     painting.ids[0, 0] = 1
     assert first_row(painting)[0] == 1
 
 
 def test_reopening_brings_back_labels_background_and_accepted_ids_and_reuses_no_id(painting):
-    painting.mark_accepted({3})
+    painting.set_accepted(frozenset({3}))
     painting.ids[0, 0], painting.ids[0, 1], painting.known[0, 2] = 3, 7, 1
     painting.ids[0, 1] = 0
     painting.flush()

@@ -18,7 +18,7 @@ def _lab(trained, tmp_path_factory):
         assert user.annotate() is None
         user.stroke()
         assert user.segment() is None
-        np.save(lab / "objects.npy", user.review.current.objects.read())
+        np.save(lab / "objects.npy", user.objects.result.objects.read())
         assert user.correct(1) is None
         assert [user.save(name) for name in OUTPUTS] == [None, None]
     return lab

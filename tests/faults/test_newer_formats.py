@@ -8,12 +8,11 @@ from faults.disk import contents
 from faults.user import User
 
 import affseg
-from affseg.analysis.correcting import edits
 from affseg.cli.main import main
 from affseg.errors import InputError
 from affseg.store import unfinished
 
-NEWER = {"format_version": 2, "novelty": True}
+NEWER = {"format_version": 9, "novelty": True}
 
 
 def make_newer(path):
@@ -69,21 +68,15 @@ def test_a_newer_network_is_not_trained_over(lab, name):
     assert contents(lab) == before
 
 
-@pytest.mark.parametrize("name", ["segmentation.json", "corrections.json", "taught.json"])
+@pytest.mark.parametrize("name", ["segmentation.json", "corrections.json"])
 def test_a_newer_result(lab, name):
 
-    with User(lab) as user:
-        if name == "taught.json":
-            user.open_result()
-            user.review.do(lambda *_: edits.set_teaching(True))
-            user.wait(lambda: not user.review.is_busy)
-            (user.painting.folder / name).write_text('{"format_version": 1}')
     make_newer(path := next(lab.rglob(name)))
     before = contents(path.parent)
     with User(lab) as user:
-        user.session.results.set_image(user.painting.pair.raw)
-        user.wait(lambda: user.log.errors)
-        assert "made by a newer" in user.log.errors[0]
+        user.session.data.show(user.picture)
+        user.wait(lambda: user.log.errors or user.objects.fault)
+        assert "made by a newer" in (user.objects.fault or user.log.errors[0])
         user.segment()
     assert contents(path.parent) == before
 

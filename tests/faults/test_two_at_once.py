@@ -9,7 +9,8 @@ from faults.user import User
 import affseg
 from affseg.errors import InputError
 from affseg.pipelines.datatypes import TrainingData
-from affseg.pipelines.project import open_data, record_data
+from affseg.pipelines.pictures import open_pictures
+from affseg.pipelines.project import record_data
 from affseg.progress import NO_MONITOR
 from affseg.session.session import Session
 from affseg.store.project import Project
@@ -60,10 +61,10 @@ def test_changes_to_the_manifest_from_two_sides_are_all_kept(tmp_path):
 
 
 def test_a_trainer_keeps_a_painting_that_was_begun_after_it_had_read_the_project(lab):
-    paintings, given = open_data(project := Project(lab / "project"))
+    _, learned = open_pictures(project := Project(lab / "project"))
     with User(lab) as user:
         assert user.annotate() is None
-    record_data(project, TrainingData([paintings[0].pair, *given.training]), NO_MONITOR)
+    record_data(project, TrainingData([picture.pair for picture in learned]), NO_MONITOR)
     with User(lab) as user:
         assert len(user.session.data.paintings) == 2
 
@@ -71,4 +72,4 @@ def test_a_trainer_keeps_a_painting_that_was_begun_after_it_had_read_the_project
 def test_training_on_other_arrays_leaves_a_window_the_copies_that_it_shows(lab):
     with User(lab) as user:
         affseg.train(lab / "project", cells(2).raw, cells(2).labels, steps=1, device="cpu")
-        assert (user.session.data.external[0].labels.read() == cells().labels).all()
+        assert (user.session.data.training[0].labels.read() == cells().labels).all()

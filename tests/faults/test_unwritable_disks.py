@@ -80,7 +80,7 @@ def test_annotating_and_segmenting_on_a_full_disk_stop_with_a_sentence_and_go_on
         assert user.deleted() == 0
         until_there_is_room(lab, user.annotate)
     with User(lab) as user:
-        assert len(user.session.data.paintings) == 2
+        assert sum(bool(picture.painting) for picture in user.session.data.pictures) == 2
 
 
 @pytest.mark.parametrize("fault", [full, read_only])

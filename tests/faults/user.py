@@ -39,16 +39,20 @@ class User(HeadlessUser):
         self.lab = lab
 
     @property
+    def picture(self):
+        return next(picture for picture in self.session.data.pictures if picture.painting)
+
+    @property
     def painting(self):
-        return self.session.data.paintings[0]
+        return self.picture.painting
 
     @property
     def notices(self):
         return [event.text for event in self.log.of(Notice)]
 
     def annotate(self):
-        self.session.training.start_annotating(as_image(self.lab / "raw.zarr"), None)
-        return self.finish(self.session.data.painting_job)
+        self.show(as_image(self.lab / "raw.zarr"))
+        return self.start_painting()
 
     def stroke(self):
         """Paint a new object, mark its place as complete, and return its id."""
@@ -64,25 +68,26 @@ class User(HeadlessUser):
 
     def segment(self):
         self.wait(lambda: self.session.model.is_ready)
+        self.session.data.show(self.picture)
         self.session.results.segment(self.painting.pair.raw)
         error = self.finish(self.session.results.segment_job)
-        self.wait(lambda: not self.review.is_busy)
+        self.wait(lambda: not self.objects.is_busy)
         return error
 
     def open_result(self):
-        self.session.results.set_image(self.painting.pair.raw)
-        self.wait(lambda: self.review.current)
+        self.session.data.show(self.picture)
+        self.settle(lambda: self.objects.result)
 
     def start_correcting(self, deleted):
         """Have the first so many objects deleted, which is one more or one fewer than now."""
         if deleted < self.deleted():
-            self.review.undo()
+            self.gestures.undo()
         else:
-            self.review.do(lambda now, _: edits.delete(now, [int(_ids(self.lab)[deleted - 1])]))
+            self.edit_result(lambda now: edits.delete(now, [int(_ids(self.lab)[deleted - 1])]))
 
     def correct(self, deleted):
         self.start_correcting(deleted)
-        return self.finish(self.review.job)
+        return self.finish(self.objects.job)
 
     def save(self, name):
         self.session.saver.save(self.lab / name, overwrite=True)
@@ -93,7 +98,7 @@ class User(HeadlessUser):
         return self.finish(self.session.data.save_as_job)
 
     def deleted(self):
-        return deleted_in(self.review.current.objects.read(), self.lab)
+        return deleted_in(self.objects.result.objects.read(), self.lab)
 
     def strokes(self):
         """The ids that are painted, once the painting is seen to be sound."""
@@ -154,7 +159,7 @@ def work_until_killed(lab, seed, pipe):
             tell("failed", event.error)
         elif isinstance(event, Ended) and job is session.saver.job:
             tell(*saving.popitem())
-        elif isinstance(event, Ended) and job is user.review.job:
+        elif isinstance(event, Ended) and job is user.objects.job and not user.objects.is_busy:
             tell("corrections", user.deleted())
         elif isinstance(event, Paused):
             tell("checkpoint", event.step)
@@ -171,9 +176,9 @@ def work_until_killed(lab, seed, pipe):
             tell("stroke", user.stroke())
         if chance.random() < 0.1:
             session.training.control.pause()
-        if not user.review.is_busy and chance.random() < 0.3:
+        if not user.objects.is_busy and chance.random() < 0.3:
             deleted = user.deleted()
-            wanted = deleted + (1 if chance.random() > deleted / 8 else -1)
+            wanted = deleted + (1 if chance.random() > deleted / 8 or not user.gestures.to_undo else -1)
             tell("corrections begun", wanted)
             user.start_correcting(wanted)
         if not session.saver.job.is_running:

@@ -47,7 +47,7 @@ def test_it_is_the_new_result_that_is_saved_even_if_all_its_events_come_at_once(
         for options in (RunOptions(), RunOptions(tmp_path / "part.tif", np.s_[:50, :70])):
             session.results.segment(session.data.training[0].raw, options=options)
             finish(session.results.segment_job)
-            finish(session.review.job)
+            finish(session.objects.job)
         finish(session.saver.job)
     finally:
         session.close()

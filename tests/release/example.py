@@ -17,9 +17,12 @@ from headless import HeadlessUser
 
 import affseg
 from affseg.analysis.correcting import edits
+from affseg.analysis.correcting.gestures import Stroke
 from affseg.analysis.correcting.journal import Filters
 from affseg.analysis.reviewing.proposals import middle_of
 from affseg.cli.main import main as command
+from affseg.geometry import Box
+from affseg.pipelines.datatypes import View
 from affseg.store.curves import read_curves
 from affseg.store.opening import as_image
 from affseg.store.snapshots import list_snapshots, read_snapshot
@@ -34,16 +37,11 @@ class OpenProject(HeadlessUser):
         super().__exit__(*error)
         assert self.log.errors == []
 
-    def segment(self, image):
-        self.settle(lambda: self.session.model.is_ready)
-        self.session.results.segment(image)
-        self.settle(lambda: self.review.current)
-
     def largest_objects(self):
-        return np.argsort(self.review.current.sizes)[::-1].tolist()
+        return np.argsort(self.objects.result.sizes)[::-1].tolist()
 
     def click_classes(self):
-        now = self.review.current
+        now = self.objects.result
         for name, labels in (("large", self.largest_objects()[1:4]), ("smaller", self.largest_objects()[8:11])):
             self.classes.add_class(name)
             for label in labels:
@@ -53,7 +51,8 @@ class OpenProject(HeadlessUser):
 
 def teach_object_classes(project, raw):
     with OpenProject(project) as user:
-        user.segment(as_image(raw))
+        user.show(as_image(raw))
+        user.segment()
         user.click_classes()
 
 
@@ -62,7 +61,7 @@ def contents(folder):
     raw, model = folder / "cells.tif", folder / "cells.safetensors"
     with OpenProject(folder / "project") as user:
         session, (painting,) = user.session, user.session.data.paintings
-        session.results.set_image(painting.pair.raw)
+        session.data.show(session.data.picture_of(painting.pair.raw))
         user.settle(lambda: session.model.is_ready and user.classes.classified)
         marks, classified = session.data.classes.marks_on(painting.pair), user.classes.classified
         snapshot = read_snapshot(list_snapshots(session.project.snapshots)[-1])
@@ -70,20 +69,18 @@ def contents(folder):
             "painted": painting.pair.labels.read(),
             "known": painting.pair.mask.read(),
             "accepted": sorted(painting.pair.accepted),
-            "given": [pair.labels.read() for pair in session.data.external],
+            "given": [pair.labels.read() for pair in session.data.training if pair is not painting.pair],
             "class_names": list(session.data.classes.names.values()),
             "class_strokes": np.asarray(marks.strokes[:, :]),
             "class_clicks": [(number, *voxel) for number, _, voxel in marks.clicks],
             "choices": json.dumps(session.settings.choices, sort_keys=True),
             "curve": [(point.step, point.loss) for point in read_curves(session.project.curves_path)],
             "snapshot": snapshot.arrays["affinities"][..., :16, :16],
-            "corrected": user.review.current.objects.read(),
+            "corrected": user.objects.result.objects.read(),
             "object_classes": classified.columns()["class"].tolist(),
+            "uncorrected": user.objects.result.segmentation.objects.read(),
+            "pictures": [(each.name, each.condition, each.role.value) for each in session.data.pictures],
         }
-        while user.review.state.to_undo:
-            user.review.undo()
-            user.settle()
-        found["uncorrected"] = user.review.current.objects.read()
     outputs = {
         "project": (folder / "project", raw),
         "pretraining": (folder / "project" / "pretraining", raw),
@@ -124,9 +121,9 @@ def build(folder):
 
 def _paint(project):
     with OpenProject(project) as user:
-        session, pair = user.session, user.session.data.external[0]
-        session.training.start_annotating(pair.raw, pair)
-        user.settle(lambda: session.data.paintings)
+        session = user.session
+        session.data.show(session.data.pictures[0])
+        user.start_painting()
         session.data.paintings[0].known[:4, :20] = 1
         upper, lower = map(session.data.classes.add, ("upper", "lower µ"))
         marks = session.data.classes.marks_on(session.data.paintings[0].pair)
@@ -136,17 +133,18 @@ def _paint(project):
 
 def _correct(project):
     with OpenProject(project) as user:
-        user.segment(user.session.data.paintings[0].pair.raw)
-        first, second, third, fourth, *_ = user.largest_objects()[1:]
-        path = np.array([(60, x) for x in range(40, 70)])
-        for gesture in (
-            lambda now, _: edits.merge(now, [first, second]),
-            lambda now, _: edits.delete(now, [third]),
-            lambda now, _: edits.confirm(now, [fourth]),
-            lambda now, _: edits.stroke(now, None, path, (3, 3), 0),
-            lambda now, _: edits.set_filters(Filters(smallest=40)),
-        ):
-            user.review.do(gesture)
+        data, gestures = user.session.data, user.gestures
+        data.show(data.pictures[0])
+        data.set_condition(data.pictures[:1], "drug µ")
+        now = user.segment()
+        first, second, third, fourth = (
+            middle_of(now.objects.read() == n, now.box) for n in user.largest_objects()[1:5]
+        )
+        gestures.merge(0, [first, second])
+        gestures.reject(0, third)
+        gestures.confirm(View(data.image, 0, Box.of_voxel(fourth)))
+        gestures.brush(Stroke(0, tuple((60, x) for x in range(40, 70)), (3, 3)))
+        user.edit_result(lambda _: edits.set_filters(Filters(smallest=40)))
         user.settle()
         user.click_classes()
 

@@ -5,10 +5,11 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from release.example import contents
+from release.example import OpenProject, contents
 
 import affseg
-from affseg.store.project import FORMAT_VERSION
+from affseg.analysis.correcting.gestures import Stroke
+from affseg.store.project import FORMAT_VERSION, Project
 
 
 @pytest.fixture(params=range(1, FORMAT_VERSION + 1))
@@ -28,6 +29,21 @@ def test_all_that_was_stored_is_still_there(example):
                 np.testing.assert_allclose(found[name], expected, atol=1e-3, err_msg=name)
             else:
                 np.testing.assert_array_equal(found[name], expected, err_msg=name)
+
+
+def test_a_project_takes_a_gesture_and_opens_again_with_all_else(example):
+    before = contents(example)
+    with OpenProject(example / "project") as user:
+        user.session.data.show(user.session.data.pictures[0])
+        user.settle(lambda: user.objects.result)
+        user.gestures.mark_background(Stroke(0, ((127, 127),), (0, 0)))
+        user.session.data.set_condition(user.session.data.pictures, "control")
+        user.settle()
+    after = contents(example)
+    assert Project(example / "project").manifest.format_version == FORMAT_VERSION
+    for name in ("painted", "given", "class_strokes", "class_clicks", "choices", "object_classes"):
+        np.testing.assert_array_equal(after[name], before[name], err_msg=name)
+    np.testing.assert_array_equal(after["corrected"][:-1], before["corrected"][:-1])
 
 
 def test_training_goes_on_from_the_stored_checkpoint(example):

@@ -43,10 +43,9 @@ def test_labels_are_never_the_guess_for_another_image():
     first, second = (as_image(np.zeros((20, 20), np.uint8)) for _ in range(2))
     with HeadlessUser(None) as user:
         guess, model = user.session.first_guess, user.session.model
-        guess.set_image(first)
+        user.show(first)
         guess.set_method(as_labels(np.ones((20, 20), np.uint8), like=first))
         user.finish(guess.job)
         assert (model.can_segment, model.source_for_any_image.settings) == (True, None)
-        guess.set_image(None)
-        guess.set_image(second)
+        user.show(second)
         assert guess.method is ModelWord.GENERAL

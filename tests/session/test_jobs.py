@@ -14,6 +14,7 @@ def jobs():
     queue = JobQueue()
     yield queue
     queue.close()
+    queue.join()
 
 
 def drain(jobs):
@@ -76,6 +77,7 @@ def test_a_job_waits_for_the_one_that_it_comes_after(jobs):
     first.start(lambda _: (time.sleep(0.1), order.append("first")))
     second.start(lambda _: order.append("second"), after=first)
     jobs.close()
+    jobs.join()
     assert order == ["first", "second"]
 
 

@@ -35,14 +35,14 @@ class User(HeadlessUser):
 
     def segment(self, seed, **options):
         raw, is_bright = stained(seed)
-        before = self.review.current
+        before = self.objects.result
         self.session.results.segment(as_image(raw, ImageSpec()), options=RunOptions(**options))
-        self.classified(lambda: self.review.current not in (None, before))
-        self.is_bright = is_bright[self.review.current.segmentation.box.slices]
+        self.classified(lambda: self.objects.result not in (None, before))
+        self.is_bright = is_bright[self.objects.result.segmentation.box.slices]
 
     def truth(self):
         """The class of each object that is not a scrap."""
-        now = self.review.current
+        now = self.objects.result
         share = (
             np.bincount(now.objects.read().ravel(), self.is_bright.ravel())
             / np.maximum(now.sizes, 1)[: now.lut.max() + 1]
@@ -50,7 +50,7 @@ class User(HeadlessUser):
         return {label: "bright" if share[label] > 0.5 else "dark" for label in np.flatnonzero(now.sizes > 150).tolist()}
 
     def click(self, label, name):
-        now = self.review.current
+        now = self.objects.result
         self.classes.click(0, middle_of(now.objects.read() == label, now.box), name)
 
     def teach(self):
@@ -89,7 +89,7 @@ def test_clicks_classify_the_rest_from_features_that_are_made_once(project, desc
         before = user.teach()
         assert user.share_right() > 0.9
         first, second = list(user.truth())[-2:]
-        user.review.do(lambda now, _: edits.merge(now, [first, second]))
+        user.edit_result(lambda now: edits.merge(now, [first, second]))
         merged = user.classified(lambda: user.classes.classified is not before)
         assert described == [before.ids.tolist(), [first]]
         assert sorted(merged.ids) == sorted(set(before.ids) - {second})
@@ -168,12 +168,12 @@ def test_mistakes_are_taken_back_or_refused_and_lose_nothing(project):
 def test_corrections_that_cannot_be_opened_are_explained_and_do_not_block_a_new_result(project):
     with User(project) as user:
         user.segment(1)
-        user.review.do(lambda now, _: edits.delete(now, [1]))
+        user.edit_result(lambda now: edits.delete(now, [1]))
         user.classified()
         (header := user.session.results.folder / "corrections/corrections.json").write_bytes(b"{")
     with User(project) as user:
         user.session.results.segment(as_image(stained(1)[0], ImageSpec()))
-        user.classified(lambda: user.review.fault)
-        assert str(header) in user.review.fault
+        user.classified(lambda: user.objects.fault)
+        assert str(header) in user.objects.fault
         user.segment(1, box=(slice(0, 80), slice(0, 80)))
-        assert (user.review.fault, header.read_bytes()) == (None, b"{")
+        assert (user.objects.fault, header.read_bytes()) == (None, b"{")

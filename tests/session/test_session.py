@@ -82,13 +82,14 @@ def test_choices_that_were_made_before_the_project_existed_are_stored_with_it():
 def test_only_a_training_that_was_taking_steps_resumes_after_a_painting_is_added(tmp_path, command, resumes):
     with HeadlessUser(tmp_path / "project") as user:
         session, pair = user.session, dense()
-        session.data.select(pair)
+        user.show(pair.raw, pair.labels)
         session.settings.choose(TINY)
         session.training.start()
-        getattr(session.training.control, command)()
+        control = session.training.control
+        getattr(control, command)()
         for _ in range(2):
-            session.training.start_annotating(pair.raw, pair)
-        assert user.finish(session.data.painting_job) is None
+            user.gestures.start_labelling()
+        user.wait(lambda: session.training.control is not control or not session.training.is_running)
         assert (len(session.data.training), session.training.is_running) == (1, resumes)
         assert len(list(session.project.annotations.glob("*.zarr"))) == 1
 

@@ -120,8 +120,8 @@ def test_the_model_comes_back_and_what_was_painted_since_stays(tmp_path, large, 
     session = user.session
     server, raw = session.transfer, as_image(write_zarr(tmp_path / "raw.zarr", large[0]))
     session.settings.choose(TINY)
-    session.training.start_annotating(raw, None)
-    user.finish(session.data.painting_job)
+    user.show(raw)
+    user.start_painting()
     (painting,) = session.data.paintings
     painting.ids[SPOT] = cells().labels
     classes = ClassLabels(session.project)
@@ -159,12 +159,12 @@ def test_the_model_comes_back_and_what_was_painted_since_stays(tmp_path, large, 
 def test_held_back_cells_follow_their_image_and_a_foreign_or_damaged_copy_is_refused(tmp_path, trained, open_project):
     user = open_project(tmp_path / "project")
     session = user.session
-    server, other = session.transfer, Pair(as_image(cells(seed=1).raw), as_labels(cells(seed=1).labels))
-    session.data.add([other])
+    server = session.transfer
+    user.show(as_image(cells(seed=1).raw), as_labels(cells(seed=1).labels))
     server.bring_back(trained)
     assert "other images" in user.finish(server.bring_back_job)
 
-    session.data.add([Pair(as_image(cells().raw), as_labels(cells().labels))])
+    user.show(as_image(cells().raw), as_labels(cells().labels))
     cut_short = shutil.copytree(trained, tmp_path / "cut short")
     for checkpoint in (cut_short / "checkpoints").iterdir():
         checkpoint.write_bytes(checkpoint.read_bytes()[:500])

@@ -54,7 +54,7 @@ def look_at_arrays(folder):
             painting.pair.labels.read(), painting.pair.mask.read()
             if marks := session.data.classes.marks_on(painting.pair):
                 marks.read_codes(marks.raw.box, 0)
-        for pair in session.data.external:
+        for pair in session.data.training:
             pair.read_codes(pair.raw.box, 0)
     for result in folder.glob("results/*/segmentation-*"):
         open_segmentation(result, as_image(folder.parent / "cells.tif")).objects.read()
@@ -64,11 +64,11 @@ def look_at_arrays(folder):
 def look_as_the_window_does(folder):
     with HeadlessUser(folder) as user:
         results = user.session.results
-        results.set_image(as_image(folder.parent / "cells.tif"))
+        user.session.data.show(next(iter(user.session.data.pictures), None))
         jobs = (user.session.model.load_job, results.index_job, results.reopen_job, results.agglomerate_job)
         user.settle(lambda: not any(job.is_running for job in jobs))
         assert not any(error.startswith(FAILURES) for error in user.log.errors), user.log.errors
-        if corrected := user.review.current:
+        if corrected := user.objects.result:
             corrected.objects.read()
 
 

@@ -171,18 +171,19 @@ class _Matching:
             if owner:
                 self._shared[label, owner] += count
 
-        deleted, left_over = base.unused_id, base.unused_id + 1
+        left_over = base.unused_id
         #: The object that each painted id becomes.
         self.objects = self._continued_sections(tiles)
         self.verdicts = dict.fromkeys(self.objects.values(), Verdict.CORRECTED)
-        self.verdicts |= {deleted: Verdict.DELETED, left_over: Verdict.LEFT_OVER}
         is_sliver = self._slivers() & ~np.isin(base.owners, list(self.objects.values()))
         rejected = self._rejected()
         self.look_alikes = self._look_alikes(rejected)
-        self.owners = np.where(is_sliver, left_over, base.owners)
-        self.owners[np.isin(base.owners, [*rejected, *self.look_alikes])] = deleted
+        self.verdicts |= dict.fromkeys([*rejected, *self.look_alikes], Verdict.DELETED) | {left_over: Verdict.LEFT_OVER}
+        is_rejected = np.isin(base.owners, rejected)
+        self.owners = np.where(is_sliver & ~is_rejected, left_over, base.owners)
         self._number_objects(first_unused=left_over + 1)
-        self.objects[0] = deleted
+        self.objects[0] = left_over
+        fills_fragment &= ~is_rejected[fragments]
         self.owners[fragments[fills_fragment]] = [self.objects[label] for label in labels[fills_fragment].tolist()]
 
     @property

@@ -3,7 +3,6 @@
 from dataclasses import dataclass
 from typing import Any
 
-from napari.layers import Image as ImageLayer
 from napari.layers import Labels as LabelsLayer
 from qtpy.QtCore import Signal
 from qtpy.QtWidgets import QMenu, QPushButton
@@ -12,10 +11,14 @@ from affseg.analysis.correcting.corrected import Corrected
 from affseg.geometry import Shape
 from affseg.gui.context import Context
 from affseg.gui.controls.widgets import ComboBox, set_tooltip
-from affseg.gui.viewer.layers import image_name, image_of, labels_of, origin_of, same_image
+from affseg.gui.viewer.layers import labels_of, origin_of
 from affseg.gui.viewer.outputs import OBJECTS, is_output
 from affseg.gui.viewer.reference_layer import ReferenceLayer
+from affseg.pipelines.pictures import ProjectPicture
 from affseg.store.image import Image, Labels
+
+#: More pictures than this are an experiment, and not further stains of one field.
+_MAX_OFFERED = 20
 
 
 @dataclass(frozen=True)
@@ -99,53 +102,45 @@ class LabelsChoice(ComboBox):
 
 
 class IntensityChoice(QPushButton):
-    """A menu of the image layers whose intensities are measured. Choosing a raw image resets it to that one."""
+    """A menu of the pictures whose intensities are measured: the current one, or others that lie over it."""
 
     changed = Signal()
 
     def __init__(self, context: Context) -> None:
         super().__init__("Intensities")
-        self._context, self._menu = context, QMenu(self)
-        self._ticked: list[Any] | None = None
+        self._data, self._menu = context.session.data, QMenu(self)
+        self._ticked: list[ProjectPicture] | None = None
         self._menu.aboutToShow.connect(self._fill)
         context.picture_leaving.connect(lambda: setattr(self, "_ticked", None))
         self.setMenu(self._menu)
         set_tooltip(self, "Tick the images whose brightness is measured in each object, in all their channels.")
 
     def images(self) -> dict[str, Image]:
-        reference, images = self._context.reference, {}
-        for name, layer in self._offered().items():
-            if self._is_ticked(layer):
-                # The raw is read as the Images page says, but for the channels that the network was not shown.
-                image = reference.image if reference and same_image(layer, reference.layer) else image_of(layer)
-                images[name] = Image(image.stored, image.source.model_copy(update={"channels": None}))
+        images: dict[str, Image] = {}
+        for picture in filter(self._is_ticked, self._offered()):
+            image = picture.open()
+            name = f"{picture.name} ({len(images)})" if picture.name in images else picture.name
+            # Also the channels that the network was not shown.
+            images[name] = Image(image.stored, image.source.model_copy(update={"channels": None}))
         return images
 
-    def _offered(self) -> dict[str, Any]:
-        """One layer for each image, the raw first: the channels of a file that we opened are layers of their own."""
-        reference, offered = self._context.reference, dict[str, Any]()
-        for layer in [*([reference.layer] if reference else []), *self._context.viewer.layers]:
-            is_new = not any(same_image(layer, other) for other in offered.values())
-            if isinstance(layer, ImageLayer) and not (is_output(layer) or layer in self._context.elsewhere) and is_new:
-                name = image_name(layer)
-                offered[f"{name} ({len(offered)})" if name in offered else name] = layer
-        return offered
+    def _offered(self) -> list[ProjectPicture]:
+        others = [picture for picture in self._data.pictures if picture is not self._data.current]
+        return [*filter(None, [self._data.current]), *(others if len(others) <= _MAX_OFFERED else [])]
 
-    def _is_ticked(self, layer: Any) -> bool:
-        if self._ticked is None:
-            return layer is next(iter(self._offered().values()))
-        return any(same_image(layer, other) for other in self._ticked)
+    def _is_ticked(self, picture: ProjectPicture) -> bool:
+        return picture is self._data.current if self._ticked is None else picture in self._ticked
 
     def _fill(self) -> None:
         self._menu.clear()
-        for name, layer in self._offered().items():
-            action = self._menu.addAction(name.replace("&", "&&"))
+        for picture in self._offered():
+            action = self._menu.addAction(picture.name.replace("&", "&&"))
             action.setCheckable(True)
-            action.setChecked(self._is_ticked(layer))
-            action.triggered.connect(lambda _=False, layer=layer: self._toggle(layer))
+            action.setChecked(self._is_ticked(picture))
+            action.triggered.connect(lambda _=False, picture=picture: self._toggle(picture))
         if self._menu.isEmpty():
             self._menu.addAction("No image is open").setEnabled(False)
 
-    def _toggle(self, chosen: Any) -> None:
-        self._ticked = [layer for layer in self._offered().values() if self._is_ticked(layer) != (layer is chosen)]
+    def _toggle(self, chosen: ProjectPicture) -> None:
+        self._ticked = [picture for picture in self._offered() if self._is_ticked(picture) != (picture is chosen)]
         self.changed.emit()
