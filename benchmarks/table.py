@@ -74,7 +74,7 @@ def report(robot: Robot, name: str, action: Callable[[int], object], done: Calla
 def run(robot: Robot, count: int, folder: Path) -> None:
     ids, ui, session = squares(count), robot.ui, robot.ui.session
     robot.viewer.add_image((ids % 200 + 50 * (ids > 0)).astype(np.uint8), name="raw")
-    ui.data.settle()
+    ui.layers.settle()
     robot.wait_until(lambda: ui.context.reference and not session.settings.warm_up_job.is_running)
     result = save_segmentation(result_of(ids, ui.context.reference.image), folder / "image" / "segmentation")
     session.results.segment_job.start(lambda _: result)
@@ -87,8 +87,8 @@ def run(robot: Robot, count: int, folder: Path) -> None:
     def is_current() -> bool:
         return measurer.is_current and not review.is_busy
 
-    report(robot, "Measure", lambda _: robot.click(ui.measure.measure), is_current, 1)
-    dock, left = ui.measure.dock, Qt.MouseButton.LeftButton
+    report(robot, "Measure", lambda _: robot.click(ui.results.measure.measure), is_current, 1)
+    dock, left = ui.results.measure.dock, Qt.MouseButton.LeftButton
     table, header, bar = dock.table, dock.table.horizontalHeader(), dock.table.verticalScrollBar()
     area, stroke = QPoint(header.sectionViewportPosition(1) + 20, 5), np.ones((8, 8), bool)
     actions = {

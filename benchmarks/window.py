@@ -18,12 +18,12 @@ from qtpy.QtCore import Qt, QTimer
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 
 import tifffile
+from affseg.gui.viewer.live_view import OUTLINES
 from robot import Robot, scratch_user
 
 import affseg
 from affseg import simulation
 from affseg.gui.launch import open_window
-from affseg.gui.viewer.live_view import OUTLINES
 from affseg.pipelines.datatypes import Devices
 from affseg.session.preview import Previewed
 from affseg.training.events import Stepped
@@ -71,7 +71,7 @@ def first_outlines(robot: Robot) -> float:
     """Seconds from pressing Train until the outlines are those of the network that is being trained."""
     robot.wait_until(lambda: "objects" in robot.ui.annotate.counts.text())
     pressed = time.perf_counter()
-    robot.click(robot.ui.train.train)
+    robot.click(robot.ui.training.train)
     robot.wait_until(lambda: robot.heard(Stepped) and OUTLINES in robot.viewer.layers and is_trained(robot))
     return time.perf_counter() - pressed
 
@@ -90,7 +90,7 @@ def first_guess_delays(folder: Path) -> list[float]:
             tifffile.imwrite(path, simulation.epithelium((512, 512), seed=seed).raw)
             robot.forget_heard()
             opened = time.perf_counter()
-            robot.ui.data.opener.open([path])
+            robot.ui.pictures.opener.open([path])
             robot.wait_until(lambda: robot.heard(Previewed))
             delays.append(time.perf_counter() - opened)
             robot.wait(1)
@@ -118,7 +118,7 @@ def pan_delays(robot: Robot) -> list[float]:
     robot.viewer.add_image(
         np.tile(simulation.epithelium().raw, (3, 3)), name="tiled", scale=sample.scale, units=sample.units
     )
-    robot.pick(ui.data.raw, "tiled")
+    robot.pick(ui.pictures.picture, "tiled")
     delays = []
     for centre in [(700, 700), (400, 900), (1000, 500), (600, 1100), (1100, 1100), (400, 400)]:
         robot.wait(2)

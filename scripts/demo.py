@@ -32,8 +32,8 @@ def train_in_window(sample: str) -> None:
 
     _viewer, panel = open_window(sample=sample)
     # The panel reads new layers after a moment's delay, and Train is disabled until it has.
-    panel.ui.data.settle()
-    panel.ui.train.train.click()
+    panel.ui.layers.settle()
+    panel.ui.training.train.click()
     run_window()
 
 

@@ -96,7 +96,7 @@ def paint_and_learn(robot: Robot) -> Film:
     robot.click(ui.annotate.question.no)
 
     film.caption = "2. Press Train: the rest are outlined as it learns"
-    robot.click(ui.train.train)
+    robot.click(ui.training.train)
     film.shoot(1)
     robot.wait_until(lambda: ui.session.model.is_ready)
     for _ in range(4):
@@ -119,7 +119,7 @@ def paint_and_learn(robot: Robot) -> Film:
     robot.stop_training()
     robot.viewer.fit_to_view()
     robot.wait_for_outlines()
-    robot.segment(ui.segment.whole)
+    robot.segment()
     robot.wait(1)  # for the earlier steps to fold up
     film.shoot(3)
     return film

@@ -253,7 +253,7 @@ class RandomUser:
     def _choose(self) -> None:
         ui = self._robot.ui
         # The other networks would be downloaded.
-        lists = [control for control in self._controls(QComboBox) if control is not ui.object_classes.network]
+        lists = [control for control in self._controls(QComboBox) if control is not ui.results.object_classes.network]
         self._nudge(self._pick([*lists, *self._controls(QSlider), *[ui.data.raw, ui.data.labels] * 2]))
 
     def _nudge(self, control: QWidget) -> None:
@@ -266,20 +266,20 @@ class RandomUser:
         """Only in the fields that are listed here: that for a cluster would have the window reach for the network."""
         ui = self._robot.ui
         texts = {
-            ui.data.axes: ("", "", "", "yx", "zyx", "cyx", "syx", "xy", "q"),
-            ui.data.voxel_size: ("1, 1", "2, 0.5", "2, 1, 1", "0, 1", "nan, 1", "wide"),
-            ui.data.channels: ("", "", "", "0", "0, 2", "inf", "-1"),
-            ui.voxel_classes.name: ("glia", "other", "<b>&"),
-            ui.object_classes.name: ("round", "long", "<b>&"),
-            ui.segment.large.box: ("", "", "0:40, 9:50", ":, 0:40, 9:50", "900:999, :", "all"),
-            ui.affinities.fields.offsets: ("(-1, 0), (0, -1)", "(-1, 0, 0), (0, -1, 0), (0, 0, -1)", "near"),
+            ui.images.fields.axes: ("", "", "", "yx", "zyx", "cyx", "syx", "xy", "q"),
+            ui.images.fields.voxel_size: ("1, 1", "2, 0.5", "2, 1, 1", "0, 1", "nan, 1", "wide"),
+            ui.images.fields.channels: ("", "", "", "0", "0, 2", "inf", "-1"),
+            ui.teach.voxel_classes.name: ("glia", "other", "<b>&"),
+            ui.results.object_classes.name: ("round", "long", "<b>&"),
+            ui.results.large.box: ("", "", "0:40, 9:50", ":, 0:40, 9:50", "900:999, :", "all"),
+            ui.results.affinities.fields.offsets: ("(-1, 0), (0, -1)", "(-1, 0, 0), (0, -1, 0), (0, 0, -1)", "near"),
         }
         if self._reach(line := self._pick(list(texts))):
             self._robot.type(line, self._pick(texts[line]))
 
     def _change_setting(self) -> None:
         ui = self._robot.ui
-        form = self._pick([*ui.train.settings.forms.values(), ui.segment.form, ui.segment.form])
+        form = self._pick([*ui.train.settings.forms.values(), ui.results.form, ui.results.form])
         field = form.fields[self._pick(list(form.fields))].native
         if isinstance(field, QLineEdit) and self._reach(field):
             self._robot.type(field, self._pick(("0.5", "0.1", "1", "2, 2", "32, 32", "", "many")))
@@ -289,13 +289,13 @@ class RandomUser:
             self._press(field)
 
     def _segment(self) -> None:
-        segment = self._robot.ui.segment
+        segment = self._robot.ui.results
         self._press(self._pick((segment.whole, segment.whole, segment.view)))
 
     def _correct(self) -> None:
         review = self._robot.ui.review
         if not review.shown():
-            self._press(self._robot.ui.segment.whole)
+            self._press(self._robot.ui.results.whole)
         elif self._random.random() < 0.4:
             self._press(self._pick((review.yes, review.no)) if review.yes.isEnabled() else review.next)
         else:
@@ -304,7 +304,7 @@ class RandomUser:
             self._use_mouse()
 
     def _use_table(self) -> None:
-        measure = self._robot.ui.measure
+        measure = self._robot.ui.results.measure
         if not (measure.dock and measure.dock.isVisible()):
             self._press(measure.measure)
         elif self._random.random() < 0.3:
@@ -315,7 +315,7 @@ class RandomUser:
 
     def _controls(self, kind: type) -> list[Any]:
         """Those that are enabled, and are in sight or only folded away."""
-        dock = self._robot.ui.measure.dock
+        dock = self._robot.ui.results.measure.dock
         holders = [self._robot.panel, *([dock] if dock and dock.isVisible() else [])]
         return [control for holder in holders for control in holder.findChildren(kind) if _is_usable(control)]
 
@@ -345,22 +345,22 @@ class RandomUser:
             self._robot.open_panel()
             self._start_from_sample(annotate=self._random.random() < 0.6)
         elif not ui.session.training.is_running:
-            ui.train.train.click()
+            ui.training.train.click()
         elif ui.session.training.control.paused and self._random.random() < 0.3:
-            ui.train.pause.click()
+            ui.training.pause.click()
 
     def _start_from_sample(self, *, annotate: bool) -> None:
         robot, specimen = self._robot, SAMPLES[self._sample]()
         self._recent.append("start from the sample")
         robot.ui.configure(_CHOICES, "cpu")
         if self._random.random() < 0.5:
-            robot.ui.data.opener.open([self._folder / part / "0.tif" for part in ("images", "labels")])
+            robot.ui.pictures.opener.open([self._folder / part / "0.tif" for part in ("images", "labels")])
         else:
             self._viewer.add_image(specimen.raw.copy(), name="raw", rgb=False)
             self._viewer.add_labels(specimen.labels.copy(), name="labels")
         self._viewer.dims.ndisplay, self._viewer.canvas.grid.enabled = 2, False
         self._viewer.fit_to_view()
-        robot.ui.data.settle()
+        robot.ui.layers.settle()
         if annotate:
             robot.start_annotating()
         robot.train_until(lambda: robot.heard(Stepped))

@@ -158,8 +158,18 @@ class Robot:
         self.drag(*path, shift=shift)
         self.settle()
 
+    def dab(self, *pixels: Pixel) -> None:
+        """Paint a small object at each pixel."""
+        for pixel in pixels:
+            self.use("Brush", pixel)
+
+    def painted(self) -> np.ndarray:
+        """The ids that are painted on the current picture."""
+        return self.ui.session.data.current.painting.ids[...]
+
     def settle(self) -> None:
-        self.wait_until(lambda: not self.ui.session.objects.is_busy)
+        session = self.ui.session
+        self.wait_until(lambda: not (session.objects.is_busy or session.results.agglomerate_job.is_running))
 
     def draw_around(self, mask: np.ndarray) -> None:
         """Trace the one object in `mask`, (y, x), with the brush."""

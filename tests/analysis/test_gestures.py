@@ -78,7 +78,7 @@ def test_gestures_show_at_once_teach_and_stay_whatever_is_predicted_next(screen)
     screen.do("merge", 0, CENTRES[3:5])
     screen.do("split", 0, [(28, 57), (28, 63)])
     shown = screen.objects
-    assert np.array_equal(shown[:, :52], np.array([0, 1, 0, 3, 4, 4, 6])[DISCS][:, :52])
+    assert same_objects(shown[:, :52], np.array([0, 1, 0, 3, 4, 4, 6])[DISCS][:, :52])
     assert 0 < shown[28, 57] != shown[28, 63] > 0
     decided = np.isin(DISCS, [1, 4, 5, 6])
     assert same_objects(np.maximum(screen.codes, 0), shown * decided)

@@ -14,9 +14,10 @@ def open_robot(qtbot, data_directory, monkeypatch):
     """Opens real windows. Through `qtbot`, an exception in a slot fails the test; so does a thread that is left."""
     robots = []
 
-    def start(project=None, *, choices=TINY, device="cpu", first_guess=None, **shown):
+    def start(project=None, *, choices=TINY, device="cpu", first_guess=None, learns=False, **shown):
         monkeypatch.setattr("affseg.gui.project_panel.DEFAULT_FIRST_GUESS", first_guess)
         robots.append(Robot(*open_window(project, choices=choices, device=device, **shown), size=(1100, 768)))
+        robots[-1].ui.teach.tools.learns.setChecked(learns)
         return robots[-1]
 
     with scratch_user(data_directory):

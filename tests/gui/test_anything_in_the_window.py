@@ -45,7 +45,7 @@ def test_a_flat_image_is_trained_on_and_segmented_in_the_3d_view(open_robot):
     robot.wait(0.1)
     robot.viewer.dims.ndisplay = 3
     robot.train_until(lambda: robot.ui.session.preview.segmentation)
-    assert robot.segment(robot.ui.segment.whole).shape == cells().raw.shape
+    assert robot.segment().shape == cells().raw.shape
     assert not robot.viewer.layers["affinities"].visible
     for ndisplay in (2, 3):
         robot.viewer.dims.ndisplay = ndisplay
@@ -56,9 +56,9 @@ def test_nothing_is_left_of_a_closed_panel_that_has_shown_a_table(open_robot):
     robot = open_robot()
     robot.viewer.add_image(cells().raw)
     robot.viewer.add_labels(cells().labels.copy())
-    robot.click(robot.ui.measure.measure)
-    robot.wait_until(lambda: robot.ui.measure.dock.isVisible())
-    held = robot.panel, robot.ui.measure.dock
+    robot.click(robot.ui.results.measure.measure)
+    robot.wait_until(lambda: robot.ui.results.measure.dock.isVisible())
+    held = robot.panel, robot.ui.results.measure.dock
     robot.close_panel()
     QApplication.sendPostedEvents(None, QEvent.Type.DeferredDelete)
     assert not [widget for widget in QApplication.allWidgets() if widget in held]
@@ -69,20 +69,20 @@ def test_what_belongs_to_one_image_is_not_drawn_on_another_that_is_chosen_during
     ui, viewer = robot.ui, robot.viewer
     viewer.add_image(cells().raw, name="first")
     viewer.add_labels(cells().labels.copy())
-    ui.data.settle()
+    ui.layers.settle()
     robot.train_until(lambda: robot.heard(LabelsRead) and shows_boxes(viewer))
 
     viewer.add_image(cells(seed=1).raw, name="second")
     viewer.add_labels(cells(seed=1).labels.copy(), name="its labels")
-    robot.pick(ui.data.raw, "second")
+    robot.pick(ui.pictures.picture, "second")
     robot.pick(ui.data.labels, "its labels")
-    ui.data.settle()
+    ui.layers.settle()
     robot.click(ui.train.snapshots.take)
     robot.wait_until(lambda: robot.heard(SnapshotTaken))
     assert "of 'first'" in robot.panel.message.text()
     assert not shows_boxes(viewer)
 
-    robot.pick(ui.data.raw, "first")
+    robot.pick(ui.pictures.picture, "first")
     robot.wait_until(lambda: shows_boxes(viewer))
 
 

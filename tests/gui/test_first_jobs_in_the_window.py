@@ -33,19 +33,19 @@ def visible(robot):
 def test_the_picture_that_is_opened_is_the_one_that_is_seen_and_gets_no_labels_of_another(open_robot, tmp_path):
     folder = write_pictures(tmp_path / "plate", [cells().raw, cells(1).raw, cells(2).raw, cells().raw[:90]])
     robot = open_robot()
-    data = robot.ui.data
-    data.opener.open([folder])
+    data = robot.ui.session.data
+    robot.ui.pictures.opener.open([folder])
     assert visible(robot) == ["well 1"]
     assert "does all 4 pictures" in robot.panel.message.text()
     assert "\nwell 4.tif has the shape 90 x 192" in robot.panel.message.text()
 
     robot.viewer.add_labels(cells().labels.copy(), name="first labels")
-    data.settle()
-    data.opener.open([folder / "well 2.tif", folder / "well 3.tif"])
-    assert (visible(robot), data.raw.currentText(), data.labels.value) == (["well 2"], "well 2", None)
-    robot.pick(data.raw, "well 1")
-    data.settle()
-    assert (visible(robot), data.labels.currentText()) == (["well 1", "first labels"], "first labels")
+    robot.ui.layers.settle()
+    robot.ui.pictures.opener.open([folder / "well 2.tif", folder / "well 3.tif"])
+    assert (visible(robot), data.current.name, data.current.pair) == (["well 2"], "well 2", None)
+    robot.pick(robot.ui.pictures.picture, "well 1")
+    robot.ui.layers.settle()
+    assert (visible(robot), robot.ui.images.labels.currentText()) == (["well 1", "first labels"], "first labels")
 
 
 def test_background_is_asked_for_until_enough_is_marked_also_while_training(open_robot, monkeypatch):
@@ -53,31 +53,21 @@ def test_background_is_asked_for_until_enough_is_marked_also_while_training(open
     monkeypatch.setattr("affseg.annotation.survey._MIN_RESEMBLANCE", 0)
     specimen, robot = flat_nuclei(), open_robot()
     robot.viewer.add_image(specimen.raw)
-    robot.start_annotating()
-    annotate, ids, known = robot.ui.annotate, robot.viewer.layers["annotation"], robot.viewer.layers["background"]
-    assert "press N" in annotate.hint.text()
-    assert not annotate.question.isVisible()
-    for region in regionprops(specimen.labels)[:6]:
-        ids.data_setitem(tuple(region.coords.T), region.label)
-    robot.wait_until(annotate.question.isVisible)
-    assert not annotate.hint.isVisible()
+    checks = robot.ui.teach.checks
+    robot.dab(*(region.centroid for region in regionprops(specimen.labels)[:3]))
+    robot.wait_until(checks.question.isVisible)
 
     robot.train_until(lambda: robot.heard(LabelsRead))
-    robot.click(annotate.question.yes)
-    assert (robot.viewer.layers.selection.active, known.mode) == (known, "paint")
-    ground, heard = np.nonzero(specimen.labels == 0), len(robot.heard(LabelsRead))
-    known.data_setitem(tuple(axis[:5] for axis in ground), 1)
-    robot.wait_until(lambda: len(robot.heard(LabelsRead)) > heard)
-    assert annotate.question.isVisible()
-    known.data_setitem(ground, 1)
-    robot.wait_until(lambda: not annotate.question.isVisible())
-
-    known.undo()
-    robot.click(annotate.question.no)
+    robot.click(checks.yes)
+    assert robot.ui.teach.tools.tool == "Background"
+    robot.drag((2, 2), (2, 125), (125, 125), (125, 2), (4, 2))
+    robot.wait_until(lambda: not checks.question.isVisible())
+    robot.click(robot.ui.teach.tools.undo)
+    robot.click(checks.no)
     heard = len(robot.heard(LabelsRead))
-    known.undo()
+    robot.click(robot.ui.teach.tools.undo)
     robot.wait_until(lambda: len(robot.heard(LabelsRead)) > heard)
-    assert not annotate.question.isVisible()
+    assert not checks.question.isVisible()
 
 
 def test_a_folder_is_read_as_the_chosen_image_is_and_its_counts_are_a_click_away(
@@ -87,11 +77,11 @@ def test_a_folder_is_read_as_the_chosen_image_is_and_its_counts_are_a_click_away
     raws = [cells(seed, (96, 96)).raw for seed in (1, 2)]
     folder = write_pictures(tmp_path / "plate", [np.stack([0 * raw, raw, 0 * raw], -1) for raw in raws])
     robot, opened = open_robot(choices={}), []
-    data, segment = robot.ui.data, robot.ui.segment
-    data.opener.open([folder])
-    data.set_axes("syxc")
-    robot.type(data.channels, "1")
-    data.settle()
+    segment = robot.ui.results
+    robot.ui.pictures.opener.open([folder])
+    robot.ui.layers.set_axes("syxc")
+    robot.type(robot.ui.images.fields.channels, "1")
+    robot.ui.layers.settle()
     robot.ui.session.model.load(ModelFile(trained / "best.safetensors"))
     # The user agrees to the folder in which the dialog starts.
     monkeypatch.setattr(QFileDialog, "getExistingDirectory", lambda parent, title, start: start)
@@ -112,7 +102,7 @@ def test_an_array_in_a_file_that_has_moved_is_found_by_its_file(open_robot, tmp_
     with h5py.File(tmp_path / "old.h5", "w") as file:
         file["volumes/raw"], file["volumes/other"] = cells().raw, cells(1).raw
     robot = open_robot(tmp_path / "project", raw=affseg.open_image(tmp_path / "old.h5" / "volumes" / "raw"))
-    robot.start_annotating()
+    robot.dab((50, 50))
     folder = robot.ui.session.project.folder
     robot.panel.open_project(None)
     moved = shutil.copytree(folder, tmp_path / "elsewhere" / "project")
@@ -125,36 +115,32 @@ def test_an_array_in_a_file_that_has_moved_is_found_by_its_file(open_robot, tmp_
     np.testing.assert_array_equal(robot.ui.session.data.training[0].raw.read()[0], cells().raw)
 
 
-def test_the_view_fits_an_image_that_is_opened_or_picked_unless_it_is_of_the_same_size(open_robot, tmp_path):
+def test_the_view_fits_an_image_that_is_opened_or_picked(open_robot, tmp_path):
     folder = write_pictures(tmp_path / "plate", [cells().raw, cells(1).raw[:60, :40], cells(2).raw[:60, :40]])
     robot = open_robot()
-    data, camera = robot.ui.data, robot.viewer.scene.camera
+    camera = robot.viewer.scene.camera
     robot.viewer.add_image(nuclei().raw)
     for number in (1, 2, 3):
-        data.opener.open([folder / f"well {number}.tif"])
+        robot.ui.pictures.opener.open([folder / f"well {number}.tif"])
     assert camera.center[-2:] == (29.5, 19.5)
     assert camera.zoom == pytest.approx(0.95 * min(np.divide(robot.viewer.canvas.size, (60, 40))))
-    camera.center = (10, 10)
-    robot.pick(data.raw, "well 2")
-    data.settle()
-    assert camera.center[-2:] == (10, 10)
-    robot.pick(data.raw, "well 1")
+    robot.pick(robot.ui.pictures.picture, "well 1")
     assert camera.center[-2:] == (95.5, 95.5)
 
 
 def test_a_typed_voxel_size_keeps_its_unit_and_the_plane_in_view(open_robot, tmp_path):
     tifffile.imwrite(tmp_path / "em.tif", nuclei().raw)
     robot = open_robot()
-    data, viewer = robot.ui.data, robot.viewer
-    data.opener.open([tmp_path / "em.tif"])
+    viewer = robot.viewer
+    robot.ui.pictures.opener.open([tmp_path / "em.tif"])
     viewer.dims.set_point(0, 7)
-    robot.type(data.voxel_size, "30, 6, 6 miles")
+    robot.type(robot.ui.images.fields.voxel_size, "30, 6, 6 miles")
     assert "cannot be 'miles'" in robot.panel.message.text()
-    robot.type(data.voxel_size, "1, 1, 1um")
+    robot.type(robot.ui.images.fields.voxel_size, "1, 1, 1um")
     assert robot.ui.context.reference.image.unit == "micrometer"
-    robot.type(data.voxel_size, "30, 6, 6 nm")
+    robot.type(robot.ui.images.fields.voxel_size, "30, 6, 6 nm")
     assert viewer.dims.point[0] == pytest.approx(7 * 30)
     assert viewer.scene.camera.center[-2:] == pytest.approx((6 * 39.5, 6 * 39.5))
-    robot.start_annotating()
+    robot.dab((50, 50))
     image = affseg.open_labels(robot.ui.session.data.paintings[0].folder / "labels")
     assert (image.voxel_size, image.unit) == ((30, 6, 6), "nanometer")

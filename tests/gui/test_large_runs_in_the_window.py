@@ -27,9 +27,9 @@ def test_a_run_fills_in_goes_on_after_a_cancel_and_reopens_with_the_project(open
 
     monkeypatch.setitem(BLOCK, 2, (64, 64))
     monkeypatch.setattr(MakeFragments, "__call__", held_up)
-    monkeypatch.setattr("affseg.gui.segment.objects_layer._MAX_AT_ONE_SCALE", 100)
+    monkeypatch.setattr("affseg.gui.results.objects_layer._MAX_AT_ONE_SCALE", 100)
     robot = open_robot(project, choices={})
-    segment, layers = robot.ui.segment, robot.viewer.layers
+    segment, layers = robot.ui.results, robot.viewer.layers
     robot.click(segment.whole)
     robot.wait_until(lambda: "objects so far" in layers and "left" in segment.progress.format())
     assert "of disk" in segment.note.text()
@@ -42,7 +42,7 @@ def test_a_run_fills_in_goes_on_after_a_cancel_and_reopens_with_the_project(open
     robot.close()
 
     robot = open_robot(project, choices={})
-    segment = robot.ui.segment
+    segment = robot.ui.results
     robot.wait_until(lambda: "not finished" in segment.note.text())
     robot.click(segment.large.heading)
     robot.type(segment.large.out, str(tmp_path / "objects.zarr"))
@@ -55,13 +55,13 @@ def test_a_run_fills_in_goes_on_after_a_cancel_and_reopens_with_the_project(open
     robot.choose_from_menu("New")
     robot.choose_from_menu(project.name)
     robot.wait_until(lambda: "objects" in robot.viewer.layers)
-    shown = robot.viewer.layers["objects"]
+    shown = robot.viewer.layers["outlines"]
     np.testing.assert_array_equal(shown.data[0] if shown.multiscale else shown.data, objects)
 
 
 def test_a_box_a_mask_and_a_folder_with_a_bad_file(open_robot, project, tmp_path, monkeypatch):
     robot = open_robot(project, choices={})
-    segment, large = robot.ui.segment, robot.ui.segment.large
+    segment, large = robot.ui.results, robot.ui.results.large
     robot.type(large.box, "left half")
     robot.click(segment.whole)
     assert "one range for each axis" in robot.panel.message.text()
@@ -70,7 +70,7 @@ def test_a_box_a_mask_and_a_folder_with_a_bad_file(open_robot, project, tmp_path
     robot.pick(large.mask, "left")
     robot.pick(large.keep, "not kept")
     objects = robot.segment(segment.whole)
-    assert (objects.shape, tuple(robot.viewer.layers["objects"].translate)) == ((110, 192), (40, 0))
+    assert (objects.shape, tuple(robot.viewer.layers["outlines"].translate)) == ((110, 192), (40, 0))
     assert objects[:, :100].any()
     assert not objects[:, 100:].any()
     assert segment.output.count() == 1
@@ -80,7 +80,7 @@ def test_a_box_a_mask_and_a_folder_with_a_bad_file(open_robot, project, tmp_path
     assert robot.segment(segment.whole).shape == (192, 192)
     robot.wait_until(lambda: segment.stored.count() == 2)
     robot.pick(segment.stored, segment.stored.itemText(1))
-    robot.wait_until(lambda: robot.viewer.layers["objects"].data.shape == (110, 192))
+    robot.wait_until(lambda: robot.viewer.layers["outlines"].data.shape == (110, 192))
 
     (folder := tmp_path / "pictures").mkdir()
     for seed in (0, 1):
@@ -110,8 +110,8 @@ def test_the_cluster_field_hands_the_blocks_to_its_scheduler(open_robot, project
 
     monkeypatch.setattr("affseg.blockwise.cluster.connected", connected)
     robot = open_robot(project, choices={})
-    robot.type(robot.ui.segment.large.scheduler, " mock://scheduler ")
-    assert affseg.evaluate(robot.segment(robot.ui.segment.whole), cells().labels).ap50 > 0.5
+    robot.type(robot.ui.results.large.scheduler, " mock://scheduler ")
+    assert affseg.evaluate(robot.segment(), cells().labels).ap50 > 0.5
     assert addresses == ["mock://scheduler"]
 
 
@@ -127,7 +127,7 @@ def test_packing_following_the_copy_and_bringing_its_model_back(open_robot, proj
     robot.choose_from_menu("Open...")
     affseg.train(packed, steps=5, device="cpu")
     robot.wait_until(lambda: robot.ui.train.plot.loss.xData is not None and robot.ui.train.plot.loss.xData[-1] == 205)
-    robot.wait_until(lambda: "found" in robot.ui.train.verdict.text())
+    robot.wait_until(lambda: "found" in robot.ui.training.verdict.text())
 
     robot.choose_from_menu(project.name)
     robot.choose_from_menu("Bring the model back...")

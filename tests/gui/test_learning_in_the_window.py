@@ -33,7 +33,7 @@ def test_an_earlier_model_is_offered_as_the_start(open_robot, trained):
 def test_classes_are_marked_while_it_trains_and_are_predicted_scored_and_saved(open_robot, tmp_path):
     painting, _ = marked_project(project := tmp_path / "project")
     robot = open_robot(project, choices=SMALL)
-    fold, layers = robot.ui.voxel_classes, robot.viewer.layers
+    fold, layers = robot.ui.teach.voxel_classes, robot.viewer.layers
     robot.click(fold.heading)
     robot.train_until(lambda: robot.heard(Stepped))
     assert len(layers["class clicks"].data) == 64

@@ -26,8 +26,8 @@ def weights_of(path):
 
 def report(robot, path):
     ui = robot.ui
-    robot.wait_until(lambda: ui.review.shown() and not ui.session.review.is_busy)
-    table = tabulate(ui.review.shown(), {}, NO_MONITOR)
+    robot.wait_until(lambda: ui.session.objects.result_here and not ui.session.objects.is_busy)
+    table = tabulate(ui.session.objects.result_here, {}, NO_MONITOR)
     report_on(table, None, ui.session.project, ui.session.model.trained, path)
     return path.read_text(encoding="utf-8")
 
@@ -44,7 +44,7 @@ def test_a_loaded_model_is_kept_packed_and_fine_tuned(open_robot, trained, tmp_p
     robot = open_robot(choices={})
     robot.viewer.open(tmp_path / "nuc.tif")
     load(robot, lent, monkeypatch)
-    robot.segment(robot.ui.segment.whole)
+    robot.segment()
     monkeypatch.setattr(QFileDialog, "getSaveFileName", lambda *_: pytest.fail("There is nothing to pack."))
     robot.choose_from_menu("Pack project...")
     folder = robot.ui.session.project.folder
@@ -55,8 +55,8 @@ def test_a_loaded_model_is_kept_packed_and_fine_tuned(open_robot, trained, tmp_p
     robot = open_robot(choices={})
     robot.choose_from_menu(f"nuc · {folder.name}")
     ui = robot.ui
-    robot.wait_until(ui.segment.whole.isEnabled)
-    assert ui.data.raw.currentText() == "nuc"
+    robot.wait_until(ui.results.whole.isEnabled)
+    assert ui.pictures.picture.currentText() == "nuc"
     robot.viewer.add_labels(cells().labels.copy())
     robot.wait_until(lambda: "starts from lent.safetensors" in ui.train.outlook.text())
 
@@ -79,7 +79,7 @@ def test_a_loaded_model_is_kept_packed_and_fine_tuned(open_robot, trained, tmp_p
     assert ui.session.model.source.get().own_model.info.started_from == on_server.info.started_from is not None
     assert (Project(folder).manifest.loaded, ui.train.outlook.text()) == (None, "")
     assert "The model was loaded from the file lent.safetensors" in report(robot, tmp_path / "before.html")
-    robot.segment(ui.segment.whole)
+    robot.segment()
     assert "of a model that was loaded from the file lent.safetensors" in report(robot, tmp_path / "after.html")
 
     robot.choose_from_menu("New")
@@ -87,7 +87,7 @@ def test_a_loaded_model_is_kept_packed_and_fine_tuned(open_robot, trained, tmp_p
     ui = robot.ui
     robot.wait_until(lambda: ui.session.model.trained)
     robot.choose_from_menu("Start training over")
-    robot.wait_until(lambda: "Back to lent.safetensors" in robot.panel.message.text() and ui.segment.whole.isEnabled())
+    robot.wait_until(lambda: "Back to lent.safetensors" in robot.panel.message.text() and ui.results.whole.isEnabled())
     assert same_tensors(ui.session.model.source.get().own_model.network.state_dict(), lent_weights)
     assert Project(folder).manifest.loaded == LoadedRecord(name="lent.safetensors", is_start=True)
     assert "starts from lent.safetensors" in ui.train.outlook.text()
@@ -105,4 +105,4 @@ def test_beside_the_projects_own_network_the_panel_says_what_train_will_do(open_
     assert "fine-tunes" in train.outlook.text()
     train.settings.start.nothing.click()
     assert "a new network from nothing" in train.outlook.text()
-    assert robot.ui.segment.whole.isEnabled()
+    assert robot.ui.results.whole.isEnabled()

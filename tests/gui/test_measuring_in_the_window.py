@@ -1,14 +1,12 @@
 import numpy as np
 import pandas as pd
 import pytest
+from affseg.gui.results.measure.overlays import CHOSEN, COLOURS
+from affseg.gui.results.measure.truth import LAYER
 from qtpy.QtCore import QPoint, Qt
 from qtpy.QtTest import QTest
 from qtpy.QtWidgets import QFileDialog
 from skimage import measure
-
-from affseg.analysis.correcting import edits
-from affseg.gui.measure.overlays import CHOSEN, COLOURS
-from affseg.gui.measure.truth import LAYER
 
 from helpers import cells
 
@@ -31,8 +29,8 @@ def click_line(table, line):
 
 
 def measured(robot):
-    row = robot.ui.measure
-    robot.wait_until(lambda: row.dock.save.isEnabled() and not robot.ui.session.review.is_busy)
+    row = robot.ui.results.measure
+    robot.wait_until(lambda: row.dock.save.isEnabled() and not robot.ui.session.objects.is_busy)
     robot.wait_until(lambda: robot.ui.session.measurements.is_current)
     return robot.ui.session.measurements.table.rows
 
@@ -54,11 +52,11 @@ def test_any_labels_layer_is_measured_sorted_linked_coloured_and_saved(open_robo
     robot, style = open_robot(), {"scale": (0.5, 0.5), "units": "um"}
     viewer, outputs = robot.viewer, robot.ui.context.outputs
     viewer.add_image(np.full(ids.shape, 3.0), name="raw", **style)
-    viewer.add_image(np.where(ids == first + 2, 70.0, 10), name="=GFP", **style)
+    viewer.add_image(np.where(ids == first + 2, 70.0, 10), name="=GFP", blending="additive", **style)
     layer = viewer.add_labels(ids, name="theirs", **style)
-    robot.ui.data.settle()
-    robot.click(robot.ui.measure.measure)
-    dock = robot.ui.measure.dock
+    robot.ui.layers.settle()
+    robot.click(robot.ui.results.measure.measure)
+    dock = robot.ui.results.measure.dock
     assert measured(robot)["area"].tolist() == [25, 150, 4]
 
     dock.intensities.menu().aboutToShow.emit()
@@ -93,14 +91,13 @@ def test_any_labels_layer_is_measured_sorted_linked_coloured_and_saved(open_robo
 
     viewer.layers.remove(layer)
     robot.wait_until(lambda: outputs.get(COLOURS) is None and not dock.table.names)
-    assert not robot.ui.measure.measure.isEnabled()
+    assert not robot.ui.results.measure.measure.isEnabled()
 
 
 def test_the_table_the_comparison_and_the_report_follow_the_corrections(open_robot, project, save_as, tmp_path):
     robot = open_robot(project, choices={})
-    row, review, outputs = robot.ui.measure, robot.ui.session.review, robot.ui.context.outputs
-    objects = robot.segment(robot.ui.segment.whole)
-    robot.wait_until(lambda: review.current)
+    row, outputs = robot.ui.results.measure, robot.ui.context.outputs
+    objects = robot.segment()
     robot.click(row.measure)
     rows = measured(robot)
     assert rows["area"].tolist() == [region.area for region in measure.regionprops(objects)]
@@ -114,7 +111,7 @@ def test_the_table_the_comparison_and_the_report_follow_the_corrections(open_rob
     is_correct = np.asarray(outputs.get(LAYER).data) == 1
     assert not is_correct[cells().labels == 0].any()
     lost = int(np.bincount(objects[is_correct]).argmax())
-    review.do(lambda now, _: edits.delete(now, [lost]))
+    robot.ui.session.gestures.reject(0, tuple(np.argwhere(objects == lost)[0].tolist()))
     robot.wait_until(lambda: str(lost) not in shown(row.dock.table, "id"))
     robot.wait_until(lambda: row.truth.compared.matches.scores.found == correct - 1)
 

@@ -73,7 +73,7 @@ def test_the_panel_fits_a_laptop_screen_and_can_be_read_in_both_themes(open_robo
     robot.window.resize(1366, 768)
     ui, area = robot.ui, robot.panel.findChild(QScrollArea)
     steps = ui.steps.sections
-    assert not any(control.isEnabled() for control in (ui.train.train, ui.segment.whole, ui.segment.slider))
+    assert not any(control.isEnabled() for control in (ui.training.train, ui.results.whole, ui.results.slider))
     assert unexplained(robot) == []
 
     def fits():
@@ -93,13 +93,13 @@ def test_the_panel_fits_a_laptop_screen_and_can_be_read_in_both_themes(open_robo
     robot.wait_until(fits)
     assert [step.is_unfolded for step in steps[1:]] == [True, True, True, False]
     assert unexplained(robot) == []
-    ui.segment.fold_up()
+    ui.results.fold_up()
     robot.stop_training()
-    robot.wait_until(lambda: ui.segment.is_unfolded and fits())
+    robot.wait_until(lambda: ui.results.is_unfolded and fits())
     assert ui.annotate.new_object.isChecked()
-    robot.segment(ui.segment.whole)
+    robot.segment()
     assert robot.viewer.layers["annotation"].mode == "pan_zoom"
-    robot.wait_until(lambda: ui.session.review.current and fits())
+    robot.wait_until(lambda: ui.session.objects.result and fits())
     assert [step.is_unfolded for step in steps[3:]] == [True, True]
     robot.click(ui.data.whole_step.heading)
     robot.wait(0.1)
@@ -125,7 +125,7 @@ def test_teaching_brings_train_and_the_background_question_into_sight(open_robot
     ui, area = robot.ui, robot.panel.findChild(QScrollArea)
     robot.viewer.add_image(cells().raw)
     ui.session.model.load(ModelFile(trained / "best.safetensors"))
-    robot.segment(ui.segment.whole)
+    robot.segment()
     for step in (ui.annotate, ui.train):
         step.fold_up()
     robot.click(ui.review.teach)
@@ -141,7 +141,7 @@ def test_teaching_brings_train_and_the_background_question_into_sight(open_robot
 def test_every_setting_but_pretrainings_has_a_field_which_the_wheel_does_not_change(open_robot):
     robot = open_robot(choices={})
     folds = robot.ui.train.settings
-    forms = [*folds.forms.values(), robot.ui.segment.form]
+    forms = [*folds.forms.values(), robot.ui.results.form]
     fields = {key: field.native for form in forms for key, field in form.fields.items()}
     assert fields.keys() == {key for key in FIELDS if not key.startswith("pretrain.")}
     plain = Qt.MouseButton.NoButton, Qt.KeyboardModifier.NoModifier, Qt.ScrollPhase.NoScrollPhase, False
@@ -194,4 +194,4 @@ def test_axes_voxel_size_and_further_images_reach_the_session(open_robot):
     assert (session.data.training[0].raw.samples, session.data.training[0].raw.shape) == (12, (80, 80))
     robot.type(data.axes, "yx")
     data.settle()
-    assert "axes" in robot.ui.train.train.toolTip()
+    assert "axes" in robot.ui.training.train.toolTip()

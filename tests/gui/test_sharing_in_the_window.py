@@ -29,7 +29,7 @@ def test_the_exported_model_segments_as_the_window_does(open_robot, project, tmp
     )
     robot.choose_from_menu("Export the model...")
     robot.wait_until(lambda: "Exported" in robot.panel.message.text())
-    shown = robot.segment(robot.ui.segment.whole)
+    shown = robot.segment()
     assert same_objects(affseg.segment(tmp_path / "cells.zip", cells().raw).read(), shown)
 
 
@@ -50,7 +50,7 @@ def test_a_strangers_package_asks_for_trust_and_for_offsets(open_robot, tmp_path
     assert "cannot be used" in question.fault.text()
     robot.type(offsets, f"foreground {str(OFFSETS)[1:-1]}")
     robot.see_all()
-    assert same_objects(robot.segment(robot.ui.segment.whole), LABELS)
+    assert same_objects(robot.segment(), LABELS)
     robot.viewer.add_labels(LABELS.copy())
     robot.wait_until(lambda: "a new network from nothing" in robot.ui.train.outlook.text())
 
@@ -65,14 +65,14 @@ def test_a_strangers_package_asks_for_trust_and_for_offsets(open_robot, tmp_path
 def test_a_layer_of_affinities_becomes_a_result_that_can_be_corrected(open_robot, tmp_path, is_alone):
     offsets = [[1, 0], [0, 1], [3, 0], [0, 3], [5, 0], [0, 5]]
     values, robot = 255 * (1 - affinities_of(LABELS, offsets)), open_robot()
-    fold = robot.ui.affinities
+    fold = robot.ui.results.affinities
     if is_alone:
         robot.viewer.add_image(values, metadata={"offsets": offsets})
     else:
         robot.viewer.add_image(LABELS, name="raw")
-        robot.ui.data.opener.open([write_zarr(tmp_path / "affs.zarr", values, neighborhood=offsets)])
+        robot.ui.pictures.opener.open([write_zarr(tmp_path / "affs.zarr", values, neighborhood=offsets)])
     robot.click(fold.heading)
     robot.wait_until(lambda: fold.fields.offsets.text().startswith("(1, 0), (0, 1)"))
     assert same_objects(np.squeeze(robot.segment(fold.run)), LABELS)
-    robot.wait_until(lambda: robot.ui.session.review.current)
-    assert robot.ui.session.review.current.count == len(np.unique(LABELS)) - 1
+    robot.wait_until(lambda: robot.ui.session.objects.result)
+    assert robot.ui.session.objects.result.count == len(np.unique(LABELS)) - 1

@@ -12,7 +12,7 @@ from affseg.errors import InputError
 from affseg.pipelines.pictures import open_pictures, pair_up
 from affseg.session import training
 from affseg.store.opening import as_image, as_labels
-from affseg.store.project import Project, Role
+from affseg.store.project import Project, Role, is_project
 from affseg.training.events import Finished, LabelsRead
 
 from helpers import TINY, cells, write_zarr
@@ -79,8 +79,9 @@ def test_a_painting_that_is_not_learned_from_is_kept_also_by_the_command_line(tm
 
 def test_a_gesture_reaches_the_disk_by_itself_and_its_undoing_leaves_nothing_to_learn(tmp_path):
     def on_disk():
-        project = Project(tmp_path / "project")
-        return [picture.painting.ids[50, 50] for picture in open_pictures(project)[1]] if project.exists else None
+        if not is_project(tmp_path / "project"):
+            return None
+        return [picture.painting.ids[50, 50] for picture in open_pictures(Project(tmp_path / "project"))[1]]
 
     with HeadlessUser(tmp_path / "project") as user:
         picture = user.show(as_image(cells().raw))

@@ -137,6 +137,8 @@ def record_data(project: Project, data: TrainingData, monitor: Monitor, copy_lim
 
 def new_painting(project: Project, raw: Image, start: Pair | None, monitor: Monitor) -> Painting:
     """Make paintable labels for `raw` in the project, as a copy of the labels of `start`."""
+    # A folder that holds labels and no manifest would not open as a project.
+    project.update()
     # A blank layer says nothing, and least of all that the whole image is background.
     first = start if start and _has_objects(start) else None
     return create_painting(unused_path(project.annotations, "image", ".zarr"), raw, first, monitor)
