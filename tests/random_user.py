@@ -19,7 +19,7 @@ from unittest import mock
 import numpy as np
 import tifffile
 import zarr
-from napari.layers import Labels, Layer
+from napari.layers import Layer
 from napari.layers._layer_actions import _duplicate_layer
 from napari.utils.notifications import NotificationSeverity, notification_manager
 from qtpy.QtCore import QEvent, QPoint, QPointF, Qt, QTimer
@@ -35,13 +35,16 @@ from qtpy.QtWidgets import (
     QPushButton,
     QSlider,
     QSpinBox,
+    QStackedWidget,
     QTableView,
     QWidget,
 )
 from robot import Robot
 
+from affseg.annotation.painting import Painting
 from affseg.errors import explain
 from affseg.gui.controls.widgets import Collapsible
+from affseg.session.gestures import Step
 from affseg.store.project import Project, is_project
 from affseg.training.events import Stepped
 
@@ -51,10 +54,10 @@ SAMPLES = {"2d": lambda seed=0: cells(seed, (128, 128)), "3d": lambda seed=0: nu
 
 _CHOICES = TINY | {"snapshots.interval": 3, "snapshots.keep": 3}
 _UNEXPECTED = explain(Exception()).partition("(")[0]
-_NAMES = ("objects", "annotation", "raw", "boxes", "<b>x</b> & y", "Zellkerne [1]", "µ/α: 2", " ")  # noqa: RUF001
+_NAMES = ("outlines", "your labels", "raw", "guides", "<b>x</b> & y", "Zellkerne [1]", "µ/α: 2", " ")  # noqa: RUF001
 _CONTROL, _SHIFT = Qt.KeyboardModifier.ControlModifier, Qt.KeyboardModifier.ShiftModifier
 _PLAIN = Qt.KeyboardModifier.NoModifier
-_KEYS = [*((key, _PLAIN) for key in (*"NGACJYUM", "Escape")), ("A", _SHIFT)]
+_KEYS = [(key, _PLAIN) for key in (*"ORXMSCBEGJYN", "Escape", "PageUp", "PageDown")]
 _UNDO_KEYS = [("Z", _CONTROL), ("Z", _CONTROL), ("Z", _CONTROL | _SHIFT), ("Y", _CONTROL)]
 #: Where napari raises for any labels layer, if the brush is beyond its planes, or beyond its faces in the 3D view.
 _PAINTING_OUTSIDE = ("self._validate_non_painted_coord(", "self.data[tuple(np.round(c)")
@@ -73,8 +76,8 @@ class RandomUser:
         #: How often each kind of action was taken, and under "in training" how many of them were during that.
         self.counts: collections.Counter[str] = collections.Counter()
         self._recent: collections.deque[str] = collections.deque(maxlen=12)
-        #: For the folder of each painting, the ids as the user's last edit left them.
-        self._painted: dict[Path, np.ndarray] = {}
+        #: The paintings that gestures have changed, by their folders.
+        self._painted: dict[Path, Painting] = {}
         self._heard_ui: object = None
         self._idle = 0
         self._weights: dict[Callable[[], object], int] = {
@@ -122,7 +125,6 @@ class RandomUser:
                 self._robot.wait(self._random.choice((0, 0.01, 0.05, 0.12)))
                 tell(self._recent[-1])
             self._attempt(self._close_panel)
-            self._attempt(self._check_paintings)
 
     # The viewer
 
@@ -202,16 +204,13 @@ class RandomUser:
     # The mouse and the keys
 
     def _paint(self) -> None:
-        self._send_key(self._pick("NNNG"), _PLAIN)
-        if isinstance(layer := self._viewer.layers.selection.active, Labels):
-            layer.mode = self._pick(("paint", "paint", "paint", "paint", "erase", "fill"))
+        self._send_key(self._pick("BBBGEOC"), _PLAIN)
         self._use_mouse()
 
     def _use_mouse(self) -> None:
         size = self._robot.canvas.width(), self._robot.canvas.height()
         path = [QPointF(*(round(self._random.gauss(n / 2, n / 6)) for n in size)) for _ in range(self._pick((1, 2)))]
-        with self._editing():
-            self._robot.drag_on_canvas(*path)
+        self._robot.drag_on_canvas(*path)
 
     def _undo(self) -> None:
         self._send_key(*self._pick(_UNDO_KEYS))
@@ -220,8 +219,7 @@ class RandomUser:
         self._send_key(*self._pick(_KEYS))
 
     def _send_key(self, key: str, held: Any) -> None:
-        with self._editing():
-            QTest.keyClick(self._robot.canvas, getattr(Qt.Key, f"Key_{key}"), held)
+        QTest.keyClick(self._robot.canvas, getattr(Qt.Key, f"Key_{key}"), held)
 
     # The panel
 
@@ -232,7 +230,7 @@ class RandomUser:
         buttons = [
             button
             for button in self._controls(QAbstractButton)
-            if not any(fold.isAncestorOf(button) for fold in settings)
+            if not any(fold.isAncestorOf(button) for fold in (*settings, self._robot.ui.teach.sam))
             and (button not in headings or self._random.random() < 0.2)
         ]
         self._press(self._pick(buttons))
@@ -247,14 +245,18 @@ class RandomUser:
 
     def _choose_from(self, menu: QMenu) -> None:
         menu.aboutToShow.emit()
-        if actions := [action for action in menu.actions() if action.isEnabled() and action.text()]:
+        if actions := [
+            action
+            for action in menu.actions()
+            if action.isEnabled() and action.text() and "Download" not in action.text()
+        ]:
             self._pick(actions).trigger()
 
     def _choose(self) -> None:
         ui = self._robot.ui
         # The other networks would be downloaded.
         lists = [control for control in self._controls(QComboBox) if control is not ui.results.object_classes.network]
-        self._nudge(self._pick([*lists, *self._controls(QSlider), *[ui.data.raw, ui.data.labels] * 2]))
+        self._nudge(self._pick([*lists, *self._controls(QSlider), *[ui.pictures.picture, ui.images.labels] * 2]))
 
     def _nudge(self, control: QWidget) -> None:
         if self._reach(control):
@@ -293,13 +295,13 @@ class RandomUser:
         self._press(self._pick((segment.whole, segment.whole, segment.view)))
 
     def _correct(self) -> None:
-        review = self._robot.ui.review
-        if not review.shown():
+        review, tools = self._robot.ui.teach.doubts, self._robot.ui.teach.tools
+        if not self._robot.ui.session.objects.shown:
             self._press(self._robot.ui.results.whole)
         elif self._random.random() < 0.4:
             self._press(self._pick((review.yes, review.no)) if review.yes.isEnabled() else review.next)
         else:
-            self._press(self._pick(list(review.tools.buttons.values())))
+            self._press(self._pick(list(tools.buttons.values())))
             self._use_mouse()
             self._use_mouse()
 
@@ -323,6 +325,7 @@ class RandomUser:
         """Open the folds around it."""
         self._note(getattr(control, "text", str)() or control.toolTip()[3:40])
         if _is_usable(control):
+            self._robot.open_page_of(control)
             for fold in reversed([part for part in _lineage(control) if isinstance(part, Collapsible)]):
                 if control is not fold.heading and fold.body.isAncestorOf(control):
                     fold.heading.setChecked(True)
@@ -335,6 +338,7 @@ class RandomUser:
         if ui is not self._heard_ui:
             self._heard_ui = ui
             ui.context.message.connect(self._note_message)
+            ui.session.gestures.stepped.connect(self._note_painting)
             ui.session.training.job.on(Stepped, self._note_step)
         self._robot.forget_heard()
         self._idle += 1 if ui.session.training.is_running else _MAX_IDLE // 10
@@ -362,7 +366,7 @@ class RandomUser:
         self._viewer.fit_to_view()
         robot.ui.layers.settle()
         if annotate:
-            robot.start_annotating()
+            robot.ui.session.gestures.start_labelling()
         robot.train_until(lambda: robot.heard(Stepped))
         self._idle = 0
 
@@ -378,13 +382,13 @@ class RandomUser:
 
     def _close_panel(self) -> None:
         """Nothing of it may be left: no thread, no widget, and no claim on the mouse."""
-        self._note_paintings()
         self._robot.close_panel()
         self._robot.panel = self._heard_ui = None
         for _ in range(2):
             self._robot.wait(0.01)
             QApplication.sendPostedEvents(None, QEvent.Type.DeferredDelete)
             gc.collect()
+        self._check_paintings()
         threads = [thread.name for thread in threading.enumerate() if thread.name.startswith("affseg")]
         things = [*QApplication.allWidgets(), *(getattr(c, "__self__", c) for c in self._viewer.mouse_drag_callbacks)]
         if left := sorted(
@@ -394,34 +398,20 @@ class RandomUser:
 
     # What was painted
 
-    @contextlib.contextmanager
-    def _editing(self) -> Iterator[None]:
-        """Only what happens within this may change a painted voxel."""
-        self._note_paintings()
-        before = {painting: np.array(painting.ids) for painting in self._robot.ui.session.data.paintings}
-        try:
-            yield
-        finally:
-            for painting, old in before.items():
-                new = np.array(painting.ids)
-                # Objects that corrections have taught come and go with those.
-                own = np.where(np.isin(new, list(painting.pair.accepted)), 0, new)
-                np.copyto(self._painted[painting.folder], own, where=new != old)
-                self.counts["voxels painted"] += int(np.count_nonzero(own[new != old]))
-
-    def _note_paintings(self) -> None:
-        for painting in self._robot.ui.session.data.paintings:
-            if painting.folder not in self._painted:
-                ids = np.array(painting.ids)
-                self._painted[painting.folder] = np.where(np.isin(ids, list(painting.pair.accepted)), 0, ids)
+    def _note_painting(self, step: Step) -> None:
+        if painting := step.picture.painting:
+            self._painted[painting.folder] = painting
+            self.counts["steps of the history"] += 1
 
     def _check_paintings(self) -> None:
-        for folder, painted in self._painted.items():
+        """Once its panel is closed, each painting is part of its project, and stored as it is in memory."""
+        while self._painted:
+            folder, painting = self._painted.popitem()
             project = Project(next(filter(is_project, folder.parents)))
-            if folder not in map(project.painting_of, project.manifest.training):
+            if not painting.is_blank and folder not in map(project.painting_of, project.manifest.pairs):
                 self._fail("A painting is no longer part of its project", str(folder))
             stored = zarr.open_group(folder / "labels", mode="r")["0"][...]
-            if lost := np.count_nonzero((stored != painted) & (painted > 0)):
+            if lost := np.count_nonzero(stored != painting.ids[...]):
                 self._fail("Painted voxels were lost", f"{lost} in {folder}")
 
     # Files and dialogs
@@ -539,11 +529,8 @@ def _lineage(widget: QWidget) -> list[QWidget]:
 
 
 def _is_usable(control: QWidget) -> bool:
-    def is_folded(part: QWidget) -> bool:
-        # A fold whose heading stands in a row with others is hidden as a whole.
-        is_apart = (
-            isinstance(part, Collapsible) and part.heading.parentWidget() is not part and part.heading.isVisible()
-        )
-        return is_apart or (isinstance(fold := part.parentWidget(), Collapsible) and part is fold.body)
+    def is_put_away(part: QWidget) -> bool:
+        holder = part.parentWidget()
+        return isinstance(holder, QStackedWidget) or (isinstance(holder, Collapsible) and part is holder.body)
 
-    return control.isEnabled() and all(not part.isHidden() or is_folded(part) for part in _lineage(control))
+    return control.isEnabled() and all(not part.isHidden() or is_put_away(part) for part in _lineage(control))

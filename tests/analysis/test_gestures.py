@@ -8,6 +8,7 @@ from fake_results import ball, fake_result, read_all, same_objects
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from affseg.analysis.correcting import edits
 from affseg.analysis.correcting.corrected import Corrected
 from affseg.analysis.correcting.gestures import Labeller, Stroke
 from affseg.analysis.correcting.overlay import LabelOverlay
@@ -142,6 +143,9 @@ def test_labels_from_a_file_overrule_nothing_until_a_gesture_meets_them(tmp_path
     screen.do("merge", 0, CENTRES[:2])
     assert same_objects(np.maximum(screen.codes, 0), np.where(given == 14, 7, given))
     assert np.array_equal(screen.objects == screen.objects[CENTRES[0]], np.isin(given, [7, 14]))
+    shown = screen.overlay.apply(screen.base)
+    screen.do("carry_out", shown, edits.confirm(shown, [6]))
+    assert np.array_equal(screen.objects == 6, given == 42)
     screen.do("unpin_all")
     assert np.array_equal(screen.objects, DISCS)
     assert same_objects(np.maximum(screen.codes, 0), np.where(given == 14, 7, given))

@@ -2,7 +2,6 @@
 
 import warnings
 
-import numpy as np
 import pytest
 from napari.layers._layer_actions import _duplicate_layer
 from qtpy.QtCore import QEvent
@@ -12,13 +11,13 @@ from random_user import RandomUser
 from vispy.gloo.context import GLContext
 
 from affseg.pipelines.models import ModelWord
-from affseg.training.events import LabelsRead, SnapshotTaken
+from affseg.training.events import LabelsRead
 
 from helpers import TINY, cells, nuclei
 
 
 def shows_boxes(viewer):
-    return viewer.layers["boxes"].visible and viewer.layers["boxes"].data[:, 1].any()
+    return "guides" in viewer.layers and viewer.layers["guides"].data[:, 1].any()
 
 
 def test_a_short_random_walk_during_training_meets_no_fault(open_robot, tmp_path):
@@ -46,7 +45,6 @@ def test_a_flat_image_is_trained_on_and_segmented_in_the_3d_view(open_robot):
     robot.viewer.dims.ndisplay = 3
     robot.train_until(lambda: robot.ui.session.preview.segmentation)
     assert robot.segment().shape == cells().raw.shape
-    assert not robot.viewer.layers["affinities"].visible
     for ndisplay in (2, 3):
         robot.viewer.dims.ndisplay = ndisplay
         robot.viewer.screenshot(flash=False)
@@ -74,12 +72,7 @@ def test_what_belongs_to_one_image_is_not_drawn_on_another_that_is_chosen_during
 
     viewer.add_image(cells(seed=1).raw, name="second")
     viewer.add_labels(cells(seed=1).labels.copy(), name="its labels")
-    robot.pick(ui.pictures.picture, "second")
-    robot.pick(ui.data.labels, "its labels")
     ui.layers.settle()
-    robot.click(ui.train.snapshots.take)
-    robot.wait_until(lambda: robot.heard(SnapshotTaken))
-    assert "of 'first'" in robot.panel.message.text()
     assert not shows_boxes(viewer)
 
     robot.pick(ui.pictures.picture, "first")
@@ -88,22 +81,21 @@ def test_what_belongs_to_one_image_is_not_drawn_on_another_that_is_chosen_during
 
 def test_typed_axes_stay_with_their_image_and_a_duplicate_is_a_plain_copy(open_robot):
     robot = open_robot()
-    data, viewer = robot.ui.data, robot.viewer
+    viewer = robot.viewer
     viewer.add_image(nuclei().raw, name="pictures")
-    robot.type(data.axes, "syx")
-    robot.start_annotating()
+    robot.ui.layers.settle()
+    robot.type(robot.ui.images.fields.axes, "syx")
+    robot.dab((40, 40))
     viewer.add_image(cells().raw, name="other")
+    robot.ui.layers.settle()
     for name, samples in (("other", 1), ("pictures", 12)):
-        robot.pick(data.raw, name)
-        data.settle()
-        assert (data.problem, robot.ui.context.reference.image.samples) == (None, samples)
+        robot.pick(robot.ui.pictures.picture, name)
+        assert robot.ui.context.reference.image.samples == samples
 
-    viewer.layers.selection.active = annotation = viewer.layers["annotation"]
-    annotation.data[3, 4, 5] = 7
+    viewer.layers.selection.active = viewer.layers["your labels"]
     _duplicate_layer(viewer.layers)
-    copy = viewer.layers["annotation copy"].data
-    copy[0, 0, 0] = 1
-    assert (np.count_nonzero(copy), copy[3, 4, 5], np.count_nonzero(annotation.data)) == (2, 7, 1)
+    viewer.layers["your labels copy"].data[0, 0, 0] = 1
+    assert robot.painted()[0, 0, 0] == 0
 
     robot.close_panel()
     with pytest.warns(UserWarning, match="Contours"):

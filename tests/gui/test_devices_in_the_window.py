@@ -67,7 +67,7 @@ def test_the_effort_and_a_loaded_model_follow_the_chosen_device(open_robot, card
 
     session = robot.ui.session
     monkeypatch.setattr("affseg.network.model.on_device", on_device)
-    monkeypatch.setattr(session, "look_at", lambda view, preview: None)
+    monkeypatch.setattr(session, "look_at", lambda view: None)
     session.model.load(ModelFile(project / "best.safetensors"))
     robot.wait_until(lambda: session.model.is_ready)
     assert str(session.model.source.get().own_model.device) == asked_for[-1] == "cuda:1"

@@ -17,6 +17,10 @@ from affseg.store.curves import read_curves
 from helpers import cells
 
 
+def finest(layer):
+    return np.asarray(layer.data[0] if layer.multiscale else layer.data)
+
+
 def test_a_run_fills_in_goes_on_after_a_cancel_and_reopens_with_the_project(open_robot, project, tmp_path, monkeypatch):
     made, may_go_on, make = [], threading.Event(), MakeFragments.__call__
 
@@ -27,18 +31,16 @@ def test_a_run_fills_in_goes_on_after_a_cancel_and_reopens_with_the_project(open
 
     monkeypatch.setitem(BLOCK, 2, (64, 64))
     monkeypatch.setattr(MakeFragments, "__call__", held_up)
-    monkeypatch.setattr("affseg.gui.results.objects_layer._MAX_AT_ONE_SCALE", 100)
+    monkeypatch.setattr("affseg.gui.viewer.object_layers._MAX_AT_ONE_SCALE", 100)
     robot = open_robot(project, choices={})
     segment, layers = robot.ui.results, robot.viewer.layers
     robot.click(segment.whole)
-    robot.wait_until(lambda: "objects so far" in layers and "left" in segment.progress.format())
+    robot.wait_until(lambda: "left" in segment.progress.format())
     assert "of disk" in segment.note.text()
-    so_far = layers["objects so far"]
-    assert 0.05 < np.mean(np.asarray(so_far.data[0] if so_far.multiscale else so_far.data) > 0) < 0.5
+    robot.wait_until(lambda: "outlines" in layers and 0.05 < np.mean(finest(layers["outlines"]) > 0) < 0.5)
     robot.click(segment.cancel)
     may_go_on.set()
     robot.wait_until(lambda: "not finished" in segment.note.text())
-    assert "objects so far" not in layers
     robot.close()
 
     robot = open_robot(project, choices={})
@@ -54,9 +56,8 @@ def test_a_run_fills_in_goes_on_after_a_cancel_and_reopens_with_the_project(open
 
     robot.choose_from_menu("New")
     robot.choose_from_menu(project.name)
-    robot.wait_until(lambda: "objects" in robot.viewer.layers)
-    shown = robot.viewer.layers["outlines"]
-    np.testing.assert_array_equal(shown.data[0] if shown.multiscale else shown.data, objects)
+    robot.wait_until(lambda: robot.ui.session.objects.result_here)
+    np.testing.assert_array_equal(finest(robot.viewer.layers["outlines"]), objects)
 
 
 def test_a_box_a_mask_and_a_folder_with_a_bad_file(open_robot, project, tmp_path, monkeypatch):
@@ -73,7 +74,7 @@ def test_a_box_a_mask_and_a_folder_with_a_bad_file(open_robot, project, tmp_path
     assert (objects.shape, tuple(robot.viewer.layers["outlines"].translate)) == ((110, 192), (40, 0))
     assert objects[:, :100].any()
     assert not objects[:, 100:].any()
-    assert segment.output.count() == 1
+    assert robot.ui.session.results.current.outputs is None
 
     robot.type(large.box, "")
     robot.pick(large.mask, "(none)")

@@ -10,14 +10,13 @@ from qtpy.QtWidgets import (
     QComboBox,
     QLabel,
     QLineEdit,
-    QScrollArea,
     QSlider,
+    QTabBar,
     QTableView,
 )
 
 from affseg.gui.controls.widgets import Collapsible
 from affseg.pipelines.datatypes import AugmentedPatches
-from affseg.session.model import ModelFile
 from affseg.settings.choices import FIELDS
 from affseg.training.events import SnapshotTaken, Validated
 
@@ -26,7 +25,7 @@ from helpers import TINY, cells, nuclei
 
 def controls(robot):
     found = robot.panel.findChildren((QAbstractButton, QComboBox, QLineEdit, QSlider, QAbstractSpinBox))
-    return [control for control in found if not isinstance(control.parent(), QAbstractSpinBox | QTableView)]
+    return [control for control in found if not isinstance(control.parent(), QAbstractSpinBox | QTableView | QTabBar)]
 
 
 def unexplained(robot):
@@ -39,8 +38,8 @@ def unexplained(robot):
     ]
 
 
-def texts(robot):
-    found = robot.ui.findChildren((QLabel, QAbstractButton))
+def texts(holder):
+    found = holder.findChildren((QLabel, QAbstractButton))
     return [widget for widget in found if widget.isVisible() and widget.text().strip()]
 
 
@@ -50,92 +49,59 @@ def cut_off(robot):
             return widget.heightForWidth(widget.width()) > widget.height()
         return widget.fontMetrics().horizontalAdvance(widget.text()) > widget.width() and "<" not in widget.text()
 
-    return [widget.text() for widget in texts(robot) if is_cut(widget)]
+    return [widget.text() for widget in texts(robot.ui) if is_cut(widget)]
 
 
-def faint(robot):
+def faint(page):
     """The enabled texts whose darkest and lightest pixels have a contrast, as WCAG defines it, below 3."""
-    image = robot.ui.grab().toImage().convertToFormat(QImage.Format.Format_RGBX8888)
+    image = page.grab().toImage().convertToFormat(QImage.Format.Format_RGBX8888)
     pixels = np.frombuffer(image.constBits().asstring(image.sizeInBytes()), np.uint8).reshape(image.height(), -1, 4)
     light = (pixels[..., :3] / 255) ** 2.2 @ (0.2126, 0.7152, 0.0722) + 0.05
 
     def contrast(widget):
-        corner = widget.mapTo(robot.ui, QPoint())
+        corner = widget.mapTo(page, QPoint())
         box = corner.y(), corner.y() + widget.height(), corner.x(), corner.x() + widget.width()
         top, bottom, left, right = (round(edge * image.devicePixelRatio()) for edge in box)
         return (own := light[top:bottom, left:right]).max() / own.min()
 
-    return [widget.text() for widget in texts(robot) if widget.isEnabled() and contrast(widget) < 3]
+    return [widget.text() for widget in texts(page) if widget.isEnabled() and contrast(widget) < 3]
 
 
-def test_the_panel_fits_a_laptop_screen_and_can_be_read_in_both_themes(open_robot):
+def test_every_page_fits_a_laptop_screen_and_can_be_read_in_both_themes(open_robot):
     robot = open_robot(choices=TINY | {"snapshots.interval": 5, "validation.interval": 20})
     robot.window.resize(1366, 768)
-    ui, area = robot.ui, robot.panel.findChild(QScrollArea)
-    steps = ui.steps.sections
+    ui = robot.ui
     assert not any(control.isEnabled() for control in (ui.training.train, ui.results.whole, ui.results.slider))
     assert unexplained(robot) == []
-
-    def fits():
-        return (area.horizontalScrollBar().maximum(), area.verticalScrollBar().maximum()) == (0, 0)
 
     labels = cells().labels.copy()
     labels[150, 30] = 999
     robot.viewer.add_image(cells().raw)
     robot.viewer.add_labels(labels)
-    robot.click(ui.data.fold.heading)
-    robot.start_annotating()
-    assert ui.data.fold.body.isHidden()
-    robot.wait_until(ui.annotate.checks.isVisible)
-    robot.click(ui.data.fold.heading)
+    robot.wait_until(ui.teach.checks.fold.isVisible)
     robot.train_until(lambda: robot.heard(Validated) and robot.heard(SnapshotTaken))
-    assert ui.data.fold.body.isHidden()
-    robot.wait_until(fits)
-    assert [step.is_unfolded for step in steps[1:]] == [True, True, True, False]
     assert unexplained(robot) == []
-    ui.results.fold_up()
     robot.stop_training()
-    robot.wait_until(lambda: ui.results.is_unfolded and fits())
-    assert ui.annotate.new_object.isChecked()
+    assert ui.pages.currentWidget().widget() is ui.teach
     robot.segment()
-    assert robot.viewer.layers["annotation"].mode == "pan_zoom"
-    robot.wait_until(lambda: ui.session.objects.result and fits())
-    assert [step.is_unfolded for step in steps[3:]] == [True, True]
-    robot.click(ui.data.whole_step.heading)
-    robot.wait(0.1)
-    robot.wait_until(fits)
-    assert ui.data.is_unfolded
+
+    for index in range(ui.pages.count()):
+        ui.pages.setCurrentIndex(index)
+        robot.wait(0.05)
+        assert ui.pages.currentWidget().verticalScrollBar().maximum() == 0, ui.pages.tabText(index)
 
     for fold in ui.findChildren(Collapsible):
         fold.heading.setChecked(True)
-    ui.annotate.question.show()
+    ui.teach.checks.question.show()
     for theme in ("dark", "light"):
         robot.viewer.theme = theme
-        robot.wait(0.1)
-        for step in steps:
-            step.whole_step.body.show()
-        robot.wait_until(lambda: area.verticalScrollBar().isVisible() and ui.width() <= area.viewport().width())
-        robot.wait(0.1)
-        assert (cut_off(robot), faint(robot), unexplained(robot)) == ([], [], [])
-        assert (area.width() < 420, robot.window.width(), robot.window.height()) == (True, 1366, 768)
-
-
-def test_teaching_brings_train_and_the_background_question_into_sight(open_robot, trained):
-    robot = open_robot(choices={})
-    ui, area = robot.ui, robot.panel.findChild(QScrollArea)
-    robot.viewer.add_image(cells().raw)
-    ui.session.model.load(ModelFile(trained / "best.safetensors"))
-    robot.segment()
-    for step in (ui.annotate, ui.train):
-        step.fold_up()
-    robot.click(ui.review.teach)
-    robot.wait_until(lambda: ui.data.paint_layers)
-    assert ui.train.is_unfolded
-    ui.annotate.question.consider(lacks_background=True)
-    assert ui.annotate.question.isVisible()
-    robot.wait(0.1)
-    robot.wait_until(lambda: area.verticalScrollBar().maximum() == 0)
-    assert (ui.annotate.is_unfolded, ui.train.is_unfolded) == (True, True)
+        for index in range(ui.pages.count()):
+            ui.pages.setCurrentIndex(index)
+            robot.wait(0.1)
+            area = ui.pages.currentWidget()
+            assert (cut_off(robot), faint(area.widget()), unexplained(robot)) == ([], [], [])
+            assert area.horizontalScrollBar().maximum() == 0
+        assert (ui.width() < 420, robot.window.width(), robot.window.height()) == (True, 1366, 768)
 
 
 def test_every_setting_but_pretrainings_has_a_field_which_the_wheel_does_not_change(open_robot):
@@ -171,27 +137,15 @@ def test_the_forms_show_the_network_and_the_augmentation_that_they_set(open_robo
     assert all(np.allclose(plain, patch, atol=1e-3) for patch in changed)
 
 
-def test_axes_voxel_size_and_further_images_reach_the_session(open_robot):
+def test_axes_and_voxel_size_reach_the_session(open_robot):
     robot = open_robot()
-    viewer, data, session = robot.viewer, robot.ui.data, robot.ui.session
+    viewer, fields, data = robot.viewer, robot.ui.images.fields, robot.ui.session.data
     raw, labels = viewer.add_image(nuclei().raw, name="<b>raw</b>"), viewer.add_labels(nuclei().labels.copy())
-    robot.click(data.fold.heading)
-    data.settle()
-    robot.type(data.voxel_size, "2, 0.5, 0.5")
-    data.settle()
-    assert tuple(raw.scale) == tuple(labels.scale) == session.data.training[0].raw.voxel_size == (2, 0.5, 0.5)
-
-    viewer.add_image(nuclei(seed=1).raw, name="other", scale=raw.scale)
-    viewer.add_labels(nuclei(seed=1).labels.copy(), name="other labels", scale=raw.scale)
-    for choice, title in ((data.more.raw, "other"), (data.more.labels, "other labels"), (data.more.use, "validation")):
-        robot.pick(choice, title)
-    robot.click(data.more.add)
-    data.settle()
-    np.testing.assert_array_equal(session.data.validation[0].labels.read(), nuclei(seed=1).labels)
-
-    robot.type(data.axes, "syx")
-    data.settle()
-    assert (session.data.training[0].raw.samples, session.data.training[0].raw.shape) == (12, (80, 80))
-    robot.type(data.axes, "yx")
-    data.settle()
-    assert "axes" in robot.ui.training.train.toolTip()
+    robot.ui.layers.settle()
+    robot.type(fields.voxel_size, "2, 0.5, 0.5")
+    assert tuple(raw.scale) == tuple(labels.scale) == data.training[0].raw.voxel_size == (2, 0.5, 0.5)
+    robot.type(fields.axes, "syx")
+    assert (data.training[0].raw.samples, data.training[0].raw.shape) == (12, (80, 80))
+    robot.type(fields.axes, "yx")
+    assert "axes" in robot.panel.message.text()
+    assert data.training[0].raw.samples == 12

@@ -91,7 +91,7 @@ def test_any_number_of_pictures_share_a_few_layers_and_their_names_outlast_the_w
     for seed in range(3):
         np.testing.assert_array_equal(np.asarray(layer.data)[..., 0], cells(seed).raw)
         robot.dab((50, 50 + 20 * seed))
-        assert in_sight(robot) == [f"well {seed}", "your labels", "guides"]
+        assert in_sight(robot) == [f"well {seed}", "your labels"]
         assert np.asarray(robot.viewer.layers["your labels"].data)[50, 50:91:20].nonzero()[0].tolist() == [seed]
         robot.press("PageDown")
     model = robot.ui.images.table.model()
@@ -133,5 +133,5 @@ def test_only_the_latest_of_the_layers_that_controls_ask_for_stay(open_robot):
     robot.dab((50, 50))
     for role in "abcde":
         context.outputs.reserve(role, "labels", context.reference)
-    assert [layer.name for layer in robot.viewer.layers][-4:] == ["guides", "c", "d", "e"]
+    assert [layer.name for layer in robot.viewer.layers][-4:] == ["your labels", "c", "d", "e"]
     assert context.outputs.is_dismissed("a")

@@ -22,7 +22,7 @@ from affseg.gui.viewer.layers import image_of, labels_of
 from affseg.gui.viewer.reference_layer import ReferenceLayer
 from affseg.gui.writer import write_image
 
-from helpers import cells, nuclei, write_zarr
+from helpers import cells, nuclei, photo, scattered, write_zarr
 
 PLUGIN = "napari-affseg"
 
@@ -45,7 +45,7 @@ def test_a_container_opens_as_layers_in_their_place(viewer, tmp_path, zarr_forma
     np.testing.assert_array_equal(raw.data, nuclei().raw)
     np.testing.assert_array_equal(labels_of(labels).read(), nuclei().labels[2:, 10:])
     assert labels_of(labels).source.path == str(path / "labels")
-    with pytest.raises(affseg.InputError, match="Start annotating"):
+    with pytest.raises(affseg.InputError, match="work on a copy"):
         labels.paint((3, 20, 20), 99)
 
 
@@ -62,6 +62,16 @@ def test_channels_open_as_layers_of_which_any_stands_for_the_image(viewer, tmp_p
     layers = viewer.open(write_zarr(tmp_path / "two.zarr", data, axis_names=["c^", "y", "x"]), plugin=PLUGIN)
     np.testing.assert_array_equal([layer.data for layer in layers], data)
     np.testing.assert_array_equal(image_of(layers[1]).read(), data)
+
+
+@pytest.mark.parametrize("names", [["DIC", "GFP"], None])
+def test_channels_carry_their_names_and_transmitted_light_is_grey(viewer, tmp_path, names):
+    glow = photo(scattered(128, 9))
+    data = np.stack([np.random.default_rng(0).normal(2000, 100, glow.shape).astype(np.uint16), glow])
+    path = write_zarr(tmp_path / "a.zarr", data, axis_names=["c^", "y", "x"], channel_names=names)
+    layers = viewer.open(path, plugin=PLUGIN)
+    assert [layer.name for layer in layers] == [f"a [{name}]" for name in names or range(2)]
+    assert [layer.colormap.name for layer in layers] == ["gray", "green"]
 
 
 def test_a_prediction_opens_as_one_colour_picture_with_the_other_channels_at_hand(viewer, trained, tmp_path):

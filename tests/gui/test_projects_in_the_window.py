@@ -46,7 +46,7 @@ def test_an_unnamed_project_is_saved_listed_and_can_be_given_a_folder(open_robot
     robot.choose_from_menu("Save as...")
     robot.wait_until(lambda: robot.ui.session.project.folder == tmp_path / "named")
     assert robot.window.isEnabled()
-    assert [layer.name for layer in robot.viewer.layers if layer.visible] == ["mine", "your labels"]
+    assert [layer.name for layer in robot.viewer.layers if layer.visible] == ["mine [1]", "your labels"]
     robot.dab((120, 120))
     assert robot.painted()[[50, 120], [50, 120]].tolist() == [1, 2]
     robot.close()

@@ -26,6 +26,12 @@ def show(robot, result):
     objects(robot)
 
 
+def without_labels(robot):
+    """The project's labels would count before the outlines that are clicked."""
+    robot.pick(robot.ui.images.labels, "(none)")
+    return robot
+
+
 def use(robot, tool, *gestures):
     robot.take_up(tool)
     for path in gestures:
@@ -42,7 +48,7 @@ def middles(labels, count):
 def test_clicks_and_strokes_share_one_history_and_outlast_the_slider_a_restart_and_a_new_run(
     open_robot, project, tmp_path
 ):
-    robot = open_robot(project, choices={})
+    robot = without_labels(open_robot(project, choices={}))
     robot.segment()
     history = [objects(robot)]
     a, b, c, d, e = middles(history[0], 5)
@@ -86,7 +92,7 @@ def test_clicks_and_strokes_share_one_history_and_outlast_the_slider_a_restart_a
 
 
 def test_a_click_in_the_3d_view_of_a_flat_image_lands_on_its_object(open_robot, project):
-    robot = open_robot(project, choices={})
+    robot = without_labels(open_robot(project, choices={}))
     robot.segment()
     before = objects(robot)
     (pixel,) = middles(before, 1)
@@ -97,7 +103,7 @@ def test_a_click_in_the_3d_view_of_a_flat_image_lands_on_its_object(open_robot, 
 
 def test_from_the_queue_to_the_csv(open_robot, project, tmp_path, monkeypatch):
     """The user answers from the truth, by key and by click, and the table is of the objects as they then are."""
-    robot, truth = open_robot(project, choices={"segment.threshold": 0.97}), cells().labels
+    robot, truth = without_labels(open_robot(project, choices={"segment.threshold": 0.97})), cells().labels
     review = robot.ui.teach.doubts
     robot.segment()
     before, answers = objects(robot), []

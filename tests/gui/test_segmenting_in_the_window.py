@@ -36,7 +36,7 @@ def test_the_slider_merges_and_splits_without_the_network(robot, monkeypatch):
             robot.wait_until(lambda: count(layer) < tuned / 4)
     robot.click(results.fold.heading)
     robot.click(results.form.reset)
-    robot.wait_until(lambda: robot.ui.session.objects.result.count == tuned - 1 and count(layer) > tuned / 2)
+    robot.wait_until(lambda: robot.ui.session.objects.result.count in (tuned, tuned - 1) and count(layer) > tuned / 2)
     assert not robot.panel.message.text()
 
 

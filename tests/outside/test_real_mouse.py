@@ -43,7 +43,8 @@ def test_napari_opens_the_panel_and_a_sample_and_trains_and_segments(binding, tm
         desktop.find("label", MOST_FOUND)
         desktop.click("button", "Stop")
         desktop.find("label", "Stopped.*")
-        desktop.click("button", "Whole image")
+        desktop.click("tab", "Results")
+        desktop.click("button", "This picture")
         count = int(desktop.find("label", r"\d+ objects")["text"].split()[0])
         assert count == pytest.approx(len(np.unique(simulation.epithelium().labels)), rel=0.3)
         exit_napari(desktop)
@@ -56,7 +57,7 @@ def test_the_demo_trains_in_a_window_and_can_be_left_while_it_does(tmp_path, mon
     script = [SCRIPTS / "dev.py", "demo"] if dev.is_installed() else [SCRIPTS / "demo.py"]
     with running([sys.executable, *script], qtpy.API, tmp_path) as desktop:
         desktop.fill_screen()
-        desktop.find("label", r"step \d+.*")
+        desktop.find("label", r"Training: step \d+.*")
         desktop.click("button", "Pause")
         desktop.click("button", "Resume")
         desktop.find("button", "Pause")

@@ -143,7 +143,7 @@ def pair_up(images: Sequence[str], labels: Sequence[str]) -> dict[str, str]:
 
 
 def _unopened(project: Project, record: PictureRecord) -> ProjectPicture:
-    name = name_at(project, record.raw) or "image"
+    name = name_at(project, record.raw) or "raw"
     source = _located_source(project, record.raw)
     return ProjectPicture(name, source, condition=record.condition, chosen_role=record.role, count=record.count)
 

@@ -14,11 +14,11 @@ timers = []
 
 
 def visible_items():
-    from qtpy.QtWidgets import QAbstractButton, QApplication, QLabel, QMenu, QMenuBar
+    from qtpy.QtWidgets import QAbstractButton, QApplication, QLabel, QMenu, QMenuBar, QTabBar
 
     def item(kind, text, widget, point, enabled):
         place = widget.mapToGlobal(point)
-        # A folded step or a scroll area may hide a widget that Qt calls visible.
+        # A scroll area may hide a widget that Qt calls visible.
         is_reachable = enabled and widget.visibleRegion().contains(point)
         return {"kind": kind, "text": text.replace("&", ""), "x": place.x(), "y": place.y(), "reachable": is_reachable}
 
@@ -28,6 +28,9 @@ def visible_items():
         if isinstance(widget, QMenu | QMenuBar):
             for action in widget.actions():
                 yield item("menu", action.text(), widget, widget.actionGeometry(action).center(), action.isEnabled())
+        elif isinstance(widget, QTabBar):
+            for index in range(widget.count()):
+                yield item("tab", widget.tabText(index), widget, widget.tabRect(index).center(), True)
         elif isinstance(widget, QAbstractButton | QLabel):
             kind = "label" if isinstance(widget, QLabel) else "button"
             yield item(kind, widget.text(), widget, widget.rect().center(), widget.isEnabled())

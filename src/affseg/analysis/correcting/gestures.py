@@ -25,9 +25,6 @@ from affseg.progress import NO_MONITOR, Monitor
 _LOOP_GAP = 0.4
 _NO_OUTLINES = "There are no outlines here yet. Wait for them, or zoom in."
 
-#: The voxels of an object: masks, each with its box in the image.
-_Parts = list[tuple[np.ndarray, Box]]
-
 
 class CutOff(InputError):
     """The object goes on beyond the outlined part of the image, so its edge there would be learned as a real one."""
@@ -43,6 +40,21 @@ class Stroke:
     sample: int
     path: tuple[Shape, ...]
     radii: tuple[float, ...]
+
+
+@dataclass(frozen=True)
+class _Voxels:
+    """The voxels of an object on screen, without those of labels that are not pinned."""
+
+    sample: int
+    #: Masks, each with its box in the image.
+    parts: list[tuple[np.ndarray, Box]]
+    #: How many of them each pinned id has, and 0 for those that have none.
+    painted: Counter[int]
+
+    @property
+    def box(self) -> Box:
+        return _enclosing([box for _, box in self.parts])
 
 
 class Labeller:
@@ -63,7 +75,7 @@ class Labeller:
 
     def remove_labelled(self, label: int, sample: int, near: Box) -> None:
         """Take a painted object away, so that nothing is known where it was."""
-        self._relabel(label, sample, near, 0, Known.NO)
+        self._relabel(label, sample, self.painting.boxes_of(label, sample, near), 0, Known.NO)
 
     def confirm(self, sample: int, box: Box) -> None:
         """The object at a single voxel is right; or all those whose middles lie in a larger `box`."""
@@ -213,41 +225,51 @@ class Labeller:
         ids, known = self.painting.read(box, sample)
         for label in np.unique(ids[(ids > 0) & (known < Known.PINNED)]).tolist():
             if only in (0, label):
-                boxes = self.painting.boxes_of(label, sample, box_around(ids == label, box) or box)
-                self._relabel(label, sample, box, label, self._known_for(_enclosing(boxes)), boxes)
+                self._pin(label, sample, box_around(ids == label, box) or box)
 
-    def _relabel(self, old: int, sample: int, near: Box, new: int, known: Known, boxes: Sequence[Box] = ()) -> None:
-        for box in boxes or self.painting.boxes_of(old, sample, near):
+    def _pin(self, label: int, sample: int, near: Box, *, as_label: int = 0) -> list[Box]:
+        """Pin all of a painted object, under another id if one is given, and return the boxes that hold it."""
+        boxes = self.painting.boxes_of(label, sample, near)
+        self._relabel(label, sample, boxes, as_label or label, self._known_for(_enclosing(boxes)))
+        return boxes
+
+    def _relabel(self, old: int, sample: int, boxes: Sequence[Box], new: int, known: Known) -> None:
+        for box in boxes:
             self._monitor.check()
             self._edit.write(self.painting.read(box, sample)[0] == old, box, sample, new, known)
 
-    def _parts_of(self, objects: Corrected, label: int) -> tuple[int, _Parts, Counter[int]]:
-        """An object's sample, its voxels but for those of unpinned labels, and how many each pinned id has of them."""
+    def _voxels_of(self, objects: Corrected, label: int) -> _Voxels:
+        """If labels that are not pinned cover most of the object, they count instead: the largest is pinned."""
         segmentation = objects.segmentation
         own_sample, around = objects.locate(label)
         sample = own_sample + (segmentation.sample or 0)
-        parts, painted = [], Counter[int]()
+        parts, painted, unpinned = [], Counter[int](), Counter[int]()
         tiles = objects.tiles_of(objects.members(label), self.painting.tile)
         for done, (_, tile) in enumerate(tiles):
             self._monitor.progress("Labelling", done, len(tiles))
             mask = objects.owners[objects.fragments.read(tile & around, own_sample)] == label
             box = (tile & around).shift(segmentation.box.start)
             ids, known = self.painting.read(box, sample)
-            mask &= (ids == 0) | (known >= Known.PINNED)
+            is_unpinned = mask & (ids > 0) & (known < Known.PINNED)
+            mask &= ~is_unpinned
+            unpinned.update(_counts(ids[is_unpinned]))
+            painted.update(_counts(ids[mask]))
             if tight := box_around(mask, box):
                 parts.append((mask[tight.within(box)], tight))
-                painted.update(dict(np.column_stack(np.unique(ids[mask], return_counts=True)).tolist()))
-        return sample, parts, painted
+        if unpinned.total() <= painted.total():
+            return _Voxels(sample, parts, painted)
+        ((labelled, _),) = unpinned.most_common(1)
+        boxes = self._pin(labelled, sample, around.shift(segmentation.box.start))
+        parts = [(self.painting.read(box, sample)[0] == labelled, box) for box in boxes]
+        return _Voxels(sample, parts, Counter([labelled]))
 
     def _write_object(self, objects: Corrected, label: int, used_ids: set[int], *, absorbs: bool = False) -> int:
         """Label one of `objects`, under a painted id that it holds and that is not used yet, or else a new one.
 
         With `absorbs`, the other painted objects in it join it whole, also where they lie beyond `objects`.
         """
-        sample, parts, painted = self._parts_of(objects, label)
-        if not parts:
-            return 0
-        around = _enclosing([box for _, box in parts])
+        voxels = self._voxels_of(objects, label)
+        sample, parts, painted, around = voxels.sample, voxels.parts, voxels.painted, voxels.box
         is_all_painted = not painted.pop(0, 0)
         known = self._known_within(objects, around, may_be_cut=is_all_painted)
         old_ids = [old for old, _ in painted.most_common() if old not in used_ids]
@@ -258,8 +280,7 @@ class Labeller:
         new = new or self._edit.new_id(is_predicted=True)
         used_ids.add(new)
         for old in old_ids[1:] if absorbs else ():
-            boxes = self.painting.boxes_of(old, sample, around)
-            self._relabel(old, sample, around, new, self._known_for(_enclosing(boxes)), boxes)
+            self._pin(old, sample, around, as_label=new)
         for mask, box in parts:
             self._edit.write(mask, box, sample, new, known)
         return new
@@ -269,11 +290,11 @@ class Labeller:
             self._write_object(objects, label, set())
 
     def _write_background(self, objects: Corrected, label: int) -> None:
-        sample, parts, painted = self._parts_of(objects, label)
-        for old in painted.keys() - {0}:
-            self._relabel(old, sample, _enclosing([box for _, box in parts]), 0, Known.PINNED)
-        for mask, box in parts:
-            self._edit.write(mask, box, sample, 0, Known.PINNED)
+        voxels = self._voxels_of(objects, label)
+        for old in voxels.painted.keys() - {0}:
+            self._relabel(old, voxels.sample, self.painting.boxes_of(old, voxels.sample, voxels.box), 0, Known.PINNED)
+        for mask, box in voxels.parts:
+            self._edit.write(mask, box, voxels.sample, 0, Known.PINNED)
 
     def _known_for(self, box: Box) -> Known:
         """How an object that fills `box` is pinned: a single slice of a volume is only a section of one."""
@@ -311,6 +332,10 @@ def _in_objects(objects: Corrected, sample: int, box: Box) -> tuple[int, Box]:
     """A sample and a box of the image, in the voxels of `objects`."""
     segmentation = objects.segmentation
     return sample - (segmentation.sample or 0), box.shift(-a for a in segmentation.box.start)
+
+
+def _counts(ids: np.ndarray) -> dict[int, int]:
+    return dict(np.column_stack(np.unique(ids, return_counts=True)).tolist())
 
 
 def _enclosing(boxes: Sequence[Box]) -> Box:

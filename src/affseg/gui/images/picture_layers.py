@@ -143,9 +143,11 @@ class PictureLayers(QObject):
         return [layer for layer in self._layers_of(picture) if isinstance(layer, ImageLayer)]
 
     def _note_event(self, event: Any) -> None:
-        if event.type in _EDITS and event.source in self._owners:
-            self._edited.add(event.source)
-        is_taken_back = event.type == "visible" and event.source in _left_behind and event.source.visible
+        # The list passes on the events of its layers.
+        layer = event.sources[0]
+        if event.type in _EDITS and layer in self._owners:
+            self._edited.add(layer)
+        is_taken_back = event.type == "visible" and layer in _left_behind and layer.visible
         is_listed = event.type in ("inserted", "removed") and not is_output(event.value)
         if self._edited or is_taken_back or is_listed:
             self._settle.start()

@@ -16,7 +16,7 @@ from affseg.geometry import Box
 from affseg.gui.context import Context
 from affseg.gui.viewer.arrays import Deferred, Rearranged
 from affseg.gui.viewer.guides import WHITE, YELLOW, Guides, box_figure
-from affseg.gui.viewer.outputs import LABELS, OBJECTS
+from affseg.gui.viewer.outputs import GUIDES, LABELS, OBJECTS
 from affseg.gui.viewer.reference_layer import ReferenceLayer
 from affseg.session.gestures import Step
 from affseg.session.objects import Showing
@@ -81,7 +81,6 @@ class ObjectLayers(QObject):
         )
         axes = "s" + reference.image.space
         self._show(LABELS, levels, axes, reference.transforms(), colormap=colours, opacity=0.4)
-        context.outputs.put_below(OBJECTS, LABELS)
 
     def _draw_outlines(self) -> None:
         context, reference, shown = self._context, self._context.reference, self._objects.shown
@@ -116,6 +115,8 @@ class ObjectLayers(QObject):
             role, "labels", data, transforms, multiscale=len(levels) > 1, cache=False, **style
         )
         layer.editable = False
+        self._context.outputs.put_below(GUIDES, LABELS, OBJECTS)
+        self._context.outputs.put_below(OBJECTS, LABELS)
 
     def _style_outlines(self) -> None:
         """napari has no contours in 3D, so there the objects are filled. They fade while one is in question."""

@@ -97,7 +97,7 @@ class Pointer(QObject):
         return tuple((is_in_plane * self.brush_width / 2 * sizes.min() / sizes).tolist())
 
     def _yield_to_napari(self, event: Any) -> None:
-        if event.type == "mode" and event.source.mode != "pan_zoom":
+        if event.type == "mode" and event.mode != "pan_zoom":
             self.take_up(None)
 
     def _hold_space(self, _: object) -> Iterator[None]:
