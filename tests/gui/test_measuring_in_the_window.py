@@ -1,8 +1,8 @@
 import numpy as np
 import pandas as pd
 import pytest
-from affseg.gui.results.measure.overlays import CHOSEN, COLOURS
-from affseg.gui.results.measure.truth import LAYER
+from affseg.gui.measure.overlays import CHOSEN, COLOURS
+from affseg.gui.measure.truth import LAYER
 from qtpy.QtCore import QPoint, Qt
 from qtpy.QtTest import QTest
 from qtpy.QtWidgets import QFileDialog
