@@ -81,6 +81,8 @@ class StoredArray:
     offset_is_centre: bool = False
     #: The names of the pictures along the first axis, if it was stacked from a folder.
     files: Sequence[str] = ()
+    #: How many stage positions the samples are of. Those of each position are its time points.
+    positions: int = 1
     #: Sentences about the file that the user should read.
     notes: Sequence[str] = ()
     is_lossy: bool = False

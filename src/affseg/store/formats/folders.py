@@ -140,6 +140,8 @@ def _stack(folder: Path, files: Sequence[Path], parts: Sequence[StoredArray], co
         coarser_levels=(),
         level_paths=(),
         files=[files[number].name for number in numbers] if len(leading) == 1 else (),
+        positions=max(len(set(zip(*(c.values for c in counters if c.axis == "p"), strict=True))), 1)
+        * parts[0].positions,
         notes=[*notes, *parts[0].notes, *_gaps(folder, files, counters)],
         is_lossy=any(part.is_lossy for part in parts),
         channel_names=channel_names,

@@ -1,5 +1,6 @@
 """An array's axes and calibration, as its file states them."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -30,6 +31,8 @@ class ArrayMetadata:
         if max(len(self.size or ()), len(self.offset or ())) > max(ndim, 3):
             raise ValueError(f"its voxel size or offset has more numbers than its {ndim} axes")
         axes = self.axes if self.axes and len(self.axes) == ndim else None
+        # Flattening the samples hides which of them are positions, so the first count stands.
+        others.setdefault("positions", math.prod(n for n, a in zip(array.shape, axes or "", strict=False) if a == "p"))
         groups = _axis_groups(array.shape, axes or "?" * ndim)
         needed = sorted(axis for group in groups for axis in group)
         if len(needed) < ndim:
