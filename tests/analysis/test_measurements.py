@@ -1,14 +1,18 @@
 import math
+import tracemalloc
 
 import numpy as np
 import pandas as pd
 import pytest
+import tifffile
 from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import array_shapes, arrays
 from skimage import measure
 
 import affseg
+from affseg.analysis.measuring import hulls, medians, second_pass
+from affseg.analysis.measuring.columns import meaning_of, title_of
 from affseg.analysis.measuring.measurements import Measurements
 from affseg.blockwise import plan
 from affseg.geometry import Box
@@ -33,6 +37,7 @@ def measure_labels(labels, images=None):
 
 def small_blocks(patch):
     patch.setattr(plan, "BLOCK", {2: (3, 4), 3: (2, 3, 4)})
+    patch.setattr(second_pass, "_MAX_ENTRIES", 100)
 
 
 def ellipsoid(radii, voxel):
@@ -54,6 +59,8 @@ def test_measurements_agree_with_scikit_image(specimen, voxel):
         "axis_major": [r.axis_major_length for r in regions],
         "mean_intensity_0": [r.intensity_mean[0] for r in regions],
         "max_intensity_1": [r.intensity_max[1] for r in regions],
+        "median_intensity_1": [np.median(r.image_intensity[r.image][:, 1]) for r in regions],
+        "std_intensity_0": [r.intensity_std[0] for r in regions],
         "total_intensity_1": [channels[1][ids == r.label].sum(dtype=float) for r in regions],
     }
     for n, axis in enumerate(axes):
@@ -66,6 +73,7 @@ def test_measurements_agree_with_scikit_image(specimen, voxel):
     solid = [r for r in regions if min(r.image.shape) > 2]
     minor = table.set_index("id")["axis_minor"][[r.label for r in solid]]
     np.testing.assert_allclose(minor, [r.axis_minor_length for r in solid], rtol=1e-6)
+    np.testing.assert_allclose(table.set_index("id")["solidity"][minor.index], [r.solidity for r in solid], rtol=1e-12)
 
 
 def test_perimeters_are_those_of_scikit_images_crofton_estimate():
@@ -79,9 +87,9 @@ def test_perimeters_are_those_of_scikit_images_crofton_estimate():
 def test_discs_and_spheres_have_their_known_size_whatever_the_voxels(voxel):
     radius, ndim = 20, len(voxel)
     (row,) = measure_labels(labels_of(ellipsoid((radius,) * ndim, voxel), voxel_size=voxel)).to_dict("records")
-    known = {"area": math.pi * radius**2, "perimeter": 2 * math.pi * radius}
+    known = {"area": math.pi * radius**2, "perimeter": 2 * math.pi * radius, "circularity": 1}
     if ndim == 3:
-        known = {"volume": 4 / 3 * math.pi * radius**3, "surface": 4 * math.pi * radius**2}
+        known = {"volume": 4 / 3 * math.pi * radius**3, "surface": 4 * math.pi * radius**2, "sphericity": 1}
     known |= {"axis_major": 2 * radius, "axis_minor": 2 * radius}
     assert {name: row[name] for name in known} == pytest.approx(known, rel=0.01)
 
@@ -93,6 +101,7 @@ def test_a_spheroid_has_its_axes_and_its_surface():
     eccentricity = math.sqrt(1 - (short / long) ** 2)
     surface = 2 * math.pi * short * (short + long * math.asin(eccentricity) / eccentricity)
     assert row["surface"] == pytest.approx(surface, rel=0.03)
+    assert row["sphericity"] == pytest.approx(4 * math.pi * (long * short**2) ** (2 / 3) / surface, rel=0.03)
 
 
 scribbles = arrays(
@@ -130,13 +139,15 @@ def test_the_sums_of_fragments_give_the_table_of_their_objects(fragments, object
 def test_after_a_change_only_the_blocks_around_it_are_read(monkeypatch):
     small_blocks(monkeypatch)
     before = np.random.default_rng(0).integers(0, 5, (30, 40))
+    before[6:9, 8:12] = 0
     after, box = before.copy(), Box((6, 8), (9, 12))
     after[box.slices] = 9
     sums, changed, read = Measurements(labels_of(before), {}).completed(NO_MONITOR), labels_of(after), []
+    sums.table()
     monkeypatch.setattr(changed, "read", lambda part, sample: read.append(part) or after[part.slices])
     table = sums.changed_to(changed, [(0, box)]).completed(NO_MONITOR).table()
     pd.testing.assert_frame_equal(table, measure_labels(labels_of(after)))
-    assert len(read) <= 9
+    assert len(read) <= 9 + 1
 
 
 def test_the_largest_ids_stay_apart_and_reserved_ones_are_no_objects():
@@ -151,7 +162,7 @@ def test_the_largest_ids_stay_apart_and_reserved_ones_are_no_objects():
 def test_values_that_are_not_numbers_are_left_out_of_the_intensities():
     raw = np.array([[-1, np.nan, -3, np.nan]] * 2, np.float32)
     table = affseg.measure(np.array([[1, 1, 1, 2]] * 2), raw=raw).filter(like="intensity")
-    np.testing.assert_array_equal(table, [[-2, -8, -1], [np.nan] * 3])
+    np.testing.assert_array_equal(table, [[-2, -8, -1, -2, 1], [np.nan] * 5])
 
 
 def test_coarse_labels_of_a_part_take_intensities_from_every_voxel_of_the_image(monkeypatch):
@@ -165,6 +176,7 @@ def test_coarse_labels_of_a_part_take_intensities_from_every_voxel_of_the_image(
     regions = measure.regionprops(fine, raw, spacing=0.5)
     assert set(table["unit"]) == {"micrometer"}
     np.testing.assert_allclose(table["mean_intensity_GFP"], [r.intensity_mean for r in regions])
+    np.testing.assert_allclose(table["median_intensity_GFP"], [np.median(raw[fine == r.label]) for r in regions])
     np.testing.assert_allclose(table[["area", "centroid_y", "centroid_x"]], [(r.area, *r.centroid) for r in regions])
 
 
@@ -173,3 +185,85 @@ def test_equal_ids_in_separate_pictures_are_separate_objects():
     ids[0, :2], ids[2, :1] = 7, 7
     table = affseg.measure(ids, axes="syx")
     assert table[["sample", "id", "area"]].to_numpy().tolist() == [[0, 7, 8], [2, 7, 4]]
+
+
+@given(arrays(np.uint8, array_shapes(min_dims=2, max_dims=2, max_side=12), elements=st.integers(0, 5)))
+def test_solidity_and_circularity_of_any_shape_are_scikit_images(ids):
+    table, regions = measure_labels(labels_of(ids)), measure.regionprops(ids)
+    np.testing.assert_allclose(table["solidity"], [r.solidity for r in regions])
+    circularity = [min(4 * math.pi * r.area / r.perimeter_crofton**2, 1) for r in regions]
+    np.testing.assert_allclose(table["circularity"], circularity)
+
+
+def test_a_hollow_box_a_flat_object_and_one_voxel_have_their_known_solidity(monkeypatch):
+    ids = np.zeros((22, 20, 20), np.uint8)
+    ids[:20], ids[5:15, 5:15, 5:15], ids[20, :4, :5], ids[21, 9, 9] = 1, 0, 2, 3
+    assert measure_labels(labels_of(ids))["solidity"].tolist() == [7 / 8, 1, 1]
+    monkeypatch.setattr(hulls, "_MAX_ROWS", 100)
+    assert measure_labels(labels_of(ids))["solidity"].tolist() == pytest.approx([7 / 8, 1, 1], rel=0.005)
+
+
+@pytest.mark.parametrize("dtype", ["bool", "uint8", "int16", "uint16", "uint32", "float16", "float32", "float64"])
+def test_medians_and_deviations_are_numpys_for_any_type_and_on_any_offset(dtype, monkeypatch):
+    small_blocks(monkeypatch)
+    rng = np.random.default_rng(0)
+    offset = {"int16": -20, "uint16": 65000, "uint32": 4e9, "float64": 1e12}.get(dtype, 0)
+    ids, raw = rng.integers(0, 6, (9, 12)), (offset + rng.exponential(9, (9, 12)) * rng.integers(0, 2, (9, 12)))
+    raw = raw.astype(dtype)
+    table, values = affseg.measure(ids, raw=raw), [raw[ids == label].astype(float) for label in range(6)]
+    assert table["median_intensity_0"].tolist() == list(map(np.median, values[1:]))
+    np.testing.assert_allclose(table["std_intensity_0"], list(map(np.std, values[1:])), rtol=1e-4)
+    above = [own.mean() - np.median(values[0]) for own in values[1:]]
+    np.testing.assert_allclose(table["background_subtracted_mean_0"], above, atol=1e-3)
+
+
+def test_the_median_of_a_huge_object_is_near_and_its_background_ignores_blocks_and_missed_objects(monkeypatch):
+    monkeypatch.setattr(medians, "_MAX_EXACT_VOXELS", 1000)
+    ids, raw = np.zeros((300, 400), np.uint8), np.random.default_rng(0).normal(100, 5, (300, 400))
+    ids[50:150, 50:250] = 1
+    raw[50:150, 50:250] += 40
+    raw[200:220, :50] = 5000
+    whole = affseg.measure(ids, raw=raw)
+    assert whole["median_intensity_0"][0] == pytest.approx(np.median(raw[ids == 1]), abs=5 / 8000)
+    assert whole["background_subtracted_mean_0"][0] == pytest.approx(40, abs=0.2)
+    monkeypatch.setattr(plan, "BLOCK", {2: (77, 99)})
+    pd.testing.assert_frame_equal(affseg.measure(ids, raw=raw), whole, rtol=1e-12)
+    assert np.isnan(affseg.measure(np.ones((4, 4), int), raw=np.ones((4, 4)))["background_subtracted_mean_0"][0])
+
+
+def test_the_memory_for_medians_does_not_grow_with_the_image(monkeypatch):
+    monkeypatch.setattr(plan, "BLOCK", {2: (100, 100)})
+    monkeypatch.setattr(second_pass, "_MAX_ENTRIES", 10_000)
+    ids = np.kron(np.arange(1, 145, dtype=np.uint8).reshape(12, 12), np.ones((70, 70), np.uint8))
+    raw = np.random.default_rng(0).random(ids.shape)
+    sums = Measurements(labels_of(ids), {"": image_of(raw)}).completed(NO_MONITOR)
+    tracemalloc.start()
+    sums.table()
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < raw.nbytes
+
+
+@pytest.mark.parametrize(("names", "ends"), [(["DAPI", "GFP"], ["1", "GFP"]), (["1", "2"], ["1"])])
+def test_channels_go_by_their_numbers_and_also_by_their_names(tmp_path, names, ends):
+    raw = np.stack([np.full((6, 6), value, np.uint8) for value in (3, 7)])
+    tifffile.imwrite(tmp_path / "a.ome.tif", raw, metadata={"axes": "CYX", "Channel": {"Name": names}})
+    means = affseg.measure(np.ones((6, 6), int), raw=tmp_path / "a.ome.tif", channels=[1]).filter(like="mean_intensity")
+    assert means.to_dict("list") == {f"mean_intensity_{end}": [7] for end in ends}
+
+
+def test_time_counts_the_frames_at_each_stage_position(tmp_path):
+    for name in ("pos1_t1", "pos1_t2", "pos1_t3", "pos2_t1", "pos2_t2", "pos2_t3"):
+        tifffile.imwrite(tmp_path / f"{name}.tif", np.zeros((5, 5), np.uint8))
+    ids = np.ones((6, 5, 5), np.uint8)
+    assert affseg.measure(ids, raw=tmp_path)["time"].tolist() == [0, 1, 2, 0, 1, 2]
+    assert affseg.measure(ids, axes="tyx")["time"].tolist() == [0, 1, 2, 3, 4, 5]
+    assert affseg.measure(ids)["time"].tolist() == [0]
+
+
+def test_every_column_has_a_meaning_and_a_title_with_its_unit():
+    ids = np.ones((5, 5), np.uint8)
+    columns = affseg.measure(ids, raw=ids, inside={"axis_like": ids}, ring=1).columns.drop("unit")
+    assert all(map(meaning_of, columns))
+    titles = {title_of(column, "micrometer") for column in columns}
+    assert {"ring area (µm²)", "axis like count", "solidity", "background subtracted mean, 0"} < titles

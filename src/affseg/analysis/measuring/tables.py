@@ -69,13 +69,13 @@ def tabulate(
     """
     if isinstance(objects, Labels):
         sums = Measurements(objects, images).completed(monitor)
-        return MeasurementTable(objects, sums, sums.table())
+        return MeasurementTable(objects, sums, sums.table(None, monitor))
     boxes = objects.patched_since(before.queue.corrected) if before and before.queue is not None else None
     if before and before.queue is not None and boxes is not None:
         sums, queue = before.sums.changed_to(objects.fragments, boxes), before.queue.updated_for(objects)
     else:
         sums, queue = Measurements(objects.fragments, images), ReviewQueue(objects)
     sums = sums.completed(monitor)
-    rows = sums.table(objects.lut)
+    rows = sums.table(objects.lut, monitor)
     rows.insert(rows.columns.get_loc("neighbours"), "confidence", queue.confidence()[rows["id"].to_numpy()])
     return MeasurementTable(objects, sums, rows, queue)
