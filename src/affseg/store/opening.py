@@ -8,6 +8,7 @@ from typing import Any
 
 from affseg.errors import InputError
 from affseg.store.formats.dispatch import open_stored
+from affseg.store.formats.outlines import OutlineArray
 from affseg.store.image import Image, ImageSpec, Labels, Raster, StoredArray, standard_axes
 from affseg.store.paths import is_named_as_labels, is_url, stem_of
 from affseg.store.zarr_read import path_of
@@ -21,9 +22,11 @@ def as_image(data: Any, overrides: ImageSpec = _AS_STORED) -> Image:
 
 
 def as_labels(data: Any, overrides: ImageSpec = _AS_STORED, *, like: Raster | None = None) -> Labels:
-    """Open `data` as labels. Ambiguous axes are read so that they fit the raw image `like`."""
+    """Open `data` as labels. Ambiguous axes are read so that they fit the raw image `like`, as are outlines."""
     stored, source = _locate(data, overrides, labels=True)
     stored = stored.unconverted or stored
+    if like and isinstance(stored.array, OutlineArray) and not stored.array.source.grid:
+        stored, source = stored.array.source.stored(like), source.model_copy(update={"axes": None})
     if like and not source.axes:
         source = source.model_copy(update={"axes": _axes_like(stored, like)})
     return Labels(stored, source)
@@ -82,7 +85,9 @@ def _locate(data: Any, overrides: ImageSpec, *, labels: bool = False) -> tuple[S
 
 def _pickled(image: Raster) -> tuple[Any, ...]:
     """Pickle an image by its path, since open files cannot be sent to another process."""
-    return as_labels if isinstance(image, Labels) else as_image, (image.source.path or image.stored, image.source)
+    # Outlines hold no file open, and their path does not say which image they were fitted to.
+    path = None if isinstance(image.stored.array, OutlineArray) else image.source.path
+    return as_labels if isinstance(image, Labels) else as_image, (path or image.stored, image.source)
 
 
 copyreg.pickle(Image, _pickled)

@@ -17,15 +17,20 @@ MRC_SUFFIXES = (".mrc", ".mrcs", ".rec", ".map", ".st", ".ali")
 NIFTI_SUFFIXES = (".nii", ".nii.gz")
 _OTHER_TIFFS = (".btf", ".tf2", ".tf8", ".lsm", ".stk", ".svs", ".ndpi", ".scn", ".bif", ".qptiff", ".ptif", ".flex")
 VENDOR_SUFFIXES = (".czi", ".nd2", ".lif", ".ims", *MRC_SUFFIXES, *NIFTI_SUFFIXES)
-#: Of the files that are images; of those and the files that are containers; and of the folders that are.
+#: Of the files of outlines. A .zip may be one too.
+OUTLINE_SUFFIXES = (".roi", ".geojson", ".geojson.gz")
+#: Of the files that are images; of those, outlines and the files that are containers; and of the folders that are.
 IMAGE_SUFFIXES = (*PICTURE_SUFFIXES, *_OTHER_TIFFS, *VENDOR_SUFFIXES, ".npy")
-FILE_SUFFIXES = (*IMAGE_SUFFIXES, ".zip", ".h5", ".hdf", ".hdf5")
+FILE_SUFFIXES = (*IMAGE_SUFFIXES, *OUTLINE_SUFFIXES, ".zip", ".h5", ".hdf", ".hdf5")
 FOLDER_SUFFIXES = (".zarr", ".n5")
+TABLE_SUFFIXES = (".csv", ".tsv", ".txt")
 _SUFFIXES = re.compile(f"({'|'.join(map(re.escape, ('.ome', *FILE_SUFFIXES, *FOLDER_SUFFIXES)))})+$", re.IGNORECASE)
 _GUID = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}$", re.IGNORECASE)
 _RAW_WORDS = {"raw", "image", "img", "im"}
 _LABEL_WORDS = {"label", "lbl", "seg", "segmentation", "mask", "gt", "truth", "instance", "id", "object", "fragment"}
 _ROLE_WORDS = _RAW_WORDS | _LABEL_WORDS | {"cp", "annotation"}
+#: These are left out of names only as a last resort, since images are often named for a region of interest too.
+_OUTLINE_WORDS = {"roi", "roiset", "outline", "detection"}
 
 
 def is_url(path: Any) -> bool:
@@ -50,8 +55,9 @@ def is_hidden(name: str) -> bool:
 
 
 def is_sidecar(name: str) -> bool:
-    """Whether a file only accompanies an image: a thumbnail from ImageXpress, or Cellpose's notes."""
-    return without_guid(stem_of(name)).lower().endswith("_thumb") or name.endswith("_seg.npy")
+    """Whether a file only accompanies an image: a thumbnail from ImageXpress, Cellpose's notes, or outlines."""
+    is_thumbnail = without_guid(stem_of(name)).lower().endswith("_thumb")
+    return is_thumbnail or name.lower().endswith(("_seg.npy", "roiset.zip", "rois.zip", *OUTLINE_SUFFIXES))
 
 
 def without_guid(stem: str) -> str:
@@ -74,8 +80,8 @@ def is_named_as_labels(name: str) -> bool:
     return bool(words & _LABEL_WORDS) and "raw" not in words
 
 
-def expand_glob(pattern: Any) -> dict[str, str] | None:
-    """The paths that a glob matches, each under a unique name; None if it is no glob."""
+def expand_glob(pattern: Any, *, tables: bool = False) -> dict[str, str] | None:
+    """The images, or with `tables` any files, that a glob matches, each under a unique name; None if it is no glob."""
     if not isinstance(pattern, str | os.PathLike) or is_url(pattern):
         return None
     start, rest = split_existing(Path(pattern).expanduser())
@@ -85,8 +91,10 @@ def expand_glob(pattern: Any) -> dict[str, str] | None:
     # What follows the last wildcard may lie inside a file, where no glob reaches.
     outer, inner = Path(*rest[: wild[-1]]), rest[wild[-1] :]
     matches = map(Path, sorted(glob.glob(str(outer), root_dir=start, recursive=True), key=natural_key))  # noqa: PTH207
-    found = [match for match in matches if _may_be_image(start / match, inner)]
-    found = [match for match in found if not is_sidecar(match.name)] or found
+    found = [match for match in matches if _may_be_image(start / match, inner, tables=tables)]
+    # A pattern that ends in .zip asks for sets of ROIs, however they are named.
+    if outer.suffix.lower() != ".zip":
+        found = [match for match in found if not is_sidecar(match.name)] or found
     if not found:
         raise InputError(f"{pattern} does not exist, and as a pattern it matches no image. Check the path.")
     names = ["_".join(map(stem_of, match.parts[wild[0] - 1 :])) for match in found]
@@ -96,8 +104,8 @@ def expand_glob(pattern: Any) -> dict[str, str] | None:
     return {name: str(start.joinpath(match, *inner)) for name, match in zip(names, found, strict=True)}
 
 
-def _may_be_image(path: Path, inner: Sequence[str]) -> bool:
-    is_readable = (path.is_dir() or stem_of(path.name) != path.name) and not is_hidden(path.name)
+def _may_be_image(path: Path, inner: Sequence[str], *, tables: bool) -> bool:
+    is_readable = (tables or path.is_dir() or stem_of(path.name) != path.name) and not is_hidden(path.name)
     return is_readable and is_present(path.joinpath(*inner))
 
 
@@ -118,7 +126,7 @@ class Pairing:
 def pair_by_name(raws: Sequence[str], labels: Sequence[str]) -> Pairing:
     """Match file names, as they are or else apart from case, leading zeros and words such as `_masks`."""
     pairs: dict[str, str] = {}
-    for key in (lambda name: stem_of(Path(name).name), _pairing_key):
+    for key in (lambda name: stem_of(Path(name).name), _pairing_key, _key_without_outline_words):
         taken = set(pairs.values())
         left = _by_unique_key([name for name in raws if name not in pairs], key)
         right = _by_unique_key([name for name in labels if name not in taken], key)
@@ -141,6 +149,10 @@ def _pairing_key(name: str) -> tuple[str | int, ...]:
     text = unicodedata.normalize("NFC", stem_of(Path(name).name)).casefold()
     words = re.findall(r"\d+|[^\W\d_]+", text)
     return tuple(int(word) if word.isdecimal() else word for word in words if word.removesuffix("s") not in _ROLE_WORDS)
+
+
+def _key_without_outline_words(name: str) -> tuple[str | int, ...]:
+    return tuple(word for word in _pairing_key(name) if str(word).removesuffix("s") not in _OUTLINE_WORDS)
 
 
 def listing(names: Sequence[str], most: int = 12) -> str:

@@ -1,4 +1,4 @@
-"""Saving an image or labels, block by block, as OME-Zarr or TIFF."""
+"""Saving an image or labels, block by block, as OME-Zarr or TIFF; or labels as outlines for ImageJ or QuPath."""
 
 import contextlib
 import re
@@ -13,6 +13,7 @@ from affseg.geometry import Box, with_z
 from affseg.progress import NO_MONITOR, Monitor
 from affseg.store.atomic import replacing
 from affseg.store.formats.dispatch import image_paths, open_stored
+from affseg.store.formats.outline_files import holds_only_objects, read_outlines, write_outlines
 from affseg.store.formats.tiff import written_attributes
 from affseg.store.formats.tiff_write import write_tiff
 from affseg.store.image import ORIGIN, Image, ImageSpec, Labels, Raster, standard_axes, standard_index, standard_shape
@@ -33,6 +34,21 @@ def is_tiff(path: Path) -> bool:
     return path.suffix.lower() in (".tif", ".tiff")
 
 
+def is_outlines(path: Path) -> bool:
+    """Whether labels that are saved at `path` become an ImageJ ROI set or GeoJSON."""
+    return path.suffix.lower() in (".zip", ".geojson") and not path.stem.lower().endswith((".zarr", ".geojson"))
+
+
+def is_one_file(path: Path) -> bool:
+    """Whether what is saved at `path` is a file, and not the folder of a zarr."""
+    return is_tiff(path) or is_outlines(path)
+
+
+def check_takes_image(path: Path) -> None:
+    if is_outlines(path):
+        raise InputError(f"{path} cannot be written, since only objects have outlines. Name a .zarr or a .tif.")
+
+
 def check_output(path: Path, inputs: Iterable[Raster], *, overwrite: bool) -> None:
     """Refuse, before any work is done, an output that would destroy something or cannot be written."""
     target = path.resolve()
@@ -41,19 +57,29 @@ def check_output(path: Path, inputs: Iterable[Raster], *, overwrite: bool) -> No
             raise InputError(f"Writing to {path} would change the input {source}. Choose another place.")
     start, rest = split_existing(path)
     is_remote = any(part.lower() in ("http:", "https:", "s3:") for part in path.parts[:1])
-    is_foreign = any(part.lower().endswith(_READ_ONLY_SUFFIXES) for part in (*rest, path.name))
+    names = rest[:-1] if is_outlines(path) else (*rest, path.name)
+    is_foreign = any(name.lower().endswith(_READ_ONLY_SUFFIXES) for name in names)
     if is_foreign or is_remote or (rest and start.is_file()):
-        raise InputError(f"{path} cannot be written. Name a .zarr or a .tif in a folder on this computer.")
+        raise InputError(
+            f"{path} cannot be written. Name a .zarr or a .tif in a folder on this computer; or for the outlines of "
+            "objects, a .zip (ImageJ) or a .geojson (QuPath)."
+        )
     if rest:
         return
     if not overwrite:
         raise InputError(f"{path} exists already. Choose another name, or allow it to be replaced (--overwrite).")
     is_empty = not any(path.iterdir()) if path.is_dir() else not path.stat().st_size
-    if not is_empty and own_attributes(path) is None and not _is_one_label_image(path):
+    if not (is_empty or _is_replaceable(path)):
         raise InputError(
             f"{path} holds something other than one image of objects or affinities, so it is not replaced. "
             "Choose another name, or delete it yourself."
         )
+
+
+def _is_replaceable(path: Path) -> bool:
+    if is_outlines(path):
+        return holds_only_objects(path)
+    return own_attributes(path) is not None or _is_one_label_image(path)
 
 
 def _is_one_label_image(path: Path) -> bool:
@@ -89,16 +115,22 @@ def own_attributes(path: Path) -> Mapping[str, Any] | None:
 
 def is_own_result(path: Path) -> bool:
     """Whether `path` holds objects or a prediction that we wrote."""
+    if is_outlines(path):
+        return holds_only_objects(path) and read_outlines(path)[()].grid is not None
     return bool({"image-label", "offsets"} & (own_attributes(path) or {}).keys())
 
 
 def save(image: Image | Labels, path: Path, monitor: Monitor = NO_MONITOR) -> None:
-    """Write `image` to `path`, as TIFF if its suffix says so. Nothing is left if this fails or is cancelled."""
+    """Write `image` to `path`, in the format that its suffix says. Nothing is left if this fails or is cancelled."""
     attributes = {key: value for key, value in image.stored.attributes.items() if key in _SAVED_ATTRIBUTES}
     if isinstance(image, Labels):
         attributes["image-label"] = {"version": "0.4"}
+    else:
+        check_takes_image(path)
     with replacing(path) as scratch:
-        if is_tiff(path):
+        if isinstance(image, Labels) and is_outlines(path):
+            write_outlines(scratch, image, monitor, suffix=path.suffix)
+        elif is_tiff(path):
             write_tiff(scratch, image, attributes, monitor, ome=path.stem.lower().endswith(".ome"))
         else:
             _write_zarr(scratch, image, attributes, monitor)

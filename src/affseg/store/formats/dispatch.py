@@ -14,6 +14,7 @@ from affseg.store.formats.containers import NotFound, image_keys, is_container, 
 from affseg.store.formats.folders import open_folder, pictures_in
 from affseg.store.formats.hdf5 import Hdf5Tree
 from affseg.store.formats.ome import ome_attributes
+from affseg.store.formats.outline_files import holds_outlines, open_outlines, read_outlines
 from affseg.store.formats.read_errors import reading
 from affseg.store.formats.remote import remote_tree
 from affseg.store.formats.scenes import SceneFile
@@ -60,6 +61,11 @@ def _open_local(path: Path, *, labels: bool) -> StoredArray:
     start, inner = split_existing(path)
     if matches := expand_glob(path):
         raise InputError(f"{path} is a pattern for separate images. Name one, such as {next(iter(matches.values()))}")
+    if holds_outlines(start):
+        outlines = open_outlines(start, inner)
+        if not labels:
+            raise InputError(f"{path} holds outlines from ImageJ or QuPath, and not an image. Give it as labels.")
+        return outlines
     if found := _tree_at(start, inner):
         with contextlib.closing(found[0]):
             return open_in(*found, labels=labels)
@@ -85,6 +91,8 @@ def image_paths(path: Path | str) -> list[str]:
     if is_url(path):
         return _paths_in(*remote_tree(str(path)))
     start, inner = split_existing(Path(path).expanduser())
+    if holds_outlines(start):
+        return [str(start.joinpath(*key)) for key in ([inner] if inner else read_outlines(start))]
     if found := _tree_at(start, inner):
         with contextlib.closing(found[0]):
             return _paths_in(*found)
@@ -174,8 +182,6 @@ def _scene_file(path: Path) -> Iterator[SceneFile]:
     reader = next((kind for kind, magic, ends in _READERS if signature.startswith(magic) or name.endswith(ends)), None)
     if reader is None and stem_of(name) != name:
         raise InputError(f"{path} is not what its suffix says. It may be damaged or incomplete: copy it again.")
-    if reader is None and name.endswith((".roi", ".geojson")):
-        raise InputError(f"{path} holds outlines from ImageJ or QuPath, and not an image. Export a label image there.")
     if reader is None:
         raise InputError(
             f"{path} is not zarr, N5, HDF5, TIFF, PNG, JPEG, CZI, ND2, LIF, Imaris, MRC, NIfTI or .npy. Convert it, "
