@@ -10,7 +10,7 @@ contributions:
       title: Open zarr, N5, HDF5, OME-TIFF, microscopes' formats and folders of pictures
       python_name: affseg.gui.reader:get_reader
     - id: napari-affseg.write_labels
-      title: Save labels as OME-Zarr or TIFF
+      title: Save labels as OME-Zarr, TIFF, ImageJ ROIs or GeoJSON
       python_name: affseg.gui.writer:write_labels
     - id: napari-affseg.write_image
       title: Save an image as OME-Zarr or TIFF
@@ -29,13 +29,14 @@ contributions:
       filename_patterns: [
         "*.zarr", "*.zarr/*", "*.zarr.zip", "*.n5", "*.n5/*", "*.h5", "*.hdf", "*.hdf5", "*.ome.tif", "*.ome.tiff",
         "*.czi", "*.nd2", "*.lif", "*.ims", "*.mrc", "*.mrcs", "*.rec", "*.map", "*.st", "*.ali", "*.nii", "*.nii.gz",
+        "*.roi", "*.zip", "*.geojson", "*.geojson.gz",
       ]
       accepts_directories: true
   writers:
     - command: napari-affseg.write_labels
-      display_name: OME-Zarr or OME-TIFF labels
+      display_name: OME-Zarr or OME-TIFF labels, ImageJ ROIs or GeoJSON
       layer_types: [labels]
-      filename_extensions: [.zarr, .tif, .tiff]
+      filename_extensions: [.zarr, .tif, .tiff, .zip, .geojson]
     - command: napari-affseg.write_image
       display_name: OME-Zarr or OME-TIFF image
       layer_types: [image]

@@ -19,6 +19,7 @@ from affseg.ops.metrics import Overlaps, Scores, matches_of, score
 from affseg.ops.surfaces import SurfaceDistances
 from affseg.progress import Monitor
 from affseg.store.browsing import stacking_note
+from affseg.store.formats.outlines import lacks_grid
 from affseg.store.opening import as_labels
 from affseg.store.saving import blocks_of
 
@@ -76,7 +77,7 @@ class Comparison:
     def __init__(self, prediction: Any, ground_truth: Any, monitor: Monitor) -> None:
         segmentation, truth = as_labels(prediction), as_labels(ground_truth)
         # Whichever of the two names its axes speaks for the other.
-        if segmentation.axes_are_guessed:
+        if segmentation.axes_are_guessed or lacks_grid(segmentation):
             segmentation = as_labels(segmentation, like=truth)
         self.segmentation = checked_objects(segmentation, monitor)
         self._note = stacking_note(truth)

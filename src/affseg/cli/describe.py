@@ -16,9 +16,8 @@ from affseg.progress import Monitor
 from affseg.settings.choices import FIELDS, format_value, has_trait, value_of
 from affseg.settings.defaults import choose_settings
 from affseg.settings.fine_tuning import general_choices, suits_general
-from affseg.store.browsing import describe_axes, levels_of
+from affseg.store.browsing import describe_axes, levels_of, open_either
 from affseg.store.image import ImageSpec, Raster
-from affseg.store.opening import as_image
 
 _PROPERTIES = ("shape", "channels", "samples", "voxel_size", "offset", "unit", "axes", "axes_are_guessed")
 
@@ -27,7 +26,7 @@ def describe_images(path: str, labels: str | None, spec: ImageSpec, monitor: Mon
     """How an image is read. The JSON is an object, or for a glob a list of them."""
     matches = match_images(path, labels, None, monitor)
     pairs = [open_match(match, spec, monitor) for match in matches] if labels else []
-    images = [pair.raw for pair in pairs] or [as_image(match.image, spec) for match in matches]
+    images: list[Raster] = [pair.raw for pair in pairs] or [open_either(match.image, spec) for match in matches]
     results = [_properties(image) for image in images]
     lines = []
     for number, image in enumerate(images):

@@ -14,6 +14,7 @@ from affseg.gui.viewer.layers import LayerData, layers_of
 from affseg.store.browsing import Entry, list_images
 from affseg.store.formats.containers import is_container
 from affseg.store.formats.folders import NotOneStack, pictures_in
+from affseg.store.formats.outline_files import holds_outlines
 from affseg.store.paths import VENDOR_SUFFIXES, is_named_as_labels, stem_of
 
 _MAX_UNASKED = 4
@@ -34,7 +35,7 @@ def get_reader(path: str | list[str]) -> Callable[[str], list[Any]] | None:
     named = [place, *place.parents] if place.is_dir() else [place]
     is_named = any(_SUFFIXES.intersection(Path(part.name.lower()).suffixes) for part in named)
     is_ours = is_container(place) or pictures_in(place) if place.is_dir() else path.lower().endswith(_OWN_FILES)
-    return _read_for_napari if is_named or is_ours else None
+    return _read_for_napari if is_named or is_ours or holds_outlines(place) else None
 
 
 def read(path: str, warn: Callable[[str], object] = show_warning) -> list[LayerData]:

@@ -19,7 +19,7 @@ from affseg.store.browsing import stacking_note
 from affseg.store.image import Image, ImageSpec
 from affseg.store.opening import as_image, as_labels
 from affseg.store.paths import is_url, stem_of
-from affseg.store.saving import check_output, is_own_result, is_tiff
+from affseg.store.saving import check_output, is_one_file, is_own_result
 
 
 @dataclass(frozen=True)
@@ -121,7 +121,7 @@ def gather_inputs(
         if out:
             options.check_outputs(out, roi)
         return replace(inputs, single=roi)
-    if out and not is_pattern and (out.is_file() or is_tiff(out)):
+    if out and not is_pattern and (out.is_file() or is_one_file(out)):
         raise InputError(f"Each of the images gets an output, so {out} must be a folder, or like out/*.tif")
     return _without_outputs(inputs)
 

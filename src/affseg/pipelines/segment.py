@@ -33,7 +33,7 @@ from affseg.store.atomic import flush, put_in_place, remove, write_part
 from affseg.store.image import Image, Labels
 from affseg.store.keys import key_of
 from affseg.store.locking import locked
-from affseg.store.saving import is_own_result, is_tiff, save
+from affseg.store.saving import check_takes_image, is_one_file, is_own_result, is_tiff, save
 
 _WORK_PREFIX = "job-"
 #: Images with no more blocks than this are shared out among the workers whole; larger ones, block by block.
@@ -85,7 +85,7 @@ class SegmentTask:
         needs_files = len(region.plan) > 1 or self.keep_affinities or runner.is_remote
         folder = work / "segmentation" if needs_files else None
         segmentation = whole_image.segment_image(region, folder, runner, monitor, keep_outputs=self.keep_affinities)
-        if is_tiff(out):
+        if is_one_file(out):
             save(segmentation.objects, work / out.name, monitor)
         else:
             whole_image.write_objects(segmentation.objects, region, work, runner, monitor)
@@ -93,7 +93,7 @@ class SegmentTask:
             _move(folder / OUTPUTS, affinities_path(out))
         elif out.exists() and is_own_result(affinities_path(out)):
             monitor.notice(f"{affinities_path(out)} is from an earlier run, and may not belong to the new objects.")
-        _move(work / (out.name if is_tiff(out) else whole_image.IMAGE), out)
+        _move(work / (out.name if is_one_file(out) else whole_image.IMAGE), out)
         return Written(out, segmentation.count)
 
 
@@ -101,6 +101,8 @@ def predict_images(model: AffinityModel, inputs: Inputs, monitor: Monitor, *, dt
     """As `segment_images`, for the network's outputs."""
     if dtype not in (None, "uint8", "float32"):
         raise InputError(f"Outputs cannot be stored as {dtype}. Choose 'uint8' or 'float32'.")
+    if inputs.options.out:
+        check_takes_image(inputs.options.out)
     return _Run(model, inputs, PredictTask(dtype)).apply(monitor)
 
 

@@ -9,9 +9,10 @@ from affseg.geometry import format_shape
 from affseg.store.axes import other_axes
 from affseg.store.formats.dispatch import image_paths
 from affseg.store.formats.folders import pictures_in
-from affseg.store.image import Raster
+from affseg.store.formats.outline_files import holds_outlines
+from affseg.store.image import ImageSpec, Raster
 from affseg.store.opening import as_image, as_labels, looks_like_labels
-from affseg.store.paths import Pairing, is_url, pair_by_name
+from affseg.store.paths import Pairing, is_url, pair_by_name, split_existing
 
 
 @dataclass(frozen=True)
@@ -37,13 +38,19 @@ def list_images(container: Path | str) -> list[Entry]:
     for path in image_paths(root):
         names = Path(path).parts[depth:]
         try:
-            image = as_image(path)
+            image = open_either(path)
             is_labels = looks_like_labels(image)
             summary = (as_labels(image) if is_labels else image).describe()
             entries.append(Entry(path, names, "labels" if is_labels else "image", summary))
         except InputError as error:
             entries.append(Entry(path, names, "unreadable", str(error), error))
     return entries
+
+
+def open_either(path: str, spec: ImageSpec | None = None) -> Raster:
+    """Open a path as an image; or as labels, if it holds outlines, which cannot be anything else."""
+    is_outlines = not is_url(path) and holds_outlines(split_existing(Path(path).expanduser())[0])
+    return (as_labels if is_outlines else as_image)(path, spec or ImageSpec())
 
 
 def pair_folders(raw: Path, labels: Path) -> Pairing:

@@ -38,6 +38,7 @@ from affseg.settings.choices import THRESHOLD
 from affseg.text import counted, format_duration
 
 _TIFF, _ZARR = {"TIFF (*.tif)": ".tif"}, {"OME-Zarr (*.zarr)": ".zarr"}
+_OUTLINES = {"ImageJ ROI set (*.zip)": ".zip", "GeoJSON for QuPath (*.geojson)": ".geojson"}
 #: Objects with more voxels than this are too many for the programs that want a TIFF.
 _MAX_FOR_TIFF = 2**30
 _OUTDATED = "These objects are still the first guess. 'Whole image' uses your model."
@@ -68,7 +69,9 @@ class SegmentSection(Section):
             "Segment, count and measure every image in a folder. The results go into a new folder beside it.",
             self._segment_folder,
         )
-        self.save = Button("Save...", "Save the objects as TIFF or OME-Zarr.", self._ask_where_to_save)
+        self.save = Button(
+            "Save...", "Save the objects as TIFF or OME-Zarr, or for Fiji or QuPath.", self._ask_where_to_save
+        )
         self.cancel = Button("Cancel", "Stop. Finished blocks are saved, and the same button resumes.", self._cancel)
         self.progress = QProgressBar()
         self.slider = Slider("If objects are cut in pieces, move left. If neighbours run together, move right.")
@@ -148,7 +151,8 @@ class SegmentSection(Section):
         name = re.sub(r"[^\w -]+", "-", image_name(reference.layer)) + "-objects" if reference else "objects"
         is_large = objects is not None and objects.samples * objects.box.size > _MAX_FOR_TIFF
         with self._context.user_action():
-            if path := ask_where_to_save(self, "Save the objects", name, _ZARR | _TIFF if is_large else _TIFF | _ZARR):
+            images = _ZARR | _TIFF if is_large else _TIFF | _ZARR
+            if path := ask_where_to_save(self, "Save the objects", name, images | _OUTLINES):
                 self._context.session.saver.save(path, overwrite=True)
 
     def _show_progress(self, event: Progress) -> None:

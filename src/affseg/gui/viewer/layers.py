@@ -123,6 +123,8 @@ def image_of(layer: Any, axes: str | None = None, channels: tuple[int, ...] | No
 
 def labels_of(layer: Any, like: Raster | None = None) -> Labels:
     labels = as_labels(_data_of(layer), like=like)
+    if (origin := origin_of(layer)) and len(origin.axes) != len(labels.axes):
+        raise InputError(f"The outlines in '{layer.name}' are shown without their image. Choose Open > Labels file.")
     return Labels(labels.stored, _placed(labels, layer))
 
 

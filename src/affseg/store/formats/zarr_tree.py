@@ -230,9 +230,7 @@ def _zipped_array(file: Path, version: object, key: Key) -> zarr.Array:
 def _not_zarr(file: Path, names: list[str]) -> InputError:
     suffixes = {Path(name).suffix.lower() for name in names}
     if ".roi" in suffixes:
-        return InputError(
-            f"{file} is a set of ImageJ ROIs, and not an image. Make a label image of them in Fiji, and save that."
-        )
+        return InputError(f"{file} is a set of ImageJ ROIs. Give it a name that ends in .zip")
     if suffixes == {".npy"}:
         return InputError(f"{file} is an archive of numpy arrays. Save the image alone, with numpy.save.")
     return InputError(f"{file} is a zip file that holds no zarr. Unpack it, and name an image in it.")
