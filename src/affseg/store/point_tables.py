@@ -109,11 +109,19 @@ def read_point_table(path: Path, names: Collection[str] = ("sample", "z", "y", "
     lines = tuple(line for line, _ in rows)
     columns = {
         name: np.array(
-            [_number(cell, mark, f"Line {line} of {path}", name) for line, cell in zip(lines, cells, strict=True)], float
+            [_number(cell, mark, f"Line {line} of {path}", name) for line, cell in zip(lines, cells, strict=True)],
+            float,
         )
         for name, cells in cells_by_name.items()
     }
     return PointTable(str(path), columns, lines)
+
+
+def read_text_column(path: Path, name: str) -> list[str] | None:
+    """The text in the column `name`, for each row that `read_point_table` gives; None if there is no such column."""
+    _, header, rows = _split(_read_text(path), ("sample", "z", "y", "x"), path)
+    position = _column_positions(header, [name], path).get(name)
+    return None if position is None else [[*cells[position:], ""][0] for _, cells in rows]
 
 
 def _read_text(path: Path) -> str:
