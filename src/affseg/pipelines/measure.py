@@ -2,8 +2,8 @@
 
 import codecs
 import os
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -20,14 +20,16 @@ from affseg.errors import InputError
 from affseg.geometry import format_shape
 from affseg.inference.result import is_segmentation, open_segmentation
 from affseg.pipelines.models import project_watershed
+from affseg.pipelines.relate import Kind, are_dots, check_ring, open_kind, relate, shares_of
 from affseg.pipelines.result_store import open_corrections
 from affseg.progress import Monitor, Notice
 from affseg.settings.choices import THRESHOLD
 from affseg.store.atomic import remove
 from affseg.store.browsing import stacking_note
+from affseg.store.formats.outlines import lacks_grid
 from affseg.store.image import Image, ImageSpec, Labels
 from affseg.store.opening import as_image, as_labels
-from affseg.store.paths import expand_glob, split_existing
+from affseg.store.paths import expand_glob, split_existing, stem_of
 from affseg.store.project import is_project
 from affseg.store.unfinished import batch_notes
 from affseg.store.zarr_read import is_zarr
@@ -52,6 +54,9 @@ class _OpenLabels:
     #: The file of each sample. Empty for an array.
     files: Sequence[str]
     corrected: Corrected | None = None
+    #: Its name among the matches of a glob.
+    name: str | None = None
+    inside: Mapping[str, Kind] = field(default_factory=dict)
 
 
 def measure_all(
@@ -62,18 +67,27 @@ def measure_all(
     monitor: Monitor,
     *,
     classes: Path | None = None,
+    inside: Mapping[str, Any] | None = None,
+    ring: float | None = None,
     overwrite: bool = False,
 ) -> Measured:
     """One table for all of `labels`. It is written to `out`, and for several pictures the counts beside it.
 
-    `classes` is a project that has been taught classes of objects.
+    `classes` is a project that has been taught classes of objects. `inside` and `ring` are as for `relate`, and for a
+    glob of labels each kind is a glob too.
     """
     if raw is None and (spec.channels or classes):
         raise InputError("Channels and classes need the raw image. Name that too (--raw).")
     sources = _gather(labels, raw, spec, monitor)
+    if inside is not None:
+        sources = _with_kinds(sources, inside, monitor)
+    for source in sources:
+        check_ring(ring, source.labels)
     has_counts = sum(source.labels.samples for source in sources) > 1
     if out:
         inputs = [image for source in sources for image in (source.labels, source.raw) if image]
+        inputs += [k.labels for source in sources for k in source.inside.values() if isinstance(k, PlacedLabels)]
+        _check_not_dots([out, counts_path(out)], inside or {})
         check_csv_path(out, inputs, overwrite=overwrite)
         if has_counts:
             check_csv_path(counts_path(out), inputs, overwrite=overwrite)
@@ -88,7 +102,7 @@ def measure_all(
     for done, source in enumerate(sources):
         if len(sources) > 1:
             monitor.progress("Measuring", done, len(sources))
-        parts.append(_measure(source, classify, monitor if len(sources) == 1 else _only_notices(monitor)))
+        parts.append(_measure(source, classify, ring, monitor if len(sources) == 1 else _only_notices(monitor)))
     measured = _joined(parts)
     if out:
         # The counts of the table that is replaced go first, so that they are never found beside the new one.
@@ -121,11 +135,46 @@ def _gather(labels: Any, raw: Any, spec: ImageSpec, monitor: Monitor) -> list[_O
     if raw is None:
         for note in batch_notes(named.values() if named else ()):
             monitor.notice(note)
-        matches = [Match(None, path) for path in named.values()] if named else [Match(None, labels)]
+        matches = [Match(None, path, name=name) for name, path in (named or {None: labels}).items()]
     else:
         matches = match_images(Path(raw) / "*" if named and _is_folder(raw) else raw, labels, None, monitor)
     root = split_existing(Path(labels).expanduser())[0] if named else None
-    return [_open(match, root, spec, monitor) for match in matches]
+    return [replace(_open(match, root, spec, monitor), name=match.name) for match in matches]
+
+
+def _with_kinds(sources: list[_OpenLabels], inside: Mapping[str, Any], monitor: Monitor) -> list[_OpenLabels]:
+    """The sources, each with its own share of what lies `inside`, opened."""
+    if not isinstance(inside, Mapping):
+        raise InputError('What lies inside the objects needs a name, as in inside={"nucleus": nuclei}.')
+    names = [source.name or stem_of(Path((source.raw or source.labels).name).name) for source in sources]
+    shares = {kind: shares_of(data, names) for kind, data in inside.items()}
+    opened = []
+    for number, source in enumerate(sources):
+        labels, own = source.labels, {kind: each[number] for kind, each in shares.items()}
+        if source.raw is None and lacks_grid(labels):
+            labels = _fitted_to_kinds(labels, own.values())
+        kinds = {kind: open_kind(kind, data, labels, source.raw, monitor) for kind, data in own.items()}
+        opened.append(replace(source, labels=labels, inside=kinds))
+    return opened
+
+
+def _fitted_to_kinds(outlines: Labels, kinds: Iterable[Any]) -> Labels:
+    """Without their image, outlines take their size from what lies inside them, which dots do not tell."""
+    for data in kinds:
+        if are_dots(data, outlines):
+            raise InputError(f"To count dots in the outlines of {outlines.name}, name their image too (--raw).")
+        outlines = as_labels(outlines, like=as_labels(data))
+    return outlines
+
+
+def _check_not_dots(outputs: Sequence[Path], inside: Mapping[str, Any]) -> None:
+    for data in inside.values():
+        if isinstance(data, str | os.PathLike):
+            inputs = {
+                Path(path).expanduser().resolve() for path in (expand_glob(data, tables=True) or {"": data}).values()
+            }
+            if out := next((out for out in outputs if out.resolve() in inputs), None):
+                raise InputError(f"Writing to {out} would replace the table of dots. Choose another name.")
 
 
 def _is_folder(path: Any) -> bool:
@@ -170,10 +219,10 @@ def _only_notices(monitor: Monitor) -> Monitor:
     return Monitor(lambda event: monitor.report(event) if isinstance(event, Notice) else None, monitor.token)
 
 
-def _measure(source: _OpenLabels, classify: _Classify | None, monitor: Monitor) -> Measured:
+def _measure(source: _OpenLabels, classify: _Classify | None, ring: float | None, monitor: Monitor) -> Measured:
     labels = source.labels
     images = {"": source.raw} if source.raw else {}
-    table = tabulate(source.corrected or labels, images, monitor).rows
+    table = relate(tabulate(source.corrected or labels, images, monitor), source.inside, ring, monitor).rows
     samples = table["sample"].to_numpy()
     counts = pd.DataFrame({"sample": range(labels.samples), "objects": np.bincount(samples, minlength=labels.samples)})
     if classify:
