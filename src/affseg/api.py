@@ -320,6 +320,8 @@ def measure(
     out: PathLike | None = None,
     *,
     raw: Any = None,
+    inside: Mapping[str, Any] | None = None,
+    ring: float | None = None,
     classes: PathLike | None = None,
     overwrite: bool = False,
     axes: str | None = None,
@@ -336,6 +338,13 @@ def measure(
         A CSV file to write the table to. For several pictures, their counts are written beside it.
     raw : image or glob, optional
         The image whose intensities are measured.
+    inside : dict, optional
+        Other kinds of object, by name, to relate to these. Each adds the column ``NAME_count``. Labels also add
+        ``NAME_area`` or ``NAME_volume``, ``NAME_mean_intensity_N`` and ``outside_NAME_mean_intensity_N``. Dots are a
+        CSV file or a pandas table with the columns (z,) y, x, and sample if needed, or an array (n, axes), in voxels.
+    ring : float, optional
+        The width in pixels of a ring around each object, which keeps clear of its neighbours. It adds ``ring_area``
+        or ``ring_volume``, and ``ring_mean_intensity_N``.
     classes : path, optional
         A project in which classes of objects were taught. It adds the columns ``class`` and ``class_confidence``.
     overwrite : bool
@@ -359,7 +368,9 @@ def measure(
         raise InputError("The second argument is the path of a CSV file. Give the image as raw=...")
     path, project = _optional_path(out, "out"), _optional_path(classes, "classes")
     spec = image_spec(axes, voxel_size, channels)
-    return measure_all(labels, raw, path, spec, _LOGGING, classes=project, overwrite=overwrite).objects
+    return measure_all(
+        labels, raw, path, spec, _LOGGING, classes=project, inside=inside, ring=ring, overwrite=overwrite
+    ).objects
 
 
 def _model_and_inputs(

@@ -114,3 +114,27 @@ def test_bad_input_is_refused_and_nothing_is_written(refusal, folders, files, tm
     assert (out.exists(), (tmp_path / "out-counts.csv").read_text()) == (False, "mine")
     with pytest.raises(affseg.InputError, match="raw="):
         affseg.measure(cells().labels, cells().raw)
+
+
+def test_the_command_relates_nuclei_dots_and_rings_and_never_writes_over_the_dots(run, refusal, tmp_path):
+    ids, inner = np.zeros((2, 12, 24), np.uint8)
+    ids[2:10, 2:10], ids[2:10, 14:22], inner[4:6, 4:8] = 1, 2, 1
+    labels, nuclei, raw = (write_zarr(tmp_path / f"{n}.zarr", a) for n, a in enumerate((ids, inner, ids + 4 * inner)))
+    dots, out = tmp_path / "dots.csv", tmp_path / "out.csv"
+    dots.write_text("x,y\n15,3\n16,4\n0,0\n")
+    options = ("--raw", raw, "--inside", f"nucleus={nuclei}", "--inside", f"spots={dots}", "--ring=1")
+    run("measure", labels, out, *options)
+    first, second = pd.read_csv(out).loc[:, "nucleus_count":].to_dict("records")
+    assert first == {
+        "nucleus_count": 1,
+        "nucleus_area": 8,
+        "nucleus_mean_intensity_0": 5,
+        "outside_nucleus_mean_intensity_0": 1,
+        "spots_count": 0,
+        "ring_area": 32,
+        "ring_mean_intensity_0": 0,
+    }
+    assert (second["nucleus_count"], second["spots_count"]) == (0, 2)
+    assert "table of dots" in refusal("measure", labels, dots, *options, "--overwrite")
+    assert "NAME=PATH" in refusal("measure", labels, out, "--inside", nuclei)
+    assert "same name" in refusal("measure", labels, out, *options, "--inside", f"spots={dots}")

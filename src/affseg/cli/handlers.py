@@ -108,9 +108,11 @@ def run_measure(args: Namespace, console: Console) -> None:
     from affseg.pipelines.measure import counts_path, measure_all
 
     out = args.out.expanduser()
-    measured = measure_all(
-        args.labels, args.raw, out, _spec(args), console.monitor, classes=args.classes, overwrite=args.overwrite
-    )
+    inside = dict(args.inside)
+    if len(inside) < len(args.inside):
+        raise InputError("Two of --inside have the same name. Give each kind of object its own.")
+    options = {"classes": args.classes, "inside": inside, "ring": args.ring, "overwrite": args.overwrite}
+    measured = measure_all(args.labels, args.raw, out, _spec(args), console.monitor, **options)
     console.result(f"Wrote {len(measured.objects)} objects to {out}")
     if len(measured.counts) > 1:
         console.result(f"Wrote their number in each of {len(measured.counts)} pictures to {counts_path(out)}")

@@ -130,6 +130,15 @@ def build_parser() -> argparse.ArgumentParser:
     measure.add_argument("labels", metavar="LABELS", help="the objects, or a quoted glob of several images of them")
     measure.add_argument("out", type=Path, metavar="OUT.csv", help="the table")
     measure.add_argument("--raw", metavar="PATH", help="the image, or images, whose intensities are measured")
+    measure.add_argument(
+        "--inside",
+        action="append",
+        default=[],
+        type=_kind,
+        metavar="NAME=PATH",
+        help="labels, or a CSV of dots, to relate to each object",
+    )
+    measure.add_argument("--ring", type=float, metavar="WIDTH", help="measure a ring around each, so many pixels wide")
     measure.add_argument("--classes", type=Path, metavar="PROJECT", help="add each object's class, as taught there")
 
     export = command("export", "write a model to share", _overwrite)
@@ -189,6 +198,13 @@ def _box(text: str) -> list[slice]:
     if not (slices := parse_slices(text)):
         raise argparse.ArgumentTypeError(f"'{text}' is not one range of voxels for each axis, as in 0:10,100:300,:")
     return slices
+
+
+def _kind(text: str) -> tuple[str, str]:
+    name, _, path = text.partition("=")
+    if not (name.strip() and path):
+        raise argparse.ArgumentTypeError(f"'{text}' is not of the form NAME=PATH, as in nucleus=nuclei.tif")
+    return name.strip(), path
 
 
 def _assignment(text: str) -> tuple[str, str]:
