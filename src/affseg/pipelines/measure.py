@@ -135,7 +135,7 @@ def _gather(labels: Any, raw: Any, spec: ImageSpec, monitor: Monitor) -> list[_O
     if raw is None:
         for note in batch_notes(named.values() if named else ()):
             monitor.notice(note)
-        matches = [Match(None, path, name=name) for name, path in (named or {None: labels}).items()]
+        matches = [Match(None, path, name=name) for name, path in named.items()] if named else [Match(None, labels)]
     else:
         matches = match_images(Path(raw) / "*" if named and _is_folder(raw) else raw, labels, None, monitor)
     root = split_existing(Path(labels).expanduser())[0] if named else None
@@ -171,7 +171,8 @@ def _check_not_dots(outputs: Sequence[Path], inside: Mapping[str, Any]) -> None:
     for data in inside.values():
         if isinstance(data, str | os.PathLike):
             inputs = {
-                Path(path).expanduser().resolve() for path in (expand_glob(data, tables=True) or {"": data}).values()
+                Path(path).expanduser().resolve()
+                for path in (expand_glob(data, tables=True) or {"": os.fspath(data)}).values()
             }
             if out := next((out for out in outputs if out.resolve() in inputs), None):
                 raise InputError(f"Writing to {out} would replace the table of dots. Choose another name.")

@@ -5,7 +5,14 @@ from pathlib import Path
 
 from affseg.errors import InputError
 from affseg.progress import Monitor
-from affseg.store.sam_files import SAM_FILES, SAM_REPOSITORY, SamChoice, has_sam_files, read_sam_choice, write_sam_choice
+from affseg.store.sam_files import (
+    SAM_FILES,
+    SAM_REPOSITORY,
+    SamChoice,
+    has_sam_files,
+    read_sam_choice,
+    write_sam_choice,
+)
 
 
 def is_sam_installed() -> bool:

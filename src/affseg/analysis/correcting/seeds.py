@@ -13,7 +13,7 @@ import scipy
 from affseg.analysis.correcting.corrected import APPROVED, Corrected
 from affseg.analysis.correcting.edits import Draft
 from affseg.analysis.correcting.journal import Edit, Verdict
-from affseg.annotation.overlaps import ChildOverlaps, placed_ids
+from affseg.analysis.overlaps import ChildOverlaps, placed_ids
 from affseg.annotation.placement import PlacedLabels
 from affseg.errors import InputError
 from affseg.geometry import Box
@@ -124,7 +124,7 @@ def _find_claims(corrected: Corrected, nuclei: PlacedLabels, is_open: np.ndarray
     homes[by_cell.children[entries]] = by_cell.parents[entries]
     if not homes.any():
         raise InputError(f"No nucleus of {nuclei.labels.name} lies in a cell. Choose the nuclei of this picture.")
-    if lost := np.count_nonzero(homes[1:] == 0):
+    if lost := int(np.sum(homes[1:] == 0)):
         monitor.notice(f"{counted(lost, 'nucleus lies', 'nuclei lie')} outside all cells, and got none.")
     is_at_home = (cells == homes[overlaps.children]) & is_open[fragments]
     is_large = (overlaps.voxels >= _SHARE_OF_NUCLEUS * overlaps.child_sizes()) | (

@@ -13,7 +13,7 @@ from affseg.analysis.measuring.columns import Columns, size_name
 from affseg.analysis.measuring.placed_image import PlacedImage
 from affseg.analysis.measuring.sums import Groups, Intensities, Runs
 from affseg.analysis.measuring.tables import MeasurementTable
-from affseg.annotation.overlaps import ChildOverlaps, object_ids, placed_ids
+from affseg.analysis.overlaps import ChildOverlaps, object_ids, placed_ids
 from affseg.annotation.placement import PlacedLabels
 from affseg.blockwise.plan import BlockPlan
 from affseg.blockwise.runner import ThreadRunner

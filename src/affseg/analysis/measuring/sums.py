@@ -172,10 +172,11 @@ class Probes(Sums):
             step += 1
         firsts = np.subtract(whole.start, box.start) % step
         grid = np.ix_(*(np.arange(first, n, step) for first, n in zip(firsts, box.shape, strict=True)))
-        ids = runs.ids_at(np.ravel_multi_index(grid, box.shape).ravel())
+        indices = np.ravel(np.ravel_multi_index(grid, box.shape))
+        ids = runs.ids_at(indices)
         # A long series keeps these for each of its pictures.
         compact = ids.astype(np.min_scalar_type(ids.max(initial=0)))
-        return cls(compact, values[:, *grid].reshape(len(values), -1))
+        return cls(compact, np.array([channel[grid].ravel() for channel in values]))
 
     @classmethod
     def empty(cls, channels: int) -> Probes:

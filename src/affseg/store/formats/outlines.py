@@ -14,7 +14,7 @@ from typing import Any
 
 import numpy as np
 import shapely
-from pydantic import BaseModel, ConfigDict, PositiveInt
+from pydantic import BaseModel, ConfigDict, Field, PositiveInt
 
 from affseg.errors import InputError
 from affseg.geometry import Box, Frame, format_shape, with_z
@@ -42,7 +42,7 @@ class Grid(BaseModel):
     model_config = ConfigDict(frozen=True)
 
     samples: PositiveInt
-    shape: tuple[PositiveInt, PositiveInt] | tuple[PositiveInt, PositiveInt, PositiveInt]
+    shape: tuple[PositiveInt, ...] = Field(min_length=2, max_length=3)
     frame: Frame | None = None
     #: For a result on a box of an image. Its outlines have the coordinates of the whole image.
     origin: Origin | None = None
@@ -134,7 +134,7 @@ class OutlineSet:
             if outline.index is not None:
                 place[:] = divmod(outline.index // channels, planes)
         # Programs disagree on whether the frames of a plain stack are planes or times.
-        is_spread = (places > 0).any(0).tolist()
+        is_spread = [bool(along.any()) for along in places.T > 0]
         if like and sum(is_spread) == 1 and is_spread == [planes > 1, samples > 1]:
             places = places[:, ::-1].copy()
         # Outlines that all lie on one plane also fit that plane as a picture of its own.
@@ -179,7 +179,7 @@ class OutlineSet:
             return
         if not like:
             yield f"{self.name} does not say how large its image is. Without that, it ends where the outlines do."
-        if unplaced := np.count_nonzero(((array.places == EVERY) & np.greater(array.grid.box.shape[:2], 1)).any(1)):
+        if unplaced := int(((array.places == EVERY) & np.greater(array.grid.box.shape[:2], 1)).any(1).sum()):
             yield f"In {self.name}, {counted(unplaced, 'outline is', 'outlines are')} on no one plane, and so on all."
         if len(set(array.places[:, 1])) > 1 and not any(_OWN_NAME.fullmatch(each.name) for each in self.outlines):
             yield (
@@ -208,7 +208,7 @@ class OutlineArray(LazyArray):
         self._axes = [0] * (grid.samples > 1) + [1, 2, 3][-len(grid.shape) :]
         chunks = (1, *with_z(default_chunks(len(grid.shape)), 3, 1))
         dtype = np.uint32 if self._ids.max(initial=0) < 2**32 else np.uint64
-        super().__init__(np.take(grid.box.shape, self._axes), dtype, np.take(chunks, self._axes).tolist())
+        super().__init__([grid.box.shape[n] for n in self._axes], dtype, [chunks[n] for n in self._axes])
         is_everywhere = places == EVERY
         #: (n, 4): the box of each outline along (samples, z, y, x).
         self.starts = np.hstack([np.where(is_everywhere, grid.box.start[:2], places), np.floor(source.bounds[:, 0])])
