@@ -12,7 +12,7 @@ from affseg.blockwise.plan import BlockPlan
 from affseg.blockwise.runner import ThreadRunner
 from affseg.geometry import Box
 from affseg.ops.codes import IdCoder
-from affseg.ops.labels import run_starts
+from affseg.ops.labels import pair_starts, run_starts
 from affseg.progress import Monitor
 from affseg.store.image import Labels
 
@@ -30,7 +30,7 @@ class ChildOverlaps:
         """One entry for each pair that occurs."""
         order = np.lexsort((parents, children))
         children, parents = children[order], parents[order]
-        firsts = np.union1d(run_starts(children), run_starts(parents))
+        firsts = pair_starts(children, parents)
         return cls(children[firsts], parents[firsts], np.add.reduceat(voxels[order], firsts))
 
     @classmethod
@@ -74,6 +74,6 @@ def _in_box(parents: Labels, children: PlacedLabels, sample: int, box: Box) -> C
     is_child = inner > 0
     inner = inner[is_child]
     outer = object_ids(parents.read(box, sample)[is_child], parents.name) if len(inner) else inner
-    starts = np.union1d(run_starts(inner), run_starts(outer))
+    starts = pair_starts(inner, outer)
     lengths = np.diff(starts, append=len(inner))
     return ChildOverlaps.summed(inner[starts].astype(np.uint64), outer[starts].astype(np.uint64), lengths)

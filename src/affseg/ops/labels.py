@@ -15,6 +15,13 @@ def run_starts(labels: np.ndarray) -> np.ndarray:
     return np.flatnonzero(is_first)
 
 
+def pair_starts(first: np.ndarray, second: np.ndarray) -> np.ndarray:
+    """The index of the first element of each run in which neither of two arrays, (n,), changes."""
+    is_first = np.ones(len(first), bool)
+    is_first[1:] = (first[1:] != first[:-1]) | (second[1:] != second[:-1])
+    return np.flatnonzero(is_first)
+
+
 def bounding_boxes(labels: np.ndarray) -> Iterator[tuple[int, Box]]:
     """Each label that occurs, with its bounding box. Memory grows with the largest label."""
     for label, slices in enumerate(scipy.ndimage.find_objects(labels), 1):

@@ -170,10 +170,8 @@ def _fitted_to_kinds(outlines: Labels, kinds: Iterable[Any]) -> Labels:
 def _check_not_dots(outputs: Sequence[Path], inside: Mapping[str, Any]) -> None:
     for data in inside.values():
         if isinstance(data, str | os.PathLike):
-            inputs = {
-                Path(path).expanduser().resolve()
-                for path in (expand_glob(data, tables=True) or {"": os.fspath(data)}).values()
-            }
+            named = expand_glob(data, tables=True) or {"": os.fspath(data)}
+            inputs = {Path(path).expanduser().resolve() for path in named.values()}
             if out := next((out for out in outputs if out.resolve() in inputs), None):
                 raise InputError(f"Writing to {out} would replace the table of dots. Choose another name.")
 

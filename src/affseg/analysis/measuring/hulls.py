@@ -43,8 +43,10 @@ class Corners(Sums):
             voxels, planes = corners.voxels, corners.ids
             if len(voxels) == 3:
                 planes = _pair_keys(planes, voxels[1 - along])
-            sides = [_lower_chain(planes, voxels[along], side * voxels[-1]) for side in (1, -1)]
-            corners = corners.where(np.union1d(*sides))
+            is_corner = np.zeros(len(planes), bool)
+            for side in (1, -1):
+                is_corner[_lower_chain(planes, voxels[along], side * voxels[-1])] = True
+            corners = corners.where(is_corner)
         return corners
 
     def hull_sizes(self, monitor: Monitor) -> np.ndarray:

@@ -6,7 +6,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from affseg.analysis.measuring.sums import Groups, Runs, Sums
+from affseg.analysis.measuring.sums import Runs, Sums
+from affseg.ops.labels import pair_starts
 
 #: An object of more voxels has its values rounded, to so many steps in a standard deviation or up to twice as many.
 _MAX_EXACT_VOXELS, _STEPS = 2**20, 2**12
@@ -70,8 +71,12 @@ class Histograms(Sums):
 
     def by_id(self) -> Histograms:
         """Restore the order, after several have been joined."""
-        levels = Groups(self.values)
-        return self.where(np.argsort(self.ids * len(levels.ids) + levels.number, kind="stable"))._without_repeats()
+        order = np.argsort(self.ids, kind="stable")
+        ids, values = self.ids[order], self.values[order]
+        # Only objects that lie in several blocks need to be sorted by value.
+        is_mixed = np.isin(ids, ids[1:][(ids[1:] == ids[:-1]) & (values[1:] < values[:-1])])
+        order[is_mixed] = order[is_mixed][np.lexsort((values[is_mixed], ids[is_mixed]))]
+        return self.where(order)._without_repeats()
 
     def medians(self, objects: int) -> np.ndarray:
         """The median of each of so many objects; NaN for one without values."""
@@ -83,7 +88,5 @@ class Histograms(Sums):
         return medians
 
     def _without_repeats(self) -> Histograms:
-        is_first = np.ones(len(self.ids), bool)
-        is_first[1:] = (self.ids[1:] != self.ids[:-1]) | (self.values[1:] != self.values[:-1])
-        firsts = np.flatnonzero(is_first)
+        firsts = pair_starts(self.ids, self.values)
         return Histograms(self.ids[firsts], self.values[firsts], np.add.reduceat(self.counts, firsts))

@@ -304,9 +304,11 @@ class Groups:
     """A group-by on `keys`. `ids` are the distinct keys, and `number` is each entry's index in them."""
 
     def __init__(self, keys: np.ndarray) -> None:
-        self.ids, self.number, counts = np.unique(keys, return_inverse=True, return_counts=True)
         self._order = np.argsort(keys, kind="stable")
-        self._starts = counts.cumsum() - counts
+        ordered = keys[self._order]
+        self._starts = run_starts(ordered)
+        self.ids, self.number = ordered[self._starts], np.empty(len(keys), np.int64)
+        self.number[self._order] = np.repeat(np.arange(len(self.ids)), np.diff(self._starts, append=len(keys)))
 
     def reduce(self, function: np.ufunc, values: np.ndarray) -> np.ndarray:
         return function.reduceat(values.take(self._order, axis=-1), self._starts, axis=-1)

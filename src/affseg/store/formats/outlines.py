@@ -19,7 +19,7 @@ from pydantic import BaseModel, ConfigDict, Field, PositiveInt
 from affseg.errors import InputError
 from affseg.geometry import Box, Frame, format_shape, with_z
 from affseg.ops.codes import IdCoder
-from affseg.ops.labels import run_starts
+from affseg.ops.labels import pair_starts, run_starts
 from affseg.progress import Monitor
 from affseg.store import limits
 from affseg.store.image import ORIGIN, Labels, Origin, Raster, StoredArray
@@ -273,9 +273,8 @@ def _trace_tile(labels: np.ndarray, corner: np.ndarray, name: str) -> Iterator[t
     runs = runs[np.argsort(ids[runs], kind="stable")]
     z, y, x = np.unravel_index(starts[runs], with_z(labels.shape, 3, 1)) + corner[:, None]
     rectangles, ids = shapely.box(x, y, x + lengths[runs], y + 1), ids[runs]
-    for group in np.split(np.arange(len(runs)), np.flatnonzero((ids[1:] != ids[:-1]) | (z[1:] != z[:-1])) + 1):
-        if len(group):
-            yield (int(z[group[0]]), int(ids[group[0]])), shapely.union_all(rectangles[group])
+    for group in np.split(np.arange(len(runs)), pair_starts(ids, z))[1:]:
+        yield (int(z[group[0]]), int(ids[group[0]])), shapely.union_all(rectangles[group])
 
 
 def _polygons_of(pieces: Sequence[Any]) -> list[list[np.ndarray]]:
