@@ -64,6 +64,14 @@ def test_a_nucleus_heals_a_cut_through_itself_and_brings_back_a_dropped_cell():
     assert same_objects(read_all(seeded(result, nuclei_at([9, 24], fragments)).current), strips([1, 1, 2, 2, 0]))
 
 
+def test_a_nucleus_over_many_dropped_fragments_gets_them_all():
+    fragments = strips([1, 2, 3, 4, 5, 6])
+    nuclei = np.zeros_like(fragments)
+    nuclei[4:6, :50] = 1
+    after = seeded(fake_result(fragments, [0] * 7), nuclei).current
+    assert same_objects(read_all(after), strips([1, 1, 1, 1, 1, 0]))
+
+
 def test_what_the_user_has_decided_stays():
     fragments = strips([1, 2, 3, 4])
     corrections = Corrections(fake_result(fragments))

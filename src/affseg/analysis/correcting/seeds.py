@@ -132,8 +132,11 @@ def _find_claims(corrected: Corrected, nuclei: PlacedLabels, is_open: np.ndarray
     )
     # A nucleus may take a cell that has none, but no part of one that has its own.
     is_free = is_open[fragments] & ~np.isin(cells, np.append(homes, dropped))
-    is_free &= np.isin(overlaps.children, overlaps.children[is_at_home])
-    is_claim = is_large & (is_at_home | is_free)
+    is_seed = np.isin(overlaps.children, overlaps.children[is_at_home])
+    # One that is mostly in no visible cell needs all the dropped fragments under it, to lie in a cell afterwards.
+    in_sight = np.bincount(overlaps.children, overlaps.voxels * (corrected.lut[fragments] > 0))[overlaps.children]
+    is_needed = (cells == dropped) & (2 * in_sight < overlaps.child_sizes())
+    is_claim = is_seed & (is_needed | (is_large & (is_at_home | is_free)))
     by_size = np.flatnonzero(is_at_home)[np.lexsort((-overlaps.voxels[is_at_home], overlaps.children[is_at_home]))]
     is_claim[by_size[run_starts(overlaps.children[by_size])]] = True
     return _Claims(overlaps.children[is_claim], fragments[is_claim], np.concatenate(ids), homes * (homes != dropped))
