@@ -57,7 +57,11 @@ def is_hidden(name: str) -> bool:
 def is_sidecar(name: str) -> bool:
     """Whether a file only accompanies an image: a thumbnail from ImageXpress, Cellpose's notes, or outlines."""
     is_thumbnail = without_guid(stem_of(name)).lower().endswith("_thumb")
-    return is_thumbnail or name.lower().endswith(("_seg.npy", "roiset.zip", "rois.zip", *OUTLINE_SUFFIXES))
+    return is_thumbnail or name.endswith("_seg.npy") or is_named_as_outlines(name)
+
+
+def is_named_as_outlines(name: str) -> bool:
+    return name.lower().endswith(("roiset.zip", "rois.zip", *OUTLINE_SUFFIXES))
 
 
 def without_guid(stem: str) -> str:
