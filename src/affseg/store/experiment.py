@@ -23,6 +23,7 @@ from affseg.store.opening import as_image
 from affseg.store.paths import (
     FOLDER_SUFFIXES,
     is_hidden,
+    is_named_as_outlines,
     is_sidecar,
     is_url,
     listing,
@@ -245,7 +246,7 @@ def _kinds(folder: Path, paths: Sequence[Path], outputs: Path | None, monitor: M
     kinds = dict.fromkeys(paths, "")
     for path, text in texts.items():
         continued = _CONTINUED.fullmatch(text)
-        if _LABELS.search(text):
+        if _LABELS.search(text) or is_named_as_outlines(path.name):
             kinds[path] = "labels"
         elif is_sidecar(path.name) or _THUMBNAIL.search(text):
             kinds[path] = "thumbnails"
