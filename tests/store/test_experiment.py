@@ -110,6 +110,7 @@ def test_each_file_lands_in_its_place(tmp_path, template, conditions):
         ("GFP/1.tif mCherry/1.tif GFP/2.tif mCherry/2.tif", False),
         ("t1/a.tif t2/a.tif", False),
         ("a_s1.tif a_s2.tif", False),
+        ("with_thumbs/a.tif other/a.tif", False),
         ("c1.tif c2.tif c3.tif", True),
         ("t1.tif t2.tif", True),
         ("a_T1.tif a_T2.tif", True),
@@ -164,10 +165,11 @@ def test_a_picture_that_lacks_a_file_is_not_put_together(tmp_path):
     names -= {"b_z1_ch1.tif", "b_z2_ch1.tif", "c_z2_ch1.tif"}
     experiment = found(tmp_path, names)
     assert [picture.name for picture in experiment.pictures] == ["a"]
-    assert "the channel 1" in experiment.incomplete["b"]
-    assert "plane 2, channel 1" in experiment.incomplete["c"]
+    reasons = {picture.name: picture.reason for picture in experiment.incomplete}
+    assert "the channel 1" in reasons["b"]
+    assert "plane 2, channel 1" in reasons["c"]
     assert "not evenly numbered" in found(tmp_path / "gap", "a_z1.tif a_z2.tif a_z4.tif").describe()[-1]
-    assert "same channel" in found(tmp_path / "twice", "a_z1.tif a_z01.tif a_z2.tif").incomplete["a"]
+    assert "same channel" in found(tmp_path / "twice", "a_z1.tif a_z01.tif a_z2.tif").incomplete[0].reason
 
 
 def test_the_grouping_is_described_and_can_be_changed(tmp_path):

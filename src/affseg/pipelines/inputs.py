@@ -4,11 +4,11 @@ import os
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from pydantic import ValidationError
 
-from affseg.annotation.file_matching import Match, match_images
+from affseg.annotation.file_matching import Match, masks_by_name, match_images
 from affseg.annotation.placement import PlacedLabels
 from affseg.errors import InputError
 from affseg.geometry import Box
@@ -16,10 +16,14 @@ from affseg.inference.affinity_format import AffinityHints
 from affseg.inference.precomputed import axes_for
 from affseg.progress import Monitor
 from affseg.store.browsing import stacking_note
-from affseg.store.image import Image, ImageSpec
+from affseg.store.experiment import Experiment, Picture, find_experiment, is_experiment_pattern
+from affseg.store.formats.dispatch import separate_images
+from affseg.store.image import FileGroup, Image, ImageSpec
 from affseg.store.opening import as_image, as_labels
 from affseg.store.paths import is_url, stem_of
 from affseg.store.saving import check_output, is_own_result, is_tiff
+
+_Inputs = TypeVar("_Inputs", bound="Inputs")
 
 
 @dataclass(frozen=True)
@@ -78,16 +82,41 @@ class Inputs:
     series: Image | None = None
 
     def open(self, match: Match, monitor: Monitor) -> Roi:
-        image = self.series or open_raw(match.image, self.spec, monitor)
+        spec = self.spec.model_copy(update={"files": match.files}) if isinstance(match, _PictureMatch) else self.spec
+        image = self.series or open_raw(match.image, spec, monitor)
         return replace(self.options, mask=match.mask).roi(image, match.sample)
 
     def output_of(self, match: Match) -> Path | None:
         out = self.options.out
         if out is None or match.name is None:
             return out
-        if "*" in out.name:
-            return out.with_name(out.name.replace("*", match.name))
-        return out / f"{match.name}.zarr"
+        # The name of an experiment's picture starts with its subfolders.
+        *folders, name = match.name.split("/")
+        return self.place.joinpath(*folders, out.name.replace("*", name) if "*" in out.name else f"{name}.zarr")
+
+    @property
+    def place(self) -> Path:
+        """The folder that the outputs of a batch go to."""
+        out = self.options.out or Path()
+        return out.parent if "*" in out.name else out
+
+
+@dataclass(frozen=True, kw_only=True)
+class ExperimentInputs(Inputs):
+    """The pictures of an experiment, whose matches are named by their stems."""
+
+    experiment: Experiment
+
+    @property
+    def pictures(self) -> list[Picture]:
+        """Those that are to be segmented."""
+        stems = {match.name for match in self.matches}
+        return [picture for picture in self.experiment.pictures if picture.stem in stems]
+
+
+@dataclass(frozen=True)
+class _PictureMatch(Match):
+    files: FileGroup | None = None
 
 
 def gather_inputs(
@@ -121,9 +150,42 @@ def gather_inputs(
         if out:
             options.check_outputs(out, roi)
         return replace(inputs, single=roi)
-    if out and not is_pattern and (out.is_file() or is_tiff(out)):
-        raise InputError(f"Each of the images gets an output, so {out} must be a folder, or like out/*.tif")
+    _check_folder(out)
     return _without_outputs(inputs)
+
+
+def gather_to_segment(
+    images: Any, spec: ImageSpec, options: RunOptions, monitor: Monitor, affinities: AffinityHints | None = None
+) -> Inputs:
+    """As `gather_inputs`. But raw images that a pattern with ** names are an experiment, if there is an output."""
+    if not (options.out and is_experiment_pattern(images)) or affinities:
+        return gather_inputs(images, spec, options, monitor, affinities)
+    out = options.out.expanduser()
+    experiment = find_experiment(Path(images), monitor, outputs=out if "*" in out.name else out / "*.zarr")
+    inputs = gather_experiment(experiment, _absolute(images), spec, options)
+    for sentence in experiment.describe():
+        monitor.notice(sentence)
+    return inputs
+
+
+def gather_experiment(experiment: Experiment, pattern: str, spec: ImageSpec, options: RunOptions) -> ExperimentInputs:
+    """The pictures of an `experiment`, each with its mask. `pattern` tells its batch from others in the same folder."""
+    out = options.out and options.out.expanduser()
+    _check_folder(out)
+    masks = separate_images(options.mask)
+    mask_paths = {os.path.realpath(path) for path in (masks or {}).values()}
+    pictures = [picture for picture in experiment.pictures if picture.source.path not in mask_paths]
+    if not pictures:
+        reason = f"{experiment.incomplete[0].name}: {experiment.incomplete[0].reason}" if experiment.incomplete else ""
+        raise InputError(f"The files in {experiment.folder} make no whole picture. {reason}".strip())
+    # A pattern names its matches by their folders and files, with underscores between.
+    names = [picture.stem.replace("/", "_") for picture in pictures]
+    mask_of = masks_by_name(names, masks) if masks else dict.fromkeys(names, options.mask)
+    matches = [
+        _PictureMatch(picture.source.path, None, _absolute(mask_of[name]), picture.stem, files=picture.source.files)
+        for picture, name in zip(pictures, names, strict=True)
+    ]
+    return _without_outputs(ExperimentInputs(matches, pattern, spec, replace(options, out=out), experiment=experiment))
 
 
 def affinities_path(out: Path) -> Path:
@@ -152,7 +214,12 @@ def open_raw(data: Any, spec: ImageSpec, monitor: Monitor) -> Image:
     return image
 
 
-def _without_outputs(inputs: Inputs) -> Inputs:
+def _check_folder(out: Path | None) -> None:
+    if out and "*" not in out.name and (out.is_file() or is_tiff(out)):
+        raise InputError(f"Each of the images gets an output, so {out} must be a folder, or like out/*.tif")
+
+
+def _without_outputs(inputs: _Inputs) -> _Inputs:
     """Where outputs lie beside their images, the glob matches those of an earlier run too, which are left out.
 
     An output that would land on any other input of the batch is refused.

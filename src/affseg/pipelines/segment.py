@@ -6,11 +6,14 @@ An output is built beside its place, where the same job can resume it, and is mo
 import contextlib
 import json
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
+from affseg.analysis.correcting.corrections import Corrections
+from affseg.analysis.reviewing.queue import ReviewQueue
 from affseg.annotation.file_matching import Match
 from affseg.blockwise.cluster import open_runner
 from affseg.blockwise.events import Written
@@ -23,7 +26,7 @@ from affseg.inference.domain_shift import evenly_spaced
 from affseg.inference.identity import InputState
 from affseg.inference.predictor import AffinityModel
 from affseg.inference.region import Region
-from affseg.inference.result import OUTPUTS
+from affseg.inference.result import OUTPUTS, Segmentation
 from affseg.inference.whole_image import local_runner
 from affseg.pipelines.datatypes import BatchResult, Failure
 from affseg.pipelines.inputs import Inputs, Roi, affinities_path
@@ -42,6 +45,17 @@ _FEW_BLOCKS = 2
 _MAX_COMPARED = 48
 
 _Output = Written | Image | Labels
+
+
+@dataclass(frozen=True)
+class Reviewed(Written):
+    """Objects that have been written, with what their file does not say of how far to trust them."""
+
+    #: Of each object, by id. Empty if an earlier version wrote them.
+    confidence: tuple[float, ...] = field(default=(), repr=False)
+    #: Sentences on how the image is unlike the training data.
+    differences: tuple[str, ...] = ()
+    is_from_earlier_run: bool = field(default=False, compare=False)
 
 
 @dataclass(frozen=True)
@@ -85,6 +99,7 @@ class SegmentTask:
         needs_files = len(region.plan) > 1 or self.keep_affinities or runner.is_remote
         folder = work / "segmentation" if needs_files else None
         segmentation = whole_image.segment_image(region, folder, runner, monitor, keep_outputs=self.keep_affinities)
+        written = self.describe(segmentation, region, out)
         if is_tiff(out):
             save(segmentation.objects, work / out.name, monitor)
         else:
@@ -94,7 +109,18 @@ class SegmentTask:
         elif out.exists() and is_own_result(affinities_path(out)):
             monitor.notice(f"{affinities_path(out)} is from an earlier run, and may not belong to the new objects.")
         _move(work / (out.name if is_tiff(out) else whole_image.IMAGE), out)
+        return written
+
+    def describe(self, segmentation: Segmentation, region: Region, out: Path) -> Written:
         return Written(out, segmentation.count)
+
+
+@dataclass(frozen=True)
+class _ReviewTask(SegmentTask):
+    def describe(self, segmentation: Segmentation, region: Region, out: Path) -> Reviewed:
+        confidence = ReviewQueue(Corrections(segmentation).current).confidence()
+        differences = region.whole.domain_shift(range(region.raw.samples))
+        return Reviewed(out, segmentation.count, confidence=tuple(confidence.tolist()), differences=tuple(differences))
 
 
 def predict_images(model: AffinityModel, inputs: Inputs, monitor: Monitor, *, dtype: str | None = None) -> BatchResult:
@@ -112,6 +138,11 @@ def segment_images(model: AffinityModel, inputs: Inputs, monitor: Monitor, *, ke
     """
     task = SegmentTask(bool(inputs.options.keep_outputs))
     return _Run(model, inputs, task, keep_ledger).apply(monitor)
+
+
+def segment_and_review(model: AffinityModel, inputs: Inputs, monitor: Monitor) -> BatchResult:
+    """As `segment_images` with a ledger that is kept. Each file is reported as `Reviewed`."""
+    return _Run(model, inputs, _ReviewTask(bool(inputs.options.keep_outputs)), keeps_ledger=True).apply(monitor)
 
 
 def runner_for(scheduler: str | None, items: int) -> contextlib.AbstractContextManager[Runner]:
@@ -161,7 +192,7 @@ class _Run:
             return self.task.in_memory(region, runner, monitor)
         entry = self._ledger_entry(out, region)
         if entry:
-            _begin_entry(entry, out)
+            _begin_entry(entry, self._name_in_ledger(out))
         folder, key = unfinished.folder_for(out), key_of(region.key, self.task)
         with locked_job(folder, key, str(out), overwrite=self.inputs.options.overwrite) as is_resumed:
             if not is_resumed:
@@ -173,7 +204,8 @@ class _Run:
         with contextlib.suppress(OSError):
             folder.rmdir()
         if entry:
-            write_part(entry, json.dumps([written.count, written.things]).encode())
+            review = [written.confidence, written.differences] if isinstance(written, Reviewed) else []
+            write_part(entry, json.dumps([written.count, written.things, *review]).encode())
         return written
 
     def _apply_to_batch(self, monitor: Monitor) -> BatchResult:
@@ -194,7 +226,9 @@ class _Run:
             unfinished.mark(self._ledger, key_of(inputs.pattern))
         # A worker has another working directory.
         absolute = replace(options, out=options.out and options.out.absolute())
-        on_worker = replace(self, inputs=replace(inputs, options=absolute))._attempt
+        # It is pickled for each image, so it goes without the list of them all.
+        alone = Inputs((), inputs.pattern, inputs.spec, absolute, series=inputs.series)
+        on_worker = replace(self, inputs=alone)._attempt
         timed = monitor if large else with_estimate(monitor, needed_bytes if self._ledger else 0, "images")
         with (
             runner_for(options.scheduler, len(small)) as runner,
@@ -252,15 +286,22 @@ class _Run:
                 f"{out} was made before {roi.image.name}, the model or the settings changed. To make such results "
                 "again, and to finish the batch, allow them to be replaced (--overwrite)."
             )
-        if self.keeps_ledger and out.exists() and not is_ours:
+        if self.keeps_ledger and out.exists() and not is_ours and not self.inputs.options.overwrite:
             return Failure(
-                f"{out} was made from another image, model or settings. Delete it, or save to another folder."
+                f"{out} was made from another image, model or settings. Delete it, save to another folder, or allow "
+                "it to be replaced (--overwrite)."
             )
         if entry and out.exists():
             with contextlib.suppress(OSError, ValueError, TypeError):
-                return Written(out, *json.loads(entry.read_bytes()))
+                return self._recalled(out, *json.loads(entry.read_bytes()))
         self.inputs.options.check_outputs(out, roi, replacing=is_ours)
         return None
+
+    def _recalled(self, out: Path, count: int, things: str, confidence: Any = (), differences: Any = ()) -> Written:
+        """The result of an earlier run, from the fields of its entry in the ledger."""
+        if isinstance(self.task, _ReviewTask):
+            return Reviewed(out, count, things, tuple(confidence), tuple(differences), is_from_earlier_run=True)
+        return Written(out, count, things)
 
     def _attempt(self, match: Match, monitor: Monitor = NO_MONITOR, *, in_parallel: bool = False) -> _Output | Failure:
         """Process one image of a batch: in this thread, or with its blocks shared out `in_parallel`."""
@@ -281,13 +322,15 @@ class _Run:
     def _ledger(self) -> Path | None:
         """The folder that records which outputs of a batch have been begun, and which finished."""
         inputs, out = self.inputs, self.inputs.options.out
-        first = inputs.output_of(inputs.matches[0])
-        if inputs.single or out is None or first is None:
+        if inputs.single or out is None:
             return None
-        return first.with_name(f"{unfinished.BATCH_PREFIX}{key_of(inputs.pattern, out.absolute().name)[:12]}")
+        return inputs.place / f"{unfinished.BATCH_PREFIX}{key_of(inputs.pattern, out.absolute().name)[:12]}"
+
+    def _name_in_ledger(self, out: Path) -> str:
+        return out.relative_to(self.inputs.place).as_posix()
 
     def _ledger_entry(self, out: Path, region: Region) -> Path | None:
-        return self._ledger and self._ledger / key_of(out.name, region.key, self.task)[:24]
+        return self._ledger and self._ledger / key_of(self._name_in_ledger(out), region.key, self.task)[:24]
 
     @contextlib.contextmanager
     def _ledger_lock(self) -> Iterator[None]:
@@ -301,9 +344,9 @@ class _Run:
             ledger.rmdir()
 
 
-def _begin_entry(entry: Path, out: Path) -> None:
-    """Record in a batch's ledger that `out` is begun, in the place of what an earlier job recorded of it."""
-    latest = entry.with_name(f"latest-{key_of(out.name)[:24]}")
+def _begin_entry(entry: Path, name: str) -> None:
+    """Record in a batch's ledger that the output `name` is begun, in the place of what an earlier job recorded."""
+    latest = entry.with_name(f"latest-{key_of(name)[:24]}")
     with contextlib.suppress(FileNotFoundError, ValueError):
         entry.with_name(latest.read_text()).unlink()
     write_part(latest, entry.name.encode())

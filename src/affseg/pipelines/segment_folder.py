@@ -1,51 +1,199 @@
-"""Segmenting and measuring every image of a folder, for the window. Loads torch."""
+"""Segmenting and measuring every picture of an experiment, into outputs, two tables and a report. Loads torch."""
 
-from dataclasses import replace
+import contextlib
+import filecmp
+import time
+from dataclasses import dataclass, replace
 from pathlib import Path
 
-import pandas as pd
+import numpy as np
 
+from affseg.analysis.measuring.experiment_tables import ExperimentTables, PictureTable, join_tables
 from affseg.analysis.measuring.spreadsheet import write_csv
-from affseg.blockwise.events import Written
+from affseg.analysis.measuring.tables import tabulate
+from affseg.analysis.report.experiment import ExperimentContents, write_experiment_report
+from affseg.blockwise.plan import BlockPlan
 from affseg.errors import InputError
 from affseg.inference.identity import identity_of
 from affseg.inference.own_model import AnyModel, as_affinity_model
 from affseg.inference.predictor import AffinityModel
 from affseg.network.devices import release_gpu_memory
-from affseg.pipelines.datatypes import FolderResult
-from affseg.pipelines.inputs import RunOptions, gather_inputs
-from affseg.pipelines.measure import Measured, counts_path, measure_all
-from affseg.pipelines.segment import segment_images
-from affseg.progress import Event, Monitor
-from affseg.store.image import ImageSpec
+from affseg.pipelines.datatypes import BatchResult, Failure, FolderResult
+from affseg.pipelines.inputs import ExperimentInputs, Roi, RunOptions, gather_experiment
+from affseg.pipelines.measure import counts_path
+from affseg.pipelines.segment import Reviewed, segment_and_review
+from affseg.progress import NO_MONITOR, Event, Monitor
+from affseg.store.atomic import replace_file
+from affseg.store.experiment import Experiment, find_experiment
+from affseg.store.image import Image, ImageSpec, Labels
 from affseg.store.keys import key_of
+from affseg.store.opening import as_labels
 from affseg.store.project import unused_path
+
+_TABLE, _UNFINISHED_TABLE, _REPORT = "measurements.csv", "measurements-unfinished.csv", "report.html"
+_NOT_DONE = "not done yet"
+#: While a run goes on, writing its tables takes at most this share of its time, and is done at most this often.
+_WRITING_SHARE, _MIN_SECONDS = 0.05, 10
+
+
+@dataclass(frozen=True)
+class ExperimentResult(BatchResult):
+    """The outputs and failures, with the files of the objects, the summary and the report; none if all failed."""
+
+    files: tuple[Path, ...]
 
 
 def segment_folder(
-    model: AnyModel, folder: Path, spec: ImageSpec, options: RunOptions, monitor: Monitor
+    model: AnyModel, folder: Path | Experiment, spec: ImageSpec, options: RunOptions, monitor: Monitor
 ) -> FolderResult:
-    """Write an output for each image, and tables of all their objects. The same call does only what is new."""
+    """As `segment_experiment`, for the window. By default the results go into a folder beside the experiment's."""
     model = as_affinity_model(model)
-    out = options.out or _default_output(model, folder, spec, options)
-    place = out.parent if "*" in out.name else out
-    if place.resolve().is_relative_to(folder.resolve()):
-        raise InputError(f"The results would be taken for images of {folder}. Under 'Save to', name another folder.")
-    inputs = gather_inputs(folder / "*", spec, replace(options, out=out), monitor)
-    images = {inputs.output_of(match): match.image for match in inputs.matches}
-    measured: dict[Path | None, Measured] = {}
-
-    def measure_when_written(event: Event) -> None:
-        # A resumed batch reports its earlier outputs too, so its tables are complete.
-        if isinstance(event, Written) and (tables := _measure(event.path, images[event.path], spec, monitor)):
-            measured[event.path] = tables
-        monitor.report(event)
-
-    result = segment_images(model, inputs, Monitor(measure_when_written, monitor.token), keep_ledger=True)
+    experiment = folder if isinstance(folder, Experiment) else find_experiment(folder, monitor)
+    root = experiment.folder
+    out = options.out or _default_output(model, root, spec, options)
+    inputs = gather_experiment(experiment, str(root / "*"), spec, replace(options, out=out))
+    if inputs.place.resolve().is_relative_to(root.resolve()):
+        raise InputError(f"The results would be taken for images of {root}. Under 'Save to', name another folder.")
+    result = segment_experiment(model, inputs, monitor)
     if model.own_model:
         release_gpu_memory(model.own_model.device)
-    files = _write_tables([measured[path] for path in images if path in measured], place)
-    return FolderResult(place, tuple(result.written), result.failures, files)
+    return FolderResult(inputs.place, tuple(result.written), result.failures, result.files[:2])
+
+
+def segment_experiment(model: AffinityModel, inputs: ExperimentInputs, monitor: Monitor) -> ExperimentResult:
+    """Write an output for each picture, the tables and the report. The same call does only what is new.
+
+    A bad picture is a `Failure`, and the rest go on. Until all have been tried, the tables are named as unfinished.
+    """
+    run = _Tabulation(inputs, monitor)
+    try:
+        batch = segment_and_review(model, inputs, Monitor(run.on_event, monitor.token))
+    except BaseException:
+        if run.has_news:
+            # The reason for stopping may be the disk, and is the error to tell of.
+            with contextlib.suppress(OSError):
+                run.write_unfinished()
+        raise
+    for stem, failure in batch.failures.items():
+        run.fail(stem, failure.reason)
+    files = run.finish()
+    for warning in run.warnings:
+        monitor.notice(warning)
+    outputs = {stem: output for stem, output in batch.outputs.items() if stem not in run.failures}
+    return ExperimentResult(outputs, run.failures, files)
+
+
+class _Tabulation:
+    """Measures each picture when its objects are written, and keeps the tables beside them up to date."""
+
+    def __init__(self, inputs: ExperimentInputs, monitor: Monitor) -> None:
+        self._inputs, self._monitor, self._place = inputs, monitor, inputs.place
+        self._matches = {inputs.output_of(match): match for match in inputs.matches}
+        self._outputs: dict[str, Path] = {}
+        self._differences: dict[str, tuple[str, ...]] = {}
+        self._next_write = 0.0
+        self._tables = {p.stem: PictureTable(p.name, p.condition, status=_NOT_DONE) for p in inputs.pictures}
+        self.failures: dict[str, Failure] = {}
+        self.warnings: list[str] = []
+        #: Whether this run has made any output, so that tables from an earlier one no longer hold.
+        self.has_news = False
+        for picture in inputs.experiment.incomplete:
+            self._tables[picture.stem] = PictureTable(picture.name, picture.condition)
+            self.fail(picture.stem, picture.reason)
+
+    def on_event(self, event: Event) -> None:
+        self._monitor.report(event)
+        # A resumed batch reports its earlier outputs too, so its tables are complete.
+        if isinstance(event, Reviewed):
+            self.has_news |= not event.is_from_earlier_run
+            self._measure(event)
+            if self.has_news and time.monotonic() >= self._next_write:
+                began = time.monotonic()
+                self.write_unfinished()
+                self._next_write = began + max((time.monotonic() - began) / _WRITING_SHARE, _MIN_SECONDS)
+
+    def fail(self, stem: str, reason: str) -> None:
+        self.failures[stem] = Failure(reason)
+        self._tables[stem] = replace(self._tables[stem], status=f"failed: {reason}")
+
+    def write_unfinished(self) -> None:
+        self._set_earlier_aside()
+        self._write_tables()
+
+    def finish(self) -> tuple[Path, ...]:
+        """Give the tables their own names, and write the report. Returns the three files."""
+        tables = self._write_tables()
+        if tables is None:
+            return ()
+        new, final = (_with_counts(self._place / name) for name in (_UNFINISHED_TABLE, _TABLE))
+        if not all(old.is_file() and filecmp.cmp(old, file, False) for old, file in zip(final, new, strict=True)):
+            self._set_earlier_aside()
+        # The objects go last, so that they are never called finished without their summary.
+        for file, name in reversed(list(zip(new, final, strict=True))):
+            replace_file(file, name)
+        self.warnings += tables.warnings
+        experiment, pictures = self._inputs.experiment, list(self._tables.values())
+        contents = ExperimentContents(
+            experiment.folder.name, pictures, tables, self._open_picture, self._differences, experiment.describe()
+        )
+        write_experiment_report(contents, self._place / _REPORT, self._monitor)
+        return *final, self._place / _REPORT
+
+    def _measure(self, written: Reviewed) -> None:
+        stem = str(self._matches[written.path].name)
+        name, condition = self._tables[stem].name, self._tables[stem].condition
+        try:
+            roi, labels = self._open(written.path)
+            # Objects are often found in one channel to be measured in another.
+            every_channel = Image(roi.image.stored, roi.image.source.model_copy(update={"channels": None}))
+            table = tabulate(labels, {"": every_channel}, self._monitor.quiet())
+            picture = PictureTable.of(name, condition, table, _voxels_in_mask(roi))
+        except InputError as error:
+            self.fail(stem, str(error))
+            return
+        confidence = np.array(written.confidence)[table.rows["id"].to_numpy()] if written.confidence else np.nan
+        table.rows.insert(table.rows.columns.get_loc("neighbours"), "confidence", confidence)
+        self._tables[stem], self._outputs[name], self._differences[name] = picture, written.path, written.differences
+
+    def _open(self, output: Path) -> tuple[Roi, Labels]:
+        roi = self._inputs.open(self._matches[output], NO_MONITOR)
+        return roi, as_labels(output, like=roi.image)
+
+    def _open_picture(self, name: str) -> tuple[Image, Labels]:
+        roi, labels = self._open(self._outputs[name])
+        return roi.image, labels
+
+    def _write_tables(self) -> ExperimentTables | None:
+        if not self._outputs:
+            return None
+        tables = join_tables(list(self._tables.values()))
+        objects, summary = _with_counts(self._place / _UNFINISHED_TABLE)
+        write_csv(tables.objects, objects)
+        write_csv(tables.summary, summary)
+        return tables
+
+    def _set_earlier_aside(self) -> None:
+        """The tables of an earlier run may have been worked on since, so they are moved and never replaced."""
+        if files := [file for file in (*_with_counts(self._place / _TABLE), self._place / _REPORT) if file.exists()]:
+            folder = unused_path(self._place, "earlier-tables")
+            folder.mkdir()
+            for file in files:
+                replace_file(file, folder / file.name)
+            self._monitor.notice(f"The tables and the report of the last run are now in {folder}")
+
+
+def _with_counts(table: Path) -> tuple[Path, Path]:
+    return table, counts_path(table)
+
+
+def _voxels_in_mask(roi: Roi) -> list[int]:
+    """For each sample, the voxels of the box that the mask covers. Empty without a mask."""
+    if roi.mask is None:
+        return []
+    voxels = [0] * roi.image.samples
+    for block in BlockPlan(roi.box.shape, roi.image.samples):
+        voxels[block.sample] += int(roi.mask.covers(block.box.shift(roi.box.start), block.sample).sum())
+    return voxels
 
 
 def _default_output(model: AffinityModel, folder: Path, spec: ImageSpec, options: RunOptions) -> Path:
@@ -53,23 +201,3 @@ def _default_output(model: AffinityModel, folder: Path, spec: ImageSpec, options
     mask = options.mask and identity_of(options.mask)
     job = key_of(model.identity, spec.model_dump(), options.box, mask, bool(options.keep_outputs))
     return folder.parent / f"{folder.name}-objects-{job[:6]}" / "*.tif"
-
-
-def _measure(objects: Path, image: str, spec: ImageSpec, monitor: Monitor) -> Measured | None:
-    name = Path(image).name
-    try:
-        tables = measure_all(objects, image, None, spec, monitor.quiet())
-    except InputError as error:
-        monitor.notice(f"{name} is left out of the tables. {error}")
-        return None
-    return Measured(tables.objects.assign(file=name), tables.counts.assign(file=name))
-
-
-def _write_tables(parts: list[Measured], place: Path) -> tuple[Path, ...]:
-    """The files of the objects and of their counts, which replace no others."""
-    if not parts:
-        return ()
-    path = unused_path(place, "measurements", ".csv")
-    write_csv(pd.concat([part.objects for part in parts], ignore_index=True), path)
-    write_csv(pd.concat([part.counts for part in parts], ignore_index=True), counts_path(path))
-    return path, counts_path(path)

@@ -37,7 +37,7 @@ from affseg.text import counted
 
 _LABEL_WORDS = r"masks?|labels?|lbl|seg|segmentation|gt|ground[_ -]?truth|annotations?|objects|affinities"
 _LABELS = re.compile(rf"(^|/)({_LABEL_WORDS})/|[_ .-]({_LABEL_WORDS})\d*$|(^|/)(masks?|labels)[\d_ -][^/]*$", re.I)
-_THUMBNAIL = re.compile(r"(^|[/_ .-])(thumbs?|thumbnails?)(/|$)", re.IGNORECASE)
+_THUMBNAIL = re.compile(r"(^|/)thumb(nail)?s?/|(^|[/_ .-])thumb(nail)?$", re.IGNORECASE)
 #: Micro-Manager goes on in a numbered file after 4 GB. The first file opens them all.
 _CONTINUED = re.compile(r"(.*(?:MMStack|NDTiffStack).*)_\d+")
 #: The files of each folder whose headers are read, to see whether it holds results of ours.
@@ -60,6 +60,16 @@ class Picture:
 
     def open(self) -> Image:
         return as_image(self.source.path, self.source)
+
+
+@dataclass(frozen=True)
+class Incomplete:
+    """Files that make no picture, for a `reason`. The other fields are those that the picture would have."""
+
+    name: str
+    condition: str
+    stem: str
+    reason: str
 
 
 @dataclass(frozen=True)
@@ -91,7 +101,7 @@ class _File:
 @dataclass(frozen=True)
 class _Grouped:
     pictures: list[Picture] = field(default_factory=list)
-    incomplete: dict[str, str] = field(default_factory=dict)
+    incomplete: list[Incomplete] = field(default_factory=list)
     merged: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
 
@@ -113,8 +123,7 @@ class Experiment:
         return self._grouped.pictures
 
     @property
-    def incomplete(self) -> Mapping[str, str]:
-        """Why some files make no picture, by the name that it would have."""
+    def incomplete(self) -> Sequence[Incomplete]:
         return self._grouped.incomplete
 
     @property
@@ -149,7 +158,7 @@ class Experiment:
         groups = [picture.source.files for picture in self.pictures if picture.source.files]
         files = len(self.pictures) + sum(len(group.paths) - 1 for group in groups)
         conditions = Counter(picture.condition for picture in self.pictures)
-        each = listing([f"{condition} ({count})" for condition, count in conditions.items()])
+        each = _some([f"{condition} ({count})" for condition, count in conditions.items()], 12)
         sentences = [
             f"{counted(len(self.pictures), 'picture')} from {counted(files, 'file')}, "
             f"in {counted(len(conditions), 'condition')}: {each or 'none'}."
@@ -158,11 +167,10 @@ class Experiment:
             titles = [part.title for part in self.parts if part.role is role]
             if titles and any(axis in group.axes for group in groups):
                 sentences.append(f"Files that differ in {' and '.join(titles)} are the {role}s of one picture.")
-        sentences += [
-            f"Left out as {kind}: {listing(names, 3)} ({len(names)})." for kind, names in self.left_out.items()
-        ]
+        sentences += [f"Left out as {kind}: {_some(names)}." for kind, names in self.left_out.items()]
         if self.incomplete:
-            sentences.append(f"Left out, since files are missing or doubled: {listing(list(self.incomplete), 3)}.")
+            names = [picture.name for picture in self.incomplete]
+            sentences.append(f"Left out, since files are missing or doubled: {_some(names)}.")
         sentences += [
             f"Files that differ in {part.title} are taken for separate pictures, not for channels, planes or times."
             for part in self.parts
@@ -323,10 +331,11 @@ class _Grouper:
         for key, group in sorted(groups.items(), key=lambda item: natural_key(item[0][0])):
             stem = self._unused_stem(key[0], group, taken)
             name = stem if len(group) > 1 else group[0].file.relative
+            condition = self._condition(group[0].name)
             if fault := self._fault(group, usual - channels[key] if channels[key] < usual else ()):
-                result.incomplete[name] = fault
+                result.incomplete.append(Incomplete(name, condition, stem, fault))
             else:
-                result.pictures.append(Picture(name, self._condition(group[0].name), self._source(group), stem))
+                result.pictures.append(Picture(name, condition, self._source(group), stem))
         result.warnings.extend(self._warnings(list(groups.values()), len(several)))
         return result
 
@@ -404,10 +413,14 @@ class _Grouper:
             yield "The pictures differ in their channels, so a channel's number does not mean the same in all of them."
         for role in (Role.PLANE, Role.TIME):
             if uneven := [group[0].file.relative for group in groups if _has_gaps(_along(group, role))]:
-                yield f"The {role}s that go with {listing(uneven, 3)} are not evenly numbered, so some may be missing."
+                yield f"The {role}s that go with {_some(uneven)} are not evenly numbered, so some may be missing."
         stems = Counter(group[0].file.text for group in groups)
         if doubled := [PurePosixPath(text).name for text, count in stems.items() if count > 1]:
-            yield f"Several files are named {listing(doubled, 3)}. If they show one picture, it is counted twice."
+            yield f"Several files are named {_some(doubled)}. If they show one picture, it is counted twice."
+
+
+def _some(names: Sequence[str], most: int = 3) -> str:
+    return ", ".join(names[:most]) + (f" and {len(names) - most:,} more" if len(names) > most else "")
 
 
 def _order(place: _Place) -> list[Any]:

@@ -72,9 +72,9 @@ _COUNTERS = re.compile(rf"(?<![^\W_])(?:(?:{_COUNTER_WORDS}|xy|[bfhmpsvxy])\d+)+
 _COUNTERSTAINS = r"dapi|hoechst(?: ?\d{5})?|draq ?5"
 _PROTEINS = r"e?[cgyrb]fp|mcherry|tdtomato|mscarlet|mneongreen|venus"
 _DYES = (
-    rf"{_COUNTERSTAINS}|{_PROTEINS}|fitc|tritc|cy ?\d(?:\.5)?|(?:tx|texas|far)[ -]?red|(?:af|alexa(?: ?fluor)?) ?\d{{3}}"
+    rf"{_COUNTERSTAINS}|{_PROTEINS}|fitc|tritc|cy ?\d(?:\.5)?|(?:tx|texas|far)[ -]?red"
     r"|phalloidin|bf|bright[ -]?field|dic|phase(?: contrast)?|trans|red|green|blue|nuc|nuclei|nucleus|dna|membrane"
-    r"|cyto|cytoplasm|actin|tubulin"
+    r"|(?:af|alexa(?: ?fluor)?) ?\d{3}|cyto|cytoplasm|actin|tubulin"
 )
 _STAIN = re.compile(rf"{_DYES}|(?:{'|'.join(map(str, LASER_LINES))})(?:nm)?", re.IGNORECASE)
 _NOT_A_STAIN = re.compile(r"\d+|(ctrl|control|wt|ko|neg|pos|no|un|mock|dmso).*", re.IGNORECASE)

@@ -71,10 +71,7 @@ def examples(contents: ReportContents) -> Iterator[list[Element]]:
     for sample, box in _example_boxes(contents, objects, image):
         ids = objects.read(box, sample).reshape(box.shape[-2:])
         plain = _grey(image.read(box, sample).reshape(-1, *ids.shape) if contents.images else (ids > 0)[None])
-        outlined, around = plain.copy(), np.pad(ids, 1, "edge")
-        beside = np.array([around[:-2, 1:-1], around[2:, 1:-1], around[1:-1, :-2], around[1:-1, 2:]])
-        outlined[(beside < ids).any(0)] = _OUTLINE
-        row = [_picture(plain, _describe(image, sample, box)), _picture(outlined, "The objects")]
+        row = [_picture(plain, _describe(image, sample, box)), _picture(with_outlines(plain, ids), "The objects")]
         if matches:
             statuses = PlacedLabels(matches.picture, image).read(box, sample).reshape(ids.shape)
             for status, colour in COLOURS.items():
@@ -98,11 +95,24 @@ def _example_boxes(contents: ReportContents, objects: PlacedLabels, image: Image
     return places
 
 
-def _grey(channels: np.ndarray) -> np.ndarray:
-    """Uint8 (y, x, 3): the mean of the `channels`, each of which is stretched."""
+def with_outlines(rgb: np.ndarray, ids: np.ndarray) -> np.ndarray:
+    """A copy of `rgb` (y, x, 3), with the outlines of the objects `ids` (y, x) drawn one pixel wide."""
+    outlined, around = rgb.copy(), np.pad(ids, 1, "edge")
+    beside = np.array([around[:-2, 1:-1], around[2:, 1:-1], around[1:-1, :-2], around[1:-1, 2:]])
+    outlined[(beside < ids).any(0)] = _OUTLINE
+    return outlined
+
+
+def stretched(channels: np.ndarray) -> np.ndarray:
+    """`channels` (c, y, x), each scaled to 0-1 by its own percentiles."""
     values = np.nan_to_num(channels.astype(float), posinf=0, neginf=0)
     low, high = np.percentile(values, [0.5, 99.8], axis=(1, 2), keepdims=True)
-    grey = ((values - low) / np.where(high > low, high - low, 1)).clip(0, 1).mean(0)
+    return ((values - low) / np.where(high > low, high - low, 1)).clip(0, 1)
+
+
+def _grey(channels: np.ndarray) -> np.ndarray:
+    """Uint8 (y, x, 3): the mean of the `channels`, each of which is stretched."""
+    grey = stretched(channels).mean(0)
     return np.repeat((255 * grey).astype(np.uint8)[..., None], 3, axis=-1)
 
 
@@ -115,7 +125,12 @@ def _describe(image: Image, sample: int, box: Box) -> str:
 
 
 def _picture(rgb: np.ndarray, caption: str) -> Element:
+    return figure(inline_image(rgb, caption), caption)
+
+
+def inline_image(rgb: np.ndarray, description: str, *, is_lossy: bool = False) -> Element:
+    """An image that lies within the page, as PNG or as JPEG."""
     file = io.BytesIO()
-    Pillow.fromarray(rgb).save(file, "PNG")
-    source = "data:image/png;base64," + base64.b64encode(file.getvalue()).decode()
-    return figure(tag("img", src=source, alt=caption), caption)
+    kind, options = ("jpeg", {"quality": 90, "subsampling": 0}) if is_lossy else ("png", {})
+    Pillow.fromarray(rgb).save(file, kind, **options)
+    return tag("img", src=f"data:image/{kind};base64,{base64.b64encode(file.getvalue()).decode()}", alt=description)

@@ -4,7 +4,7 @@ import contextlib
 import datetime
 import json
 import platform
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from importlib import metadata
 from pathlib import Path
 from xml.etree.ElementTree import Element, tostring
@@ -40,7 +40,9 @@ td:first-child { min-width: 9em; }
 .settings td:first-child { min-width: 17em; }
 figure { margin: 0; break-inside: avoid; }
 figcaption, .note { font-size: 13px; color: #56606b; }
-figcaption { text-align: center; }
+figcaption { text-align: center; overflow-wrap: anywhere; }
+.warning { color: #a4480b; }
+.wide { overflow-x: auto; } .wide td { white-space: nowrap; }
 img, svg { width: 100%; display: block; }
 svg { fill: #35618f; } svg text { fill: #56606b; font-size: 11px; }
 .curve, .axis, .mark { fill: none; stroke: #56606b; } .curve { stroke: #35618f; } .mark { stroke-dasharray: 3; }
@@ -56,19 +58,24 @@ def write_report(contents: ReportContents, path: Path) -> None:
         "Compared with the truth": _comparison,
         "Training": _training,
         "Settings": _settings,
-        "Versions": _versions,
     }
+    parts = {heading: section(contents) for heading, section in sections.items()}
+    write_page(contents.title, parts | {"Versions": versions()}, path)
+
+
+def write_page(title: str, sections: Mapping[str, Iterable[Element]], path: Path) -> None:
+    """Write one file of HTML that needs no other. A section without elements is left out."""
     written = f"Written on {datetime.datetime.now().astimezone():%Y-%m-%d at %H:%M %Z}"
-    body = tag("body", tag("h1", contents.title), tag("p", written, class_="note"))
-    for title, section in sections.items():
-        if parts := list(section(contents)):
-            body.append(tag("section", tag("h2", title), *parts))
+    body = tag("body", tag("h1", title), tag("p", written, class_="note"))
+    for heading, section in sections.items():
+        if parts := list(section):
+            body.append(tag("section", tag("h2", heading), *parts))
     head = tag(
         "head",
         tag("meta", charset="utf-8"),
         tag("meta", http_equiv="Content-Security-Policy", content=_POLICY),
         tag("meta", name="viewport", content="width=device-width"),
-        tag("title", contents.title),
+        tag("title", title),
         tag("style", _STYLE),
     )
     page = "<!DOCTYPE html>\n" + tostring(tag("html", head, body, lang="en"), "unicode", method="html")
@@ -177,9 +184,9 @@ def _settings(contents: ReportContents) -> Iterator[Element]:
         yield tag("p", "If training was continued with other settings, these are the last.", class_="note")
 
 
-def _versions(contents: ReportContents) -> Iterator[Element]:
-    versions = []
+def versions() -> Iterator[Element]:
+    packages = []
     for name in _PACKAGES:
         with contextlib.suppress(metadata.PackageNotFoundError):
-            versions.append(f"{name} {metadata.version(name)}")
-    yield tag("p", ", ".join([*versions, f"Python {platform.python_version()}", platform.platform(terse=True)]))
+            packages.append(f"{name} {metadata.version(name)}")
+    yield tag("p", ", ".join([*packages, f"Python {platform.python_version()}", platform.platform(terse=True)]))
