@@ -14,7 +14,7 @@ from affseg.errors import InputError
 from affseg.inference.affinity_format import AffinityHints
 from affseg.inference.predictor import AffinityModel
 from affseg.pipelines.datatypes import BatchResult, TrainingRequest
-from affseg.pipelines.inputs import Inputs, RunOptions, gather_inputs, image_spec
+from affseg.pipelines.inputs import ExperimentInputs, Inputs, RunOptions, gather_inputs, gather_to_segment, image_spec
 from affseg.pipelines.models import ModelWord, model_word, open_model
 from affseg.pipelines.open_pairs import gather_data
 from affseg.progress import Event, Monitor, Notice
@@ -244,7 +244,8 @@ def segment(
         "general", a project, a model file or a bioimage.io package. None means that `image` holds affinities or maps.
         "threshold" is Otsu's threshold and a watershed, for bright objects. A path that exists wins over a word.
     image : image, glob or plate
-        In any form that `open_image` takes.
+        In any form that `open_image` takes. With an `out`, a glob such as "experiment/**/*.tif" is an experiment: its
+        subfolders are kept and name the conditions, the files of a field are grouped, and tables are written too.
     out : path, optional
         OME-Zarr, or TIFF by its suffix; for many images a folder, or like "out/*.tif". By default, memory.
     box : sequence of slice, optional
@@ -286,9 +287,14 @@ def segment(
     """
     options = RunOptions(_optional_path(out, "out"), box, mask, keep_affinities, scheduler, overwrite)
     spec, hints = image_spec(axes, voxel_size, channels), AffinityHints.parse(offsets, polarity)
-    opened, inputs = _model_and_inputs(model, image, spec, options, settings, device, diameter, hints, trust)
+    opened, inputs = _model_and_inputs(
+        model, image, spec, options, settings, device, diameter, hints, trust, gather_to_segment
+    )
     from affseg.pipelines.segment import segment_images
+    from affseg.pipelines.segment_folder import segment_experiment
 
+    if isinstance(inputs, ExperimentInputs):
+        return _open_outputs(segment_experiment(opened, inputs, _LOGGING), inputs, as_labels)
     return _open_outputs(segment_images(opened, inputs, _LOGGING), inputs, as_labels)
 
 
@@ -372,9 +378,10 @@ def _model_and_inputs(
     diameter: float | None,
     hints: AffinityHints,
     trust: bool,
+    gather: Callable[..., Inputs] = gather_inputs,
 ) -> tuple[AffinityModel, Inputs]:
     choices = _choices(settings)
-    inputs = gather_inputs(image, spec, options, _LOGGING, hints if model_word(model) is ModelWord.NONE else None)
+    inputs = gather(image, spec, options, _LOGGING, hints if model_word(model) is ModelWord.NONE else None)
     on_cluster = bool(options.scheduler)
     opened = open_model(
         model, choices, device, diameter=diameter, hints=hints, trust=trust, on_cluster=on_cluster, monitor=_LOGGING

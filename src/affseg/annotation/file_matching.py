@@ -41,7 +41,7 @@ def match_images(images: Any, labels: Any, masks: Any, monitor: Monitor) -> list
     label_paths = {*(named_labels or {}).values(), *(named_masks or {}).values()}
     named = {name: path for name, path in named.items() if path not in label_paths} or named
     labels_of = _labels_by_name(named, named_labels, monitor) if named_labels else dict.fromkeys(named)
-    mask_of = _masks_by_name(list(labels_of), named_masks) if named_masks else dict.fromkeys(labels_of, masks)
+    mask_of = masks_by_name(list(labels_of), named_masks) if named_masks else dict.fromkeys(labels_of, masks)
     return [Match(named[name], partner, mask_of[name], name) for name, partner in labels_of.items()]
 
 
@@ -59,7 +59,7 @@ def _labels_by_name(images: dict[str, str], labels: dict[str, str], monitor: Mon
     return {name: labels[partner] for name, partner in pairing.pairs.items()}
 
 
-def _masks_by_name(images: list[str], masks: dict[str, str]) -> dict[str, Any]:
+def masks_by_name(images: list[str], masks: dict[str, str]) -> dict[str, Any]:
     pairing = pair_by_name(images, list(masks))
     if pairing.lone_raw:
         raise InputError(f"There is no mask for {listing(pairing.lone_raw)}. Give a mask for each image or for none.")

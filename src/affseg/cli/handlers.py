@@ -4,6 +4,7 @@ import contextlib
 import importlib.util
 import os
 from argparse import Namespace
+from collections.abc import Callable
 from pathlib import Path
 
 from affseg.annotation.evaluation import compare
@@ -14,7 +15,15 @@ from affseg.errors import InputError
 from affseg.inference.affinity_format import AffinityHints
 from affseg.inference.predictor import AffinityModel
 from affseg.pipelines.datatypes import TrainingRequest
-from affseg.pipelines.inputs import Inputs, RunOptions, gather_inputs, image_spec, open_raw
+from affseg.pipelines.inputs import (
+    ExperimentInputs,
+    Inputs,
+    RunOptions,
+    gather_inputs,
+    gather_to_segment,
+    image_spec,
+    open_raw,
+)
 from affseg.pipelines.models import ModelWord, model_word, open_model
 from affseg.pipelines.open_pairs import gather_data
 from affseg.progress import NO_MONITOR, Monitor
@@ -87,17 +96,24 @@ def run_pretrain(args: Namespace, console: Console) -> None:
 
 
 def run_predict(args: Namespace, console: Console) -> None:
-    model, inputs = _model_and_inputs(args, console.monitor)
+    model, inputs = _model_and_inputs(args, console.monitor, gather_inputs)
     from affseg.pipelines.segment import predict_images
 
     predict_images(model, inputs, console.monitor, dtype=args.dtype).raise_for_failures()
 
 
 def run_segment(args: Namespace, console: Console) -> None:
-    model, inputs = _model_and_inputs(args, console.monitor, keep_outputs=args.keep_affinities)
+    model, inputs = _model_and_inputs(args, console.monitor, gather_to_segment, keep_outputs=args.keep_affinities)
     from affseg.pipelines.segment import segment_images
+    from affseg.pipelines.segment_folder import segment_experiment
 
-    segment_images(model, inputs, console.monitor).raise_for_failures()
+    if not isinstance(inputs, ExperimentInputs):
+        segment_images(model, inputs, console.monitor).raise_for_failures()
+        return
+    result = segment_experiment(model, inputs, console.monitor)
+    for file in result.files:
+        console.result(f"Wrote {file}")
+    result.raise_for_failures()
 
 
 def run_evaluate(args: Namespace, console: Console) -> None:
@@ -124,7 +140,9 @@ def run_export(args: Namespace, console: Console) -> None:
     console.result(f"Wrote {out}")
 
 
-def _model_and_inputs(args: Namespace, monitor: Monitor, *, keep_outputs: bool = False) -> tuple[AffinityModel, Inputs]:
+def _model_and_inputs(
+    args: Namespace, monitor: Monitor, gather: Callable[..., Inputs], *, keep_outputs: bool = False
+) -> tuple[AffinityModel, Inputs]:
     with contextlib.suppress(OSError):
         if args.path.endswith(".safetensors") or is_project(Path(args.path)):
             raise InputError(f"{args.path} is a model, and not an image. The order is MODEL PATH OUT.")
@@ -132,7 +150,7 @@ def _model_and_inputs(args: Namespace, monitor: Monitor, *, keep_outputs: bool =
     hints = AffinityHints.parse(args.offsets, args.polarity)
     options = RunOptions(args.out, args.box, args.mask, keep_outputs, args.scheduler, args.overwrite)
     affinities = hints if model_word(args.model) is ModelWord.NONE else None
-    inputs = gather_inputs(args.path, _spec(args), options, monitor, affinities)
+    inputs = gather(args.path, _spec(args), options, monitor, affinities)
     model = open_model(
         args.model,
         choices,
