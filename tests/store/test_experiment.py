@@ -66,6 +66,11 @@ def found(folder, names):
         ("dose{w}/cell{f}_T0{t}_Z0{z}_C0{c}.tif", "dose2 dose3"),
         ("dose{w}/GFP-actin_{f}_{stain}.tif", "dose2 dose3"),
         ("dose{w}/cell{f}{stain}.tif", "dose2 dose3"),
+        ("dose{w}/mouse_c{f}_{stain}.tif", "dose2 dose3"),
+        ("dose{w}/mouse_w{f}_ch{c}.tif", "dose2 dose3"),
+        ("dose{w}/c{f}_image_c{c}.tif", "dose2 dose3"),
+        ("dose{w}/C{f}_C2C12_c{c}.tif", "dose2 dose3"),
+        ("dose{w}/C{f}_image_{laser}_ch{c}.tif", "dose2 dose3"),
         ("dose{w}/cell{f}_c{c}_{stain}.tif", "dose2 dose3"),
         ("dose{w}/cell{f}_{antibody}.tif", "dose2 dose3"),
         ("dose{w}/cell{f}_{laser}.tif", "dose2 dose3"),
@@ -76,7 +81,7 @@ def found(folder, names):
 )
 def test_each_file_lands_in_its_place(tmp_path, template, conditions):
     has_channels = any(f"{{{word}}}" in template for word in ("c", "stain", "antibody", "laser"))
-    times, planes, channels = ([9, 10] if "_t{t}" in template else [1, 2]), [1, 2], [1, 2][: 1 + has_channels]
+    times, planes, channels = ([9, 10] if "sk{t}" in template else [1, 2]), [1, 2], [1, 2][: 1 + has_channels]
     times, planes = times[: 1 + ("{t}" in template)], planes[: 1 + ("{z}" in template)]
     expected = []
     for w, f in itertools.product((2, 3), (1, 2)):
@@ -119,6 +124,7 @@ def test_each_file_lands_in_its_place(tmp_path, template, conditions):
         ("wt_c1.tif wt_c2.tif ko_c1.tif ko_c2.tif ko_c3.tif", True),
         (" ".join(f"wt_c{n}.tif" for n in range(1, 13)), True),
         ("m_w4.tif m_w8.tif", True),
+        ("T24_a.tif T25_a.tif", True),
         ("GFP_1.tif mCherry_1.tif GFP_2.tif mCherry_2.tif", True),
         ("1_GFP.tif 1_WT.tif 2_GFP.tif 2_WT.tif", True),
         ("1_DAPI.tif 1_unstained.tif 2_DAPI.tif 2_unstained.tif", True),

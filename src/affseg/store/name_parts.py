@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from enum import StrEnum
 
@@ -129,22 +129,21 @@ class Guess:
 def guess_roles(texts: Sequence[str]) -> Guess:
     """Split the names of all the files of an experiment, and say what each part of them stands for."""
     names = _with_wells([_split(text) for text in texts])
-    roles = {key: role for key, role in _SURE_ROLES.items() if key in _keys(names)}
+    roles = dict(_SURE_ROLES)
+    # DAPI is surer than c1, which is surer than GFP.
+    names = _with_stains(names, roles, needs_counterstain=True)
     unsure = set()
     for key in (key for key in _keys(names) if key in _UNSURE_COUNTERS):
         sets = _value_sets(names, key, roles)
-        if role := _counter_role(names, key, sets):
+        role = _counter_role(names, key, sets)
+        if role and not (role is Role.CHANNEL and _is_beside_channels(names, key, roles)):
             roles[key] = role
         elif max(map(len, sets)) > 1:
             unsure.add(key)
-    for key in (key for key in _keys(names) if key.startswith(("word", "folder"))):
-        if any(_STAIN.fullmatch(value) or _is_channel_folder(value) for value in _values(names, key)):
-            stains = _stains(names, key, roles)
-            if stains:
-                names = _rekeyed(names, key, "stain", stains.__contains__)
-                roles["stain"] = Role.CHANNEL
-            elif key.startswith("word") and any(map(_has_a_dye_among_others, _value_sets(names, key, roles))):
-                unsure.add(key)
+    names = _with_stains(names, roles, needs_counterstain=False)
+    for key in _keys_with_stains(names):
+        if key.startswith("word") and any(map(_has_a_dye_among_others, _value_sets(names, key, roles))):
+            unsure.add(key)
     roles |= dict.fromkeys(_condition_keys(names, roles), Role.CONDITION)
     return Guess(names, {key: roles.get(key, Role.PICTURE) for key in _keys(names)}, frozenset(unsure))
 
@@ -190,6 +189,10 @@ def _parts_of_stem(stem: str) -> list[Part]:
             for counter in re.compile(r"(\D+)(\d+)").finditer(stem, *run.span()):
                 parts.append(Part(f"{counter[1].lower()}#", str(int(counter[2])), *counter.span()))
             stem = _blanked(stem, *run.span())
+    # In c1_image_c2, only the last can be the channel.
+    for number, part in enumerate(parts):
+        if part.key.endswith("#") and any(later.key == part.key for later in parts[number + 1 :]):
+            parts[number] = replace(part, key=f"{part.key} {number + 1}")
     words = list(_WORD.finditer(stem))
     for number, word in enumerate(words):
         # Names grow in the middle, as from DMSO_1_DAPI to drug_10uM_1_DAPI.
@@ -254,6 +257,8 @@ def _with_wells(names: list[Name]) -> list[Name]:
         rows, columns = {well[0] for well in wells}, {int(well[1:]) for well in wells}
         is_padded = all(len(well) == 3 for well in wells)
         has_other_axes = key == "word 1 from the end" and bool({"z#", "t#"} & set(_keys(names)))
+        if rows == {"C"} and "c#" in _keys(names):
+            continue
         if rows == {"C"} and (not is_padded or 0 in columns or has_other_axes or "well" in _keys(names)):
             names = _rekeyed(names, key, "c#", is_well, lambda text: str(int(text[1:])))
         # F, M and P alone more often count fields, mice and positions.
@@ -270,36 +275,66 @@ def _counter_role(names: Sequence[Name], key: str, sets: Sequence[frozenset[str]
     if key in ("t#", "tp#"):
         numbers = sorted(map(int, frozenset().union(*sets)))
         may_be_treatment = len(text) == 2 and (text[0] == "T" or is_all_there_is)
-        return Role.TIME if numbers[-1] - numbers[0] == len(numbers) - 1 and not may_be_treatment else None
+        return Role.TIME if _is_a_run(numbers) and not may_be_treatment else None
     if key not in ("c#", "w#") or is_all_there_is:
         return None
     usual, count = Counter(sets).most_common(1)[0]
     numbers = sorted(map(int, usual))
-    is_a_run = numbers[0] <= 1 and numbers[-1] - numbers[0] == len(numbers) - 1
     highest = max(int(value) for values in sets for value in values)
     is_alike = 2 * count > len(sets) and all(values <= usual for values in sets)
     is_few = highest <= _MAX_CHANNELS or set(numbers) <= LASER_LINES
     # In a_c1_DAPI and a_c2_GFP, no two names differ in the number alone.
     never_differs = max(map(len, sets)) == 1
-    return Role.CHANNEL if is_few and (never_differs or (is_alike and (is_a_run or count > 1))) else None
+    return Role.CHANNEL if is_few and (never_differs or (is_alike and (_is_a_run(numbers) or count > 1))) else None
 
 
-def _stains(names: Sequence[Name], key: str, roles: dict[str, Role]) -> frozenset[str]:
-    """The values of a word, or of a folder's name, that are the names of channels."""
-    sets = Counter(_value_sets(names, key, roles))
-    # Beside numbered channels, a word that has each of those numbers is a construct or a treatment.
-    if Role.CHANNEL in roles.values():
-        others = [other for other, role in roles.items() if role is not Role.CHANNEL]
-        if max(map(len, _value_sets(names, key, others))) > 1:
-            return frozenset()
-    return frozenset().union(*(values for values, count in sets.items() if _are_stains(values, key, count)))
+def _is_a_run(numbers: Sequence[int]) -> bool:
+    """Whether sorted `numbers` count up from 0 or 1."""
+    return numbers[0] <= 1 and numbers[-1] - numbers[0] == len(numbers) - 1
+
+
+def _is_beside_channels(names: Sequence[Name], key: str, roles: Mapping[str, Role]) -> bool:
+    """Whether the names that have `key` count their channels in another part already."""
+    own = [name for name in names if name.value(key) is not None]
+    return any(len(_values(own, other)) > 1 for other in _keys(own) if roles.get(other) is Role.CHANNEL)
+
+
+def _has_channels(names: Sequence[Name], roles: Mapping[str, Role]) -> bool:
+    """Whether some names differ only in the parts that are channels so far."""
+    keys = {key for key, role in roles.items() if role is Role.CHANNEL}
+    texts = {name.text: name for name in names if any(part.key in keys for part in name.parts)}
+    return len({name.without(keys) for name in texts.values()}) < len(texts)
+
+
+def _keys_with_stains(names: Sequence[Name]) -> list[str]:
+    keys = (key for key in _keys(names) if key.startswith(("word", "folder")))
+    return [key for key in keys if any(_STAIN.fullmatch(v) or _is_channel_folder(v) for v in _values(names, key))]
+
+
+def _with_stains(names: list[Name], roles: Mapping[str, Role], *, needs_counterstain: bool) -> list[Name]:
+    """Give the key `stain` to the words, or the folders, that are the names of channels."""
+    for key in _keys_with_stains(names):
+        # Beside channels, a word that has each of them is a construct or a treatment.
+        if _has_channels(names, roles):
+            break
+        sets = Counter(_value_sets(names, key, roles))
+        likely = (values for values, count in sets.items() if _are_stains(values, key, count))
+        stains = frozenset().union(
+            *(values for values in likely if _has_counterstain(values) or not needs_counterstain)
+        )
+        names = _rekeyed(names, key, "stain", stains.__contains__)
+    return names
+
+
+def _has_counterstain(values: frozenset[str]) -> bool:
+    return any(re.fullmatch(_COUNTERSTAINS, value, re.IGNORECASE) for value in values)
 
 
 def _are_stains(values: frozenset[str], key: str, pictures: int) -> bool:
     if not 1 < len(values) <= _MAX_CHANNELS:
         return False
     unknown = [value for value in values if not _STAIN.fullmatch(value)]
-    has_counterstain = any(re.fullmatch(_COUNTERSTAINS, value, re.IGNORECASE) for value in values)
+    has_counterstain = _has_counterstain(values)
     if key.startswith("folder"):
         return (has_counterstain and not unknown) or all(map(_is_channel_folder, values))
     if unknown:
