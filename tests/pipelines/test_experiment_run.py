@@ -30,7 +30,7 @@ THRESHOLD = ("--channels=0", "--diameter=24")
 KILLED = """
 import os, sys
 from affseg.cli.main import main
-from affseg.pipelines import segment, segment_folder
+from affseg.pipelines import segment
 from affseg.blockwise.runner import SerialRunner
 
 moved, move = [], segment._move
@@ -43,7 +43,7 @@ main(sys.argv[1:])
 @pytest.fixture
 def truth(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    return write_sample_experiment(tmp_path / "experiment", translocation.experiment(2, (160, 200)))
+    return write_sample_experiment(tmp_path / "experiment", translocation.experiment(2, (128, 160)))
 
 
 def segment(out="out/*.tif", *options):
@@ -59,7 +59,7 @@ def test_subfolders_are_kept_and_every_channel_is_measured(truth):
     objects, summary = tables()
     assert summary[["file", "condition"]].to_numpy().tolist() == [[f"{s}.tif", s.split("/")[0]] for s in truth]
     assert summary["objects"].tolist() == [len(field.ratios) for field in truth.values()]
-    np.testing.assert_allclose(summary["objects_per_area"], summary["objects"] / (160 * 200 * 0.25))
+    np.testing.assert_allclose(summary["objects_per_area"], summary["objects"] / (128 * 160 * 0.25))
     for number, (stem, field) in enumerate(truth.items()):
         regions = regionprops(tifffile.imread(f"out/{stem}.tif"), np.moveaxis(field.raw, 0, -1))
         own = objects[objects["file"] == f"{stem}.tif"]
@@ -77,6 +77,7 @@ def test_the_window_and_the_command_line_give_the_same_tables(truth, tmp_path):
         corrected = Corrections(segment_image(Region(model, image), None, SerialRunner(), NO_MONITOR)).current
         pictures.append(PictureTable.of(picture.name, picture.condition, tabulate(corrected, {"": image}, NO_MONITOR)))
     joined = join_tables(pictures)
+    np.testing.assert_allclose(affseg.measure("out", raw="experiment/**/*.tif")["area"], joined.objects["area"])
     for written, own in zip(tables(), (joined.objects, joined.summary), strict=True):
         assert list(written) == list(own)
         numbers = list(written.select_dtypes("number"))
@@ -122,18 +123,20 @@ def test_other_settings_replace_nothing_unless_that_is_allowed(truth, tmp_path):
     before = tables()[0]
     assert segment("out/*.tif", "--box=:80,:") == 2
     pd.testing.assert_frame_equal(tables()[0], before)
-    tifffile.imwrite("mask.tif", (np.indices((160, 200))[1] < 50).astype(np.uint8))
+    tifffile.imwrite("mask.tif", (np.indices((128, 160))[1] < 50).astype(np.uint8))
     assert segment("out/*.tif", "--box=20:100,:", "--mask=mask.tif", "--overwrite") == 0
     assert set(tables()[1]["picture_area"]) == {80 * 50 * 0.25}
 
 
-def test_a_killed_run_says_that_its_table_is_unfinished_and_resumes(truth, tmp_path):
+def test_a_killed_run_says_that_its_table_is_unfinished_and_resumes(truth, tmp_path, caplog):
     command = ["segment", "threshold", "experiment/**/*.tif", "out/*.tif", *THRESHOLD]
     assert subprocess.run([sys.executable, "-c", KILLED, *command], check=False, capture_output=True).returncode == 9
     assert not (tmp_path / "out/measurements.csv").exists()
     objects, summary = tables(stem="measurements-unfinished")
     assert summary["status"].iloc[[0, 2, 3]].tolist() == ["done", "not done yet", "not done yet"]
     assert len(objects) == summary["objects"].sum()
+    affseg.measure("out/*/*.tif")
+    assert "is unfinished" in caplog.text
 
     made = (tmp_path / "out/DMSO/field2.tif").stat().st_mtime_ns
     assert segment() == segment("whole/*.tif") == 0

@@ -75,9 +75,9 @@ def measured_columns(table: pd.DataFrame) -> list[str]:
 def _summary(pictures: Sequence[PictureTable], objects: pd.DataFrame) -> pd.DataFrame:
     import pandas as pd
 
-    lines = []
+    lines: list[dict[str, object]] = []
     for picture in pictures:
-        shared = {"file": picture.name, "condition": picture.condition, "status": picture.status}
+        shared: dict[str, object] = {"file": picture.name, "condition": picture.condition, "status": picture.status}
         if picture.rows is None:
             lines.append(shared)
             continue

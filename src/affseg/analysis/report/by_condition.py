@@ -120,6 +120,9 @@ def _limits(conditions: Sequence[ConditionValues]) -> tuple[float, float]:
     values = np.concatenate([each.values for each in conditions])
     if len(values):
         ends += [np.quantile(values, _OUTLIERS, method="lower"), np.quantile(values, 1 - _OUTLIERS, method="higher")]
+    else:
+        # Counts from 19 to 23 would fill the axis, and look far apart.
+        ends.append(0)
     low, high = min(ends, default=0), max(ends, default=1)
     margin = (0.1 * abs(high) or 1) if high - low <= 1e-9 * abs(high) else 0
     return low - margin, high + margin
