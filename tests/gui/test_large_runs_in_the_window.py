@@ -94,11 +94,11 @@ def test_a_box_a_mask_and_a_folder_with_a_bad_file(open_robot, project, tmp_path
     assert str(place) in segment.batch.summary.text()
     assert affseg.evaluate(place / "well 1.tif", cells(1).labels).ap50 > 0.5
     rows, counts = (pd.read_csv(place / name) for name in ("measurements.csv", "measurements-counts.csv"))
-    assert counts["file"].tolist() == ["well 0.tif", "well 1.tif"]
+    assert counts["file"].tolist() == ["broken.tif", "well 0.tif", "well 1.tif"]
     for seed, (name, own) in enumerate(rows.groupby("file")):
         regions = regionprops(tifffile.imread(place / name), cells(seed).raw)
         np.testing.assert_allclose(own["mean_intensity_0"], [region.intensity_mean for region in regions], rtol=1e-5)
-        assert counts["objects"][seed] == len(regions)
+        assert counts["objects"][seed + 1] == len(regions)
 
 
 def test_the_cluster_field_hands_the_blocks_to_its_scheduler(open_robot, project, monkeypatch):

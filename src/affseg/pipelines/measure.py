@@ -29,7 +29,7 @@ from affseg.store.image import Image, ImageSpec, Labels
 from affseg.store.opening import as_image, as_labels
 from affseg.store.paths import expand_glob, split_existing
 from affseg.store.project import is_project
-from affseg.store.unfinished import batch_notes
+from affseg.store.unfinished import BATCH_PREFIX, batch_notes
 from affseg.store.zarr_read import is_zarr
 
 _Classify = Callable[[Labels, Image | None, pd.DataFrame, Monitor], dict[str, np.ndarray]]
@@ -115,7 +115,9 @@ def _gather(labels: Any, raw: Any, spec: ImageSpec, monitor: Monitor) -> list[_O
     """Everything is opened now, so that a bad file is refused before the others are measured."""
     if _is_folder(labels) and is_segmentation(Path(labels).expanduser()):
         return [_open_result(Path(labels).expanduser(), raw, spec, monitor)]
-    if _is_folder(labels) and any(Path(labels).expanduser().glob("*.zarr")):
+    if _is_folder(labels) and _holds_an_experiment(Path(labels).expanduser()):
+        labels = Path(labels) / "**" / "*.zarr"
+    elif _is_folder(labels) and any(Path(labels).expanduser().glob("*.zarr")):
         labels = Path(labels) / "*.zarr"
     named = expand_glob(labels)
     if raw is None:
@@ -132,6 +134,11 @@ def _is_folder(path: Any) -> bool:
     """Whether `path` is an ordinary folder, such as `segment` makes for a glob."""
     folder = Path(path).expanduser() if isinstance(path, str | os.PathLike) and str(path).strip() else None
     return bool(folder and os.path.isdir(folder) and not is_zarr(folder))  # noqa: PTH112
+
+
+def _holds_an_experiment(folder: Path) -> bool:
+    """Whether `segment` has written OME-Zarr into the subfolders of `folder`."""
+    return any(folder.glob(f"{BATCH_PREFIX}*")) and any(folder.glob("*/**/*.zarr"))
 
 
 def _open(match: Match, root: Path | None, spec: ImageSpec, monitor: Monitor) -> _OpenLabels:

@@ -16,6 +16,8 @@ _SUFFIX = ".unfinished"
 BATCH_PREFIX = ".batch-"
 #: How far inside marked work an array can lie.
 _MAX_DEPTH = 8
+#: How far above its outputs the ledger of an experiment is looked for.
+_MAX_SUBFOLDERS = 2
 _ADVICE = "It is still being made, or its run was stopped: start the same job again, and it resumes where it stopped."
 
 
@@ -57,6 +59,7 @@ def is_marked(folder: Path) -> bool:
 def batch_notes(paths: Iterable[Any]) -> list[str]:
     """A warning for each folder of these files into which a batch has not written all its results."""
     folders = {split_existing(Path(path))[0].parent for path in paths if not is_url(path)}
+    folders |= {parent for folder in folders for parent in folder.parents[:_MAX_SUBFOLDERS]}
     return [
         f"A batch that writes to {folder} is unfinished: it is still running, was stopped, or failed on some images. "
         "Results may be missing, or be left from an earlier run. Start the same job again to finish it."
