@@ -17,7 +17,7 @@ from affseg.progress import Monitor
 from affseg.store.image import Image, Labels
 from affseg.text import counted
 
-_PLOTTED = ("area", "volume", "mean_intensity_", "circularity")
+_PLOTTED = ("area", "volume", "mean_intensity_", "circularity", "sphericity")
 _MAX_PLOTS, _MAX_TILES, _MAX_LISTED = 8, 48, 200
 
 
@@ -69,7 +69,7 @@ def _conditions(contents: ExperimentContents) -> Iterator[Element]:
     tables = contents.tables
     units = {picture.unit for picture in contents.pictures if picture.rows is not None}
     unit = units.pop() if len(units) == 1 else ""
-    usual = [name for name in measured_columns(tables.objects) if name.startswith(_PLOTTED)][:_MAX_PLOTS]
+    usual = _usual_columns(tables)
     titles = {name: title_of(name, unit) for name in (*contents.columns, *usual)} | {"objects": "objects in a picture"}
     columns = {name: by_condition(tables, name) for name in titles}
     yield tag("div", *(plot_by_condition(columns[name], titles[name]) for name in titles), class_="figures pair")
@@ -84,6 +84,14 @@ def _conditions(contents: ExperimentContents) -> Iterator[Element]:
     )
     yield tag("div", grid(lines, ("Condition", "Pictures", *titles.values()), "numbers"), class_="wide")
     yield tag("p", "The mean and standard deviation of the pictures' means.", class_="note")
+
+
+def _usual_columns(tables: ExperimentTables) -> list[str]:
+    """Of a channel that is in the table by its number and again by its name, only the latter."""
+    objects = tables.objects
+    names = [name for name in measured_columns(objects) if name.startswith(_PLOTTED)]
+    is_repeated = [any(objects[name].equals(objects[later]) for later in names[n:]) for n, name in enumerate(names, 1)]
+    return [name for name, repeated in zip(names, is_repeated, strict=True) if not repeated][:_MAX_PLOTS]
 
 
 def _mean_and_deviation(values: ConditionValues) -> str:
