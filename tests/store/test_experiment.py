@@ -12,7 +12,7 @@ from affseg.annotation.pair import Pair
 from affseg.errors import InputError
 from affseg.inference.identity import identity_of
 from affseg.pipelines.datatypes import TrainingData
-from affseg.pipelines.project import MissingImage, open_data, record_data, relocate
+from affseg.pipelines.project import MissingImage, open_pair, record_data, relocate
 from affseg.progress import NO_MONITOR
 from affseg.store.experiment import find_experiment
 from affseg.store.image import ImageSpec
@@ -229,11 +229,11 @@ def test_a_project_keeps_a_picture_of_several_files_and_finds_it_when_it_has_mov
     record_data(project, TrainingData([Pair(image, as_labels(tmp_path / "labels.tif"), None)]), NO_MONITOR)
     shutil.move(tmp_path / "here", tmp_path / "there")
     with pytest.raises(MissingImage) as missing:
-        open_data(project)
+        open_pair(project, project.manifest.training[0])
     with pytest.raises(InputError, match=r"a_DAPI\.tif"):
         relocate(project, missing.value.reference, tmp_path / "labels.tif")
     relocate(project, missing.value.reference, tmp_path / "there" / "a_DAPI.tif")
-    moved = open_data(Project(project.folder))[1].training[0].raw
+    moved = open_pair(project, Project(project.folder).manifest.training[0]).raw
     np.testing.assert_array_equal(moved.read(), values)
 
     before = identity_of(moved)
