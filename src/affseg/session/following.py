@@ -11,7 +11,7 @@ from affseg.session.jobs import every
 from affseg.store.curves import CurvePoint, read_curves
 from affseg.store.locking import holder_of
 from affseg.store.project import Project
-from affseg.store.snapshots import list_snapshots, read_snapshot
+from affseg.store.snapshots import list_snapshots, step_of
 from affseg.training.events import SnapshotTaken
 
 _LOOK_SECONDS = 1.0
@@ -61,7 +61,7 @@ class Follower:
             monitor.report(ModelSaved())
             self._model = model
         if snapshot and snapshot != self._snapshot:
-            monitor.report(SnapshotTaken(snapshot[0], read_snapshot(snapshot[0])))
+            monitor.report(SnapshotTaken(snapshot[0], step_of(snapshot[0])))
             self._snapshot = snapshot
 
     def _history_stamps(self) -> tuple[object, object]:

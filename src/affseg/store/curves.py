@@ -3,8 +3,10 @@
 import contextlib
 import csv
 import io
+import itertools
 import math
 import os
+from collections.abc import Sequence
 from dataclasses import astuple, dataclass, fields
 from pathlib import Path
 
@@ -14,7 +16,7 @@ from affseg.store.atomic import remove, with_retries, write_bytes
 
 @dataclass(frozen=True)
 class CurvePoint:
-    """One row of `curves.csv`. The scores are NaN on steps without validation."""
+    """One row of `curves.csv`. The scores and the validation loss are NaN on steps without validation."""
 
     step: int
     seconds: float
@@ -22,15 +24,32 @@ class CurvePoint:
     learning_rate: float
     ap50: float = math.nan
     voi: float = math.nan
+    validation_loss: float = math.nan
+    #: A checksum of the labels that this step learned from, or 0 if that is not known.
+    labels_checksum: int = 0
+
+    @property
+    def is_scored(self) -> bool:
+        return not math.isnan(self.voi)
+
+
+def steps_of_label_changes(points: Sequence[CurvePoint]) -> list[int]:
+    """The last step before each change of the labels."""
+    known = (point for point in points if point.labels_checksum)
+    return [old.step for old, new in itertools.pairwise(known) if old.labels_checksum != new.labels_checksum]
 
 
 def read_curves(path: Path) -> list[CurvePoint]:
-    """The rows of the file, without any that a crash cut short."""
+    """The rows of the file, without any that a crash cut short. Those of format 1 end with the VOI."""
+    header, *rows = _content(path).split(b"\n")
     points = []
-    for row in _content(path).split(b"\n")[1:-1]:
+    for row in rows[:-1]:
         with contextlib.suppress(ValueError, OverflowError):
-            step, seconds, loss, rate, ap50, voi = (float(cell.strip() or "nan") for cell in row.split(b","))
-            points.append(CurvePoint(int(step), seconds, loss, rate, ap50, voi))
+            cells = [float(cell.strip() or "nan") for cell in row.split(b",")]
+            step, seconds, loss, rate, ap50, voi, *later = cells
+            validation_loss, checksum = later or (math.nan, 0)
+            if len(cells) > header.count(b","):
+                points.append(CurvePoint(int(step), seconds, loss, rate, ap50, voi, validation_loss, int(checksum)))
     return points
 
 
@@ -76,5 +95,5 @@ def _content(path: Path) -> bytes:
 
 
 def _row(point: CurvePoint) -> str:
-    step, *numbers = astuple(point)
-    return ",".join([str(step), *("" if math.isnan(n) else f"{n:.6g}" for n in numbers)]) + "\n"
+    step, *numbers, checksum = astuple(point)
+    return ",".join([str(step), *("" if math.isnan(n) else f"{n:.6g}" for n in numbers), str(checksum)]) + "\n"

@@ -11,7 +11,6 @@ from affseg.ops.metrics import Confusion, Scores
 from affseg.progress import Event
 from affseg.settings.schema import Settings
 from affseg.store.curves import CurvePoint
-from affseg.store.snapshots import Snapshot
 
 
 @dataclass(frozen=True)
@@ -85,8 +84,10 @@ class LabelsRead(Event):
 
 @dataclass(frozen=True)
 class SnapshotTaken(Event):
+    """`path` is the group that holds the snapshots of `step`."""
+
     path: Path
-    snapshot: Snapshot
+    step: int
 
 
 @dataclass(frozen=True)

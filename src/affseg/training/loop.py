@@ -12,6 +12,7 @@ import torch
 from affseg.annotation.painting import Painting
 from affseg.annotation.survey import BlockKey
 from affseg.errors import InputError, TrainingError, is_out_of_memory
+from affseg.geometry import Frame
 from affseg.network.device_lock import released
 from affseg.network.devices import describe_device, release_freed_memory, release_gpu_memory, short_name
 from affseg.network.model import Model, load_model
@@ -22,13 +23,14 @@ from affseg.settings.choices import Choices
 from affseg.settings.defaults import changes_for_labels
 from affseg.store.curves import CurvePoint
 from affseg.store.project import Project
-from affseg.store.snapshots import Snapshot, write_snapshot
+from affseg.store.snapshots import Snapshot, rewind_snapshots, write_snapshots
 from affseg.training import events, verdict
 from affseg.training.checkpoints import Checkpoint, EarlyStopping, read_best_model, write_checkpoint
 from affseg.training.control import TrainingControl
 from affseg.training.distributed import SINGLE_PROCESS, ProcessGroup
+from affseg.training.places import FollowedPlaces
 from affseg.training.recorder import Recorder
-from affseg.training.snapshot import snapshot_place, take_snapshot
+from affseg.training.snapshot import snapshot_of_batch
 from affseg.training.trainer import Trainer
 from affseg.training.training_set import TrainingSet
 from affseg.training.validation import ValidationResult
@@ -77,7 +79,7 @@ class TrainingLoop(ABC):
 
     def __post_init__(self, checkpoint: Checkpoint | None) -> None:
         self._early_stopping = EarlyStopping()
-        self._first_step = self._saved_step = self._validated_step = self.trainer.steps
+        self._first_step = self._saved_step = self._validated_step = self._snapshot_step = self.trainer.steps
         self._earlier_seconds = checkpoint.seconds if checkpoint else 0.0
         self._clock = _Stopwatch()
         self._checkpoint_due = _CHECKPOINT_SECONDS
@@ -88,6 +90,7 @@ class TrainingLoop(ABC):
         #: The sum of the losses since the last validation, and the number of those steps.
         self._recent_loss, self._recent_steps = 0.0, 0
         self._recorder = Recorder(self.project, self.trainer.steps)
+        rewind_snapshots(self.project.snapshots, self.trainer.steps)
 
     def run(self, process_group: ProcessGroup = SINGLE_PROCESS) -> Model:
         """Train until the budget, early stopping or the control ends it. Returns the project's saved model."""
@@ -96,6 +99,8 @@ class TrainingLoop(ABC):
             self._start()
             reason = self._take_steps()
             process_group.broadcast_rate(None)
+            if self.trainer.settings.snapshots.interval and self.trainer.steps > self._snapshot_step:
+                self._snapshot()
             model = self._finish()
         self.monitor.report(events.Finished(reason, self.trainer.steps, model.info.step, model.settings))
         return model
@@ -115,7 +120,7 @@ class TrainingLoop(ABC):
             self._update_data()
             if control.wants_snapshot:
                 control.wants_snapshot = False
-                self._snapshot()
+                self._snapshot(control.focus)
             # Each is read once, since another thread may change it.
             is_paused, is_stopping = control.paused, control.stopping
             if is_stopping and self.trainer.steps:
@@ -168,14 +173,12 @@ class TrainingLoop(ABC):
         if is_paused:
             self.monitor.report(events.Paused(self.trainer.steps))
 
-    def _snapshot(self) -> None:
+    def _snapshot(self, view: BlockKey | None = None) -> None:
         self._report_losses()
         options = self.trainer.settings.snapshots
-        snapshot = self._take_snapshot(self.trainer.freeze())
-        frame = self.trainer.sampler.cache.pairs[snapshot.pair].raw.frame
-        path = write_snapshot(self.project.snapshots, snapshot, frame, options.keep)
-        self._snapshot_due = self._clock.seconds + options.interval
-        self.monitor.report(events.SnapshotTaken(path, snapshot))
+        path = write_snapshots(self.project.snapshots, self._take_snapshots(self.trainer.freeze(), view), options.keep)
+        self._snapshot_due, self._snapshot_step = self._clock.seconds + options.interval, self.trainer.steps
+        self.monitor.report(events.SnapshotTaken(path, self.trainer.steps))
 
     def _save(self) -> None:
         """Write a checkpoint; and the model too, unless an earlier one is known to be better."""
@@ -229,7 +232,13 @@ class TrainingLoop(ABC):
                 f"{self._describe_saved()} Lower the learning rate (training.learning_rate), and train again."
             )
         rate = steps / max(self._total_seconds - self._point.seconds, 1e-6)
-        self._point = CurvePoint(trainer.steps, self._total_seconds, loss, trainer.learning_rate)
+        self._point = CurvePoint(
+            trainer.steps,
+            self._total_seconds,
+            loss,
+            trainer.learning_rate,
+            labels_checksum=self._early_stopping.checksum,
+        )
         self._recent_loss += loss * steps
         self._recent_steps += steps
         self._recorder.add(self._point)
@@ -283,7 +292,8 @@ class TrainingLoop(ABC):
         """Measure how good the weights are, and pass that to `_update_early_stopping`."""
 
     @abstractmethod
-    def _take_snapshot(self, model: Model) -> Snapshot: ...
+    def _take_snapshots(self, model: Model, view: BlockKey | None) -> list[tuple[Snapshot, Frame]]:
+        """Each with the frame of its first voxel. `view` is what the user looks at, if they asked for these."""
 
     @abstractmethod
     def _finish(self) -> Model:
@@ -303,6 +313,7 @@ class SupervisedLoop(TrainingLoop):
 
     def __post_init__(self, checkpoint: Checkpoint | None) -> None:
         super().__post_init__(checkpoint)
+        self._places = FollowedPlaces(self.training_set, self.project.snapshots)
         self._edits_due = 0.0
         self._edited_step = 0
         self._early_stopping = self._unscored()
@@ -425,9 +436,11 @@ class SupervisedLoop(TrainingLoop):
     def _checkpoint(self, model: Model) -> Checkpoint:
         return replace(super()._checkpoint(model), class_cells=self.training_set.class_cells)
 
-    def _take_snapshot(self, model: Model) -> Snapshot:
-        sampler = self.training_set.sampler
-        return take_snapshot(sampler, model, snapshot_place(sampler, model, self.control.focus))
+    def _take_snapshots(self, model: Model, view: BlockKey | None) -> list[tuple[Snapshot, Frame]]:
+        snapshots = self._places.snapshots(model, view)
+        if batches := self.trainer.last_batches:
+            snapshots.append((snapshot_of_batch(model, batches), Frame.plain(model.settings.ndim)))
+        return snapshots
 
     def _next_validation_step(self) -> int:
         settings, last = self.trainer.settings, self._validated_step
@@ -454,7 +467,7 @@ class SupervisedLoop(TrainingLoop):
             scores = result.scores
             if self._can_compare:
                 metric = result.metric
-            point = replace(point, ap50=scores.ap50, voi=scores.voi)
+            point = replace(point, ap50=scores.ap50, voi=scores.voi, validation_loss=self._validation_loss())
             self._recorder.add(point)
             self._metrics.append(result.metric)
         self._update_early_stopping(metric)
@@ -462,6 +475,11 @@ class SupervisedLoop(TrainingLoop):
         if self.trainer.info.classes and not is_final:
             self._score_classes(self.trainer.freeze(), is_final=False)
         self._save()
+
+    def _validation_loss(self) -> float:
+        data, trainer = self.training_set, self.trainer
+        sparse = any(pair.sparse for pair in data.cache.pairs)
+        return data.validator.loss(trainer.freeze(), trainer.objectives[0], sparse=sparse)
 
     def _calibrate_certainty(self) -> verdict.SelfCheck | None:
         """Set `segment.certainty` by the labelled objects. Where objects fill the image, none is ever dropped."""

@@ -2,7 +2,6 @@
 
 import contextlib
 import importlib.util
-import math
 import time
 from collections.abc import Sequence
 from pathlib import Path
@@ -14,11 +13,6 @@ from affseg.store.project import Project
 _MIN_GAP = 1 / 200
 
 
-def is_scored(point: CurvePoint) -> bool:
-    """Scores and losses are curves of their own."""
-    return not math.isnan(point.voi)
-
-
 def adds_detail(point: CurvePoint, before: CurvePoint | None) -> bool:
     """Whether `point` is far enough from the one of its kind that was recorded `before` it."""
     return before is None or point.step - before.step >= _MIN_GAP * point.step
@@ -26,11 +20,11 @@ def adds_detail(point: CurvePoint, before: CurvePoint | None) -> bool:
 
 def thinned(points: Sequence[CurvePoint]) -> list[CurvePoint]:
     """The points that add detail, and the newest of each kind."""
-    newest = {is_scored(point): point for point in points}
+    newest = {point.is_scored: point for point in points}
     remaining: list[CurvePoint] = []
     before: dict[bool, CurvePoint] = {}
     for point in points:
-        kind = is_scored(point)
+        kind = point.is_scored
         if point is newest[kind] or adds_detail(point, before.get(kind)):
             remaining.append(point)
             before[kind] = point
@@ -51,19 +45,19 @@ class Recorder:
         self._board = _TensorBoardFile(project.tensorboard, step) if importlib.util.find_spec("tensorboard") else None
 
     def add(self, point: CurvePoint) -> None:
-        if adds_detail(point, self._written.get(is_scored(point))):
+        if adds_detail(point, self._written.get(point.is_scored)):
             self._left_out.clear()
             self._write(point)
         else:
-            self._left_out[is_scored(point)] = point
+            self._left_out[point.is_scored] = point
 
     def close(self) -> None:
-        for point in sorted(self._left_out.values(), key=lambda point: (point.step, is_scored(point))):
+        for point in sorted(self._left_out.values(), key=lambda point: (point.step, point.is_scored)):
             self._write(point)
         self._append_rows()
 
     def _write(self, point: CurvePoint) -> None:
-        self._written[is_scored(point)] = point
+        self._written[point.is_scored] = point
         self._waiting.append(point)
         self._append_rows()
         if self._board:
@@ -89,7 +83,7 @@ class _TensorBoardFile:
 
     def add(self, point: CurvePoint) -> None:
         # A point with scores repeats the loss of the one before it.
-        names = ("ap50", "voi") if is_scored(point) else ("loss", "learning_rate")
+        names = ("ap50", "voi", "validation_loss") if point.is_scored else ("loss", "learning_rate")
         values = [{"tag": name, "simple_value": getattr(point, name)} for name in names]
         self._append(step=point.step, summary={"value": values})
 

@@ -1,62 +1,152 @@
-"""Taking a snapshot: a frozen model's prediction for one labelled box, with its targets and loss gradient."""
+"""Taking snapshots: a frozen model's outputs for a labelled box or a batch, with targets, loss weights and gradient."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 
 import numpy as np
 import torch
+from torch import Tensor
 
-from affseg.annotation.survey import SPOT, BlockKey
+from affseg.annotation.pair import Pair
+from affseg.annotation.voxel_classes import LAST_NUMBER, ClassMarks
 from affseg.geometry import Box, with_z
+from affseg.inference.normalise import NormalisedImage
 from affseg.inference.own_model import NetworkPredictor
-from affseg.network.losses import total_loss
+from affseg.network.losses import Targets, class_loss, total_loss
 from affseg.network.model import Model
-from affseg.network.outputs import WATERSHED_INPUTS
-from affseg.store.snapshots import Snapshot
-from affseg.training.objectives import make_targets
-from affseg.training.sampler import Sampler
+from affseg.network.outputs import Output
+from affseg.ops.codes import HIDDEN
+from affseg.settings.schema import Settings
+from affseg.store.snapshots import OutputMaps, Place, Snapshot
+from affseg.training.objectives import AffinityObjective, GeneralStartObjective, make_targets
+
+#: Of a larger batch, only the first patches are kept.
+_MAX_BATCH_VOXELS = 2**18
+
+#: An output's prediction, target, loss weights and gradient, each (batch, channels, *space).
+_Maps = list[Tensor]
 
 
-def snapshot_place(sampler: Sampler, model: Model, near: BlockKey | None) -> BlockKey:
-    """A box around the labelled spot closest to `near`, or to the middle of the first labelled picture."""
-    rows = sampler.spots.rows
-    number, sample, box = near or (rows[0, 0], rows[0, 1], sampler.cache.pairs[rows[0, 0]].region)
-    same_picture = rows[(rows[:, :2] == (number, sample)).all(1)]
-    rows = same_picture if len(same_picture) else rows
-    number, sample, *corner = rows[np.argmin(np.abs(rows[:, 2:] - box.centre).sum(1))].tolist()
-    shape = (4, 160, 160) if model.settings.ndim == 3 else with_z((256, 256), len(corner), 1)
-    whole = sampler.cache.pairs[number].raw.box
-    centre = np.add(corner, with_z((SPOT // 2, SPOT // 2), len(corner), 0))
-    return number, sample, Box.around(centre, shape).moved_into(whole) & whole
+@dataclass(frozen=True)
+class LabelledImage:
+    """An image as the network reads it, with all the labels that its targets are made from."""
+
+    pair: Pair
+    raw: NormalisedImage
+    #: Whether the training data, of which this is a part, is labelled sparsely.
+    sparse: bool
+    marks: ClassMarks | None = None
+    #: The name of the class that each number of the `marks` stands for.
+    class_names: Mapping[int, str] = field(default_factory=dict)
+
+    def targets(self, codes: np.ndarray, settings: Settings, device: torch.device) -> Targets:
+        """The targets for the `codes` of a box, (*space). For a 2D network, each plane is a patch."""
+        batch = torch.from_numpy(codes).to(device).view(-1, *codes.shape[-settings.ndim :])
+        return make_targets(batch, settings, self.pair.raw.voxel_size, sparse=self.sparse)
+
+    def classes(self, box: Box, sample: int, names: Sequence[str]) -> np.ndarray:
+        """For each voxel of `box`, the index in `names` of the class that is marked there, or -1."""
+        lut = np.full(LAST_NUMBER + 1, -1)
+        for number, name in self.class_names.items():
+            if name in names:
+                lut[number] = names.index(name)
+        return lut[self.marks.read_codes(box, sample).clip(0)] if self.marks else np.full(box.shape, -1)
 
 
-def take_snapshot(sampler: Sampler, model: Model, place: BlockKey) -> Snapshot:
-    """A snapshot of the box. It is not augmented, so that it lies on the raw image and draws no random number."""
-    number, sample, box = place
-    pair, settings = sampler.cache.pairs[number], model.settings
-    predictor = NetworkPredictor(model, sampler.cache.raws[number])
+def target_reach(settings: Settings, ndim: int) -> list[int]:
+    """Along each of an image's `ndim` axes, how far from a voxel the labels decide its affinities."""
+    reach = np.abs(settings.offsets).max(0) + settings.targets.grow_boundary
+    return list(with_z(reach.tolist(), ndim, 0))
+
+
+def snapshot_of_place(model: Model, image: LabelledImage, place: Place, hidden: Sequence[Box] = ()) -> Snapshot:
+    """A snapshot that is not augmented, so it lies on the image. Labels in the `hidden` boxes count as unknown."""
+    sample, box = place.sample, place.box
+    predictor = NetworkPredictor(model, image.raw)
     context = predictor.context(box)
-    raw = predictor.network_input(context, sample)[0]
+    raw, valid = predictor.network_input(context, sample)
     # Targets depend on far less around the box than the network does.
-    erosion = with_z([settings.targets.grow_boundary] * 2, len(box.shape), 0)
-    reach = np.abs(predictor.offsets).max(0) + erosion
-    near, keep = predictor.output_box(box.grow(reach.tolist()), context)
-    codes = torch.from_numpy(sampler.cache.read(number, sample, near)[1]).to(model.device).view(len(raw), *keep.shape)
-    targets = make_targets(codes, settings, pair.raw.voxel_size, sparse=pair.sparse)
-    logits = model.network(raw, targets.values.names, keep).map(torch.Tensor.requires_grad_)
-    total_loss(logits, targets, settings).backward()
-    gradients = logits.map(lambda tensor: tensor.grad)
-    predicted = logits.map(lambda tensor: tensor.detach().clone()).activate_()
-    tensors = {
-        "raw": raw[:, :, *keep.slices],
-        "labels": codes.clamp(min=0)[:, None],
-        "target": targets.values["affinities"],
-        "affinities": predicted["affinities"],
-        "weights": targets.weights["affinities"],
-        "gradient": gradients["affinities"],
+    near, keep = predictor.output_box(box.grow(target_reach(model.settings, len(box.shape))), context)
+    codes = image.pair.read_codes(near, sample)
+    inside = near & image.pair.raw.box
+    codes[inside.within(near)][~valid[inside.within(context)]] = HIDDEN
+    for cell in hidden:
+        codes[(cell & near).within(near)] = HIDDEN
+    classes = None
+    if model.info.classes:
+        classes = torch.from_numpy(image.classes(near, sample, model.info.classes)).to(model.device)
+        classes = classes.view(-1, *keep.shape)
+    maps = _output_maps(model, raw, keep, image.targets(codes, model.settings, model.device), classes)
+
+    def cropped(tensor: Tensor) -> Tensor:
+        channels_first = tensor.transpose(0, 1).reshape(-1, *near.shape)
+        return channels_first[None, :, *box.within(near)]
+
+    outputs = {output.name: _stored(output, list(map(cropped, parts))) for output, parts in maps.items()}
+    labels = codes[None, None, *box.within(near)]
+    return Snapshot(model.info.step, place, predictor.offsets, _half(cropped(raw[:, :, *keep.slices])), labels, outputs)
+
+
+def snapshot_of_batch(model: Model, batches: Sequence[tuple[Tensor, Targets | Tensor]]) -> Snapshot:
+    """A snapshot of the patches of a step: each objective's raw with its `Targets`, or with its classes."""
+    raws, maps = [], []
+    for raw, truth in batches:
+        kept = slice(max(_MAX_BATCH_VOXELS // raw[0, 0].numel(), 1))
+        raws.append(raw[kept])
+        if isinstance(truth, Targets):
+            maps.append(_output_maps(model, raw[kept], None, truth.of(kept), None))
+        else:
+            maps.append(_output_maps(model, raw[kept], None, None, truth[kept]))
+    outputs = {
+        output.name: _stored(output, [torch.cat(parts) for parts in zip(*(each[output] for each in maps), strict=True)])
+        for output in maps[0]
     }
-    for name in targets.values.names:
-        if name not in WATERSHED_INPUTS:
-            head = predicted.spec[name].head
-            tensors[name] = model.network.at_full_size(head, predicted[name])
-            tensors[f"target_{name}"] = model.network.at_full_size(head, targets.values[name])
-    inner = box.within(near)
-    arrays = {name: t[0].cpu().numpy().reshape(-1, *near.shape)[:, *inner] for name, t in tensors.items()}
-    return Snapshot(model.info.step, number, sample, box, predictor.offsets, arrays)
+    return Snapshot(model.info.step, None, model.settings.offsets, _half(torch.cat(raws)), None, outputs)
+
+
+def _output_maps(
+    model: Model, raw: Tensor, keep: Box | None, targets: Targets | None, classes: Tensor | None
+) -> dict[Output, _Maps]:
+    """The maps of every output that the model declares. One that has no target here gets weights of 0."""
+    spec, settings = model.network.outputs.trained(), model.settings
+    logits = model.network(raw, spec.names, keep).map(Tensor.requires_grad_)
+    truth: dict[str, tuple[Tensor, Tensor]] = {}
+    if targets:
+        objective = GeneralStartObjective if model.info.started_from_general else AffinityObjective
+        total_loss(logits, targets, settings, objective.prior_weight).backward()
+        truth = {name: (targets.values[name], targets.weights[name]) for name in targets.values.names}
+    if classes is not None:
+        (settings.targets.class_weight * class_loss(logits["classes"], classes)).backward()
+        truth["classes"] = class_targets(classes, len(model.info.classes))
+    gradients = logits.map(lambda tensor: torch.zeros_like(tensor) if tensor.grad is None else tensor.grad)
+    predicted = logits.map(lambda tensor: tensor.detach().clone()).activate_()
+    maps = {}
+    for output in spec:
+        prediction, gradient = predicted[output.name], gradients[output.name]
+        target, weights = truth.get(output.name, (torch.zeros_like(prediction),) * 2)
+        parts = [target.float(), weights.float().expand_as(target), gradient]
+        if targets and target.shape != prediction.shape:
+            # Training compares this output only at every few pixels, and each of those stands for its block.
+            step = targets.descriptor_step
+            parts[-1] = gradient[..., ::step, ::step]
+            rows, columns = prediction.shape[-2:]
+            parts = [p.repeat_interleave(step, -2).repeat_interleave(step, -1)[..., :rows, :columns] for p in parts]
+        maps[output] = [model.network.at_full_size(output.head, part) for part in (prediction, *parts)]
+    return maps
+
+
+def class_targets(classes: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    """One-hot targets (batch, count, *space) and weights (batch, 1, *space), from indices that are -1 if unknown."""
+    return torch.stack([classes == n for n in range(count)], dim=1), classes[:, None] >= 0
+
+
+def _stored(output: Output, maps: _Maps) -> OutputMaps:
+    *values, gradient = maps
+    # Gradients are too small for float16. With the digits of bfloat16, they compress as well.
+    rounded = gradient.cpu().bfloat16().float().numpy()
+    prediction, target, weights = map(_half, values)
+    return OutputMaps(output.channel_names, prediction, target, weights, rounded)
+
+
+def _half(tensor: Tensor) -> np.ndarray:
+    return tensor.cpu().half().contiguous().numpy()

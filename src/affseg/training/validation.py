@@ -5,15 +5,17 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
+import torch
 from bioimage_cpp.segmentation import label
 
 from affseg.annotation.pair import Pair
 from affseg.annotation.survey import BlockKey, Survey
-from affseg.geometry import Box
+from affseg.geometry import Box, Shape, with_z
 from affseg.inference.normalise import Contrasts, NormalisedImage
 from affseg.inference.own_model import NetworkPredictor
 from affseg.inference.predictor import Prediction
 from affseg.inference.segment import fragments_of, graph_of, lift_to_3d, object_lut, settings_for_box
+from affseg.network.devices import memory_format, to_device
 from affseg.network.model import Model
 from affseg.ops.certainty import shifted_certainty
 from affseg.ops.codes import HIDDEN, UNFINISHED, UNPAINTED
@@ -23,11 +25,14 @@ from affseg.progress import Monitor
 from affseg.settings.choices import Choices, apply, value_of
 from affseg.settings.defaults import DataFacts, default_min_size, default_threshold
 from affseg.settings.schema import Settings
+from affseg.training.objectives import DESCRIPTOR_STEP, Objective, make_targets
 from affseg.training.verdict import MIN_TO_COMPARE
 
 #: Of more validation data than this many voxels, a fixed random part is used, so that scoring stays quick.
 MAX_VOXELS = 2_500_000
 _PIECE = {2: (512, 512), 3: (32, 256, 256)}
+#: The validation loss is that of so many batches.
+_LOSS_BATCHES = 4
 _THRESHOLDS = (0.25, 0.35, 0.45, 0.55, 0.65, 0.75, 0.85, 0.95)
 _FOREGROUNDS = (0.35, 0.65)
 #: In logits, from the certainty that the training objects suggest.
@@ -40,9 +45,12 @@ _MAX_UNPAINTED = 0.1
 class Piece:
     """A box to segment, with its ground truth as codes; only voxels that are not hidden are scored."""
 
+    pair: Pair
     raw: NormalisedImage
     sample: int
     box: Box
+    #: The part of the box that is not its margin.
+    scored: Box
     truth: np.ndarray
 
 
@@ -91,6 +99,8 @@ class Validator:
         scored = sum(np.count_nonzero(piece.truth != HIDDEN) for piece in pieces)
         #: Whether the pieces are labelled completely, so that extra objects count.
         self.is_complete = bool(unpainted <= _MAX_UNPAINTED * scored)
+        #: The raw and codes of the patches for the loss, by the shape and number of patches in a batch.
+        self._patches: dict[tuple[Shape, int], list[tuple[np.ndarray, np.ndarray]]] = {}
 
     @property
     def noise(self) -> float:
@@ -110,6 +120,22 @@ class Validator:
                 other = self._tune_lut(predictions, apply(settings, {"segment.foreground": value}))
                 best = other if other.metric > best.metric + self.noise / 2 else best
         return best
+
+    @torch.no_grad()
+    def loss(self, model: Model, objective: Objective, *, sparse: bool) -> float:
+        """The loss of training's `objective`, on fixed patches of the pieces that are not augmented."""
+        settings, voxel_size = model.settings, self._facts.voxel_size
+        key = settings.training.patch, settings.training.batch
+        if key not in self._patches:
+            rng = np.random.default_rng(0)
+            self._patches = {key: [_draw_patches(self.pieces, *key, rng) for _ in range(_LOSS_BATCHES)]}
+        losses = []
+        for batch in self._patches[key]:
+            raw, codes = (to_device(array, model.device) for array in batch)
+            raw = raw.contiguous(memory_format=memory_format(model.device, settings.ndim))
+            targets = make_targets(codes, settings, voxel_size, sparse=sparse, descriptor_step=DESCRIPTOR_STEP)
+            losses.append(objective.loss(model.network, raw, targets))
+        return float(torch.stack(losses).mean())
 
     def _options(self, key: str, values: Iterable[float], settings: Settings) -> list[float]:
         may_tune = key not in self._chosen and self.objects >= MIN_TO_COMPARE
@@ -155,6 +181,24 @@ class Validator:
             yield "segment.certainty", certainty, [shifted_certainty(certainty, n) for n in _CERTAINTY_SHIFTS]
 
 
+def _draw_patches(
+    pieces: Sequence[Piece], patch: Shape, count: int, rng: np.random.Generator
+) -> tuple[np.ndarray, np.ndarray]:
+    """Raw (count, channels, *patch) and codes (count, *patch), around random voxels of objects."""
+    raws, all_codes = [], []
+    for number in rng.integers(len(pieces), size=count):
+        piece, whole = pieces[number], pieces[number].raw.image.box
+        voxel = np.unravel_index(rng.choice(np.flatnonzero(piece.truth > 0)), piece.truth.shape)
+        box = Box.around(np.add(voxel, piece.box.start), with_z(patch, len(voxel), 1)).moved_into(whole)
+        padding = [(part.start, n - part.stop) for part, n in zip((box & whole).within(box), box.shape, strict=True)]
+        raw = np.pad(piece.raw.read(box & whole, piece.sample)[0], [(0, 0), *padding], "symmetric")
+        codes = np.full(box.shape, HIDDEN, np.int32)
+        codes[(box & piece.box).within(box)] = piece.truth[(box & piece.box).within(piece.box)]
+        raws.append(raw.reshape(-1, *patch))
+        all_codes.append(codes.reshape(patch))
+    return np.stack(raws), np.stack(all_codes)
+
+
 def _read_pieces(
     pairs: Sequence[Pair],
     raws: Sequence[NormalisedImage],
@@ -183,5 +227,5 @@ def _read_pieces(
         truth[(truth > 0) & is_sliver[np.maximum(truth, 0)]] = HIDDEN
         truth[~raws[number].read(box, sample)[1]] = HIDDEN
         if (truth > 0).any():
-            pieces.append(Piece(raws[number], sample, box, truth))
+            pieces.append(Piece(pair, raws[number], sample, box, cell & box, truth))
     return pieces
