@@ -4,7 +4,7 @@ import itertools
 from pathlib import Path
 from typing import Literal, get_args, get_origin
 
-from affseg.settings.choices import FIELDS, format_value, has_trait
+from affseg.settings.choices import FIELDS, format_value, has_trait, title_of, unit_of
 from affseg.settings.schema import Settings
 
 PAGE = Path(__file__).resolve().parent.parent / "docs" / "settings.md"
@@ -30,20 +30,19 @@ elastic = false
 ```
 
 Later sources win: the defaults, what the project remembers, the file, then `--set` and `--seed`. Letter case does not
-matter. Lists have one number for each spatial axis, in the order (z,) y, x.
+matter. Lists have one number for each spatial axis, in the order (z,) y, x. What the window shows as 25% is 0.25
+here. The window's [settings](inspector.md#settings) save and load the same file.
 
 A default **from the data** follows from the size of the objects and voxels, or is tuned on the validation data;
 `affseg inspect RAW --labels LABELS` shows where it starts. A **fixed** setting cannot change once the network has been
-trained. `predict` and `segment` take only `data.objects_fill` and the `segment.` settings.
+trained: the window then begins a [new run](inspector.md#runs), and the command line refuses. `predict` and `segment` take only `data.objects_fill` and the `segment.` settings.
 """
 
 
 def reference() -> str:
     parts = [INTRODUCTION]
     for section, keys in itertools.groupby(FIELDS, lambda key: key.partition(".")[0]):
-        heading = (
-            f"## {Settings.model_fields[section].title}\n\n| Key | Default | Values | Meaning |\n|---|---|---|---|\n"
-        )
+        heading = f"## {Settings.model_fields[section].title}\n\n| Key | In the window | Default | Values | Meaning |\n|---|---|---|---|---|\n"
         parts.append(heading + "".join(map(row, keys)))
     return "\n".join(parts)
 
@@ -51,8 +50,9 @@ def reference() -> str:
 def row(key: str) -> str:
     field = FIELDS[key]
     default = "from the data" if has_trait(key, "derived") else f"`{format_value(field.default)}`"
+    title = f"{title_of(key)} ({unit_of(key)})" if unit_of(key) else title_of(key)
     meaning = f"{field.description}{' Fixed.' * has_trait(key, 'fixed')}"
-    return f"| `{key}` | {default} | {allowed_values(key)} | {meaning} |\n"
+    return f"| `{key}` | {title} | {default} | {allowed_values(key)} | {meaning} |\n"
 
 
 def allowed_values(key: str) -> str:

@@ -15,15 +15,17 @@ Factors = tuple[Annotated[int, Field(ge=1, le=9)], ...]
 PretrainingObjective = Literal["simulated", "contrastive", "denoising"]
 
 
-def _setting(default: Any, title: str, text: str, *, derived: bool = False, fixed: bool = False, **limits: Any) -> Any:
+def _setting(
+    default: Any, title: str, text: str, *, unit: str = "", derived: bool = False, fixed: bool = False, **limits: Any
+) -> Any:
     """A `derived` default follows from the data. A `fixed` setting cannot change once a network has been trained."""
-    return Field(
-        default, title=title, description=text, json_schema_extra={"derived": derived, "fixed": fixed}, **limits
-    )
+    traits: dict[str, Any] = {"unit": unit, "derived": derived, "fixed": fixed}
+    return Field(default, title=title, description=text, json_schema_extra=traits, **limits)
 
 
-def _strength(default: float, maximum: float, text: str, *, derived: bool = False) -> Any:
-    return _setting(default, "strength", text, derived=derived, ge=0, le=maximum)
+def _strength(default: float, maximum: float, title: str, unit: str, text: str, *, derived: bool = False) -> Any:
+    """The strength of the augmentation that is declared before it. Its `title` continues that one's."""
+    return _setting(default, title, text, unit=unit, derived=derived, ge=0, le=maximum)
 
 
 class SettingsGroup(BaseModel):
@@ -58,8 +60,9 @@ class DataSettings(SettingsGroup):
     )
     percentiles: tuple[Annotated[float, Field(ge=0, le=100)], Annotated[float, Field(ge=0, le=100)]] = _setting(
         (1.0, 99.8),
-        "Normalisation",
+        "Black and white at",
         "The percentiles of each image and channel that the network sees as 0 and 1.",
+        unit="percentiles",
         derived=True,
         fixed=True,
     )
@@ -73,23 +76,52 @@ class NetworkSettings(SettingsGroup):
         derived=True,
         fixed=True,
     )
-    width: int = _setting(16, "Width", "Feature maps at the finest level.", derived=True, fixed=True, ge=2, le=256)
-    growth: float = _setting(
-        2.0, "Growth", "Each level has about this many times more maps.", derived=True, fixed=True, ge=1, le=6
+    width: int = _setting(
+        16,
+        "Width of the first level",
+        "Feature maps at the finest level.",
+        unit="feature maps",
+        derived=True,
+        fixed=True,
+        ge=2,
+        le=256,
     )
-    depth: int = _setting(3, "Depth", "Levels. More levels see further.", derived=True, fixed=True, ge=1, le=6)
+    growth: float = _setting(
+        2.0,
+        "Widening at each level",
+        "Each level has about this many times more maps.",
+        unit="times",
+        derived=True,
+        fixed=True,
+        ge=1,
+        le=6,
+    )
+    depth: int = _setting(
+        3, "Depth", "Levels. More levels see further.", unit="levels", derived=True, fixed=True, ge=1, le=6
+    )
     stem: Factors = _setting(
         (2, 2),
-        "First pooling",
+        "Shrink the input by",
         "Pooling per axis before the finest level. 1 keeps all detail, and is several times slower than 2.",
+        unit="times per axis",
         derived=True,
         fixed=True,
     )
     pooling: tuple[Factors, ...] = _setting(
-        ((2, 2), (2, 2)), "Pooling", "Pooling per axis between each level and the next.", derived=True, fixed=True
+        ((2, 2), (2, 2)),
+        "Shrink between levels by",
+        "Pooling per axis between each level and the next.",
+        unit="times per axis",
+        derived=True,
+        fixed=True,
     )
     kernels: tuple[Factors, ...] = _setting(
-        ((3, 3),) * 3, "Kernels", "The odd kernel size per axis, for each level.", derived=True, fixed=True
+        ((3, 3),) * 3,
+        "Filter size at each level",
+        "The odd kernel size per axis, for each level.",
+        unit="voxels",
+        derived=True,
+        fixed=True,
     )
 
 
@@ -98,80 +130,122 @@ class TargetSettings(SettingsGroup):
         ((-3, 0), (0, -3), (-9, 0), (0, -9)),
         "Long offsets",
         "Offsets in voxels for the long affinities. The nearest neighbour along each axis is always learned.",
+        unit="voxels",
         derived=True,
         fixed=True,
     )
     grow_boundary: int = _setting(
-        1, "Grow boundaries", "Voxels taken off each object's outline for training.", derived=True, ge=0, le=8
+        1,
+        "Thicken boundaries by",
+        "Voxels taken off each object's outline for training.",
+        unit="voxels",
+        derived=True,
+        ge=0,
+        le=8,
     )
     balance: bool = _setting(
-        False, "Balance classes", "Give rare boundaries as much weight as common insides.", derived=True
+        False, "Balance boundaries and insides", "Give rare boundaries as much weight as common insides.", derived=True
     )
     contact_weight: float = _setting(
-        4.0, "Contacts", "How much more an edge between two objects counts than any other.", derived=True, ge=1, le=100
+        4.0,
+        "Weight of touching objects",
+        "How much more an edge between two objects counts than any other.",
+        unit="times",
+        derived=True,
+        ge=1,
+        le=100,
     )
-    loss: Literal["bce", "mse"] = _setting("bce", "Loss", "Binary cross-entropy, or mean squared error.")
-    short_weight: float = _setting(1.0, "Short affinities", "Loss weight of the nearest neighbours.", gt=0, le=100)
-    long_weight: float = _setting(1.0, "Long affinities", "Loss weight of the long offsets.", gt=0, le=100)
-    foreground_weight: float = _setting(0.5, "Foreground", "Loss weight of object against background.", gt=0, le=100)
+    loss: Literal["bce", "mse"] = _setting("bce", "Loss function", "Binary cross-entropy, or mean squared error.")
+    short_weight: float = _setting(
+        1.0, "Weight of nearest affinities", "Loss weight of the nearest neighbours.", gt=0, le=100
+    )
+    long_weight: float = _setting(1.0, "Weight of long affinities", "Loss weight of the long offsets.", gt=0, le=100)
+    foreground_weight: float = _setting(
+        0.5, "Weight of foreground", "Loss weight of object against background.", gt=0, le=100
+    )
     descriptor_weight: float = _setting(
-        1.0, "Shape descriptors", "Loss weight of the local shape descriptors. 0 leaves them out.", ge=0, le=100
+        1.0,
+        "Weight of shape descriptors",
+        "Loss weight of the local shape descriptors. 0 leaves them out.",
+        ge=0,
+        le=100,
     )
     descriptor_sigma: float = _setting(
-        8.0, "Descriptor sigma", "The radius that a descriptor sums up, in the image's unit.", derived=True, gt=0
+        8.0,
+        "Reach of shape descriptors",
+        "The radius that a descriptor sums up, in the image's unit.",
+        unit="image units",
+        derived=True,
+        gt=0,
     )
-    class_weight: float = _setting(1.0, "Classes", "Loss weight of the classes, if any are marked.", gt=0, le=100)
+    class_weight: float = _setting(
+        1.0, "Weight of classes", "Loss weight of the classes, if any are marked.", gt=0, le=100
+    )
 
 
 class AugmentSettings(SettingsGroup):
     mirror: bool = _setting(True, "Mirror", "Flip each axis.")
-    mirror_strength: float = _strength(0.5, 1, "The chance that an axis is flipped.")
-    transpose: bool = _setting(True, "Transpose", "Shuffle the axes that have the same voxel size.")
-    transpose_strength: float = _strength(1.0, 1, "The chance that the axes are shuffled.")
+    mirror_strength: float = _strength(0.5, 1, "chance", "%", "The chance that an axis is flipped.")
+    transpose: bool = _setting(True, "Swap axes", "Shuffle the axes that have the same voxel size.")
+    transpose_strength: float = _strength(1.0, 1, "chance", "%", "The chance that the axes are shuffled.")
     warped_share: float = _setting(
         0.6,
-        "Warped share",
+        "Patches to rotate, zoom and bend",
         "The share of patches that are rotated, zoomed and bent. The others stay as sharp as real images are.",
+        unit="%",
         derived=True,
         ge=0,
         le=1,
     )
-    rotation: bool = _setting(True, "Rotation", "Rotate in plane.", derived=True)
-    rotation_strength: float = _strength(45.0, 180, "The largest angle, in degrees.")
+    rotation: bool = _setting(True, "Rotate", "Rotate in plane.", derived=True)
+    rotation_strength: float = _strength(45.0, 180, "up to", "°", "The largest angle, in degrees.")
     zoom: bool = _setting(True, "Zoom", "Enlarge or shrink in plane.", derived=True)
-    zoom_strength: float = _strength(0.25, 2, "The largest change: 0.25 is a factor of 1.25 either way.", derived=True)
-    elastic: bool = _setting(True, "Elastic", "Bend the picture smoothly.", derived=True)
-    elastic_strength: float = _strength(2.0, 16, "The largest displacement, in pixels.", derived=True)
-    contrast: bool = _setting(True, "Contrast", "Multiply the intensities.")
-    contrast_strength: float = _strength(0.3, 4, "The largest change: 0.3 is a factor of 1.3 either way.", derived=True)
-    brightness: bool = _setting(True, "Brightness", "Add to the intensities.")
+    zoom_strength: float = _strength(
+        0.25, 2, "up to", "%", "The largest change: 0.25, or 25%, is a factor of 1.25 either way.", derived=True
+    )
+    elastic: bool = _setting(True, "Bend", "Bend the picture smoothly: an elastic deformation.", derived=True)
+    elastic_strength: float = _strength(2.0, 16, "up to", "px", "The largest displacement, in pixels.", derived=True)
+    contrast: bool = _setting(True, "Change contrast", "Multiply the intensities.")
+    contrast_strength: float = _strength(
+        0.3, 4, "up to", "%", "The largest change: 0.3, or 30%, is a factor of 1.3 either way.", derived=True
+    )
+    brightness: bool = _setting(True, "Change brightness", "Add to the intensities.")
     brightness_strength: float = _strength(
-        0.1, 1, "The largest shift, as a share of the normalised range.", derived=True
+        0.1, 1, "up to", "%", "The largest shift, as a share of the normalised range.", derived=True
     )
-    gamma: bool = _setting(True, "Gamma", "Brighten or darken the middle tones.")
+    gamma: bool = _setting(True, "Change gamma", "Brighten or darken the middle tones.")
     gamma_strength: float = _strength(
-        0.25, 2, "The largest change: 0.25 is an exponent of 1.25 or its inverse.", derived=True
+        0.25, 2, "up to", "%", "The largest change: 0.25, or 25%, is an exponent of 1.25 or its inverse.", derived=True
     )
-    noise: bool = _setting(True, "Noise", "Add Gaussian noise to some patches.", derived=True)
+    noise: bool = _setting(True, "Add noise", "Add Gaussian noise to some patches.", derived=True)
     noise_strength: float = _strength(
-        0.05, 1, "The largest standard deviation, as a share of the normalised range.", derived=True
+        0.05, 1, "up to", "%", "The largest standard deviation, as a share of the normalised range.", derived=True
     )
     blur: bool = _setting(True, "Blur", "Blur some patches in plane.", derived=True)
-    blur_strength: float = _strength(1.0, 4, "The largest sigma, in pixels.", derived=True)
+    blur_strength: float = _strength(1.0, 4, "up to", "px", "The largest sigma, in pixels.", derived=True)
     slipped_planes: bool = _setting(
-        False, "Slipped planes", "Shift single planes, as badly aligned sections are.", derived=True
+        False, "Shift planes", "Shift single planes, as badly aligned sections are.", derived=True
     )
-    slipped_planes_strength: float = _strength(4.0, 32, "The largest shift, in pixels.")
-    missing_planes: bool = _setting(False, "Missing planes", "Blank single planes, as lost sections are.", derived=True)
-    missing_planes_strength: float = _strength(0.01, 0.5, "The chance that a plane is blanked.")
+    slipped_planes_strength: float = _strength(4.0, 32, "up to", "px", "The largest shift, in pixels.")
+    missing_planes: bool = _setting(False, "Blank planes", "Blank single planes, as lost sections are.", derived=True)
+    missing_planes_strength: float = _strength(0.01, 0.5, "chance", "%", "The chance that a plane is blanked.")
 
 
 class TrainingSettings(SettingsGroup):
     patch: tuple[Annotated[int, Field(ge=1, le=2048)], ...] = _setting(
-        (96, 96), "Patch size", "Voxels per axis in one training example.", derived=True
+        (96, 96), "Patch size", "Voxels per axis in one training example.", unit="voxels", derived=True
     )
-    batch: int = _setting(4, "Batch size", "Patches that pass through the network at once.", derived=True, ge=1, le=256)
-    accumulate: int = _setting(1, "Accumulate", "Batches whose gradients add up to one step.", ge=1, le=MAX_BATCHES)
+    batch: int = _setting(
+        4, "Batch size", "Patches that pass through the network at once.", unit="patches", derived=True, ge=1, le=256
+    )
+    accumulate: int = _setting(
+        1,
+        "Update the weights every",
+        "Batches whose gradients add up to one step.",
+        unit="batches",
+        ge=1,
+        le=MAX_BATCHES,
+    )
     optimiser: Literal["muon", "adamw", "adam", "radam", "sgd"] = _setting(
         "muon", "Optimiser", "How weights are updated. Muon needs about half as many steps as the others."
     )
@@ -179,23 +253,30 @@ class TrainingSettings(SettingsGroup):
     weight_decay: float = _setting(0.01, "Weight decay", "How strongly weights are pulled to zero.", ge=0, le=1)
     schedule: Literal["constant", "cosine", "exponential"] = _setting(
         "constant",
-        "Schedule",
+        "Learning rate over time",
         "Cosine and exponential lower the learning rate to a hundredth, over the budget or else the decay steps. "
         "Constant lowers it only in the second half of a time limit.",
     )
     decay_steps: int = _setting(
-        10_000, "Decay steps", "The length of the schedule when training has no budget.", ge=1, le=10**9
+        10_000,
+        "Lower the rate over",
+        "The length of the schedule when training has no budget.",
+        unit="steps",
+        ge=1,
+        le=10**9,
     )
     mixed_precision: bool = _setting(
-        True, "Mixed precision", "Train with 16-bit numbers on devices that are faster with them."
+        True, "Use 16-bit numbers where faster", "Train with 16-bit numbers on devices that are faster with them."
     )
     freeze_encoder: bool = _setting(
-        False, "Freeze the encoder", "Keep the first half of a network that has learned before, and train the rest."
+        False,
+        "Keep the first half as it is",
+        "Freeze the encoder of a network that has learned before, and train only the rest.",
     )
     keep_checkpoints: int = _setting(
         3, "Checkpoints kept", "Beyond this many, the oldest checkpoint is deleted.", ge=1, le=1000
     )
-    seed: int = _setting(0, "Seed", "Fixes the first weights and every random draw.", ge=0, le=2**31 - 1)
+    seed: int = _setting(0, "Random seed", "Fixes the first weights and every random draw.", ge=0, le=2**31 - 1)
 
 
 class PretrainSettings(SettingsGroup):
@@ -206,7 +287,12 @@ class PretrainSettings(SettingsGroup):
         "changed views. Denoising: remove added noise.",
     )
     diameter: float = _setting(
-        30.0, "Object size", "About how many pixels your objects are across. It shapes the network.", ge=4, le=500
+        30.0,
+        "Object size",
+        "About how many pixels your objects are across. It shapes the network.",
+        unit="px",
+        ge=4,
+        le=500,
     )
     objects: Literal["both", "separate", "filling"] = _setting(
         "both", "Simulate", "Separate objects on a background, as nuclei are, or cells that fill the image."
@@ -215,26 +301,40 @@ class PretrainSettings(SettingsGroup):
 
 class ValidationSettings(SettingsGroup):
     share: float = _setting(
-        0.15, "Held-back share", "The share of the labels kept for scoring, without validation data.", ge=0, le=0.5
+        0.15,
+        "Labels held back for scoring",
+        "The share of the labels kept for scoring, without validation data.",
+        unit="%",
+        ge=0,
+        le=0.5,
     )
     interval: int = _setting(
         0,
-        "Steps between scores",
+        "Score every",
         "In steps. 0 chooses them so that scoring takes a small part of the time.",
+        unit="steps",
         ge=0,
         le=10**9,
     )
     patience: int = _setting(
-        8, "Patience", "Without a budget, stop after this many scores in a row that are no better.", ge=1, le=10**6
+        8,
+        "Stop after",
+        "Without a budget, stop after this many scores in a row that are no better.",
+        unit="scores without gain",
+        ge=1,
+        le=10**6,
     )
-    min_change: float = _setting(0.005, "Least change", "A smaller change of the score does not count.", ge=0, le=10)
+    min_change: float = _setting(
+        0.005, "Smallest gain that counts", "A smaller change of the score does not count.", ge=0, le=10
+    )
 
 
 class SnapshotSettings(SettingsGroup):
     interval: float = _setting(
         10.0,
-        "Seconds between snapshots",
+        "Take a snapshot every",
         "In seconds. 0 takes snapshots only on demand.",
+        unit="s",
         derived=True,
         ge=0,
         le=86_400,
@@ -279,6 +379,7 @@ class SegmentSettings(SettingsGroup):
         8,
         "Smallest object",
         "Objects with fewer voxels are removed, or join a neighbour.",
+        unit="voxels",
         derived=True,
         ge=0,
         le=10**9,
@@ -299,7 +400,7 @@ class Settings(SettingsGroup):
     augment: AugmentSettings = Field(default=AugmentSettings(), title="Augmentation")
     training: TrainingSettings = Field(default=TrainingSettings(), title="Training")
     pretrain: PretrainSettings = Field(default=PretrainSettings(), title="Pretraining")
-    validation: ValidationSettings = Field(default=ValidationSettings(), title="Validation")
+    validation: ValidationSettings = Field(default=ValidationSettings(), title="Scoring")
     snapshots: SnapshotSettings = Field(default=SnapshotSettings(), title="Snapshots")
     segment: SegmentSettings = Field(default=SegmentSettings(), title="Watershed")
     #: None for a model of format 1 or of another program, whose objects are made without it.

@@ -1,1 +1,1 @@
-"""The Train step: its buttons, curve, snapshots and settings."""
+"""The Train page, with its curves, and the inspector, settings and runs that it opens."""

@@ -1,24 +1,19 @@
-"""The settings of the Train step: device, effort, starting point, and the forms for all the rest."""
+"""The choices on the Train page itself: device, effort and starting point; and the sentence on what Train will do."""
 
 from pathlib import Path
 
-import numpy as np
-from qtpy.QtWidgets import QFileDialog, QWidget
+from qtpy.QtWidgets import QFileDialog
 
 from affseg.gui.context import Context
-from affseg.gui.controls.forms import SettingsForm
-from affseg.gui.controls.widgets import Button, Collapsible, ComboBox, Label, Picture, column, row
-from affseg.pipelines.datatypes import AugmentedPatches, Devices, LabelCheck
-from affseg.pipelines.messages import describe_network
+from affseg.gui.controls.widgets import ComboBox, Label
+from affseg.pipelines.datatypes import Devices
 from affseg.pipelines.models import ModelWord
-from affseg.settings.choices import FIELDS
-from affseg.settings.schema import Settings
-from affseg.training.events import Started
+from affseg.pipelines.project import GENERAL_START
+from affseg.session.session import Session
+from affseg.settings.choices import FIELDS, changed_choices, fixed_changes, title_of
 
-_SECTIONS = ("data", "network", "targets", "augment", "training", "validation", "snapshots")
-_PICTURE_WIDTH = 290
 EFFORT = "network.effort"
-_FIXED = "The effort sets the size of the network, which is fixed once it trains. See Project > Start training over."
+_NOTHING, _ANOTHER = "nothing", "another model..."
 
 
 class DeviceChoice(ComboBox):
@@ -32,6 +27,7 @@ class DeviceChoice(ComboBox):
         self.currentIndexChanged.connect(lambda: context.session.settings.set_device(self.value))
         context.session.settings.device_job.succeeded.connect(self._offer_devices)
         context.session.settings.changed.connect(self._show_chosen)
+        context.changed.connect(self._update)
         self._show_chosen()
 
     def _offer_devices(self, devices: Devices) -> None:
@@ -42,6 +38,9 @@ class DeviceChoice(ComboBox):
 
     def _show_chosen(self) -> None:
         self.set_silently(self._context.session.settings.device)
+
+    def _update(self) -> None:
+        self.block("Stop training first." if self._context.session.training.is_running else None)
 
 
 class EffortChoice(ComboBox):
@@ -54,117 +53,70 @@ class EffortChoice(ComboBox):
         context.changed.connect(self._update)
         context.session.settings.changed.connect(self._update)
 
+    @property
+    def _unchosen(self) -> str:
+        session = self._context.session
+        return session.model.trained.network.effort if session.model.trained else session.checks.default_effort
+
     def _picked(self) -> None:
-        session = self._context.session
-        others = {key: value for key, value in session.settings.choices.items() if key != EFFORT}
-        self._context.choose(others if self.value == session.checks.default_effort else others | {EFFORT: self.value})
+        others = {key: value for key, value in self._context.session.settings.choices.items() if key != EFFORT}
+        self._context.choose(others if self.value == self._unchosen else others | {EFFORT: self.value})
 
     def _update(self) -> None:
-        session = self._context.session
-        chosen = session.settings.choices.get(EFFORT, session.checks.default_effort)
-        self.value = session.model.trained.network.effort if session.model.trained else chosen
-        self.block(_FIXED if session.model.trained or session.training.is_running else None)
+        self.value = self._context.session.settings.choices.get(EFFORT, self._unchosen)
+        self.block(self._context.session.network_blocker)
 
 
-class StartFromGroup:
+class StartChoice(ComboBox):
+    """What a new network starts from. The first entry is what it would start from now."""
+
     def __init__(self, context: Context) -> None:
+        super().__init__(
+            "A network that has learned similar images needs fewer labels. For another project's, choose its "
+            "best.safetensors. 'Nothing' is random weights, and sets any pretraining aside."
+        )
         self._context = context
-        self._model = context.session.model
-        self.origin = Label()
-        self.general = Button(
-            "General model",
-            "Start from the model that comes with AffSeg, and fine-tune it.",
-            lambda: self._start_from(Path(ModelWord.GENERAL)),
-        )
-        self.model = Button(
-            "Earlier model...",
-            "Start from what another project has learned, and fine-tune it: choose its best.safetensors.",
-            self._ask_for_model,
-        )
-        self.nothing = Button("Nothing", "Start from random weights. Any pretraining is set aside.", self._forget)
-        self.freeze = SettingsForm(context, "training.freeze_encoder")
-        self.freeze.reset.hide()
-        self.freeze.widget.setContentsMargins(0, 0, 0, 0)
-        body = column(self.origin, row(self.general, self.model, self.nothing), self.freeze.widget)
-        body.setContentsMargins(10, 0, 0, 0)
-        self.widget = Collapsible("Start from", "A network that has learned similar images needs fewer labels.", body)
+        self.activated.connect(self._picked)
         context.changed.connect(self._update)
 
-    def _ask_for_model(self) -> None:
-        kinds = "Models (*.safetensors *.zip)"
-        if name := QFileDialog.getOpenFileName(self._context.window, "Start from a model", "", kinds)[0]:
-            self._start_from(Path(name))
-
-    def _start_from(self, path: Path) -> None:
+    def _picked(self) -> None:
+        model, picked = self._context.session.model, self.value
         with self._context.user_action():
-            self._model.start_from(path)
-
-    def _forget(self) -> None:
-        with self._context.user_action():
-            self._model.start_from_scratch()
+            if picked == GENERAL_START.name:
+                model.start_from(Path(ModelWord.GENERAL))
+            elif picked == _NOTHING:
+                model.start_from_scratch()
+            elif picked == _ANOTHER:
+                kinds = "Models (*.safetensors *.zip)"
+                if name := QFileDialog.getOpenFileName(self._context.window, "Start from a model", "", kinds)[0]:
+                    model.start_from(Path(name))
 
     def _update(self) -> None:
-        start, reason = None, self._context.session.network_blocker
-        if self._model.trained:
-            self.origin.set_text("Training resumes where it stopped.")
-            reason = reason or "The network has begun to learn. To start it anew: Project > Start training over."
-        else:
-            start = self._context.session.checks.start_name
-            self.origin.set_text(f"Train will start from {start or 'nothing'}.")
-        self.general.block(reason)
-        self.model.block(reason)
-        self.nothing.block(reason or (None if start else "It starts from nothing already."))
+        session = self._context.session
+        start = "where it stopped" if session.model.trained else session.checks.start_name or _NOTHING
+        if self.itemText(0) != start:
+            self.offer({name: name for name in (start, GENERAL_START.name, _NOTHING, _ANOTHER)})
+        self.setCurrentIndex(0)
+        begun = "The network has begun to learn. Press 'New run' to start another." if session.model.trained else None
+        self.block(session.network_blocker or begun)
 
 
-class SettingsGroups:
-    def __init__(self, context: Context, device: QWidget) -> None:
-        self._context, self._seed = context, 0
-        self.forms = {section: SettingsForm(context, section) for section in _SECTIONS}
-        self.network = Label()
-        self.examples = Picture("Top left: a patch of your data. The others: the same patch, augmented.")
-        self.another = Button("Another patch", "Show the augmentation on another part of your data.", self._another)
-        above: dict[str, list[QWidget]] = {"network": [self.network], "augment": [self.examples, self.another]}
-        self.folds = {
-            section: Collapsible(
-                str(Settings.model_fields[section].title),
-                "Values in bold are yours; the others follow from the data. Changes apply when you next press Train.",
-                column(*above.get(section, []), form.widget),
-            )
-            for section, form in self.forms.items()
-        }
-        self.start = StartFromGroup(context)
-        body = column(device, self.start.widget, *self.folds.values())
-        body.setContentsMargins(10, 0, 0, 0)
-        self.widget = Collapsible("Settings", "The defaults follow from your data, and rarely need changing.", body)
-        self.folds["augment"].opened.connect(self._preview)
-        context.session.settings.changed.connect(self._preview)
-        context.session.checks.labels_job.succeeded.connect(self._describe_network)
-        context.session.checks.augment_job.succeeded.connect(self._show_patches)
-        context.session.training.job.on(Started, self._describe_network)
-        context.changed.connect(self._update)
-
-    def _another(self) -> None:
-        self._seed += 1
-        self._preview()
-
-    def _preview(self) -> None:
-        if self.folds["augment"].heading.isChecked() and self._context.session.data.training:
-            self._context.session.checks.preview_augmentation(self._seed)
-
-    def _describe_network(self, plan: LabelCheck | Started) -> None:
-        self.network.set_text(describe_network(plan.settings, plan.parameters) + " voxels.")
-
-    def _show_patches(self, patches: AugmentedPatches) -> None:
-        tiles = list(map(_outlined, patches.raw, patches.codes))
-        half = len(tiles) // 2
-        self.examples.draw(np.vstack([np.hstack(tiles[:half]), np.hstack(tiles[half:])]), _PICTURE_WIDTH)
-
-    def _update(self) -> None:
-        self.another.block(None if self._context.session.data.training else "Choose or paint labels first.")
-
-
-def _outlined(raw: np.ndarray, codes: np.ndarray) -> np.ndarray:
-    """Grey `raw`, (y, x), with the outlines of the objects in orange and a gap around it, as (y, x, 3)."""
-    ids, rgb = np.maximum(codes, 0), np.repeat(raw[..., None], 3, axis=-1)
-    rgb[1:, 1:][(ids[1:, 1:] != ids[:-1, 1:]) | (ids[1:, 1:] != ids[1:, :-1])] = (1, 0.6, 0.1)
-    return np.pad(rgb, [(1, 1), (1, 1), (0, 0)], constant_values=0.3)
+def describe_outlook(session: Session) -> str:
+    """What Train will do, if that is not simply to go on."""
+    model, name, choices = session.model, session.model.imported_name, session.settings.choices
+    if model.trained and (changed := changed_choices(model.trained, choices)):
+        fixed = fixed_changes(model.trained, choices)
+        first, *others = fixed or changed
+        subject = f"'{title_of(first)}'{' and more have' if others else ' has'} changed"
+        when = "Stop, and then " if session.training.is_running else ""
+        action = "starts a new run" if fixed else "goes on with that"
+        return f"{subject}. {when}Train {action}. The run so far is kept."
+    if not (name and session.data.training) or session.network_blocker:
+        return ""
+    if model.trained:
+        other_way = "" if model.is_foreign else f" To fine-tune {name}, press 'New run'."
+        return f"Train continues this project's own network, which then replaces {name}.{other_way}"
+    if model.starting_point and model.starting_point.path == session.project.loaded_path:
+        return f"Train starts from {name}, and fine-tunes it. 'New run' returns to it."
+    why = "Another program's model cannot be trained here. " if model.is_foreign else ""
+    return f"{why}Train starts a new network from {session.checks.start_name or 'nothing'}, which replaces {name}."

@@ -1,0 +1,353 @@
+"""The inspector: a dock that shows the snapshots of training, and the places of highest loss."""
+
+import contextlib
+import enum
+from collections import Counter
+from typing import Any, Literal
+
+import numpy as np
+from qtpy.QtCore import QEvent, QSignalBlocker, QSize, Qt
+from qtpy.QtWidgets import QHBoxLayout, QLabel, QListWidget, QWidget
+from superqt import QElidingLabel
+
+from affseg.geometry import Shape
+from affseg.gui.context import Context
+from affseg.gui.controls.widgets import Button, CheckBox, ComboBox, Slider, column, describe_progress, row, set_tooltip
+from affseg.gui.train.channels import ChannelChoice, channels_of
+from affseg.gui.train.output_layers import SnapshotLayers
+from affseg.gui.train.panels import PanelGrid, panels_of
+from affseg.ops.codes import BACKGROUND, UNPAINTED
+from affseg.pipelines.datatypes import HighLoss
+from affseg.session.inspection import LoadedSnapshot
+from affseg.store.image import Image
+from affseg.store.snapshots import Place, Snapshot
+
+_SIDE_WIDTH, _HEIGHT = 190, 410
+_KINDS = {"learned": "Learned from", "held back": "Held back", "view": "Near your view"}
+_NO_SNAPSHOT = "No snapshot yet. Press Train, and the first one comes after a few seconds."
+_NO_BATCH = "No batch was kept at this step."
+
+
+class Subject(enum.Enum):
+    PLACES = "The same places"
+    BATCH = "The augmented batch"
+    HIGH_LOSSES = "The highest losses"
+
+
+_HINTS = {
+    Subject.PLACES: "Hatched is unknown. Scroll to zoom, drag to pan.",
+    Subject.BATCH: "The patches of one step, as the network got them.",
+    Subject.HIGH_LOSSES: "Is the label in the ring wrong, or the network?",
+}
+
+
+class Inspector(QWidget):
+    """It shows each new snapshot, unless the user has moved the slider back to an earlier one."""
+
+    def __init__(self, context: Context, layers: SnapshotLayers) -> None:
+        super().__init__()
+        self._context, self._layers = context, layers
+        self._inspection = inspection = context.session.inspection
+        self._dock: Any = None
+        self.shown: Snapshot | None = None
+        #: The step and the place that the user chose. Without a step, the newest is shown.
+        self._step: int | None = None
+        self._place: Place | Literal["first"] = "first"
+        self._listed: tuple[Place, ...] = ()
+        self._awaits_view = False
+
+        self.subject = ComboBox(
+            "The same few places all through training; the patches of one step, exactly as the network got them; or "
+            "where the network disagrees most with your labels, which are often mistakes in the labels.",
+            {subject.value: subject for subject in Subject},
+        )
+        self.places = QListWidget()
+        self.places.setMinimumHeight(40)
+        self.channel = ChannelChoice("The output of the network that is shown. The arrow is an affinity's offset.")
+        self.outlines = CheckBox("Outline the labels", "Draw your labels on the image.")
+        self.outlines.setChecked(True)
+        self.go = Button("Go there", "Centre the viewer on this place.", self._go_there)
+        self.open_layers = Button("As layers", "Lay prediction, target and difference on the image.", self._open_layers)
+        self.take = Button(
+            "Add my view", "Take a snapshot now, and follow the labels nearest to your view.", self._take
+        )
+        self.search = Button("Search again", "Search with the network and the labels as they are now.", self._search)
+        self.grid = PanelGrid()
+        self.steps, self.step_label = Slider("The step of training. At the right end, it follows training."), QLabel()
+        self.plane, self.plane_label = Slider("The plane."), QLabel()
+        self.readout = QElidingLabel()
+        self._lay_out()
+
+        self.subject.currentIndexChanged.connect(self._change_subject)
+        self.places.currentRowChanged.connect(self._pick_place)
+        self.places.itemClicked.connect(lambda: self._high_loss and self._go_there())
+        self.steps.valueChanged.connect(self._pick_step)
+        self.channel.currentIndexChanged.connect(self._draw)
+        self.plane.valueChanged.connect(self._draw)
+        self.outlines.toggled.connect(self._draw)
+        self.grid.hovered.connect(self._describe_pixel)
+        inspection.snapshots_changed.connect(self._follow_steps)
+        inspection.snapshot_job.succeeded.connect(self._show_loaded)
+        inspection.search_job.ended.connect(self._list_high_losses)
+        context.session.runs.replaced.connect(self._forget_run)
+        context.changed.connect(self._update)
+        context.on_close(self._undock)
+
+    def _lay_out(self) -> None:
+        buttons = row(self.go, self.open_layers)
+        side = column(self.subject, self.places, self.channel, self.outlines, buttons, self.take, self.search)
+        side.setFixedWidth(_SIDE_WIDTH)
+        self.steps.setPageStep(1)
+        self.plane.setPageStep(1)
+        self.plane.setMaximumWidth(90)
+        self.step_label.setMinimumWidth(self.fontMetrics().horizontalAdvance("Step 00,000, newest"))
+        self.readout.setAlignment(Qt.AlignmentFlag.AlignCenter)
+        layout = QHBoxLayout(self)
+        layout.setContentsMargins(4, 2, 4, 2)
+        layout.addWidget(side)
+        sliders = row(self.step_label, self.steps, self.plane_label, self.plane)
+        layout.addWidget(column(self.grid, self.readout, sliders), stretch=1)
+
+    def sizeHint(self) -> QSize:
+        return QSize(700, _HEIGHT)
+
+    def open(self, near_step: float | None = None) -> None:
+        """Dock the inspector; with `near_step`, at the snapshot that is closest to that."""
+        if self._dock is None:
+            self._dock = self._context.viewer.window.add_dock_widget(
+                self, name="Inspector", area="bottom", add_vertical_stretch=False
+            )
+            window = self._dock.parent()
+            # Otherwise it would run beneath the panel, which needs the full height of a small screen.
+            window.setCorner(Qt.Corner.BottomRightCorner, Qt.DockWidgetArea.RightDockWidgetArea)
+            window.setCorner(Qt.Corner.BottomLeftCorner, Qt.DockWidgetArea.LeftDockWidgetArea)
+            window.resizeDocks([self._dock], [_HEIGHT], Qt.Orientation.Vertical)
+        self._dock.show()
+        self._dock.raise_()
+        if near_step is not None and (steps := self._inspection.steps):
+            nearest = min(steps, key=lambda step: abs(step - near_step))
+            self._step = None if nearest == steps[-1] else nearest
+            if self.subject.value is Subject.HIGH_LOSSES:
+                self.subject.set_silently(Subject.PLACES)
+        self._change_subject()
+
+    def showEvent(self, event: Any) -> None:
+        self._follow_steps()
+
+    def event(self, event: Any) -> bool:
+        # This is all that napari does to a widget whose dock is closed.
+        if event.type() == QEvent.Type.ParentChange and self.parent() is None and self._dock is not None:
+            self._dock = None
+            self._inspection.search_job.discard()
+        return super().event(event)
+
+    def _undock(self) -> None:
+        dock, self._dock = self._dock, None
+        # The window may be gone already.
+        with contextlib.suppress(RuntimeError, AttributeError):
+            self.deleteLater()
+            if dock is not None:
+                self._context.viewer.window.remove_dock_widget(dock)
+
+    @property
+    def _high_loss(self) -> HighLoss | None:
+        found, index = self._inspection.high_losses, self.places.currentRow()
+        is_shown = self.subject.value is Subject.HIGH_LOSSES
+        return found.places[index] if is_shown and found and 0 <= index < len(found.places) else None
+
+    def _change_subject(self) -> None:
+        self._listed = ()
+        self._fill_list([], 0)
+        if self.subject.value is not Subject.HIGH_LOSSES:
+            self._inspection.search_job.discard()
+            self._follow_steps()
+        elif self._inspection.high_losses or self._inspection.search_blocker:
+            self._list_high_losses()
+        else:
+            self._search()
+        self._update()
+
+    def _forget_run(self) -> None:
+        self._step, self._place = None, "first"
+        self._show(None)
+        if self.isVisible():
+            self._change_subject()
+
+    def _follow_steps(self) -> None:
+        """Put the stored steps on the slider, and load the chosen one."""
+        steps = self._inspection.steps
+        if not self.isVisible() or self.subject.value is Subject.HIGH_LOSSES:
+            return
+        if not steps:
+            self._fill_list([], 0)
+            self._show(None, _NO_SNAPSHOT)
+            return
+        # Training may have thinned the chosen one out.
+        index = int(np.abs(np.subtract(steps, steps[-1] if self._step is None else self._step)).argmin())
+        with QSignalBlocker(self.steps):
+            self.steps.setMaximum(len(steps) - 1)
+            self.steps.setValue(index)
+        self._inspection.load(steps[index], "batch" if self.subject.value is Subject.BATCH else self._place)
+
+    def _pick_step(self, index: int) -> None:
+        steps = self._inspection.steps
+        self._step = steps[index] if index < len(steps) - 1 else None
+        self._follow_steps()
+
+    def _pick_place(self, index: int) -> None:
+        if found := self._high_loss:
+            self._show(found.snapshot)
+        elif 0 <= index < len(self._listed):
+            self._place = self._listed[index]
+            self._follow_steps()
+
+    def _show_loaded(self, loaded: LoadedSnapshot | None) -> None:
+        if loaded is None or self.subject.value is Subject.HIGH_LOSSES:
+            return
+        snapshot, places = loaded.snapshot, loaded.contents.places
+        if self.subject.value is Subject.BATCH:
+            self._show(None if snapshot.place else snapshot, _NO_BATCH)
+        elif (
+            self._awaits_view
+            and places[-1].kind == "view"
+            and not self._context.session.training.control.wants_snapshot
+        ):
+            self._awaits_view, self._place = False, places[-1]
+            self._follow_steps()
+        elif snapshot.place:
+            self._listed = places
+            self._fill_list(_titles_of(places), places.index(snapshot.place))
+            self._show(snapshot)
+
+    def _list_high_losses(self) -> None:
+        if self.subject.value is not Subject.HIGH_LOSSES:
+            return
+        found = self._inspection.high_losses
+        places = found.places if found else ()
+        self._fill_list([f"{n}. Loss {place.loss:.2f}" for n, place in enumerate(places, 1)], 0)
+        reason = self._inspection.search_blocker or "Press 'Search again'."
+        self._show(places[0].snapshot if places else None, reason)
+
+    def _fill_list(self, titles: list[str], current: int) -> None:
+        with QSignalBlocker(self.places):
+            if titles != [self.places.item(n).text() for n in range(self.places.count())]:
+                self.places.clear()
+                self.places.addItems(titles)
+            self.places.setCurrentRow(current)
+
+    def _show(self, snapshot: Snapshot | None, otherwise: str = "") -> None:
+        before, self.shown = self.shown, snapshot
+        if snapshot is None:
+            self.grid.show_placeholder(otherwise)
+        else:
+            names = {name: output.channel_names for name, output in snapshot.outputs.items()}
+            self.channel.offer_channels(list(channels_of(names, snapshot.offsets)))
+            planes = snapshot.raw.shape[2] if snapshot.raw.ndim == 5 else 1
+            if before is None or before.place != snapshot.place or planes != self.plane.maximum() + 1:
+                self.grid.show_all()
+                marked = self._marked_voxel()
+                with QSignalBlocker(self.plane):
+                    self.plane.setMaximum(planes - 1)
+                    self.plane.setValue(marked[0] if marked and len(marked) == 3 else planes // 2)
+        self._draw()
+
+    def _marked_voxel(self) -> Shape | None:
+        """The peak of a high loss, within its snapshot."""
+        found = self._high_loss
+        return (
+            tuple(np.subtract(found.voxel, found.snapshot.place.box.start)) if found and found.snapshot.place else None
+        )
+
+    def _draw(self) -> None:
+        if snapshot := self.shown:
+            channel, marked = self.channel.value, self._marked_voxel()
+            panels = panels_of(snapshot, channel, self.plane.value(), outlines=self.outlines.isChecked())
+            self.grid.show_panels(panels, channel.offsets, marked and marked[-2:])
+            self._layers.follow(snapshot, channel)
+        self._update()
+
+    def _describe_pixel(self) -> None:
+        snapshot, pixel, found = self.shown, self.grid.pixel, self._inspection.high_losses
+        text = _HINTS[self.subject.value] if snapshot else ""
+        if self._high_loss and found and found.searched < 1:
+            text = f"A random {found.searched:.0%} of the labels was searched. {text}"
+        if snapshot and snapshot.place and pixel:
+            inner = (self.plane.value(), *pixel)[-len(snapshot.place.box.shape) :]
+            voxel = np.add(inner, snapshot.place.box.start)
+            text = ", ".join(map("{} {}".format, "zyx"[-len(voxel) :], voxel))
+            if snapshot.labels is not None:
+                text += f": {_describe_code(snapshot.labels[0, 0, *inner])}"
+        self.readout.setText(text)
+
+    def _go_there(self) -> None:
+        with self._context.user_action():
+            self._centre_viewer()
+
+    def _open_layers(self) -> None:
+        with self._context.user_action():
+            if self._layers.are_open:
+                self._layers.remove()
+            elif self.shown and (image := self._centre_viewer()):
+                self._layers.open(self.shown, self.channel.value, image)
+
+    def _centre_viewer(self) -> Image | None:
+        """Go to the place that is shown, and return its image."""
+        if not (place := self.shown and self.shown.place):
+            return None
+        voxel = list(self._high_loss.voxel if self._high_loss else place.box.centre)
+        if len(voxel) == 3:
+            voxel[0] = place.box.start[0] + self.plane.value()
+        image = self._inspection.image_of(place)
+        self._context.go_to(image, place.sample, tuple(voxel))
+        return image
+
+    def _take(self) -> None:
+        self._step, self._awaits_view = None, True
+        self._context.session.training.control.snapshot()
+
+    def _search(self) -> None:
+        with self._context.user_action():
+            self._inspection.search_high_losses()
+            self._fill_list([], 0)
+            self._show(None, "Searching the labels...")
+
+    def _update(self) -> None:
+        inspection, snapshot, subject = self._inspection, self.shown, self.subject.value
+        is_search, is_searching = subject is Subject.HIGH_LOSSES, inspection.search_job.is_running
+        if is_search and (progress := inspection.search_job.progress):
+            self.grid.show_placeholder(describe_progress(progress))
+        absent = None if snapshot else "No snapshot is shown."
+        unplaced = "Augmented patches have no place on the image." if snapshot and not snapshot.place else absent
+        self.go.block(unplaced)
+        self.open_layers.setText("No layers" if self._layers.are_open else "As layers")
+        self.open_layers.block(None if self._layers.are_open else unplaced)
+        self.channel.block(absent)
+        self.outlines.block(absent or (None if snapshot and snapshot.labels is not None else "See the target instead."))
+        self.take.setVisible(subject is Subject.PLACES)
+        self.take.block(None if self._context.session.training.is_running else "This works while this window trains.")
+        self.search.setVisible(is_search)
+        self.search.block("The search is running." if is_searching else inspection.search_blocker)
+        self.steps.block("The search is of the model in use." if is_search else None if inspection.steps else absent)
+        set_tooltip(self.places, "Click a place to go there." if is_search else "Held-back labels are never learned.")
+        newest = ", newest" if self._step is None and not is_search else ""
+        self.step_label.setText(f"Step {snapshot.step:,}{newest}" if snapshot else "Step")
+        first_plane = snapshot.place.box.start[0] if snapshot and snapshot.place else 0
+        self.plane_label.setText(f"  Plane {first_plane + self.plane.value()}")
+        for part in (self.plane, self.plane_label):
+            part.setVisible(bool(snapshot and self.plane.maximum()))
+        self._describe_pixel()
+
+
+def _titles_of(places: tuple[Place, ...]) -> list[str]:
+    """Their kinds, numbered where there are several of one."""
+    totals, titles = Counter(place.kind for place in places), []
+    for index, place in enumerate(places):
+        number = 1 + sum(other.kind == place.kind for other in places[:index])
+        titles.append(_KINDS[place.kind] + (f" {number}" if totals[place.kind] > 1 else ""))
+    return titles
+
+
+def _describe_code(code: int) -> str:
+    if code > 0:
+        return "in a labelled object"
+    return {BACKGROUND: "background", UNPAINTED: "not labelled"}.get(int(code), "held back, masked or not labelled")
