@@ -14,11 +14,14 @@ from affseg.annotation.pair import Pair
 from affseg.annotation.voxel_classes import ClassLabels
 from affseg.blockwise.events import Written
 from affseg.errors import InputError
-from affseg.geometry import Box
+from affseg.geometry import Box, Shape
+from affseg.ops.metrics import Scores
 from affseg.settings.choices import Choices
 from affseg.settings.defaults import DataFacts, StepTimes
 from affseg.settings.schema import Settings
+from affseg.store.curves import CurvePoint
 from affseg.store.image import Image, Labels
+from affseg.store.snapshots import Snapshot
 from affseg.training.events import Budget
 
 #: By default, an image without a file is copied into the project if it has at most this many bytes.
@@ -76,11 +79,69 @@ class LabelCheck:
 
 
 @dataclass(frozen=True)
-class AugmentedPatches:
-    """One training patch as it is, then augmented several times. Each is (y, x): the first channel, and the codes."""
+class LabelledPlane:
+    """Normalised raw, (channels, y, x), and its codes, (y, x)."""
 
-    raw: tuple[np.ndarray, ...]
-    codes: tuple[np.ndarray, ...]
+    raw: np.ndarray
+    codes: np.ndarray
+
+
+@dataclass(frozen=True)
+class TrainingPlan:
+    """The settings that training would use, and one patch: in its surroundings, as it is, and augmented."""
+
+    settings: Settings
+    channels: int
+    parameters: int
+    #: Without labels, the settings are for objects of a usual size.
+    has_labels: bool
+    surroundings: LabelledPlane
+    patch: LabelledPlane
+    augmented: tuple[LabelledPlane, ...]
+
+
+@dataclass(frozen=True)
+class StepTime:
+    """`seconds` is None if the step was too large to try."""
+
+    seconds: float | None
+    device_name: str
+
+
+@dataclass(frozen=True)
+class HighLoss:
+    """A `voxel` around which prediction and labels disagree, by this mean `loss`."""
+
+    voxel: Shape
+    loss: float
+    snapshot: Snapshot
+
+
+@dataclass(frozen=True)
+class HighLosses:
+    """The places of highest loss, the worst first, in the share of the labels that was `searched`."""
+
+    places: tuple[HighLoss, ...]
+    searched: float
+
+
+@dataclass(frozen=True)
+class Run:
+    """One training of a project. Its model is that of `step`, and was saved at the time stamp `saved_at`."""
+
+    folder: Path
+    is_current: bool
+    saved_at: float
+    settings: Settings
+    step: int
+    #: What its weights started from, such as "the general model".
+    start: str
+    points: tuple[CurvePoint, ...]
+    #: Whether it is known not to have learned from the objects that it is scored on.
+    is_fair: bool
+    scores: Scores | None = None
+    #: About how far the scores of two equally good runs differ.
+    noise: float = 0.0
 
 
 @dataclass(frozen=True)

@@ -22,7 +22,7 @@ from affseg.pipelines.models import ModelWord, model_word
 from affseg.pipelines.project import GENERAL_START, record_data, starting_point, training_lock
 from affseg.pipelines.status import TrainingLog
 from affseg.progress import NO_MONITOR, Monitor
-from affseg.settings.choices import Choices, apply
+from affseg.settings.choices import Choices, apply, changed_choices
 from affseg.settings.defaults import DataFacts, choose_settings, resume_settings
 from affseg.settings.fine_tuning import fine_tuning_choices, general_choices, suits_general, with_shape_of
 from affseg.settings.layout import least_step_bytes
@@ -90,13 +90,19 @@ def _build_loop(
             info = new_network(start, data.training[0].raw, surveys.facts, choices, device, request.budget)
 
     _check_memory(info.settings, device)
+    if checkpoint and changed_choices(trained.settings, choices):
+        project.archive_copy_of_training()
+        monitor.notice("Training goes on with other settings. The run up to here is kept, to compare with.")
     project.update(choices=choices)
     record_data(project, data, monitor, request.copy_limit)
     if start and start.is_general and not project.general_path.exists():
         load_general().save(project.general_path)
     if request.check_labels:
         _report_flaws(surveys, info.settings, monitor)
-    held_back = project.manifest.held_back if checkpoint else None
+    held_back = project.manifest.held_back
+    # A new run is scored on the objects that earlier ones were, so that they can be compared.
+    if not (checkpoint or (held_back and held_back.held and project.archived_trainings())):
+        held_back = None
     training_set = TrainingSet(surveys, info.settings, held_back, choices, monitor)
     training_set.add_classes(classes, checkpoint.class_cells if checkpoint else None)
     project.update(held_back=training_set.held_back)

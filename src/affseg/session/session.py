@@ -9,6 +9,7 @@ from affseg.pipelines.project import ProjectLock
 from affseg.session.checks import TrainingChecks
 from affseg.session.data import DataController
 from affseg.session.first_guess import FirstGuessController, Method
+from affseg.session.inspection import InspectionController
 from affseg.session.jobs import JobQueue
 from affseg.session.measurements import MeasurementController
 from affseg.session.model import ModelController
@@ -17,6 +18,7 @@ from affseg.session.preview import PreviewController
 from affseg.session.results import ResultController
 from affseg.session.review import ReviewController
 from affseg.session.review_questions import QuestionController
+from affseg.session.runs import RunController
 from affseg.session.saving import ObjectSaver
 from affseg.session.settings import UserSettings
 from affseg.session.training import TrainingController
@@ -52,6 +54,8 @@ class Session:
             self.checks = TrainingChecks(jobs, data, settings, model)
             self.training = training = TrainingController(project, lock, jobs, data, settings, model)
             self.transfer = ProjectTransfer(project, lock, jobs, data, settings, model, training)
+            self.runs = runs = RunController(project, lock, jobs, settings, model, training)
+            self.inspection = InspectionController(project, jobs, data, model, training, runs)
             self.preview = PreviewController(jobs, data, self.first_guess, model, training)
             self.results = results = ResultController(project, lock, jobs, data, settings, model)
             self.review = review = ReviewController(jobs, data, training, results)

@@ -18,6 +18,7 @@ from affseg.session.following import Followed, Follower, ModelSaved
 from affseg.session.jobs import Ended, Job, JobQueue
 from affseg.session.model import ModelController
 from affseg.session.settings import UserSettings
+from affseg.settings.choices import fixed_changes
 from affseg.store import recent
 from affseg.store.image import Image
 from affseg.store.project import Project
@@ -85,10 +86,12 @@ class TrainingController:
         return [pair.raw for pair in (self._pairs if self.is_running else self._data.training)]
 
     def start(self) -> None:
-        """Resume the project's training, or begin it."""
+        """Resume the project's training, or begin it. Settings that its network cannot take begin a new run."""
         if self.is_running:
             return
         self._lock.take()
+        if self._model.trained and fixed_changes(self._model.trained, self._settings.choices):
+            self.start_over()
         self.stop_following()
         self.other_trainer = None
         data, settings = self._data, self._settings

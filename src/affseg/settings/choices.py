@@ -1,6 +1,8 @@
 """The user's choices: a flat mapping such as `{"training.batch": 8}`, laid over the defaults."""
 
 import ast
+import itertools
+import json
 import math
 import re
 import tomllib
@@ -37,6 +39,18 @@ def has_trait(key: str, trait: str) -> bool:
     """Whether a setting was declared `derived` or `fixed`."""
     traits = FIELDS[key].json_schema_extra
     return isinstance(traits, dict) and bool(traits[trait])
+
+
+def unit_of(key: str) -> str:
+    """The unit in which forms show a setting. One in "%" is a share, of which 1 is shown as 100."""
+    traits = FIELDS[key].json_schema_extra
+    return str(traits["unit"]) if isinstance(traits, dict) else ""
+
+
+def title_of(key: str) -> str:
+    """The title of a setting on its own, such as "Rotate, up to" for a strength."""
+    switch = key.removesuffix("_strength")
+    return f"{FIELDS[switch].title}, {FIELDS[key].title}" if switch != key else str(FIELDS[key].title)
 
 
 def value_of(settings: Settings, key: str) -> Any:
@@ -78,6 +92,22 @@ def watershed_choices(choices: Choices) -> Choices:
     return {key: value for key, value in choices.items() if key.startswith("segment.") or key == "data.objects_fill"}
 
 
+def affects_learning(key: str) -> bool:
+    """Whether a setting changes the weights that training arrives at."""
+    is_in_section = key.startswith(("data.", "network.", "targets.", "augment.", "training."))
+    return is_in_section and key not in ("data.objects_fill", "training.keep_checkpoints", "training.mixed_precision")
+
+
+def changed_choices(trained: Settings, choices: Choices) -> Choices:
+    """The choices by which a network that was `trained` so would learn in another way."""
+    return {key: value for key, value in choices.items() if affects_learning(key) and value != value_of(trained, key)}
+
+
+def fixed_changes(trained: Settings, choices: Choices) -> Choices:
+    """The `changed_choices` that only a new network can take."""
+    return {key: value for key, value in changed_choices(trained, choices).items() if has_trait(key, "fixed")}
+
+
 def check_watershed_only(choices: Choices) -> None:
     """Refuse the choices that a finished model cannot take."""
     if refused := sorted(choices.keys() - watershed_choices(choices).keys()):
@@ -110,11 +140,34 @@ def read_settings_file(path: Path) -> Choices:
         ) from None
 
 
+def settings_file_text(choices: Choices, automatic: Settings) -> str:
+    """A TOML file with the `choices`. Every other setting is there as a comment, with its `automatic` value."""
+    lines = [
+        "# Settings for: affseg train PROJECT --settings FILE",
+        "# Those that are commented out follow from the data.",
+    ]
+    for section, keys in itertools.groupby(FIELDS, lambda key: key.partition(".")[0]):
+        lines += ["", f"[{section}]"]
+        for key in keys:
+            # For numbers, words, booleans and lists of those, JSON is TOML.
+            line = f"{key.partition('.')[2]} = {json.dumps(choices.get(key, value_of(automatic, key)))}"
+            lines.append(line if key in choices else f"# {line}")
+    return "\n".join(lines) + "\n"
+
+
 def format_value(value: Any) -> str:
     """A value as the user would type it."""
     if isinstance(value, tuple):
         return ", ".join(f"({format_value(v)})" if isinstance(v, tuple) else format_value(v) for v in value)
     return f"{value:.10g}" if isinstance(value, float) else str(value).lower()
+
+
+def describe_value(key: str, value: Any) -> str:
+    """A value as forms show it, with its unit."""
+    if isinstance(value, bool):
+        return "on" if value else "off"
+    unit = unit_of(key)
+    return f"{100 * value:g}%" if unit == "%" else f"{format_value(value)}{'' if unit == '°' else ' '}{unit}".strip()
 
 
 def _canonical_key(key: str) -> str:

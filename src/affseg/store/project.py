@@ -27,6 +27,7 @@ FORMAT_VERSION = 1
 #: A subfolder of a result. While it exists, that result is neither deleted nor replaced.
 CORRECTIONS = "corrections"
 _MANIFEST = "project.json"
+_SPLIT = "split.json"
 #: The entries that we write to. Whatever else the folder holds is the user's.
 _PARTS = (
     *(_MANIFEST, "best.safetensors", "loaded.safetensors", "curves.csv", "class-scores.csv", "status.json", "log.txt"),
@@ -59,6 +60,24 @@ class HoldoutRecord(Record):
     cell: Shape
     held: tuple[Shape, ...] = ()
     trained: tuple[Shape, ...] = ()
+
+
+class SplitRecord(Record):
+    """Which labels an archived training learned from: the keys of its training images, and their holdout."""
+
+    images: tuple[str, ...]
+    held_back: HoldoutRecord | None
+
+    def has_images_of(self, other: SplitRecord) -> bool:
+        """Whether the numbers of pairs stand for the same images in both."""
+        return all(ours == theirs for ours, theirs in zip(self.images, other.images, strict=False))
+
+    def leaves_unseen(self, other: SplitRecord) -> bool:
+        """Whether a training with this split is known to have learned none of the cells that `other` holds back."""
+        ours, theirs = self.held_back, other.held_back
+        if not (ours and theirs and ours.cell == theirs.cell and self.has_images_of(other)):
+            return False
+        return not set(ours.trained) & set(theirs.held)
 
 
 class LoadedRecord(Record):
@@ -188,13 +207,37 @@ class Project:
         path = self.locate(record.labels)
         return path.parent if isinstance(path, Path) and path.is_relative_to(self.annotations) else None
 
+    @property
+    def split(self) -> SplitRecord:
+        return SplitRecord(
+            images=tuple(pair.raw.key for pair in self.manifest.training), held_back=self.manifest.held_back
+        )
+
+    def archived_trainings(self) -> list[Path]:
+        """The folders in `earlier/` that hold a model."""
+        return sorted(path.parent for path in self.folder.glob(f"earlier/training*/{self.model_path.name}"))
+
     def archive_training(self) -> None:
         """Move the network and its history into `earlier/`, so that training starts over and nothing is lost."""
         if parts := [part for part in self.training_parts if part.exists()]:
             archive = unused_path(self.folder / "earlier", "training")
-            archive.mkdir(parents=True)
+            write_bytes(archive / _SPLIT, self.split.model_dump_json().encode())
             # The checkpoints go last: while they are here, a crash leaves a project whose training resumes.
             _move_all(parts[::-1], archive)
+
+    def archive_copy_of_training(self) -> None:
+        """Copy the network and its curves into `earlier/`, before training goes on in another way."""
+        with replacing(unused_path(self.folder / "earlier", "training")) as scratch:
+            write_bytes(scratch / _SPLIT, self.split.model_dump_json().encode())
+            for part in (self.checkpoints, self.model_path, self.curves_path, self.status_path):
+                if part.exists():
+                    copy_finished(part, scratch / part.name)
+
+    def restore_training(self, archive: Path) -> None:
+        """Swap the network and its history for those of an archived training."""
+        self.archive_training()
+        _move_all([archive / part.name for part in self.training_parts if (archive / part.name).exists()], self.folder)
+        remove(archive)
 
     def adopt_training(self, other: Project) -> None:
         """Move in the network and history of a project on the same disk, once our own are archived."""
@@ -260,6 +303,11 @@ def building_project(folder: Path) -> Iterator[Path]:
         yield scratch
         parts = [part for part in scratch.iterdir() if not (folder / part.name).exists()]
         _move_all(sorted(parts, key=lambda part: part.name == _MANIFEST), folder)
+
+
+def read_split(archive: Path) -> SplitRecord | None:
+    """The split of an archived training. One of format 1 has none."""
+    return read_record(archive / _SPLIT, SplitRecord, "Delete it.") if (archive / _SPLIT).exists() else None
 
 
 def is_project(folder: Path) -> bool:

@@ -35,7 +35,7 @@ class ClassTrainingSet:
         held_back: HoldoutRecord | None,
         contrast: Contrasts | None = None,
     ) -> None:
-        self._labels, self._marks, self._settings = labels, marks, settings
+        self.labels, self._marks, self._settings = labels, marks, settings
         self._contrast = contrast
         self.held_back = held_back or HoldoutRecord(cell=_CELL[-len(marks[0].raw.shape) :])
         self.sampler = self._new_sampler()
@@ -64,7 +64,7 @@ class ClassTrainingSet:
     def apply_edits(self) -> bool:
         """Read the marks and names that have changed. Returns whether any had."""
         edited = [(n, sample, box) for n, marks in enumerate(self._marks) for sample, box in marks.take_edits()]
-        names = dict(self._labels.names)
+        names = dict(self.labels.names)
         if names != self._names:
             self._names = names
             edited += [(n, *cell) for n, m in enumerate(self._marks) for cell in m.labelled_cells(self.held_back.cell)]

@@ -4,6 +4,7 @@ import contextlib
 import copy
 import threading
 from collections.abc import Mapping
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -58,6 +59,8 @@ class Trainer:
         self._classes: ClassTrainingSet | None = None
         #: Each step sums their losses.
         self.objectives: list[Objective] = []
+        #: The raw and targets that each objective gave for the last step.
+        self.last_batches: list[tuple[Tensor, Any]] = []
         self._renew_objectives()
 
     @property
@@ -138,6 +141,7 @@ class Trainer:
 
     def close(self) -> None:
         """Stop prefetching, and release the data on the device."""
+        self.last_batches = []
         while self.objectives:
             self.objectives.pop().close()
 
@@ -230,7 +234,9 @@ class Trainer:
             self._loss = self._process_group.averaging_gradients(
                 SummedLoss(self.network), has_idle_weights=is_head_idle
             )
-        batches = [(objective, *objective.get(number)) for objective in self.objectives]
+        self.last_batches.clear()
+        self.last_batches += [objective.get(number) for objective in self.objectives]
+        batches = [(objective, *batch) for objective, batch in zip(self.objectives, self.last_batches, strict=True)]
         with self._process_group.exchanging(self._loss, now=(number + 1) % count == 0):
             precision = torch.autocast(self.device.type, self._dtype) if self._dtype else contextlib.nullcontext()
             with self.profile.part("forward"), precision:

@@ -8,9 +8,9 @@ from torch import Tensor
 from torch.nn import functional
 
 from affseg.annotation.pair import Pair
-from affseg.annotation.survey import SPOT, block_grid
+from affseg.annotation.survey import SPOT, BlockKey, block_grid
 from affseg.errors import InputError
-from affseg.geometry import Box, with_z
+from affseg.geometry import Box, Frame, with_z
 from affseg.inference.own_model import NetworkPredictor
 from affseg.network.model import Model, ModelInfo
 from affseg.progress import Monitor
@@ -18,13 +18,13 @@ from affseg.settings.choices import Choices, apply
 from affseg.settings.defaults import DataFacts, choose_settings, resume_settings
 from affseg.settings.schema import Settings
 from affseg.store.image import Image, ImageSpec, Labels, standard_shape, stored_like
-from affseg.store.snapshots import Snapshot
+from affseg.store.snapshots import OutputMaps, Place, Snapshot
 from affseg.training.device_trial import step_times_for
 from affseg.training.events import Budget
 from affseg.training.loop import TrainingLoop
+from affseg.training.places import nearest_labels, place_shape
 from affseg.training.pretraining.tasks import found_noise, grainy_noise
 from affseg.training.sampler import MEMORY_BUDGET, BlockCache, Sampler, Spots
-from affseg.training.snapshot import snapshot_place
 
 _MAX_BLOCKS = 256
 _SPOTS_PER_BLOCK = 256
@@ -43,7 +43,7 @@ def pretraining_network(
     raws: Sequence[Image], choices: Choices, resumed: ModelInfo | None, device: torch.device, budget: Budget
 ) -> ModelInfo:
     """A new network for `raws`, or the `resumed` one with new values for the settings that may still change."""
-    facts = _assumed_facts(raws, apply(resumed.settings if resumed else Settings(), choices))
+    facts = assumed_facts(raws, apply(resumed.settings if resumed else Settings(), choices))
     if resumed:
         settings = resume_settings(resumed.settings, facts, choices)
     else:
@@ -93,7 +93,7 @@ def _unlabelled(raw: Image) -> Pair:
     return Pair(raw, Labels(stored_like(zeros, raw, raw.name), ImageSpec()))
 
 
-def _assumed_facts(raws: Sequence[Image], settings: Settings) -> DataFacts:
+def assumed_facts(raws: Sequence[Image], settings: Settings) -> DataFacts:
     """Without labels, objects are taken to be round and of the size that the user states."""
     first, options = raws[0], settings.pretrain
     size = options.diameter * first.voxel_size[-1] / np.array(first.voxel_size)
@@ -114,8 +114,6 @@ class PretrainingLoop(TrainingLoop):
     """There are no labels to validate on, so the latest model is the one that is saved."""
 
     def _finish(self) -> Model:
-        if self.trainer.settings.snapshots.interval:
-            self._snapshot()
         self._save()
         return self.trainer.freeze()
 
@@ -125,16 +123,27 @@ class PretrainingLoop(TrainingLoop):
     def _validate(self) -> None:
         self._update_early_stopping(self._loss_metric())
 
-    def _take_snapshot(self, model: Model) -> Snapshot:
-        number, sample, box = snapshot_place(self.trainer.sampler, model, self.control.focus)
-        predictor = NetworkPredictor(model, self.trainer.sampler.cache.raws[number])
+    def _take_snapshots(self, model: Model, view: BlockKey | None) -> list[tuple[Snapshot, Frame]]:
+        sampler, settings = self.trainer.sampler, model.settings
+        shape = place_shape(settings, settings.pretrain.diameter, len(sampler.cache.grid))
+        number, sample, box = nearest_labels(sampler, shape, view)
+        image = sampler.cache.pairs[number].raw
+        predictor = NetworkPredictor(model, sampler.cache.raws[number])
         context = predictor.context(box)
         tensors = _outputs(model, predictor.network_input(context, sample)[0])
         inner = box.within(context)
         arrays = {name: t[0].cpu().numpy().reshape(-1, *context.shape)[:, *inner] for name, t in tensors.items()}
         if "embedding" in arrays:
             arrays["embedding"] = _principal_colours(arrays["embedding"])
-        return Snapshot(model.info.step, number, sample, box, predictor.offsets, arrays)
+        raw = arrays.pop("raw")[None]
+        outputs = {name: OutputMaps.numbered(name, values[None]) for name, values in arrays.items()}
+        place = Place.of("learned", number, image, sample, box)
+        return [
+            (
+                Snapshot(model.info.step, place, predictor.offsets, raw, None, outputs),
+                image.frame.starting_at(box.start),
+            )
+        ]
 
 
 def _outputs(model: Model, raw: Tensor) -> dict[str, Tensor]:
