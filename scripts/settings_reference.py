@@ -35,15 +35,17 @@ here. The window's [settings](inspector.md#settings) save and load the same file
 
 A default **from the data** follows from the size of the objects and voxels, or is tuned on the validation data;
 `affseg inspect RAW --labels LABELS` shows where it starts. A **fixed** setting cannot change once the network has been
-trained: the window then begins a [new run](inspector.md#runs), and the command line refuses. `predict` and `segment` take only `data.objects_fill` and the `segment.` settings.
+trained: the window then begins a [new run](inspector.md#runs), and the command line refuses.
+`predict` and `segment` take only `data.objects_fill` and the `segment.` settings.
 """
+TABLE_HEAD = "| Key | In the window | Default | Values | Meaning |\n|---|---|---|---|---|\n"
 
 
 def reference() -> str:
     parts = [INTRODUCTION]
     for section, keys in itertools.groupby(FIELDS, lambda key: key.partition(".")[0]):
-        heading = f"## {Settings.model_fields[section].title}\n\n| Key | In the window | Default | Values | Meaning |\n|---|---|---|---|---|\n"
-        parts.append(heading + "".join(map(row, keys)))
+        heading = f"## {Settings.model_fields[section].title}\n\n"
+        parts.append(heading + TABLE_HEAD + "".join(map(row, keys)))
     return "\n".join(parts)
 
 

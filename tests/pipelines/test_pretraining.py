@@ -53,7 +53,8 @@ def test_snapshots_show_what_is_learned_whatever_the_axes_and_nan(tmp_path, obje
     choices = {"pretrain.objective": objective, "pretrain.diameter": 12, "snapshots.interval": 100}
     size = SMALL if kind == "channels" else {"training.patch": (8, 16, 16), "network.depth": 2}
     pretrained(tmp_path, [image_of(raw, "cyx" if kind == "channels" else "zyx")], choices | size, steps=1)
-    arrays = read_snapshot(*list_snapshots(tmp_path / "pretraining" / "snapshots"), min(SHOWN[objective])).arrays
+    snapshot = read_snapshot(*list_snapshots(tmp_path / "pretraining" / "snapshots"))
+    arrays = {"raw": snapshot.raw[0]} | {name: output.prediction[0] for name, output in snapshot.outputs.items()}
     assert arrays.keys() == {"raw"} | SHOWN[objective]
     assert all(np.isfinite(a).all() and a.std() > 0 and a.shape[1:] == arrays["raw"].shape[1:] for a in arrays.values())
 

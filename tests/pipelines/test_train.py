@@ -160,7 +160,7 @@ def test_blank_planes_do_not_break_training(tmp_path, by_plane, sparse):
     training.run(at_step(1, training.control.snapshot))
     assert training.model.settings.ndim == (2 if by_plane else 3)
     assert all(0 < step.point.loss < math.inf for step in training.events_of(Stepped))
-    assert training.events_of(SnapshotTaken)[0].snapshot.arrays["weights"].any()
+    assert read_snapshot(training.events_of(SnapshotTaken)[0].path).outputs["affinities"].weights.any()
 
 
 def test_huge_ids_train_the_same_network_as_small_ones(tmp_path):
@@ -244,11 +244,12 @@ def test_snapshots_lie_on_the_labels_and_are_bounded_in_number(tmp_path, monkeyp
     training = RecordedTraining(tmp_path, dense(specimen()), choices, steps=4).run()
     first, last = map(read_snapshot, list_snapshots(training.project.snapshots))
     assert (first.step, last.step) == (1, 4)
-    arrays = last.arrays
-    assert set(arrays) >= {"raw", "labels", "target", "affinities", "descriptors", "weights", "gradient"}
-    np.testing.assert_array_equal(arrays["labels"][0], specimen().labels[last.box.slices])
-    expected = np.sign(arrays["affinities"] - arrays["target"]) * (arrays["weights"] > 0)
-    np.testing.assert_array_equal(np.sign(arrays["gradient"]), expected)
+    assert list(last.outputs) == ["affinities", "foreground", "descriptors"]
+    np.testing.assert_array_equal(last.labels[0, 0], specimen().labels[last.place.box.slices])
+    for maps in (last.outputs["affinities"], last.outputs["foreground"]):
+        np.testing.assert_array_equal(
+            np.sign(maps.gradient), np.sign(maps.prediction - maps.target) * (maps.weights > 0)
+        )
 
 
 def calibrated(size, unit, gain=1):

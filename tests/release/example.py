@@ -76,7 +76,7 @@ def contents(folder):
             "class_clicks": [(number, *voxel) for number, _, voxel in marks.clicks],
             "choices": json.dumps(session.settings.choices, sort_keys=True),
             "curve": [(point.step, point.loss) for point in read_curves(session.project.curves_path)],
-            "snapshot": snapshot.arrays["affinities"][..., :16, :16],
+            "snapshot": snapshot.outputs["affinities"].prediction[0][..., :16, :16],
             "corrected": user.review.current.objects.read(),
             "object_classes": classified.columns()["class"].tolist(),
         }

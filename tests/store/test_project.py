@@ -104,7 +104,7 @@ def test_starting_over_keeps_the_earlier_model(project):
         project.model_path.write_bytes(content)
         project.archive_training()
     assert not project.model_path.exists()
-    assert {file.read_bytes() for file in project.folder.glob("earlier/*/*")} == {b"first", b"second"}
+    assert {file.read_bytes() for file in project.folder.glob("earlier/*/*.safetensors")} == {b"first", b"second"}
 
 
 def test_the_copy_of_a_read_only_project_can_be_written_to(project, tmp_path):

@@ -24,6 +24,7 @@ from affseg.store.image import Image
 from affseg.store.project import Project
 from affseg.store.snapshots import (
     Place,
+    PlaceKind,
     Snapshot,
     SnapshotContents,
     list_snapshots,
@@ -78,7 +79,7 @@ class InspectionController:
         self.snapshot_job: Job[LoadedSnapshot | None] = Job(jobs, "read-snapshot", policy=Policy.COALESCE)
         self.search_job: Job[HighLosses] = Job(jobs, "high-losses", self._take_high_losses, needs_torch=True)
         self.view_job: Job[OutputInView] = Job(jobs, "output-in-view", policy=Policy.COALESCE, needs_torch=True)
-        self.snapshot_job.succeeded.connect(lambda loaded: loaded or self._list())
+        self.snapshot_job.succeeded.connect(self._list_if_changed)
         training.snapshot_taken.connect(lambda _: self._list())
         training.followed.connect(self._list_if_changed)
         runs.replaced.connect(self._forget)
@@ -96,15 +97,17 @@ class InspectionController:
             return "Train first. The search compares this project's network with its labels."
         return None if self._pairs else "There are no labels to search."
 
-    def load(self, step: int, wanted: Place | Literal["first", "batch"]) -> None:
+    def load(self, step: int, wanted: Place | PlaceKind | Literal["batch"]) -> None:
         """`snapshot_job` gives what is `wanted` of one of the `steps`; or its first place, if it lacks that."""
         path = self._paths[step]
 
         def work(monitor: Monitor) -> LoadedSnapshot | None:
             try:
                 contents = read_contents(path)
-                is_there = wanted in contents.places or (wanted == "batch" and contents.has_batch)
-                return LoadedSnapshot(contents, read_snapshot(path, wanted if is_there else "first"))
+                if wanted == "batch" and contents.has_batch:
+                    return LoadedSnapshot(contents, read_snapshot(path, "batch"))
+                matching = (place for place in contents.places if wanted in (place, place.kind))
+                return LoadedSnapshot(contents, read_snapshot(path, next(matching, contents.places[0])))
             except (InputError, OSError):
                 if path.exists():
                     raise

@@ -45,7 +45,7 @@ def read_curves(path: Path) -> list[CurvePoint]:
     points = []
     for row in rows[:-1]:
         with contextlib.suppress(ValueError, OverflowError):
-            cells = [float(cell.strip() or "nan") for cell in row.split(b",")]
+            cells = [float(cell) if cell.strip() else math.nan for cell in row.split(b",")]
             step, seconds, loss, rate, ap50, voi, *later = cells
             validation_loss, checksum = later or (math.nan, 0)
             if len(cells) > header.count(b","):

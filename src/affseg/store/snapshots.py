@@ -1,7 +1,7 @@
 """Snapshots of training, stored as zarr in the project.
 
 Each step has a group, `step-N.zarr`, with a subgroup for each place and one for the batch. Those hold the OME-Zarr
-images `raw`, `labels`, `prediction`, `target`, `weights` and `gradient`; the last four have the channels of all outputs.
+images `raw`, `labels`, `prediction`, `target`, `weights` and `gradient`; the last four hold all outputs.
 A group of format 1 is a single place, with an image for each output.
 """
 

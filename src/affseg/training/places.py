@@ -5,6 +5,7 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import get_args
 
 import numpy as np
 import torch
@@ -62,7 +63,7 @@ class FollowedPlaces:
             self._earlier = read_contents(list_snapshots(folder)[-1]).places
 
     def snapshots(self, model: Model, view: BlockKey | None) -> list[tuple[Snapshot, Frame]]:
-        """A snapshot of each place, with its frame. With `view`, the labels nearest to that are followed from now on."""
+        """A snapshot of each place, with its frame. The labels nearest to any `view` are followed from now on."""
         data, images = self._training_set, self._images()
         for place in self._earlier:
             if (number := place.find([image.pair.raw for image in images])) is not None:
@@ -76,9 +77,10 @@ class FollowedPlaces:
         if view:
             self._places = {place: image for place, image in self._places.items() if place.kind != "view"}
             self._add("view", nearest_labels(data.sampler, shape, view), images)
-        for kind, keys in (("learned", self._learned(shape)), ("held back", self._held_back(shape, images))):
-            self._fill(kind, keys, _FOLLOWED[model.settings.ndim][kind], images)
-        in_order = sorted(self._places.items(), key=lambda item: ("learned", "held back", "view").index(item[0].kind))
+        counts = _FOLLOWED[model.settings.ndim]
+        self._fill("learned", self._learned(shape), counts["learned"], images)
+        self._fill("held back", self._held_back(shape, images), counts["held back"], images)
+        in_order = sorted(self._places.items(), key=lambda item: get_args(PlaceKind).index(item[0].kind))
         return [
             (
                 snapshot_of_place(model, image, place, self._hidden(place, image)),

@@ -71,7 +71,7 @@ class NetworkDrawing(PlanDrawing):
             x = middle + side * outermost * (1 - level / (depth - 1) if depth > 1 else 0) ** 0.6
             return QRectF(x - box_width / 2, 3 * line + level * down, box_width, box_height)
 
-        outputs = [o for o in declare_outputs(plan.settings, plan.channels).trained()]
+        outputs = declare_outputs(plan.settings, plan.channels).trained()
         made = ", ".join(f"{len(o.channel_names)} {o.name}" if len(o.channel_names) > 1 else o.name for o in outputs)
         given = f"In: {format_shape(plan.settings.training.patch)}\n{counted(plan.channels, 'channel')}"
         wrapped = Qt.TextFlag.TextWordWrap

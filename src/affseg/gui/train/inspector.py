@@ -3,7 +3,7 @@
 import contextlib
 import enum
 from collections import Counter
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 from qtpy.QtCore import QEvent, QSignalBlocker, QSize, Qt
@@ -20,7 +20,7 @@ from affseg.ops.codes import BACKGROUND, UNPAINTED
 from affseg.pipelines.datatypes import HighLoss
 from affseg.session.inspection import LoadedSnapshot
 from affseg.store.image import Image
-from affseg.store.snapshots import Place, Snapshot
+from affseg.store.snapshots import Place, PlaceKind, Snapshot
 
 _SIDE_WIDTH, _HEIGHT = 190, 410
 _KINDS = {"learned": "Learned from", "held back": "Held back", "view": "Near your view"}
@@ -52,9 +52,8 @@ class Inspector(QWidget):
         self.shown: Snapshot | None = None
         #: The step and the place that the user chose. Without a step, the newest is shown.
         self._step: int | None = None
-        self._place: Place | Literal["first"] = "first"
+        self._place: Place | PlaceKind = "learned"
         self._listed: tuple[Place, ...] = ()
-        self._awaits_view = False
 
         self.subject = ComboBox(
             "The same few places all through training; the patches of one step, exactly as the network got them; or "
@@ -80,7 +79,7 @@ class Inspector(QWidget):
 
         self.subject.currentIndexChanged.connect(self._change_subject)
         self.places.currentRowChanged.connect(self._pick_place)
-        self.places.itemClicked.connect(lambda: self._high_loss and self._go_there())
+        self.places.itemClicked.connect(self._click_place)
         self.steps.valueChanged.connect(self._pick_step)
         self.channel.currentIndexChanged.connect(self._draw)
         self.plane.valueChanged.connect(self._draw)
@@ -168,7 +167,7 @@ class Inspector(QWidget):
         self._update()
 
     def _forget_run(self) -> None:
-        self._step, self._place = None, "first"
+        self._step, self._place = None, "learned"
         self._show(None)
         if self.isVisible():
             self._change_subject()
@@ -201,19 +200,16 @@ class Inspector(QWidget):
             self._place = self._listed[index]
             self._follow_steps()
 
+    def _click_place(self) -> None:
+        if self._high_loss:
+            self._go_there()
+
     def _show_loaded(self, loaded: LoadedSnapshot | None) -> None:
         if loaded is None or self.subject.value is Subject.HIGH_LOSSES:
             return
         snapshot, places = loaded.snapshot, loaded.contents.places
         if self.subject.value is Subject.BATCH:
             self._show(None if snapshot.place else snapshot, _NO_BATCH)
-        elif (
-            self._awaits_view
-            and places[-1].kind == "view"
-            and not self._context.session.training.control.wants_snapshot
-        ):
-            self._awaits_view, self._place = False, places[-1]
-            self._follow_steps()
         elif snapshot.place:
             self._listed = places
             self._fill_list(_titles_of(places), places.index(snapshot.place))
@@ -302,7 +298,7 @@ class Inspector(QWidget):
         return image
 
     def _take(self) -> None:
-        self._step, self._awaits_view = None, True
+        self._step, self._place = None, "view"
         self._context.session.training.control.snapshot()
 
     def _search(self) -> None:

@@ -94,7 +94,7 @@ class OutputChooser(QWidget):
         self._has_layer = False
         self.channel = ChannelChoice("Lay one of the network's outputs over the image.", "nothing")
         self.kind = ComboBox(
-            "What the network predicts, or what your labels say that it should. The target is clear where it is unknown.",
+            "What the network predicts, or what your labels say that it should. An unknown target is clear.",
             {"predicted": False, "target": True},
         )
         fill_column(self, both := row(self.channel, self.kind))
@@ -185,7 +185,7 @@ def _outputs_of(shown: Segmentation) -> tuple[OutputSpec, list[tuple[int, ...]]]
 def _show(
     context: Context, role: str, values: Any, channel: Channel, box: Box, sample: int | None, **style: Any
 ) -> Any:
-    """Put `values`, (channels, (samples,) *box.shape), in a layer. Several channels become colours, and NaN is clear."""
+    """Put `values`, (channels, (samples,) *box.shape), in a layer. Several channels become colours. NaN is clear."""
     if not (reference := context.reference):
         return None
     axes = ("s" + reference.image.space)[1 - values.ndim :]

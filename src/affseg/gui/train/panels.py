@@ -56,7 +56,7 @@ class Panel:
         """The values at a pixel, (y, x)."""
         if self.values is None:
             return ""
-        values = self.values[:, *pixel][:3]
+        values = self.values[:3, pixel[0], pixel[1]]
         if np.isnan(values).all():
             return "unknown"
         if self.title == "Gradient":
@@ -74,7 +74,7 @@ def maps_of(snapshot: Snapshot, channel: Channel) -> dict[str, np.ndarray | None
     if target is not None and weights is not None:
         target[weights == 0] = np.nan
         weights[weights == 0] = np.nan
-    difference = None if target is None else prediction - target
+    difference = None if target is None or prediction is None else prediction - target
     raw = snapshot.raw.swapaxes(0, 1).astype(np.float32)
     return dict(zip(_EXPLANATIONS, (raw, target, prediction, difference, weights, gradient), strict=True))
 
