@@ -19,7 +19,7 @@ from affseg import simulation
 from affseg.annotation.voxel_classes import ClassLabels
 from affseg.inference.own_model import OwnModel
 from affseg.pipelines.inspection import find_high_losses
-from affseg.pipelines.project import open_data
+from affseg.pipelines.project import open_pair
 from affseg.progress import NO_MONITOR
 from affseg.store.project import Project
 
@@ -40,7 +40,7 @@ def main() -> None:
             with tempfile.TemporaryDirectory() as folder:
                 model = affseg.train(folder, raw, labels, steps=options.steps, device="cpu")
                 project = Project(Path(folder))
-                pairs = open_data(project)[1].training
+                pairs = [open_pair(project, record) for record in project.manifest.training]
                 found = find_high_losses(OwnModel(model), pairs, ClassLabels(project), NO_MONITOR)
             hits = mistakes_among([place.voxel for place in found.places[:5]], mistakes)
             losses = " ".join(f"{place.loss:.2f}" for place in found.places)

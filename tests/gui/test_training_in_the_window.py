@@ -7,7 +7,7 @@ import affseg
 from affseg.pipelines.datatypes import LabelCheck
 from affseg.progress import Notice
 from affseg.store.curves import read_curves
-from affseg.training.events import Paused, SnapshotTaken, Started, Stepped, Validated
+from affseg.training.events import Paused, Started, Stepped, Validated
 
 from helpers import TINY, cells, nuclei, write_zarr
 
@@ -26,36 +26,33 @@ def test_open_train_pause_resume_segment_and_save(open_robot, tmp_path, monkeypa
     for name, array in (("raw", cells().raw), ("labels", cells().labels)):
         zarr.open_group(tmp_path / "cells.zarr", zarr_format=2)
         write_zarr(tmp_path / "cells.zarr" / name, array, resolution=[4, 4], offset=[40, 80])
-    robot = open_robot(choices=TINY | {"network.width": 12, "snapshots.interval": 1})
+    robot = open_robot(choices=TINY | {"network.width": 12})
     viewer, ui = robot.viewer, robot.ui
     viewer.open(tmp_path / "cells.zarr", plugin="napari-affseg")
 
-    robot.train_until(lambda: len(robot.heard(SnapshotTaken)) >= 2 and steps(robot) >= 200)
-    newest = ui.context.outputs.get("snapshot")
-    assert newest.visible
-    assert newest.metadata["step"] == robot.heard(SnapshotTaken)[-1].snapshot.step
-    assert " found" in ui.train.verdict.text()
-    assert ui.train.plot.loss.yData[-1] < ui.train.plot.loss.yData[0]
+    robot.open_page_of(ui.train)
+    robot.train_until(lambda: steps(robot) >= 200)
+    assert " found" in ui.training.verdict.text()
+    assert ui.train.plot.own.loss.yData[-1] < ui.train.plot.own.loss.yData[0]
 
-    robot.click(ui.train.pause)
+    robot.click(ui.training.pause)
     robot.wait_until(lambda: robot.heard(Paused))
-    paused_at, last_snapshot = steps(robot), newest.metadata["step"]
-    robot.click(ui.train.snapshots.earlier)
+    paused_at = steps(robot)
     robot.wait(0.7)
-    assert newest.metadata["step"] < last_snapshot
-    assert (steps(robot), ui.train.pause.text()) == (paused_at, "Resume")
-    robot.click(ui.train.pause)
+    assert (steps(robot), ui.training.pause.text()) == (paused_at, "Resume")
+    robot.click(ui.training.pause)
     robot.wait_until(lambda: steps(robot) > paused_at)
     robot.stop_training()
 
-    objects = robot.segment(ui.segment.whole)
+    objects = robot.segment()
     assert affseg.evaluate(objects, cells().labels).ap50 > 0.5
-    for name in ("objects", "affinities"):
-        np.testing.assert_allclose(viewer.layers[name].extent.world, viewer.layers["raw"].extent.world)
-    assert len(viewer.layers["affinities"].metadata["offsets"]) == 2
+    robot.pick(ui.train.output.channel, "Nearest affinities")
+    for name in ("outlines", "Nearest affinities"):
+        np.testing.assert_allclose(viewer.layers[name].extent.world, ui.context.reference.layer.extent.world)
+    assert viewer.layers["Nearest affinities"].metadata["offsets"] == [[-1, 0], [0, -1]]
 
     monkeypatch.setattr(QFileDialog, "getSaveFileName", lambda *_: (str(tmp_path / "out"), "OME-Zarr (*.zarr)"))
-    robot.click(ui.segment.save)
+    robot.click(ui.results.save)
     robot.wait_until(lambda: "Saved" in robot.panel.message.text())
     saved = affseg.open_labels(tmp_path / "out.zarr")
     np.testing.assert_array_equal(saved.read(), objects)
@@ -72,18 +69,22 @@ def test_a_volume_is_previewed_on_the_plane_in_view_and_segmented_in_3d(open_rob
     robot.train_until(lambda: ui.session.preview.segmentation and robot.heard(Validated))
     viewer.dims.set_current_step(0, 8)
     robot.see_all()
-    np.testing.assert_allclose(viewer.layers["live outlines"].data_to_world((0, 0, 0)), raw.data_to_world((8, 0, 0)))
-    robot.click(ui.train.snapshots.take)
-    robot.wait_until(lambda: robot.heard(SnapshotTaken))
-    for title in ("target shape", "loss gradient", "labels"):
-        robot.pick(ui.train.snapshots.part, title)
-        assert ui.context.outputs.get("snapshot").data.any()
+    np.testing.assert_allclose(viewer.layers["outlines"].data_to_world((0, 0, 0)), raw.data_to_world((8, 0, 0)))
+    robot.pick(ui.train.output.channel, "Affinity 1 plane back")
+    live = viewer.layers["Affinity 1 plane back"]
+    np.testing.assert_allclose(live.data_to_world((0, 0, 0)), raw.data_to_world((8, 0, 0)))
+    robot.click(ui.train.inspect)
+    robot.click((inspector := ui.train.inspector).take)
+    robot.wait_until(lambda: inspector.places.currentText() == "Near your view")
+    assert inspector.shown.place.box.contains((8, 40, 40))
     robot.stop_training()
 
-    assert robot.segment(ui.segment.whole).shape == nuclei().raw.shape
-    robot.pick(ui.segment.output, "foreground")
-    assert viewer.layers["foreground"].visible
+    assert robot.segment().shape == nuclei().raw.shape
+    robot.pick(ui.train.output.channel, "Foreground")
+    assert viewer.layers["Foreground"].data.shape == nuclei().raw.shape
     assert viewer.dims.range == ranges
+    robot.pick(ui.objects.showing, "live outlines")
+    robot.click(inspector.open_layers)
 
     viewer.dims.ndisplay = 3
     robot.wait_until(lambda: ui.session.preview.segmentation.box.shape[0] > 1)
@@ -107,7 +108,9 @@ def test_closing_during_training_saves_a_checkpoint(open_robot, closed):
 def test_training_goes_on_when_every_layer_is_removed(open_robot):
     robot = open_robot(choices=TINY | {"snapshots.interval": 0.5})
     show_cells(robot)
-    robot.train_until(lambda: robot.ui.session.preview.segmentation)
+    robot.click(robot.ui.train.inspect)
+    robot.train_until(lambda: robot.ui.session.preview.segmentation and robot.ui.train.inspector.shown)
+    robot.click(robot.ui.train.inspector.open_layers)
     robot.viewer.layers.clear()
     reached = steps(robot)
     robot.wait_until(lambda: steps(robot) > reached + 20)
@@ -117,15 +120,16 @@ def test_training_goes_on_when_every_layer_is_removed(open_robot):
     assert list(robot.ui.session.project.checkpoints.iterdir())
 
 
-def test_starting_to_annotate_does_not_end_training(open_robot):
+def test_the_first_gesture_on_opened_labels_does_not_end_training(open_robot):
     robot = open_robot()
     show_cells(robot)
     robot.train_until(lambda: steps(robot))
-    robot.start_annotating()
+    robot.use("Eraser", (96, 96))
     robot.wait_until(lambda: len(robot.heard(Started)) == 2)
     assert robot.heard(Started)[1].step > 0
-    assert len(robot.ui.session.data.training) == 1
-    np.testing.assert_array_equal(robot.viewer.layers["annotation"].data, cells().labels)
+    (painting,) = robot.ui.session.data.paintings
+    assert list(robot.ui.session.data.training) == [painting.pair]
+    np.testing.assert_array_equal(painting.pair.labels.read()[:50], cells().labels[:50])
 
 
 def test_bad_input_is_explained_and_leaves_the_panel_usable(open_robot):
@@ -133,9 +137,8 @@ def test_bad_input_is_explained_and_leaves_the_panel_usable(open_robot):
     viewer, ui, message = robot.viewer, robot.ui, robot.panel.message
     viewer.add_image(cells().raw)
     labels = viewer.add_labels(np.ones((3, 50, 50), int))
-    robot.wait_until(lambda: ui.data.problem)
-    assert not ui.train.train.isEnabled()
-    assert "3 x 50 x 50" in ui.train.train.toolTip()
+    ui.layers.settle()
+    assert not ui.training.train.isEnabled()
 
     viewer.layers.remove(labels)
     labels = viewer.add_labels(np.zeros_like(cells().labels))
@@ -152,10 +155,10 @@ def test_bad_input_is_explained_and_leaves_the_panel_usable(open_robot):
     assert robot.heard(Started)[0].settings.training.patch == (64, 64)
 
 
-def test_the_effort_follows_the_time_limit_until_it_is_chosen_and_is_then_fixed(open_robot):
+def test_the_effort_follows_the_time_limit_until_it_is_chosen(open_robot):
     robot = open_robot(sample="epithelium", choices={"snapshots.interval": 0})
     train, session = robot.ui.train, robot.ui.session
-    robot.pick(train.budget, "1 hour")
+    robot.pick(robot.ui.training.budget, "1 hour")
     assert (train.effort.value, session.settings.choices.get("network.effort")) == ("thorough", None)
     robot.wait_until(lambda: train.settings.forms["network"].fields["network.effort"].value == "thorough", 40)
     robot.pick(train.effort, "quick")
@@ -165,7 +168,7 @@ def test_the_effort_follows_the_time_limit_until_it_is_chosen_and_is_then_fixed(
     robot.train_until(lambda: "backward" in train.profile.text())
     assert train.profile.isVisible()
     assert robot.heard(Started)[0].settings.network == robot.heard(LabelCheck)[-1].settings.network
-    assert "Start training over" in train.effort.toolTip()
+    assert not train.effort.isEnabled()
 
 
 def test_the_preview_resamples_for_another_voxel_size_and_says_so_once(open_robot):
@@ -175,7 +178,8 @@ def test_the_preview_resamples_for_another_voxel_size_and_says_so_once(open_robo
     robot.viewer.add_image(cells().raw, name="finer")
     robot.viewer.layers["finer"].scale = (0.5, 0.5)
     robot.stop_training()
-    robot.pick(robot.ui.data.raw, "finer")
+    robot.ui.layers.settle()
+    robot.ui.session.data.show(robot.ui.session.data.pictures[-1])
     for centre in (60, 120):
         robot.look_at((centre, centre), 80)
         robot.wait_for_outlines()

@@ -4,18 +4,19 @@ from collections.abc import Sequence
 
 import numpy as np
 import torch
+from torch.nn import functional
 
 from affseg.annotation.pair import Pair
 from affseg.annotation.survey import Survey
 from affseg.annotation.voxel_classes import ClassLabels
 from affseg.errors import InputError
-from affseg.geometry import Box, Shape
+from affseg.geometry import Box, Shape, with_z
 from affseg.inference.normalise import NormalisedImage
 from affseg.inference.own_model import normalised_for
 from affseg.inference.predictor import LoadedModel
 from affseg.network.device_lock import exclusive
 from affseg.network.devices import CPU
-from affseg.network.outputs import Output
+from affseg.network.outputs import Output, declare_outputs
 from affseg.pipelines.datatypes import HighLoss, HighLosses, View
 from affseg.progress import Monitor
 from affseg.settings.choices import apply
@@ -25,6 +26,8 @@ from affseg.training.places import find_loss_peaks, place_shape
 from affseg.training.snapshot import LabelledImage, class_targets, snapshot_of_place, target_reach
 
 _PEAKS = 8
+#: By the network's axes. Shape descriptors take far more memory while they are made than afterwards.
+_TARGET_TILE = {2: (512, 512), 3: (8, 192, 192)}
 
 
 def find_high_losses(loaded: LoadedModel, pairs: Sequence[Pair], classes: ClassLabels, monitor: Monitor) -> HighLosses:
@@ -51,7 +54,13 @@ def find_high_losses(loaded: LoadedModel, pairs: Sequence[Pair], classes: ClassL
 
 
 def target_in_view(
-    view: View, pair: Pair, classes: ClassLabels, settings: Settings, output: Output, offsets: Sequence[Shape]
+    view: View,
+    pair: Pair,
+    classes: ClassLabels,
+    settings: Settings,
+    output: Output,
+    offsets: Sequence[Shape],
+    monitor: Monitor,
 ) -> np.ndarray:
     """The target of an `output`, float32 (channels, *view.box.shape), which is NaN where the labels do not settle it.
 
@@ -65,22 +74,26 @@ def target_in_view(
         values, weights = class_targets(torch.from_numpy(image.classes(view.box, view.sample, names))[None], len(names))
         return values.float().masked_fill(~weights, torch.nan)[0].numpy()
     ndim = settings.ndim
-    settings = apply(
-        settings,
-        {
-            "targets.long_offsets": [offset[-ndim:] for offset in offsets[ndim:]],
-            "targets.descriptor_weight": float(output.name == "descriptors"),
-            # Pooled outputs are then made for every voxel.
-            "network.stem": (1,) * ndim,
-        },
-    )
-    reach = np.array(target_reach(settings, len(view.box.shape)))
-    if output.name == "descriptors":
-        sigma = settings.targets.descriptor_sigma / np.array(pair.raw.voxel_size[-ndim:])
-        reach[-ndim:] = np.ceil(3 * sigma)
-    wider = view.box.grow(reach.tolist())
-    targets = image.targets(pair.read_codes(wider, view.sample), settings, CPU)
-    if output.name not in targets.values.names:
-        return np.full((len(output.channel_names), *view.box.shape), np.nan, np.float32)
-    values = targets.values[output.name].masked_fill(targets.weights[output.name] == 0, torch.nan)
-    return values.transpose(0, 1).reshape(-1, *wider.shape)[:, *view.box.within(wider)].numpy()
+    long_offsets = [offset[-ndim:] for offset in offsets[ndim:]]
+    wanted = {"targets.long_offsets": long_offsets, "targets.descriptor_weight": float(output.name == "descriptors")}
+    settings = apply(settings, wanted)
+    target = np.full((len(output.channel_names), *view.box.shape), np.nan, np.float32)
+    if output.name in declare_outputs(settings).names:
+        for tile in view.box.split(with_z(_TARGET_TILE[ndim], len(view.box.shape), 1)):
+            monitor.check()
+            target[:, *tile.within(view.box)] = _target_in_tile(image, view.sample, tile, settings, output.name)
+    return target
+
+
+def _target_in_tile(image: LabelledImage, sample: int, tile: Box, settings: Settings, name: str) -> np.ndarray:
+    axes = len(tile.shape)
+    reach = np.array(target_reach(settings, axes))
+    if name == "descriptors":
+        sigma = settings.targets.descriptor_sigma / np.array(image.pair.raw.voxel_size[-settings.ndim :])
+        reach[-settings.ndim :] = np.ceil(3 * sigma)
+    wider = tile.grow(reach.tolist()).snap(with_z(settings.network.stem, axes, 1))
+    targets = image.targets(image.pair.read_codes(wider, sample), settings, CPU)
+    values = targets.values[name].masked_fill(targets.weights[name] == 0, torch.nan)
+    # A pooled output's target is spread over the voxels that it stands for.
+    values = functional.interpolate(values, wider.shape[-settings.ndim :])
+    return values[0].reshape(-1, *wider.shape)[:, *tile.within(wider)].numpy()

@@ -104,7 +104,7 @@ class InspectionController:
         def work(monitor: Monitor) -> LoadedSnapshot | None:
             try:
                 contents = read_contents(path)
-                if wanted == "batch" and contents.has_batch:
+                if contents.has_batch and (wanted == "batch" or not contents.places):
                     return LoadedSnapshot(contents, read_snapshot(path, "batch"))
                 matching = (place for place in contents.places if wanted in (place, place.kind))
                 return LoadedSnapshot(contents, read_snapshot(path, next(matching, contents.places[0])))
@@ -162,9 +162,8 @@ class InspectionController:
                 offsets = tuple(map(tuple, segmentation.outputs.attributes["offsets"]))
             else:
                 offsets = segmentation.predict(view.bounded(1, 1).box, view.sample).offsets
-            return OutputInView(
-                view, target_in_view(view, pair, classes, segmentation.settings, output, offsets), offsets
-            )
+            target = target_in_view(view, pair, classes, segmentation.settings, output, offsets, monitor)
+            return OutputInView(view, target, offsets)
 
         self.view_job.start(work)
 

@@ -164,7 +164,8 @@ def read_contents(path: Path) -> SnapshotContents:
     attributes = read_attributes(path)
     if "format_version" in attributes:
         stated = parse_record(attributes, path, _Attributes, _REMEDY)
-        if not stated.places or any(len(place.box.start) != len(place.box.stop) for place in stated.places):
+        is_empty = not (stated.places or stated.has_batch)
+        if is_empty or any(len(place.box.start) != len(place.box.stop) for place in stated.places):
             raise damaged(path, "its places are missing or impossible", _REMEDY)
         return SnapshotContents(stated.step, stated.places, stated.has_batch)
     old = parse_record(attributes, path, _Format1Attributes, _REMEDY)
@@ -177,7 +178,9 @@ def read_contents(path: Path) -> SnapshotContents:
 def read_snapshot(path: Path, place: Place | Literal["first", "batch"] = "first") -> Snapshot:
     """Read the batch of a step, or one of the places that `read_contents` lists."""
     contents = read_contents(path)
-    wanted = contents.places[0] if place == "first" else None if place == "batch" else place
+    wanted = place if isinstance(place, Place) else None
+    if place == "first" and contents.places:
+        wanted = contents.places[0]
     if "format_version" in read_attributes(path):
         snapshot = _read_part(path / _part_name(contents.places, wanted), contents.step, wanted)
     else:

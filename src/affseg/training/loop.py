@@ -176,9 +176,11 @@ class TrainingLoop(ABC):
     def _snapshot(self, view: BlockKey | None = None) -> None:
         self._report_losses()
         options = self.trainer.settings.snapshots
-        path = write_snapshots(self.project.snapshots, self._take_snapshots(self.trainer.freeze(), view), options.keep)
+        snapshots = self._take_snapshots(self.trainer.freeze(), view)
+        if snapshots:
+            path = write_snapshots(self.project.snapshots, snapshots, options.keep)
+            self.monitor.report(events.SnapshotTaken(path, self.trainer.steps))
         self._snapshot_due, self._snapshot_step = self._clock.seconds + options.interval, self.trainer.steps
-        self.monitor.report(events.SnapshotTaken(path, self.trainer.steps))
 
     def _save(self) -> None:
         """Write a checkpoint; and the model too, unless an earlier one is known to be better."""
@@ -280,6 +282,11 @@ class TrainingLoop(ABC):
     def _is_latest_best(self) -> bool:
         return True
 
+    def _take_snapshots(self, model: Model, view: BlockKey | None) -> list[tuple[Snapshot, Frame]]:
+        """Each with the frame of its first voxel. `view` is what the user looks at, if they asked for these."""
+        batches = self.trainer.last_batches
+        return [(snapshot_of_batch(model, batches), Frame.plain(model.settings.ndim))] if batches else []
+
     def _update_data(self) -> None:  # noqa: B027
         """Before each step, and while idle: take in any changes to the training data."""
 
@@ -290,10 +297,6 @@ class TrainingLoop(ABC):
     @abstractmethod
     def _validate(self) -> None:
         """Measure how good the weights are, and pass that to `_update_early_stopping`."""
-
-    @abstractmethod
-    def _take_snapshots(self, model: Model, view: BlockKey | None) -> list[tuple[Snapshot, Frame]]:
-        """Each with the frame of its first voxel. `view` is what the user looks at, if they asked for these."""
 
     @abstractmethod
     def _finish(self) -> Model:
@@ -437,10 +440,7 @@ class SupervisedLoop(TrainingLoop):
         return replace(super()._checkpoint(model), class_cells=self.training_set.class_cells)
 
     def _take_snapshots(self, model: Model, view: BlockKey | None) -> list[tuple[Snapshot, Frame]]:
-        snapshots = self._places.snapshots(model, view)
-        if batches := self.trainer.last_batches:
-            snapshots.append((snapshot_of_batch(model, batches), Frame.plain(model.settings.ndim)))
-        return snapshots
+        return self._places.snapshots(model, view) + super()._take_snapshots(model, view)
 
     def _next_validation_step(self) -> int:
         settings, last = self.trainer.settings, self._validated_step

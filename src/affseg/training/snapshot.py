@@ -1,7 +1,8 @@
 """Taking snapshots: a frozen model's outputs for a labelled box or a batch, with targets, loss weights and gradient."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import cast
 
 import numpy as np
 import torch
@@ -15,16 +16,25 @@ from affseg.inference.own_model import NetworkPredictor
 from affseg.network.losses import Targets, class_loss, total_loss
 from affseg.network.model import Model
 from affseg.network.outputs import Output
+from affseg.network.unet import OutputTensors, UNet
 from affseg.ops.codes import HIDDEN
 from affseg.settings.schema import Settings
 from affseg.store.snapshots import OutputMaps, Place, Snapshot
-from affseg.training.objectives import AffinityObjective, GeneralStartObjective, make_targets
+from affseg.training.objectives import AffinityObjective, GeneralStartObjective, Objective, make_targets
 
 #: Of a larger batch, only the first patches are kept.
 _MAX_BATCH_VOXELS = 2**18
 
 #: An output's prediction, target, loss weights and gradient, each (batch, channels, *space).
 _Maps = list[Tensor]
+
+
+@dataclass(frozen=True)
+class _Term:
+    """A part of the loss, as a function of the logits. Its `truth` is `Targets`, or each voxel's class."""
+
+    truth: Targets | Tensor
+    loss: Callable[[OutputTensors], Tensor]
 
 
 @dataclass(frozen=True)
@@ -72,11 +82,7 @@ def snapshot_of_place(model: Model, image: LabelledImage, place: Place, hidden: 
     codes[inside.within(near)][~valid[inside.within(context)]] = HIDDEN
     for cell in hidden:
         codes[(cell & near).within(near)] = HIDDEN
-    classes = None
-    if model.info.classes:
-        classes = torch.from_numpy(image.classes(near, sample, model.info.classes)).to(model.device)
-        classes = classes.view(-1, *keep.shape)
-    maps = _output_maps(model, raw, keep, image.targets(codes, model.settings, model.device), classes)
+    maps = _output_maps(model, raw, keep, _terms_in_box(model, image, near, sample, codes))
 
     def cropped(tensor: Tensor) -> Tensor:
         channels_first = tensor.transpose(0, 1).reshape(-1, *near.shape)
@@ -87,16 +93,14 @@ def snapshot_of_place(model: Model, image: LabelledImage, place: Place, hidden: 
     return Snapshot(model.info.step, place, predictor.offsets, _half(cropped(raw[:, :, *keep.slices])), labels, outputs)
 
 
-def snapshot_of_batch(model: Model, batches: Sequence[tuple[Tensor, Targets | Tensor]]) -> Snapshot:
-    """A snapshot of the patches of a step: each objective's raw with its `Targets`, or with its classes."""
+def snapshot_of_batch(model: Model, batches: Sequence[tuple[Objective, Tensor, Targets | Tensor]]) -> Snapshot:
+    """A snapshot of the patches of a step, which are those of each objective in turn."""
     raws, maps = [], []
-    for raw, truth in batches:
+    for objective, raw, truth in batches:
         kept = slice(max(_MAX_BATCH_VOXELS // raw[0, 0].numel(), 1))
         raws.append(raw[kept])
-        if isinstance(truth, Targets):
-            maps.append(_output_maps(model, raw[kept], None, truth.of(kept), None))
-        else:
-            maps.append(_output_maps(model, raw[kept], None, None, truth[kept]))
+        term = _term_of(objective, raw[kept], truth.of(kept) if isinstance(truth, Targets) else truth[kept])
+        maps.append(_output_maps(model, raw[kept], None, [term]))
     outputs = {
         output.name: _stored(output, [torch.cat(parts) for parts in zip(*(each[output] for each in maps), strict=True)])
         for output in maps[0]
@@ -104,40 +108,56 @@ def snapshot_of_batch(model: Model, batches: Sequence[tuple[Tensor, Targets | Te
     return Snapshot(model.info.step, None, model.settings.offsets, _half(torch.cat(raws)), None, outputs)
 
 
-def _output_maps(
-    model: Model, raw: Tensor, keep: Box | None, targets: Targets | None, classes: Tensor | None
-) -> dict[Output, _Maps]:
-    """The maps of every output that the model declares. One that has no target here gets weights of 0."""
-    spec, settings = model.network.outputs.trained(), model.settings
+def class_targets(classes: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    """One-hot targets (batch, count, *space) and weights (batch, 1, *space), from indices that are -1 if unknown."""
+    return torch.stack([classes == n for n in range(count)], dim=1), classes[:, None] >= 0
+
+
+def _term_of(objective: Objective, raw: Tensor, truth: Targets | Tensor) -> _Term:
+    # An objective runs the network itself, so it is given one that answers with the logits at hand.
+    return _Term(truth, lambda logits: objective.loss(cast(UNet, lambda *_: logits), raw, truth))
+
+
+def _terms_in_box(model: Model, image: LabelledImage, box: Box, sample: int, codes: np.ndarray) -> Iterator[_Term]:
+    """A term for each kind of label that the model learns from. `codes` are those of the objects in `box`."""
+    info, settings = model.info, model.settings
+    if info.can_segment:
+        targets = image.targets(codes, settings, model.device)
+        prior_weight = (GeneralStartObjective if info.started_from_general else AffinityObjective).prior_weight
+        yield _Term(targets, lambda logits: total_loss(logits, targets, settings, prior_weight))
+    if info.classes:
+        classes = torch.from_numpy(image.classes(box, sample, info.classes)).to(model.device)
+        classes = classes.view(-1, *box.shape[-settings.ndim :])
+        yield _Term(classes, lambda logits: settings.targets.class_weight * class_loss(logits["classes"], classes))
+
+
+def _output_maps(model: Model, raw: Tensor, keep: Box | None, terms: Iterable[_Term]) -> dict[Output, _Maps]:
+    """The maps of every output that the model declares. One that no term has a target for gets weights of 0."""
+    spec = model.network.outputs.trained()
     logits = model.network(raw, spec.names, keep).map(Tensor.requires_grad_)
-    truth: dict[str, tuple[Tensor, Tensor]] = {}
-    if targets:
-        objective = GeneralStartObjective if model.info.started_from_general else AffinityObjective
-        total_loss(logits, targets, settings, objective.prior_weight).backward()
-        truth = {name: (targets.values[name], targets.weights[name]) for name in targets.values.names}
-    if classes is not None:
-        (settings.targets.class_weight * class_loss(logits["classes"], classes)).backward()
-        truth["classes"] = class_targets(classes, len(model.info.classes))
+    known: dict[str, tuple[Tensor, Tensor]] = {}
+    step = 1
+    for term in terms:
+        term.loss(logits).backward()
+        if isinstance(truth := term.truth, Targets):
+            known |= {name: (truth.values[name], truth.weights[name]) for name in truth.values.names}
+            step = max(step, truth.descriptor_step)
+        else:
+            known["classes"] = class_targets(truth, len(model.info.classes))
     gradients = logits.map(lambda tensor: torch.zeros_like(tensor) if tensor.grad is None else tensor.grad)
     predicted = logits.map(lambda tensor: tensor.detach().clone()).activate_()
     maps = {}
     for output in spec:
         prediction, gradient = predicted[output.name], gradients[output.name]
-        target, weights = truth.get(output.name, (torch.zeros_like(prediction),) * 2)
+        target, weights = known.get(output.name, (torch.zeros_like(prediction),) * 2)
         parts = [target.float(), weights.float().expand_as(target), gradient]
-        if targets and target.shape != prediction.shape:
+        if target.shape != prediction.shape:
             # Training compares this output only at every few pixels, and each of those stands for its block.
-            step = targets.descriptor_step
             parts[-1] = gradient[..., ::step, ::step]
             rows, columns = prediction.shape[-2:]
             parts = [p.repeat_interleave(step, -2).repeat_interleave(step, -1)[..., :rows, :columns] for p in parts]
         maps[output] = [model.network.at_full_size(output.head, part) for part in (prediction, *parts)]
     return maps
-
-
-def class_targets(classes: Tensor, count: int) -> tuple[Tensor, Tensor]:
-    """One-hot targets (batch, count, *space) and weights (batch, 1, *space), from indices that are -1 if unknown."""
-    return torch.stack([classes == n for n in range(count)], dim=1), classes[:, None] >= 0
 
 
 def _stored(output: Output, maps: _Maps) -> OutputMaps:

@@ -59,8 +59,8 @@ class Trainer:
         self._classes: ClassTrainingSet | None = None
         #: Each step sums their losses.
         self.objectives: list[Objective] = []
-        #: The raw and targets that each objective gave for the last step.
-        self.last_batches: list[tuple[Tensor, Any]] = []
+        #: Each objective, with the raw and targets that it gave for the last step.
+        self.last_batches: list[tuple[Objective, Tensor, Any]] = []
         self._renew_objectives()
 
     @property
@@ -235,8 +235,7 @@ class Trainer:
                 SummedLoss(self.network), has_idle_weights=is_head_idle
             )
         self.last_batches.clear()
-        self.last_batches += [objective.get(number) for objective in self.objectives]
-        batches = [(objective, *batch) for objective, batch in zip(self.objectives, self.last_batches, strict=True)]
+        self.last_batches = batches = [(objective, *objective.get(number)) for objective in self.objectives]
         with self._process_group.exchanging(self._loss, now=(number + 1) % count == 0):
             precision = torch.autocast(self.device.type, self._dtype) if self._dtype else contextlib.nullcontext()
             with self.profile.part("forward"), precision:

@@ -48,10 +48,14 @@ class SettingsForm:
             if not is_being_typed and field.value != values[key]:
                 with field.changed.blocked():
                     field.value = values[key]
+                if isinstance(field, LineEdit):
+                    field.native.setCursorPosition(0)
             if field.native.font().bold() != (key in choices):
                 field.native.setStyleSheet("font-weight: bold;" if key in choices else "")
             if switch := _switch_of(key):
-                field.native.setEnabled(values[switch])
+                field.native.setEnabled(values[switch] and self.fields[switch].native.isEnabled())
+            elif key.startswith("augment.") and key.endswith("_planes"):
+                field.native.setEnabled(self._settings.automatic.ndim == 3)
         self.reset.block(None if choices.keys() & self.fields.keys() else "All of these are automatic already.")
 
     def _edited(self, key: str) -> None:
@@ -125,6 +129,9 @@ def _lay_out(fields: dict[str, Any], explained: bool) -> QWidget:
         elif unit_of(key) and not isinstance(field, SliderField):
             rows[title] = with_unit = row(field.native, QLabel(unit_of(key)))
             with_unit.layout().setStretchFactor(field.native, 1)
+        elif isinstance(field, SliderField):
+            rows[title] = None
+            rows[field.native] = None
         else:
             rows[title] = field.native
         if explained:

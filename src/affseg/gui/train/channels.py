@@ -45,7 +45,7 @@ def channels_of(outputs: Mapping[str, Sequence[str]], offsets: Sequence[Shape]) 
             continue
         nearest = tuple(n for n, offset in enumerate(offsets) if sum(map(abs, offset)) == 1)[:3]
         if len(nearest) > 1:
-            yield Channel("Nearest affinities, in colour", output, nearest, tuple(offsets[n] for n in nearest))
+            yield Channel("Nearest affinities", output, nearest, tuple(offsets[n] for n in nearest))
         for n, offset in enumerate(offsets):
             yield Channel(f"Affinity {describe_offset(offset)}", output, (n,), (offset,))
 
@@ -80,8 +80,8 @@ def _arrow_icon(offsets: Sequence[Shape]) -> QIcon:
         z = sum(across)
         direction = QPointF(x - z, y + z)
         direction /= math.hypot(direction.x(), direction.y()) or 1
-        length = min(15 + 5 * math.log2(math.hypot(z, y, x)), _ICON_SIDE - 3)
-        start = middle - direction * (length / 2 if len(offsets) == 1 else 0)
+        length = min(20 + 3 * math.log2(math.hypot(z, y, x)), _ICON_SIDE - 3)
+        start = middle - direction * length / 2 if len(offsets) == 1 else middle * 1.4
         draw_arrow(painter, start, start + direction * length, QColor(OFFSET_COLOUR), width=3.5)
     painter.end()
     return QIcon(pixmap)

@@ -13,7 +13,7 @@ OFFSET_COLOUR, OUTLINE_COLOUR = "#ff4fa3", (255, 170, 30)
 Colour = tuple[int, int, int]
 GREYS: tuple[Colour, ...] = ((0, 0, 0), (255, 255, 255))
 DIVERGING: tuple[Colour, ...] = ((20, 70, 200), (130, 180, 245), (245, 245, 245), (250, 150, 110), (190, 20, 30))
-VIRIDIS: tuple[Colour, ...] = ((68, 1, 84), (59, 82, 139), (33, 145, 140), (94, 201, 98), (253, 231, 37))
+HEAT: tuple[Colour, ...] = ((0, 0, 0), (120, 50, 10), (215, 115, 20), (250, 190, 60), (255, 245, 180))
 #: For the channels of an image that has neither one nor three.
 _STAINS = np.array([(0, 1, 0), (1, 0, 1), (0, 1, 1), (1, 1, 0), (1, 0, 0), (0, 0, 1)], np.float32)
 

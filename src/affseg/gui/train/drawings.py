@@ -151,18 +151,19 @@ class AugmentationDrawing(PlanDrawing):
         for number, plane in enumerate((plan.patch, *plan.augmented)):
             row, column = divmod(number, 3)
             frame = QRectF(left + column * side, line + row * side, side, side).adjusted(2, 2, -2, -2)
-            _draw_plane(painter, frame, plane, max(plane.codes.shape))
+            _draw_plane(painter, frame, plane, max(plane.codes.shape), outlines=True)
             if not number:
                 painter.setPen(QPen(QColor(_PATCH), 3))
                 painter.drawRect(frame)
 
 
-def _draw_plane(painter: QPainter, frame: QRectF, plane: LabelledPlane, pixels: float) -> float:
+def _draw_plane(
+    painter: QPainter, frame: QRectF, plane: LabelledPlane, pixels: float, *, outlines: bool = False
+) -> float:
     """Fill a square `frame` with so many `pixels` across the middle of the `plane`. Returns the zoom."""
     zoom = frame.width() / pixels
     rows, columns = plane.codes.shape
-    # Labels would hide the image where their outlines are thick.
-    image = as_image(raw_colours(plane.raw, plane.codes if zoom < 3 else None))
+    image = as_image(raw_colours(plane.raw, plane.codes if outlines else None))
     corner = frame.center() - QPointF(math.ceil(columns / 2) - 0.5, math.ceil(rows / 2) - 0.5) * zoom
     painter.save()
     painter.setClipRect(frame)

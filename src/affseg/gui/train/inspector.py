@@ -7,37 +7,36 @@ from typing import Any
 
 import numpy as np
 from qtpy.QtCore import QEvent, QSignalBlocker, QSize, Qt
-from qtpy.QtWidgets import QHBoxLayout, QLabel, QListWidget, QWidget
+from qtpy.QtWidgets import QLabel, QWidget
 from superqt import QElidingLabel
 
 from affseg.geometry import Shape
 from affseg.gui.context import Context
-from affseg.gui.controls.widgets import Button, CheckBox, ComboBox, Slider, column, describe_progress, row, set_tooltip
+from affseg.gui.controls.widgets import Button, CheckBox, ComboBox, Slider, describe_progress, fill_column, row
 from affseg.gui.train.channels import ChannelChoice, channels_of
 from affseg.gui.train.output_layers import SnapshotLayers
 from affseg.gui.train.panels import PanelGrid, panels_of
 from affseg.ops.codes import BACKGROUND, UNPAINTED
 from affseg.pipelines.datatypes import HighLoss
 from affseg.session.inspection import LoadedSnapshot
-from affseg.store.image import Image
 from affseg.store.snapshots import Place, PlaceKind, Snapshot
 
-_SIDE_WIDTH, _HEIGHT = 190, 410
+_HEIGHT = 440
 _KINDS = {"learned": "Learned from", "held back": "Held back", "view": "Near your view"}
 _NO_SNAPSHOT = "No snapshot yet. Press Train, and the first one comes after a few seconds."
 _NO_BATCH = "No batch was kept at this step."
 
 
 class Subject(enum.Enum):
-    PLACES = "The same places"
-    BATCH = "The augmented batch"
-    HIGH_LOSSES = "The highest losses"
+    PLACES = "Same places"
+    BATCH = "Augmented batch"
+    HIGH_LOSSES = "Highest losses"
 
 
 _HINTS = {
-    Subject.PLACES: "Hatched is unknown. Scroll to zoom, drag to pan.",
-    Subject.BATCH: "The patches of one step, as the network got them.",
-    Subject.HIGH_LOSSES: "Is the label in the ring wrong, or the network?",
+    Subject.PLACES: "Hatched is unknown. Scroll to zoom.",
+    Subject.BATCH: "One step's patches, as the network got them.",
+    Subject.HIGH_LOSSES: "Is the label in the ring wrong?",
 }
 
 
@@ -60,10 +59,12 @@ class Inspector(QWidget):
             "where the network disagrees most with your labels, which are often mistakes in the labels.",
             {subject.value: subject for subject in Subject},
         )
-        self.places = QListWidget()
-        self.places.setMinimumHeight(40)
-        self.channel = ChannelChoice("The output of the network that is shown. The arrow is an affinity's offset.")
-        self.outlines = CheckBox("Outline the labels", "Draw your labels on the image.")
+        self.places = ComboBox("The place that is shown. Held-back labels are only scored on, and never learned.")
+        self.channel = ChannelChoice(
+            "The output of the network that is shown. The arrow is an affinity's offset. The nearest affinities are "
+            "shown together: y as magenta and x as green, or z, y and x as red, green and blue."
+        )
+        self.outlines = CheckBox("Outlines", "Draw your labels on the image.")
         self.outlines.setChecked(True)
         self.go = Button("Go there", "Centre the viewer on this place.", self._go_there)
         self.open_layers = Button("As layers", "Lay prediction, target and difference on the image.", self._open_layers)
@@ -78,8 +79,8 @@ class Inspector(QWidget):
         self._lay_out()
 
         self.subject.currentIndexChanged.connect(self._change_subject)
-        self.places.currentRowChanged.connect(self._pick_place)
-        self.places.itemClicked.connect(self._click_place)
+        self.places.currentIndexChanged.connect(self._pick_place)
+        self.places.activated.connect(self._click_place)
         self.steps.valueChanged.connect(self._pick_step)
         self.channel.currentIndexChanged.connect(self._draw)
         self.plane.valueChanged.connect(self._draw)
@@ -93,19 +94,19 @@ class Inspector(QWidget):
         context.on_close(self._undock)
 
     def _lay_out(self) -> None:
-        buttons = row(self.go, self.open_layers)
-        side = column(self.subject, self.places, self.channel, self.outlines, buttons, self.take, self.search)
-        side.setFixedWidth(_SIDE_WIDTH)
+        choices = row(self.subject, self.places, self.channel)
+        for choice, share in ((self.subject, 9), (self.places, 9), (self.channel, 11)):
+            choices.layout().setStretchFactor(choice, share)
         self.steps.setPageStep(1)
         self.plane.setPageStep(1)
-        self.plane.setMaximumWidth(90)
-        self.step_label.setMinimumWidth(self.fontMetrics().horizontalAdvance("Step 00,000, newest"))
-        self.readout.setAlignment(Qt.AlignmentFlag.AlignCenter)
-        layout = QHBoxLayout(self)
-        layout.setContentsMargins(4, 2, 4, 2)
-        layout.addWidget(side)
-        sliders = row(self.step_label, self.steps, self.plane_label, self.plane)
-        layout.addWidget(column(self.grid, self.readout, sliders), stretch=1)
+        self.plane.setMaximumWidth(70)
+        self.step_label.setMinimumWidth(self.fontMetrics().horizontalAdvance("Step 0,000, newest"))
+        sliders = row(self.step_label, self.steps, self.plane_label, self.plane, self.outlines)
+        sliders.layout().setSpacing(8)
+        buttons = row(self.readout, self.take, self.search, self.go, self.open_layers)
+        buttons.layout().setStretchFactor(self.readout, 1)
+        fill_column(self, choices, self.grid, sliders, buttons)
+        self.layout().setContentsMargins(4, 2, 4, 2)
 
     def sizeHint(self) -> QSize:
         return QSize(700, _HEIGHT)
@@ -150,7 +151,7 @@ class Inspector(QWidget):
 
     @property
     def _high_loss(self) -> HighLoss | None:
-        found, index = self._inspection.high_losses, self.places.currentRow()
+        found, index = self._inspection.high_losses, self.places.currentIndex()
         is_shown = self.subject.value is Subject.HIGH_LOSSES
         return found.places[index] if is_shown and found and 0 <= index < len(found.places) else None
 
@@ -210,9 +211,9 @@ class Inspector(QWidget):
         snapshot, places = loaded.snapshot, loaded.contents.places
         if self.subject.value is Subject.BATCH:
             self._show(None if snapshot.place else snapshot, _NO_BATCH)
-        elif snapshot.place:
+        else:
             self._listed = places
-            self._fill_list(_titles_of(places), places.index(snapshot.place))
+            self._fill_list(_titles_of(places), places.index(snapshot.place) if snapshot.place else 0)
             self._show(snapshot)
 
     def _list_high_losses(self) -> None:
@@ -225,11 +226,10 @@ class Inspector(QWidget):
         self._show(places[0].snapshot if places else None, reason)
 
     def _fill_list(self, titles: list[str], current: int) -> None:
-        with QSignalBlocker(self.places):
-            if titles != [self.places.item(n).text() for n in range(self.places.count())]:
-                self.places.clear()
-                self.places.addItems(titles)
-            self.places.setCurrentRow(current)
+        # An open list would close at every new snapshot.
+        if titles != [self.places.itemText(n) for n in range(self.places.count())]:
+            self.places.offer({title: index for index, title in enumerate(titles)})
+        self.places.set_silently(current)
 
     def _show(self, snapshot: Snapshot | None, otherwise: str = "") -> None:
         before, self.shown = self.shown, snapshot
@@ -266,7 +266,7 @@ class Inspector(QWidget):
         snapshot, pixel, found = self.shown, self.grid.pixel, self._inspection.high_losses
         text = _HINTS[self.subject.value] if snapshot else ""
         if self._high_loss and found and found.searched < 1:
-            text = f"A random {found.searched:.0%} of the labels was searched. {text}"
+            text = f"Searched {found.searched:.0%} of the labels. {text}"
         if snapshot and snapshot.place and pixel:
             inner = (self.plane.value(), *pixel)[-len(snapshot.place.box.shape) :]
             voxel = np.add(inner, snapshot.place.box.start)
@@ -283,19 +283,19 @@ class Inspector(QWidget):
         with self._context.user_action():
             if self._layers.are_open:
                 self._layers.remove()
-            elif self.shown and (image := self._centre_viewer()):
-                self._layers.open(self.shown, self.channel.value, image)
+            elif self.shown and self._centre_viewer():
+                self._layers.open(self.shown, self.channel.value)
 
-    def _centre_viewer(self) -> Image | None:
-        """Go to the place that is shown, and return its image."""
+    def _centre_viewer(self) -> bool:
+        """Go to the place that is shown, and return whether its picture is now on screen."""
         if not (place := self.shown and self.shown.place):
-            return None
+            return False
         voxel = list(self._high_loss.voxel if self._high_loss else place.box.centre)
         if len(voxel) == 3:
             voxel[0] = place.box.start[0] + self.plane.value()
         image = self._inspection.image_of(place)
-        self._context.go_to(image, place.sample, tuple(voxel))
-        return image
+        self._context.go_to(image, place.sample, voxel, width=1.3 * place.box.shape[-1])
+        return bool(self._context.reference and self._context.reference.shows(image))
 
     def _take(self) -> None:
         self._step, self._place = None, "view"
@@ -315,7 +315,7 @@ class Inspector(QWidget):
         absent = None if snapshot else "No snapshot is shown."
         unplaced = "Augmented patches have no place on the image." if snapshot and not snapshot.place else absent
         self.go.block(unplaced)
-        self.open_layers.setText("No layers" if self._layers.are_open else "As layers")
+        self.open_layers.setText("Close layers" if self._layers.are_open else "As layers")
         self.open_layers.block(None if self._layers.are_open else unplaced)
         self.channel.block(absent)
         self.outlines.block(absent or (None if snapshot and snapshot.labels is not None else "See the target instead."))
@@ -324,7 +324,7 @@ class Inspector(QWidget):
         self.search.setVisible(is_search)
         self.search.block("The search is running." if is_searching else inspection.search_blocker)
         self.steps.block("The search is of the model in use." if is_search else None if inspection.steps else absent)
-        set_tooltip(self.places, "Click a place to go there." if is_search else "Held-back labels are never learned.")
+        self.places.block(None if self.places.count() else "There are no places to choose from here.")
         newest = ", newest" if self._step is None and not is_search else ""
         self.step_label.setText(f"Step {snapshot.step:,}{newest}" if snapshot else "Step")
         first_plane = snapshot.place.box.start[0] if snapshot and snapshot.place else 0
@@ -345,5 +345,5 @@ def _titles_of(places: tuple[Place, ...]) -> list[str]:
 
 def _describe_code(code: int) -> str:
     if code > 0:
-        return "in a labelled object"
-    return {BACKGROUND: "background", UNPAINTED: "not labelled"}.get(int(code), "held back, masked or not labelled")
+        return "an object"
+    return {BACKGROUND: "background", UNPAINTED: "not labelled"}.get(int(code), "held back or masked")

@@ -13,10 +13,10 @@ from affseg.gui.train.channels import Channel, ChannelChoice, channels_of
 from affseg.gui.train.colours import DIVERGING
 from affseg.gui.train.panels import maps_of, strongest
 from affseg.gui.viewer.arrays import as_colours, sliceable
+from affseg.gui.viewer.outputs import LABELS, OBJECTS
 from affseg.inference.result import Segmentation
 from affseg.network.outputs import OutputSpec, stored_outputs, watershed_inputs
 from affseg.session.inspection import OutputInView
-from affseg.store.image import Image
 from affseg.store.snapshots import Snapshot
 
 #: The role of the layer for the objects on screen.
@@ -31,19 +31,16 @@ class SnapshotLayers:
 
     def __init__(self, context: Context) -> None:
         self._context = context
-        self._image: Image | None = None
         self._snapshot: Snapshot | None = None
-        context.view_changed.connect(self._leave_other_image)
         context.session.runs.replaced.connect(self.remove)
 
     @property
     def are_open(self) -> bool:
         return any(self._context.outputs.get(role) is not None for role in SNAPSHOT.values())
 
-    def open(self, snapshot: Snapshot, channel: Channel, image: Image) -> None:
-        """`image` is the one that the snapshot lies in, and must be on screen."""
+    def open(self, snapshot: Snapshot, channel: Channel) -> None:
+        """The picture that the snapshot lies in must be on screen."""
         self._context.outputs.remove(OUTPUT, *SNAPSHOT.values())
-        self._image = image
         self._draw(snapshot, channel, list(SNAPSHOT))
 
     def follow(self, snapshot: Snapshot, channel: Channel) -> None:
@@ -53,7 +50,7 @@ class SnapshotLayers:
             self._draw(snapshot, channel, [title for title in SNAPSHOT if outputs.get(SNAPSHOT[title]) is not None])
 
     def remove(self) -> None:
-        self._image = self._snapshot = None
+        self._snapshot = None
         self._context.outputs.remove(*SNAPSHOT.values())
 
     def _draw(self, snapshot: Snapshot, channel: Channel, titles: list[str]) -> None:
@@ -76,10 +73,6 @@ class SnapshotLayers:
                 layer.name = f"{title.lower()}, step {snapshot.step}"
                 layer.metadata["step"] = snapshot.step
 
-    def _leave_other_image(self) -> None:
-        if self._image and not (self._context.reference and self._context.reference.shows(self._image)):
-            self.remove()
-
 
 class OutputChooser(QWidget):
     """Chooses an output of the model whose objects are on screen, live or finished, and shows it or its target."""
@@ -92,17 +85,20 @@ class OutputChooser(QWidget):
         self._drawn: tuple[object, ...] = ()
         self._fragments: object = None
         self._has_layer = False
-        self.channel = ChannelChoice("Lay one of the network's outputs over the image.", "nothing")
+        self.channel = ChannelChoice("Lay one of the network's outputs over the image.", "No output on the image")
         self.kind = ComboBox(
             "What the network predicts, or what your labels say that it should. An unknown target is clear.",
             {"predicted": False, "target": True},
         )
         fill_column(self, both := row(self.channel, self.kind))
         both.layout().setStretchFactor(self.channel, 1)
-        self.kind.setMinimumContentsLength(7)
+        self.kind.setFixedWidth(self.fontMetrics().horizontalAdvance("predicted") + 54)
         self.channel.currentIndexChanged.connect(self._chosen)
         self.kind.currentIndexChanged.connect(self._chosen)
         self._inspection.view_job.succeeded.connect(self._show_computed)
+        # The choice stays for the next picture, whose layer is another.
+        context.picture_leaving.connect(self._clear)
+        context.session.gestures.stepped.connect(self._renew_target)
         context.changed.connect(self._update)
         context.view_changed.connect(self._update)
 
@@ -117,6 +113,10 @@ class OutputChooser(QWidget):
         if self.channel.value:
             self._snapshot_layers.remove()
         self._update()
+
+    def _renew_target(self) -> None:
+        if self.kind.value:
+            self._fragments = None
 
     def _clear(self) -> None:
         self._inspection.view_job.discard()
@@ -197,5 +197,7 @@ def _show(
         data = reference.arranged(np.concatenate([np.nan_to_num(colours), opacity], axis=-1), axes + "r")
     style = {"rgb": len(values) > 1, "contrast_limits": (0, 1), "opacity": _OPACITY} | style
     layer = context.outputs.show(role, "image", data, reference.transforms(box.start, sample), **style)
+    for upper in (OBJECTS, LABELS):
+        context.outputs.put_below(upper, role)
     layer.metadata["offsets"] = [list(offset) for offset in channel.offsets]
     return layer

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 from qtpy.QtWidgets import QWidget
 
 from affseg.gui.context import Context
-from affseg.gui.controls.widgets import Button, Collapsible, Label, column, fill_column, form, row, set_tone
+from affseg.gui.controls.widgets import Button, Collapsible, Label, column, fill_page, form, row, set_tone
 from affseg.gui.train.output_layers import OutputChooser, SnapshotLayers
 from affseg.gui.train.settings import DeviceChoice, EffortChoice, StartChoice, describe_outlook
 from affseg.pipelines.messages import describe_profile
@@ -35,10 +35,10 @@ class TrainPage(QWidget):
             lambda: self.inspector.open(),
         )
         self.open_settings = Button(
-            "Settings...", "The network, its augmentation and all the rest.", lambda: _raise(self.settings)
+            "Settings", "The network, its augmentation and all the rest.", lambda: _raise(self.settings)
         )
         self.open_runs = Button(
-            "Runs...", "Compare this training with earlier ones, and go back to one.", lambda: _raise(self.runs)
+            "Runs", "Compare this training with earlier ones, and go back to one.", lambda: _raise(self.runs)
         )
         self.new_run = Button("New run", "Set the network aside under Runs, so that Train begins anew.", self._new_run)
         self.output = OutputChooser(context, self._snapshot_layers)
@@ -47,14 +47,11 @@ class TrainPage(QWidget):
         set_tone(self.outlook, "news")
         self.timing = Collapsible("Timing", "Where the time of a training step goes, on average.", self.profile)
         buttons = row(self.inspect, self.open_settings, self.open_runs, self.new_run)
-        choices = form(
-            {"On the image": self.output, "Start from": self.start, "Effort": self.effort, "Device": self.device}
-        )
-        fill_column(self, self._curves, buttons, choices, self.outlook, self.device.faults, self.timing)
-        self._curves.setMinimumHeight(200)
+        choices = form({"Start from": self.start, "Effort": self.effort, "Device": self.device})
+        fill_page(self, self._curves, buttons, self.output, choices, self.outlook, self.device.faults, self.timing)
+        self._curves.setMinimumHeight(190)
         self._curves.setMaximumHeight(420)
         self.layout().setStretchFactor(self._curves, 100)
-        self.layout().addStretch(1)
         session.runs.curves_changed.connect(self._draw)
         session.inspection.snapshots_changed.connect(self._draw)
         session.settings.automatic_changed.connect(self._draw)

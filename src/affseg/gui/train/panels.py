@@ -16,8 +16,8 @@ from affseg.gui.train.channels import Channel
 from affseg.gui.train.colours import (
     DIVERGING,
     GREYS,
+    HEAT,
     OFFSET_COLOUR,
-    VIRIDIS,
     ColourScale,
     as_image,
     draw_arrow,
@@ -39,8 +39,8 @@ _EXPLANATIONS = {
 _UNKNOWN, _HATCHING, _CURSOR, _MARK = "#3d5470", "#7f9cbf", "#00d0ff", "#00e070"
 _BETWEEN_PATCHES = (128, 128, 128, 255)
 #: In pixels of the screen, and of the picture.
-_GAP, _PATCH_GAP = 6, 2
-_MAX_ZOOM = 24
+_GAP, _PATCH_GAP = 12, 2
+_BAR_WIDTH, _MAX_ZOOM = 28, 24
 
 
 @dataclass(frozen=True)
@@ -113,7 +113,7 @@ def _scale_of(title: str, values: np.ndarray) -> ColourScale | None:
         case "Difference":
             return ColourScale(DIVERGING, -1, 1)
         case "Weights":
-            return ColourScale(VIRIDIS, 0, float(known.max(initial=1)))
+            return ColourScale(HEAT, 0, float(known.max(initial=1)))
         case "Gradient":
             limit = float(np.percentile(known, 99.5)) if known.size else 1.0
             return ColourScale(DIVERGING, -limit, limit)
@@ -183,7 +183,7 @@ class PanelGrid(QWidget):
             painter.drawText(self.rect().adjusted(20, 0, -20, 0), int(flags), self._placeholder)
         for panel, frame in zip(self.panels, self._frames(), strict=True):
             painter.setPen(text_colour)
-            self._draw_captions(painter, panel, frame)
+            self._draw_caption(painter, panel, frame)
             if panel.image is not None:
                 self._draw_picture(painter, panel.image, frame)
         painter.end()
@@ -233,7 +233,7 @@ class PanelGrid(QWidget):
             return []
         rows, columns = self._shape
         line = self.fontMetrics().height()
-        captions = 2 * line + _GAP
+        captions = line + _GAP / 2
 
         def zoom(across: int) -> float:
             down = len(self.panels) // across
@@ -241,9 +241,9 @@ class PanelGrid(QWidget):
 
         across = max((6, 3, 2), key=zoom)
         width, height = self.width() / across - _GAP, max(rows * zoom(across), 1)
-        # Frames that are somewhat wider than the picture leave room for the captions.
-        width = min(width, max(columns * zoom(across), 11 * line))
-        left = (self.width() - across * (width + _GAP)) / 2
+        # A frame may be wider than its picture, to leave room for the caption.
+        width = min(width, max(columns * zoom(across), 10.5 * line))
+        left = (self.width() + _GAP - across * (width + _GAP)) / 2
         corners = (divmod(number, across) for number in range(len(self.panels)))
         return [QRectF(left + x * (width + _GAP), line + y * (height + captions), width, height) for y, x in corners]
 
@@ -275,29 +275,29 @@ class PanelGrid(QWidget):
             self.hovered.emit()
             self.update()
 
-    def _draw_captions(self, painter: QPainter, panel: Panel, frame: QRectF) -> None:
-        """The title above the picture. Below it are the values under the mouse, or else the colour scale."""
-        line, centred = self.fontMetrics().height(), int(Qt.AlignmentFlag.AlignCenter)
-        painter.drawText(QRectF(frame.left(), frame.top() - line, frame.width(), line), centred, panel.title)
-        below = QRectF(frame.left(), frame.bottom(), frame.width(), line)
+    def _draw_caption(self, painter: QPainter, panel: Panel, frame: QRectF) -> None:
+        """The title above the picture, and beside it the values under the mouse or else the colour scale."""
+        metrics, right = self.fontMetrics(), int(Qt.AlignmentFlag.AlignRight)
+        line = QRectF(frame.left(), frame.top() - metrics.height(), frame.width(), metrics.height())
+        painter.drawText(line, int(Qt.AlignmentFlag.AlignLeft), panel.title)
+        line.setLeft(line.left() + metrics.horizontalAdvance(panel.title + " "))
         if panel.values is None:
-            painter.drawText(frame, centred, "not recorded")
+            painter.drawText(frame, int(Qt.AlignmentFlag.AlignCenter), "not recorded")
         elif self.pixel:
-            painter.drawText(below, centred, panel.describe(self.pixel))
+            painter.drawText(line, right, panel.describe(self.pixel))
         elif scale := panel.scale:
-            bar = QRectF(below.center().x() - 20, below.top() + line / 4, 40, line / 2)
-            painter.drawImage(bar, as_image(scale(np.linspace(scale.low, scale.high, 40)[None])))
             low, high = ("up", "down") if panel.title == "Gradient" else (f"{scale.low:.2g}", f"{scale.high:.2g}")
-            left, right = (
-                below.adjusted(0, 0, -below.width() / 2 - 24, 0),
-                below.adjusted(below.width() / 2 + 24, 0, 0, 0),
-            )
-            painter.drawText(left, int(Qt.AlignmentFlag.AlignRight), low)
-            painter.drawText(right, int(Qt.AlignmentFlag.AlignLeft), high)
+            painter.drawText(line, right, high)
+            end = line.right() - metrics.horizontalAdvance(high) - 3
+            bar = QRectF(end - _BAR_WIDTH, line.top() + line.height() / 4, _BAR_WIDTH, line.height() / 2)
+            painter.drawImage(bar, as_image(scale(np.linspace(scale.low, scale.high, _BAR_WIDTH)[None])))
+            line.setRight(bar.left() - 3)
+            painter.drawText(line, right, low)
 
     def _draw_picture(self, painter: QPainter, image: QImage, frame: QRectF) -> None:
         transform = self._transform(frame)
-        place = transform.mapRect(QRectF(image.rect()))
+        # Whole pixels of the screen, or the hatching would show around the picture.
+        place = QRectF(transform.mapRect(QRectF(image.rect())).toRect())
         painter.save()
         painter.setClipRect(frame & place)
         painter.fillRect(frame, QColor(_UNKNOWN))

@@ -7,7 +7,15 @@ from collections.abc import Sequence
 from typing import Any
 
 from qtpy.QtGui import QColor
-from qtpy.QtWidgets import QAbstractItemView, QDialog, QMessageBox, QTableWidget, QTableWidgetItem, QVBoxLayout
+from qtpy.QtWidgets import (
+    QAbstractItemView,
+    QDialog,
+    QMessageBox,
+    QSizePolicy,
+    QTableWidget,
+    QTableWidgetItem,
+    QVBoxLayout,
+)
 
 from affseg.gui.context import Context
 from affseg.gui.controls.widgets import Button, Label, row, swatch
@@ -101,7 +109,8 @@ class RunsDialog(QDialog):
     def _lay_out(self) -> None:
         self.setWindowTitle("Runs of training")
         self.resize(1000, 480)
-        self.plot.setFixedWidth(340)
+        self.plot.setSizePolicy(QSizePolicy.Policy.Fixed, QSizePolicy.Policy.Ignored)
+        self.plot.setFixedWidth(380)
         buttons = row(self.summary, self.go_back, self.delete, Button("Close", "Close this list.", self.close))
         buttons.layout().setStretchFactor(self.summary, 1)
         layout = QVBoxLayout(self)
