@@ -1,12 +1,13 @@
 import numpy as np
 import pandas as pd
 import pytest
-from affseg.gui.measure.overlays import CHOSEN, COLOURS
-from affseg.gui.measure.truth import LAYER
 from qtpy.QtCore import QPoint, Qt
 from qtpy.QtTest import QTest
 from qtpy.QtWidgets import QFileDialog
 from skimage import measure
+
+from affseg.gui.measure.overlays import CHOSEN, COLOURS
+from affseg.gui.measure.truth import LAYER
 
 from helpers import cells
 

@@ -36,7 +36,7 @@ from affseg.store.atomic import flush, put_in_place, remove, write_part
 from affseg.store.image import Image, Labels
 from affseg.store.keys import key_of
 from affseg.store.locking import locked
-from affseg.store.saving import check_takes_image, is_one_file, is_own_result, is_tiff, save
+from affseg.store.saving import check_takes_image, is_one_file, is_own_result, save
 
 _WORK_PREFIX = "job-"
 #: Images with no more blocks than this are shared out among the workers whole; larger ones, block by block.
