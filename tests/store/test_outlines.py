@@ -15,7 +15,7 @@ from roifile import ROI_OPTIONS, ROI_SUBTYPE, ROI_TYPE, ImagejRoi
 from skimage.measure import points_in_poly
 
 import affseg
-from affseg.pipelines.project import open_data
+from affseg.pipelines.project import open_pair
 from affseg.store.browsing import list_images
 from affseg.store.formats import outlines
 from affseg.store.image import ImageSpec, StoredArray, cropped
@@ -302,5 +302,6 @@ def test_a_project_learns_from_outlines_and_opens_them_again(tmp_path):
     options = {"steps": 1, "device": "cpu"}
     affseg.train(tmp_path / "project", cells().raw, tmp_path / "a.zip", settings=TINY, **options)
     affseg.train(tmp_path / "project", **options)
-    (pair,) = open_data(Project(tmp_path / "project"))[1].training
+    project = Project(tmp_path / "project")
+    pair = open_pair(project, *project.manifest.training)
     assert np.array_equal(pair.labels.read(), cells().labels)
