@@ -22,6 +22,7 @@ from superqt import QElidingLabel
 from affseg.errors import UserError, explain
 from affseg.gui.context import MenuEntry, MenuGroup
 from affseg.gui.controls.widgets import Button, Label, column, row, set_tone, set_tooltip
+from affseg.gui.kinds import KindChoice
 from affseg.gui.project_panel import ProjectPanel
 from affseg.gui.viewer.crash_guards import guard_removals, isolate_triton
 from affseg.pipelines.image_names import title_of, with_image
@@ -70,6 +71,7 @@ class Panel(QWidget):
         set_tooltip(button, "A project holds your annotation, settings and model, and is saved as you work.")
         self.title = QElidingLabel()
         self.title.setTextFormat(Qt.TextFormat.PlainText)
+        self.kind = KindChoice(self.open_kind)
         self.message = Label()
         self.locate = Button("Find it...", "Say where the image is now.", self._ask_for_missing)
         self._holder = column()
@@ -78,7 +80,7 @@ class Panel(QWidget):
         layout.setContentsMargins(2, 8, 2, 2)
         layout.setSpacing(4)
         # Messages come last, so that no button moves from under the mouse when one appears.
-        for part in (row(button, self.title), self._holder, self.message, self.locate):
+        for part in (row(button, self.title, self.kind), self._holder, self.message, self.locate):
             layout.addWidget(part, stretch=int(part is self._holder))
         self.locate.hide()
         self.setAcceptDrops(True)
@@ -130,6 +132,16 @@ class Panel(QWidget):
         """Leave the current project, which is saved, for the one in `folder` or for a new one."""
         self._attempt(lambda: self._open(folder))
 
+    def open_kind(self, folder: Path) -> None:
+        """Turn to another kind of object of the project, on the same page and at the same place in the picture."""
+        old, camera, dims = self.ui, self._viewer.scene.camera, self._viewer.dims
+        picture, page = old.session.data.current, old.pages.currentIndex()
+        view = camera.center, camera.zoom, dims.point
+        self._attempt(lambda: self._open(folder, keeps_image=True))
+        self.ui.pages.setCurrentIndex(page)
+        if picture and (shown := self.ui.session.data.current) and shown.place == picture.place:
+            camera.center, camera.zoom, dims.point = view
+
     def save_as(self, folder: Path) -> None:
         """Copy the project in the background, and continue in the copy."""
         with self.ui.context.user_action():
@@ -165,7 +177,7 @@ class Panel(QWidget):
         else:
             self.ui.pictures.opener.open(paths)
 
-    def _open(self, folder: Path | None) -> None:
+    def _open(self, folder: Path | None, *, keeps_image: bool = False) -> None:
         if folder and folder.resolve() == self.ui.session.project.folder:
             if picture := self.ui.session.data.current:
                 self.ui.layers.turn_to(picture)
@@ -182,7 +194,7 @@ class Panel(QWidget):
         session.settings.set_device(old.session.settings.device)
         # An image that was only looked at stays, to be segmented with the project that is opened for it.
         if folder is None or old.session.project.exists:
-            old.layers.leave_behind()
+            old.layers.leave_behind(keeps_image=keeps_image)
         self._missing = None
         self.locate.hide()
         self._show(session)
@@ -206,12 +218,13 @@ class Panel(QWidget):
         ui.context.message.connect(self._show_message)
         session.data.save_as_job.ended.connect(self._end_save_as)
         ui.context.changed.connect(self._show_title)
+        self.kind.follow(ui.context)
         ui.start()
         set_tooltip(self.title, f"The project is saved as you work, in {session.project.folder}")
 
     def _show_title(self) -> None:
         session = self.ui.session
-        title = with_image(session.data.pictures[0].name if session.data.pictures else None, session.project.folder)
+        title = with_image(session.data.pictures[0].name if session.data.pictures else None, session.project.root)
         if title != self.title.text():
             self.title.setText(title)
 

@@ -39,7 +39,7 @@ class ProjectPanel(QWidget):
         self.pictures = PictureBar(context, layers)
         self.training = TrainingBar(context)
         self.objects = ObjectsBar(context)
-        self.images = ImagesPage(context, layers)
+        self.images = ImagesPage(context, layers, self.pictures.opener)
         self.teach = TeachPage(context, layers, pointer)
         self.train = TrainPage(context)
         self.results = ResultsPage(context, layers, pointer)

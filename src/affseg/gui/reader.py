@@ -24,7 +24,7 @@ _MAX_ARRAYS = 64
 _SUFFIXES = {".zarr", ".n5", ".h5", ".hdf", ".hdf5"}
 _OWN_FILES = (".ome.tif", ".ome.tiff", *VENDOR_SUFFIXES)
 _SEPARATE = (
-    "Only {first} was opened. Train on it, and then 'Folder...' under Results does all {count} pictures. "
+    "Only {first} was opened. Open > Experiment in the AffSeg panel adds all {count} pictures. "
     "If they have labels, use 'Add with labels...' under Images.\n\n{reason}."
 )
 _SEPARATE_LABELS = "{reason}. For separate pictures, use 'Add with labels...' under Images in the AffSeg panel."

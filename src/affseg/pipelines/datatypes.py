@@ -198,13 +198,3 @@ class BatchResult:
         if others := names[_MAX_LISTED_FAILURES:]:
             sentences.append(f"The others are {', '.join(others)}.")
         raise InputError(" ".join(sentences))
-
-
-@dataclass(frozen=True)
-class FolderResult:
-    """The segmented images of a folder, which are in `place`. `tables` are the files of measurements and counts."""
-
-    place: Path
-    written: tuple[Written, ...]
-    failures: Mapping[str, Failure]
-    tables: tuple[Path, ...]

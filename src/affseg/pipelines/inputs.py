@@ -10,6 +10,7 @@ from pydantic import ValidationError
 
 from affseg.annotation.file_matching import Match, masks_by_name, match_images
 from affseg.annotation.placement import PlacedLabels
+from affseg.blockwise.plan import BlockPlan
 from affseg.errors import InputError
 from affseg.geometry import Box
 from affseg.inference.affinity_format import AffinityHints
@@ -34,6 +35,15 @@ class Roi:
     box: Box
     mask: PlacedLabels | None
     sample: int | None
+
+    def voxels_in_mask(self) -> tuple[int, ...]:
+        """For each sample, the voxels of the box that the mask covers. Empty without a mask."""
+        if self.mask is None:
+            return ()
+        voxels = [0] * self.image.samples
+        for block in BlockPlan(self.box.shape, self.image.samples):
+            voxels[block.sample] += int(self.mask.covers(block.box.shift(self.box.start), block.sample).sum())
+        return tuple(voxels)
 
 
 @dataclass(frozen=True)

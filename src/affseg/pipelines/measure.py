@@ -11,6 +11,7 @@ import numpy as np
 import pandas as pd
 
 from affseg.analysis.correcting.corrected import Corrected
+from affseg.analysis.correcting.overlay import LabelOverlay
 from affseg.analysis.measuring.spreadsheet import check_csv_path, write_csv
 from affseg.analysis.measuring.tables import tabulate
 from affseg.annotation.file_matching import Match, match_images
@@ -20,6 +21,7 @@ from affseg.errors import InputError
 from affseg.geometry import format_shape
 from affseg.inference.result import is_segmentation, open_segmentation
 from affseg.pipelines.models import project_watershed
+from affseg.pipelines.project_results import painting_on
 from affseg.pipelines.relate import Kind, are_dots, check_ring, open_kind, relate, shares_of
 from affseg.pipelines.result_store import open_corrections
 from affseg.progress import Monitor, Notice
@@ -30,11 +32,11 @@ from affseg.store.formats.outlines import lacks_grid
 from affseg.store.image import Image, ImageSpec, Labels
 from affseg.store.opening import as_image, as_labels
 from affseg.store.paths import expand_glob, split_existing, stem_of
-from affseg.store.project import is_project
+from affseg.store.project import Project, is_project
 from affseg.store.unfinished import BATCH_PREFIX, batch_notes
 from affseg.store.zarr_read import is_zarr
 
-_Classify = Callable[[Labels, Image | None, pd.DataFrame, Monitor], dict[str, np.ndarray]]
+Classify = Callable[[Labels, Image | None, pd.DataFrame, Monitor], dict[str, np.ndarray]]
 
 
 @dataclass(frozen=True)
@@ -218,6 +220,8 @@ def _open_result(folder: Path, raw: Any, spec: ImageSpec, monitor: Monitor) -> _
     if threshold is not None:
         result = result.with_threshold(threshold)
     corrected = open_corrections(result, folder, monitor).current
+    if project and (painting := painting_on(Project(project), folder)):
+        corrected = LabelOverlay(painting).apply(corrected, monitor)
     return _OpenLabels(corrected.objects, image or result.image, [], corrected)
 
 
@@ -225,7 +229,7 @@ def _only_notices(monitor: Monitor) -> Monitor:
     return Monitor(lambda event: monitor.report(event) if isinstance(event, Notice) else None, monitor.token)
 
 
-def _measure(source: _OpenLabels, classify: _Classify | None, ring: float | None, monitor: Monitor) -> Measured:
+def _measure(source: _OpenLabels, classify: Classify | None, ring: float | None, monitor: Monitor) -> Measured:
     labels = source.labels
     images = {"": source.raw} if source.raw else {}
     table = relate(tabulate(source.corrected or labels, images, monitor), source.inside, ring, monitor).rows

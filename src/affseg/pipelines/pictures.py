@@ -1,9 +1,10 @@
-"""The project's list of pictures, each with its labels and its role: opening it, storing it, and pairing new files."""
+"""The project's list of pictures, with their labels and roles: opening, storing and sharing it, and pairing files."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from pathlib import PurePosixPath
+from typing import Any
 
 from affseg.annotation.painting import Painting
 from affseg.annotation.pair import Pair
@@ -15,7 +16,7 @@ from affseg.store.formats.remote import check_trusted
 from affseg.store.image import Image, ImageSpec
 from affseg.store.opening import as_image
 from affseg.store.paths import pair_by_name
-from affseg.store.project import PairRecord, PictureRecord, Project, Reference, Role
+from affseg.store.project import Manifest, PairRecord, PictureRecord, Project, Reference, Role
 
 _ROLES_OF_GROUPS = {
     **dict.fromkeys(("train", "training"), Role.LEARN),
@@ -54,9 +55,26 @@ class ProjectPicture:
     def role(self) -> Role:
         return self.chosen_role or (Role.LEARN if self.has_labels else Role.SEGMENT)
 
+    @property
+    def place(self) -> Hashable:
+        """What it is of: its files, or an image that has none. A copy of the picture has the same place."""
+        return _place_of(self.source) if self.source.path else self.image
+
     def open(self) -> Image:
         """The image, which is opened anew unless it is held."""
         return self.image or as_image(self.source.path, self.source)
+
+    def read_as(self, **reading: Any) -> None:
+        """Change fields of its `source`. If the open image cannot be read so, nothing changes."""
+        source = self.source.model_copy(update=reading)
+        self.source, self.image = source, self.image and Image(self.image.stored, source)
+        if self.pair and self.image:
+            self.pair.raw = self.image
+
+
+def with_all_channels(image: Image) -> Image:
+    """Objects are often found in one channel to be measured in another."""
+    return Image(image.stored, image.source.model_copy(update={"channels": None}))
 
 
 def open_pictures(project: Project) -> tuple[list[ProjectPicture], list[ProjectPicture]]:
@@ -90,12 +108,16 @@ def open_pictures(project: Project) -> tuple[list[ProjectPicture], list[ProjectP
 def record_pictures(
     project: Project, pictures: Sequence[ProjectPicture], data: TrainingData, copy_limit: float, *, with_data: bool
 ) -> None:
-    """Store the list; and `with_data`, the training and validation pairs. An image without a file needs labels."""
+    """Store the list; and `with_data`, the training and validation pairs.
+
+    An image without a file is left out, unless it has labels or the project has several kinds of object.
+    """
     in_use = {*data.training, *data.validation}
 
     def record(picture: ProjectPicture) -> PictureRecord:
         pair, unused = picture.pair, None
-        raw = store_reference(project, pair.raw, "raw", NO_MONITOR, copy_limit) if pair else None
+        image = pair.raw if pair else None if picture.source.path else picture.image
+        raw = store_reference(project, image, "raw", NO_MONITOR, copy_limit) if image else None
         if pair and pair not in in_use:
             unused = record_of_pair(project, pair, NO_MONITOR, copy_limit)
         return PictureRecord(
@@ -106,7 +128,7 @@ def record_pictures(
             unused=unused,
         )
 
-    stored = [picture for picture in pictures if picture.source.path or picture.pair]
+    stored = [picture for picture in pictures if picture.source.path or picture.pair or project.manifest.kind]
     with project.storing_images:
         project.update()
         records = tuple(map(record, stored))
@@ -114,6 +136,33 @@ def record_pictures(
         project.change(lambda manifest: {"pictures": records, "names": manifest.names | names})
         if with_data:
             record_data(project, data, NO_MONITOR, copy_limit)
+
+
+def share_pictures(project: Project, other: Project, channels: tuple[int, ...] | None = None) -> None:
+    """Give another kind of object the project's stored pictures. Its channels, labels, roles and counts stay.
+
+    `channels` are for a kind that has no picture yet.
+    """
+    ours = [_unopened(project, record) for record in project.manifest.pictures]
+
+    def changes(manifest: Manifest) -> dict[str, Any]:
+        theirs = {_place_of(_located_source(other, record.raw)): record for record in manifest.pictures}
+        usual = manifest.pictures[0].raw.source.channels if manifest.pictures else channels
+        records, names = [], {}
+        for picture in (picture for picture in ours if picture.source.path):
+            record = theirs.pop(picture.place, None)
+            own = record.raw.source.channels if record else usual
+            raw = other.refer_to(picture.source.model_copy(update={"channels": own}))
+            record = record or PictureRecord(raw=raw)
+            # Its labels refer to the picture by its key, and fit it as it was read.
+            raw = record.raw if record.raw.key in labelled else raw
+            records.append(record.model_copy(update={"raw": raw, "condition": picture.condition}))
+            names[records[-1].raw.key] = picture.name
+        records += [record for record in theirs.values() if record.raw.key in labelled]
+        return {"pictures": tuple(records), "names": manifest.names | names}
+
+    labelled = {pair.raw.key for pair in other.manifest.pairs}
+    other.change(changes)
 
 
 def role_of_group(name: str) -> Role | None:
@@ -140,6 +189,10 @@ def pair_up(images: Sequence[str], labels: Sequence[str]) -> dict[str, str]:
         match(within(group, images), within(group, labels))
     match(list(images), list(labels))
     return pairs
+
+
+def _place_of(source: ImageSpec) -> Hashable:
+    return source.path, source.files
 
 
 def _unopened(project: Project, record: PictureRecord) -> ProjectPicture:

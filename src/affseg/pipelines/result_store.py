@@ -1,24 +1,30 @@
 """A project's whole-image results: a folder for each image, and in that one for each run. Does not load torch."""
 
+import contextlib
 import datetime
 import hashlib
 import re
 from dataclasses import dataclass
 from pathlib import Path
 
+from affseg.analysis.correcting.corrected import Corrected
 from affseg.analysis.correcting.corrections import Corrections
+from affseg.errors import InputError
 from affseg.geometry import Box
-from affseg.inference.result import FRAGMENTS, Segmentation, is_of_newer_format, is_segmentation
+from affseg.inference.result import FRAGMENTS, Segmentation, is_of_newer_format, is_segmentation, open_segmentation
 from affseg.pipelines.image_names import name_of
 from affseg.progress import Monitor
-from affseg.store.atomic import remove
+from affseg.settings.choices import THRESHOLD, Choices
+from affseg.store.atomic import remove, write_bytes
 from affseg.store.image import Image
 from affseg.store.project import CORRECTIONS, Project
+from affseg.store.records import Record, read_record
 
 #: The number of finished results that `prune` leaves of one image, beside all that have corrections.
 MAX_RESULTS = 3
 #: Of the name of an image in that of its folder. Windows limits the length of a path.
 _MAX_NAME_LENGTH = 32
+_NOTE = "note.json"
 
 
 @dataclass(frozen=True)
@@ -29,16 +35,45 @@ class ResultIndex:
     is_interrupted: bool = False
 
 
+class ResultNote(Record):
+    """What an experiment's tables need to know of how a result was made."""
+
+    #: The same for all results of one network, whatever size of objects it was fitted to.
+    model: str = ""
+    #: Sentences on how the image is unlike the training data.
+    differences: tuple[str, ...] = ()
+    #: For each sample, the voxels within the mask, if there was one.
+    voxels: tuple[int, ...] = ()
+    #: The key of the last run over all pictures that came to this result, and the identity that the image then had.
+    run: str = ""
+    image: str = ""
+
+    @classmethod
+    def read(cls, folder: Path) -> "ResultNote":
+        """An empty one for a result that has none."""
+        with contextlib.suppress(InputError, FileNotFoundError):
+            return read_record(folder / _NOTE, cls)
+        return cls()
+
+    def write(self, folder: Path) -> None:
+        write_bytes(folder / _NOTE, self.model_dump_json().encode())
+
+
 def results_folder_of(project: Project, image: Image) -> Path:
-    """The folder for the results of `image`: its name, and a hash of some voxels, by which it is found after a move."""
+    """The folder for the results of `image`: its name, and its `results_key`."""
+    key = results_key(image)
+    name = "_".join(re.findall(r"[A-Za-z0-9]+", name_of(project, image) or ""))[:_MAX_NAME_LENGTH] or "image"
+    return min(project.results.glob(f"*-{key}"), default=project.results / f"{name}-{key}")
+
+
+def results_key(image: Image) -> str:
+    """A hash of some voxels, by which the results of `image` are found after a move."""
     digest = hashlib.sha256(repr((image.samples, image.shape)).encode())
     for sample in sorted({0, image.samples - 1}):
         for box in _naming_boxes(image):
             voxels = image.read(box, sample)
             digest.update(voxels.astype(voxels.dtype.newbyteorder("<"), copy=False).tobytes())
-    key = digest.hexdigest()[:12]
-    name = "_".join(re.findall(r"[A-Za-z0-9]+", name_of(project, image) or ""))[:_MAX_NAME_LENGTH] or "image"
-    return min(project.results.glob(f"*-{key}"), default=project.results / f"{name}-{key}")
+    return digest.hexdigest()[:12]
 
 
 def _naming_boxes(image: Image) -> list[Box]:
@@ -90,6 +125,21 @@ def prune(image_folder: Path, in_use: Path | None) -> None:
 def _runs_in(*image_folders: Path) -> list[Path]:
     folders = (folder for image_folder in image_folders for folder in image_folder.glob("segmentation-*"))
     return sorted(folders, key=lambda folder: folder.stat().st_mtime_ns, reverse=True)
+
+
+def at_chosen_threshold(result: Segmentation, choices: Choices) -> Segmentation:
+    own = result.settings.segment.threshold
+    threshold = choices.get(THRESHOLD, own)
+    return result if threshold == own else result.with_threshold(threshold)
+
+
+def earlier_corrections(folder: Path, image: Image, monitor: Monitor) -> Corrected | None:
+    """For a result that has no corrections: the latest of those that other results of its image have."""
+    others = list(filter(has_corrections, results_in(folder.parent)))
+    if has_corrections(folder) or not others:
+        return None
+    latest = max(others, key=lambda other: (other / CORRECTIONS).stat().st_mtime_ns)
+    return open_corrections(open_segmentation(latest, image), latest, monitor).current
 
 
 def open_corrections(result: Segmentation, folder: Path, monitor: Monitor) -> Corrections:

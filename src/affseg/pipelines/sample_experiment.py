@@ -6,8 +6,19 @@ from pathlib import Path
 
 from affseg.errors import InputError
 from affseg.simulation.translocation import CHANNEL_NAMES, Field, experiment
+from affseg.store.atomic import replacing
 from affseg.store.image import Image, ImageSpec, StoredArray
+from affseg.store.recent import data_directory
 from affseg.store.saving import save
+
+
+def sample_experiment_folder() -> Path:
+    """The simulated experiment in the user's data directory, where it is written at first use."""
+    folder = data_directory() / "simulated experiment"
+    if not folder.exists():
+        with replacing(folder) as scratch:
+            write_sample_experiment(scratch)
+    return folder
 
 
 def write_sample_experiment(folder: Path, fields: Mapping[str, Field] | None = None) -> Mapping[str, Field]:

@@ -8,30 +8,24 @@ from pathlib import Path
 
 import numpy as np
 
-from affseg.analysis.measuring.experiment_tables import ExperimentTables, PictureTable, join_tables
+from affseg.analysis.measuring.experiment_tables import NOT_DONE, ExperimentTables, PictureTable, join_tables
 from affseg.analysis.measuring.spreadsheet import write_csv
 from affseg.analysis.measuring.tables import tabulate
 from affseg.analysis.report.experiment import ExperimentContents, write_experiment_report
-from affseg.blockwise.plan import BlockPlan
 from affseg.errors import InputError
-from affseg.inference.identity import identity_of
-from affseg.inference.own_model import AnyModel, as_affinity_model
 from affseg.inference.predictor import AffinityModel
-from affseg.network.devices import release_gpu_memory
-from affseg.pipelines.datatypes import BatchResult, Failure, FolderResult
-from affseg.pipelines.inputs import ExperimentInputs, Roi, RunOptions, gather_experiment
+from affseg.pipelines.datatypes import BatchResult, Failure
+from affseg.pipelines.inputs import ExperimentInputs, Roi
 from affseg.pipelines.measure import counts_path
+from affseg.pipelines.pictures import with_all_channels
 from affseg.pipelines.segment import Reviewed, segment_and_review
 from affseg.progress import NO_MONITOR, Event, Monitor
 from affseg.store.atomic import replace_file
-from affseg.store.experiment import Experiment, find_experiment
-from affseg.store.image import Image, ImageSpec, Labels
-from affseg.store.keys import key_of
+from affseg.store.image import Image, Labels
 from affseg.store.opening import as_labels
 from affseg.store.project import unused_path
 
 _TABLE, _UNFINISHED_TABLE, _REPORT = "measurements.csv", "measurements-unfinished.csv", "report.html"
-_NOT_DONE = "not done yet"
 #: While a run goes on, writing its tables takes at most this share of its time, and is done at most this often.
 _WRITING_SHARE, _MIN_SECONDS = 0.05, 10
 
@@ -41,23 +35,6 @@ class ExperimentResult(BatchResult):
     """The outputs and failures, with the files of the objects, the summary and the report; none if all failed."""
 
     files: tuple[Path, ...]
-
-
-def segment_folder(
-    model: AnyModel, folder: Path | Experiment, spec: ImageSpec, options: RunOptions, monitor: Monitor
-) -> FolderResult:
-    """As `segment_experiment`, for the window. By default the results go into a folder beside the experiment's."""
-    model = as_affinity_model(model)
-    experiment = folder if isinstance(folder, Experiment) else find_experiment(folder, monitor)
-    root = experiment.folder
-    out = options.out or _default_output(model, root, spec, options)
-    inputs = gather_experiment(experiment, str(root / "*"), spec, replace(options, out=out))
-    if inputs.place.resolve().is_relative_to(root.resolve()):
-        raise InputError(f"The results would be taken for images of {root}. Under 'Save to', name another folder.")
-    result = segment_experiment(model, inputs, monitor)
-    if model.own_model:
-        release_gpu_memory(model.own_model.device)
-    return FolderResult(inputs.place, tuple(result.written), result.failures, result.files[:2])
 
 
 def segment_experiment(model: AffinityModel, inputs: ExperimentInputs, monitor: Monitor) -> ExperimentResult:
@@ -92,7 +69,7 @@ class _Tabulation:
         self._outputs: dict[str, Path] = {}
         self._differences: dict[str, tuple[str, ...]] = {}
         self._next_write = 0.0
-        self._tables = {p.stem: PictureTable(p.name, p.condition, status=_NOT_DONE) for p in inputs.pictures}
+        self._tables = {p.stem: PictureTable(p.name, p.condition, status=NOT_DONE) for p in inputs.pictures}
         self.failures: dict[str, Failure] = {}
         self.warnings: list[str] = []
         #: Whether this run has made any output, so that tables from an earlier one no longer hold.
@@ -144,10 +121,8 @@ class _Tabulation:
         name, condition = self._tables[stem].name, self._tables[stem].condition
         try:
             roi, labels = self._open(written.path)
-            # Objects are often found in one channel to be measured in another.
-            every_channel = Image(roi.image.stored, roi.image.source.model_copy(update={"channels": None}))
-            table = tabulate(labels, {"": every_channel}, self._monitor.quiet())
-            picture = PictureTable.of(name, condition, table, _voxels_in_mask(roi))
+            table = tabulate(labels, {"": with_all_channels(roi.image)}, self._monitor.quiet())
+            picture = PictureTable.of(name, condition, table, roi.voxels_in_mask())
         except InputError as error:
             self.fail(stem, str(error))
             return
@@ -184,20 +159,3 @@ class _Tabulation:
 
 def _with_counts(table: Path) -> tuple[Path, Path]:
     return table, counts_path(table)
-
-
-def _voxels_in_mask(roi: Roi) -> list[int]:
-    """For each sample, the voxels of the box that the mask covers. Empty without a mask."""
-    if roi.mask is None:
-        return []
-    voxels = [0] * roi.image.samples
-    for block in BlockPlan(roi.box.shape, roi.image.samples):
-        voxels[block.sample] += int(roi.mask.covers(block.box.shift(roi.box.start), block.sample).sum())
-    return voxels
-
-
-def _default_output(model: AffinityModel, folder: Path, spec: ImageSpec, options: RunOptions) -> Path:
-    """Named for the job, so that the same one resumes its work and another does not meet it."""
-    mask = options.mask and identity_of(options.mask)
-    job = key_of(model.identity, spec.model_dump(), options.box, mask, bool(options.keep_outputs))
-    return folder.parent / f"{folder.name}-objects-{job[:6]}" / "*.tif"

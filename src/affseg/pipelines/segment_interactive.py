@@ -1,6 +1,8 @@
-"""Segmenting for the window: the view, a whole image into the project, and the classes of voxels. Loads torch."""
+"""Segmenting for the window: the view, one picture or all into the project, and the classes of voxels. Loads torch."""
 
-from collections.abc import Mapping
+import contextlib
+import os
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -9,15 +11,26 @@ import numpy as np
 from affseg.blockwise.ledger import locked_job
 from affseg.errors import InputError
 from affseg.inference import whole_image
+from affseg.inference.identity import identity_of
 from affseg.inference.own_model import AnyModel, as_affinity_model, predictor_for
 from affseg.inference.region import Region
 from affseg.inference.result import MODEL, Segmentation, is_segmentation, open_segmentation
 from affseg.inference.view import segment_box
 from affseg.network.devices import release_gpu_memory
+from affseg.network.transfer import weights_fingerprint
 from affseg.pipelines.datatypes import View, VoxelClasses
 from affseg.pipelines.image_names import name_of
 from affseg.pipelines.inputs import RunOptions
-from affseg.pipelines.result_store import prune, results_folder_of
+from affseg.pipelines.pictures import ProjectPicture
+from affseg.pipelines.project_results import RunRecord, StoredResults, for_each_picture
+from affseg.pipelines.result_store import (
+    ResultNote,
+    earlier_corrections,
+    open_corrections,
+    prune,
+    results_folder_of,
+    results_in,
+)
 from affseg.pipelines.segment import runner_for
 from affseg.progress import Monitor
 from affseg.store import recent, unfinished
@@ -57,11 +70,51 @@ def segment_in_project(
         project.name_images({project.refer_to(image.source).key: name})
     recent.remember(project.folder)
     try:
-        return segment_into(model, image, results, monitor, replace(options, keep_outputs=keep_outputs))
+        result = segment_into(model, image, results, monitor, replace(options, keep_outputs=keep_outputs))
+        if result.folder and not (run := RunRecord.read(project)).is_finished:
+            # A run over all pictures was stopped, and this one now counts as done.
+            ResultNote.read(result.folder).model_copy(update={"run": run.key, "image": ""}).write(result.folder)
+        return result
     finally:
         prune(results, in_use)
         if own:
             release_gpu_memory(own.device)
+
+
+def segment_all(
+    model: AnyModel, pictures: Sequence[ProjectPicture], results: StoredResults, options: RunOptions, monitor: Monitor
+) -> dict[str, str]:
+    """Segment each picture into the project, and return why any failed, by name. The same call does only what is new.
+
+    Counts are reported as `for_each_picture` says. The network's outputs are kept only if the options ask for them.
+    """
+    model, project = as_affinity_model(model), results.project
+    key = key_of(model.identity, options.box, options.mask and identity_of(options.mask), bool(options.keep_outputs))
+
+    def segment(picture: ProjectPicture, monitor: Monitor) -> int:
+        image = picture.open()
+        folder, stamp = results_folder_of(project, image), {"run": key, "image": identity_of(image)}
+        latest = next(iter(results_in(folder)), None)
+        if latest is None or ResultNote.read(latest).model_dump(include=set(stamp)) != stamp:
+            result = segment_into(model, image, folder, monitor, options)
+            assert result.folder
+            if earlier := earlier_corrections(result.folder, image, monitor):
+                open_corrections(result, result.folder, monitor).transfer_from(earlier, monitor)
+            ResultNote.read(result.folder).model_copy(update=stamp).write(result.folder)
+            # The window may be showing the result that was the latest.
+            prune(folder, latest)
+            latest = result.folder
+        return results.open(picture, monitor, latest).count
+
+    project.update()
+    RunRecord(key=key).write(project)
+    try:
+        failures = for_each_picture(segment, pictures, "Segmenting", monitor)
+    finally:
+        if model.own_model:
+            release_gpu_memory(model.own_model.device)
+    RunRecord(key=key, is_finished=True, failures=failures).write(project)
+    return failures
 
 
 def segment_into(model: AnyModel, image: Image, results: Path, monitor: Monitor, options: RunOptions) -> Segmentation:
@@ -73,15 +126,23 @@ def segment_into(model: AnyModel, image: Image, results: Path, monitor: Monitor,
     region = Region(model, image, roi.box, roi.mask, monitor=monitor)
     key = key_of(region.key, keep_outputs)
     folder = results / f"segmentation-{key[:12]}"
-    if is_segmentation(folder):
-        return replace(open_segmentation(folder, image), get_predictor=lambda: region.whole)
-    region.report_differences(monitor)
+    with_outputs = results / f"segmentation-{key_of(region.key, True)[:12]}"
+    if finished := next(filter(is_segmentation, (with_outputs, folder)), None):
+        # It becomes the latest, which is the one that is shown and measured.
+        with contextlib.suppress(OSError):
+            os.utime(finished)
+        return replace(open_segmentation(finished, image), get_predictor=lambda: region.whole)
+    own, differences = region.model.own_model, region.whole.domain_shift(range(image.samples))
+    for difference in differences:
+        monitor.notice(difference)
     with (
         runner_for(options.scheduler, len(region.blocks)) as runner,
         locked_job(folder, key, "This segmentation", overwrite=True),
     ):
-        if region.model.own_model:
-            region.model.own_model.save(folder / MODEL)
+        if own:
+            own.save(folder / MODEL)
+        maker = weights_fingerprint(own.network.state_dict()) if own else as_affinity_model(model).identity
+        ResultNote(model=maker, differences=tuple(differences), voxels=roi.voxels_in_mask()).write(folder)
         segmentation = whole_image.segment_image(region, folder, runner, monitor, keep_outputs=keep_outputs, live=True)
         unfinished.unmark(folder)
     return segmentation

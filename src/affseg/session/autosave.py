@@ -12,7 +12,7 @@ from affseg.annotation.painting import Painting
 from affseg.annotation.voxel_classes import ClassLabels
 from affseg.errors import InputError, explain
 from affseg.pipelines.datatypes import TrainingData
-from affseg.pipelines.pictures import ProjectPicture, record_pictures
+from affseg.pipelines.pictures import ProjectPicture, record_pictures, share_pictures
 from affseg.pipelines.project import ProjectLock
 from affseg.progress import Monitor, Notice
 from affseg.session.jobs import every
@@ -48,6 +48,11 @@ class PictureList:
     @property
     def paintings(self) -> list[Painting]:
         return [picture.painting for picture in self.pictures if picture.painting]
+
+    @property
+    def shared(self) -> list[object]:
+        """What all kinds of object in the project have in common."""
+        return [(picture.source, picture.name, picture.condition) for picture in self.pictures]
 
     @property
     def holds_work(self) -> bool:
@@ -153,6 +158,9 @@ class Autosave:
         # Pairs that the window has not changed are left as they are, since another process may have set them.
         with_data = listed.readings != self._saved_pictures.readings
         record_pictures(self._project, listed.pictures, listed.data, listed.copy_limit, with_data=with_data)
+        if with_data or listed.shared != self._saved_pictures.shared:
+            for kind in self._project.other_kinds():
+                share_pictures(self._project, kind)
         self._saved_pictures = listed
         recent.remember(self._project.folder)
 

@@ -2,10 +2,11 @@
 
 import contextlib
 import math
-from collections.abc import Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 from psygnal import Signal
 
@@ -23,6 +24,7 @@ from affseg.progress import Monitor
 from affseg.session.autosave import Autosave, PictureList
 from affseg.session.jobs import Job, JobQueue
 from affseg.settings.choices import Choices
+from affseg.store.experiment import Experiment, find_experiment
 from affseg.store.image import Image, ImageSpec, Labels
 from affseg.store.opening import as_labels
 from affseg.store.project import Project, Role
@@ -49,6 +51,7 @@ class DataController:
         self._readings = self._list().readings
         self.folders_job: Job[list[Pair]] = Job(jobs, "open-folders", self._add_pairs)
         self.mask_job: Job[SplitMask | None] = Job(jobs, "detect-mask")
+        self.experiment_job: Job[Experiment] = Job(jobs, "find-experiment")
         self.save_as_job: Job[Path] = Job(jobs, "save-as")
         self.autosave = Autosave(project, lock, self._list(), self.classes)
         Job[None](jobs, "autosave").start(self.autosave.run)
@@ -56,6 +59,11 @@ class DataController:
     @property
     def image(self) -> Image | None:
         return self.current.image if self.current else None
+
+    @property
+    def channels(self) -> tuple[int, ...] | None:
+        """Those that the network sees, or None for all."""
+        return self.pictures[0].source.channels if self.pictures else None
 
     @property
     def training(self) -> Sequence[Pair]:
@@ -99,8 +107,40 @@ class DataController:
         self.current_changed.emit()
 
     def add(self, pictures: Sequence[ProjectPicture]) -> None:
+        """In a project of several kinds, the network sees the same channels of the new pictures as of the others."""
+        if self._project.manifest.kind and self.channels:
+            for picture in pictures:
+                with contextlib.suppress(InputError):
+                    picture.read_as(channels=self.channels)
         self.pictures = [*self.pictures, *pictures]
         self._update()
+
+    def find_experiment(self, folder: Path) -> None:
+        """`experiment_job` gives the pictures in `folder` and its subfolders, for the user to check."""
+        self.experiment_job.start(partial(find_experiment, folder))
+
+    def add_experiment(self, experiment: Experiment) -> list[ProjectPicture]:
+        """List its pictures, in the place of any without labels that were grouped otherwise, and return them."""
+        channels, listed = self.channels, {picture.place: picture for picture in self.pictures}
+        found = [ProjectPicture(p.name, p.source, condition=p.condition) for p in experiment.pictures]
+        places, files = {picture.place for picture in found}, {file for picture in found for file in _files_of(picture)}
+        others = [
+            p for p in self.pictures if p.place not in places and (p.has_labels or files.isdisjoint(_files_of(p)))
+        ]
+        is_name_taken = not {picture.name for picture in others}.isdisjoint(picture.name for picture in found)
+        pictures = []
+        for new in found:
+            new.read_as(channels=channels)
+            pictures.append(picture := listed.get(new.place, new))
+            # One that has a condition has been added with its folder before, and may have been edited since.
+            if picture is new or not picture.condition:
+                picture.name = f"{experiment.folder.name}/{new.name}" if is_name_taken else new.name
+                picture.condition = new.condition
+        self.pictures = [*others, *pictures]
+        if self.current not in self.pictures:
+            self.show(None)
+        self._update()
+        return pictures
 
     def remove(self, pictures: Sequence[ProjectPicture]) -> None:
         """Take pictures off the list. No file is deleted."""
@@ -129,9 +169,13 @@ class DataController:
         picture.name = name.strip() or picture.name
         self._update()
 
-    def set_count(self, picture: ProjectPicture, count: int | None) -> None:
-        if count != picture.count:
-            picture.count = count
+    def set_counts(self, counts: Mapping[Hashable, int | None]) -> None:
+        """Note how many objects the pictures have, by their places."""
+        if changed := [
+            picture for picture in self.pictures if counts.get(picture.place, picture.count) != picture.count
+        ]:
+            for picture in changed:
+                picture.count = counts[picture.place]
             self._update()
 
     def set_labels(self, picture: ProjectPicture, labels: Labels | None, mask: Labels | None, *, sparse: bool) -> None:
@@ -169,15 +213,20 @@ class DataController:
 
     def set_channels(self, channels: tuple[int, ...] | None) -> None:
         """Choose the channels that the network sees, in all pictures, since one network must read them all."""
-        sources = {picture: picture.source.model_copy(update={"channels": channels}) for picture in self.pictures}
-        # All are tried before any is changed.
-        images = {picture: Image(picture.image.stored, sources[picture]) for picture in sources if picture.image}
-        for picture, source in sources.items():
-            picture.source, picture.image = source, images.get(picture)
-            if picture.pair:
-                picture.pair.raw = images[picture]
-        self._update()
-        self.current_changed.emit()
+        if changed := [picture for picture in self.pictures if picture.source.channels != channels]:
+            self._read_as(changed, channels=channels)
+            self.set_counts(dict.fromkeys(picture.place for picture in changed))
+
+    def read_all_like_current(self) -> None:
+        """Give all pictures the current one's voxel size, and any axes that the user has set for it."""
+        if image := self.image:
+            others = [picture for picture in self.pictures if picture is not self.current]
+            if not image.source.axes:
+                self._read_as(others, voxel_size=image.voxel_size, unit=image.unit)
+            elif fixed := [p for p in others if p.pair and p.pair.raw.axes != image.axes]:
+                raise InputError(f"{fixed[0].name} has labels, so its axes cannot change.")
+            else:
+                self._read_as(others, voxel_size=image.voxel_size, unit=image.unit, axes=image.axes)
 
     def save_again(self) -> None:
         """After work that has stored the pairs as they were when it was started."""
@@ -206,6 +255,16 @@ class DataController:
             return copy.folder
 
         self.save_as_job.start(work)
+
+    def _read_as(self, pictures: Sequence[ProjectPicture], **reading: Any) -> None:
+        # All are tried before any is changed.
+        for picture in pictures:
+            replace(picture, pair=None).read_as(**reading)
+        for picture in pictures:
+            picture.read_as(**reading)
+        self._update()
+        if self.current in pictures:
+            self.current_changed.emit()
 
     def _learns_from(self, picture: ProjectPicture) -> bool:
         return picture.pair is not None and picture.role is Role.LEARN
@@ -238,3 +297,8 @@ class DataController:
             else:
                 self.add([ProjectPicture.of(file_name(pair.raw.name), pair.raw, pair)])
         self.show(self.current or self.pictures[0])
+
+
+def _files_of(picture: ProjectPicture) -> list[Path]:
+    path, group = picture.source.path, picture.source.files
+    return [] if not path else group.beside(Path(path)) if group else [Path(path)]

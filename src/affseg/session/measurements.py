@@ -1,8 +1,7 @@
 """The table of measurements, which follows the corrections; the comparison with ground truth; and the report."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
-from functools import partial
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from affseg.analysis.classes.examples import Classified
@@ -15,7 +14,9 @@ from affseg.annotation.label_kinds import split_mask
 from affseg.annotation.placement import PlacedLabels
 from affseg.errors import InputError
 from affseg.progress import Monitor
+from affseg.session.data import DataController
 from affseg.session.jobs import Job, JobQueue, Policy, Work
+from affseg.session.kinds import KindController
 from affseg.session.model import ModelController
 from affseg.session.object_classes import ObjectClassController
 from affseg.store.image import Image, Labels
@@ -33,8 +34,16 @@ class TruthComparison:
 
 class MeasurementController:
     def __init__(
-        self, project: Project, jobs: JobQueue, model: ModelController, classes: ObjectClassController
+        self,
+        project: Project,
+        jobs: JobQueue,
+        data: DataController,
+        model: ModelController,
+        classes: ObjectClassController,
+        kinds: KindController,
     ) -> None:
+        self._data = data
+        self._kinds = kinds
         self._project = project
         self._model = model
         self._classes = classes
@@ -50,6 +59,7 @@ class MeasurementController:
         self.compare_job: Job[TruthComparison] = Job(jobs, "compare")
         self.report_job: Job[None] = Job(jobs, "report", needs_torch=True)
         classes.changed.connect(self._update)
+        kinds.relations_changed.connect(lambda: self.job.schedule(self._prepare))
 
     @property
     def is_current(self) -> bool:
@@ -77,9 +87,10 @@ class MeasurementController:
         if not (table := self.table):
             return
         check_csv_path(path, [table.sums.labels, *table.sums.images.values()], overwrite=True)
+        measure = self._measuring(table.objects, table.sums.images, None)
 
         def work(monitor: Monitor) -> None:
-            rows = tabulate(table.objects, table.sums.images, monitor).rows if afresh else table.rows
+            rows = measure(monitor).rows if afresh else table.rows
             write_csv(rows, path, monitor)
             monitor.notice(f"Saved {counted(len(rows), 'object')} to {path}")
 
@@ -97,7 +108,7 @@ class MeasurementController:
     ) -> None:
         """Write the report, with a comparison if there is a `truth`. The user has agreed that it may replace a file."""
         project, trained = self._project, self._model.trained
-        measure = partial(_measure, objects, images, self._base, self._classes.classified)
+        measure = self._measuring(objects, images, self._base)
 
         def work(monitor: Monitor) -> None:
             from affseg.pipelines.report import report_on
@@ -114,9 +125,23 @@ class MeasurementController:
             self.job.schedule(self._prepare)
 
     def _prepare(self) -> Work[MeasurementTable] | None:
-        if not self.objects:
-            return None
-        return partial(_measure, self.objects, self._images, self._base, self._classes.classified)
+        return self._measuring(self.objects, self._images, self._base) if self.objects else None
+
+    def _measuring(
+        self, objects: Labels | Corrected, images: Mapping[str, Image], base: MeasurementTable | None
+    ) -> Work[MeasurementTable]:
+        classified, relating = self._classes.classified, self._kinds.relating
+        picture = self._data.current and replace(self._data.current)
+
+        def work(monitor: Monitor) -> MeasurementTable:
+            table = _measure(objects, images, base, classified, monitor)
+            try:
+                return relating.apply(table, picture, monitor) if picture else table
+            except InputError as error:
+                monitor.notice(f"Nothing is measured inside or around the objects. {error}")
+                return table
+
+        return work
 
     def _take_table(self, table: MeasurementTable) -> None:
         self.table = self._base = table

@@ -10,10 +10,9 @@ from affseg.analysis.correcting.journal import Edit
 from affseg.analysis.correcting.overlay import LabelOverlay
 from affseg.annotation.painting import Painting
 from affseg.errors import InputError, explain
-from affseg.inference.result import Segmentation, open_segmentation
-from affseg.pipelines.result_store import has_corrections, open_corrections, results_in
+from affseg.inference.result import Segmentation
+from affseg.pipelines.result_store import earlier_corrections, has_corrections, open_corrections
 from affseg.progress import Monitor
-from affseg.store.project import CORRECTIONS
 
 
 @dataclass(frozen=True)
@@ -124,8 +123,4 @@ class ObjectEditor:
             shown = self._corrections.current
             supersedes = self._is_edited and shown.segmentation.box & result.box == result.box
             return shown if supersedes or not has_corrections(folder) else None
-        others = list(filter(has_corrections, results_in(folder.parent)))
-        if has_corrections(folder) or not others:
-            return None
-        latest = max(others, key=lambda other: (other / CORRECTIONS).stat().st_mtime_ns)
-        return open_corrections(open_segmentation(latest, result.image), latest, monitor).current
+        return earlier_corrections(folder, result.image, monitor)

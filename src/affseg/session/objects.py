@@ -169,7 +169,7 @@ class ObjectController:
         segmentation = result.segmentation
         is_whole = segmentation.folder and segmentation.box == segmentation.image.box
         if is_whole and (picture := self._data.picture_of(segmentation.image)):
-            self._data.set_count(picture, result.count)
+            self._data.set_counts({picture.place: result.count})
 
     def _update_shown(self) -> None:
         shown = {Showing.LIVE: self._rendered.live, Showing.RESULT: self.result}.get(self.showing)

@@ -4,31 +4,35 @@ from __future__ import annotations
 
 import contextlib
 import os
-from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from psygnal import Signal
 
-from affseg.analysis.correcting.corrections import Corrections
 from affseg.errors import InputError
 from affseg.inference.affinity_format import AffinityHints
 from affseg.inference.precomputed import PrecomputedAffinities
 from affseg.inference.result import MODEL, open_segmentation
-from affseg.pipelines.datatypes import FolderResult, View
+from affseg.pipelines.datatypes import View
 from affseg.pipelines.image_names import name_of
 from affseg.pipelines.inputs import RunOptions
 from affseg.pipelines.pictures import ProjectPicture
 from affseg.pipelines.project import ProjectLock
-from affseg.pipelines.result_store import ResultIndex, has_corrections, read_result_index, results_folder_of, results_in
+from affseg.pipelines.result_store import (
+    ResultIndex,
+    at_chosen_threshold,
+    read_result_index,
+    results_folder_of,
+    results_in,
+)
 from affseg.progress import Monitor
 from affseg.session.data import DataController
 from affseg.session.jobs import Job, JobQueue, Work
 from affseg.session.model import ModelController
 from affseg.session.settings import UserSettings
 from affseg.settings.choices import THRESHOLD, Choices
-from affseg.store.image import Image, ImageSpec, Labels
-from affseg.store.project import CORRECTIONS, Project
+from affseg.store.image import Image, Labels
+from affseg.store.project import Project
 from affseg.store.saving import check_output
 
 if TYPE_CHECKING:
@@ -36,13 +40,6 @@ if TYPE_CHECKING:
     from affseg.inference.result import Segmentation
 
 _DEFAULT_OPTIONS = RunOptions()
-
-
-@dataclass(frozen=True)
-class SegmentedFolder:
-    result: FolderResult
-    #: The folder's images that have corrections in the project, which the written files know nothing of.
-    corrected_images: tuple[str, ...]
 
 
 class ResultController:
@@ -80,7 +77,6 @@ class ResultController:
         self.segment_job: Job[Segmentation] = Job(jobs, "segment", self._replace, needs_torch=True)
         self.reopen_job: Job[Segmentation | None] = Job(jobs, "reopen", self._replace)
         self.agglomerate_job: Job[Segmentation] = Job(jobs, "agglomerate", self._take_rethresholded)
-        self.folder_job: Job[SegmentedFolder] = Job(jobs, "segment-folder", needs_torch=True)
         self.index_job: Job[ResultIndex] = Job(jobs, "result-index", self._take_index)
         self.compare_job: Job[bool] = Job(jobs, "compare-models", self._take_comparison, needs_torch=True)
         for job in (self.segment_job, self.reopen_job):
@@ -148,7 +144,7 @@ class ResultController:
             from affseg.pipelines.segment_interactive import segment_in_project
 
             result = segment_in_project(model or source.require(), image, project, options, monitor, in_use)
-            return _at_chosen_threshold(result, choices)
+            return at_chosen_threshold(result, choices)
 
         self._start_segmenting(work, options.out)
 
@@ -158,18 +154,6 @@ class ResultController:
         """Segment `image` by its `affinities`, or by those that it holds itself. `choices` overrule the user's."""
         watershed = self._model.source.without_threshold().choices
         self.segment(image, options, PrecomputedAffinities(hints, watershed | choices, affinities))
-
-    def segment_folder(self, folder: Path, spec: ImageSpec, options: RunOptions) -> None:
-        """Write one output for each image in `folder`. The current result stays."""
-        project, source = self._project, self._model.source_for_any_image
-
-        def work(monitor: Monitor) -> SegmentedFolder:
-            from affseg.pipelines.segment_folder import segment_folder
-
-            result = segment_folder(source.require(), folder, spec, options, monitor)
-            return SegmentedFolder(result, _corrected_images_in(folder, project))
-
-        self.folder_job.start(work)
 
     def set_image(self, image: Image) -> None:
         """The user works on `image` from now on. If the project has a result of it, that is reopened."""
@@ -185,6 +169,17 @@ class ResultController:
             os.utime(folder)
         self._reopen(folder)
 
+    def reopen_latest(self) -> None:
+        """Open the image's latest result anew, after other work has made or changed it."""
+        project, image, choices = self._project, self._image, self._settings.choices
+
+        def work(monitor: Monitor) -> Segmentation | None:
+            stored = results_in(results_folder_of(project, image)) if image else []
+            return at_chosen_threshold(open_segmentation(stored[0], image), choices) if stored else None
+
+        self.destination = None
+        self.reopen_job.start(work)
+
     def reopen_last(self) -> None:
         """For a project of format 1 without training data, whose images are known only to its results."""
         results, choices = results_in(*self._project.results.glob("*")), self._settings.choices
@@ -192,7 +187,7 @@ class ResultController:
         def work(monitor: Monitor) -> Segmentation | None:
             # If the image has gone, its result comes back when the user opens it.
             with contextlib.suppress(InputError):
-                return _at_chosen_threshold(open_segmentation(results[0]), choices)
+                return at_chosen_threshold(open_segmentation(results[0]), choices)
             return None
 
         if results:
@@ -208,7 +203,7 @@ class ResultController:
         image, choices = self._image, self._settings.choices
         self.destination = None
         self.segment_job.discard()
-        self.reopen_job.start(lambda _: _at_chosen_threshold(open_segmentation(folder, image), choices))
+        self.reopen_job.start(lambda _: at_chosen_threshold(open_segmentation(folder, image), choices))
 
     def _replace(self, result: Segmentation | None) -> None:
         if result:
@@ -272,24 +267,3 @@ def _has_made(model: LoadedModel, folder: Path) -> bool:
     maker = load_model(folder / MODEL, CPU) if (folder / MODEL).is_file() else None
     ours, theirs = (own and weights_fingerprint(own.network.state_dict()) for own in (model.own_model, maker))
     return ours == theirs
-
-
-def _at_chosen_threshold(result: Segmentation, choices: Choices) -> Segmentation:
-    own = result.settings.segment.threshold
-    threshold = choices.get(THRESHOLD, own)
-    return result if threshold == own else result.with_threshold(threshold)
-
-
-def _corrected_images_in(folder: Path, project: Project) -> tuple[str, ...]:
-    """The names of the images whose latest result has corrections. Pictures opened as one stack have one name."""
-    names = set()
-    latest = (result for results in project.results.glob("*") for result in results_in(results)[:1])
-    for stored in filter(has_corrections, latest):
-        # A result whose image has gone, or had no file, is not of this folder.
-        with contextlib.suppress(InputError):
-            result = open_segmentation(stored)
-            path = Path(result.image.source.path or "")
-            is_inside = any(place.resolve() == folder.resolve() for place in (path, *path.parents))
-            if is_inside and Corrections(result, stored / CORRECTIONS).current.has_corrections:
-                names.add(path.name)
-    return tuple(sorted(names))

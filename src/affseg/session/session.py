@@ -7,12 +7,15 @@ from pathlib import Path
 from affseg.errors import InputError
 from affseg.pipelines.datatypes import View
 from affseg.pipelines.project import ProjectLock
+from affseg.session.all_pictures import AllPicturesController
 from affseg.session.checks import TrainingChecks
 from affseg.session.data import DataController
+from affseg.session.experiment import ExperimentController
 from affseg.session.first_guess import FirstGuessController, Method
 from affseg.session.gestures import GestureController
 from affseg.session.inspection import InspectionController
 from affseg.session.jobs import Job, JobQueue
+from affseg.session.kinds import KindController
 from affseg.session.measurements import MeasurementController
 from affseg.session.model import ModelController
 from affseg.session.object_classes import ObjectClassController
@@ -71,7 +74,10 @@ class Session:
             self.questions = QuestionController(jobs, results, objects, gestures)
             self.saver = ObjectSaver(jobs, data, results, objects)
             self.object_classes = classes = ObjectClassController(project, lock, jobs, settings, results, objects)
-            self.measurements = MeasurementController(project, jobs, model, classes)
+            self.kinds = kinds = KindController(project, lock, data)
+            self.measurements = MeasurementController(project, jobs, data, model, classes, kinds)
+            self.all_pictures = AllPicturesController(project, lock, jobs, data, settings, model, results, objects)
+            self.experiment = ExperimentController(jobs, data, objects, classes, kinds, self.all_pictures)
             on_failure.pop_all()
         data.current_changed.connect(self._follow_picture)
         if not data.pictures:
@@ -93,7 +99,7 @@ class Session:
     @property
     def segmenting_jobs(self) -> tuple[Job, ...]:
         results = self.results
-        return results.segment_job, results.reopen_job, results.folder_job, self.saver.job
+        return results.segment_job, results.reopen_job, self.all_pictures.job, self.saver.job
 
     @property
     def segmenting_blocker(self) -> str | None:
@@ -103,7 +109,10 @@ class Session:
     def check_can_leave(self) -> None:
         """Raise an InputError if closing now would cut a file short, or lose strokes."""
         measurements = self.measurements
-        writing = (self.saver.job, self.model.export_job, measurements.csv_job, measurements.report_job)
+        tables = (measurements.csv_job, measurements.report_job, self.experiment.save_job)
+        writing = (self.saver.job, self.model.export_job, *tables)
+        if self.all_pictures.job.is_running:
+            raise InputError("All pictures are being worked on. Wait for that to end, or cancel it under Results.")
         if self.transfer.is_running or any(job.is_running for job in writing):
             raise InputError("A file is still being written. Wait for that to end, or cancel it.")
         if self.objects.is_busy and self.objects.job.progress:

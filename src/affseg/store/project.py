@@ -7,6 +7,7 @@ import datetime
 import enum
 import itertools
 import os
+import re
 import threading
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -29,10 +30,14 @@ FORMAT_VERSION = 2
 CORRECTIONS = "corrections"
 _MANIFEST = "project.json"
 _SPLIT = "split.json"
+_KINDS = "kinds"
+#: Windows limits the length of a path.
+_MAX_STEM = 16
 #: The entries that we write to. Whatever else the folder holds is the user's.
 _PARTS = (
     *(_MANIFEST, "best.safetensors", "loaded.safetensors", "curves.csv", "class-scores.csv", "status.json", "log.txt"),
     *("annotations", "checkpoints", "data", "earlier", "pretraining", "results", "review", "snapshots", "tensorboard"),
+    _KINDS,
 )
 
 
@@ -110,6 +115,15 @@ class LoadedRecord(Record):
     is_start: bool = False
 
 
+class Relations(Record):
+    """What the window's tables hold besides each object's own measurements."""
+
+    #: The `kind_key` of each kind that is measured inside the objects.
+    inside: tuple[str, ...] = ()
+    #: The width of a ring around each object, in pixels.
+    ring: int | None = None
+
+
 class Manifest(Record):
     format_version: int = FORMAT_VERSION
     training: tuple[PairRecord, ...] = ()
@@ -121,6 +135,9 @@ class Manifest(Record):
     names: dict[str, str] = Field(default_factory=dict)
     #: Since format 2. A project of format 1 has a picture for each pair.
     pictures: tuple[PictureRecord, ...] = ()
+    #: What its objects are called, among the project's kinds.
+    kind: str | None = None
+    relations: Relations | None = None
 
     @property
     def pairs(self) -> list[PairRecord]:
@@ -144,10 +161,15 @@ class Manifest(Record):
 
 
 class Project:
-    """A project folder. Nothing is written to it before the first `update`."""
+    """A project folder. Nothing is written to it before the first `update`.
+
+    Each kind of object after the first is a project of its own, in `kinds/`.
+    """
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder.expanduser().resolve()
+        #: The folder of the first kind, which holds the others.
+        self.root = root_of(self.folder)
         self.model_path = self.folder / "best.safetensors"
         self.loaded_path = self.folder / "loaded.safetensors"
         #: The general model as it was when this project first started from it.
@@ -180,6 +202,22 @@ class Project:
     def training_parts(self) -> tuple[Path, ...]:
         """All that training writes: the network and its history."""
         return self.checkpoints, self.model_path, self.curves_path, self.status_path, self.snapshots, self.tensorboard
+
+    @property
+    def kind_key(self) -> str:
+        """The id of this kind of object, which stays when it is renamed or the project moves."""
+        return self.folder.relative_to(self.root).as_posix()
+
+    def other_kinds(self) -> list[Project]:
+        folders = [self.root, *sorted(filter(is_project, self.root.glob(f"{_KINDS}/[!.]*")))]
+        return [Project(folder) for folder in folders if folder != self.folder]
+
+    def new_kind(self, name: str) -> Project:
+        stem = "_".join(re.findall(r"[a-z0-9]+", name.lower()))[:_MAX_STEM] or "objects"
+        self.update()
+        kind = Project(unused_path(self.root / _KINDS, stem))
+        kind.update(kind=name)
+        return kind
 
     def pretraining(self) -> Project:
         """The nested project that holds the pretraining, which so survives when training starts over."""
@@ -227,14 +265,7 @@ class Project:
             remove(self.loaded_path)
 
     def refer_to(self, source: ImageSpec) -> Reference:
-        if source.path is None or is_url(source.path):
-            return Reference(source=source)
-        try:
-            relative = Path(os.path.relpath(source.path, self.folder)).as_posix()
-        except ValueError:  # On Windows no relative path leads to another drive.
-            return Reference(source=source)
-        is_inside = Path(source.path).is_relative_to(self.folder)
-        return Reference(source=source.model_copy(update={"path": None}) if is_inside else source, relative=relative)
+        return _reference(source, self.folder, self.root)
 
     def locate(self, reference: Reference) -> Path | str | None:
         """Where the image is now: its path or its address; or None if it is not to be found."""
@@ -292,24 +323,29 @@ class Project:
     def check_copy(self, folder: Path) -> None:
         """Refuse a folder that cannot take a copy of the project."""
         copy = Project(folder)
-        if copy.exists or copy.folder.is_relative_to(self.folder):
+        if copy.exists or copy.folder.is_relative_to(self.root):
             raise InputError(f"{folder} is a project already, or lies within this one. Choose a new or empty folder.")
 
     def copy_to(self, folder: Path) -> Project:
-        """A copy of the whole project, which refers to the same files outside it."""
+        """A copy of the whole project, which refers to the same files outside it. Returns this kind of the copy."""
         self.check_copy(folder)
-        copy = Project(folder)
+        folder = Project(folder).folder
+        with building_project(folder) as scratch:
+            if is_project(self.root):
+                copy_finished(self.root, scratch)
+            for kind in (self, *self.other_kinds()):
+                manifest = kind._manifest_in(folder / kind.kind_key)
+                write_bytes(scratch / kind.kind_key / _MANIFEST, _encoded(manifest))
+        return Project(folder / self.kind_key)
+
+    def _manifest_in(self, folder: Path) -> Manifest:
+        """The manifest of a copy in `folder`."""
 
         def moved(image: Reference) -> Reference:
             path = image.source.path and self.locate(image)
-            return copy.refer_to(image.source.model_copy(update={"path": str(path)})) if path else image
+            return _reference(image.source.model_copy(update={"path": str(path)}), folder, folder) if path else image
 
-        copy.manifest = self.manifest.with_references(moved)
-        with building_project(copy.folder) as scratch:
-            if self.exists:
-                copy_finished(self.folder, scratch)
-            write_bytes(scratch / _MANIFEST, _encoded(copy.manifest))
-        return copy
+        return self.manifest.with_references(moved)
 
     def delete_unused_copies(self) -> None:
         """Delete the copied images that no pair refers to, unless another window may be showing them."""
@@ -356,10 +392,27 @@ def is_project(folder: Path) -> bool:
     return (folder / _MANIFEST).is_file()
 
 
+def root_of(folder: Path) -> Path:
+    """The project that holds the kind of object in `folder`; or else that folder."""
+    return folder.parent.parent if folder.parent.name == _KINDS and is_project(folder.parent.parent) else folder
+
+
 def unused_path(folder: Path, stem: str, suffix: str = "") -> Path:
     """`stem` in `folder`, numbered if need be."""
     names = itertools.chain([stem + suffix], (f"{stem}-{number}{suffix}" for number in itertools.count(2)))
     return next(folder / name for name in names if not (folder / name).exists())
+
+
+def _reference(source: ImageSpec, folder: Path, root: Path) -> Reference:
+    """From the project in `folder`. What lies in `root` moves with it, and so has only a relative path."""
+    if source.path is None or is_url(source.path):
+        return Reference(source=source)
+    try:
+        relative = Path(os.path.relpath(source.path, folder)).as_posix()
+    except ValueError:  # On Windows no relative path leads to another drive.
+        return Reference(source=source)
+    is_inside = Path(source.path).is_relative_to(root)
+    return Reference(source=source.model_copy(update={"path": None}) if is_inside else source, relative=relative)
 
 
 def _is_empty_folder(path: Path) -> bool:

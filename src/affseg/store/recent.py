@@ -9,7 +9,7 @@ from pathlib import Path
 import platformdirs
 
 from affseg.store.atomic import write_bytes
-from affseg.store.project import is_project
+from affseg.store.project import is_project, root_of
 
 _MAX_RECENT = 10
 #: The folders of new projects, which may not exist yet.
@@ -44,6 +44,7 @@ def recent_projects() -> list[Path]:
 
 def remember(folder: Path) -> None:
     """Put `folder` first among the recent projects. A failure to write the list is ignored."""
+    folder = root_of(folder)
     folders = [folder, *(other for other in recent_projects() if other != folder)][:_MAX_RECENT]
     with contextlib.suppress(OSError):
         write_bytes(data_directory() / "recent.txt", b"".join(os.fsencode(f) + b"\n" for f in folders))

@@ -29,6 +29,10 @@ _SHARE_OF_NUCLEUS, _SHARE_OF_FRAGMENT = 0.25, 0.5
 _JOINING_SHARE = 0.5
 
 
+class AlreadySeeded(InputError):
+    """The nuclei would change no cell."""
+
+
 @dataclass(frozen=True)
 class _Claims:
     """Which nucleus, numbered from 1 through all samples, claims which fragment."""
@@ -91,7 +95,7 @@ def one_cell_per_nucleus(corrected: Corrected, nuclei: Labels, monitor: Monitor 
         draft.set_verdict(label, Verdict.LEFT_OVER)
     edit = draft.finish("one cell for each nucleus")
     if not edit.verdicts:
-        raise InputError("Each cell has one nucleus already, or was corrected or confirmed by you.")
+        raise AlreadySeeded("Each cell has one nucleus already, or was corrected or confirmed by you.")
     return edit
 
 

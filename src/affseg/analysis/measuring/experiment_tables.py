@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
@@ -17,7 +18,7 @@ if TYPE_CHECKING:
 
     from affseg.analysis.measuring.tables import MeasurementTable
 
-DONE = "done"
+DONE, NOT_DONE = "done", "not done yet"
 _POSITIONS = ("centroid_", "box_")
 
 
@@ -70,6 +71,34 @@ def measured_columns(table: pd.DataFrame) -> list[str]:
     """The columns of numbers that can be averaged: not those that say which object it is, or where and when."""
     numbers = (str(name) for name, column in table.items() if column.dtype.kind in "iuf")
     return [name for name in numbers if name not in (*KEY_COLUMNS, "time") and not name.startswith(_POSITIONS)]
+
+
+def intensity_ratios(table: pd.DataFrame) -> dict[str, tuple[str, str]]:
+    """The ratios that a table with relations allows, by name, each as its numerator and its denominator."""
+    ratios = {}
+    for name in map(str, table):
+        if match := re.fullmatch("outside_((.+)_mean_intensity_(.+))", name):
+            ratios[f"{match[2]}_over_outside_intensity_{match[3]}"] = match[1], name
+        elif match := re.fullmatch("ring_(mean_intensity_(.+))", name):
+            ratios[f"object_over_ring_intensity_{match[2]}"] = match[1], name
+    return {name: parts for name, parts in ratios.items() if parts[0] in table}
+
+
+def with_ratio(table: pd.DataFrame, name: str) -> pd.DataFrame:
+    """`table` with the column `name`, if that is among its `intensity_ratios`. Division by 0 leaves a cell empty."""
+    if not (parts := intensity_ratios(table).get(name)):
+        return table
+    return table.assign(**{name: table[parts[0]] / table[parts[1]].replace(0, np.nan)})
+
+
+def without_repeated_channels(table: pd.DataFrame, names: Sequence[str]) -> list[str]:
+    """Of a channel that is among the columns by its number and again by its name, only the latter."""
+
+    def is_repeated(name: str, later: Sequence[str]) -> bool:
+        start, _, end = name.rpartition("_")
+        return end.isdecimal() and any(table[name].equals(table[other]) for other in later if other.startswith(start))
+
+    return [name for number, name in enumerate(names, 1) if not is_repeated(name, names[number:])]
 
 
 def _summary(pictures: Sequence[PictureTable], objects: pd.DataFrame) -> pd.DataFrame:

@@ -6,7 +6,12 @@ from pathlib import Path
 from xml.etree.ElementTree import Element
 
 from affseg.analysis.measuring.columns import format_value, title_of
-from affseg.analysis.measuring.experiment_tables import ExperimentTables, PictureTable, measured_columns
+from affseg.analysis.measuring.experiment_tables import (
+    ExperimentTables,
+    PictureTable,
+    measured_columns,
+    without_repeated_channels,
+)
 from affseg.analysis.report.by_condition import ConditionValues, by_condition, plot_by_condition
 from affseg.analysis.report.contact_sheet import Doubt, draw_tile, rank_pictures
 from affseg.analysis.report.figures import inline_image
@@ -87,11 +92,8 @@ def _conditions(contents: ExperimentContents) -> Iterator[Element]:
 
 
 def _usual_columns(tables: ExperimentTables) -> list[str]:
-    """Of a channel that is in the table by its number and again by its name, only the latter."""
-    objects = tables.objects
-    names = [name for name in measured_columns(objects) if name.startswith(_PLOTTED)]
-    is_repeated = [any(objects[name].equals(objects[later]) for later in names[n:]) for n, name in enumerate(names, 1)]
-    return [name for name, repeated in zip(names, is_repeated, strict=True) if not repeated][:_MAX_PLOTS]
+    names = [name for name in measured_columns(tables.objects) if name.startswith(_PLOTTED)]
+    return without_repeated_channels(tables.objects, names)[:_MAX_PLOTS]
 
 
 def _mean_and_deviation(values: ConditionValues) -> str:

@@ -9,6 +9,13 @@ from affseg.errors import InputError
 from affseg.gui.viewer.reference_layer import ReferenceLayer
 from affseg.store.paths import is_url, split_existing, stem_of
 
+OBJECT_FORMATS = {
+    "TIFF (*.tif)": ".tif",
+    "OME-Zarr (*.zarr)": ".zarr",
+    "ImageJ ROI set (*.zip)": ".zip",
+    "GeoJSON for QuPath (*.geojson)": ".geojson",
+}
+
 
 def folder_of(reference: ReferenceLayer | None) -> str:
     """The folder in which a dialog starts: that of the chosen image. Empty if the image has no local file."""

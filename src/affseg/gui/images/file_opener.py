@@ -10,10 +10,14 @@ from affseg.annotation.pair import Pair
 from affseg.gui.context import Context
 from affseg.gui.controls.dialogs import folder_of
 from affseg.gui.controls.widgets import set_tooltip
+from affseg.gui.images.grouping import GroupingDialog
 from affseg.gui.images.picture_layers import PictureLayers
 from affseg.gui.reader import read
 from affseg.gui.viewer.layers import LayerData, layers_of
 from affseg.pipelines.pictures import ProjectPicture, pair_up
+from affseg.store.experiment import Experiment
+from affseg.store.formats.containers import is_container
+from affseg.store.formats.folders import pictures_in
 from affseg.store.image import Image, Raster
 from affseg.store.opening import as_labels
 from affseg.store.paths import FILE_SUFFIXES, listing, stem_of
@@ -30,14 +34,21 @@ class FileOpener(QPushButton):
         menu = QMenu(self)
         menu.addAction("Image file...", lambda: self.open(self._ask_for_files("Open images")))
         menu.addAction("Labels file...", lambda: self._open_labels(self._ask_for_files("Open labels")))
-        menu.addAction("Folder of pictures, zarr or N5...", self._ask_for_folder)
+        menu.addAction("Experiment: a folder with its subfolders...", self.ask_for_experiment)
+        menu.addAction("Stack of pictures, zarr or N5...", self._ask_for_folder)
+        menu.addSeparator()
+        menu.addAction("Simulated experiment", self._open_sample_experiment)
         self.setMenu(menu)
         self.setFixedWidth(64)
+        context.session.data.experiment_job.succeeded.connect(self._show_grouping)
 
     def open(self, paths: Sequence[str | Path]) -> None:
         """Add the images of the files to the project, each with its labels, and show the first to learn from."""
         context = self._context
         with context.user_action():
+            if len(paths) == 1 and _has_only_subfolders(Path(paths[0])):
+                self._find_experiment(Path(paths[0]))
+                return
             rasters: dict[str, Raster] = {}
             for path in paths:
                 for name, raster in read(str(path), lambda note: context.message.emit(note, False)).items():
@@ -50,6 +61,35 @@ class FileOpener(QPushButton):
             for name, raster in rasters.items():
                 self._add(layers_of(raster, name))
             self._layers.settle()
+
+    def ask_for_experiment(self) -> None:
+        title = "Choose the folder that holds the experiment"
+        if name := QFileDialog.getExistingDirectory(self, title, folder_of(self._context.reference)):
+            with self._context.user_action():
+                self._find_experiment(Path(name))
+
+    def _open_sample_experiment(self) -> None:
+        from affseg.pipelines.sample_experiment import sample_experiment_folder
+
+        with self._context.user_action():
+            self._find_experiment(sample_experiment_folder())
+
+    def _find_experiment(self, folder: Path) -> None:
+        self._context.message.emit(f"Looking for pictures in {folder}", False)
+        self._context.session.data.find_experiment(folder)
+
+    def _show_grouping(self, experiment: Experiment) -> None:
+        self._context.message.emit("", False)
+        dialog = GroupingDialog(experiment, self._context.window)
+        dialog.accepted.connect(lambda: self._add_experiment(dialog.experiment))
+        dialog.open()
+
+    def _add_experiment(self, experiment: Experiment) -> None:
+        data = self._context.session.data
+        with self._context.user_action():
+            pictures = data.add_experiment(experiment)
+            if data.current not in pictures:
+                self._layers.turn_to_first(pictures)
 
     def _add_pictures(self, images: dict[str, Image], labels: dict[str, Raster]) -> None:
         """List many pictures, without making layers of them all."""
@@ -83,6 +123,12 @@ class FileOpener(QPushButton):
         return QFileDialog.getOpenFileNames(self, title, folder_of(self._context.reference), _FILES)[0]
 
     def _ask_for_folder(self) -> None:
-        title = "Open a folder of pictures, a zarr or an N5"
+        title = "Open a stack of pictures, a zarr or an N5"
         if name := QFileDialog.getExistingDirectory(self, title, folder_of(self._context.reference)):
             self.open([name])
+
+
+def _has_only_subfolders(path: Path) -> bool:
+    """Whether it is an ordinary folder whose pictures, if it has any, lie deeper."""
+    is_plain = path.is_dir() and not any(map(is_container, (path, *path.parents)))
+    return is_plain and not pictures_in(path) and any(e.is_dir() and not is_container(e) for e in path.iterdir())

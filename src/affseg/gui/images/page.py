@@ -7,7 +7,19 @@ from qtpy.QtCore import QSignalBlocker
 from qtpy.QtWidgets import QFileDialog, QWidget
 
 from affseg.gui.context import Context
-from affseg.gui.controls.widgets import Button, CheckBox, Collapsible, ComboBox, Label, column, fill_page, form, row
+from affseg.gui.controls.widgets import (
+    Button,
+    CheckBox,
+    Collapsible,
+    ComboBox,
+    Label,
+    LineEdit,
+    column,
+    fill_page,
+    form,
+    row,
+)
+from affseg.gui.images.file_opener import FileOpener
 from affseg.gui.images.image_fields import ImageFields
 from affseg.gui.images.picture_layers import PictureLayers
 from affseg.gui.images.picture_table import PictureTable
@@ -18,7 +30,7 @@ _NO_PICTURE = "Open an image first."
 
 
 class ImagesPage(QWidget):
-    def __init__(self, context: Context, layers: PictureLayers) -> None:
+    def __init__(self, context: Context, layers: PictureLayers, opener: FileOpener) -> None:
         super().__init__()
         self._context, self._layers, self._data = context, layers, context.session.data
         self.table = PictureTable(context)
@@ -28,6 +40,12 @@ class ImagesPage(QWidget):
             {role.value: role for role in Role},
         )
         self.remove = Button("Remove", "Take the selected pictures off the list. No file is deleted.", self._remove)
+        self.condition = LineEdit("The condition of the selected pictures. Shift-click selects many.", "condition")
+        self.experiment = Button(
+            "Add a folder...",
+            "Add an experiment: the pictures of a folder and its subfolders, which name their conditions.",
+            opener.ask_for_experiment,
+        )
         self.folders = Button(
             "Add with labels...",
             "Add a folder of images, and a folder of their labels. The files pair by name.",
@@ -41,21 +59,29 @@ class ImagesPage(QWidget):
         self.copy = CheckBox(
             "Copy large layers into the project", "A layer without a file is copied if it is under 1 GB."
         )
+        self.read_all = Button(
+            "Read all pictures like this one",
+            "Give all the same voxel size, and any axes that you have set.",
+            self._read_all,
+        )
         details = {"Mask": self.mask, "Axes": fields.axes, "Voxel size": fields.voxel_size, "Channels": fields.channels}
         self.fold = Collapsible(
-            "More: mask, axes, voxel size, channels", "How the picture is read.", column(form(details), self.copy)
+            "More: mask, axes, voxel size, channels",
+            "How the picture is read.",
+            column(form(details), self.read_all, self.copy),
         )
-        buttons = row(self.role, self.remove, self.folders)
+        buttons = column(row(self.role, self.condition, self.remove), row(self.experiment, self.folders))
         fill_page(self, self.table, buttons, self.summary, form({"Labels": self.labels}), self.sparse, self.fold)
         self.layout().setStretchFactor(self.table, 10)
 
         self.table.selectionModel().selectionChanged.connect(lambda *_: self._show_selected())
         self.table.clicked.connect(lambda _: self._show_selected())
         self.role.activated.connect(lambda _: self._set_role())
+        self.condition.editingFinished.connect(self._set_condition)
         for signal in (self.labels.activated, self.mask.activated, self.sparse.clicked):
             signal.connect(lambda _: self._use_labels())
         self.copy.toggled.connect(lambda is_on: self._data.copy_large_images(is_on))
-        layers.changed.connect(self._update)
+        layers.changed.connect(self._follow_picture)
         self._data.pictures_changed.connect(self._update)
 
     def add_folders(self, raw: Path, labels: Path) -> None:
@@ -76,6 +102,22 @@ class ImagesPage(QWidget):
         selected = self.table.selected
         if len(selected) == 1 and (selected[0] is not self._data.current or not self._context.reference):
             self._layers.turn_to(selected[0])
+        self._show_condition()
+
+    def _show_condition(self) -> None:
+        conditions = {picture.condition for picture in self._selected}
+        if not self.condition.isModified():
+            self.condition.setText(conditions.pop() if len(conditions) == 1 else "")
+
+    def _set_condition(self) -> None:
+        if self.condition.isModified():
+            self.condition.setModified(False)
+            with self._context.user_action():
+                self._data.set_condition(self._selected, self.condition.text())
+
+    def _read_all(self) -> None:
+        with self._context.user_action():
+            self._data.read_all_like_current()
 
     def _set_role(self) -> None:
         with self._context.user_action():
@@ -91,14 +133,24 @@ class ImagesPage(QWidget):
             self._layers.use_labels(*choice, sparse=self.sparse.isChecked())
         self._update()
 
-    def _update(self) -> None:
-        picture, image = self._data.current, self._data.image
+    def _follow_picture(self) -> None:
+        self._select(self._data.current)
+        self._update()
+
+    def _select(self, picture: ProjectPicture | None) -> None:
         with QSignalBlocker(self.table.selectionModel()):
             self.table.select(picture)
         self.table.viewport().update()
+
+    def _update(self) -> None:
+        picture, image = self._data.current, self._data.image
+        # A selection of other pictures stays while their counts come in.
+        if not self.table.selected:
+            self._select(picture)
         self.summary.set_text(image.describe() if image else "Open an image, or drop it on this panel.")
         self.role.set_silently(picture.role if picture else Role.SEGMENT)
-        for control in (self.role, self.remove):
+        self._show_condition()
+        for control in (self.role, self.remove, self.read_all):
             control.block(None if self._selected else _NO_PICTURE)
 
         is_painted = bool(picture and picture.painting and picture.has_labels)

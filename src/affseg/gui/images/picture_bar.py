@@ -37,10 +37,10 @@ class PictureBar(QWidget):
         if picture := self.picture.value:
             self._layers.turn_to(picture)
 
-    def _neighbour(self, step: int) -> ProjectPicture | None:
-        pictures = self._data.pictures
-        place = pictures.index(self._data.current) + step if self._data.current in pictures else 0
-        return pictures[place] if 0 <= place < len(pictures) else None
+    def _beyond(self, step: int) -> list[ProjectPicture]:
+        """The pictures after the current one, or before it, the nearest first."""
+        pictures = self._data.pictures[::step]
+        return pictures[pictures.index(self._data.current) + 1 :] if self._data.current in pictures else pictures
 
     def _next_sample(self, step: int) -> int | None:
         """A file that holds several pictures is paged through first."""
@@ -51,8 +51,8 @@ class PictureBar(QWidget):
 
     def _step(self, step: int) -> None:
         context = self._context
-        if (sample := self._next_sample(step)) is None and (picture := self._neighbour(step)):
-            self._layers.turn_to(picture)
+        if (sample := self._next_sample(step)) is None and (pictures := self._beyond(step)):
+            self._layers.turn_to_first(pictures)
             sample = context.raw.samples - 1 if context.raw and step < 0 else 0
         if context.reference and sample is not None:
             context.reference.show_sample(context.viewer, sample)
@@ -69,5 +69,5 @@ class PictureBar(QWidget):
             f"{sample + 1}/{image.samples}" if image and image.samples > 1 and sample is not None else ""
         )
         for button, step, end in ((self.previous, -1, "first"), (self.next, 1, "last")):
-            has_more = self._next_sample(step) is not None or self._neighbour(step)
+            has_more = self._next_sample(step) is not None or self._beyond(step)
             button.block(None if has_more else f"This is the {end} picture.")

@@ -10,7 +10,7 @@ from napari.layers import Labels as LabelsLayer
 from napari.layers import Layer
 from qtpy.QtCore import QObject, QTimer, Signal
 
-from affseg.errors import UserError, explain
+from affseg.errors import InputError, UserError, explain
 from affseg.gui.context import Context
 from affseg.gui.viewer.arrays import ReadOnly
 from affseg.gui.viewer.layers import image_name, image_of, labels_of, lay_over, layers_of, origin_of, refill, same_image
@@ -24,6 +24,7 @@ from affseg.store.opening import looks_like_labels
 from affseg.store.project import Role
 
 _SETTLE_MILLISECONDS = 100
+_MAX_SKIPPED = 20
 _EDITS = ("data", "scale", "translate", "units")
 #: The hidden layers of earlier projects, until the user shows them again. Each project has a new panel.
 _left_behind: weakref.WeakSet[Any] = weakref.WeakSet()
@@ -67,7 +68,7 @@ class PictureLayers(QObject):
         is_opened = bool(self._data.pictures)
         self._read_layers(role=Role.SEGMENT if is_opened else None)
         if is_opened and not self._data.current:
-            self.turn_to(self._data.pictures[0])
+            self.turn_to_first(self._data.pictures)
 
     def settle(self) -> None:
         """Apply any pending change to the layers, before the data is used."""
@@ -80,6 +81,19 @@ class PictureLayers(QObject):
             if picture is self._data.current and not self._channels(picture):
                 self._show_current()
             self._data.show(picture)
+
+    def turn_to_first(self, pictures: Sequence[ProjectPicture]) -> None:
+        """Show the first of `pictures` that can be opened, so that a bad file does not bar the way to the rest."""
+        fault = ""
+        with self._context.user_action():
+            for picture in pictures[:_MAX_SKIPPED]:
+                try:
+                    self._data.show(picture)
+                    break
+                except InputError as error:
+                    fault = fault or f"{picture.name} is passed over. {error}"
+            if fault:
+                raise InputError(fault)
 
     def layers_here(self, kind: type) -> list[Any]:
         """The user's layers of one kind, except those that are hidden with another picture or project."""
@@ -119,11 +133,15 @@ class PictureLayers(QObject):
         else:
             self.reread(image_of(reference.layer, axes, image.source.channels))
 
-    def leave_behind(self) -> None:
-        """For another project: remove the layers that can be reopened from files, and hide the rest."""
-        layers = self._user_layers()
+    def leave_behind(self, *, keeps_image: bool = False) -> None:
+        """For another project: remove the layers that can be reopened from files, and hide the rest.
+
+        With `keeps_image`, the current picture stays in view as it is, if it has a file.
+        """
+        kept = list(filter(_has_file, self._channels(self._shown))) if keeps_image else []
+        layers = [layer for layer in self._user_layers() if layer not in kept]
         remove_layers(self._viewer, [layer for layer in layers if _can_be_remade(layer) and _has_file(layer)])
-        for layer in self._user_layers():
+        for layer in (layer for layer in layers if layer in self._viewer.layers):
             set_visible(layer, False)
             _left_behind.add(layer)
 

@@ -5,8 +5,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from qtpy.QtCore import QEvent, QSize, Qt, QTimer
-from qtpy.QtWidgets import QLabel, QSplitter, QVBoxLayout, QWidget
+from qtpy.QtCore import Qt, QTimer
+from qtpy.QtWidgets import QLabel, QSplitter, QVBoxLayout
 from superqt import QElidingLabel
 
 from affseg.analysis.correcting.corrected import Corrected
@@ -14,8 +14,10 @@ from affseg.geometry import Frame
 from affseg.gui.context import Context
 from affseg.gui.controls.dialogs import ask_where_to_save
 from affseg.gui.controls.widgets import Button, CheckBox, ComboBox, column, describe_progress, row
+from affseg.gui.measure.bottom_dock import BottomDock
 from affseg.gui.measure.histogram import Histogram
 from affseg.gui.measure.link import TableLink
+from affseg.gui.measure.relations import RelationChoice
 from affseg.gui.measure.sources import IntensityChoice, LabelsChoice, MeasuredLayer, labels_layers, measured_layer
 from affseg.gui.measure.table import ObjectTable
 from affseg.gui.viewer.outputs import OBJECTS
@@ -24,21 +26,20 @@ from affseg.text import counted
 _AFTER_A_STROKE_MILLISECONDS = 500
 
 
-class MeasureDock(QWidget):
+class MeasureDock(BottomDock):
     """The table and its controls. It chooses the layer to measure, and measures it again after edits."""
 
     def __init__(self, context: Context, intensities: IntensityChoice) -> None:
-        super().__init__()
-        self._context = context
+        super().__init__(context, "Measurements")
         self._measurements = context.session.measurements
         self.subject: MeasuredLayer | None = None
-        self._dock: Any = None
         self._is_edited = False
         #: Whether the table showed our objects when the raw image changed, and so waits for the new image's.
         self._awaits_objects = False
         self._raw_frame: Frame | None = None
         self.layer = LabelsChoice(context, "The labels whose objects are measured.")
         self.intensities = intensities
+        self.relations = RelationChoice(context)
         self.status = QElidingLabel()
         self.status.setTextFormat(Qt.TextFormat.PlainText)
         self.cancel = Button("Cancel", "Stop measuring.", self._cancel)
@@ -58,7 +59,8 @@ class MeasureDock(QWidget):
         context.changed.connect(self._check_calibration)
         context.changed.connect(self._update)
         context.listen(context.viewer.layers.events.removed, self._on_layer_removed)
-        context.on_close(self._undock)
+        context.on_close(self._stop_watching)
+        self.closed.connect(self._clear)
 
     def _lay_out(self) -> None:
         top = row(QLabel("Objects of"), self.layer, self.intensities, self.status, self.cancel, self.save)
@@ -69,7 +71,7 @@ class MeasureDock(QWidget):
         self.column.view().setMinimumWidth(220)
         halves = QSplitter(childrenCollapsible=False)
         halves.addWidget(self.table)
-        halves.addWidget(column(row(self.column, self.colour), self.histogram))
+        halves.addWidget(column(row(self.column, self.colour), self.histogram, self.relations))
         halves.setStretchFactor(0, 1)
         halves.setSizes([700, 220])
         layout = QVBoxLayout(self)
@@ -77,18 +79,8 @@ class MeasureDock(QWidget):
         layout.addWidget(top)
         layout.addWidget(halves, stretch=1)
 
-    def sizeHint(self) -> QSize:
-        return QSize(700, 250)
-
     def open(self, layer: Any) -> None:
-        if self.parent() is None:
-            self._dock = self._context.viewer.window.add_dock_widget(
-                self, name="Measurements", area="bottom", add_vertical_stretch=False
-            )
-            # Otherwise the table would run beneath the panel, which needs the full height of a small screen.
-            self._dock.parent().setCorner(Qt.Corner.BottomRightCorner, Qt.DockWidgetArea.RightDockWidgetArea)
-            self._dock.parent().setCorner(Qt.Corner.BottomLeftCorner, Qt.DockWidgetArea.LeftDockWidgetArea)
-        self._dock.show()
+        self.show_dock()
         self._context.put_tools_down()
         self.layer.choose(layer)
         self.measure()
@@ -107,7 +99,7 @@ class MeasureDock(QWidget):
 
     def sync_with_corrections(self) -> None:
         ours = self._context.outputs.get(OBJECTS)
-        if self._awaits_objects and self._dock is not None and ours in labels_layers(self._context):
+        if self._awaits_objects and self.is_open and ours in labels_layers(self._context):
             self.layer.choose(ours)
             self.measure()
             return
@@ -127,22 +119,11 @@ class MeasureDock(QWidget):
             # napari emits no event for an undo, so labels that can be painted on may have changed unnoticed.
             self._measurements.save(path, afresh=bool(self.subject and self.subject.can_be_painted))
 
-    def event(self, event: Any) -> bool:
-        # This is all that napari does to a widget whose dock is closed.
-        if event.type() == QEvent.Type.ParentChange and self.parent() is None and self._dock is not None:
-            self._dock = None
-            self._clear()
-        return super().event(event)
-
-    def _undock(self) -> None:
-        dock, self._dock = self._dock, None
+    def _stop_watching(self) -> None:
         # The window may be gone already.
         with contextlib.suppress(RuntimeError, AttributeError):
-            self.deleteLater()
             self._after_stroke.stop()
             self._watch(None)
-            if dock is not None:
-                self._context.viewer.window.remove_dock_widget(dock)
 
     def _watch(self, subject: MeasuredLayer | None) -> None:
         for event in self.subject.edit_events if self.subject else ():

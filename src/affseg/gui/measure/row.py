@@ -17,6 +17,7 @@ from affseg.session.objects import Showing
 
 if TYPE_CHECKING:
     from affseg.gui.measure.dock import MeasureDock
+    from affseg.gui.measure.experiment_dock import ExperimentDock
 
 _REPORT = "Report..."
 
@@ -27,16 +28,19 @@ class MeasureRow(QWidget):
         super().__init__()
         self._context = context
         self._job = context.session.measurements.report_job
-        #: Made when it is first asked for.
+        #: Each is made when it is first asked for.
         self.dock: MeasureDock | None = None
+        self.experiment: ExperimentDock | None = None
         self._intensities = IntensityChoice(context)
         # It has no parent until there is a dock.
         context.on_close(self._intensities.deleteLater)
         self.measure = Button("Measure", "Show a table of the objects' sizes, shapes and intensities.", self._measure)
+        tooltip = "Check all pictures on a contact sheet, plot them by condition, and save one table."
+        self.measure_all = Button("Measure all", tooltip, self._measure_all)
         tooltip = "Save one page for your lab book, with methods, pictures, scores and settings."
         self.report = Button(_REPORT, tooltip, self._ask_to_report)
         self.truth = GroundTruthGroup(context)
-        fill_column(self, row(self.measure, save, self.report))
+        fill_column(self, row(self.measure, self.measure_all, save, self.report))
         context.session.objects.result_changed.connect(self._on_objects_changed)
         self._job.on(Progress, self._show_progress)
         context.changed.connect(self._update)
@@ -67,6 +71,13 @@ class MeasureRow(QWidget):
         self.dock = self.dock or MeasureDock(self._context, self._intensities)
         self.dock.open(layer)
 
+    def _measure_all(self) -> None:
+        from affseg.gui.measure.experiment_dock import ExperimentDock
+
+        self._context.session.objects.show(Showing.RESULT)
+        self.experiment = self.experiment or ExperimentDock(self._context)
+        self.experiment.open()
+
     def _ask_to_report(self) -> None:
         if self._job.is_running:
             self._job.cancel()
@@ -87,6 +98,8 @@ class MeasureRow(QWidget):
     def _update(self) -> None:
         reason = "Segment this picture first, or open its labels." if self._layer() is None else None
         self.measure.block(reason)
+        is_counted = any(picture.count is not None for picture in self._context.session.data.pictures)
+        self.measure_all.block(None if is_counted else "Press 'All pictures' first.")
         is_reporting = self._job.is_running
         self.report.block(None if is_reporting else reason)
         if not is_reporting:

@@ -14,7 +14,7 @@ from affseg.gui.controls.widgets import ComboBox, set_tooltip
 from affseg.gui.viewer.layers import labels_of, origin_of
 from affseg.gui.viewer.outputs import OBJECTS, is_output
 from affseg.gui.viewer.reference_layer import ReferenceLayer
-from affseg.pipelines.pictures import ProjectPicture
+from affseg.pipelines.pictures import ProjectPicture, with_all_channels
 from affseg.store.image import Image, Labels
 
 #: More pictures than this are an experiment, and not further stains of one field.
@@ -120,8 +120,7 @@ class IntensityChoice(QPushButton):
         for picture in filter(self._is_ticked, self._offered()):
             image = picture.open()
             name = f"{picture.name} ({len(images)})" if picture.name in images else picture.name
-            # Also the channels that the network was not shown.
-            images[name] = Image(image.stored, image.source.model_copy(update={"channels": None}))
+            images[name] = with_all_channels(image)
         return images
 
     def _offered(self) -> list[ProjectPicture]:

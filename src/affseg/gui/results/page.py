@@ -4,11 +4,11 @@ import re
 from pathlib import Path
 
 from qtpy.QtCore import QSignalBlocker
-from qtpy.QtWidgets import QLabel, QProgressBar, QWidget
+from qtpy.QtWidgets import QLabel, QPlainTextEdit, QProgressBar, QWidget
 
 from affseg.blockwise.events import Estimate
 from affseg.gui.context import Context
-from affseg.gui.controls.dialogs import ask_where_to_save
+from affseg.gui.controls.dialogs import OBJECT_FORMATS, ask_where_to_save
 from affseg.gui.controls.forms import SettingsForm
 from affseg.gui.controls.widgets import (
     Button,
@@ -21,11 +21,11 @@ from affseg.gui.controls.widgets import (
     form,
     row,
     set_tone,
+    set_tooltip,
 )
 from affseg.gui.images.picture_layers import PictureLayers
 from affseg.gui.measure.row import MeasureRow
 from affseg.gui.results.filters import FiltersGroup
-from affseg.gui.results.folder_run import FolderRun
 from affseg.gui.results.object_classes import ObjectClassesGroup
 from affseg.gui.results.precomputed import PrecomputedGroup
 from affseg.gui.results.run_options import RunOptionsGroup
@@ -35,14 +35,12 @@ from affseg.pipelines.result_store import ResultIndex
 from affseg.progress import Progress
 from affseg.session.jobs import Ended
 from affseg.settings.choices import THRESHOLD
-from affseg.text import format_duration
+from affseg.text import counted, format_duration
 
-_TIFF, _ZARR = {"TIFF (*.tif)": ".tif"}, {"OME-Zarr (*.zarr)": ".zarr"}
-_OUTLINES = {"ImageJ ROI set (*.zip)": ".zip", "GeoJSON for QuPath (*.geojson)": ".geojson"}
 #: Objects with more voxels than this are too many for the programs that want a TIFF.
 _MAX_FOR_TIFF = 2**30
 _OUTDATED = "These objects are not from the model in use. Press 'This picture' to segment it again."
-_HOW_TO_RESUME = "With the same model, '{}' resumes where it stopped."
+_INTERRUPTED = "The last run was not finished. With the same model, 'This picture' resumes where it stopped."
 
 
 class ResultsPage(QWidget):
@@ -54,10 +52,10 @@ class ResultsPage(QWidget):
         self.whole = Button(
             "This picture", "Segment and count all of this picture, into the project.", self._segment_whole
         )
-        self.folder = Button(
-            "Folder...",
-            "Segment, count and measure every image in a folder. The results go into a new folder beside it.",
-            self._segment_folder,
+        self.all = Button(
+            "All pictures",
+            "Segment and count every picture in the list. Those that this model has done already are passed over.",
+            self._segment_all,
         )
         self.save = Button(
             "Save...", "Save the objects as TIFF or OME-Zarr, or for Fiji or QuPath.", self._ask_where_to_save
@@ -75,15 +73,17 @@ class ResultsPage(QWidget):
         self.fold = Collapsible(
             "Watershed", "How affinities become objects. Tuned for you during training.", column(self.form.widget)
         )
-        self.batch = FolderRun(context)
+        self.failures = QPlainTextEdit(readOnly=True, visible=False)
+        self.failures.setFixedHeight(58)
+        set_tooltip(self.failures, "The pictures that failed, and why. Mend them, or remove them under Images.")
         slider = row(QLabel("merge more"), self.slider, QLabel("split more"))
         self.measure = MeasureRow(context, self.save)
         self.filters = FiltersGroup(context)
         self.uncertainty = UncertaintyGroup(context)
         self.object_classes = ObjectClassesGroup(context, pointer)
         self.affinities = PrecomputedGroup(context, layers, self.large.options)
-        buttons = row(QLabel("Segment"), self.view, self.whole, self.folder)
-        news = self._running, self.note, self.batch, self.outdated, self._stored_row
+        buttons = row(QLabel("Segment"), self.view, self.whole, self.all)
+        news = self._running, self.note, self.failures, self.outdated, self._stored_row
         folds = self.filters, self.object_classes, self.uncertainty, self.measure.truth, self.fold, self.large
         fill_page(self, buttons, slider, self.measure, *news, *folds, self.affinities)
         self.slider.valueChanged.connect(
@@ -94,7 +94,8 @@ class ResultsPage(QWidget):
             job.on(Progress, self._show_progress)
             job.on(Estimate, lambda event: self.note.set_text(event.text))
         self._results.segment_job.ended.connect(lambda: self.note.set_text(""))
-        self._results.folder_job.ended.connect(self._show_end_of_folder)
+        context.session.all_pictures.job.started.connect(self._show_start)
+        context.session.all_pictures.job.ended.connect(self._show_outcome)
         self._results.index_job.succeeded.connect(self._show_interruption)
         for signal in (context.changed, context.view_changed, context.session.settings.changed):
             signal.connect(self._update)
@@ -117,10 +118,9 @@ class ResultsPage(QWidget):
                 self._results.segment(reference.image, self.large.options())
             self._show_start()
 
-    def _segment_folder(self) -> None:
+    def _segment_all(self) -> None:
         with self._context.user_action():
-            if self.batch.ask_and_start(self.large.options()):
-                self._show_start()
+            self._context.session.all_pictures.segment(self.large.options())
 
     def _reopen(self) -> None:
         if self.stored.value not in (None, self._results.folder):
@@ -130,7 +130,7 @@ class ResultsPage(QWidget):
     def _show_start(self) -> None:
         self.progress.setRange(0, 0)
         self.note.set_text("")
-        self.batch.hide()
+        self.failures.hide()
 
     def _cancel(self) -> None:
         for job in self._context.session.segmenting_jobs:
@@ -141,8 +141,8 @@ class ResultsPage(QWidget):
         name = re.sub(r"[^\w -]+", "-", picture.name) + "-objects" if picture else "objects"
         is_large = objects is not None and objects.samples * objects.box.size > _MAX_FOR_TIFF
         with self._context.user_action():
-            images = _ZARR | _TIFF if is_large else _TIFF | _ZARR
-            if path := ask_where_to_save(self, "Save the objects", name, images | _OUTLINES):
+            formats = dict(sorted(OBJECT_FORMATS.items(), key=lambda entry: is_large and entry[1] != ".zarr"))
+            if path := ask_where_to_save(self, "Save the objects", name, formats):
                 self._context.session.saver.save(path, overwrite=True)
 
     def _show_progress(self, event: Progress) -> None:
@@ -151,12 +151,18 @@ class ResultsPage(QWidget):
         left = f", {format_duration(event.seconds_left)} left" if event.seconds_left else ""
         self.progress.setFormat(f"{event.task}: %p%{left}")
 
-    def _show_end_of_folder(self, event: Ended) -> None:
-        self.note.set_text("Stopped. " + _HOW_TO_RESUME.format(self.folder.text()) if event.cancelled else "")
+    def _show_outcome(self, event: Ended) -> None:
+        if not (outcome := event.result):
+            self.note.set_text("Stopped. The same button goes on from there." if event.cancelled else "")
+            return
+        failed = f" {counted(len(outcome.failures), 'picture')} failed:" if outcome.failures else ""
+        self.note.set_text(outcome.text + failed)
+        self.failures.setPlainText("\n".join(f"{name}: {reason}" for name, reason in outcome.failures.items()))
+        self.failures.setVisible(bool(failed))
 
     def _show_interruption(self, index: ResultIndex) -> None:
         if index.is_interrupted and not self._results.segment_job.is_running:
-            self.note.set_text("The last run was not finished. " + _HOW_TO_RESUME.format(self.whole.text()))
+            self.note.set_text(_INTERRUPTED)
 
     def _update(self) -> None:
         context, session, results = self._context, self._context.session, self._results
@@ -166,8 +172,8 @@ class ResultsPage(QWidget):
             untrained = "The first guess is being made."
         self.slider.block(None if results.current else untrained)
         is_one_image_only = session.model.source_for_any_image.settings is None
-        self.folder.block(busy or untrained or ("Those labels are of one image only." if is_one_image_only else None))
         reason = busy or untrained or (None if context.reference else "Open an image first.")
+        self.all.block(reason or ("Those labels are of one image only." if is_one_image_only else None))
         self.whole.block(reason)
         self.view.block(reason or (None if context.view else "The image is not in view."))
         has_result = context.raw is not None and results.is_of(context.raw)

@@ -16,8 +16,7 @@ from affseg.pipelines.inputs import RunOptions
 class RunOptionsGroup(Collapsible):
     def __init__(self, context: Context) -> None:
         self.out = LineEdit(
-            "For 'This picture': the full path of a .zarr or .tif, to save the objects to when they are done. "
-            "For 'Folder...': the folder for the results, or a pattern such as results/*.zarr",
+            "For 'This picture': the full path of a .zarr or .tif, to save the objects to when they are done.",
             "only in the project",
         )
         self.box = LineEdit("Segment only these pixels: a range for each of (z,) y, x, as 0:500, 200:700", "all of it")

@@ -1,0 +1,53 @@
+"""A widget that is docked below the image while it is open."""
+
+import contextlib
+from typing import Any
+
+from qtpy.QtCore import QEvent, QSize, Qt, Signal
+from qtpy.QtWidgets import QWidget
+
+from affseg.gui.context import Context
+
+
+class BottomDock(QWidget):
+    #: By the user.
+    closed = Signal()
+
+    def __init__(self, context: Context, title: str) -> None:
+        super().__init__()
+        self._context, self._title = context, title
+        self._dock: Any = None
+        context.on_close(self._undock)
+
+    @property
+    def is_open(self) -> bool:
+        return self._dock is not None
+
+    def sizeHint(self) -> QSize:
+        return QSize(700, 250)
+
+    def show_dock(self) -> None:
+        if self.parent() is None:
+            self._dock = self._context.viewer.window.add_dock_widget(
+                self, name=self._title, area="bottom", add_vertical_stretch=False, tabify=True
+            )
+            # Otherwise it would run beneath the panel, which needs the full height of a small screen.
+            self._dock.parent().setCorner(Qt.Corner.BottomRightCorner, Qt.DockWidgetArea.RightDockWidgetArea)
+            self._dock.parent().setCorner(Qt.Corner.BottomLeftCorner, Qt.DockWidgetArea.LeftDockWidgetArea)
+        self._dock.show()
+        self._dock.raise_()
+
+    def event(self, event: Any) -> bool:
+        # This is all that napari does to a widget whose dock is closed.
+        if event.type() == QEvent.Type.ParentChange and self.parent() is None and self._dock is not None:
+            self._dock = None
+            self.closed.emit()
+        return super().event(event)
+
+    def _undock(self) -> None:
+        dock, self._dock = self._dock, None
+        # The window may be gone already.
+        with contextlib.suppress(RuntimeError, AttributeError):
+            self.deleteLater()
+            if dock is not None:
+                self._context.viewer.window.remove_dock_widget(dock)
