@@ -194,6 +194,13 @@ class Robot:
     def outlines(self) -> np.ndarray:
         return np.asarray(self.viewer.layers["outlines"].data)
 
+    def plotted_steps(self) -> list[int]:
+        """The steps of the loss curve on the Train page."""
+        self.open_page_of(self.ui.train)
+        self.wait(0.02)
+        steps = self.ui.train.plot.own.loss.xData
+        return [] if steps is None else steps.tolist()
+
     def heard(self, kind: type) -> list[Any]:
         """The events and results of one type that the session has delivered so far."""
         return self._log.of(kind)

@@ -127,10 +127,10 @@ def test_packing_following_the_copy_and_bringing_its_model_back(open_robot, proj
 
     robot.choose_from_menu("Open...")
     affseg.train(packed, steps=5, device="cpu")
-    robot.wait_until(lambda: robot.ui.train.plot.loss.xData is not None and robot.ui.train.plot.loss.xData[-1] == 205)
+    robot.wait_until(lambda: robot.plotted_steps()[-1:] == [205])
     robot.wait_until(lambda: "found" in robot.ui.training.verdict.text())
 
     robot.choose_from_menu(project.name)
     robot.choose_from_menu("Bring the model back...")
     robot.wait_until(lambda: "Now using" in robot.panel.message.text())
-    assert robot.ui.train.plot.loss.xData[-1] == read_curves(project / "curves.csv")[-1].step == 205
+    assert robot.plotted_steps()[-1] == read_curves(project / "curves.csv")[-1].step == 205

@@ -18,16 +18,13 @@ SMALL = TINY | {"training.patch": (32, 32), "snapshots.interval": 100, "validati
 def test_an_earlier_model_is_offered_as_the_start(open_robot, trained):
     pair = dense()
     robot = open_robot(raw=pair.raw, labels=pair.labels, choices={k: v for k, v in SMALL.items() if "width" not in k})
-    train, start = robot.ui.train, robot.ui.train.settings.start
-    for fold in (train.settings.widget, start.widget):
-        robot.click(fold.heading)
-        robot.wait(0.05)
+    start = robot.ui.train.start
     with mock.patch("qtpy.QtWidgets.QFileDialog.getOpenFileName", return_value=(str(trained / "best.safetensors"), "")):
-        robot.click(start.model)
+        robot.pick(start, "another model...")
     robot.train_until(lambda: robot.heard(Started))
     assert robot.heard(Started)[0].settings.network.width == 12
     assert "17 of 17 layers fit" in robot.panel.message.text()
-    assert not start.model.isEnabled()
+    assert not start.isEnabled()
 
 
 def test_classes_are_marked_while_it_trains_and_are_predicted_scored_and_saved(open_robot, tmp_path):

@@ -103,6 +103,6 @@ def test_beside_the_projects_own_network_the_panel_says_what_train_will_do(open_
     robot.wait_until(lambda: "continues this project's own network" in train.outlook.text())
     robot.choose_from_menu("Start training over")
     assert "fine-tunes" in train.outlook.text()
-    train.settings.start.nothing.click()
+    robot.pick(train.start, "nothing")
     assert "a new network from nothing" in train.outlook.text()
     assert robot.ui.results.whole.isEnabled()

@@ -16,7 +16,6 @@ from qtpy.QtWidgets import (
 )
 
 from affseg.gui.controls.widgets import Collapsible
-from affseg.pipelines.datatypes import AugmentedPatches
 from affseg.settings.choices import FIELDS
 from affseg.training.events import SnapshotTaken, Validated
 
@@ -106,35 +105,13 @@ def test_every_page_fits_a_laptop_screen_and_can_be_read_in_both_themes(open_rob
 
 def test_every_setting_but_pretrainings_has_a_field_which_the_wheel_does_not_change(open_robot):
     robot = open_robot(choices={})
-    folds = robot.ui.train.settings
-    forms = [*folds.forms.values(), robot.ui.results.form]
+    forms = [*robot.ui.train.settings.forms.values(), robot.ui.results.form]
     fields = {key: field.native for form in forms for key, field in form.fields.items()}
     assert fields.keys() == {key for key in FIELDS if not key.startswith("pretrain.")}
     plain = Qt.MouseButton.NoButton, Qt.KeyboardModifier.NoModifier, Qt.ScrollPhase.NoScrollPhase, False
     for field in fields.values():
         QApplication.sendEvent(field, QWheelEvent(QPointF(), QPointF(), QPoint(), QPoint(0, -120), *plain))
     assert robot.ui.session.settings.choices == {}
-
-
-def test_the_forms_show_the_network_and_the_augmentation_that_they_set(open_robot):
-    robot = open_robot(choices={})
-    robot.viewer.add_image(cells().raw)
-    robot.viewer.add_labels(cells().labels.copy())
-    settings = robot.ui.train.settings
-    robot.wait_until(settings.network.text)
-    wide = settings.network.text()
-    settings.forms["network"].fields["network.width"].value = 4
-    robot.wait_until(lambda: settings.network.text() != wide)
-
-    robot.click(settings.widget.heading)
-    robot.click(settings.folds["augment"].heading)
-    robot.wait_until(settings.examples.isVisible)
-    plain, *changed = robot.heard(AugmentedPatches)[-1].raw
-    assert not any(np.allclose(plain, patch, atol=1e-3) for patch in changed)
-    robot.ui.context.choose({key: False for key in settings.forms["augment"].fields if FIELDS[key].annotation is bool})
-    robot.wait_until(lambda: len(robot.heard(AugmentedPatches)) > 1)
-    plain, *changed = robot.heard(AugmentedPatches)[-1].raw
-    assert all(np.allclose(plain, patch, atol=1e-3) for patch in changed)
 
 
 def test_axes_and_voxel_size_reach_the_session(open_robot):

@@ -28,7 +28,7 @@ def test_opening_a_project_brings_back_its_layers_settings_curves_and_model(open
     np.testing.assert_array_equal(ui.context.reference.layer.data, cells().raw)
     np.testing.assert_array_equal(ui.session.data.current.pair.labels.read(), cells().labels)
     assert ui.train.settings.forms["network"].fields["network.width"].value == 12
-    assert ui.train.plot.loss.xData[-1] == read_curves(project / "curves.csv")[-1].step
+    assert robot.plotted_steps()[-1] == read_curves(project / "curves.csv")[-1].step
     assert affseg.evaluate(robot.viewer.layers["outlines"].data, cells().labels).ap50 > 0.5
 
     robot.choose_from_menu("Start training over")

@@ -54,6 +54,7 @@ class Session:
             if folder:
                 lock.take()
                 project.reload()
+                project.pin_copies()
             self.data = data = DataController(project, lock, jobs)
             self.settings = settings = UserSettings(project, jobs, data.autosave)
             self.first_guess = FirstGuessController(jobs, settings)

@@ -167,6 +167,7 @@ class Project:
         self.holds_window_lock = False
         #: Held from copying an image in until the manifest refers to it, so that it is not deleted as unused.
         self.storing_images = threading.RLock()
+        self._pinned_copies: set[Path] = set()
         self._updating = threading.RLock()
         self.manifest = self._load() if self.exists else Manifest()
         if not self.exists and self.folder.exists() and not _is_empty_folder(self.folder):
@@ -311,15 +312,21 @@ class Project:
             write_bytes(scratch / _MANIFEST, _encoded(copy.manifest))
         return copy
 
+    def pin_copies(self) -> None:
+        """Keep the copied images that are in use now for as long as this object lives, since layers may show them."""
+        self._pinned_copies = self._used_copies()
+
     def delete_unused_copies(self) -> None:
-        """Delete the copied images that no pair refers to, unless another window may be showing them."""
+        """Delete the copied images that no pair refers to, unless a window may be showing them."""
         if not self.holds_window_lock and holder_of(self.window_lock):
             return
+        for copy in set(self.copies.glob("*.zarr")) - self._used_copies() - self._pinned_copies:
+            remove(copy)
+
+    def _used_copies(self) -> set[Path]:
         pairs = self.manifest.pairs
         used = {self.locate(image) for pair in pairs for image in (pair.raw, pair.labels, pair.mask) if image}
-        used |= {self.locate(picture.raw) for picture in self.manifest.pictures if not picture.raw.source.path}
-        for copy in set(self.copies.glob("*.zarr")) - used:
-            remove(copy)
+        return used | {self.locate(picture.raw) for picture in self.manifest.pictures if not picture.raw.source.path}
 
     def log(self, text: str) -> None:
         """Append a line to `log.txt`. A failure to write it is ignored."""

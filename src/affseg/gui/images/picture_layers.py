@@ -280,6 +280,7 @@ class PictureLayers(QObject):
             return
         spare = own or [layer for layer in self._channels(former) if origin_of(layer)]
         wanted = layers_of(image, picture.name)
+        self._adopted -= {self._owners[layer] for layer in spare if not own}
         if not refill(spare, wanted):
             remove_layers(self._viewer, spare)
             spare = [Layer.create(*data) for data in wanted]
@@ -315,7 +316,10 @@ class PictureLayers(QObject):
             if layer.visible and not _can_be_remade(layer):
                 set_visible(layer, False)
                 elsewhere.add(layer)
-        remove_layers(self._viewer, list(filter(_can_be_remade, others)))
+        remakable = list(filter(_can_be_remade, others))
+        # Their pictures stay in the list, as it is not the user who removes these.
+        self._adopted -= {self._owners[layer] for layer in remakable}
+        remove_layers(self._viewer, remakable)
         for layer in elsewhere.intersection(own):
             elsewhere.remove(layer)
             set_visible(layer, True)
