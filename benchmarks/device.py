@@ -29,6 +29,7 @@ from affseg.network.devices import CPU, describe_device, fast_dtype, synchronize
 from affseg.network.model import Model, ModelInfo
 from affseg.pipelines.datatypes import View
 from affseg.pipelines.devices import choose_device
+from affseg.pipelines.pictures import ProjectPicture
 from affseg.progress import NO_MONITOR, Event, Monitor, Notice
 from affseg.session.jobs import Ended, Job
 from affseg.session.preview import Previewed
@@ -71,7 +72,8 @@ class Checks:
     def training(self) -> Iterator[Row]:
         """As the window does it: in a thread, with the preview in another."""
         with contextlib.closing(Session(self.folder / f"{self.ndim}D")) as session:
-            session.data.select(self.pair)
+            session.data.add([picture := ProjectPicture.of("sample", self.pair.raw, self.pair)])
+            session.data.show(picture)
             session.settings.set_device(str(self.device))
             # Or a fast card could level off, and end, in the middle of the check.
             session.settings.choose({"validation.patience": 10**6})
@@ -178,7 +180,7 @@ class Window:
             if time.monotonic() > deadline:
                 raise TimeoutError(f"Nothing came of {PATIENCE_SECONDS} s of waiting, at step {self.step}.")
             time.sleep(0.03)
-            self._session.look_at(self.view, preview=True)
+            self._session.look_at(self.view)
             self._session.poll()
             if failure := next((event.error for event in self.heard(Ended) if event.error), None):
                 raise RuntimeError(f"A job failed. {failure}")

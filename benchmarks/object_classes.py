@@ -84,12 +84,12 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as scratch, mock.patch("affseg.store.recent.remember"):
         affseg.train(project := Path(scratch) / "project", taught.raw, taught.labels, steps=TRAINING_STEPS)
         with contextlib.closing(Session(project)) as session:
-            review, classes = session.review, session.object_classes
+            objects, classes = session.objects, session.object_classes
             session.jobs.delivered.connect(exit_on_failure)
             seconds_until(session, lambda: session.model.is_ready)
             session.results.segment(as_image(specimen.raw, ImageSpec()))
-            seconds_until(session, lambda: review.current)
-            kinds = true_kinds(now := review.current, specimen)
+            seconds_until(session, lambda: objects.result)
+            kinds = true_kinds(now := objects.result, specimen)
             print(f"{describe_machine()}. {now.count} simulated objects, {options.trials} draws of the clicks.\n")
             print(f"| Network | Right, mean | Right, worst | Features | Slowest refresh |\n{'|---' * 5}|")
             classes.add_class(KINDS[0])

@@ -71,17 +71,13 @@ def moves(robot: Robot) -> Iterator[None]:
         if number % MOVES_PER_EDIT == 0:
             cell = unlabelled[rng.integers(len(unlabelled))]
             robot.look_at(cell.centroid, 200)
-            robot.canvas.setFocus()
-            robot.press("N")
-            robot.outline(truth == cell.label)
+            robot.draw_around(truth == cell.label)
         robot.look_at(rng.uniform(0, truth.shape), rng.uniform(100, 700))
         yield
 
 
 def soak(robot: Robot, minutes: float, counts: Counter[str]) -> Iterator[Reading]:
     """One reading after each move. `counts` gains what the panel hears of."""
-    robot.start_annotating()
-    robot.ui.data.paint_layers.ids.mode = "polygon"
     robot.train_until(lambda: robot.heard(Stepped))
     session, start, step = robot.ui.session, time.monotonic(), 0
     for _ in moves(robot):

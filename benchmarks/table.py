@@ -24,8 +24,7 @@ sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 from fake_results import save_segmentation
 from robot import Robot, scratch_user
 
-from affseg.analysis.correcting import edits
-from affseg.geometry import Box
+from affseg.analysis.correcting.gestures import Stroke
 from affseg.gui.launch import open_window
 from affseg.inference.result import Segmentation
 from affseg.ops.fragments import Edges, FragmentBoxes, FragmentGraph
@@ -78,29 +77,28 @@ def run(robot: Robot, count: int, folder: Path) -> None:
     robot.wait_until(lambda: ui.context.reference and not session.settings.warm_up_job.is_running)
     result = save_segmentation(result_of(ids, ui.context.reference.image), folder / "image" / "segmentation")
     session.results.segment_job.start(lambda _: result)
-    review, measurer = ui.session.review, ui.session.measurements
-    robot.wait_until(lambda: review.current)
+    objects, gestures, measurer = session.objects, session.gestures, session.measurements
+    gestures.set_starts_training(False)
+    robot.wait_until(lambda: objects.result)
     robot.look_at((len(ids) / 2,) * 2, 300)
     robot.wait(2)
-    print(f"{review.current.count:,} objects in {len(ids)} x {len(ids)} pixels; {describe_machine()}")
+    print(f"{objects.result.count:,} objects in {len(ids)} x {len(ids)} pixels; {describe_machine()}")
 
     def is_current() -> bool:
-        return measurer.is_current and not review.is_busy
+        return measurer.is_current and not objects.is_busy
 
     report(robot, "Measure", lambda _: robot.click(ui.results.measure.measure), is_current, 1)
     dock, left = ui.results.measure.dock, Qt.MouseButton.LeftButton
     table, header, bar = dock.table, dock.table.horizontalHeader(), dock.table.verticalScrollBar()
-    area, stroke = QPoint(header.sectionViewportPosition(1) + 20, 5), np.ones((8, 8), bool)
+    area = QPoint(header.sectionViewportPosition(1) + 20, 5)
     actions = {
         "Sort by area": lambda _: QTest.mouseClick(header.viewport(), left, pos=area),
         "Scroll": lambda n: bar.setValue(bar.maximum() * (n + 1) // REPEATS),
         "Click a row": lambda n: QTest.mouseClick(table.viewport(), left, pos=QPoint(20, 5 + n * table.rowHeight(0))),
         "Click an object": lambda n: robot.drag(np.add(robot.viewer.scene.camera.center[-2:], (0, SIDE * (n + 1)))),
         "Another histogram": lambda _: QTest.keyClick(dock.column, Qt.Key.Key_Down),
-        "Table after a merge": lambda n: review.do(lambda now, _: edits.merge(now, [2 * n + 1, 2 * n + 2])),
-        "Table after a stroke": lambda n: review.do(
-            lambda now, _: edits.paint(now, None, stroke, Box.at((25, 9 * n), stroke.shape), 0)
-        ),
+        "Table after a merge": lambda n: gestures.merge(0, [(1, 2 * n * SIDE), (1, (2 * n + 1) * SIDE)]),
+        "Table after a stroke": lambda n: gestures.brush(Stroke(0, ((2 * SIDE, n * SIDE),), (4, 4))),
         "Colour by another column": lambda n: dock.column.setCurrentIndex(n) if n else dock.colour.click(),
     }
     for name, action in actions.items():

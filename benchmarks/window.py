@@ -18,7 +18,6 @@ from qtpy.QtCore import Qt, QTimer
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 
 import tifffile
-from affseg.gui.viewer.live_view import OUTLINES
 from robot import Robot, scratch_user
 
 import affseg
@@ -69,10 +68,10 @@ def loading_seconds(robot: Robot) -> float:
 
 def first_outlines(robot: Robot) -> float:
     """Seconds from pressing Train until the outlines are those of the network that is being trained."""
-    robot.wait_until(lambda: "objects" in robot.ui.annotate.counts.text())
+    robot.wait_until(lambda: "objects" in robot.ui.teach.checks.counts.text())
     pressed = time.perf_counter()
     robot.click(robot.ui.training.train)
-    robot.wait_until(lambda: robot.heard(Stepped) and OUTLINES in robot.viewer.layers and is_trained(robot))
+    robot.wait_until(lambda: robot.heard(Stepped) and is_trained(robot) and robot.ui.session.objects.shown)
     return time.perf_counter() - pressed
 
 
@@ -114,11 +113,11 @@ def timer_gaps(robot: Robot) -> tuple[np.ndarray, float]:
 
 def pan_delays(robot: Robot) -> list[float]:
     """Seconds from each pan until a 512 x 512 view is outlined. The image is the sample, tiled to make room to pan."""
-    ui, sample = robot.ui, robot.ui.data.raw.value
+    sample = robot.ui.context.reference.layer
     robot.viewer.add_image(
         np.tile(simulation.epithelium().raw, (3, 3)), name="tiled", scale=sample.scale, units=sample.units
     )
-    robot.pick(ui.pictures.picture, "tiled")
+    robot.ui.layers.settle()
     delays = []
     for centre in [(700, 700), (400, 900), (1000, 500), (600, 1100), (1100, 1100), (400, 400)]:
         robot.wait(2)
@@ -129,29 +128,29 @@ def pan_delays(robot: Robot) -> list[float]:
     return delays
 
 
-def stroke_seconds(robot: Robot, layer) -> float:
-    """The median time of a stroke 300 pixels long, painted pixel by pixel without time to draw in between."""
-    times, plane = [], layer.data.shape[0] // 2
-    robot.viewer.dims.set_current_step(0, plane)
-    # Until a layer has been drawn once, napari redraws all of it at every dab.
-    robot.screenshot()
-    for number in range(5):
-        start = time.perf_counter()
-        with layer.block_history():
-            for x in range(1900, 2200):
-                layer.paint((plane, 1900 + 37 * number, x), number + 1)
-        times.append(time.perf_counter() - start)
-    return float(np.median(times))
-
-
-def stroke_times(folder: Path) -> tuple[float, float]:
-    """On a project of the size `HUGE`, and on a few numpy planes that are as wide."""
+def stroke_delays(folder: Path) -> list[float]:
+    """Seconds from the end of a stroke 300 pixels long until it shows, on a project of the size `HUGE`."""
     zarr.create_array(folder / "huge.zarr", shape=HUGE, dtype="u1", chunks=(1, 1024, 1024))
+    delays = []
     with Robot(*open_window(raw=affseg.open_image(folder / "huge.zarr"))) as robot:
-        robot.start_annotating()
         loading_seconds(robot)
-        ours = stroke_seconds(robot, robot.ui.data.paint_layers.ids)
-        return ours, stroke_seconds(robot, robot.viewer.add_labels(np.zeros((3, *HUGE[1:]), np.uint32)))
+        robot.ui.teach.tools.learns.setChecked(False)
+        robot.look_at((2000, 2050), 500)
+        robot.take_up("Brush")
+        for y in range(1900, 2100, 37):
+            robot.wait(1)
+            robot.drag((y, 1900), (y, 2200))
+            released = time.perf_counter()
+            robot.settle()
+            delays.append(time.perf_counter() - released)
+    return delays
+
+
+def new_project_seconds(robot: Robot) -> float:
+    """For how long Project > New holds the window up."""
+    chosen = time.perf_counter()
+    robot.choose_from_menu("New")
+    return time.perf_counter() - chosen
 
 
 def main() -> None:
@@ -164,12 +163,13 @@ def main() -> None:
             pace = np.divide(*np.subtract(next_step(robot), before))
             pair, model = robot.ui.session.data.training[0], robot.ui.session.model.source.get().own_model
             pans = pan_delays(robot)
+            leaving = new_project_seconds(robot)
         # Only now, since importing it loads torch, whose loading is timed above.
         from speed import steps_on_a_fixed_batch
 
         alone = steps_on_a_fixed_batch(pair, model)
         guesses = first_guess_delays(Path(name))
-        ours, numpys = stroke_times(Path(name))
+        strokes = stroke_delays(Path(name))
     rows = [
         ("Opening the panel in an open viewer, in a fresh process", opening_seconds(), 1, "s"),
         (f"First guess after opening 512 x 512, slowest of {len(guesses)}", max(guesses), 1.5, "s"),
@@ -178,7 +178,8 @@ def main() -> None:
         ("Gap between ticks of a 10 ms timer, 99th percentile", 1000 * np.percentile(gaps, 99), 100, "ms"),
         ("Gap between ticks of a 10 ms timer, longest", 1000 * gaps.max(), 300, "ms"),
         ("Share of the training time that the preview takes", 100 * share, 25, "%"),
-        (f"Stroke on 4096 x 4096 x 1000 ({ours:.3f} s) against numpy ({numpys:.3f} s)", ours / numpys, 2, "times"),
+        (f"A stroke on 4096 x 4096 x 1000, until it shows, median of {len(strokes)}", np.median(strokes), 0.3, "s"),
+        ("Project > New, while it trains", leaving, 1, "s"),
     ]
     print("| Measurement | Measured | Target | Met |\n|---|---|---|---|")
     for title, value, target, unit in rows:

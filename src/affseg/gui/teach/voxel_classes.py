@@ -49,7 +49,7 @@ class VoxelClassesGroup(Collapsible):
         self.click = Button("Click", "Click on things of this class. Delete removes a selected point.", self._click)
         self.remove = Button("Remove", "Remove this class. Adding its name again restores its marks.", self._remove)
         self.live = CheckBox("Show predicted classes", "Colour the view by class, as you move and the network learns.")
-        self.whole = Button("Whole image", "Predict the class of every voxel, as a layer.", self._whole)
+        self.whole = Button("This picture", "Predict the class of every voxel, as a layer.", self._whole)
         self.scores, self.status, self.matrix = Label(_HOW), Label(), _ConfusionTable()
         body = column(
             row(self.name, self.add, self.rename),
