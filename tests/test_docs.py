@@ -88,6 +88,7 @@ def write_plate(path, data):
 def inputs_of(options):
     roles = ("model", "path", "raw", "labels", "mask", "segmentation", "truth", "start", "settings")
     values = [getattr(options, role, None) or [] for role in roles]
+    values += [path for _, path in getattr(options, "inside", None) or []]
     if options.command == "train" and not options.raw:
         values.append(options.project)
     names = [str(name) for value in values for name in (value if isinstance(value, list) else [value])]

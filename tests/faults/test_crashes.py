@@ -9,7 +9,8 @@ import time
 import numpy as np
 import pytest
 from faults.disk import crash_states
-from faults.user import IS_LONG, OUTPUTS, User, deleted_in, saved_in, work_until_killed
+from faults.user import IS_LONG, OUTPUTS, User, brush_until_killed, deleted_in, saved_in, work_until_killed
+from headless import HeadlessUser
 
 import affseg
 from affseg.errors import InputError
@@ -72,6 +73,30 @@ def test_a_project_that_is_killed_at_work_opens_and_goes_on(lab):
             lost = max((age for label, age in told.get("stroke", ()) if label not in strokes), default=0)
             print(f"kill {seed}: the oldest stroke that was lost had an age of {lost:.2f} s")
             assert lost < 2
+
+
+def test_a_kill_loses_only_the_last_gestures(lab):
+    context = processes()
+    ours, theirs = context.Pipe(duplex=False)
+    worker = context.Process(target=brush_until_killed, args=(lab, theirs))
+    worker.start()
+    theirs.close()
+    with ours:
+        try:
+            dabs = [ours.recv() for _ in range(30)]
+        finally:
+            worker.kill()
+            killed = time.time()
+            worker.join()
+    with HeadlessUser(lab / "brushed") as user:
+        ids = user.session.data.paintings[0].ids[...]
+    is_kept = [bool(ids[pixel]) for pixel, _ in dabs]
+    assert is_kept[0]
+    assert is_kept == sorted(is_kept, reverse=True)
+    if IS_LONG:
+        lost = max((killed - at for pixel, at in dabs if not ids[pixel]), default=0)
+        print(f"the oldest gesture that was lost had an age of {lost:.2f} s")
+        assert lost < 2
 
 
 def test_every_moment_of_painting_correcting_and_saving_leaves_the_old_or_the_new(lab, tmp_path):

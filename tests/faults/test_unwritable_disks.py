@@ -161,6 +161,8 @@ def test_a_file_that_another_program_has_open_stops_only_what_must_replace_it(la
         user.open_result()
         user.wait(lambda: user.session.model.is_ready)
         assert user.correct(2) is None
+        user.settle()
+        user.session.data.autosave.flush()
         before = contents(lab)
         for name, file in zip(OUTPUTS, ("saved.zarr/0/0/0", "saved.tif"), strict=True):
             with (lab / file).open("rb"):

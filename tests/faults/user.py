@@ -6,12 +6,14 @@ A `lab` is a folder with `raw.zarr`, the `project`, the uncorrected objects in `
 import os
 import random
 import time
+from unittest import mock
 
 import numpy as np
 from headless import HeadlessUser
 
 import affseg
 from affseg.analysis.correcting import edits
+from affseg.analysis.correcting.gestures import Stroke
 from affseg.progress import Notice
 from affseg.session.jobs import Ended
 from affseg.store.opening import as_image
@@ -141,10 +143,20 @@ def saved_in(lab, name):
         return deleted_in(affseg.open_labels(earlier.rename(lab / name)).read(), lab)
 
 
+def brush_until_killed(lab, pipe):
+    """Dab ten times a second in a new project. Sends each pixel, with the time of its gesture."""
+    mock.patch("affseg.store.recent.data_directory", return_value=lab.parent / "user data").start()
+    user = User(lab, "brushed")
+    user.show(as_image(lab / "raw.zarr"))
+    for x in range(0, SHAPE[1], 4):
+        made = time.time()
+        user.gestures.brush(Stroke(0, ((9, x),), (1, 1)))
+        pipe.send(((9, x), made))
+        user.settle(lambda made=made: time.time() > made + 0.1)
+
+
 def work_until_killed(lab, seed, pipe):
     """Paint, checkpoint, correct and save all at once. Sends (what, value, time) when each is begun and done."""
-    from unittest import mock
-
     from affseg.training.events import Paused
 
     mock.patch("affseg.store.recent.data_directory", return_value=lab.parent / "user data").start()

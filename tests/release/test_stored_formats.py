@@ -34,7 +34,7 @@ def test_all_that_was_stored_is_still_there(example):
 def test_a_project_takes_a_gesture_and_opens_again_with_all_else(example):
     before = contents(example)
     with OpenProject(example / "project") as user:
-        user.session.data.show(user.session.data.pictures[0])
+        user.session.data.show(next(picture for picture in user.session.data.pictures if picture.painting))
         user.settle(lambda: user.objects.result)
         user.gestures.mark_background(Stroke(0, ((127, 127),), (0, 0)))
         user.session.data.set_condition(user.session.data.pictures, "control")

@@ -36,7 +36,8 @@ class User(HeadlessUser):
     def segment(self, seed, **options):
         raw, is_bright = stained(seed)
         before = self.objects.result
-        self.session.results.segment(as_image(raw, ImageSpec()), options=RunOptions(**options))
+        picture = self.show(as_image(raw, ImageSpec()))
+        self.session.results.segment(picture.image, options=RunOptions(**options))
         self.classified(lambda: self.objects.result not in (None, before))
         self.is_bright = is_bright[self.objects.result.segmentation.box.slices]
 
