@@ -5,6 +5,8 @@ from dataclasses import replace
 import numpy as np
 from scipy import ndimage
 
+from affseg.analysis.correcting.edits import Draft
+from affseg.analysis.correcting.journal import Verdict
 from affseg.blockwise.plan import BlockPlan
 from affseg.inference.result import (
     OUTPUTS,
@@ -88,3 +90,11 @@ def save_segmentation(made, folder):
             copy.finish(NO_MONITOR)
         write_graph(made, scratch, fragments, np.zeros(plan.grid, np.int64), plan.block)
     return replace(open_segmentation(folder, made.image), get_predictor=made.get_predictor)
+
+
+def confirm(corrected, labels):
+    """The edit by which a project of format 1 says that objects are right."""
+    draft = Draft(corrected)
+    for label in labels:
+        draft.set_verdict(label, Verdict.CONFIRMED)
+    return draft.finish("confirm")

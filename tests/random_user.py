@@ -225,7 +225,7 @@ class RandomUser:
 
     def _press_button(self) -> None:
         # Among the settings, a tick is a change of setting; a heading is pressed on the way to what it hides.
-        settings = self._robot.ui.train.settings.folds.values()
+        settings = [form.widget for form in self._robot.ui.train.settings.forms.values()]
         headings = [fold.heading for fold in self._robot.panel.findChildren(Collapsible)]
         buttons = [
             button
@@ -282,6 +282,8 @@ class RandomUser:
     def _change_setting(self) -> None:
         ui = self._robot.ui
         form = self._pick([*ui.train.settings.forms.values(), ui.results.form, ui.results.form])
+        if form is not ui.results.form:
+            self._press(ui.train.open_settings)
         field = form.fields[self._pick(list(form.fields))].native
         if isinstance(field, QLineEdit) and self._reach(field):
             self._robot.type(field, self._pick(("0.5", "0.1", "1", "2, 2", "32, 32", "", "many")))
@@ -317,8 +319,8 @@ class RandomUser:
 
     def _controls(self, kind: type) -> list[Any]:
         """Those that are enabled, and are in sight or only folded away."""
-        dock = self._robot.ui.results.measure.dock
-        holders = [self._robot.panel, *([dock] if dock and dock.isVisible() else [])]
+        docks = self._robot.ui.results.measure.dock, self._robot.ui.train.inspector
+        holders = [self._robot.panel, *(dock for dock in docks if dock and dock.isVisible())]
         return [control for holder in holders for control in holder.findChildren(kind) if _is_usable(control)]
 
     def _reach(self, control: QWidget) -> bool:

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from fake_results import ball, fake_result, read_all, same_objects, save_segmentation
+from fake_results import ball, confirm, fake_result, read_all, same_objects, save_segmentation
 from faults import disk
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -50,7 +50,7 @@ def random_edit(rng, corrected):
     make, expected = {
         "merge": (lambda: edits.merge(corrected, [first, second]), np.where(labels == second, first, labels)),
         "delete": (lambda: edits.delete(corrected, [first]), np.where(labels == first, 0, labels)),
-        "confirm": (lambda: edits.confirm(corrected, [first]), labels),
+        "confirm": (lambda: confirm(corrected, [first]), labels),
         "fill": (lambda: holes.fill_holes(corrected), None),
         "filter": (
             lambda: edits.set_filters(Filters(smallest=rng.integers(2) * 60, at_border=rng.random() < 0.2)),
@@ -126,7 +126,7 @@ def test_filters_hide_by_size_and_border_and_size_spares_what_was_confirmed():
     shape = (40, 60)
     spots = {1: ((0, 9), 5), 2: ((20, 9), 2), 3: ((20, 22), 2), 4: ((20, 45), 9), 5: ((31, 22), 5)}
     corrections = Corrections(fake_result(sum(name * ball(shape, *spot) for name, spot in spots.items())))
-    corrections.apply(edits.confirm(corrections.current, [3]))
+    corrections.apply(confirm(corrections.current, [3]))
     corrections.apply(edits.set_filters(Filters(smallest=20, largest=100, at_border=True)))
     assert np.unique(read_all(corrections.current)).tolist() == [0, 3, 5]
     assert (corrections.current.count, corrections.current.filtered) == (2, 3)
@@ -139,7 +139,7 @@ def test_the_slider_moves_all_but_the_corrected_objects_and_ids_stay_apart(tmp_p
     corrections = Corrections(result, tmp_path / "c")
     corrections.apply(edits.merge(corrections.current, [2, 3]))
     corrections.set_segmentation(merged := replace(result, lut=np.array([0, 1, 1, 1, 2, 2, 2], np.uint32)))
-    corrections.apply(edits.confirm(corrections.current, [1]))
+    corrections.apply(confirm(corrections.current, [1]))
     table = corrections.current.lut.tolist()
     assert table[:4] == [0, 1, 2, 2]
     assert table[4] == table[5] == table[6] > 2
@@ -174,7 +174,7 @@ def test_corrections_are_carried_into_another_segmentation_voxel_for_voxel(tmp_p
 
 def test_a_larger_outline_of_a_confirmed_object_leaves_no_ring():
     old = Corrections(fake_result(small := ball((30, 30), (15, 15), 8)))
-    old.apply(edits.confirm(old.current, [1]))
+    old.apply(confirm(old.current, [1]))
     new = Corrections(fake_result(ball((30, 30), (15, 15), 9.5)))
     new.transfer_from(old.current)
     np.testing.assert_array_equal(read_all(new.current), small)

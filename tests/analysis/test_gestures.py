@@ -4,11 +4,10 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from fake_results import ball, fake_result, read_all, same_objects
+from fake_results import ball, confirm, fake_result, read_all, same_objects
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from affseg.analysis.correcting import edits
 from affseg.analysis.correcting.corrected import Corrected
 from affseg.analysis.correcting.gestures import Labeller, Stroke
 from affseg.analysis.correcting.overlay import LabelOverlay
@@ -144,7 +143,7 @@ def test_labels_from_a_file_overrule_nothing_until_a_gesture_meets_them(tmp_path
     assert same_objects(np.maximum(screen.codes, 0), np.where(given == 14, 7, given))
     assert np.array_equal(screen.objects == screen.objects[CENTRES[0]], np.isin(given, [7, 14]))
     shown = screen.overlay.apply(screen.base)
-    screen.do("carry_out", shown, edits.confirm(shown, [6]))
+    screen.do("carry_out", shown, confirm(shown, [6]))
     assert np.array_equal(screen.objects == 6, given == 42)
     screen.do("unpin_all")
     assert np.array_equal(screen.objects, DISCS)

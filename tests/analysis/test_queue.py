@@ -2,7 +2,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from fake_results import ball, fake_result, read_all, same_objects
+from fake_results import ball, confirm, fake_result, read_all, same_objects
 
 from affseg.analysis.correcting import edits
 from affseg.analysis.correcting.corrections import Corrections
@@ -77,7 +77,7 @@ def test_confirmed_objects_are_left_alone_and_have_full_confidence():
     queue = ReviewQueue(corrections.current)
     chances = [proposal.probability for proposal in queue.proposals()]
     assert np.allclose(queue.uncertainty()[1:], np.repeat(chances, 2))
-    corrections.apply(edits.confirm(corrections.current, [1]))
+    corrections.apply(confirm(corrections.current, [1]))
     assert np.allclose(queue.updated_for(corrections.current).confidence()[1:5], [1, 1, 1 - chances[1], 1 - chances[1]])
 
 
@@ -95,9 +95,7 @@ def test_following_any_edits_equals_ranking_afresh(seed, fill):
         if action < 4 and proposal:
             corrections.apply(queue.edit_for(proposal) if action < 2 else edits.answer(proposal.key))
         elif action == 4 and len(names) > 1:
-            corrections.apply(
-                edits.merge(corrected, names[:2]) if rng.integers(2) else edits.confirm(corrected, names[:1])
-            )
+            corrections.apply(edits.merge(corrected, names[:2]) if rng.integers(2) else confirm(corrected, names[:1]))
         elif action == 5:
             corrections.apply(
                 edits.paint(corrected, None, np.ones((3, 3), bool), Box.at(rng.integers(45, size=2), (3, 3)), 0)

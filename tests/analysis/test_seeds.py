@@ -1,6 +1,6 @@
 import numpy as np
 import pytest
-from fake_results import fake_result, read_all, same_objects
+from fake_results import confirm, fake_result, read_all, same_objects
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy import ndimage
@@ -75,7 +75,7 @@ def test_a_nucleus_over_many_dropped_fragments_gets_them_all():
 def test_what_the_user_has_decided_stays():
     fragments = strips([1, 2, 3, 4])
     corrections = Corrections(fake_result(fragments))
-    corrections.apply(edits.confirm(corrections.current, [1, 2]))
+    corrections.apply(confirm(corrections.current, [1, 2]))
     corrections.apply(edits.delete(corrections.current, [3]))
     with pytest.raises(affseg.InputError, match="one nucleus already"):
         one_cell_per_nucleus(corrections.current, as_labels(nuclei_at([1, 6, 24, 34], fragments)))

@@ -167,7 +167,7 @@ class Project:
         self.holds_window_lock = False
         #: Held from copying an image in until the manifest refers to it, so that it is not deleted as unused.
         self.storing_images = threading.RLock()
-        self._pinned_copies: set[Path] = set()
+        self._pinned_copies: set[Path | str | None] = set()
         self._updating = threading.RLock()
         self.manifest = self._load() if self.exists else Manifest()
         if not self.exists and self.folder.exists() and not _is_empty_folder(self.folder):
@@ -323,7 +323,7 @@ class Project:
         for copy in set(self.copies.glob("*.zarr")) - self._used_copies() - self._pinned_copies:
             remove(copy)
 
-    def _used_copies(self) -> set[Path]:
+    def _used_copies(self) -> set[Path | str | None]:
         pairs = self.manifest.pairs
         used = {self.locate(image) for pair in pairs for image in (pair.raw, pair.labels, pair.mask) if image}
         return used | {self.locate(picture.raw) for picture in self.manifest.pictures if not picture.raw.source.path}

@@ -101,11 +101,6 @@ class Corrected:
         is_settled[self.first_patch :] = is_settled[self._covered] = True
         return np.flatnonzero(is_settled)
 
-    @cached_property
-    def approved(self) -> int:
-        """How many of the objects the user has corrected or confirmed."""
-        return int(np.count_nonzero(self.sizes[self.with_verdict(*APPROVED)]))
-
     @property
     def has_corrections(self) -> bool:
         """False once every correction has been undone or discarded."""

@@ -100,12 +100,12 @@ def detach(corrected: Corrected, fragments: Sequence[int]) -> Edit:
 
 
 def delete(corrected: Corrected, labels: Sequence[int]) -> Edit:
-    return _with_verdict(corrected, labels, Verdict.DELETED, "delete")
-
-
-def confirm(corrected: Corrected, labels: Sequence[int]) -> Edit:
-    """Mark the objects as right as they are."""
-    return _with_verdict(corrected, labels, Verdict.CONFIRMED, "confirm")
+    draft = Draft(corrected)
+    for label in labels:
+        if not corrected.has(label):
+            raise InputError("There is no object here to delete. Click on one.")
+        draft.set_verdict(label, Verdict.DELETED)
+    return draft.finish("delete")
 
 
 def paint(corrected: Corrected, label: int | None, mask: np.ndarray, box: Box, sample: int, title: str = "") -> Edit:
@@ -166,12 +166,3 @@ def discard_all() -> Edit:
 def answer(key: str) -> Edit:
     """Note that the proposal with this `key` has been answered, so that it is not made again."""
     return Edit(name="answer", answers=key)
-
-
-def _with_verdict(corrected: Corrected, labels: Sequence[int], verdict: Verdict, title: str) -> Edit:
-    draft = Draft(corrected)
-    for label in labels:
-        if not corrected.has(label):
-            raise InputError(f"There is no object here to {title}. Click on one.")
-        draft.set_verdict(label, verdict)
-    return draft.finish(title)

@@ -32,7 +32,6 @@ Tone = Literal["news", "warning", "error"]
 
 #: Each brings its own background, since no colour of text can be read in both of napari's themes.
 _TONES = {"news": ("white", "#35618f"), "warning": ("black", "#f0c05a"), "error": ("white", "#b23a29")}
-PICTURE_HEIGHT = 84
 
 
 def set_tone(widget: QWidget, tone: Tone | None) -> None:

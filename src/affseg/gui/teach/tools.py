@@ -61,7 +61,7 @@ class ToolBox(QWidget):
         self.buttons = {name: self._tool_button(name, key, hint) for name, (key, _, hint) in _TOOLS.items()}
         self.hint = Label(_NO_TOOL)
         # No button may move from under the mouse as the hint changes.
-        self.hint.setFixedHeight(2 * self.hint.fontMetrics().lineSpacing() + 4)
+        self.hint.setFixedHeight(2 * self.hint.fontMetrics().lineSpacing() + 8)
         self.brush_width = SpinBox("The width of the brush. Keys: [ and ]", minimum=1, maximum=200, suffix=" px")
         self.brush_width.setValue(pointer.brush_width)
         self.undo = Button("Undo", "", self._undo)
