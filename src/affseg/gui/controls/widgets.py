@@ -4,9 +4,8 @@ from collections.abc import Callable, Mapping, Sequence
 from html import escape
 from typing import Any, Literal
 
-import numpy as np
 from qtpy.QtCore import QEvent, QObject, QSignalBlocker, Qt, Signal
-from qtpy.QtGui import QColor, QIcon, QImage, QPixmap
+from qtpy.QtGui import QColor, QIcon, QPixmap
 from qtpy.QtWidgets import (
     QCheckBox,
     QComboBox,
@@ -120,24 +119,6 @@ class Label(QLabel):
         self.setText(text)
         if self.parent() or not text:
             self.setVisible(bool(text))
-
-
-class Picture(QLabel):
-    """A small picture inside the panel, such as a strip of image patches."""
-
-    def __init__(self, tooltip: str) -> None:
-        super().__init__()
-        set_tooltip(self, tooltip)
-        self.hide()
-
-    def draw(self, rgb: np.ndarray, width: int) -> None:
-        """Show floats in 0-1, (y, x, 3)."""
-        data = np.ascontiguousarray(np.clip(rgb, 0, 1) * 255, np.uint8)
-        rows, columns = data.shape[:2]
-        image = QImage(data.tobytes(), columns, rows, data.strides[0], QImage.Format.Format_RGB888).copy()
-        self.setPixmap(QPixmap.fromImage(image).scaledToWidth(width, Qt.TransformationMode.SmoothTransformation))
-        self.setFixedSize(self.pixmap().size())
-        self.show()
 
 
 class ComboBox(QComboBox, _Blockable):
