@@ -6,7 +6,7 @@ from unittest import mock
 
 from qtpy.QtCore import QPoint, Qt, QTimer
 from qtpy.QtTest import QTest
-from qtpy.QtWidgets import QFileDialog, QMenu, QPushButton, QWidget
+from qtpy.QtWidgets import QFileDialog, QMenu, QPushButton, QTabWidget, QWidget
 from robot import Robot
 
 from affseg.gui.controls.widgets import ComboBox
@@ -28,6 +28,10 @@ class Biologist:
     def pick(self, choice: ComboBox, title: str) -> None:
         self.robot.pick(choice, title)
         self.gestures += 2
+
+    def open_tab(self, tabs: QTabWidget, index: int) -> None:
+        QTest.mouseClick(tabs.tabBar(), Qt.MouseButton.LeftButton, pos=tabs.tabBar().tabRect(index).center())
+        self.gestures += 1
 
     def type(self, field: QWidget, text: str) -> None:
         QTest.keyClicks(field, text)
@@ -98,5 +102,6 @@ def follow_tutorial(user: Biologist, folder: Path, table: Path) -> None:
     dock = user.measure_all()
     user.choose(dock.relations.inside, "nuclei")
     user.wait_for_table()
+    user.open_tab(dock.tabs, 1)
     user.pick(dock.column, "nuclei over outside intensity, GFP")
     user.save(dock.save, table)

@@ -1,19 +1,15 @@
 """What a new user meets on the way through the tutorial's jobs."""
 
 import shutil
-from pathlib import Path
 
 import h5py
 import numpy as np
-import pandas as pd
 import pytest
 import tifffile
-from qtpy.QtGui import QDesktopServices
 from qtpy.QtWidgets import QFileDialog
 from skimage.measure import regionprops
 
 import affseg
-from affseg.session.model import ModelFile
 from affseg.training.events import LabelsRead
 
 from helpers import cells, flat_nuclei, nuclei
@@ -68,34 +64,6 @@ def test_background_is_asked_for_until_enough_is_marked_also_while_training(open
     robot.click(robot.ui.teach.tools.undo)
     robot.wait_until(lambda: len(robot.heard(LabelsRead)) > heard)
     assert not checks.question.isVisible()
-
-
-def test_a_folder_is_read_as_the_chosen_image_is_and_its_counts_are_a_click_away(
-    open_robot, trained, tmp_path, monkeypatch
-):
-    """Here as separate pictures, of which only the second channel is used."""
-    raws = [cells(seed, (96, 96)).raw for seed in (1, 2)]
-    folder = write_pictures(tmp_path / "plate", [np.stack([0 * raw, raw, 0 * raw], -1) for raw in raws])
-    robot, opened = open_robot(choices={}), []
-    segment = robot.ui.results
-    robot.ui.pictures.opener.open([folder])
-    robot.ui.layers.set_axes("syxc")
-    robot.type(robot.ui.images.fields.channels, "1")
-    robot.ui.layers.settle()
-    robot.ui.session.model.load(ModelFile(trained / "best.safetensors"))
-    # The user agrees to the folder in which the dialog starts.
-    monkeypatch.setattr(QFileDialog, "getExistingDirectory", lambda parent, title, start: start)
-    monkeypatch.setattr(QDesktopServices, "openUrl", lambda url: opened.append(Path(url.toLocalFile())) or True)
-    robot.click(segment.folder)
-    robot.wait_until(segment.batch.isVisible)
-    assert not segment.batch.failures.isVisible()
-    robot.click(segment.batch.counts)
-    robot.click(segment.batch.place)
-    alone = [len(regionprops(affseg.segment(trained, raw, device="cpu").read())) for raw in raws]
-    assert pd.read_csv(opened[0])[["file", "objects"]].values.tolist() == [
-        [f"well {n + 1}.tif", alone[n]] for n in (0, 1)
-    ]
-    assert opened[1] == opened[0].parent
 
 
 def test_an_array_in_a_file_that_has_moved_is_found_by_its_file(open_robot, tmp_path, monkeypatch):

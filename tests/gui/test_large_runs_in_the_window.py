@@ -2,10 +2,7 @@ import contextlib
 import threading
 
 import numpy as np
-import pandas as pd
-import tifffile
 from qtpy.QtWidgets import QFileDialog
-from skimage.measure import regionprops
 
 import affseg
 from affseg.blockwise.plan import BLOCK
@@ -82,24 +79,6 @@ def test_a_box_a_mask_and_a_folder_with_a_bad_file(open_robot, project, tmp_path
     robot.wait_until(lambda: segment.stored.count() == 2)
     robot.pick(segment.stored, segment.stored.itemText(1))
     robot.wait_until(lambda: robot.viewer.layers["outlines"].data.shape == (110, 192))
-
-    (folder := tmp_path / "pictures").mkdir()
-    for seed in (0, 1):
-        tifffile.imwrite(folder / f"well {seed}.tif", cells(seed).raw)
-    (folder / "broken.tif").write_bytes(b"II*\0")
-    monkeypatch.setattr(QFileDialog, "getExistingDirectory", lambda *_: str(folder))
-    robot.click(segment.folder)
-    robot.wait_until(segment.batch.failures.isVisible)
-    assert segment.batch.failures.body.toPlainText().startswith("broken: ")
-    (place,) = tmp_path.glob("pictures-objects*")
-    assert str(place) in segment.batch.summary.text()
-    assert affseg.evaluate(place / "well 1.tif", cells(1).labels).ap50 > 0.5
-    rows, counts = (pd.read_csv(place / name) for name in ("measurements.csv", "measurements-counts.csv"))
-    assert counts["file"].tolist() == ["broken.tif", "well 0.tif", "well 1.tif"]
-    for seed, (name, own) in enumerate(rows.groupby("file")):
-        regions = regionprops(tifffile.imread(place / name), cells(seed).raw)
-        np.testing.assert_allclose(own["mean_intensity_0"], [region.intensity_mean for region in regions], rtol=1e-5)
-        assert counts["objects"][seed + 1] == len(regions)
 
 
 def test_the_cluster_field_hands_the_blocks_to_its_scheduler(open_robot, project, monkeypatch):

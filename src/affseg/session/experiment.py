@@ -24,8 +24,8 @@ if TYPE_CHECKING:
     from affseg.pipelines.project_tables import ProjectTables
 
 #: In pixels.
-TILE_SIDE = 128
-_MAX_TILES, _MAX_IN_SIGHT = 500, 24
+TILE_SIDE = 112
+_MAX_TILES, _MAX_IN_SIGHT = 500, 100
 
 
 @dataclass(frozen=True)

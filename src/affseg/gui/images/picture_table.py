@@ -3,7 +3,6 @@
 from typing import Any
 
 from qtpy.QtCore import QAbstractTableModel, QModelIndex, Qt
-from qtpy.QtGui import QFont
 from qtpy.QtWidgets import QAbstractItemView, QHeaderView, QTableView
 
 from affseg.gui.context import Context
@@ -21,7 +20,6 @@ class _PictureModel(QAbstractTableModel):
         self._context, self._data = context, context.session.data
         self.pictures = self._data.pictures
         self._data.pictures_changed.connect(self._follow)
-        self._data.current_changed.connect(self._follow)
 
     def rowCount(self, parent: Any = None) -> int:
         return len(self.pictures)
@@ -38,10 +36,6 @@ class _PictureModel(QAbstractTableModel):
         if role in (Qt.ItemDataRole.DisplayRole, Qt.ItemDataRole.EditRole):
             count = "" if picture.count is None else f"{picture.count:,}"
             return (picture.name, picture.role.value, picture.condition, count)[index.column()]
-        if role == Qt.ItemDataRole.FontRole and picture is self._data.current:
-            font = QFont()
-            font.setBold(True)
-            return font
         return None
 
     def flags(self, index: QModelIndex) -> Any:

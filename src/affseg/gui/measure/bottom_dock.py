@@ -3,7 +3,7 @@
 import contextlib
 from typing import Any
 
-from qtpy.QtCore import QEvent, QSize, Qt, Signal
+from qtpy.QtCore import QEvent, Qt, Signal
 from qtpy.QtWidgets import QWidget
 
 from affseg.gui.context import Context
@@ -13,18 +13,16 @@ class BottomDock(QWidget):
     #: By the user.
     closed = Signal()
 
-    def __init__(self, context: Context, title: str) -> None:
+    def __init__(self, context: Context, title: str, height: int) -> None:
+        """`height` is in pixels, until the user drags the dock's edge."""
         super().__init__()
-        self._context, self._title = context, title
+        self._context, self._title, self._height = context, title, height
         self._dock: Any = None
         context.on_close(self._undock)
 
     @property
     def is_open(self) -> bool:
         return self._dock is not None
-
-    def sizeHint(self) -> QSize:
-        return QSize(700, 250)
 
     def show_dock(self) -> None:
         if self.parent() is None:
@@ -34,6 +32,8 @@ class BottomDock(QWidget):
             # Otherwise it would run beneath the panel, which needs the full height of a small screen.
             self._dock.parent().setCorner(Qt.Corner.BottomRightCorner, Qt.DockWidgetArea.RightDockWidgetArea)
             self._dock.parent().setCorner(Qt.Corner.BottomLeftCorner, Qt.DockWidgetArea.LeftDockWidgetArea)
+            self._dock.show()
+            self._dock.parent().resizeDocks([self._dock], [self._height], Qt.Orientation.Vertical)
         self._dock.show()
         self._dock.raise_()
 

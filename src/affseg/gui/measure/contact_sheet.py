@@ -13,6 +13,9 @@ from affseg.analysis.report.contact_sheet import Doubt
 from affseg.gui.context import Context
 from affseg.session.experiment import TILE_SIDE
 
+#: A tile with two lines of text.
+_CELL = QSize(TILE_SIDE + 28, TILE_SIDE + 42)
+
 
 class _Model(QAbstractListModel):
     def __init__(self, context: Context) -> None:
@@ -32,10 +35,12 @@ class _Model(QAbstractListModel):
         doubt = self.doubts[index.row()]
         name = doubt.picture.name
         if role == Qt.ItemDataRole.DisplayRole:
-            return f"{name}\n{'⚠ ' if doubt.concerns else ''}{doubt.describe()}"
+            return f"{name}\n{'⚠ ' if doubt.concerns else ''}{doubt.describe().replace(' objects', '')}"
         if role == Qt.ItemDataRole.ToolTipRole:
             lines = (name, doubt.describe(), *doubt.concerns, "Click to look at it.")
             return "".join(f"<p>{escape(line)}</p>" for line in lines)
+        if role == Qt.ItemDataRole.SizeHintRole:
+            return _CELL
         if role == Qt.ItemDataRole.DecorationRole:
             tile = self._experiment.tile(name)
             return _icon(tile.rgb if tile else np.zeros((1, 1, 3), np.uint8))
@@ -53,8 +58,8 @@ class ContactSheet(QListView):
         self.setResizeMode(QListView.ResizeMode.Adjust)
         self.setTextElideMode(Qt.TextElideMode.ElideMiddle)
         self.setUniformItemSizes(True)
+        self.setVerticalScrollMode(QListView.ScrollMode.ScrollPerPixel)
         self.setIconSize(QSize(TILE_SIDE, TILE_SIDE))
-        self.setGridSize(QSize(TILE_SIDE + 24, TILE_SIDE + 2 * self.fontMetrics().height() + 10))
         self.clicked.connect(self._go_to)
         self.activated.connect(self._go_to)
         self._experiment.changed.connect(self._follow)

@@ -30,7 +30,7 @@ class MeasureDock(BottomDock):
     """The table and its controls. It chooses the layer to measure, and measures it again after edits."""
 
     def __init__(self, context: Context, intensities: IntensityChoice) -> None:
-        super().__init__(context, "Measurements")
+        super().__init__(context, "Measurements", 250)
         self._measurements = context.session.measurements
         self.subject: MeasuredLayer | None = None
         self._is_edited = False

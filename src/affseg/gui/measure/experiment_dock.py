@@ -2,8 +2,8 @@
 
 from dataclasses import replace
 
-from qtpy.QtCore import QSize, Qt
-from qtpy.QtWidgets import QSplitter, QVBoxLayout
+from qtpy.QtCore import Qt
+from qtpy.QtWidgets import QTabWidget, QVBoxLayout
 from superqt import QElidingLabel
 
 from affseg.analysis.measuring.columns import format_value, title_of
@@ -30,7 +30,7 @@ _PROBED_ROWS = 1000
 
 class ExperimentDock(BottomDock):
     def __init__(self, context: Context) -> None:
-        super().__init__(context, "All pictures")
+        super().__init__(context, "All pictures", 310)
         self._experiment = experiment = context.session.experiment
         self.relations = RelationChoice(context)
         self.status = QElidingLabel()
@@ -52,6 +52,7 @@ class ExperimentDock(BottomDock):
         self.column.setMaxVisibleItems(20)
         self.means = QElidingLabel()
         self.means.setTextFormat(Qt.TextFormat.PlainText)
+        self.tabs = QTabWidget()
         self._lay_out()
         self.column.activated.connect(lambda _: self._draw())
         experiment.changed.connect(self._show_tables)
@@ -62,18 +63,16 @@ class ExperimentDock(BottomDock):
         top = row(self.relations, self.status, self.save, self.save_objects)
         top.layout().setSpacing(8)
         top.layout().setStretchFactor(self.status, 1)
-        halves = QSplitter(childrenCollapsible=False)
-        halves.addWidget(self.sheet)
-        halves.addWidget(column(self.column, scrolling(self.plot), self.means))
-        halves.setSizes([500, 500])
+        choice = row(self.column, self.means)
+        for part in (self.column, self.means):
+            choice.layout().setStretchFactor(part, 1)
+        self.tabs.addTab(self.sheet, "Contact sheet")
+        self.tabs.addTab(column(choice, scrolling(self.plot)), "Plot by condition")
         layout = QVBoxLayout(self)
         layout.setContentsMargins(4, 2, 4, 2)
         layout.addWidget(top)
-        layout.addWidget(halves, stretch=1)
+        layout.addWidget(self.tabs, stretch=1)
         layout.addWidget(self.warnings)
-
-    def sizeHint(self) -> QSize:
-        return QSize(700, 290)
 
     def open(self) -> None:
         self.show_dock()
@@ -109,9 +108,8 @@ class ExperimentDock(BottomDock):
         experiment, busy = self._experiment, self._context.session.all_pictures.job.is_running
         measured, progress = experiment.measured, experiment.save_job.progress or experiment.job.progress
         tables = measured and measured.tables
-        if measured and tables and not progress:
-            pictures = counted(len(measured.doubts), "picture")
-            self.status.setText(f"{counted(len(tables.objects), 'object')} in {pictures}")
+        if tables and not progress:
+            self.status.setText(counted(len(tables.objects), "object"))
         else:
             self.status.setText(describe_progress(progress) if progress and progress.total else "")
         is_writing = busy or experiment.save_job.is_running

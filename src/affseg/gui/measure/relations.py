@@ -20,12 +20,15 @@ class RelationChoice(QWidget):
         self.menu.aboutToShow.connect(self._fill)
         self.inside.setMenu(self.menu)
         self.ring = SpinBox(
-            "Measure a ring of this width around each object, such as the cytoplasm around a nucleus.",
+            "Measure a ring of this many pixels around each object, such as the cytoplasm around a nucleus.",
             maximum=_MAX_RING,
             suffix=" px",
             specialValueText="none",
             keyboardTracking=False,
         )
+        self.ring.setButtonSymbols(SpinBox.ButtonSymbols.NoButtons)
+        # napari's style sheet overrules a width that is set in any other way.
+        self.ring.setStyleSheet("QSpinBox { padding: 1px; min-width: 56px; max-width: 56px; }")
         self.ring.valueChanged.connect(lambda _: self._relate(None))
         fill_column(self, row(self.inside, QLabel("Ring"), self.ring))
         self._kinds.relations_changed.connect(self._update)

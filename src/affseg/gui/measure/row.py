@@ -34,10 +34,12 @@ class MeasureRow(QWidget):
         self._intensities = IntensityChoice(context)
         # It has no parent until there is a dock.
         context.on_close(self._intensities.deleteLater)
-        self.measure = Button("Measure", "Show a table of the objects' sizes, shapes and intensities.", self._measure)
+        self.measure = Button(
+            "Measure", "Show a table of the sizes, shapes and intensities in this picture.", self._measure
+        )
         tooltip = "Check all pictures on a contact sheet, plot them by condition, and save one table."
         self.measure_all = Button("Measure all", tooltip, self._measure_all)
-        tooltip = "Save one page for your lab book, with methods, pictures, scores and settings."
+        tooltip = "Save one page on this picture for your lab book, with methods, scores and settings."
         self.report = Button(_REPORT, tooltip, self._ask_to_report)
         self.truth = GroundTruthGroup(context)
         fill_column(self, row(self.measure, self.measure_all, save, self.report))

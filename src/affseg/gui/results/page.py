@@ -40,6 +40,7 @@ from affseg.text import counted, format_duration
 #: Objects with more voxels than this are too many for the programs that want a TIFF.
 _MAX_FOR_TIFF = 2**30
 _OUTDATED = "These objects are not from the model in use. Press 'This picture' to segment it again."
+_STOPPED = "Stopped. The pictures that were done are kept, and 'All pictures' segments only the rest."
 _INTERRUPTED = "The last run was not finished. With the same model, 'This picture' resumes where it stopped."
 
 
@@ -58,7 +59,9 @@ class ResultsPage(QWidget):
             self._segment_all,
         )
         self.save = Button(
-            "Save...", "Save the objects as TIFF or OME-Zarr, or for Fiji or QuPath.", self._ask_where_to_save
+            "Save...",
+            "Save this picture's objects as TIFF or OME-Zarr, or for Fiji or QuPath.",
+            self._ask_where_to_save,
         )
         self.cancel = Button("Cancel", "Stop. Finished blocks are saved, and the same button resumes.", self._cancel)
         self.progress = QProgressBar()
@@ -153,7 +156,7 @@ class ResultsPage(QWidget):
 
     def _show_outcome(self, event: Ended) -> None:
         if not (outcome := event.result):
-            self.note.set_text("Stopped. The same button goes on from there." if event.cancelled else "")
+            self.note.set_text(_STOPPED if event.cancelled else "")
             return
         failed = f" {counted(len(outcome.failures), 'picture')} failed:" if outcome.failures else ""
         self.note.set_text(outcome.text + failed)
