@@ -112,8 +112,9 @@ class ImagesPage(QWidget):
     def _set_condition(self) -> None:
         if self.condition.isModified():
             self.condition.setModified(False)
+            pictures, condition = self._selected, self.condition.text()
             with self._context.user_action():
-                self._data.set_condition(self._selected, self.condition.text())
+                self._data.set_condition(pictures, condition)
 
     def _read_all(self) -> None:
         with self._context.user_action():

@@ -26,6 +26,8 @@ class BottomDock(QWidget):
 
     def show_dock(self) -> None:
         if self.parent() is None:
+            window = self._context.window.window()
+            size = window.size()
             self._dock = self._context.viewer.window.add_dock_widget(
                 self, name=self._title, area="bottom", add_vertical_stretch=False, tabify=True
             )
@@ -33,6 +35,9 @@ class BottomDock(QWidget):
             self._dock.parent().setCorner(Qt.Corner.BottomRightCorner, Qt.DockWidgetArea.RightDockWidgetArea)
             self._dock.parent().setCorner(Qt.Corner.BottomLeftCorner, Qt.DockWidgetArea.LeftDockWidgetArea)
             self._dock.show()
+            # Until then it did, and has made the window grow.
+            window.layout().activate()
+            window.resize(size)
             self._dock.parent().resizeDocks([self._dock], [self._height], Qt.Orientation.Vertical)
         self._dock.show()
         self._dock.raise_()
