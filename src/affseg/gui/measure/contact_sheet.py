@@ -13,6 +13,8 @@ from affseg.analysis.report.contact_sheet import Doubt
 from affseg.gui.context import Context
 from affseg.session.experiment import TILE_SIDE
 
+#: Above this share of objects in doubt, a picture is marked.
+_NOTABLE_DOUBT = 0.1
 #: A tile with two lines of text.
 _CELL = QSize(TILE_SIDE + 28, TILE_SIDE + 42)
 
@@ -35,7 +37,8 @@ class _Model(QAbstractListModel):
         doubt = self.doubts[index.row()]
         name = doubt.picture.name
         if role == Qt.ItemDataRole.DisplayRole:
-            return f"{name}\n{'⚠ ' if doubt.concerns else ''}{doubt.describe().replace(' objects', '')}"
+            warning = "⚠ " if doubt.concerns or doubt.share > _NOTABLE_DOUBT else ""
+            return f"{name}\n{warning}{doubt.describe().partition(', ')[0]}"
         if role == Qt.ItemDataRole.ToolTipRole:
             lines = (name, doubt.describe(), *doubt.concerns, "Click to look at it.")
             return "".join(f"<p>{escape(line)}</p>" for line in lines)
