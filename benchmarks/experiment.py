@@ -2,8 +2,8 @@
 
     python benchmarks/experiment.py 2000
 
-The pictures have two channels of 64 x 64 pixels and are segmented by a threshold, so the times are those of the list and
-the project, and not of a network. Without a screen, start it through `xvfb-run -a`.
+The pictures have two channels of 64 x 64 pixels and are segmented by a threshold, so the times are those of the list
+and the project, and not of a network. Without a screen, start it through `xvfb-run -a`.
 """
 
 import argparse

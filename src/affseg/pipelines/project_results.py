@@ -29,6 +29,7 @@ from affseg.store.records import Record, read_record
 from affseg.store.saving import save
 
 _RUN = "all-pictures.json"
+_ADVICE = "Press 'All pictures' to segment the rest."
 #: Each report of counts has the whole list stored again, so they come more seldom the longer that is.
 _SECONDS_PER_LISTED_PICTURE = 0.002
 #: A picture that is done in more steps than this shows a progress of its own.
@@ -86,6 +87,9 @@ class StoredResults:
         return RunRecord.read(self.project)
 
     def folder_of(self, picture: ProjectPicture) -> Path:
+        # After a run that was stopped early, this spares reading thousands of files in vain.
+        if picture.count is None and not self._run.is_finished:
+            raise NotSegmented(_ADVICE)
         reading = picture.place, picture.source
         if reading not in self._keys:
             self._keys[reading] = results_key(picture.open())
@@ -95,7 +99,7 @@ class StoredResults:
             raise InputError(self._run.failures[picture.name])
         # Otherwise a run that was stopped would leave a table that mixes two models.
         if folder is None or not (self._run.is_finished or ResultNote.read(folder).run == self._run.key):
-            raise NotSegmented("Press 'All pictures' to segment the rest.")
+            raise NotSegmented(_ADVICE)
         return folder
 
     def state_of(self, picture: ProjectPicture) -> Hashable:
