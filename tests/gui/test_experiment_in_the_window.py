@@ -24,7 +24,9 @@ RATIO = "nuclei_over_outside_intensity_GFP"
 def test_the_tutorial_gives_the_true_ratios_in_under_40_gestures(open_robot, tmp_path):
     truth = write_sample_experiment(tmp_path / "experiment", translocation.experiment(2, (224, 224)))
     user = Biologist(robot := open_robot(choices={}, first_guess=ModelWord.GENERAL))
+    robot.window.resize(1366, 768)
     follow_tutorial(user, tmp_path / "experiment", tmp_path / "cells.csv")
+    assert (robot.window.height(), robot.ui.pages.currentWidget().verticalScrollBar().maximum()) == (768, 0)
     assert user.gestures < 40
 
     rows, summary = (pd.read_csv(tmp_path / name) for name in ("cells.csv", "cells-counts.csv"))

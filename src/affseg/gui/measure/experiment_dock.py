@@ -55,6 +55,7 @@ class ExperimentDock(BottomDock):
         self.tabs = QTabWidget()
         self._lay_out()
         self.column.activated.connect(lambda _: self._draw())
+        self.tabs.currentChanged.connect(lambda _: self._draw())
         experiment.changed.connect(self._show_tables)
         context.changed.connect(self._update)
         self.closed.connect(lambda: experiment.watch(False))
@@ -98,6 +99,9 @@ class ExperimentDock(BottomDock):
         self._draw()
 
     def _draw(self) -> None:
+        # With many conditions, that would hold up each correction.
+        if self.tabs.currentWidget() is self.sheet:
+            return
         tables, name = self._experiment.measured and self._experiment.measured.tables, self.column.value
         conditions = by_condition(replace(tables, objects=with_ratio(tables.objects, name)), name) if tables else []
         self.plot.draw(conditions)
