@@ -79,7 +79,7 @@ class NetworkSettings(SettingsGroup):
     width: int = _setting(
         16,
         "Width of the first level",
-        "Feature maps at the finest level.",
+        "More feature maps can tell more patterns apart, and make every step slower.",
         unit="feature maps",
         derived=True,
         fixed=True,
@@ -97,7 +97,14 @@ class NetworkSettings(SettingsGroup):
         le=6,
     )
     depth: int = _setting(
-        3, "Depth", "Levels. More levels see further.", unit="levels", derived=True, fixed=True, ge=1, le=6
+        3,
+        "Depth",
+        "Each level doubles how far the network sees. It should see a whole object.",
+        unit="levels",
+        derived=True,
+        fixed=True,
+        ge=1,
+        le=6,
     )
     stem: Factors = _setting(
         (2, 2),
@@ -118,7 +125,7 @@ class NetworkSettings(SettingsGroup):
     kernels: tuple[Factors, ...] = _setting(
         ((3, 3),) * 3,
         "Filter size at each level",
-        "The odd kernel size per axis, for each level.",
+        "The odd kernel size per axis, for each level. Larger ones see further, and are slower.",
         unit="voxels",
         derived=True,
         fixed=True,
@@ -157,16 +164,22 @@ class TargetSettings(SettingsGroup):
     )
     loss: Literal["bce", "mse"] = _setting("bce", "Loss function", "Binary cross-entropy, or mean squared error.")
     short_weight: float = _setting(
-        1.0, "Weight of nearest affinities", "Loss weight of the nearest neighbours.", gt=0, le=100
+        1.0, "Weight of nearest affinities", "How much they count in the loss. They draw the boundaries.", gt=0, le=100
     )
-    long_weight: float = _setting(1.0, "Weight of long affinities", "Loss weight of the long offsets.", gt=0, le=100)
+    long_weight: float = _setting(
+        1.0,
+        "Weight of long affinities",
+        "How much they count in the loss. They teach the shape of objects.",
+        gt=0,
+        le=100,
+    )
     foreground_weight: float = _setting(
-        0.5, "Weight of foreground", "Loss weight of object against background.", gt=0, le=100
+        0.5, "Weight of foreground", "How much telling objects from background counts in the loss.", gt=0, le=100
     )
     descriptor_weight: float = _setting(
         1.0,
         "Weight of shape descriptors",
-        "Loss weight of the local shape descriptors. 0 leaves them out.",
+        "How much it counts in the loss to describe the object around each pixel. 0 leaves that out.",
         ge=0,
         le=100,
     )
@@ -179,7 +192,7 @@ class TargetSettings(SettingsGroup):
         gt=0,
     )
     class_weight: float = _setting(
-        1.0, "Weight of classes", "Loss weight of the classes, if any are marked.", gt=0, le=100
+        1.0, "Weight of classes", "How much the classes count in the loss, if any are marked.", gt=0, le=100
     )
 
 
@@ -249,7 +262,14 @@ class TrainingSettings(SettingsGroup):
     optimiser: Literal["muon", "adamw", "adam", "radam", "sgd"] = _setting(
         "muon", "Optimiser", "How weights are updated. Muon needs about half as many steps as the others."
     )
-    learning_rate: float = _setting(0.01, "Learning rate", "The size of an update.", derived=True, gt=0, le=10)
+    learning_rate: float = _setting(
+        0.01,
+        "Learning rate",
+        "The size of an update. Lower it if the loss jumps about or grows.",
+        derived=True,
+        gt=0,
+        le=10,
+    )
     weight_decay: float = _setting(0.01, "Weight decay", "How strongly weights are pulled to zero.", ge=0, le=1)
     schedule: Literal["constant", "cosine", "exponential"] = _setting(
         "constant",
