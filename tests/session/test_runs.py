@@ -43,7 +43,7 @@ def test_a_new_network_keeps_the_earlier_run_which_is_scored_alike_and_can_be_go
             (12, False, True),
             (4, True, True),
         ]
-        assert good.scores.objects == poor.scores.objects
+        assert (good.scores.objects, good.metric > poor.metric) == (poor.scores.objects, True)
         assert poor.scores.ap50 < good.scores.ap50 == pytest.approx(reported.ap50, abs=1e-4)
 
         session.runs.go_back(good)
@@ -91,7 +91,7 @@ def test_a_plan_follows_the_choices_with_or_without_labels_and_is_timed(tmp_path
     with HeadlessUser(tmp_path) as user:
         session, checks, pair = user.session, user.session.checks, dense()
         if has_labels:
-            session.data.add([pair])
+            user.show(pair.raw, pair.labels)
 
         def plan(choices):
             session.settings.choose(parse_choices(QUICK | choices))

@@ -140,7 +140,9 @@ class Run:
     #: Whether it is known not to have learned from the objects that it is scored on.
     is_fair: bool
     scores: Scores | None = None
-    #: About how far the scores of two equally good runs differ.
+    #: The one number by which runs are ranked. Higher is better.
+    metric: float = 0.0
+    #: About how far the metrics of two equally good runs differ.
     noise: float = 0.0
 
 

@@ -17,7 +17,7 @@ from affseg.settings.choices import FIELDS
 from affseg.store.curves import read_curves
 from affseg.store.project import Project, read_split
 from affseg.training.training_set import Surveys, TrainingSet
-from affseg.training.validation import Validator
+from affseg.training.validation import Validator, metric_of
 
 
 def compare_runs(project: Project, device: str | None, monitor: Monitor) -> Iterator[tuple[Run, ...]]:
@@ -46,7 +46,9 @@ def compare_runs(project: Project, device: str | None, monitor: Monitor) -> Iter
             raws = {piece.pair: normalised_for(model, piece.pair.raw) for piece in pieces}
             # With every setting counted as chosen, none is tuned.
             validator = Validator([replace(p, raw=raws[p.pair]) for p in pieces], surveys.facts, FIELDS, monitor)
-            runs[number] = replace(run, scores=validator.validate(model).scores, noise=validator.noise)
+            scores = validator.validate(model).scores
+            metric = metric_of(scores, objects_fill=surveys.facts.objects_fill)
+            runs[number] = replace(run, scores=scores, metric=metric, noise=validator.noise)
             yield tuple(runs)
 
 

@@ -63,6 +63,11 @@ class ValidationResult:
     tuned: Choices
 
 
+def metric_of(scores: Scores, *, objects_fill: bool) -> float:
+    """The number by which models are compared. Higher is better."""
+    return -scores.voi if objects_fill else (scores.ap50 + scores.ap[0.7]) / 2
+
+
 def pieces_of_survey(
     survey: Survey, percentiles: tuple[float, float], contrast: Contrasts, facts: DataFacts
 ) -> list[Piece]:
@@ -155,7 +160,7 @@ class Validator:
                 for piece, (graph, overlaps) in zip(self.pieces, graphs, strict=True)
             ]
             scores = score(merged)
-            metric = -scores.voi if tried.data.objects_fill else (scores.ap50 + scores.ap[0.7]) / 2
+            metric = metric_of(scores, objects_fill=tried.data.objects_fill)
             return ValidationResult(scores, metric, {f"segment.{name}": v for name, v in tried.segment})
 
         for key, usual, values in self._sweeps(settings):

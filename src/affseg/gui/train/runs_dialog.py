@@ -49,10 +49,8 @@ def table_of(runs: Sequence[Run]) -> dict[str, list[str]]:
 
 
 def ranking(runs: Sequence[Run]) -> list[tuple[float, int]]:
-    """The metric by which training chooses its model, with the index of each fairly scored run; the best first."""
-    fills = any(run.settings.data.objects_fill for run in runs)
-    scored = [(run.scores, index) for index, run in enumerate(runs) if run.scores and run.is_fair]
-    return sorted(((-s.voi if fills else (s.ap50 + s.ap[0.7]) / 2, index) for s, index in scored), reverse=True)
+    """The metric and the index of each fairly scored run, the best first."""
+    return sorted(((run.metric, index) for index, run in enumerate(runs) if run.scores and run.is_fair), reverse=True)
 
 
 def describe_comparison(runs: Sequence[Run]) -> str:
