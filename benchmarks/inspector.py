@@ -25,7 +25,7 @@ from affseg.training.events import SnapshotTaken, Stepped
 CHOICES = {"snapshots.interval": 2, "validation.interval": 10**9}
 #: Whether the inspector is open in each turn. This order cancels a drift in the machine's speed.
 TURNS = (False, True, True, False) * 2
-SNAPSHOTS_A_TURN = 4
+SNAPSHOTS_A_TURN = 3
 
 
 def next_snapshot(robot: Robot, count: int = 1) -> tuple[int, float]:

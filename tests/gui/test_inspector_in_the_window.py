@@ -82,6 +82,8 @@ def test_an_earlier_snapshot_shows_the_labels_and_the_weights_of_its_step(open_r
 
     click_curves_at(robot, 60)
     robot.wait_until(lambda: "prediction, step 24" in viewer.layers)
+    robot.pick(inspector.places, "Learned from 1")
+    robot.wait_until(lambda: inspector.open_layers.text() == "As layers")
     robot.pick(inspector.subject, "Augmented batch")
     robot.wait_until(lambda: inspector.shown.place is None)
     assert np.isnan(grid.panels[1].values[0, :, :7]).all()
@@ -110,6 +112,12 @@ def test_a_reopened_project_is_searched_and_other_settings_make_a_run_to_go_back
     robot.wait_until(lambda: page.inspector.shown)
     robot.pick(page.inspector.places, page.inspector.places.itemText(1))
     assert tuple(robot.viewer.scene.camera.center[-2:]) == session.inspection.high_losses.places[1].voxel
+
+    # To the window, a training that it has not started is another process's.
+    robot.pick(page.inspector.subject, "Same places")
+    affseg.train(project, steps=2, device="cpu", settings={"snapshots.interval": 1000})
+    robot.wait_until(lambda: page.inspector.step_label.text() == "Step 202, newest")
+    robot.wait_until(lambda: page.plot.own.loss.xData[-1] == 202)
 
     robot.click(page.open_settings)
     dialog = page.settings
@@ -148,7 +156,7 @@ def test_a_reopened_project_is_searched_and_other_settings_make_a_run_to_go_back
         ["12 feature maps", "4 feature maps"],
         ["50%", "45%"],
     )
-    assert [curves.loss.xData[-1] for curves in runs.plot.overlaid] == [200, 2]
+    assert [curves.loss.xData[-1] for curves in runs.plot.overlaid] == [202, 2]
     robot.click(runs.go_back)
     robot.wait_until(lambda: session.model.source.settings.network.width == 12)
-    assert (page.plot.own.loss.xData[-1], page.outlook.text()) == (200, "")
+    assert (page.plot.own.loss.xData[-1], page.outlook.text()) == (202, "")

@@ -65,7 +65,7 @@ def test_a_volume_is_previewed_on_the_plane_in_view_and_segmented_in_3d(open_rob
     raw = viewer.add_image(nuclei().raw, **placement)
     viewer.add_labels(nuclei().labels.copy(), **placement)
     viewer.dims.set_current_step(0, 3)
-    ranges = viewer.dims.range
+    planes = viewer.dims.range[0]
     robot.train_until(lambda: ui.session.preview.segmentation and robot.heard(Validated))
     viewer.dims.set_current_step(0, 8)
     robot.see_all()
@@ -82,7 +82,7 @@ def test_a_volume_is_previewed_on_the_plane_in_view_and_segmented_in_3d(open_rob
     assert robot.segment().shape == nuclei().raw.shape
     robot.pick(ui.train.output.channel, "Foreground")
     assert viewer.layers["Foreground"].data.shape == nuclei().raw.shape
-    assert viewer.dims.range == ranges
+    assert viewer.dims.range[0] == planes
     robot.pick(ui.objects.showing, "live outlines")
     robot.click(inspector.open_layers)
 

@@ -120,14 +120,14 @@ def test_snapshots_of_format_1_open_with_all_their_arrays(tmp_path):
     assert snapshot.place.box.start == tuple(stored.attrs["start"])
 
 
-@pytest.mark.parametrize(
-    "damage", [{"outputs": {"affinities": ["one"]}}, {"offsets": [[1, 2, 3]]}, {"arrays": ["raw"]}]
-)
-def test_a_snapshot_whose_parts_do_not_fit_is_refused(tmp_path, damage):
+def test_a_snapshot_whose_parts_do_not_fit_is_refused(tmp_path):
     path = RecordedTraining(tmp_path, choices=AT_THE_END, steps=1).run().events_of(SnapshotTaken)[-1].path
-    zarr.open_group(path / "place-1", mode="r+").attrs.update(damage)
-    with pytest.raises(affseg.InputError, match="do not fit together"):
-        read_snapshot(path)
+    attributes = zarr.open_group(path / "place-1", mode="r+").attrs
+    whole = dict(attributes)
+    for damage in ({"outputs": {"affinities": ["one"]}}, {"offsets": [[1, 2, 3]]}, {"arrays": ["raw"]}):
+        attributes.update(whole | damage)
+        with pytest.raises(affseg.InputError, match="do not fit together"):
+            read_snapshot(path)
 
 
 def test_the_validation_loss_is_that_of_training_on_other_labels(tmp_path):

@@ -72,8 +72,8 @@ class NetworkDrawing(PlanDrawing):
             return QRectF(x - box_width / 2, 3 * line + level * down, box_width, box_height)
 
         outputs = declare_outputs(plan.settings, plan.channels).trained()
-        made = ", ".join(f"{len(o.channel_names)} {o.name}" if len(o.channel_names) > 1 else o.name for o in outputs)
-        given = f"In: {format_shape(plan.settings.training.patch)}\n{counted(plan.channels, 'channel')}"
+        made = ", ".join(f"{len(o.channel_names)}\xa0{o.name}" if len(o.channel_names) > 1 else o.name for o in outputs)
+        given = f"In: {format_shape(plan.settings.training.patch)} px\n{counted(plan.channels, 'channel')}"
         wrapped = Qt.TextFlag.TextWordWrap
         self._write(painter, QRectF(line, 0, middle, 2 * line), given, flags=int(Qt.AlignmentFlag.AlignLeft))
         right = QRectF(middle - 3 * line, 0, middle + 2 * line, 2 * line)
@@ -127,7 +127,7 @@ class ReachDrawing(PlanDrawing):
             corner = QPointF(shape[-1], shape[-2]) * zoom / 2
             painter.setPen(QPen(QColor(colour), 2))
             painter.drawRect(QRectF(left.center() - corner, left.center() + corner))
-            self._write(painter, QRectF(0, side + row * line, half, line), f"{title} {format_shape(shape)}", colour)
+            self._write(painter, QRectF(0, side + row * line, half, line), f"{title} {format_shape(shape)} px", colour)
 
         longest = max(abs(n) for offset in settings.offsets for n in offset[-2:])
         zoom = _draw_plane(painter, right, plan.surroundings, max(3 * longest, 24) // 2 * 2 + 1)

@@ -155,6 +155,12 @@ class Inspector(QWidget):
         is_shown = self.subject.value is Subject.HIGH_LOSSES
         return found.places[index] if is_shown and found and 0 <= index < len(found.places) else None
 
+    @property
+    def _closes_layers(self) -> bool:
+        """Whether layers are open, and what is shown here is no other place that could replace them."""
+        snapshot = self.shown
+        return self._layers.show_place_of(snapshot) if snapshot and snapshot.place else self._layers.are_open
+
     def _change_subject(self) -> None:
         self._listed = ()
         self._fill_list([], 0)
@@ -249,10 +255,9 @@ class Inspector(QWidget):
 
     def _marked_voxel(self) -> Shape | None:
         """The peak of a high loss, within its snapshot."""
-        found = self._high_loss
-        return (
-            tuple(np.subtract(found.voxel, found.snapshot.place.box.start)) if found and found.snapshot.place else None
-        )
+        if (found := self._high_loss) and (place := found.snapshot.place):
+            return tuple(np.subtract(found.voxel, place.box.start))
+        return None
 
     def _draw(self) -> None:
         if snapshot := self.shown:
@@ -281,7 +286,7 @@ class Inspector(QWidget):
 
     def _open_layers(self) -> None:
         with self._context.user_action():
-            if self._layers.are_open:
+            if self._closes_layers:
                 self._layers.remove()
             elif self.shown and self._centre_viewer():
                 self._layers.open(self.shown, self.channel.value)
@@ -315,15 +320,16 @@ class Inspector(QWidget):
         absent = None if snapshot else "No snapshot is shown."
         unplaced = "Augmented patches have no place on the image." if snapshot and not snapshot.place else absent
         self.go.block(unplaced)
-        self.open_layers.setText("Close layers" if self._layers.are_open else "As layers")
-        self.open_layers.block(None if self._layers.are_open else unplaced)
+        self.open_layers.setText("Close layers" if self._closes_layers else "As layers")
+        self.open_layers.block(None if self._closes_layers else unplaced)
         self.channel.block(absent)
-        self.outlines.block(absent or (None if snapshot and snapshot.labels is not None else "See the target instead."))
+        self.outlines.setVisible(bool(snapshot and snapshot.labels is not None))
         self.take.setVisible(subject is Subject.PLACES)
         self.take.block(None if self._context.session.training.is_running else "This works while this window trains.")
         self.search.setVisible(is_search)
         self.search.block("The search is running." if is_searching else inspection.search_blocker)
         self.steps.block("The search is of the model in use." if is_search else None if inspection.steps else absent)
+        self.places.setVisible(subject is not Subject.BATCH)
         self.places.block(None if self.places.count() else "There are no places to choose from here.")
         newest = ", newest" if self._step is None and not is_search else ""
         self.step_label.setText(f"Step {snapshot.step:,}{newest}" if snapshot else "Step")

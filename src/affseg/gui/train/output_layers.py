@@ -17,7 +17,7 @@ from affseg.gui.viewer.outputs import LABELS, OBJECTS
 from affseg.inference.result import Segmentation
 from affseg.network.outputs import OutputSpec, stored_outputs, watershed_inputs
 from affseg.session.inspection import OutputInView
-from affseg.store.snapshots import Snapshot
+from affseg.store.snapshots import Place, Snapshot
 
 #: The role of the layer for the objects on screen.
 OUTPUT = "network output"
@@ -31,12 +31,15 @@ class SnapshotLayers:
 
     def __init__(self, context: Context) -> None:
         self._context = context
-        self._snapshot: Snapshot | None = None
+        self._place: Place | None = None
         context.session.runs.replaced.connect(self.remove)
 
     @property
     def are_open(self) -> bool:
         return any(self._context.outputs.get(role) is not None for role in SNAPSHOT.values())
+
+    def show_place_of(self, snapshot: Snapshot) -> bool:
+        return self.are_open and self._place == snapshot.place
 
     def open(self, snapshot: Snapshot, channel: Channel) -> None:
         """The picture that the snapshot lies in must be on screen."""
@@ -45,16 +48,16 @@ class SnapshotLayers:
 
     def follow(self, snapshot: Snapshot, channel: Channel) -> None:
         """Show another step or channel of the same place, in those layers that are still there."""
-        if self._snapshot and self._snapshot.place == snapshot.place:
+        if self.show_place_of(snapshot):
             outputs = self._context.outputs
             self._draw(snapshot, channel, [title for title in SNAPSHOT if outputs.get(SNAPSHOT[title]) is not None])
 
     def remove(self) -> None:
-        self._snapshot = None
         self._context.outputs.remove(*SNAPSHOT.values())
 
     def _draw(self, snapshot: Snapshot, channel: Channel, titles: list[str]) -> None:
-        self._snapshot, place, maps = snapshot, snapshot.place, maps_of(snapshot, channel)
+        self._place = place = snapshot.place
+        maps = maps_of(snapshot, channel)
         for title in titles:
             role, values = SNAPSHOT[title], maps[title]
             if values is None or place is None:
@@ -84,7 +87,6 @@ class OutputChooser(QWidget):
         #: What the layer was last drawn or asked for. The fragments stand for the prediction that made them.
         self._drawn: tuple[object, ...] = ()
         self._fragments: object = None
-        self._has_layer = False
         self.channel = ChannelChoice("Lay one of the network's outputs over the image.", "No output on the image")
         self.kind = ComboBox(
             "What the network predicts, or what your labels say that it should. An unknown target is clear.",
@@ -121,11 +123,11 @@ class OutputChooser(QWidget):
     def _clear(self) -> None:
         self._inspection.view_job.discard()
         self._context.outputs.remove(OUTPUT)
-        self._drawn, self._has_layer = (), False
+        self._drawn = ()
 
     def _update(self) -> None:
         context, shown = self._context, self._segmentation
-        if self._has_layer and context.outputs.get(OUTPUT) is None:
+        if context.outputs.is_dismissed(OUTPUT) or self._snapshot_layers.are_open:
             self.channel.set_silently(None)
         pair = self._inspection.labels_of(shown.image) if shown else None
         self.channel.block(None if shown else "No objects are outlined in this picture yet.")
@@ -163,10 +165,9 @@ class OutputChooser(QWidget):
 
     def _draw(self, values: Any, box: Box, sample: int | None) -> None:
         channel = self.channel.value
-        if self._has_layer and self._context.outputs.get(OUTPUT) is None:
+        if self._context.outputs.is_dismissed(OUTPUT):
             return
         if (layer := _show(self._context, OUTPUT, values, channel, box, sample)) is not None:
-            self._has_layer = True
             layer.name = f"{channel.title}{', target' if self.kind.value else ''}"
 
 

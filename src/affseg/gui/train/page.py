@@ -58,6 +58,8 @@ class TrainPage(QWidget):
         session.runs.replaced.connect(lambda: self.profile.set_text(_NO_PROFILE))
         session.training.job.on(Stepped, self._show_profile)
         context.changed.connect(self._update)
+        # The chooser and the inspector tell which of their layers are open.
+        context.listen(context.viewer.layers.events.removed, lambda: context.soon(context.changed.emit))
 
     @functools.cached_property
     def plot(self) -> "CurvePlot":
