@@ -127,7 +127,9 @@ class ReachDrawing(PlanDrawing):
             corner = QPointF(shape[-1], shape[-2]) * zoom / 2
             painter.setPen(QPen(QColor(colour), 2))
             painter.drawRect(QRectF(left.center() - corner, left.center() + corner))
-            self._write(painter, QRectF(0, side + row * line, half, line), f"{title} {format_shape(shape)} px", colour)
+            unit = " px" if len(shape) == 2 else ""
+            caption = QRectF(0, side + row * line, half, line)
+            self._write(painter, caption, f"{title} {format_shape(shape)}{unit}", colour)
 
         longest = max(abs(n) for offset in settings.offsets for n in offset[-2:])
         zoom = _draw_plane(painter, right, plan.surroundings, max(3 * longest, 24) // 2 * 2 + 1)

@@ -45,7 +45,7 @@ class TrainPage(QWidget):
         self.start, self.effort, self.device = StartChoice(context), EffortChoice(context), DeviceChoice(context)
         self.outlook, self.profile = Label(), Label(_NO_PROFILE)
         set_tone(self.outlook, "news")
-        self.timing = Collapsible("Timing", "Where the time of a training step goes, on average.", self.profile)
+        self.timing = Collapsible("Timing", "Where the time of a training step goes, on average.", column(self.profile))
         buttons = row(self.inspect, self.open_settings, self.open_runs, self.new_run)
         choices = form({"Start from": self.start, "Effort": self.effort, "Device": self.device})
         fill_page(self, self._curves, buttons, self.output, choices, self.outlook, self.device.faults, self.timing)

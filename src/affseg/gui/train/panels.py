@@ -228,7 +228,7 @@ class PanelGrid(QWidget):
         return None if first is None else first.shape[1:]
 
     def _frames(self) -> list[QRectF]:
-        """Where each picture goes, in as many columns as make them largest."""
+        """Where each picture goes, in one row or two, so that target and prediction always lie side by side."""
         if not self._shape:
             return []
         rows, columns = self._shape
@@ -239,7 +239,7 @@ class PanelGrid(QWidget):
             down = len(self.panels) // across
             return min((self.width() / across - _GAP) / columns, (self.height() / down - captions) / rows)
 
-        across = max((6, 3, 2), key=zoom)
+        across = max((6, 3), key=zoom)
         width, height = self.width() / across - _GAP, max(rows * zoom(across), 1)
         # A frame may be wider than its picture, to leave room for the caption.
         width = min(width, max(columns * zoom(across), 10.5 * line))
