@@ -1,12 +1,13 @@
 """What the inspector costs: steps a second with it open and closed, and the size of the project as training goes on.
 
-    python benchmarks/inspector.py
+    python benchmarks/inspector.py [--moving-mouse]
 
 Without a screen, start it through `xvfb-run -a -s "-screen 0 1400x900x24"`. The real window trains on the simulated
 epithelium. Snapshots come five times as often as by default, so that they are soon thinned out. Scoring is off, since
 it would fall into some turns and not into others.
 """
 
+import argparse
 import sys
 import tempfile
 import time
@@ -28,12 +29,12 @@ TURNS = (False, True, True, False) * 2
 SNAPSHOTS_A_TURN = 3
 
 
-def next_snapshot(robot: Robot, count: int = 1) -> tuple[int, float]:
-    """Wait for `count` snapshots, with the mouse moving over any pictures. Returns the step and the wall clock."""
+def next_snapshot(robot: Robot, count: int, moving_mouse: bool) -> tuple[int, float]:
+    """Wait for `count` more snapshots. Returns the step of the last, and the wall clock."""
     wanted, inspector = len(robot.heard(SnapshotTaken)) + count, robot.ui.train.inspector
     rng = np.random.default_rng(0)
     while len(robot.heard(SnapshotTaken)) < wanted:
-        if inspector.isVisible() and inspector.shown:
+        if moving_mouse and inspector.isVisible() and inspector.shown:
             QTest.mouseMove(inspector.grid, inspector.grid.position_of(2, tuple(rng.integers(64, size=2))).toPoint())
         robot.wait(0.1)
     return robot.heard(SnapshotTaken)[-1].step, time.perf_counter()
@@ -44,6 +45,9 @@ def megabytes(folder: Path) -> float:
 
 
 def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--moving-mouse", action="store_true", help="move it over the pictures ten times a second")
+    moving_mouse = parser.parse_args().moving_mouse
     paces: dict[bool, list[float]] = {False: [], True: []}
     with (
         tempfile.TemporaryDirectory() as name,
@@ -59,8 +63,8 @@ def main() -> None:
             robot.wait(0.2)
             # The dock takes room from the canvas, and a smaller view would make the live outlines cheaper.
             robot.viewer.fit_to_view()
-            before = next_snapshot(robot)
-            steps, seconds = np.subtract(next_snapshot(robot, SNAPSHOTS_A_TURN), before)
+            before = next_snapshot(robot, 1, moving_mouse)
+            steps, seconds = np.subtract(next_snapshot(robot, SNAPSHOTS_A_TURN, moving_mouse), before)
             paces[is_open].append(steps / seconds)
             counts = f"{len(robot.heard(SnapshotTaken))} | {len(session.inspection.steps)}"
             size = megabytes(session.project.folder)

@@ -19,8 +19,8 @@ from robot import Robot, scratch_user  # noqa: E402
 from affseg.gui.launch import open_window  # noqa: E402
 from affseg.training.events import Budget  # noqa: E402
 
-CHOICES = {"snapshots.interval": 3, "validation.interval": 40}
-STEPS = 200
+CHOICES = {"snapshots.interval": 4, "validation.interval": 30}
+STEPS = 120
 
 
 def inspect_a_long_offset(robot: Robot) -> Image.Image:
@@ -34,7 +34,9 @@ def inspect_a_long_offset(robot: Robot) -> Image.Image:
     offsets = inspector.shown.offsets
     # The first entry shows the nearest affinities together.
     inspector.channel.setCurrentIndex(len(offsets))
-    robot.click(inspector.go)
+    robot.pick(inspector.places, "Held back 1")
+    robot.wait_until(lambda: inspector.shown.place.kind == "held back")
+    robot.look_at((256, 256), 200)
     robot.wait_for_outlines()
     robot.wait(0.3)
     left = robot.canvas.mapTo(robot.window, robot.canvas.rect().topLeft()).x()
