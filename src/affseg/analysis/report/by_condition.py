@@ -70,10 +70,13 @@ def by_condition(tables: ExperimentTables, column: str) -> list[ConditionValues]
     return conditions
 
 
-def plot_by_condition(conditions: Sequence[ConditionValues], title: str) -> Element:
-    """A row for each condition: a dot for each object, a disc for each picture, and a bar at the discs' mean."""
+def plot_by_condition(conditions: Sequence[ConditionValues], title: str, height: int = 424) -> Element:
+    """A row for each condition: a dot for each object, a disc for each picture, and a bar at the discs' mean.
+
+    It is 420 pixels wide, and at most `height` high unless there are too many rows for that.
+    """
     ticks = _ticks(*_limits(conditions))
-    pitch = min(max(400 // len(conditions), 16), 84)
+    pitch = min(max((height - _AXIS_HEIGHT) // len(conditions), 16), 84)
     bottom = pitch * len(conditions)
 
     def to_x(values: np.ndarray | float) -> np.ndarray:

@@ -2,8 +2,9 @@
 
 from qtpy.QtCore import Qt
 from qtpy.QtWidgets import QDialog, QDialogButtonBox, QTreeWidget, QTreeWidgetItem, QVBoxLayout, QWidget
+from superqt import QElidingLabel
 
-from affseg.gui.controls.widgets import ComboBox, Label, form
+from affseg.gui.controls.widgets import ComboBox, Label, fill_page, form, scrolling
 from affseg.store.experiment import Experiment, Picture
 from affseg.store.name_parts import Role
 from affseg.store.paths import listing
@@ -39,13 +40,13 @@ class GroupingDialog(QDialog):
         self.add = buttons.button(QDialogButtonBox.StandardButton.Ok)
         buttons.accepted.connect(self.accept)
         buttons.rejected.connect(self.reject)
-        titles = {part.key: Label(part.title) for part in experiment.parts}
-        for title in titles.values():
-            title.setFixedWidth(300)
+        top = QWidget()
+        fill_page(top, self.summary, form({_title(part.title): self.roles[part.key] for part in experiment.parts}))
         layout = QVBoxLayout(self)
-        for part in (self.summary, form({titles[key]: self.roles[key] for key in titles}), self.pictures, buttons):
-            layout.addWidget(part)
-        self.resize(640, 440)
+        for part in (scrolling(top), self.pictures):
+            layout.addWidget(part, stretch=1)
+        layout.addWidget(buttons)
+        self.resize(660, 520)
         self._regroup()
 
     def _regroup(self) -> None:
@@ -59,6 +60,14 @@ class GroupingDialog(QDialog):
         self.pictures.addTopLevelItems([QTreeWidgetItem(row) for row in (*left_out, *rows)])
         self.add.setText(f"Add {counted(len(rows), 'picture')}")
         self.add.setEnabled(bool(rows))
+
+
+def _title(text: str) -> QWidget:
+    label = QElidingLabel()
+    label.setTextFormat(Qt.TextFormat.PlainText)
+    label.setText(text)
+    label.setFixedWidth(320)
+    return label
 
 
 def _files_of(picture: Picture) -> str:

@@ -4,16 +4,16 @@ from collections.abc import Sequence
 from typing import Any
 from xml.etree.ElementTree import tostring
 
-from qtpy.QtCore import QRectF, Qt
+from qtpy.QtCore import QEvent, QRectF, Qt
 from qtpy.QtGui import QPainter
 from qtpy.QtSvg import QSvgRenderer
-from qtpy.QtWidgets import QWidget
+from qtpy.QtWidgets import QScrollArea, QWidget
 
 from affseg.analysis.report.by_condition import ConditionValues, plot_by_condition
-from affseg.gui.controls.widgets import set_tooltip
+from affseg.gui.controls.widgets import scrolling, set_tooltip
 
-#: In pixels. Below this height for each condition, the plot scrolls.
-_MIN_ROW_HEIGHT = 16
+#: From the pixels of the drawing to those of the screen.
+_SCALE = 1.15
 
 
 class ConditionPlot(QWidget):
@@ -26,11 +26,24 @@ class ConditionPlot(QWidget):
     def draw(self, conditions: Sequence[ConditionValues]) -> None:
         self.conditions = conditions
         if conditions:
-            drawing = plot_by_condition(conditions, "")[0]
+            room = self.parentWidget().height() / _SCALE
+            drawing = plot_by_condition(conditions, "", int(room))[0]
             drawing.set("font-family", self.font().family())
             self._svg.load(tostring(drawing))
-        self.setMinimumHeight(_MIN_ROW_HEIGHT * len(conditions))
+        # With many conditions it is taller than its place, and scrolls.
+        self.setMinimumHeight(int(_SCALE * self._svg.viewBoxF().height()) if conditions else 0)
         self.update()
+
+    def eventFilter(self, watched: Any, event: Any) -> bool:
+        if event.type() == QEvent.Type.Resize:
+            self.draw(self.conditions)
+        return False
+
+    def in_scroll_area(self) -> QScrollArea:
+        """The area to show it in, whose height it fills."""
+        area = scrolling(self)
+        area.viewport().installEventFilter(self)
+        return area
 
     def paintEvent(self, event: Any) -> None:
         with QPainter(self) as painter:

@@ -85,6 +85,8 @@ class ContactSheet(QListView):
             data.show(next((picture for picture in data.pictures if picture.place == place), data.current))
             if data.image and (tile := self._experiment.tile(name)) and tile.place:
                 context.go_to(data.image, tile.sample, tile.box.centre, width=max(tile.box.shape))
+            elif context.reference:
+                context.reference.fit_view(context.viewer)
 
 
 def _icon(rgb: np.ndarray) -> QIcon:

@@ -17,7 +17,7 @@ from affseg.analysis.measuring.experiment_tables import (
 from affseg.analysis.report.by_condition import by_condition
 from affseg.gui.context import Context
 from affseg.gui.controls.dialogs import OBJECT_FORMATS, ask_where_to_save
-from affseg.gui.controls.widgets import Button, ComboBox, Label, column, describe_progress, row, scrolling, set_tone
+from affseg.gui.controls.widgets import Button, ComboBox, Label, column, describe_progress, row, set_tone
 from affseg.gui.measure.bottom_dock import BottomDock
 from affseg.gui.measure.condition_plot import ConditionPlot
 from affseg.gui.measure.contact_sheet import ContactSheet
@@ -68,7 +68,7 @@ class ExperimentDock(BottomDock):
         for part in (self.column, self.means):
             choice.layout().setStretchFactor(part, 1)
         self.tabs.addTab(self.sheet, "Contact sheet")
-        self.tabs.addTab(column(choice, scrolling(self.plot)), "Plot by condition")
+        self.tabs.addTab(column(choice, self.plot.in_scroll_area()), "Plot by condition")
         layout = QVBoxLayout(self)
         layout.setContentsMargins(4, 2, 4, 2)
         layout.addWidget(top)
