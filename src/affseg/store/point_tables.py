@@ -61,8 +61,8 @@ class PointTable:
 
     def points(self, image: Raster) -> np.ndarray:
         """The columns (z,) y, x as float64 (rows, axes), in voxels. All lie in `image`; a voxel's centre is whole."""
-        if "z" not in image.space and np.nan_to_num(self.columns.get("z", 0)).any():
-            raise InputError(f"{self.name} has a column z, but {image.name} is 2D. Delete the column, or set the axes.")
+        if "z" not in image.space:
+            self.refuse_planes(image)
         points = self.values(tuple(image.space))
         for row, axis in np.argwhere((points < -0.5) | (points >= image.shape))[:1]:
             raise InputError(
@@ -70,6 +70,14 @@ class PointTable:
                 f"0 to {image.shape[axis] - 1}. Give positions in pixels, with y downwards and x to the right."
             )
         return points
+
+    def refuse_planes(self, image: Raster) -> None:
+        """Raise InputError if any row names a plane other than the only one of a 2D `image`."""
+        if any(np.nan_to_num(self.columns.get(name, 0)).any() for name in ("z", "z0")):
+            raise InputError(
+                f"{self.name} has a column z, but {image.name} is 2D. For separate pictures, name the column sample; "
+                "otherwise delete it, or set the image's axes."
+            )
 
     def voxels(self, image: Raster) -> np.ndarray:
         """The voxel of `image` that is nearest to each of the `points`, int64 (rows, axes)."""
@@ -109,7 +117,8 @@ def read_point_table(path: Path, names: Collection[str] = ("sample", "z", "y", "
     lines = tuple(line for line, _ in rows)
     columns = {
         name: np.array(
-            [_number(cell, mark, f"Line {line} of {path}", name) for line, cell in zip(lines, cells, strict=True)], float
+            [_number(cell, mark, f"Line {line} of {path}", name) for line, cell in zip(lines, cells, strict=True)],
+            float,
         )
         for name, cells in cells_by_name.items()
     }
