@@ -124,7 +124,7 @@ def main() -> None:
     parser.add_argument("--only", nargs="+", default=SETS, metavar="NAME")
     parser.add_argument("--sam", type=Path, metavar="FOLDER", help="of SAM's weights (default: without it)")
     parser.add_argument("--split", choices=("val", "test"), default="test")
-    parser.add_argument("--objects", type=int, default=60, help="at most, for each data set")
+    parser.add_argument("--objects", type=int, default=48, help="at most, for each data set")
     parser.add_argument("--pictures", type=int, default=3)
     parser.add_argument("--known-size", action="store_true", help="give the diameter of the picture's median object")
     parser.add_argument("--corrections", action="store_true", help=f"also score a click and {CORRECTIONS} more")

@@ -1,4 +1,7 @@
 import gc
+import os
+import tempfile
+from pathlib import Path
 
 import pytest
 from hypothesis import settings
@@ -7,6 +10,8 @@ from helpers import TINY, cells
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")
+# A developer's own download of SAM would otherwise be found, and used.
+os.environ["HF_HUB_CACHE"] = str(Path(tempfile.gettempdir()) / "affseg-tests-hub")
 
 
 def pytest_collection_finish():

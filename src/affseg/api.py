@@ -26,7 +26,9 @@ from affseg.training.control import TrainingControl
 from affseg.training.events import Budget
 
 if TYPE_CHECKING:
+    import numpy as np
     import pandas as pd
+    from numpy.typing import ArrayLike
 
     from affseg.network.model import Model
 
@@ -290,6 +292,41 @@ def segment(
     from affseg.pipelines.segment import segment_images
 
     return _open_outputs(segment_images(opened, inputs, _LOGGING), inputs, as_labels)
+
+
+def outline(image: Any, points: ArrayLike | None = None, boxes: ArrayLike | None = None, sample: int = 0) -> np.ndarray:
+    """Outline one object for each click and each box, with no training.
+
+    SAM helps if its weights are on this computer. Nothing is downloaded, and a notice says whether it was used.
+
+    Parameters
+    ----------
+    image : image
+        In any form that `open_image` takes.
+    points : array (n, 2) or (n, 3), optional
+        A voxel inside each object, as (z,) y, x.
+    boxes : array (n, 4), (n, 5) or (n, 6), optional
+        A box around each object, as y0, x0, y1, x1, which ends before y1 and x1. In a volume it lies in one plane, as
+        z, y0, x0, y1, x1, or also limits the planes, as z0, y0, x0, z1, y1, x1.
+    sample : int
+        The picture, if the image holds several.
+
+    Returns
+    -------
+    numpy.ndarray
+        uint32 labels ([z,] y, x). Prompt n, counting the points first, gives the id n + 1.
+
+    Raises
+    ------
+    InputError
+        If the image cannot be read, or a prompt does not lie in it.
+    """
+    from affseg.pipelines.outline import outline_prompts
+    from affseg.pipelines.prompts import prompts_of_arrays
+
+    opened = open_image(image)
+    rows = prompts_of_arrays(opened, points, boxes, sample)
+    return outline_prompts(opened, rows, None, _LOGGING).read(sample=sample)
 
 
 def evaluate(segmentation: Any, truth: Any) -> Evaluation:

@@ -64,6 +64,16 @@ class Console:
         self.close()
         print(text, flush=True)
 
+    @property
+    def can_ask(self) -> bool:
+        """Whether someone is at a terminal, to see a question and answer it."""
+        return sys.stdin is not None and sys.stdin.isatty() and sys.stderr.isatty()
+
+    def confirm(self, question: str) -> bool:
+        self.close()
+        print(f"{question} [y/N] ", end="", file=sys.stderr, flush=True)
+        return sys.stdin.readline().strip().lower() in ("y", "yes")
+
     def _show(self, task: str, done: float, total: float, layout: str, figures: str = "") -> None:
         if self._bar is None or self._bar.desc != task:
             self.close()

@@ -22,6 +22,8 @@ from affseg.settings.choices import parse_choices, read_settings_file
 from affseg.store.image import ImageSpec
 from affseg.store.opening import as_image, as_labels
 from affseg.store.project import Project, is_project
+from affseg.store.saving import check_output, save
+from affseg.text import counted
 from affseg.training.control import TrainingControl
 from affseg.training.events import Budget
 
@@ -98,6 +100,25 @@ def run_segment(args: Namespace, console: Console) -> None:
     from affseg.pipelines.segment import segment_images
 
     segment_images(model, inputs, console.monitor).raise_for_failures()
+
+
+def run_outline(args: Namespace, console: Console) -> None:
+    from affseg.pipelines import outline
+    from affseg.pipelines.prompts import read_prompts
+
+    image, out = open_raw(args.path, _spec(args), console.monitor), args.out.expanduser()
+    rows = read_prompts(args.prompts, image)
+    check_output(out, [image], overwrite=args.overwrite)
+    if console.can_ask and outline.should_offer_sam():
+        try:
+            if console.confirm(outline.SAM_OFFER):
+                outline.download_sam(console.monitor)
+            else:
+                outline.decline_sam()
+        except InputError as error:
+            console.monitor.notice(str(error))
+    save(outline.outline_prompts(image, rows, args.device, console.monitor), out, console.monitor)
+    console.result(f"Wrote the objects of {counted(len(rows), 'prompt')} to {out}")
 
 
 def run_evaluate(args: Namespace, console: Console) -> None:

@@ -122,6 +122,13 @@ def build_parser() -> argparse.ArgumentParser:
                 "--keep-affinities", action="store_true", help="also write them, as 8 bits, beside OUT"
             )
 
+    outline = command("outline", "outline one object for each click or box in a table", _reading, _overwrite)
+    outline.add_argument("path", metavar="PATH", help="the image")
+    columns = "columns y, x for a click, or y0, x0, y1, x1 for a box; z and sample if needed"
+    outline.add_argument("prompts", type=Path, metavar="PROMPTS.csv", help=columns)
+    outline.add_argument("out", type=Path, metavar="OUT", help="OME-Zarr, or TIFF by its suffix")
+    _device(outline)
+
     evaluate = command("evaluate", "score a segmentation against the truth", _json)
     evaluate.add_argument("segmentation", metavar="SEGMENTATION")
     evaluate.add_argument("truth", metavar="TRUTH")
@@ -151,7 +158,11 @@ def _running(parser: argparse.ArgumentParser) -> None:
     group.add_argument(
         "--set", action="append", default=[], type=_assignment, metavar="KEY=VALUE", help="change one setting"
     )
-    group.add_argument("--device", help="cpu, mps, cuda or cuda:N (default: a working NVIDIA card, else the CPU)")
+    _device(group)
+
+
+def _device(parser: Any) -> None:
+    parser.add_argument("--device", help="cpu, mps, cuda or cuda:N (default: a working NVIDIA card, else the CPU)")
 
 
 def _overwrite(parser: argparse.ArgumentParser) -> None:

@@ -91,7 +91,7 @@ class Outliner:
         """The object that `prompt` means, through all its planes. Raises InputError if there is no room for one.
 
         `model` is the one in use, whose objects count where they agree with the prompt. `diameter` is that of a
-        typical object, in pixels. `labelled` gives the ids in a box of the image, and voxels that have one are left out.
+        typical object, in pixels. `labelled` gives the ids in a box of the image, whose voxels are left out.
         """
         from affseg.inference.outline_volume import follow
 

@@ -9,12 +9,13 @@ import torch
 from numpy.typing import ArrayLike
 
 from affseg.errors import InputError
-from affseg.geometry import Box, round_up
+from affseg.geometry import round_up
 from affseg.inference.normalise import NormalisedImage
 from affseg.inference.sections import Chances, Section, Window, mean_of, resized
 from affseg.network.device_lock import exclusive
-from affseg.network.devices import memory_format
+from affseg.network.devices import CPU, memory_format, on_device
 from affseg.network.model import load_model
+from affseg.network.unet import with_plain_convolutions
 from affseg.ops.prompts import PlanePrompt, network_input
 from affseg.store.image import Image
 
@@ -41,12 +42,16 @@ class OutlineNetwork:
 
     def __init__(self, device: torch.device) -> None:
         try:
-            self._model = load_model(OUTLINER_PATH, device)
+            model = load_model(OUTLINER_PATH, CPU)
         except InputError as error:
             raise InputError(f"{OUTLINER_PATH} is missing or damaged. Install napari-affseg again.") from error
+        self._info, self._device = model.info, device
+        # On windows this small, standardising the kernels anew would take a third of the time.
+        with exclusive(device):
+            self._network = on_device(with_plain_convolutions(model.network), device, 2)
 
     def normalised(self, image: Image) -> NormalisedImage:
-        info = self._model.info
+        info = self._info
         return NormalisedImage(
             image, info.settings.data.percentiles, info.contrast and info.contrast[:1] * image.channels
         )
@@ -102,10 +107,10 @@ class OutlineNetwork:
         )
         flips = [(), (-2,), (-1,), (-2, -1)] if mirrored else [()]
         batch = torch.from_numpy(np.stack([np.flip(channels, axes) for axes in flips]))
-        device = self._model.device
+        device = self._device
         with exclusive(device), torch.inference_mode():
             batch = batch.to(device).contiguous(memory_format=memory_format(device, 2))
-            logits = self._model.network(batch, ["foreground"])["foreground"][:, 0].cpu().numpy()
+            logits = self._network(batch, ["foreground"])["foreground"][:, 0].cpu().numpy()
         mean = np.mean([np.flip(each, axes) for each, axes in zip(logits, flips, strict=True)], axis=0)
         chances = Chances.of_logits(mean, window.box)
         return chances.only(~taken[chances.box.within(window.box)])

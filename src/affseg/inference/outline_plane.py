@@ -1,4 +1,4 @@
-"""The outline of one object in a plane: that of our own network, blended with SAM's and the model's where they agree."""
+"""One object's outline in a plane: that of our own network, blended with SAM's and the model's where they agree."""
 
 import contextlib
 import threading
@@ -25,8 +25,8 @@ from affseg.ops.prompts import PlanePrompt
 from affseg.progress import Monitor
 from affseg.store.image import Image
 
-#: The weights, beside 1 for our network, of each of SAM's masks and of the model's object. Both shrink with disagreement.
-_SAM_WEIGHT, _MODEL_WEIGHT = 0.7, 1.0
+#: Beside 1 for our network: the weights of each of SAM's masks and of the model's object, where they agree with it.
+_SAM_WEIGHT, _MODEL_WEIGHT = 0.7, 0.6
 #: SAM is not asked about an object that is this many times larger or smaller than those that its tiles were made for.
 _MAX_SIZE_RATIO = 4
 #: Nor about one of whose box a tile holds less than this share.

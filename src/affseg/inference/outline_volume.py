@@ -5,11 +5,12 @@ like the same one. So the object is first outlined in two views from the side, w
 """
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from affseg.geometry import Box
+from affseg.inference.normalise import NormalisedImage
 from affseg.inference.outline_network import OutlineNetwork, window_around
 from affseg.inference.sections import Chances, Section, mean_of
 from affseg.ops.connecting import depth_of, largest_piece
@@ -17,7 +18,9 @@ from affseg.ops.prompts import PlanePrompt
 from affseg.progress import Monitor
 
 #: The diameters that are tried in a side view, over that of the section, which may be a mere cap of the object.
-_SIDE_FACTORS = np.array([0.7, 1, 1.4, 2])
+_SIDE_FACTORS = np.array([0.8, 1.15, 1.6])
+#: A chord suggests a flat object, and microscopes draw objects out along z. Side views are squashed to make up for it.
+_SQUASH = 0.6
 #: The clicks that stand for a chord: so many along it, and one this far beyond each end, in diameters.
 _CHORD_CLICKS, _CHORD_MARGIN = 5, 0.13
 #: An object reaches a plane where, on average over the side views, it has this share of its greatest width.
@@ -28,7 +31,7 @@ _MIN_OVERLAP = 0.5
 _ONGOING_AREA = 0.7
 #: In diameters of the first section. A gesture follows a neurite or a vessel no further.
 _MAX_REACH = 8
-_W = [1, 1]
+_PLANES_AHEAD = 6
 
 
 @dataclass(frozen=True)
@@ -48,6 +51,25 @@ class _SideViews:
             index += step
 
 
+class _ReadAhead(NormalisedImage):
+    """Reads a few planes at once, and keeps them, since a file's chunks would be decoded again for each."""
+
+    def __init__(self, raw: NormalisedImage, normal: int) -> None:
+        self.image, self._raw, self._normal = raw.image, raw, normal
+        self._kept: tuple[Box, np.ndarray, np.ndarray] | None = None
+
+    def read(self, box: Box, sample: int) -> tuple[np.ndarray, np.ndarray]:
+        # A side view, which is thick along the normal, is read only once.
+        if box.shape[self._normal] > 1:
+            return self._raw.read(box, sample)
+        if not self._kept or self._kept[0] & box != box:
+            margin = [_PLANES_AHEAD if axis == self._normal else n // 4 for axis, n in enumerate(box.shape)]
+            around = box.grow(margin) & self.image.box
+            self._kept = around, *self._raw.read(around, sample)
+        around, data, valid = self._kept
+        return data[:, *box.within(around)], valid[box.within(around)]
+
+
 def follow(
     network: OutlineNetwork, section: Section, first: Chances, planes: range, monitor: Monitor
 ) -> dict[int, Chances]:
@@ -58,6 +80,7 @@ def follow(
     planes = range(max(planes.start, section.index - reach), min(planes.stop, section.index + reach + 1))
     found = {section.index: first}
     first_views = _side_views(network, section, first)
+    section = replace(section, raw=_ReadAhead(section.raw, section.normal))
     for step in (-1, 1):
         index, views = section.index, first_views
         while True:
@@ -91,8 +114,8 @@ def _side_views(network: OutlineNetwork, section: Section, chances: Chances) -> 
         is_transposed = side.axes[0] != section.normal
         margin = max(_CHORD_MARGIN * diameter / section.spacing[along], 1)
         prompt = _chord_prompt(section.index, chord[0], chord[-1] + 1, margin, is_transposed=is_transposed)
-        rough = network.over_scales(side, prompt, diameter * _SIDE_FACTORS, diameter)
-        seen = mean_of([rough, network.refined(side, prompt, rough)], [1, 1])
+        side = replace(side, squash=(1, _SQUASH) if is_transposed else (_SQUASH, 1))
+        seen = network.over_scales(side, prompt, diameter * _SIDE_FACTORS, diameter)
         mask, (plane, offset) = largest_piece(seen.mask), seen.box.start
         views.append((mask.T, offset, plane) if is_transposed else (mask, plane, offset))
     indices = range(min(plane for _, plane, _ in views), max(plane + len(mask) for mask, plane, _ in views))
@@ -119,8 +142,8 @@ def _next_section(
     corners = [previous.bounds.start, previous.bounds.stop]
     window = window_around(section, corners, section.diameter(previous.pixels))
     chances = network.predict(section, window, PlanePrompt(), previous)
-    if box is not None and _W[1]:
-        chances = mean_of([chances, network.predict(section, window, PlanePrompt(box=box))], _W)
+    if box is not None:
+        chances = mean_of([chances, network.predict(section, window, PlanePrompt(box=box))], [1, 1])
     before = previous.mask_on(chances.box)
     piece = largest_piece(chances.mask, before)
     shared = np.count_nonzero(piece & before)

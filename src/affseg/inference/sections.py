@@ -55,6 +55,8 @@ class Section:
     normal: int | None = None
     index: int = 0
     labelled: Callable[[Box], np.ndarray] | None = None
+    #: Along each of the plane's axes, the share of their true length at which a network is shown objects.
+    squash: tuple[float, ...] = (1, 1)
 
     @cached_property
     def axes(self) -> list[int]:
@@ -68,7 +70,7 @@ class Section:
     def spacing(self) -> np.ndarray:
         """The size of a pixel along the plane's axes, (2,)."""
         voxel_size = self.raw.image.voxel_size
-        return np.take(voxel_size, self.axes) / voxel_size[-1]
+        return np.take(voxel_size, self.axes) / voxel_size[-1] * self.squash
 
     def at(self, index: int, normal: int | None = None) -> Section:
         """Another plane of the volume: a parallel one, or one across the axis `normal`."""

@@ -16,6 +16,7 @@ from affseg.store.image import Raster
 
 _ENCODINGS = ["utf_8", "utf_16", "cp1252", "latin_1"]
 _DELIMITERS = ",;\t| "
+_MAX_TITLE_ROWS = 200
 #: A column's name, and the unit that may follow it in brackets.
 _HEADING = re.compile(r"#?\s*(.*?)\s*(?:[(\[](.*)[)\]])?", re.DOTALL)
 _VOXEL_UNITS = {"", "px", "pix", "pixel", "pixels", "vx", "voxel", "voxels", "index"}
@@ -103,11 +104,14 @@ class PointTable:
 def read_point_table(path: Path, names: Collection[str] = ("sample", "z", "y", "x")) -> PointTable:
     """Read those of the lower-case columns `names` that a CSV file has, in any order and case, and ignore the others.
 
-    The header is the first line with two of the names. Empty lines and comments are skipped.
+    The header is the line with most of the names, and at least two. Titles, empty
+    lines and comments are skipped.
     """
     delimiter, header, rows = _split(_read_text(path), names, path)
     positions = _column_positions(header, names, path)
     for line, cells in rows:
+        if delimiter == " " and sum(map(bool, cells)) != sum(map(bool, header)):
+            raise InputError(f"Line {line} of {path} does not fit its header. Put commas between the cells.")
         if any(cells[len(header) :]):
             raise InputError(
                 f"Line {line} of {path} has more cells than its header. Write decimals with a point, such as 12.5."
@@ -141,22 +145,36 @@ def _read_text(path: Path) -> str:
 
 def _split(text: str, names: Collection[str], path: Path) -> tuple[str, list[str], list[tuple[int, list[str]]]]:
     """The delimiter, the header's cells, and the line and the cells of each row below it."""
-    for delimiter in _DELIMITERS:
-        reader = csv.reader(io.StringIO(text, newline=None), delimiter=delimiter, skipinitialspace=True)
-        try:
-            rows = [(reader.line_num, [cell.strip() for cell in cells]) for cells in reader]
-        except csv.Error:
-            continue
-        for number, (_, header) in enumerate(rows):
-            if len({_heading(cell)[0] for cell in header} & set(names)) >= 2:
-                below = rows[number + 1 :]
-                return delimiter, header, [(line, cells) for line, cells in below if _is_data(cells, header)]
-    raise InputError(f"{path} has no header that names its columns. Start it with a line of: {', '.join(names)}.")
+    rows = {delimiter: _rows(text, delimiter) for delimiter in _DELIMITERS}
+
+    def likeness(place: tuple[str, int]) -> tuple[bool, bool, int]:
+        # A title or a comment may mention the columns too, but is no header if another line can be.
+        cells = rows[place[0]][place[1]][1]
+        count = len({_heading(cell)[0] for cell in cells} & set(names))
+        return count >= 2, place[0] != " " and not _is_comment(cells), count
+
+    places = [(delimiter, row) for delimiter in _DELIMITERS for row in range(len(rows[delimiter][:_MAX_TITLE_ROWS]))]
+    if not places or not likeness(best := max(places, key=likeness))[0]:
+        raise InputError(f"{path} has no header that names its columns. Start it with a line of: {', '.join(names)}.")
+    delimiter, row = best
+    (_, header), *below = rows[delimiter][row:]
+    # The header comes again where files were joined.
+    below = [(line, cells) for line, cells in below if any(cells) and not _is_comment(cells) and cells != header]
+    # numpy starts a header with "# ".
+    return delimiter, header[1:] if (delimiter, header[0]) == (" ", "#") else header, below
 
 
-def _is_data(cells: list[str], header: list[str]) -> bool:
-    """False for an empty line, a comment, and the header again where files were joined."""
-    return any(cells) and not cells[0].startswith("# ") and cells != header
+def _rows(text: str, delimiter: str) -> list[tuple[int, list[str]]]:
+    reader = csv.reader(io.StringIO(text, newline=None), delimiter=delimiter, skipinitialspace=True)
+    try:
+        return [(reader.line_num, [cell.strip() for cell in cells]) for cells in reader]
+    except csv.Error:
+        return []
+
+
+def _is_comment(cells: list[str]) -> bool:
+    """Whether a row starts with a #, other than in a name such as #3, or in a spreadsheet's error such as #N/A."""
+    return bool(cells and re.match(r"#(?![\dA-Z/]+[!?]?$|\d)", cells[0]))
 
 
 def _heading(cell: str) -> tuple[str, str]:
