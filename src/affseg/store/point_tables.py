@@ -14,6 +14,7 @@ from charset_normalizer import from_bytes
 from affseg.errors import InputError
 from affseg.store.image import Raster
 
+_POSITION = ("sample", "z", "y", "x")
 _ENCODINGS = ["utf_8", "utf_16", "cp1252", "latin_1"]
 _DELIMITERS = ",;\t| "
 _MAX_TITLE_ROWS = 200
@@ -101,14 +102,14 @@ class PointTable:
         return samples.astype(np.int64)
 
 
-def read_point_table(path: Path, names: Collection[str] = ("sample", "z", "y", "x")) -> PointTable:
+def read_point_table(path: Path, names: Collection[str] = _POSITION, also: Collection[str] = ()) -> PointTable:
     """Read those of the lower-case columns `names` that a CSV file has, in any order and case, and ignore the others.
 
-    The header is the line with most of the names, and at least two. Titles, empty
-    lines and comments are skipped.
+    The header is the line with most of the names, and at least two. Titles, empty lines and comments are skipped.
+    `also` holds the names that other programs use, which are read in the same way but are not suggested to the user.
     """
-    delimiter, header, rows = _split(_read_text(path), names, path)
-    positions = _column_positions(header, names, path)
+    delimiter, header, rows = _split(path, names, also)
+    positions = _column_positions(header, {*names, *also}, path)
     for line, cells in rows:
         if delimiter == " " and sum(map(bool, cells)) != sum(map(bool, header)):
             raise InputError(f"Line {line} of {path} does not fit its header. Put commas between the cells.")
@@ -129,6 +130,13 @@ def read_point_table(path: Path, names: Collection[str] = ("sample", "z", "y", "
     return PointTable(str(path), columns, lines)
 
 
+def read_text_column(path: Path, name: str) -> list[str] | None:
+    """The text in the column `name`, for each row that `read_point_table` gives; None if there is no such column."""
+    _, header, rows = _split(path, _POSITION)
+    position = _column_positions(header, [name], path).get(name)
+    return None if position is None else [[*cells[position:], ""][0] for _, cells in rows]
+
+
 def _read_text(path: Path) -> str:
     try:
         content = path.expanduser().read_bytes()
@@ -143,14 +151,17 @@ def _read_text(path: Path) -> str:
     return str(text.best())
 
 
-def _split(text: str, names: Collection[str], path: Path) -> tuple[str, list[str], list[tuple[int, list[str]]]]:
+def _split(
+    path: Path, names: Collection[str], also: Collection[str] = ()
+) -> tuple[str, list[str], list[tuple[int, list[str]]]]:
     """The delimiter, the header's cells, and the line and the cells of each row below it."""
+    text = _read_text(path)
     rows = {delimiter: _rows(text, delimiter) for delimiter in _DELIMITERS}
 
     def likeness(place: tuple[str, int]) -> tuple[bool, bool, int]:
         # A title or a comment may mention the columns too, but is no header if another line can be.
         cells = rows[place[0]][place[1]][1]
-        count = len({_heading(cell)[0] for cell in cells} & set(names))
+        count = len({_heading(cell)[0] for cell in cells} & {*names, *also})
         return count >= 2, place[0] != " " and not _is_comment(cells), count
 
     places = [(delimiter, row) for delimiter in _DELIMITERS for row in range(len(rows[delimiter][:_MAX_TITLE_ROWS]))]

@@ -2,7 +2,7 @@
 
 import contextlib
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -11,15 +11,16 @@ from typing import Any
 from affseg.errors import InputError, did_you_mean
 from affseg.store.formats import imaris, pictures, single_arrays, tiff, vendors
 from affseg.store.formats.containers import NotFound, image_keys, is_container, open_in
-from affseg.store.formats.folders import open_folder, pictures_in
+from affseg.store.formats.folders import open_folder, open_group, pictures_in
 from affseg.store.formats.hdf5 import Hdf5Tree
 from affseg.store.formats.ome import ome_attributes
+from affseg.store.formats.outline_files import holds_outlines, open_outlines, read_outlines
 from affseg.store.formats.read_errors import reading
 from affseg.store.formats.remote import remote_tree
 from affseg.store.formats.scenes import SceneFile
 from affseg.store.formats.tree import Key, Node, Tree
 from affseg.store.formats.zarr_tree import FolderTree, ZipTree
-from affseg.store.image import StoredArray
+from affseg.store.image import FileGroup, StoredArray
 from affseg.store.paths import MRC_SUFFIXES, NIFTI_SUFFIXES, expand_glob, is_url, split_existing, stem_of
 from affseg.store.unfinished import batch_notes, notes_on_opening
 
@@ -60,6 +61,11 @@ def _open_local(path: Path, *, labels: bool) -> StoredArray:
     start, inner = split_existing(path)
     if matches := expand_glob(path):
         raise InputError(f"{path} is a pattern for separate images. Name one, such as {next(iter(matches.values()))}")
+    if holds_outlines(start):
+        outlines = open_outlines(start, inner)
+        if not labels:
+            raise InputError(f"{path} holds outlines from ImageJ or QuPath, and not an image. Give it as labels.")
+        return outlines
     if found := _tree_at(start, inner):
         with contextlib.closing(found[0]):
             return open_in(*found, labels=labels)
@@ -69,15 +75,31 @@ def _open_local(path: Path, *, labels: bool) -> StoredArray:
         hint = did_you_mean(inner[0], os.listdir(start)) if os.access(start, os.R_OK) else ""  # noqa: PTH208
         raise InputError(f"{path} does not exist.{hint or ' Check the path.'}")
     files = pictures_in(start)
-    if _signature(files[0]).startswith(tiff.MAGIC):
-        with reading(str(files[0])), contextlib.closing(tiff.TiffFile(files[0], whole_data_set=True)) as first:
-            # OME-TIFF and Micro-Manager spread one image over a folder.
-            if first.file_names() >= {file.name for file in files}:
-                return first.open(())
+    if spread := _spread_over(files):
+        return spread
     if len(files) == 1:
         return _open_file(files[0], labels=labels)
     stored = open_folder(start, files, partial(_open_file, labels=labels))
     return replace(stored, notes=[*stored.notes, *batch_notes(files[:1])])
+
+
+def open_files(first: Path, group: FileGroup) -> StoredArray:
+    """The picture that is made of a `group` of files, of which the first is at `first`."""
+    files = group.beside(first)
+    if first not in files or len(set(files)) < len(files):
+        raise InputError(f"This picture is made of {len(files)} files. Choose the first of them, {files[0].name}")
+    # Planes of one name in several folders are not what an OME-TIFF refers to.
+    is_one_folder = len({file.parent for file in files}) == 1
+    return (is_one_folder and _spread_over(files)) or open_group(files, group, open_stored)
+
+
+def _spread_over(files: Sequence[Path]) -> StoredArray | None:
+    """The one image that OME-TIFF or Micro-Manager has spread over all these files, if it has."""
+    if files[0].is_file() and _signature(files[0]).startswith(tiff.MAGIC):
+        with reading(str(files[0])), contextlib.closing(tiff.TiffFile(files[0], whole_data_set=True)) as first:
+            if first.file_names() >= {file.name for file in files}:
+                return first.open(())
+    return None
 
 
 def image_paths(path: Path | str) -> list[str]:
@@ -85,6 +107,8 @@ def image_paths(path: Path | str) -> list[str]:
     if is_url(path):
         return _paths_in(*remote_tree(str(path)))
     start, inner = split_existing(Path(path).expanduser())
+    if holds_outlines(start):
+        return [str(start.joinpath(*key)) for key in ([inner] if inner else read_outlines(start))]
     if found := _tree_at(start, inner):
         with contextlib.closing(found[0]):
             return _paths_in(*found)
@@ -174,8 +198,6 @@ def _scene_file(path: Path) -> Iterator[SceneFile]:
     reader = next((kind for kind, magic, ends in _READERS if signature.startswith(magic) or name.endswith(ends)), None)
     if reader is None and stem_of(name) != name:
         raise InputError(f"{path} is not what its suffix says. It may be damaged or incomplete: copy it again.")
-    if reader is None and name.endswith((".roi", ".geojson")):
-        raise InputError(f"{path} holds outlines from ImageJ or QuPath, and not an image. Export a label image there.")
     if reader is None:
         raise InputError(
             f"{path} is not zarr, N5, HDF5, TIFF, PNG, JPEG, CZI, ND2, LIF, Imaris, MRC, NIfTI or .npy. Convert it, "
