@@ -98,7 +98,7 @@ def corrected(prompt: Prompt, found: Outline, truth: Outline) -> Prompt:
 def measure(outliner: Outliner, image: Image, case: Case, options: argparse.Namespace) -> tuple[list, list]:
     """The IoU and the seconds of a box, a click, and with `--corrections` the click and more after it."""
     diameter = case.diameter if options.known_size else None
-    outliner.prepare(image, case.sample, (case.box.box | Box.of_voxel(case.click.inside[0])), diameter)
+    outliner.prepare(image, case.sample, case.box.place, diameter)
     scores, seconds = [], []
 
     def timed(prompt: Prompt) -> Outline:
@@ -131,7 +131,7 @@ def main() -> None:
     options = parser.parse_args()
     outliner = Outliner(options.sam, "cpu")
     columns = ["Box", "Click", *[f"{CORRECTIONS + 1} clicks"] * options.corrections]
-    print(f"{describe_machine()}. Mean IoU on {options.split}, {'with' if outliner.uses_sam() else 'without'} SAM.\n")
+    print(f"{describe_machine()}. Mean IoU on {options.split}, {'with' if outliner.load_sam() else 'without'} SAM.\n")
     print("| Data | Objects |", " | ".join(columns), "|")
     print("|---" * (len(columns) + 2) + "|")
     means, times = [], []

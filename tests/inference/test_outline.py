@@ -139,9 +139,11 @@ def embedded(monkeypatch):
     return pictures
 
 
-def test_a_view_is_embedded_once_also_beside_a_prompt_and_can_be_cancelled(sam_folder, embedded):
+def test_a_view_is_embedded_once_but_never_for_a_prompt_and_can_be_cancelled(sam_folder, embedded):
     truth = ellipse((200, 600), (100, 500), (10, 10))
     image, outliner, token = picture(truth), Outliner(sam_folder, "cpu"), CancelToken()
+    outlined(image, Prompt(((100, 500),)), outliner, diameter=20)
+    assert not embedded
     with pytest.raises(Cancelled):
         outliner.prepare(image, 0, image.box, 20, Monitor(lambda event: token.cancel(), token))
     assert len(embedded) == 1
@@ -150,6 +152,7 @@ def test_a_view_is_embedded_once_also_beside_a_prompt_and_can_be_cancelled(sam_f
         # Masks of random weights agree with nothing, and so do no harm.
         assert iou(outlined(image, Prompt(((100, 500),)), outliner, diameter=20), truth) > 0.8
         preparing.result()
+    outliner.prepare(image, 0, image.box, 21)
     outlined(image, Prompt(((100, 500),), ((100, 520),), box_of(truth)), outliner, diameter=21)
     assert len(embedded) == 3
 
@@ -162,15 +165,20 @@ def test_the_masks_of_sam_count_and_land_where_they_belong(sam_folder, monkeypat
 
     monkeypatch.setattr(Sam, "masks", whole_box)
     image, box = as_image(np.random.default_rng(0).random((300, 700))), Box((200, 520), (230, 560))
-    assert outlined(image, Prompt(box=box), diameter=20)[box.slices].mean() < 0.85
-    assert outlined(image, Prompt(box=box), Outliner(sam_folder, "cpu"), diameter=20)[box.slices].mean() > 0.93
+    outliner = Outliner(sam_folder, "cpu")
+    outliner.prepare(image, 0, Box((0, 0), (50, 50)), 20)
+    assert outlined(image, Prompt(box=box), outliner)[box.slices].mean() < 0.85
+    outliner.prepare(image, 0, box, 20)
+    assert outlined(image, Prompt(box=box), outliner)[box.slices].mean() > 0.93
 
 
 def test_weights_that_cannot_be_loaded_leave_a_working_tool(sam_folder, tmp_path):
     (tmp_path / "config.json").write_text('{"model_type": "sam2"}')
     (tmp_path / "model.safetensors").write_bytes((sam_folder / "model.safetensors").read_bytes())
     events, truth = [], ellipse((60, 60), (30, 30), (9, 12))
-    mask = outlined(picture(truth), Prompt(((30, 30),)), Outliner(tmp_path, "cpu"), monitor=Monitor(events.append))
-    assert iou(mask, truth) > 0.8
+    image, outliner = picture(truth), Outliner(tmp_path, "cpu")
+    for _ in range(2):
+        outliner.prepare(image, 0, image.box, 20, Monitor(events.append))
+    assert iou(outlined(image, Prompt(((30, 30),)), outliner), truth) > 0.8
     assert [type(event) for event in events] == [Notice]
     assert "SAM cannot be loaded" in events[0].text

@@ -41,6 +41,11 @@ class Prompt:
     outside: tuple[Shape, ...] = ()
     box: Box | None = None
 
+    @property
+    def place(self) -> Box:
+        """The box, or else the voxel of the first click."""
+        return self.box or Box.of_voxel(self.inside[0])
+
 
 @dataclass(frozen=True)
 class Outline:
@@ -56,7 +61,8 @@ class Outline:
 class Outliner:
     """Outlines objects with our own network, and with SAM too if `sam` is the folder of its weights.
 
-    The networks are loaded at their first use. `prepare` may run in one thread while `outline` runs in another.
+    SAM helps only where `prepare` has been, which takes seconds. That may run in one thread while `outline`, which
+    never waits for it, runs in another.
     """
 
     def __init__(self, sam: Path | None = None, device: str | None = None) -> None:
@@ -64,15 +70,15 @@ class Outliner:
         self._planes: PlaneOutliner | None = None
         self._loading = threading.Lock()
 
-    def uses_sam(self, monitor: Monitor = NO_MONITOR) -> bool:
-        """Load the networks, and tell whether SAM is one of them. If it cannot be loaded, a notice says why."""
-        return self._loaded(monitor).uses_sam
+    def load_sam(self, monitor: Monitor = NO_MONITOR) -> bool:
+        """Load SAM now, if there is one, and tell whether it is in use. If it cannot be loaded, a notice says why."""
+        return self._loaded().load_sam(monitor)
 
     def prepare(
         self, image: Image, sample: int, view: Box, diameter: float | None, monitor: Monitor = NO_MONITOR
     ) -> None:
-        """Do ahead of time what prompts in `view` will need. In a volume, that is for the view's middle plane."""
-        planes = self._loaded(monitor)
+        """Load the networks, and let SAM embed `view`. In a volume, that is the view's middle plane."""
+        planes = self._loaded()
         if (view := view & image.box).size:
             normal = _normal_of(view)
             section = planes.section(image, sample, normal, view.centre[normal or 0])
@@ -95,7 +101,7 @@ class Outliner:
         """
         from affseg.inference.outline_volume import follow
 
-        planes = self._loaded(monitor)
+        planes = self._loaded()
         prompt = _within(image, prompt, labelled)
         normal = _normal_of(prompt.box or _box_of(prompt.inside + prompt.outside))
         is_flat = prompt.box is not None and normal is not None and prompt.box.shape[normal] == 1
@@ -117,18 +123,18 @@ class Outliner:
                     place = section.at(at).in_image(chances.bounds)
                     parts.append(Outline(place, chances.mask_on(chances.bounds).reshape(place.shape)))
 
-        outline_from((prompt.box.centre if prompt.box else prompt.inside[0])[normal or 0], prompt.box)
+        outline_from(prompt.place.centre[normal or 0], prompt.box)
         for voxel in prompt.inside if normal is not None else ():
             # A further click may lie in a plane that the object was not followed to.
             if not any(part.box.start[normal] == voxel[normal] for part in parts):
                 outline_from(voxel[normal], None)
         return _joined(image, parts, prompt, labelled)
 
-    def _loaded(self, monitor: Monitor) -> PlaneOutliner:
+    def _loaded(self) -> PlaneOutliner:
         from affseg.inference.outline_plane import PlaneOutliner
 
         with self._loading:
-            self._planes = self._planes or PlaneOutliner(self.sam, self._device, monitor)
+            self._planes = self._planes or PlaneOutliner(self.sam, self._device)
             return self._planes
 
 

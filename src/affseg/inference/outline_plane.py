@@ -27,10 +27,6 @@ from affseg.store.image import Image
 
 #: Beside 1 for our network: the weights of each of SAM's masks and of the model's object, where they agree with it.
 _SAM_WEIGHT, _MODEL_WEIGHT = 0.7, 0.6
-#: SAM is not asked about an object that is this many times larger or smaller than those that its tiles were made for.
-_MAX_SIZE_RATIO = 4
-#: Nor about one of whose box a tile holds less than this share.
-_MIN_SHARE_IN_TILE = 0.8
 #: In pixels: the disc that a click gives where nothing is seen and no size is known.
 _BLIND_DIAMETER = 9
 _MAX_IMAGES = 4
@@ -39,20 +35,24 @@ _MAX_IMAGES = 4
 class PlaneOutliner:
     """The loaded networks, and what they have measured of the last few images."""
 
-    def __init__(self, sam: Path | None, device: str | None, monitor: Monitor) -> None:
+    def __init__(self, sam: Path | None, device: str | None) -> None:
         self._device = worker_device(device)
         self.network = OutlineNetwork(self._device)
-        self._tiles = None
-        try:
-            self._tiles = sam and SamTiles(Sam(sam, self._device))
-        except InputError as error:
-            monitor.notice(f"{error} Until then, objects are outlined without it.")
+        self._sam_to_load, self._loading_sam = sam, threading.Lock()
+        self._tiles: SamTiles | None = None
         self._normalised = cached(LRUCache(_MAX_IMAGES), lock=threading.Lock())(self.network.normalised)
-        self._found_diameter = cached(LRUCache(_MAX_IMAGES), condition=threading.Condition())(self._find_diameter)
+        self._found_diameter = cached(LRUCache(_MAX_IMAGES), lock=threading.Lock())(self._find_diameter)
         self._model_inputs = InputCache()
 
-    @property
-    def uses_sam(self) -> bool:
+    def load_sam(self, monitor: Monitor) -> bool:
+        """Load SAM, unless that has been tried, and tell whether it is in use."""
+        with self._loading_sam:
+            folder, self._sam_to_load = self._sam_to_load, None
+            if folder:
+                try:
+                    self._tiles = SamTiles(Sam(folder, self._device))
+                except InputError as error:
+                    monitor.notice(f"{error} Until then, objects are outlined without it.")
         return self._tiles is not None
 
     def section(
@@ -67,8 +67,10 @@ class PlaneOutliner:
 
     def prepare(self, section: Section, view: Box, diameter: float | None, monitor: Monitor) -> None:
         section.raw.scales(section.sample)
+        self.load_sam(monitor)
         if self._tiles:
-            self._tiles.prepare(section, view, self._typical(section, diameter), monitor)
+            diameter = diameter or self._found_diameter(section.raw.image, section.sample)
+            self._tiles.prepare(section, view, diameter, monitor)
 
     def outline(
         self, section: Section, prompt: PlanePrompt, model: LoadedModel | None, diameter: float | None, monitor: Monitor
@@ -78,25 +80,16 @@ class PlaneOutliner:
         if not own.pixels:
             return _confined(_ellipse(section, prompt, diameter), section, prompt)
         monitor.check()
-        opinions = [(own, 1.0), *self._of_sam(section, prompt, own, diameter)]
+        opinions = [(own, 1.0), *self._of_sam(section, prompt, own)]
         monitor.check()
         if model:
             opinions += self._of_model(model, section, own, monitor)
         blend = _confined(mean_of(*zip(*opinions, strict=True)), section, prompt)
         return blend if blend.pixels else own
 
-    def _of_sam(
-        self, section: Section, prompt: PlanePrompt, own: Chances, diameter: float | None
-    ) -> list[tuple[Chances, float]]:
+    def _of_sam(self, section: Section, prompt: PlanePrompt, own: Chances) -> list[tuple[Chances, float]]:
         """SAM's masks with their weights. It cannot tell a part from the whole, but our `own` outline can."""
-        if not self._tiles or not own.bounds:
-            return []
-        typical = self._typical(section, diameter)
-        tile = self._tiles.tile_for(section, own.bounds, typical)
-        is_usual = 1 / _MAX_SIZE_RATIO < section.diameter(own.pixels) / typical < _MAX_SIZE_RATIO
-        if not is_usual or (own.bounds & tile).size < _MIN_SHARE_IN_TILE * own.bounds.size:
-            return []
-        candidates = self._tiles.candidates(section, tile, prompt)
+        candidates = self._tiles.candidates(section, prompt, own) if self._tiles else []
         return [(chances, _SAM_WEIGHT * rating * own.iou(chances)) for chances, rating in candidates]
 
     def _of_model(
@@ -117,9 +110,6 @@ class PlaneOutliner:
                 chances = Chances(box, scipy.ndimage.gaussian_filter(mask, 1, output=np.float32))
                 return [(chances, _MODEL_WEIGHT * own.iou(chances))]
         return []
-
-    def _typical(self, section: Section, diameter: float | None) -> float:
-        return diameter or self._found_diameter(section.raw.image, section.sample)
 
     def _find_diameter(self, image: Image, sample: int) -> float:
         fitted = GeneralModel(load_general().adjusted({}, self._device)).for_image(image, sample)

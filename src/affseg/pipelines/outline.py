@@ -80,7 +80,7 @@ def download_sam(monitor: Monitor = NO_MONITOR) -> Path:
 def outline_prompts(image: Image, rows: Sequence[PromptRow], device: str | None, monitor: Monitor) -> Labels:
     """Lazy labels in which the object of row n has the id n + 1. SAM helps if its weights are on this computer."""
     outliner = Outliner(find_sam(), device)
-    uses_sam = outliner.uses_sam(monitor)
+    uses_sam = outliner.load_sam(monitor)
     monitor.notice(_describe_networks(outliner.sam, uses_sam=uses_sam))
     canvas = _Canvas(image, len(rows))
     done = 0
@@ -93,6 +93,7 @@ def outline_prompts(image: Image, rows: Sequence[PromptRow], device: str | None,
             monitor.progress("Outlining", done, len(rows))
             number = waiting.pop(0)
             reserved = [voxel for n in waiting for voxel in rows[n].prompt.inside]
+            outliner.prepare(image, sample, rows[number].prompt.place, diameter, monitor.quiet())
             try:
                 canvas.add(number, sample, _outline(outliner, image, rows[number], reserved, diameter, canvas, monitor))
             except NoRoomError:

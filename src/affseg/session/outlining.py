@@ -10,7 +10,7 @@ from affseg.pipelines.datatypes import View
 from affseg.progress import Monitor
 from affseg.session.checks import TrainingChecks
 from affseg.session.first_guess import FirstGuessController
-from affseg.session.jobs import Job, JobQueue, load_torch
+from affseg.session.jobs import Job, JobQueue, Policy, load_torch
 from affseg.session.model import ModelController
 from affseg.session.settings import UserSettings
 
@@ -31,14 +31,14 @@ class OutlineController:
         self._first_guess = first_guess
         self._model = model
         self._checks = checks
-        self._prepared: View | None = None
+        self._prepared: tuple[View, float | None] | None = None
         #: The folder of SAM's weights, if it is used.
         self.sam = outline.find_sam()
         #: Whether the user is still to be asked about SAM.
         self.offers_sam = outline.should_offer_sam()
         self._outliner = Outliner(self.sam, settings.device)
         self.download_job: Job[Path] = Job(jobs, "download-sam", self._use_sam)
-        self.prepare_job: Job[None] = Job(jobs, "embed", needs_torch=True)
+        self.prepare_job: Job[None] = Job(jobs, "embed", policy=Policy.COALESCE, needs_torch=True)
 
     def download_sam(self) -> None:
         self.offers_sam = False
@@ -52,10 +52,11 @@ class OutlineController:
         outline.decline_sam()
 
     def prepare(self, view: View) -> None:
-        """Embed the view in the background, since the user is about to click in it."""
-        if self.sam and view != self._prepared:
-            self._prepared = view
-            outliner, diameter = self._outliner, self._diameter
+        """Load the networks and embed the view in the background, since the user is about to click in it."""
+        outliner, diameter = self._outliner, self._diameter
+        if (view, diameter) != self._prepared:
+            self._prepared = view, diameter
+            self.prepare_job.cancel()
             self.prepare_job.start(
                 lambda monitor: outliner.prepare(view.image, view.sample, view.box, diameter, monitor)
             )
