@@ -168,7 +168,7 @@ def test_the_masks_of_sam_count_and_land_where_they_belong(sam_folder, monkeypat
     outliner = Outliner(sam_folder, "cpu")
     outliner.prepare(image, 0, Box((0, 0), (50, 50)), 20)
     assert outlined(image, Prompt(box=box), outliner)[box.slices].mean() < 0.85
-    outliner.prepare(image, 0, box, 20)
+    outliner.prepare(image, 0, image.box, 20)
     assert outlined(image, Prompt(box=box), outliner)[box.slices].mean() > 0.93
 
 

@@ -70,7 +70,7 @@ class SamTiles:
 
 
 def _plane_key(section: Section) -> Hashable:
-    return section.raw.image, section.sample, section.normal, section.index
+    return section.raw.image, section.sample, section.in_image(section.box)
 
 
 def _suits(section: Section, tile: Box, bounds: Box, pixels: int) -> bool:
