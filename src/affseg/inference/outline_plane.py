@@ -26,7 +26,9 @@ from affseg.progress import Monitor
 from affseg.store.image import Image
 
 #: Beside 1 for our network: the weights of each of SAM's masks and of the model's object, where they agree with it.
-_SAM_WEIGHT, _MODEL_WEIGHT = 0.7, 0.6
+_SAM_WEIGHT, _MODEL_WEIGHT = 0.4, 0.6
+#: Clicks alone leave an object's extent in doubt, and then a generous outline overlaps it best. Chances are raised so.
+_CLICK_GENEROSITY = 1.3
 #: In pixels: the disc that a click gives where nothing is seen and no size is known.
 _BLIND_DIAMETER = 9
 _MAX_IMAGES = 4
@@ -84,7 +86,10 @@ class PlaneOutliner:
         monitor.check()
         if model:
             opinions += self._of_model(model, section, own, monitor)
-        blend = _confined(mean_of(*zip(*opinions, strict=True)), section, prompt)
+        blend = mean_of(*zip(*opinions, strict=True))
+        if prompt.box is None and not len(prompt.outside):
+            blend = Chances(blend.box, np.minimum(_CLICK_GENEROSITY * blend.values, 1))
+        blend = _confined(blend, section, prompt)
         return blend if blend.pixels else own
 
     def _of_sam(self, section: Section, prompt: PlanePrompt, own: Chances) -> list[tuple[Chances, float]]:

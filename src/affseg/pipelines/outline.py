@@ -27,7 +27,7 @@ from affseg.store.sam_files import (
 )
 
 SAM_OFFER = (
-    f"Outlines are a little better with the Segment Anything Model ({SAM_REPOSITORY}, Apache-2.0 licence). "
+    f"Some outlines are a little better with the Segment Anything Model ({SAM_REPOSITORY}, Apache-2.0 licence). "
     "Download its 156 MB from huggingface.co? Your images stay on this computer."
 )
 #: SAM's scale follows from the objects of so many of a picture's prompts.

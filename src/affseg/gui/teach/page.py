@@ -36,7 +36,7 @@ class SamOffer(QWidget):
         super().__init__()
         self._context, self._tools = context, tools
         self._outlining = outlining = context.session.outlining
-        text = Label("Outline is more exact with Segment Anything. Download it from Hugging Face (156 MB)?")
+        text = Label("Segment Anything helps Outline a little. Download it from Hugging Face (156 MB)?")
         set_tone(text, "news")
         self.download = Button(
             "Download", "Fetch it once, for all your projects. No image leaves this computer.", self._download
