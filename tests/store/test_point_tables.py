@@ -24,6 +24,7 @@ def read(tmp_path, text, encoding="utf-8"):
         "Zellen, gezählt\n\ny\tx\n3\t1,200.5\n#a remark\n1e1\t+7\n\n",
         "# y x\n3 1200.5\n10   7\n",
         "# in z, y, x, as always\nname,y,x\n#1,3,1200.5\n#2,10,7\n",
+        " ,Label,X,Y\n1,max,1200.5,3\n2,,7,10\n3,Mean,603.75,6.5\n4,SD,843.9,4.9\n",
         "y,x,\n3,1200.5,\ny,x,\n10,7,\n",
     ],
 )

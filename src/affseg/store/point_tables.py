@@ -22,6 +22,8 @@ _MAX_TITLE_ROWS = 200
 _HEADING = re.compile(r"#?\s*(.*?)\s*(?:[(\[](.*)[)\]])?", re.DOTALL)
 _VOXEL_UNITS = {"", "px", "pix", "pixel", "pixels", "vx", "voxel", "voxels", "index"}
 _EMPTY_CELLS = {"", "-", "na", "n/a", "#n/a", "nan", "none", "null"}
+#: The labels of the rows that spreadsheets, and ImageJ's Summarize, put under a table.
+_SUMMARIES = {"total", "sum", "average", "mean", "sd", "min", "max"}
 _NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)(e[+-]?\d+)?")
 #: Such as 1,234 or 1.234, which is a fraction in one country and over a thousand in the next.
 _AMBIGUOUS = re.compile(r"[+-]?[1-9]\d{0,2}[.,]\d{3}")
@@ -105,7 +107,7 @@ class PointTable:
 def read_point_table(path: Path, names: Collection[str] = _POSITION, also: Collection[str] = ()) -> PointTable:
     """Read those of the lower-case columns `names` that a CSV file has, in any order and case, and ignore the others.
 
-    The header is the line with most of the names, and at least two. Titles, empty lines and comments are skipped.
+    The header is the line with most of the names, and at least two. Titles, comments and closing totals are skipped.
     `also` holds the names that other programs use, which are read in the same way but are not suggested to the user.
     """
     delimiter, header, rows = _split(path, names, also)
@@ -171,6 +173,8 @@ def _split(
     (_, header), *below = rows[delimiter][row:]
     # The header comes again where files were joined.
     below = [(line, cells) for line, cells in below if any(cells) and not _is_comment(cells) and cells != header]
+    while below and any(cell.casefold() in _SUMMARIES for cell in below[-1][1][:2]):
+        below.pop()
     # numpy starts a header with "# ".
     return delimiter, header[1:] if (delimiter, header[0]) == (" ", "#") else header, below
 
