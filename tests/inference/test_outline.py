@@ -164,6 +164,7 @@ def test_the_masks_of_sam_count_and_land_where_they_belong(sam_folder, monkeypat
         return logits, np.ones(3)
 
     monkeypatch.setattr(Sam, "masks", whole_box)
+    monkeypatch.setattr("affseg.inference.outline_plane._SAM_WEIGHT", 1)
     image, box = as_image(np.random.default_rng(0).random((300, 700))), Box((200, 520), (230, 560))
     outliner = Outliner(sam_folder, "cpu")
     outliner.prepare(image, 0, Box((0, 0), (50, 50)), 20)

@@ -124,9 +124,9 @@ class Outliner:
                     parts.append(Outline(place, chances.mask_on(chances.bounds).reshape(place.shape)))
 
         outline_from(prompt.place.centre[normal or 0], prompt.box)
-        for voxel in prompt.inside if normal is not None else ():
+        for voxel in prompt.inside:
             # A further click may lie in a plane that the object was not followed to.
-            if not any(part.box.start[normal] == voxel[normal] for part in parts):
+            if normal is not None and not any(part.box.start[normal] == voxel[normal] for part in parts):
                 outline_from(voxel[normal], None)
         return _joined(image, parts, prompt, labelled)
 

@@ -101,7 +101,7 @@ class OutlineNetwork:
     ) -> Chances:
         """The object in one window, given its section in a `previous` plane, if any. `mirrored` averages four flips."""
         taken = section.taken(window.box)
-        section_before = previous and resized(previous.mask_on(window.box), window.shape)
+        section_before = resized(previous.mask_on(window.box), window.shape) if previous else None
         channels = network_input(
             section.read(window), window.prompt(prompt), resized(taken, window.shape), section_before
         )
@@ -121,4 +121,4 @@ def window_around(section: Section, corners: ArrayLike, diameter: float) -> Wind
     lengths = np.ptp(corners, axis=0) * section.spacing
     zoom = min(_SEEN_DIAMETER / diameter, _MAX_ZOOM, (_MAX_SIDE - 2 * _MARGIN) / max(lengths.max(), 1))
     shape = tuple(int(np.clip(round_up(n * zoom + 2 * _MARGIN, _STRIDE), _MIN_SIDE, _MAX_SIDE)) for n in lengths)
-    return section.window(np.mean(corners, axis=0), zoom, shape)
+    return section.window(np.asarray(corners).mean(0), zoom, shape)

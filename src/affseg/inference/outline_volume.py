@@ -147,6 +147,6 @@ def _next_section(
     before = previous.mask_on(chances.box)
     piece = largest_piece(chances.mask, before)
     shared = np.count_nonzero(piece & before)
-    if not shared or shared < _MIN_OVERLAP * min(np.count_nonzero(piece), previous.pixels):
+    if not shared or shared < _MIN_OVERLAP * min(int(piece.sum()), previous.pixels):
         return None
     return chances.only(piece)

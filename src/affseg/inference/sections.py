@@ -181,8 +181,8 @@ class Chances:
         return Chances(self.box, self.values * kept)
 
     def iou(self, other: Chances) -> float:
-        shared = np.count_nonzero(self.mask & other.mask_on(self.box))
-        return float(shared / max(self.pixels + other.pixels - shared, 1))
+        shared = int(np.count_nonzero(self.mask & other.mask_on(self.box)))
+        return shared / max(self.pixels + other.pixels - shared, 1)
 
 
 def mean_of(chances: Sequence[Chances], weights: Sequence[float]) -> Chances:

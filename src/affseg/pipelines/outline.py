@@ -44,7 +44,7 @@ def find_sam() -> Path | None:
     if not is_sam_installed():
         return None
     chosen = read_sam_choice().folder
-    for folder in filter(None, (chosen and Path(chosen), hub_cache_folder())):
+    for folder in filter(None, (Path(chosen) if chosen else None, hub_cache_folder())):
         with contextlib.suppress(InputError):
             check_sam_folder(folder)
             return folder

@@ -14,7 +14,10 @@ from affseg.store.point_tables import PointTable, read_point_table
 
 _CLICK, _BOX, _PLANES = ("y", "x"), ("y0", "x0", "y1", "x1"), ("z0", "z1")
 #: The columns of an array of boxes, by the image's axes and the array's width.
-_BOX_COLUMNS = {2: {4: _BOX}, 3: {5: ("z", *_BOX), 6: ("z0", "y0", "x0", "z1", "y1", "x1")}}
+_BOX_COLUMNS: dict[int, dict[int, tuple[str, ...]]] = {
+    2: {4: _BOX},
+    3: {5: ("z", *_BOX), 6: ("z0", "y0", "x0", "z1", "y1", "x1")},
+}
 
 
 class PromptRow(NamedTuple):
@@ -83,7 +86,8 @@ def _prompts_of(table: PointTable, image: Image, samples: np.ndarray) -> list[Pr
 
 def _has_any(table: PointTable, names: tuple[str, ...]) -> np.ndarray:
     """Whether each row has a number in any of the columns `names`."""
-    return ~np.isnan([table.columns.get(name, np.full(len(table), np.nan)) for name in names]).all(0)
+    values = np.array([table.columns.get(name, np.full(len(table), np.nan)) for name in names])
+    return np.isfinite(values).sum(0) > 0
 
 
 def _boxes_of(table: PointTable, image: Image) -> list[Box]:
