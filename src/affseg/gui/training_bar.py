@@ -4,6 +4,7 @@ from qtpy.QtWidgets import QWidget
 
 from affseg.gui.context import Context
 from affseg.gui.controls.widgets import Button, ComboBox, Label, column, describe_progress, fill_column, row
+from affseg.gui.teach.count_check import CountStatement
 from affseg.inference.predictor import LoadedModel
 from affseg.pipelines.datatypes import Devices
 from affseg.pipelines.messages import describe_pace
@@ -37,9 +38,9 @@ class TrainingBar(QWidget):
             "How long to train. With no limit it stops when it levels off, unless you are labelling.", _BUDGETS
         )
         self.status, self.verdict = Label(), Label(read_status(context.session.project.status_path).verdict)
-        self.elsewhere = Label()
+        self.elsewhere, self.counts = Label(), CountStatement(context)
         #: The texts, which the panel places apart from the buttons.
-        self.news = column(self.status, self.elsewhere, self.verdict)
+        self.news = column(self.status, self.elsewhere, self.verdict, self.counts)
         fill_column(self, row(self.train, self.pause, self.stop, self.budget))
 
         session, job = context.session, self._training.job

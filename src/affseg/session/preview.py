@@ -47,7 +47,7 @@ class Previewed(Event):
 class PreviewController:
     """`job` reports each `Previewed`."""
 
-    #: The model that made `segmentation` is gone.
+    #: `segmentation` has been dropped, since the model that made it is gone, or replaced by one that is held.
     cleared = Signal()
 
     def __init__(
@@ -62,6 +62,7 @@ class PreviewController:
         self._model = model
         self._training = training
         self._attempt: object = None
+        self._is_held = False
         self.worker = PreviewWorker()
         #: The latest preview.
         self.segmentation: Segmentation | None = None
@@ -73,6 +74,8 @@ class PreviewController:
         first_guess.method_changed.connect(self._clear_guess)
 
     def look_at(self, view: View | None) -> None:
+        if self._is_held:
+            return
         # First, since a first guess fits only its own image.
         self.sync()
         if view != self.worker.view:
@@ -82,6 +85,13 @@ class PreviewController:
         if view and attempt != self._attempt and not self.job.is_running:
             self.job.start(self.worker.run)
         self._attempt = attempt
+
+    def hold(self, segmentation: Segmentation | None) -> None:
+        """Keep to `segmentation` wherever the user looks; or with None, follow the view again."""
+        self.job.discard()
+        self.worker = PreviewWorker()
+        self.segmentation, self._is_held, self._attempt = segmentation, segmentation is not None, None
+        self.cleared.emit()
 
     def sync(self) -> None:
         """Give the worker the model in use, and the event that holds up a training that is taking steps."""
@@ -107,10 +117,7 @@ class PreviewController:
         self.worker.throttle.hold(time.monotonic())
 
     def _clear(self) -> None:
-        self.job.discard()
-        self.worker = PreviewWorker()
-        self.segmentation = self._attempt = None
-        self.cleared.emit()
+        self.hold(None)
 
     def _clear_guess(self) -> None:
         if (self.segmentation or self.job.is_running) and not self._model.is_ready:

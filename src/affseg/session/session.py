@@ -8,6 +8,7 @@ from affseg.errors import InputError
 from affseg.pipelines.datatypes import View
 from affseg.pipelines.project import ProjectLock
 from affseg.session.checks import TrainingChecks
+from affseg.session.count_check import CountCheckController
 from affseg.session.data import DataController
 from affseg.session.first_guess import FirstGuessController, Method
 from affseg.session.gestures import GestureController
@@ -65,6 +66,9 @@ class Session:
             self.outlining = OutlineController(jobs, settings, self.first_guess, model, self.checks)
             self.gestures = gestures = GestureController(project, lock, data, training, objects, self.outlining)
             self.questions = QuestionController(jobs, results, objects, gestures)
+            self.count_check = CountCheckController(
+                project, jobs, data, self.first_guess, model, training, self.preview, objects, gestures
+            )
             self.saver = ObjectSaver(jobs, data, results, objects)
             self.object_classes = classes = ObjectClassController(project, lock, jobs, settings, results, objects)
             self.measurements = MeasurementController(project, jobs, model, classes)
@@ -112,6 +116,7 @@ class Session:
         self._follow_picture()
         self.preview.sync()
         self.results.sync()
+        self.count_check.sync()
         self.training.rest_if_idle()
         return has_news
 

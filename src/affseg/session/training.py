@@ -54,7 +54,7 @@ class TrainingController:
         self._settings = settings
         self._model = model
         self._pairs: Sequence[Pair] = ()
-        self._resumes_at_end = False
+        self._resumes_at_end = self._is_held = False
         #: When a training that a gesture has started is to stop.
         self._rests_at: float | None = None
         #: Pauses, stops and takes snapshots.
@@ -116,7 +116,8 @@ class TrainingController:
         """Start training for a while, if there is an object to learn from, or let such a training go on for longer."""
         paintings = self._data.paintings
         has_objects = len(paintings) < len(self._data.training) or any(each.unused_id() > 1 for each in paintings)
-        if not has_objects or self.other_trainer or self._model.is_foreign or self._model.import_job.is_running:
+        is_barred = self._is_held or self.other_trainer or self._model.is_foreign or self._model.import_job.is_running
+        if is_barred or not has_objects:
             return
         if self.is_running and self.control.stopping:
             self._resumes_at_end = True
@@ -133,6 +134,12 @@ class TrainingController:
         """Score the model once more, and keep the best."""
         self._resumes_at_end = False
         self.control.stop()
+
+    def hold(self, is_held: bool) -> None:
+        """Stop training, and let no gesture start it again, until the hold is lifted."""
+        self._is_held = is_held
+        if is_held:
+            self.stop()
 
     def start_over(self) -> None:
         """Set the project's network aside."""

@@ -171,6 +171,10 @@ class Labeller:
             ids, known = self.painting.read(tile, sample)
             self._edit.write(known >= Known.PINNED, tile, sample, ids, np.where(ids > 0, Known.NO, Known.MARKED))
 
+    def objects_over(self, sample: int, box: Box) -> Corrected:
+        """The objects on screen, whose outlined part must hold all of `box`."""
+        return self._require_objects(sample, box, wholly=True)
+
     def _require_objects(self, sample: int, box: Box, *, wholly: bool) -> Corrected:
         objects = self._objects()
         if objects is None or objects.segmentation.sample not in (None, sample):

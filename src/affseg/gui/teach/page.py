@@ -7,6 +7,7 @@ from qtpy.QtWidgets import QFileDialog, QWidget
 from affseg.gui.context import Context
 from affseg.gui.controls.widgets import Button, Label, column, describe_progress, fill_column, fill_page, row, set_tone
 from affseg.gui.images.picture_layers import PictureLayers
+from affseg.gui.teach.count_check import CountCheckGroup
 from affseg.gui.teach.doubts import Doubts
 from affseg.gui.teach.first_guess import FirstGuessGroup
 from affseg.gui.teach.label_checks import LabelChecks
@@ -24,9 +25,11 @@ class TeachPage(QWidget):
         self.sam = SamOffer(context, self.tools)
         self.first_guess = FirstGuessGroup(context, layers, pointer)
         self.doubts = Doubts(context, pointer)
+        self.count_check = CountCheckGroup(context, pointer.guides)
         self.checks = LabelChecks(context, lambda: self.tools.take_up("Background"))
         self.voxel_classes = VoxelClassesGroup(context)
-        fill_page(self, self.tools, self.doubts, self.first_guess, self.sam, self.checks, self.voxel_classes)
+        groups = self.doubts, self.count_check, self.first_guess, self.sam, self.checks, self.voxel_classes
+        fill_page(self, self.tools, *groups)
 
 
 class SamOffer(QWidget):
