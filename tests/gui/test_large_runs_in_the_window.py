@@ -17,6 +17,10 @@ from affseg.store.curves import read_curves
 from helpers import cells
 
 
+def finest(layer):
+    return np.asarray(layer.data[0] if layer.multiscale else layer.data)
+
+
 def test_a_run_fills_in_goes_on_after_a_cancel_and_reopens_with_the_project(open_robot, project, tmp_path, monkeypatch):
     made, may_go_on, make = [], threading.Event(), MakeFragments.__call__
 
@@ -27,22 +31,20 @@ def test_a_run_fills_in_goes_on_after_a_cancel_and_reopens_with_the_project(open
 
     monkeypatch.setitem(BLOCK, 2, (64, 64))
     monkeypatch.setattr(MakeFragments, "__call__", held_up)
-    monkeypatch.setattr("affseg.gui.segment.objects_layer._MAX_AT_ONE_SCALE", 100)
+    monkeypatch.setattr("affseg.gui.viewer.object_layers._MAX_AT_ONE_SCALE", 100)
     robot = open_robot(project, choices={})
-    segment, layers = robot.ui.segment, robot.viewer.layers
+    segment, layers = robot.ui.results, robot.viewer.layers
     robot.click(segment.whole)
-    robot.wait_until(lambda: "objects so far" in layers and "left" in segment.progress.format())
+    robot.wait_until(lambda: "left" in segment.progress.format())
     assert "of disk" in segment.note.text()
-    so_far = layers["objects so far"]
-    assert 0.05 < np.mean(np.asarray(so_far.data[0] if so_far.multiscale else so_far.data) > 0) < 0.5
+    robot.wait_until(lambda: "outlines" in layers and 0.05 < np.mean(finest(layers["outlines"]) > 0) < 0.5)
     robot.click(segment.cancel)
     may_go_on.set()
     robot.wait_until(lambda: "not finished" in segment.note.text())
-    assert "objects so far" not in layers
     robot.close()
 
     robot = open_robot(project, choices={})
-    segment = robot.ui.segment
+    segment = robot.ui.results
     robot.wait_until(lambda: "not finished" in segment.note.text())
     robot.click(segment.large.heading)
     robot.type(segment.large.out, str(tmp_path / "objects.zarr"))
@@ -54,14 +56,13 @@ def test_a_run_fills_in_goes_on_after_a_cancel_and_reopens_with_the_project(open
 
     robot.choose_from_menu("New")
     robot.choose_from_menu(project.name)
-    robot.wait_until(lambda: "objects" in robot.viewer.layers)
-    shown = robot.viewer.layers["objects"]
-    np.testing.assert_array_equal(shown.data[0] if shown.multiscale else shown.data, objects)
+    robot.wait_until(lambda: robot.ui.session.objects.result_here)
+    np.testing.assert_array_equal(finest(robot.viewer.layers["outlines"]), objects)
 
 
 def test_a_box_a_mask_and_a_folder_with_a_bad_file(open_robot, project, tmp_path, monkeypatch):
     robot = open_robot(project, choices={})
-    segment, large = robot.ui.segment, robot.ui.segment.large
+    segment, large = robot.ui.results, robot.ui.results.large
     robot.type(large.box, "left half")
     robot.click(segment.whole)
     assert "one range for each axis" in robot.panel.message.text()
@@ -70,17 +71,17 @@ def test_a_box_a_mask_and_a_folder_with_a_bad_file(open_robot, project, tmp_path
     robot.pick(large.mask, "left")
     robot.pick(large.keep, "not kept")
     objects = robot.segment(segment.whole)
-    assert (objects.shape, tuple(robot.viewer.layers["objects"].translate)) == ((110, 192), (40, 0))
+    assert (objects.shape, tuple(robot.viewer.layers["outlines"].translate)) == ((110, 192), (40, 0))
     assert objects[:, :100].any()
     assert not objects[:, 100:].any()
-    assert segment.output.count() == 1
+    assert robot.ui.session.results.current.outputs is None
 
     robot.type(large.box, "")
     robot.pick(large.mask, "(none)")
     assert robot.segment(segment.whole).shape == (192, 192)
     robot.wait_until(lambda: segment.stored.count() == 2)
     robot.pick(segment.stored, segment.stored.itemText(1))
-    robot.wait_until(lambda: robot.viewer.layers["objects"].data.shape == (110, 192))
+    robot.wait_until(lambda: robot.viewer.layers["outlines"].data.shape == (110, 192))
 
     (folder := tmp_path / "pictures").mkdir()
     for seed in (0, 1):
@@ -94,11 +95,11 @@ def test_a_box_a_mask_and_a_folder_with_a_bad_file(open_robot, project, tmp_path
     assert str(place) in segment.batch.summary.text()
     assert affseg.evaluate(place / "well 1.tif", cells(1).labels).ap50 > 0.5
     rows, counts = (pd.read_csv(place / name) for name in ("measurements.csv", "measurements-counts.csv"))
-    assert counts["file"].tolist() == ["well 0.tif", "well 1.tif"]
+    assert counts["file"].tolist() == ["broken.tif", "well 0.tif", "well 1.tif"]
     for seed, (name, own) in enumerate(rows.groupby("file")):
         regions = regionprops(tifffile.imread(place / name), cells(seed).raw)
         np.testing.assert_allclose(own["mean_intensity_0"], [region.intensity_mean for region in regions], rtol=1e-5)
-        assert counts["objects"][seed] == len(regions)
+        assert counts["objects"][seed + 1] == len(regions)
 
 
 def test_the_cluster_field_hands_the_blocks_to_its_scheduler(open_robot, project, monkeypatch):
@@ -110,8 +111,8 @@ def test_the_cluster_field_hands_the_blocks_to_its_scheduler(open_robot, project
 
     monkeypatch.setattr("affseg.blockwise.cluster.connected", connected)
     robot = open_robot(project, choices={})
-    robot.type(robot.ui.segment.large.scheduler, " mock://scheduler ")
-    assert affseg.evaluate(robot.segment(robot.ui.segment.whole), cells().labels).ap50 > 0.5
+    robot.type(robot.ui.results.large.scheduler, " mock://scheduler ")
+    assert affseg.evaluate(robot.segment(), cells().labels).ap50 > 0.5
     assert addresses == ["mock://scheduler"]
 
 
@@ -127,7 +128,7 @@ def test_packing_following_the_copy_and_bringing_its_model_back(open_robot, proj
     robot.choose_from_menu("Open...")
     affseg.train(packed, steps=5, device="cpu")
     robot.wait_until(lambda: robot.ui.train.plot.loss.xData is not None and robot.ui.train.plot.loss.xData[-1] == 205)
-    robot.wait_until(lambda: "found" in robot.ui.train.verdict.text())
+    robot.wait_until(lambda: "found" in robot.ui.training.verdict.text())
 
     robot.choose_from_menu(project.name)
     robot.choose_from_menu("Bring the model back...")

@@ -148,7 +148,9 @@ def _stack(folder: Path, files: Sequence[Path], parts: Sequence[StoredArray], co
     if leading in ("s", "c") and "z" not in own:
         kind = "channels" if leading == "c" else "separate pictures"
         notes.append(f"By their names, the pictures in {folder} are {kind}, not planes. If not, set the axes.")
-    return _stack_along(folder, files, parts, leading, numbers, names, notes)
+    stored = _stack_along(folder, files, parts, leading, numbers, names, notes)
+    positions = set(zip(*(counter.values for counter in counters if counter.axis == "p"), strict=True))
+    return replace(stored, positions=stored.positions * max(len(positions), 1))
 
 
 def _stack_along(
