@@ -1,6 +1,6 @@
 """A check of the count: planning its boxes, segmenting one, storing it, and its words in a report.
 
-Only the functions that are given a model or a result load torch.
+Only the functions that are given a model load torch.
 """
 
 import datetime
@@ -14,16 +14,16 @@ from pydantic import Field, NonNegativeInt
 from affseg.analysis.count_check.boxes import box_shape, random_boxes, typical_extent
 from affseg.analysis.count_check.estimate import CONFIDENCE, CountEstimate, estimate_count
 from affseg.analysis.count_check.tally import Tally
+from affseg.analysis.report.contents import CheckedCount
 from affseg.errors import InputError, explain
 from affseg.geometry import Box, Shape
 from affseg.inference.predictor import LoadedModel, Predictor
-from affseg.inference.result import MODEL, Segmentation
+from affseg.inference.result import Segmentation
 from affseg.inference.view import segment_box
 from affseg.network.outputs import WATERSHED_INPUTS
 from affseg.ops.codes import HIDDEN, UNPAINTED
 from affseg.pipelines.pictures import ProjectPicture
 from affseg.progress import Monitor
-from affseg.settings.choices import THRESHOLD
 from affseg.store.atomic import write_bytes
 from affseg.store.image import Image
 from affseg.store.keys import key_of
@@ -81,6 +81,10 @@ class CountCheck(Record):
 
     def with_tallies(self, tallies: Sequence[Tally]) -> "CountCheck":
         return self.model_copy(update={"tallies": tuple(tallies)})
+
+    def describe(self, *, is_stale: bool) -> str:
+        statement = self.estimate.describe()
+        return f"Out of date, since the model or its watershed has changed. {statement}" if is_stale else statement
 
     def describe_method(self) -> str:
         samples = {(place.picture, place.sample) for place in self.places[: len(self.tallies)]}
@@ -157,38 +161,16 @@ def segment_place(model: LoadedModel, image: Image, place: Place, extent: Shape,
     return segmentation
 
 
-def check_notes(project: Project, identities: Collection[str]) -> list[str]:
+def checked_count(project: Project, identities: Collection[str]) -> CheckedCount | None:
     """What a report says of the project's check, if it has one. `identities` are those of the model reported on."""
     try:
         check = read_check(project)
     except InputError as error:
-        return [f"The check of the count is left out. {error}"]
+        return CheckedCount("The check cannot be read.", str(error), applies=False)
     if not (check and check.tallies):
-        return []
-    statement = check.estimate.describe()
-    if check.model not in identities:
-        statement = f"Out of date: another model, or other watershed settings, made these objects. {statement}"
-    return [statement, check.describe_method()]
-
-
-def identities_of(result: Segmentation, fitted: LoadedModel | None, unfitted: LoadedModel | None) -> set[str]:
-    """The identities of the model that made `result`.
-
-    `fitted` is the model in use. A first guess is checked as `unfitted`, before it is fitted to each picture.
-    """
-    from affseg.inference.own_model import OwnModel
-    from affseg.network.devices import CPU
-    from affseg.network.model import load_model
-
-    identities = set()
-    if result.folder and (result.folder / MODEL).is_file():
-        threshold = {THRESHOLD: result.settings.segment.threshold}
-        identities.add(OwnModel(load_model(result.folder / MODEL, CPU).adjusted(threshold)).identity)
-        is_in_use = fitted is not None and fitted.identity in identities
-    else:
-        # Only a network of ours is stored with its result.
-        is_in_use = fitted is not None and not fitted.own_model and fitted.settings.segment == result.settings.segment
-    return identities | {model.identity for model in (fitted, unfitted) if model and is_in_use}
+        return None
+    applies = check.model in identities
+    return CheckedCount(check.describe(is_stale=not applies), check.describe_method(), applies)
 
 
 def _measure_objects(

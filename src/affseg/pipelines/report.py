@@ -7,7 +7,7 @@ from pathlib import Path
 from affseg.analysis.correcting.corrected import Corrected
 from affseg.analysis.measuring.object_matches import ObjectMatches
 from affseg.analysis.measuring.tables import MeasurementTable
-from affseg.analysis.report.contents import ReportContents, TrainingHistory
+from affseg.analysis.report.contents import CheckedCount, ReportContents, TrainingHistory
 from affseg.analysis.report.page import write_report
 from affseg.errors import InputError
 from affseg.inference.result import MODEL
@@ -21,10 +21,15 @@ from affseg.store.project import Project
 
 
 def report_on(
-    table: MeasurementTable, matches: ObjectMatches | None, project: Project, trained: Settings | None, path: Path
+    table: MeasurementTable,
+    matches: ObjectMatches | None,
+    project: Project,
+    trained: Settings | None,
+    path: Path,
+    checked_count: CheckedCount | None = None,
 ) -> None:
     """Write the report on `table` to `path`. `trained` are the settings of the project's own network."""
-    contents = ReportContents(project.folder.name, table, matches=matches)
+    contents = ReportContents(project.folder.name, table, matches=matches, checked_count=checked_count)
     result = table.objects.segmentation if isinstance(table.objects, Corrected) else None
     # The copy that is saved with the result, since the project's model may have learned more since.
     file = result.folder / MODEL if result and result.folder else None

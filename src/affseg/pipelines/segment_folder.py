@@ -11,6 +11,7 @@ import numpy as np
 from affseg.analysis.measuring.experiment_tables import ExperimentTables, PictureTable, join_tables
 from affseg.analysis.measuring.spreadsheet import write_csv
 from affseg.analysis.measuring.tables import tabulate
+from affseg.analysis.report.contents import CheckedCount
 from affseg.analysis.report.experiment import ExperimentContents, write_experiment_report
 from affseg.blockwise.plan import BlockPlan
 from affseg.errors import InputError
@@ -18,6 +19,7 @@ from affseg.inference.identity import identity_of
 from affseg.inference.own_model import AnyModel, as_affinity_model
 from affseg.inference.predictor import AffinityModel
 from affseg.network.devices import release_gpu_memory
+from affseg.pipelines.count_check import checked_count
 from affseg.pipelines.datatypes import BatchResult, Failure, FolderResult
 from affseg.pipelines.inputs import ExperimentInputs, Roi, RunOptions, gather_experiment
 from affseg.pipelines.measure import counts_path
@@ -28,7 +30,7 @@ from affseg.store.experiment import Experiment, find_experiment
 from affseg.store.image import Image, ImageSpec, Labels
 from affseg.store.keys import key_of
 from affseg.store.opening import as_labels
-from affseg.store.project import unused_path
+from affseg.store.project import Project, unused_path
 
 _TABLE, _UNFINISHED_TABLE, _REPORT = "measurements.csv", "measurements-unfinished.csv", "report.html"
 _NOT_DONE = "not done yet"
@@ -44,7 +46,12 @@ class ExperimentResult(BatchResult):
 
 
 def segment_folder(
-    model: AnyModel, folder: Path | Experiment, spec: ImageSpec, options: RunOptions, monitor: Monitor
+    model: AnyModel,
+    folder: Path | Experiment,
+    spec: ImageSpec,
+    options: RunOptions,
+    monitor: Monitor,
+    project: Project | None = None,
 ) -> FolderResult:
     """As `segment_experiment`, for the window. By default the results go into a folder beside the experiment's."""
     model = as_affinity_model(model)
@@ -54,16 +61,19 @@ def segment_folder(
     inputs = gather_experiment(experiment, str(root / "*"), spec, replace(options, out=out))
     if inputs.place.resolve().is_relative_to(root.resolve()):
         raise InputError(f"The results would be taken for images of {root}. Under 'Save to', name another folder.")
-    result = segment_experiment(model, inputs, monitor)
+    result = segment_experiment(model, inputs, monitor, project)
     if model.own_model:
         release_gpu_memory(model.own_model.device)
     return FolderResult(inputs.place, tuple(result.written), result.failures, result.files[:2])
 
 
-def segment_experiment(model: AffinityModel, inputs: ExperimentInputs, monitor: Monitor) -> ExperimentResult:
+def segment_experiment(
+    model: AffinityModel, inputs: ExperimentInputs, monitor: Monitor, project: Project | None = None
+) -> ExperimentResult:
     """Write an output for each picture, the tables and the report. The same call does only what is new.
 
     A bad picture is a `Failure`, and the rest go on. Until all have been tried, the tables are named as unfinished.
+    The report states the check of the count that the model's `project` has.
     """
     run = _Tabulation(inputs, monitor)
     try:
@@ -76,7 +86,7 @@ def segment_experiment(model: AffinityModel, inputs: ExperimentInputs, monitor: 
         raise
     for stem, failure in batch.failures.items():
         run.fail(stem, failure.reason)
-    files = run.finish()
+    files = run.finish(checked_count(project, {model.identity}) if project else None)
     for warning in run.warnings:
         monitor.notice(warning)
     outputs = {stem: output for stem, output in batch.outputs.items() if stem not in run.failures}
@@ -120,7 +130,7 @@ class _Tabulation:
         self._set_earlier_aside()
         self._write_tables()
 
-    def finish(self) -> tuple[Path, ...]:
+    def finish(self, checked: CheckedCount | None) -> tuple[Path, ...]:
         """Give the tables their own names, and write the report. Returns the three files."""
         tables = self._write_tables()
         if tables is None:
@@ -136,7 +146,7 @@ class _Tabulation:
         contents = ExperimentContents(
             experiment.folder.name, pictures, tables, self._open_picture, self._differences, experiment.describe()
         )
-        write_experiment_report(contents, self._place / _REPORT, self._monitor)
+        write_experiment_report(replace(contents, checked_count=checked), self._place / _REPORT, self._monitor)
         return *final, self._place / _REPORT
 
     def _measure(self, written: Reviewed) -> None:

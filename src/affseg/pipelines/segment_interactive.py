@@ -72,7 +72,7 @@ def segment_into(model: AnyModel, image: Image, results: Path, monitor: Monitor,
     roi, keep_outputs = options.roi(image), bool(options.keep_outputs)
     region = Region(model, image, roi.box, roi.mask, monitor=monitor)
     key = key_of(region.key, keep_outputs)
-    folder = results / f"segmentation-{key[:12]}"
+    folder = results / _folder_name(key)
     if is_segmentation(folder):
         return replace(open_segmentation(folder, image), get_predictor=lambda: region.whole)
     region.report_differences(monitor)
@@ -85,6 +85,17 @@ def segment_into(model: AnyModel, image: Image, results: Path, monitor: Monitor,
         segmentation = whole_image.segment_image(region, folder, runner, monitor, keep_outputs=keep_outputs, live=True)
         unfinished.unmark(folder)
     return segmentation
+
+
+def is_result_of(model: AnyModel, result: Segmentation) -> bool:
+    """Whether a stored, unmasked result has the name that `segment_into` gives to the one of `model`."""
+    key = Region(model, result.image, result.box).key
+    names = {_folder_name(key_of(key, keep_outputs)) for keep_outputs in (True, False)}
+    return result.folder is not None and result.folder.name in names
+
+
+def _folder_name(key: str) -> str:
+    return f"segmentation-{key[:12]}"
 
 
 def predict_classes(

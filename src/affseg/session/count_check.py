@@ -12,7 +12,7 @@ from affseg.analysis.count_check.tally import Tally, join_sections, tally_box
 from affseg.annotation.painting import Known
 from affseg.errors import InputError, explain
 from affseg.geometry import Shape
-from affseg.inference.result import Segmentation
+from affseg.inference.result import MODEL, Segmentation
 from affseg.pipelines import count_check
 from affseg.pipelines.count_check import CountCheck, Place
 from affseg.pipelines.datatypes import View
@@ -25,18 +25,27 @@ from affseg.session.model import ModelController, ModelSource
 from affseg.session.objects import ObjectController, Showing
 from affseg.session.preview import PreviewController
 from affseg.session.training import TrainingController
+from affseg.settings.choices import THRESHOLD
 from affseg.store.project import Project
 from affseg.store.records import NewerFormat
 
 #: In the place of the identity of weights that are being trained, or have been set aside.
 _UNCHECKED = "unchecked"
-_STEP = "this box is right"
+_STEP = "box is right"
+_ENOUGH = "That is enough boxes. The Results page counts whole pictures."
+_POOR = "Too much is wrong. Press Train to learn from these boxes, then check again."
 
 
 @dataclass(frozen=True)
 class _Tallied(Event):
     place: Place
     tally: Tally
+
+
+@dataclass(frozen=True)
+class _Segmented:
+    place: Place
+    segmentation: Segmentation
 
 
 class CountCheckController:
@@ -79,7 +88,11 @@ class CountCheckController:
         self._saved: CountCheck | None = None
         self._newer_format: str | None = None
         self._is_planned = self._is_confirming = False
+        #: Whether the user has asked for more boxes than are needed, and so says when to end.
+        self._is_open_ended = False
+        #: The box on screen, and the one that has been outlined last, which may be the one after it.
         self._segmentation: Segmentation | None = None
+        self._segmented: _Segmented | None = None
         self._showing_before = objects.showing
         #: The identity of the model in use, and what that was found from.
         self._identity: str | None = None
@@ -88,7 +101,7 @@ class CountCheckController:
         self._steps: list[tuple[Step, CountCheck]] = []
         self._awaits_step = False
         self.plan_job: Job[CountCheck] = Job(jobs, "plan-check", self._take_plan, needs_torch=True)
-        self.box_job: Job[Segmentation] = Job(jobs, "check-box", self._take_box, needs_torch=True)
+        self.box_job: Job[_Segmented] = Job(jobs, "check-box", self._take_box, needs_torch=True)
         self.identify_job: Job[str] = Job(jobs, "identify-model", self._take_identity, needs_torch=True)
         self.read_job: Job[CountCheck | None] = Job(jobs, "read-check", self._take_stored)
         self.save_job: Job[None] = Job(jobs, "save-check", policy=Policy.COALESCE)
@@ -97,7 +110,7 @@ class CountCheckController:
         self.read_job.ended.connect(self._note_newer_format)
         objects.job.on(_Tallied, self._take_tally)
         gestures.stepped.connect(self._follow_history)
-        first_guess.method_changed.connect(self._drop_box)
+        first_guess.method_changed.connect(self._drop_boxes)
         training.started_over.connect(lambda: self._take_identity(_UNCHECKED))
         self.read_job.start(lambda _: count_check.read_check(project))
 
@@ -127,10 +140,8 @@ class CountCheckController:
     @property
     def statement(self) -> str:
         """What the latest check has found. It is empty until the model is known, which may be another by now."""
-        if not (self.check and self.check.tallies and self._identity):
-            return ""
-        statement = self.check.estimate.describe()
-        return f"Out of date, since the model or its watershed has changed. {statement}" if self.is_stale else statement
+        check = self.check
+        return check.describe(is_stale=self.is_stale) if check and check.tallies and self._identity else ""
 
     @property
     def can_confirm(self) -> bool:
@@ -145,6 +156,7 @@ class CountCheckController:
         if not self.is_active:
             self._training.hold(True)
             self._showing_before = self._objects.showing
+            self._is_open_ended = bool(self.check and self.can_go_on and self.check.estimate.is_enough)
             self.is_active, self._is_planned = True, False
             self.changed.emit()
 
@@ -167,7 +179,7 @@ class CountCheckController:
             self._objects.show(Showing.LIVE)
             self.box_shown.emit()
         else:
-            self._drop_box()
+            self._drop_boxes()
 
     def leave(self) -> None:
         """End the check. The next gesture may start training again, from the checked boxes too."""
@@ -175,7 +187,7 @@ class CountCheckController:
             return
         self.is_active = False
         self.plan_job.discard()
-        self._drop_box()
+        self._drop_boxes()
         # A check that has come to no box does not take the place of the last.
         if not self._is_confirming:
             self.check = self._saved
@@ -214,7 +226,7 @@ class CountCheckController:
 
     @property
     def _is_waiting(self) -> bool:
-        jobs = self._training.job, self.read_job, self.identify_job, self.plan_job, self.box_job
+        jobs = self._training.job, self.read_job, self.identify_job, self.plan_job
         return self._is_confirming or self._is_model_coming or any(job.is_running for job in jobs)
 
     def _identify(self) -> None:
@@ -235,17 +247,41 @@ class CountCheckController:
         self._is_planned = self._is_planned or self.can_go_on
         if not (self._is_planned and self.check):
             self._plan()
+        elif (estimate := self.check.estimate).is_enough and not self._is_open_ended:
+            self._end(_POOR if estimate.is_poor else _ENOUGH)
         elif not (place := self.check.next_place):
-            advice = "" if self.check.estimate.is_enough else " To learn more, open more pictures and check again."
+            advice = "" if estimate.is_enough else " To learn more, open more pictures and check again."
             self._end(f"That was the last box.{advice}")
         elif not self.can_go_on or place.picture >= len(self._data.pictures):
             self._end("The check has ended, since the list of pictures has changed.")
         elif (picture := self._data.pictures[place.picture]) is not self._data.current:
             # A first guess is fitted to the picture before the next turn.
+            self._drop_boxes()
             self._data.show(picture)
-        else:
-            source, image, extent = self._model.source, picture.open(), self.check.extent
-            self.box_job.start(lambda m: count_check.segment_place(source.require(), image, place, extent, m))
+        elif self._segmented and self._segmented.place is place:
+            self._show_box(self.check, self._segmented)
+        elif not self.box_job.is_running:
+            self._segment(place, self.check.extent)
+
+    def _segment(self, place: Place, extent: Shape) -> None:
+        source, image = self._model.source, self._data.pictures[place.picture].open()
+        self.box_job.start(
+            lambda monitor: _Segmented(
+                place, count_check.segment_place(source.require(), image, place, extent, monitor)
+            )
+        )
+
+    def _show_box(self, check: CountCheck, box: _Segmented) -> None:
+        place, self._segmentation = box.place, box.segmentation
+        self.view = View(box.segmentation.image, place.sample, place.box)
+        self._preview.hold(box.segmentation)
+        self._objects.show(Showing.LIVE)
+        self.box_shown.emit()
+        self.changed.emit()
+        # The box after it is outlined while the user looks at this one.
+        for following in check.places[len(check.tallies) + 1 :][:1]:
+            if following.picture == place.picture:
+                self._segment(following, check.extent)
 
     def _plan(self) -> None:
         data, source, identity, rng = self._data, self._model.source, self._identity, self.rng
@@ -263,21 +299,15 @@ class CountCheckController:
         self.plan_job.start(work)
 
     def _take_plan(self, check: CountCheck) -> None:
-        self.check, self._is_planned = check, True
+        self.check, self._is_planned, self._is_open_ended = check, True, False
         self.changed.emit()
 
-    def _take_box(self, segmentation: Segmentation) -> None:
-        if self.check and (place := self.check.next_place):
-            self._segmentation = segmentation
-            self.view = View(segmentation.image, place.sample, place.box)
-            self._preview.hold(segmentation)
-            self._objects.show(Showing.LIVE)
-            self.box_shown.emit()
-            self.changed.emit()
+    def _take_box(self, box: _Segmented) -> None:
+        self._segmented = box
 
-    def _drop_box(self) -> None:
+    def _drop_boxes(self) -> None:
         self.box_job.discard()
-        self.view = self._segmentation = None
+        self.view = self._segmentation = self._segmented = None
 
     def _take_tally(self, event: _Tallied) -> None:
         # An undo that was queued before it may have gone back to an earlier box.
@@ -296,7 +326,7 @@ class CountCheckController:
 
     def _keep(self, check: CountCheck) -> None:
         self.check = self._saved = check
-        self._drop_box()
+        self.view = self._segmentation = None
         project = self._project
         self.save_job.start(lambda _: count_check.write_check(project, check))
         self.changed.emit()
@@ -319,6 +349,28 @@ class CountCheckController:
     def _end(self, reason: str) -> None:
         self.leave()
         self.ended.emit(reason)
+
+
+def identities_of(result: Segmentation, source: ModelSource, for_any_image: ModelSource) -> set[str]:
+    """The identities of the model that made a stored `result`. Loads torch.
+
+    `source` is the model in use. A first guess is checked as `for_any_image`, before it is fitted to each picture.
+    """
+    from affseg.inference.own_model import OwnModel
+    from affseg.network.devices import CPU
+    from affseg.network.model import load_model
+    from affseg.pipelines.segment_interactive import is_result_of
+
+    threshold, in_use = result.settings.segment.threshold, source.get()
+    identities = set()
+    if result.folder and (result.folder / MODEL).is_file():
+        identities.add(OwnModel(load_model(result.folder / MODEL, CPU).adjusted({THRESHOLD: threshold})).identity)
+        is_in_use = in_use is not None and in_use.identity in identities
+    else:
+        # Only a network of ours is stored with its result.
+        is_alike = in_use is not None and not in_use.own_model and source.threshold == threshold
+        is_in_use = is_alike and is_result_of(source.without_threshold().require(), result)
+    return identities | {model.identity for model in (in_use, for_any_image.get()) if model and is_in_use}
 
 
 def _tally_and_label(labeller: Labeller, place: Place, extent: Shape) -> Tally:

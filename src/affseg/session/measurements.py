@@ -14,7 +14,9 @@ from affseg.analysis.measuring.tables import MeasurementTable, tabulate
 from affseg.annotation.label_kinds import split_mask
 from affseg.annotation.placement import PlacedLabels
 from affseg.errors import InputError
+from affseg.pipelines.count_check import checked_count
 from affseg.progress import Monitor
+from affseg.session.count_check import identities_of
 from affseg.session.jobs import Job, JobQueue, Policy, Work
 from affseg.session.model import ModelController
 from affseg.session.object_classes import ObjectClassController
@@ -97,6 +99,8 @@ class MeasurementController:
     ) -> None:
         """Write the report, with a comparison if there is a `truth`. The user has agreed that it may replace a file."""
         project, trained = self._project, self._model.trained
+        sources = self._model.source, self._model.source_for_any_image
+        result = objects.segmentation if isinstance(objects, Corrected) else None
         measure = partial(_measure, objects, images, self._base, self._classes.classified)
 
         def work(monitor: Monitor) -> None:
@@ -104,7 +108,8 @@ class MeasurementController:
 
             table = measure(monitor)
             matches = compare_objects(table.labels, truth, monitor) if truth else None
-            report_on(table, matches, project, trained, path)
+            checked = checked_count(project, identities_of(result, *sources)) if result and result.folder else None
+            report_on(table, matches, project, trained, path, checked)
             monitor.notice(f"Saved the report to {path}")
 
         self.report_job.start(work)

@@ -166,7 +166,7 @@ class ResultController:
         def work(monitor: Monitor) -> SegmentedFolder:
             from affseg.pipelines.segment_folder import segment_folder
 
-            result = segment_folder(source.require(), folder, spec, options, monitor)
+            result = segment_folder(source.require(), folder, spec, options, monitor, project)
             return SegmentedFolder(result, _corrected_images_in(folder, project))
 
         self.folder_job.start(work)

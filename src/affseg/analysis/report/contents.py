@@ -32,6 +32,16 @@ class TrainingHistory:
 
 
 @dataclass(frozen=True)
+class CheckedCount:
+    """What a check of the count has found, and how."""
+
+    statement: str
+    method: str
+    #: Whether it is known to be of the model that made the objects.
+    applies: bool
+
+
+@dataclass(frozen=True)
 class ReportContents:
     """The contents of a report. All but the table may be missing, as for labels that were made elsewhere."""
 
@@ -47,6 +57,7 @@ class ReportContents:
     #: The name under which `model` was loaded from a file; or that of the loaded one that it was fine-tuned from.
     loaded_as: str | None = None
     fine_tuned_from: str | None = None
+    checked_count: CheckedCount | None = None
 
     @property
     def corrected(self) -> Corrected | None:

@@ -9,9 +9,10 @@ from affseg.analysis.measuring.columns import format_value, title_of
 from affseg.analysis.measuring.experiment_tables import ExperimentTables, PictureTable, measured_columns
 from affseg.analysis.report.by_condition import ConditionValues, by_condition, plot_by_condition
 from affseg.analysis.report.contact_sheet import Doubt, draw_tile, rank_pictures
+from affseg.analysis.report.contents import CheckedCount
 from affseg.analysis.report.figures import inline_image
 from affseg.analysis.report.markup import figure, grid, tag
-from affseg.analysis.report.page import versions, write_page
+from affseg.analysis.report.page import COUNT_HEADING, count_section, versions, write_page
 from affseg.errors import InputError
 from affseg.progress import Monitor
 from affseg.store.image import Image, Labels
@@ -36,12 +37,14 @@ class ExperimentContents:
     notes: Sequence[str] = ()
     #: Columns to plot before the usual ones.
     columns: Sequence[str] = ()
+    checked_count: CheckedCount | None = None
 
 
 def write_experiment_report(contents: ExperimentContents, path: Path, monitor: Monitor) -> None:
     sections = {
         "Data": _data(contents),
         "Not measured": _not_measured(contents),
+        COUNT_HEADING: count_section(contents.checked_count),
         "By condition": _conditions(contents),
         "Contact sheet": _contact_sheet(contents, monitor),
         "Versions": versions(),

@@ -13,12 +13,13 @@ from affseg.analysis.measuring.colouring import Bins
 from affseg.analysis.measuring.columns import format_value, title_of
 from affseg.analysis.measuring.object_matches import COLOURS
 from affseg.analysis.report import figures
-from affseg.analysis.report.contents import ReportContents
+from affseg.analysis.report.contents import CheckedCount, ReportContents
 from affseg.analysis.report.markup import grid, tag
 from affseg.analysis.report.methods import papers_in, write_methods
 from affseg.store.atomic import write_bytes
 from affseg.store.image import Raster
 
+COUNT_HEADING = "Check of the count"
 _PACKAGES = ("napari-affseg", "napari", "torch", "bioimage-cpp", "numpy", "scipy", "pandas", "zarr")
 _SUMMARISED = ("area", "volume", "perimeter", "surface", "axis_", "mean_", "total_", "max_", "confidence", "neighbours")
 _PLOTTED = ("area", "volume", "axis_major", "mean_", "confidence", "neighbours")
@@ -55,6 +56,7 @@ def write_report(contents: ReportContents, path: Path) -> None:
         "Data": _data,
         "Examples": _examples,
         "Measurements": _measurements,
+        COUNT_HEADING: lambda contents: count_section(contents.checked_count),
         "Compared with the truth": _comparison,
         "Training": _training,
         "Settings": _settings,
@@ -125,6 +127,12 @@ def _measurements(contents: ReportContents) -> Iterator[Element]:
     if 1 < labels.samples <= _MAX_LISTED:
         counts = rows["sample"].value_counts().reindex(range(labels.samples), fill_value=0)
         yield tag("p", "Objects in each picture: " + ", ".join(map(str, counts)), class_="note")
+
+
+def count_section(checked: CheckedCount | None) -> Iterator[Element]:
+    if checked:
+        yield tag("p", checked.statement) if checked.applies else tag("p", checked.statement, class_="warning")
+        yield tag("p", checked.method, class_="note")
 
 
 def _comparison(contents: ReportContents) -> Iterator[Element]:

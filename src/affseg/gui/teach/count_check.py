@@ -4,6 +4,7 @@ import numpy as np
 from qtpy.QtCore import Qt
 from qtpy.QtWidgets import QWidget
 
+from affseg.errors import InputError
 from affseg.gui.context import Context
 from affseg.gui.controls.widgets import Button, Label, column, fill_column, row, set_tone, set_tooltip
 from affseg.gui.viewer.guides import BLUE, Guides, box_figure
@@ -11,7 +12,9 @@ from affseg.pipelines.datatypes import View
 
 _GUIDE = "count check"
 _START, _GO_ON = "Check the count", "Check more boxes"
-_CONFIRM, _RETURN = "This box is right", "Back to the box"
+_PURPOSE = "Fix what is wrong in a few random boxes, and learn how far to trust the counts."
+_UNCHECKED = f"Counts are unchecked: Teach > {_START}."
+_CONFIRM, _RETURN = "Box is right (K)", "Back to the box"
 #: The view is this much wider than the box, since the objects that reach into it count too.
 _VIEW_WIDTH = 1.5
 #: For each axis that a volume can be looked along, the button that turns to the next.
@@ -24,18 +27,19 @@ class CountCheckGroup(QWidget):
         self._context, self._guides = context, guides
         self._check = check = context.session.count_check
         self._has_turned = False
-        self.start = Button(
-            _START,
-            "Fix what is wrong in a few random boxes, and learn how far to trust the counts. Training stops meanwhile.",
-            self._start,
+        #: For each axis of a volume, the planes of the box that the user has looked at.
+        self._seen_planes: list[set[int]] = [set(), set(), set()]
+        self.start = Button(_START, f"{_PURPOSE} Training stops meanwhile.", self._start)
+        self.confirm = Button(
+            _CONFIRM,
+            "Every object in the blue box has its own outline, also those that reach out of it. Key: K",
+            self._confirm,
         )
-        self.confirm = Button(_CONFIRM, "Every object in the blue box has its own outline. Key: K", self._confirm)
         self.turn = Button("", "Look at the box from another side. The tools work there too. Key: T", self._turn)
-        self.finish = Button("Finish", "End the check. What it has found is kept, and you can go on later.", check.leave)
+        self.finish = Button(
+            "Finish", "End the check. What it has found is kept, and you can go on later.", check.leave
+        )
         self.hint = Label()
-        # No button may move from under the mouse as the hint changes.
-        self.hint.setFixedHeight(3 * self.hint.fontMetrics().lineSpacing() + 4)
-        self.hint.setAlignment(Qt.AlignmentFlag.AlignTop)
         self._active = column(row(self.confirm, self.turn, self.finish), self.hint)
         fill_column(self, self.start, self._active)
         for button in (self.start, self.confirm, self.turn, self.finish):
@@ -46,6 +50,7 @@ class CountCheckGroup(QWidget):
         check.changed.connect(self._follow_check)
         check.ended.connect(lambda reason: context.message.emit(reason, False))
         context.picture_shown.connect(self._draw_box)
+        context.view_changed.connect(self._note_plane)
         context.view_changed.connect(self._update)
         context.changed.connect(self._update)
 
@@ -69,16 +74,35 @@ class CountCheckGroup(QWidget):
         reference = self._context.reference
         return "zyx"[int(np.argmin(reference.displayed(self._context.viewer)))] if reference else "z"
 
+    @property
+    def _has_looked_through(self) -> bool:
+        """Whether the user has moved through the planes of a volume's box, to within an object of both its ends."""
+        view, check = self._check.view, self._check.check
+        if not (view and check) or len(view.box.shape) == 2:
+            return True
+        needed = np.maximum(np.subtract(view.box.shape, 2 * np.array(check.extent)), np.minimum(view.box.shape, 2))
+        spans = [max(planes) - min(planes) + 1 if planes else 0 for planes in self._seen_planes]
+        return bool(np.any(spans >= needed))
+
+    def _note_plane(self) -> None:
+        view, seen = self._box_here, self._context.view
+        if view and seen and seen.sample == view.sample and len(view.box.shape) == 3:
+            axis = "zyx".index(self._depth_axis)
+            # The 3D view shows all planes at once.
+            self._seen_planes[axis] |= {seen.box.start[axis], seen.box.stop[axis] - 1}
+
     def _start(self) -> None:
         with self._context.user_action():
             self._check.start()
 
     def _confirm(self) -> None:
         with self._context.user_action():
-            if self._is_in_sight:
+            if not self._is_in_sight:
+                self._check.return_to_box()
+            elif self._has_looked_through:
                 self._check.confirm()
             else:
-                self._check.return_to_box()
+                raise InputError("Look through the box's other planes first, with the slider or the arrow keys.")
 
     def _turn(self) -> None:
         self._look_along(_TURNS[self._depth_axis][0])
@@ -112,6 +136,8 @@ class CountCheckGroup(QWidget):
         self._guides.set(_GUIDE, BLUE, [box_figure(view.sample, view.box)] if view else [])
 
     def _follow_check(self) -> None:
+        if not self._check.view:
+            self._seen_planes = [set(), set(), set()]
         if self._has_turned and not self._check.view:
             self._look_along("z")
         self._draw_box()
@@ -121,17 +147,11 @@ class CountCheckGroup(QWidget):
         view, check = self._check.view, self._check.check
         if not (view and check):
             return "Stopping training..." if self._context.session.training.is_running else "Outlining a random box..."
-        task = f"Box {len(check.tallies) + 1}: fix what is wrong in the blue box, also in objects that reach out of it."
+        task = f"Box {len(check.tallies) + 1}: with the tools above, fix what is missed, extra, merged or split"
         if len(view.box.shape) == 3:
             axis = "zyx".index(self._depth_axis)
-            planes = f"{view.box.start[axis]} to {view.box.stop[axis] - 1}"
-            task = f"Box {len(check.tallies) + 1}: fix what is wrong in the blue box, on planes {planes} (arrow keys)."
-        estimate = check.estimate
-        if estimate.is_poor:
-            return f"Too much is wrong for a check to be worth it. Press Finish, and teach it more.\n{task}"
-        if estimate.is_enough:
-            return f"That is enough. Press Finish, or go on for a narrower range.\n{task}"
-        return f"{task} More boxes will narrow the range." if estimate.interval else task
+            task += f" on planes {view.box.start[axis]} to {view.box.stop[axis] - 1} (arrow keys)"
+        return f"{task} in the blue box. Rough outlines will do."
 
     def _update(self) -> None:
         check = self._check
@@ -150,15 +170,21 @@ class CountCheckGroup(QWidget):
 
 
 class CountStatement(Label):
-    """What the latest check has found. It stands where it is always in sight."""
+    """What the latest check has found, or the way to one. It stands by the verdict, which is always in sight."""
 
     def __init__(self, context: Context) -> None:
         super().__init__()
         self._check = context.session.count_check
-        self._check.changed.connect(self._update)
+        self._shown: tuple[str, bool] | None = None
+        context.changed.connect(self._update)
 
     def _update(self) -> None:
         controller = self._check
-        self.set_text(controller.statement)
-        set_tone(self, "warning" if controller.is_stale else "news")
-        set_tooltip(self, controller.check.describe_method() if controller.check else "")
+        statement, check = controller.statement, controller.check
+        text = statement or ("" if controller.blocker or controller.is_active else _UNCHECKED)
+        is_doubtful = controller.is_stale or bool(check and check.estimate.is_poor)
+        if (text, is_doubtful) != self._shown:
+            self._shown = text, is_doubtful
+            self.set_text(text)
+            set_tone(self, ("warning" if is_doubtful else "news") if statement else None)
+            set_tooltip(self, check.describe_method() if check and statement else _PURPOSE)
