@@ -97,7 +97,7 @@ class CountCheck(Record):
 
 
 def key_of_pictures(pictures: Sequence[ProjectPicture]) -> str:
-    return key_of([picture.source.path or picture.name for picture in pictures])
+    return key_of([(picture.source.path or picture.name, picture.source.channels) for picture in pictures])
 
 
 def read_check(project: Project) -> CountCheck | None:

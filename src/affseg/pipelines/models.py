@@ -99,6 +99,12 @@ def open_model(
     return GeneralModel(own, device, diameter) if is_general else OwnModel(own, device, diameter)
 
 
+def project_of(model: object) -> Project | None:
+    """The project that the user has named as the `model`, if they have."""
+    path = Path(model).expanduser() if isinstance(model, str | os.PathLike) else None
+    return Project(path) if path and is_project(path) else None
+
+
 def project_watershed(path: Path) -> Choices:
     """The watershed settings that the user chose in the project at `path`. Empty if it is no project."""
     return watershed_choices(parse_choices(Project(path).manifest.choices)) if is_project(path) else {}

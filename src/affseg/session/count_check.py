@@ -32,7 +32,7 @@ from affseg.store.records import NewerFormat
 #: In the place of the identity of weights that are being trained, or have been set aside.
 _UNCHECKED = "unchecked"
 _STEP = "box is right"
-_ENOUGH = "That is enough boxes. The Results page counts whole pictures."
+_ENOUGH = "That is enough boxes. Count whole pictures under Results. More training needs a new check."
 _POOR = "Too much is wrong. Press Train to learn from these boxes, then check again."
 
 

@@ -89,7 +89,7 @@ def estimate_count(tallies: Sequence[Tally]) -> CountEstimate:
 
 
 def _interval(predicted: np.ndarray, true: np.ndarray, used_boxes: int) -> tuple[float, float]:
-    """Student's interval for the log of the ratio. The jackknife leaves out whole boxes, since errors come in clumps."""
+    """Student's interval for the log of the ratio. The jackknife leaves out whole boxes, as errors come in clumps."""
     # Half an object keeps the log finite where one box has all of them.
     left_out = np.log((predicted.sum() - predicted + 0.5) / (true.sum() - true + 0.5))
     seen = (len(left_out) - 1) * left_out.var()

@@ -48,7 +48,7 @@ class CountCheckGroup(QWidget):
         context.bind_key("T", self.turn.click)
         check.box_shown.connect(self._show_box)
         check.changed.connect(self._follow_check)
-        check.ended.connect(lambda reason: context.message.emit(reason, False))
+        check.ended.connect(self._show_end)
         context.picture_shown.connect(self._draw_box)
         context.view_changed.connect(self._note_plane)
         context.view_changed.connect(self._update)
@@ -142,6 +142,11 @@ class CountCheckGroup(QWidget):
             self._look_along("z")
         self._draw_box()
         self._context.changed.emit()
+
+    def _show_end(self, reason: str) -> None:
+        # A stray click would start training, and so outdate the check.
+        self._context.put_tools_down()
+        self._context.message.emit(reason, False)
 
     def _describe_task(self) -> str:
         view, check = self._check.view, self._check.check
