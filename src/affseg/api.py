@@ -15,7 +15,7 @@ from affseg.inference.affinity_format import AffinityHints
 from affseg.inference.predictor import AffinityModel
 from affseg.pipelines.datatypes import BatchResult, TrainingRequest
 from affseg.pipelines.inputs import ExperimentInputs, Inputs, RunOptions, gather_inputs, gather_to_segment, image_spec
-from affseg.pipelines.models import ModelWord, model_word, open_model
+from affseg.pipelines.models import ModelWord, model_word, open_model, project_of
 from affseg.pipelines.open_pairs import gather_data
 from affseg.progress import Event, Monitor, Notice
 from affseg.settings.choices import Choices, parse_choices, read_settings_file
@@ -294,7 +294,7 @@ def segment(
     from affseg.pipelines.segment_folder import segment_experiment
 
     if isinstance(inputs, ExperimentInputs):
-        return _open_outputs(segment_experiment(opened, inputs, _LOGGING), inputs, as_labels)
+        return _open_outputs(segment_experiment(opened, inputs, _LOGGING, project_of(model)), inputs, as_labels)
     return _open_outputs(segment_images(opened, inputs, _LOGGING), inputs, as_labels)
 
 

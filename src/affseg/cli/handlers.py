@@ -24,7 +24,7 @@ from affseg.pipelines.inputs import (
     image_spec,
     open_raw,
 )
-from affseg.pipelines.models import ModelWord, model_word, open_model
+from affseg.pipelines.models import ModelWord, model_word, open_model, project_of
 from affseg.pipelines.open_pairs import gather_data
 from affseg.progress import NO_MONITOR, Monitor
 from affseg.settings.choices import parse_choices, read_settings_file
@@ -110,7 +110,7 @@ def run_segment(args: Namespace, console: Console) -> None:
     if not isinstance(inputs, ExperimentInputs):
         segment_images(model, inputs, console.monitor).raise_for_failures()
         return
-    result = segment_experiment(model, inputs, console.monitor)
+    result = segment_experiment(model, inputs, console.monitor, project_of(args.model))
     for file in result.files:
         console.result(f"Wrote {file}")
     result.raise_for_failures()
