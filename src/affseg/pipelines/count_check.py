@@ -36,7 +36,7 @@ _MAX_BOXES = 100
 #: Of a longer list, only so many random pictures are opened.
 _MAX_PICTURES = 100
 #: By the number of axes: the windows in which the density of objects is measured, and their sides in diameters.
-_WINDOWS, _WINDOW_SIDE = {2: 4, 3: 2}, {2: 12, 3: 6}
+_WINDOWS, _WINDOW_SIDE = {2: 4, 3: 3}, {2: 12, 3: 4}
 #: In pixels, for a model that does not know the size of its objects.
 _DIAMETER = 32
 #: In diameters: the margins around a box that are tried, until no object of the box is cut off.
