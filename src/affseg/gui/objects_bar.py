@@ -19,7 +19,6 @@ class ObjectsBar(QWidget):
         )
         self.showing.setFixedWidth(144)
         self.count = QElidingLabel()
-        self.count.setMinimumWidth(1)
         self.cancel = Button("Cancel", "Stop, and change nothing.", self._cancel)
         fill_column(self, row(self.showing, self.count, self.cancel))
         self.showing.activated.connect(lambda _: self._choose())
