@@ -40,7 +40,7 @@ class FirstGuessGroup(QWidget):
         )
         self.diameter.setButtonSymbols(SpinBox.ButtonSymbols.NoButtons)
         # napari's style sheet overrules a width that is set in any other way.
-        self.diameter.setStyleSheet("QSpinBox { padding: 1px; min-width: 104px; }")
+        self.diameter.setStyleSheet("QSpinBox { padding: 1px; min-width: 82px; }")
         self.measure = Button("Size", f"Show how large the objects are. {_HOW_TO_MEASURE}", self._toggle_tool)
         self.measure.setCheckable(True)
         fill_column(self, row(QLabel("First guess"), self.method, self.diameter, self.measure))
