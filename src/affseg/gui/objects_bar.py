@@ -37,11 +37,9 @@ class ObjectsBar(QWidget):
         if not shown:
             is_coming = self._objects.is_live and (session.first_guess.job.is_running or session.model.can_segment)
             return "Outlining..." if is_coming and self._context.view else ""
-        text = counted(shown.count, "object")
-        if shown.segmentation.sample is not None:
-            text += " in view"
+        text = counted(shown.count, "object") if shown.segmentation.sample is None else f"{shown.count:,} in view"
         if self._objects.is_live:
-            return text if session.model.is_ready else f"{text}: a first guess"
+            return text if session.model.is_ready else f"{text}: first guess"
         return f"{text}, of an earlier model" if session.results.is_outdated else text
 
     def _update(self) -> None:

@@ -269,6 +269,10 @@ class PictureLayers(QObject):
         reference = context.reference
         if reference and picture is not former:
             reference.show_sample(self._viewer, 0)
+            # napari has scaled a lazy volume by its first plane, which is often empty.
+            for layer in self._channels(picture):
+                if origin_of(layer) and layer.ndim > 2:
+                    layer.reset_contrast_limits()
         if reference and not (picture is former and before and _has_same_extent(before.image, reference.image)):
             reference.fit_view(self._viewer)
 

@@ -74,7 +74,7 @@ def refill(layers: Sequence[Any], wanted: Sequence[LayerData]) -> bool:
         layer.metadata = keywords["metadata"]
         layer.data = data
         for name, value in {"units": ("pixel",) * layer.ndim, **keywords}.items():
-            if name in ("name", "scale", "translate", "units") and not np.array_equal(getattr(layer, name), value):
+            if name in ("name", "scale", "translate", "units", "axis_labels") and not np.array_equal(getattr(layer, name), value):
                 setattr(layer, name, value)
         layer.reset_contrast_limits_range()
         layer.reset_contrast_limits()
@@ -149,6 +149,7 @@ def _layer(raster: Raster, levels: list[Any], kind: str, name: str, offsets: Any
         "name": name,
         "scale": (1,) * sample_axes + raster.voxel_size,
         "translate": (0,) * sample_axes + raster.offset,
+        "axis_labels": ("sample",) * sample_axes + tuple(raster.space),
         "multiscale": len(levels) > 1,
         "metadata": {_ORIGIN: _Origin(raster, levels[0]), **({"offsets": offsets} if offsets else {})},
         **({"units": ("pixel",) * sample_axes + (raster.unit,) * len(raster.shape)} if raster.unit else {}),
