@@ -18,6 +18,7 @@ from affseg.analysis.measuring.experiment_tables import (
 from affseg.analysis.measuring.spreadsheet import check_csv_path, write_csv
 from affseg.analysis.measuring.tables import tabulate
 from affseg.analysis.report.contact_sheet import Doubt, Tile, draw_tile, rank_pictures
+from affseg.analysis.report.contents import CheckedCount
 from affseg.errors import InputError
 from affseg.pipelines.kinds import Relating
 from affseg.pipelines.measure import Classify, counts_path
@@ -63,6 +64,10 @@ class ProjectTables:
         """Of all lengths. Empty if the pictures differ in it."""
         units = {doubt.picture.unit for doubt in self.doubts}
         return units.pop() if len(units) == 1 else ""
+
+    @property
+    def is_of_one_model(self) -> bool:
+        return len({each.note.model for each in self.pictures.values() if each.note}) == 1
 
     def open_picture(self, name: str) -> tuple[Image, Labels]:
         corrected = self.results.open(self.pictures[name].picture, NO_MONITOR)
@@ -118,7 +123,9 @@ def measure_project(
     )
 
 
-def save_tables(measured: ProjectTables, path: Path, plotted: str, monitor: Monitor) -> list[Path]:
+def save_tables(
+    measured: ProjectTables, path: Path, plotted: str, checked: CheckedCount | None, monitor: Monitor
+) -> list[Path]:
     """Write the objects to `path`, which may be replaced, and the summary and the report beside it. Returns all three.
 
     The column `plotted` leads the report, and is added if it is a ratio. Unfinished tables get that into their names.
@@ -148,6 +155,7 @@ def save_tables(measured: ProjectTables, path: Path, plotted: str, monitor: Moni
         _differences(measured.pictures),
         notes=["The objects are those that the window shows, with your corrections and filters."],
         columns=[plotted] if plotted in (*tables.objects, *tables.summary) else [],
+        checked_count=checked,
     )
     write_experiment_report(contents, files[2], monitor)
     return files

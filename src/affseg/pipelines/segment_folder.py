@@ -11,9 +11,11 @@ import numpy as np
 from affseg.analysis.measuring.experiment_tables import NOT_DONE, ExperimentTables, PictureTable, join_tables
 from affseg.analysis.measuring.spreadsheet import write_csv
 from affseg.analysis.measuring.tables import tabulate
+from affseg.analysis.report.contents import CheckedCount
 from affseg.analysis.report.experiment import ExperimentContents, write_experiment_report
 from affseg.errors import InputError
 from affseg.inference.predictor import AffinityModel
+from affseg.pipelines.count_check import checked_count
 from affseg.pipelines.datatypes import BatchResult, Failure
 from affseg.pipelines.inputs import ExperimentInputs, Roi
 from affseg.pipelines.measure import counts_path
@@ -23,7 +25,7 @@ from affseg.progress import NO_MONITOR, Event, Monitor
 from affseg.store.atomic import replace_file
 from affseg.store.image import Image, Labels
 from affseg.store.opening import as_labels
-from affseg.store.project import unused_path
+from affseg.store.project import Project, unused_path
 
 _TABLE, _UNFINISHED_TABLE, _REPORT = "measurements.csv", "measurements-unfinished.csv", "report.html"
 #: While a run goes on, writing its tables takes at most this share of its time, and is done at most this often.
@@ -37,10 +39,13 @@ class ExperimentResult(BatchResult):
     files: tuple[Path, ...]
 
 
-def segment_experiment(model: AffinityModel, inputs: ExperimentInputs, monitor: Monitor) -> ExperimentResult:
+def segment_experiment(
+    model: AffinityModel, inputs: ExperimentInputs, monitor: Monitor, project: Project | None = None
+) -> ExperimentResult:
     """Write an output for each picture, the tables and the report. The same call does only what is new.
 
     A bad picture is a `Failure`, and the rest go on. Until all have been tried, the tables are named as unfinished.
+    The report states the check of the count that the model's `project` has.
     """
     run = _Tabulation(inputs, monitor)
     try:
@@ -53,7 +58,7 @@ def segment_experiment(model: AffinityModel, inputs: ExperimentInputs, monitor: 
         raise
     for stem, failure in batch.failures.items():
         run.fail(stem, failure.reason)
-    files = run.finish()
+    files = run.finish(checked_count(project, {model.identity}) if project else None)
     for warning in run.warnings:
         monitor.notice(warning)
     outputs = {stem: output for stem, output in batch.outputs.items() if stem not in run.failures}
@@ -97,7 +102,7 @@ class _Tabulation:
         self._set_earlier_aside()
         self._write_tables()
 
-    def finish(self) -> tuple[Path, ...]:
+    def finish(self, checked: CheckedCount | None) -> tuple[Path, ...]:
         """Give the tables their own names, and write the report. Returns the three files."""
         tables = self._write_tables()
         if tables is None:
@@ -113,7 +118,7 @@ class _Tabulation:
         contents = ExperimentContents(
             experiment.folder.name, pictures, tables, self._open_picture, self._differences, experiment.describe()
         )
-        write_experiment_report(contents, self._place / _REPORT, self._monitor)
+        write_experiment_report(replace(contents, checked_count=checked), self._place / _REPORT, self._monitor)
         return *final, self._place / _REPORT
 
     def _measure(self, written: Reviewed) -> None:

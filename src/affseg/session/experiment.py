@@ -11,11 +11,14 @@ from typing import TYPE_CHECKING
 from psygnal import Signal
 
 from affseg.errors import InputError
+from affseg.pipelines.count_check import checked_count
 from affseg.progress import Event, Monitor
 from affseg.session.all_pictures import AllPicturesController
+from affseg.session.count_check import identities_of
 from affseg.session.data import DataController
 from affseg.session.jobs import Job, JobQueue, Policy, Work
 from affseg.session.kinds import KindController
+from affseg.session.model import ModelController
 from affseg.session.object_classes import ObjectClassController
 from affseg.session.objects import ObjectController
 
@@ -43,12 +46,15 @@ class ExperimentController:
         self,
         jobs: JobQueue,
         data: DataController,
+        model: ModelController,
         objects: ObjectController,
         classes: ObjectClassController,
         kinds: KindController,
         all_pictures: AllPicturesController,
     ) -> None:
         self._data = data
+        self._model = model
+        self._objects = objects
         self._classes = classes
         self._kinds = kinds
         self._all_pictures = all_pictures
@@ -81,12 +87,17 @@ class ExperimentController:
 
     def save(self, path: Path, plotted: str) -> None:
         """Write the tables and the report, of the objects as they are now. The user has agreed to replace `path`."""
-        measure = self._measuring()
+        measure, shown = self._measuring(), self._objects.result_here
+        sources = self._model.source, self._model.source_for_any_image
 
         def work(monitor: Monitor) -> None:
             from affseg.pipelines.project_tables import save_tables
 
-            table, *others = save_tables(measure(monitor), path, plotted, monitor)
+            measured = measure(monitor)
+            is_known = shown and shown.segmentation.folder and measured.is_of_one_model
+            identities = identities_of(shown.segmentation, *sources) if shown and is_known else set()
+            checked = checked_count(measured.results.project, identities)
+            table, *others = save_tables(measured, path, plotted, checked, monitor)
             beside = " and ".join(file.name for file in others)
             monitor.notice(f"Saved {table}, and beside it {beside}.")
 

@@ -9,6 +9,7 @@ from affseg.pipelines.datatypes import View
 from affseg.pipelines.project import ProjectLock
 from affseg.session.all_pictures import AllPicturesController
 from affseg.session.checks import TrainingChecks
+from affseg.session.count_check import CountCheckController
 from affseg.session.data import DataController
 from affseg.session.experiment import ExperimentController
 from affseg.session.first_guess import FirstGuessController, Method
@@ -73,12 +74,15 @@ class Session:
             self.outlining = OutlineController(jobs, settings, self.first_guess, model, self.checks)
             self.gestures = gestures = GestureController(project, lock, data, training, objects, self.outlining)
             self.questions = QuestionController(jobs, results, objects, gestures)
+            self.count_check = CountCheckController(
+                project, jobs, data, self.first_guess, model, training, self.preview, objects, gestures
+            )
             self.saver = ObjectSaver(jobs, data, results, objects)
             self.object_classes = classes = ObjectClassController(project, lock, jobs, settings, results, objects)
             self.kinds = kinds = KindController(project, lock, data)
             self.measurements = MeasurementController(project, jobs, data, model, classes, kinds)
             self.all_pictures = AllPicturesController(project, lock, jobs, data, settings, model, results, objects)
-            self.experiment = ExperimentController(jobs, data, objects, classes, kinds, self.all_pictures)
+            self.experiment = ExperimentController(jobs, data, model, objects, classes, kinds, self.all_pictures)
             on_failure.pop_all()
         data.current_changed.connect(self._follow_picture)
         if not data.pictures:
@@ -126,6 +130,7 @@ class Session:
         self._follow_picture()
         self.preview.sync()
         self.results.sync()
+        self.count_check.sync()
         self.training.rest_if_idle()
         return has_news
 
