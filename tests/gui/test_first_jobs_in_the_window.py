@@ -32,7 +32,7 @@ def test_the_picture_that_is_opened_is_the_one_that_is_seen_and_gets_no_labels_o
     data = robot.ui.session.data
     robot.ui.pictures.opener.open([folder])
     assert visible(robot) == ["well 1"]
-    assert "does all 4 pictures" in robot.panel.message.text()
+    assert "adds all 4 pictures" in robot.panel.message.text()
     assert "\nwell 4.tif has the shape 90 x 192" in robot.panel.message.text()
 
     robot.viewer.add_labels(cells().labels.copy(), name="first labels")
