@@ -34,3 +34,11 @@ def test_nuclei_touch_so_that_a_threshold_cannot_tell_them_apart():
     assert (specimen.labels[bright] > 0).mean() > 0.9
     assert measure.label(bright).max() < specimen.labels.max() / 2
     assert specimen.frame.voxel_size[0] >= 3 * specimen.frame.voxel_size[1]
+
+
+@pytest.mark.parametrize("shape", [(128, 128), (16, 64, 64)])
+def test_spots_are_seeded_and_lie_at_their_dots(shape):
+    specimen = simulation.spots(shape, seed=3)
+    assert np.array_equal(specimen.raw, simulation.spots(shape, seed=3).raw)
+    blobs = filters.difference_of_gaussians(specimen.raw, 1.2, 3)
+    assert np.median(blobs[tuple(specimen.dots.round().astype(int).T)]) > np.percentile(blobs, 97)
