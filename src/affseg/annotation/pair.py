@@ -89,15 +89,19 @@ class Pair:
 
 
 def check_alike(pairs: Sequence[Pair]) -> None:
+    check_images_alike([pair.raw for pair in pairs])
+
+
+def check_images_alike(raws: Sequence[Image]) -> None:
     """Refuse images that one network cannot learn from together."""
-    first = pairs[0].raw
-    for raw in (pair.raw for pair in pairs[1:]):
+    first = raws[0]
+    for raw in raws[1:]:
         if (len(raw.shape), raw.channels) != (len(first.shape), first.channels):
             raise InputError(
                 f"{raw.name} is {raw.describe()}, but {first.name} is {first.describe()}. All images of a project "
                 "need the same dimensions and number of channels: choose the channels, or set the axes."
             )
-    named = [(raw.name, names) for raw in (pair.raw for pair in pairs) if (names := raw.channel_names)]
+    named = [(raw.name, names) for raw in raws if (names := raw.channel_names)]
     for name, names in named[1:]:
         if channels_are_reordered(names, named[0][1]):
             raise InputError(

@@ -92,13 +92,18 @@ class PointTable:
         return samples.astype(np.int64)
 
 
-def read_point_table(path: Path, names: Collection[str] = ("sample", "z", "y", "x")) -> PointTable:
+def read_point_table(
+    path: Path, names: Collection[str] = ("sample", "z", "y", "x"), also: Collection[str] = ()
+) -> PointTable:
     """Read those of the lower-case columns `names` that a CSV file has, in any order and case, and ignore the others.
 
-    The header is the first line with two of the names. Empty lines and comments are skipped.
+    The header is the first line with two of the names. Empty lines and comments are skipped. `also` holds the names
+    that other programs use, which are read in the same way but are not suggested to the user.
     """
-    delimiter, header, rows = _split(_read_text(path), names, path)
-    positions = _column_positions(header, names, path)
+    if not (found := _split(_read_text(path), {*names, *also})):
+        raise InputError(f"{path} has no header that names its columns. Start it with a line of: {', '.join(names)}.")
+    delimiter, header, rows = found
+    positions = _column_positions(header, {*names, *also}, path)
     for line, cells in rows:
         if any(cells[len(header) :]):
             raise InputError(
@@ -131,8 +136,8 @@ def _read_text(path: Path) -> str:
     return str(text.best())
 
 
-def _split(text: str, names: Collection[str], path: Path) -> tuple[str, list[str], list[tuple[int, list[str]]]]:
-    """The delimiter, the header's cells, and the line and the cells of each row below it."""
+def _split(text: str, names: Collection[str]) -> tuple[str, list[str], list[tuple[int, list[str]]]] | None:
+    """The delimiter, the header's cells, and the line and the cells of each row below it. None without a header."""
     for delimiter in _DELIMITERS:
         reader = csv.reader(io.StringIO(text, newline=None), delimiter=delimiter, skipinitialspace=True)
         try:
@@ -143,7 +148,7 @@ def _split(text: str, names: Collection[str], path: Path) -> tuple[str, list[str
             if len({_heading(cell)[0] for cell in header} & set(names)) >= 2:
                 below = rows[number + 1 :]
                 return delimiter, header, [(line, cells) for line, cells in below if _is_data(cells, header)]
-    raise InputError(f"{path} has no header that names its columns. Start it with a line of: {', '.join(names)}.")
+    return None
 
 
 def _is_data(cells: list[str], header: list[str]) -> bool:
