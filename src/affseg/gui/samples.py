@@ -1,10 +1,11 @@
-"""napari's sample data: simulated images, of which only the right-hand part is labelled."""
+"""napari's sample data: simulated images, of which at most the right-hand part is labelled."""
 
 from dataclasses import replace
 
 import numpy as np
 
 from affseg import simulation
+from affseg.geometry import Frame, Shape
 from affseg.gui.viewer.layers import LayerData, layers_of
 from affseg.ops.fragments import renumber
 from affseg.store.image import Image, ImageSpec, Labels, StoredArray
@@ -18,14 +19,32 @@ def nuclei() -> list[LayerData]:
     return sample_layers("nuclei")
 
 
+def spots() -> list[LayerData]:
+    return _spot_layers("spots", (384, 384))
+
+
+def spots_3d() -> list[LayerData]:
+    return _spot_layers("spots in 3D", (24, 192, 192))
+
+
 def sample_layers(name: str) -> list[LayerData]:
     specimen = simulation.SAMPLES[name]()
-    frame, axes = specimen.frame, "zyx"[-specimen.raw.ndim :]
-    start = (0,) * (len(axes) - 1) + (specimen.raw.shape[-1] // 2,)
-    raw = StoredArray(specimen.raw, f"'{name}'", axes, frame.voxel_size, frame.offset, frame.unit, layer_name=name)
+    frame = specimen.frame
+    start = (0,) * (specimen.raw.ndim - 1) + (specimen.raw.shape[-1] // 2,)
+    raw = _stored(specimen.raw, frame, name)
     ids, title = _whole_pieces(specimen.labels[..., start[-1] :]), f"{name} labels"
     labels = replace(raw, array=ids, name=f"'{title}'", offset=frame.starting_at(start).offset, layer_name=title)
     return [*layers_of(Image(raw, ImageSpec()), name), *layers_of(Labels(labels, ImageSpec()), title)]
+
+
+def _spot_layers(name: str, shape: Shape) -> list[LayerData]:
+    specimen = simulation.spots(shape)
+    return layers_of(Image(_stored(specimen.raw, specimen.frame, name), ImageSpec()), name)
+
+
+def _stored(raw: np.ndarray, frame: Frame, name: str) -> StoredArray:
+    axes = "zyx"[-raw.ndim :]
+    return StoredArray(raw, f"'{name}'", axes, frame.voxel_size, frame.offset, frame.unit, layer_name=name)
 
 
 def _whole_pieces(labels: np.ndarray) -> np.ndarray:

@@ -236,7 +236,9 @@ class ResamplingPredictor(Predictor):
 
     def __init__(self, model: Model, raw: NormalisedImage, ratios: tuple[float, ...], monitor: Monitor) -> None:
         self._inner = NetworkPredictor(model, _ResampledImage(raw, ratios), monitor)
-        self._raw, self._ratios = raw, ratios
+        self.model, self._raw = model, raw
+        #: Per axis, the image's voxels in one of the model's.
+        self.ratios = ratios
         self.image, self.outputs = raw.image, self._inner.outputs
         min_size = model.settings.segment.min_size
         if "segment.min_size" not in model.chosen:
@@ -255,7 +257,7 @@ class ResamplingPredictor(Predictor):
 
         selected = self.outputs.select(outputs)
         values = np.empty((selected.channels, *box.shape), np.float32)
-        inverse = tuple(1 / ratio for ratio in self._ratios)
+        inverse = tuple(1 / ratio for ratio in self.ratios)
         # Tile by tile, since on the model's grid the box may be far larger.
         tile = [max(round(n / ratio), 1) for n, ratio in zip(self._inner.tile, inverse, strict=True)]
         for part in box.split(tile):
@@ -265,7 +267,7 @@ class ResamplingPredictor(Predictor):
         return Prediction(box, self.offsets, selected, values, valid)
 
     def domain_shift(self, samples: Sequence[int]) -> list[str]:
-        return list(differences(self._inner.model.info, self._raw, samples, shrink=self._ratios[-1]))
+        return list(differences(self.model.info, self._raw, samples, shrink=self.ratios[-1]))
 
 
 def predictor_at_own_scale(

@@ -174,6 +174,7 @@ class StoredPredictor(Predictor):
 
 def attributes_of(offsets: Sequence[Shape], outputs: OutputSpec) -> dict[str, Any]:
     """The attributes that describe the channels of a stored prediction."""
+    offsets = offsets if "affinities" in outputs.names else ()
     return {"offsets": [list(offset) for offset in offsets], "channel_names": list(outputs.channel_names)}
 
 

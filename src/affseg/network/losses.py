@@ -13,6 +13,8 @@ from affseg.settings.schema import Settings
 
 #: The weight of the pull of unlabelled voxels towards background.
 PRIOR_WEIGHT = 0.5
+#: Added to the true density in the divisor of its loss, so that a batch without a dot weighs little more than others.
+_BACKGROUND_DENSITY = 0.01
 
 
 @dataclass(frozen=True)
@@ -112,6 +114,16 @@ def class_loss(logits: Tensor, truth: Tensor) -> Tensor:
     zeros = errors.new_zeros(logits.shape[1] + 1)
     sums, counts = (zeros.index_add(0, bins, values)[1:] for values in (errors, torch.ones_like(errors)))
     return (sums / counts.clamp(min=1)).sum() / counts.count_nonzero().clamp(min=1)
+
+
+def density_loss(logits: Tensor, density: Tensor, known: Tensor) -> Tensor:
+    """The cross-entropy of the `known` voxels beyond the least that is possible, for each unit of true `density`.
+
+    All are (batch, 1, *space). Taken per voxel, it would be the smaller the sparser the objects are.
+    """
+    errors = functional.binary_cross_entropy_with_logits(logits.float(), density, reduction="none")
+    errors = errors - torch.special.entr(density) - torch.special.entr(1 - density)
+    return (errors * known).sum() / ((density + _BACKGROUND_DENSITY) * known).sum().clamp(min=1)
 
 
 def contrastive_loss(first: Tensor, second: Tensor, temperature: float = 0.15) -> Tensor:

@@ -22,6 +22,7 @@ from affseg.network.outputs import OutputSpec, declare_outputs
 from affseg.network.tensor_files import REMEDY, read_tensors, write_tensors
 from affseg.ops.appearance import AppearanceRange
 from affseg.ops.contrast import Contrast
+from affseg.ops.dots import DEFAULT_THRESHOLD
 from affseg.settings import layout
 from affseg.settings.choices import Choices, apply, check_watershed_only
 from affseg.settings.schema import SETTINGS_VERSION, PretrainingObjective, Settings
@@ -35,8 +36,21 @@ from affseg.text import counted
 GENERAL_PREFIX = "general-"
 
 _MAX_CLASSES = 255
-_ADDED_IN_FORMAT_2 = ("contrast", "appearance", "channel_names", "diameter", "image_diameter")
+#: In voxels.
+_MAX_SIGMA = 64
+_ADDED_IN_FORMAT_2 = ("contrast", "appearance", "channel_names", "diameter", "image_diameter", "dots")
 _TRAIN_AGAIN = "Train the project again, for a moment: that restores its model from the last checkpoint."
+
+
+class DotInfo(Record):
+    """How a model that has learned from dots turns its density into peaks."""
+
+    #: The width of the bell that stands for a dot, in voxels along each axis of the training images.
+    sigma: tuple[float, ...]
+    #: The height that a peak must reach.
+    threshold: float = DEFAULT_THRESHOLD
+    #: Whether it has learned no labelled objects beside the dots.
+    counts_only: bool = False
 
 
 class ModelInfo(Record):
@@ -65,6 +79,7 @@ class ModelInfo(Record):
     diameter: float | None = None
     #: Only of the general model, fitted to an image: its objects' diameter, which is resampled to `diameter`.
     image_diameter: float | None = None
+    dots: DotInfo | None = None
 
     @model_serializer(mode="wrap")
     def _without_absent(self, serialise: SerializerFunctionWrapHandler) -> dict[str, Any]:
@@ -90,7 +105,14 @@ class ModelInfo(Record):
 
     @property
     def outputs(self) -> OutputSpec:
-        return declare_outputs(self.settings, self.channels, self.classes, self.pretraining)
+        return declare_outputs(
+            self.settings,
+            self.channels,
+            self.classes,
+            self.pretraining,
+            counts=self.can_count,
+            segments=not (self.dots and self.dots.counts_only),
+        )
 
     @property
     def started_from_general(self) -> bool:
@@ -99,6 +121,10 @@ class ModelInfo(Record):
     @property
     def can_segment(self) -> bool:
         return self.outputs["affinities"].is_trained
+
+    @property
+    def can_count(self) -> bool:
+        return self.dots is not None
 
 
 class Model:
@@ -170,7 +196,7 @@ def load_model(path: Path, device: torch.device, *, allow_pretrained: bool = Fal
         model = _read_model(file, device, file, _TRAIN_AGAIN if _can_be_restored(file) else REMEDY)
     else:
         raise InputError(f"{path} is not a model. Choose a project folder, a .safetensors file or a bioimage.io zip.")
-    if not (model.info.can_segment or allow_pretrained):
+    if not (model.info.can_segment or model.info.can_count or allow_pretrained):
         raise InputError(
             f"{path} has only been pretrained ({model.info.pretraining}), so it cannot find objects yet. "
             "Train it on a few labelled objects first: in this project, or in another that starts from it (--from)."
@@ -227,6 +253,7 @@ def _read_model(file: Path, device: torch.device, origin: Path, remedy: str) -> 
 
 def _invalid_field(info: ModelInfo) -> str | None:
     ndim, by_plane, picked = info.settings.ndim, info.settings.data.by_plane, info.picked_channels
+    dots = info.dots
     per_channel = (info.contrast, info.appearance, info.channel_names)
     is_valid = {
         "number of axes": ndim == 2 or (ndim == 3 and not by_plane),
@@ -243,6 +270,9 @@ def _invalid_field(info: ModelInfo) -> str | None:
             min(each.grain) > 0 and all(isfinite(n) for limits in each for n in limits)
             for each in info.appearance or ()
         ),
+        "size of the dots": not dots
+        or (len(dots.sigma) == len(info.voxel_size) and all(1 <= n <= _MAX_SIGMA for n in dots.sigma)),
+        "threshold of peaks": not dots or 0 < dots.threshold <= 1,
         "diameter": all(size is None or 0 < size < inf for size in (info.diameter, info.image_diameter)),
     }
     return next((f"its {what} is impossible, or past the limit" for what in is_valid if not is_valid[what]), None)

@@ -10,14 +10,24 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
+from affseg.errors import InputError
 from affseg.geometry import Shape
 from affseg.settings.schema import PretrainingObjective, Settings
 
-#: The outputs that the watershed reads, which every model has.
+#: The outputs that the watershed reads. A model that has learned from dots alone has not trained them.
 WATERSHED_INPUTS = ("affinities", "foreground")
 _EMBEDDING_SIZE = 16
 #: A stored channel is named "output: channel", or "output" alone. These outputs have another prefix on disk.
 _NAME_OF_PREFIX = {"shape": "descriptors", "class": "classes"}
+
+CANNOT_SEGMENT = (
+    "This model has learned from dots alone, so it counts objects but cannot outline them. "
+    "Count with it ('affseg count'), or label a few objects in its project and train again."
+)
+CANNOT_COUNT = (
+    "This model has not learned from dots, so it has no density to count by. Train one on dots (--dots), "
+    "or segment with this one: 'affseg measure' then gives a row for each object."
+)
 
 
 @dataclass(frozen=True)
@@ -28,11 +38,14 @@ class Head:
     activation: Literal["sigmoid", "softmax"] | None = "sigmoid"
     #: Whether it stays on the stem's coarse grid. Such a head is upsampled when predicted, and is not exported.
     is_pooled: bool = False
+    #: The logit that it gives before any training.
+    initial_bias: float = 0.0
 
 
 BOUNDARY_HEAD = Head("boundary_head")
 DESCRIPTOR_HEAD = Head("descriptor_head", is_pooled=True)
 CLASS_HEAD = Head("side_heads.classes", "softmax")
+DENSITY_HEAD = Head("side_heads.density", initial_bias=-3.0)
 
 
 @dataclass(frozen=True)
@@ -77,6 +90,8 @@ class OutputSpec:
 
     def select(self, names: Collection[str]) -> OutputSpec:
         """The named outputs, and any that share a head with one of them."""
+        if "density" in self.names and "affinities" in {*names} - {*self.names}:
+            raise InputError(CANNOT_SEGMENT)
         heads = {self[name].head for name in names}
         return OutputSpec(output for output in self if output.head in heads)
 
@@ -85,24 +100,36 @@ class OutputSpec:
 
 
 def declare_outputs(
-    settings: Settings, channels: int = 1, classes: Sequence[str] = (), pretraining: PretrainingObjective | None = None
+    settings: Settings,
+    channels: int = 1,
+    classes: Sequence[str] = (),
+    pretraining: PretrainingObjective | None = None,
+    *,
+    counts: bool = False,
+    segments: bool = True,
 ) -> OutputSpec:
-    """The outputs of a network for images of so many `channels`. Their order is stored, so new ones go last."""
-    has_labels = pretraining in (None, "simulated")
+    """The outputs of a network for images of so many `channels`. Their order is stored, so new ones go last.
+
+    One that `counts` learns from dots, and one that `segments` from labelled objects.
+    """
+    is_supervised = pretraining in (None, "simulated")
+    has_labels = is_supervised and segments
     outputs = [*watershed_inputs(settings.offsets, is_trained=has_labels)]
 
     names = tuple(f"shape: {name}" for name in descriptor_names(settings.ndim))
     has_descriptors = has_labels and settings.targets.descriptor_weight > 0
     outputs.append(Output("descriptors", names, DESCRIPTOR_HEAD, is_trained=has_descriptors))
-    if classes and has_labels:
+    if classes and is_supervised:
         names = tuple(f"class: {name}" for name in classes)
-        outputs.append(Output("classes", names, CLASS_HEAD, "chance of this class"))
+        outputs.append(Output("classes", names, CLASS_HEAD, "chance of this class", is_trained=segments))
     if pretraining == "contrastive":
         names = tuple(f"embedding: {n}" for n in range(_EMBEDDING_SIZE))
         outputs.append(Output("embedding", names, Head("side_heads.embedding", activation=None)))
     if pretraining == "denoising":
         names = tuple(f"noise: {n}" for n in range(channels))
         outputs.append(Output("noise", names, Head("side_heads.noise", activation=None)))
+    if counts:
+        outputs.append(Output("density", ("density",), DENSITY_HEAD, "density, with a peak on each object to count"))
     return OutputSpec(outputs)
 
 

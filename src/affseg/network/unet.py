@@ -174,6 +174,8 @@ def initialised(settings: Settings, channels: int, outputs: OutputSpec | None = 
             nn.init.constant_(parameter, _BRANCH_GAIN if name.endswith("second.gain") else _RELU_GAIN)
         else:
             nn.init.zeros_(parameter)
+    for head in network.outputs.heads:
+        nn.init.constant_(network.get_parameter(f"{head.layer}.bias"), head.initial_bias)
     _start_without_checkerboard(network, math.prod(settings.network.stem))
     return network
 

@@ -1,10 +1,12 @@
 """Adopting the network that was trained in a packed copy of a project, without touching the labels. Loads torch."""
 
+import itertools
 from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
 
+from affseg.annotation.dots import DotLabels
 from affseg.annotation.pair import Pair
 from affseg.errors import InputError
 from affseg.network.devices import CPU
@@ -23,7 +25,7 @@ from affseg.training.checkpoints import last_checkpoint
 def bring_back(project: Project, data: TrainingData, choices: Choices, folder: Path, monitor: Monitor) -> int:
     """Adopt the network of the copy in `folder`, and return its step. The project's own is archived, not deleted."""
     copy = _trained_copy(project, folder)
-    numbers = _match([open_pair(copy, record) for record in copy.manifest.training], data.training, monitor)
+    numbers = _match(copy, data.training, monitor)
     if not numbers:
         raise InputError(
             f"{folder} was trained on other images than this project's. Choose the folder that was packed from this "
@@ -67,11 +69,14 @@ def _trained_copy(project: Project, folder: Path) -> Project:
     return copy
 
 
-def _match(theirs: Sequence[Pair], ours: Sequence[Pair], monitor: Monitor) -> dict[int, int]:
-    """For the number of each of their pairs, that of ours with the same image. Names and order may have changed."""
+def _match(copy: Project, ours: Sequence[Pair], monitor: Monitor) -> dict[int, int]:
+    """For the number of each pair of `copy`, that of ours with the same image. Names and order may have changed."""
     numbers: dict[int, int] = {}
-    for there, pair in enumerate(theirs):
-        sample, box = next(known_boxes(pair, monitor.quiet()), (0, None))
+    for there, record in enumerate(copy.manifest.training):
+        pair = open_pair(copy, record)
+        dotted = DotLabels(copy).on(pair)
+        places = itertools.chain(known_boxes(pair, monitor.quiet()), dotted.marked_boxes() if dotted else ())
+        sample, box = next(places, (0, None))
         if box is None:
             continue
         raw = pair.raw

@@ -9,6 +9,8 @@ from pathlib import Path
 import numpy as np
 
 from affseg.annotation.checks import Finding
+from affseg.annotation.dot_import import ImportedDots
+from affseg.annotation.dots import DotLabels
 from affseg.annotation.painting import Painting
 from affseg.annotation.pair import Pair
 from affseg.annotation.voxel_classes import ClassLabels
@@ -42,6 +44,8 @@ class Devices:
 class TrainingData:
     training: Sequence[Pair] = ()
     validation: Sequence[Pair] = ()
+    #: Dots from files, which training stores in the project once it has accepted them.
+    new_dots: Sequence[ImportedDots] = ()
 
 
 @dataclass(frozen=True)
@@ -61,6 +65,8 @@ class TrainingRequest:
     start: Path | None = None
     #: The class labels that a window has open and may change. Otherwise the project's are read.
     classes: ClassLabels | None = None
+    #: Likewise, the dots.
+    dots: DotLabels | None = None
 
 
 @dataclass(frozen=True)

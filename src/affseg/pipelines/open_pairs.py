@@ -11,6 +11,7 @@ from affseg.errors import InputError
 from affseg.pipelines.datatypes import TrainingData
 from affseg.pipelines.inputs import open_raw
 from affseg.pipelines.project import open_pair
+from affseg.pipelines.project_dots import open_dots
 from affseg.progress import Monitor
 from affseg.store.browsing import pair_folders
 from affseg.store.image import ImageSpec, Labels
@@ -23,14 +24,27 @@ _Paths = tuple[Sequence[Any], Sequence[Any], Sequence[Any]]
 
 
 def gather_data(
-    project: Project, training: _Paths, validation: _Paths, spec: ImageSpec, monitor: Monitor, *, sparse: bool
+    project: Project,
+    training: _Paths,
+    validation: _Paths,
+    spec: ImageSpec,
+    monitor: Monitor,
+    *,
+    sparse: bool,
+    dots: Sequence[Any] = (),
 ) -> TrainingData:
-    """The data to train on. The project's own data is the default."""
+    """The data to train on. The project's own is the default, and stays if the images come with `dots` alone."""
+    raws, labels, masks = training
+    new_dots = open_dots(raws, dots, masks, spec, monitor) if dots else ()
+    labelled = training if labels or not dots else ((), (), ())
+    pairs = _pairs(project, project.manifest.training, labelled, spec, monitor, sparse=sparse)
+    if labels and dots:
+        # As the first such run has left them, since cells are held back by the number of their pair.
+        pairs.sort(key=lambda pair: Path(pair.labels.source.path or "").is_relative_to(project.annotations))
     data = TrainingData(
-        _pairs(project, project.manifest.training, training, spec, monitor, sparse=sparse),
-        _pairs(project, project.manifest.validation, validation, spec, monitor, sparse=False),
+        pairs, _pairs(project, project.manifest.validation, validation, spec, monitor, sparse=False), new_dots
     )
-    if not data.training:
+    if not (data.training or new_dots):
         raise InputError(f"{project.folder} has no data yet. Give raw data and labels (--raw and --labels).")
     return data
 

@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 
+from affseg.annotation.dots import DotLabels
 from affseg.annotation.painting import Painting
 from affseg.annotation.pair import KEEPS_ZEROS, Pair
 from affseg.annotation.survey import block_grid
@@ -101,6 +102,8 @@ def _pack_pair(pair: Pair, project: Project, copy: Project, name: str, monitor: 
         pair = Painting(copy.annotations / labels.parent.relative_to(project.annotations), raw).pair
         marked = filter(None, (pair, ClassLabels(copy).marks_on(pair)))
         known = [place for labelled in marked for place in known_boxes(labelled, monitor)]
+        if dotted := DotLabels(copy).on(pair):
+            known += dotted.marked_boxes()
         sources = [painted.source for painted in (pair.labels, pair.mask) if painted]
     else:
         known = list(known_boxes(pair, monitor))

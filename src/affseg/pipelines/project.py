@@ -138,7 +138,7 @@ def record_data(project: Project, data: TrainingData, monitor: Monitor, copy_lim
 def new_painting(project: Project, raw: Image, start: Pair | None, monitor: Monitor) -> Painting:
     """Make paintable labels for `raw` in the project, as a copy of the labels of `start`."""
     # A blank layer says nothing, and least of all that the whole image is background.
-    first = start if start and _has_objects(start) else None
+    first = start if start and has_objects(start) else None
     return create_painting(unused_path(project.annotations, "image", ".zarr"), raw, first, monitor)
 
 
@@ -242,7 +242,7 @@ def _copy_loaded(source: Project, target: Project) -> None:
     target.update(loaded=record)
 
 
-def _has_objects(pair: Pair) -> bool:
+def has_objects(pair: Pair) -> bool:
     cells = pair.labelled_cells(block_grid(len(pair.raw.shape)))
     return any(pair.read_codes(cell & pair.region, sample).max() > 0 for sample, cell in cells)
 

@@ -25,6 +25,7 @@ from affseg.inference.predictor import AffinityModel
 from affseg.inference.region import Region
 from affseg.inference.result import OUTPUTS
 from affseg.inference.whole_image import local_runner
+from affseg.network.outputs import CANNOT_SEGMENT
 from affseg.pipelines.datatypes import BatchResult, Failure
 from affseg.pipelines.inputs import Inputs, Roi, affinities_path
 from affseg.progress import NO_MONITOR, Cancelled, Monitor
@@ -110,6 +111,8 @@ def segment_images(model: AffinityModel, inputs: Inputs, monitor: Monitor, *, ke
     The same call resumes a batch that was stopped, or that had failures. With `keep_ledger` it also resumes a finished
     one, and an output that is in the way fails only its own image.
     """
+    if model.own_model and not model.own_model.info.can_segment:
+        raise InputError(CANNOT_SEGMENT)
     task = SegmentTask(bool(inputs.options.keep_outputs))
     return _Run(model, inputs, task, keep_ledger).apply(monitor)
 

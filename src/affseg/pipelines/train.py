@@ -8,23 +8,35 @@ import psutil
 import torch
 
 from affseg.annotation.checks import check_labels
+from affseg.annotation.dot_survey import dot_facts, object_diameters
+from affseg.annotation.dots import DotLabels
+from affseg.annotation.pair import check_images_alike
 from affseg.annotation.voxel_classes import ClassLabels
-from affseg.errors import InputError
+from affseg.errors import InputError, NoObjectsError
 from affseg.geometry import NANOMETERS
+from affseg.inference.domain_shift import measure_pictures
 from affseg.inference.general import load_general, with_channels
 from affseg.network.device_lock import exclusive, released
 from affseg.network.devices import CPU
-from affseg.network.model import Model, ModelInfo, load_model
+from affseg.network.model import DotInfo, Model, ModelInfo, load_model
+from affseg.network.outputs import DENSITY_HEAD
 from affseg.network.transfer import InitialWeights, WeightTransfer, layer_of, transfer
-from affseg.pipelines.datatypes import TrainingRequest
+from affseg.pipelines.datatypes import TrainingData, TrainingRequest
 from affseg.pipelines.devices import choose_device
 from affseg.pipelines.models import ModelWord, model_word
-from affseg.pipelines.project import GENERAL_START, record_data, starting_point, training_lock
+from affseg.pipelines.project import GENERAL_START, has_objects, open_pair, record_data, starting_point, training_lock
+from affseg.pipelines.project_dots import store_dots
 from affseg.pipelines.status import TrainingLog
 from affseg.progress import NO_MONITOR, Monitor
 from affseg.settings.choices import Choices, apply
 from affseg.settings.defaults import DataFacts, choose_settings, resume_settings
-from affseg.settings.fine_tuning import fine_tuning_choices, general_choices, suits_general, with_shape_of
+from affseg.settings.fine_tuning import (
+    counting_choices,
+    fine_tuning_choices,
+    general_choices,
+    suits_general,
+    with_shape_of,
+)
 from affseg.settings.layout import least_step_bytes
 from affseg.settings.schema import Settings
 from affseg.store.image import Image
@@ -33,10 +45,12 @@ from affseg.store.project import Project
 from affseg.text import counted, format_bytes
 from affseg.training.checkpoints import checkpoint_to_resume
 from affseg.training.control import TrainingControl
+from affseg.training.counting_loop import CountingLoop
 from affseg.training.device_trial import step_times_for
 from affseg.training.distributed import InitialState, ProcessGroup, join_process_group, own_device
+from affseg.training.dot_training_set import DotSurvey, DotTrainingSet
 from affseg.training.events import Budget
-from affseg.training.loop import SupervisedLoop
+from affseg.training.loop import SupervisedLoop, TrainingLoop
 from affseg.training.trainer import Trainer
 from affseg.training.training_set import Surveys, TrainingSet
 
@@ -69,68 +83,116 @@ def _build_loop(
     process_group: ProcessGroup,
     control: TrainingControl,
     monitor: Monitor,
-) -> SupervisedLoop:
+) -> TrainingLoop:
     data, choices = request.data, request.choices
     for painting in request.paintings:
         painting.finish_object()
         painting.take_edits()
+    dot_labels = request.dots or DotLabels(project)
     with released():
-        surveys = Surveys(data.training, data.validation, monitor)
+        raw, surveys, facts = _survey(data, dot_labels, monitor)
     classes = request.classes or ClassLabels(project)
     checkpoint = checkpoint_to_resume(project, monitor)
-    start = None if checkpoint else _find_start(project, request, surveys.facts, monitor)
+    start = None if checkpoint else _find_start(project, request, raw, facts, monitor)
     if checkpoint:
         if request.start:
             _check_same_start(project, request.start, checkpoint.info)
-        trained, choices = _in_unit_of(data.training[0].raw, checkpoint.info, choices)
-        info = _resumed_network(trained, data.training[0].raw, surveys.facts, choices)
+        trained, choices = _in_unit_of(raw, checkpoint.info, choices)
+        info = _resumed_network(trained, raw, facts, choices)
     else:
+        wanted = choices if surveys else counting_choices(choices, from_general=bool(start and start.is_general))
         # Another thread may be timing the device, and is waited for.
         with released():
-            info = new_network(start, data.training[0].raw, surveys.facts, choices, device, request.budget)
+            info = new_network(start, raw, facts, wanted, device, request.budget)
 
     _check_memory(info.settings, device)
     project.update(choices=choices)
+    data = store_dots(project, dot_labels, data, monitor)
     record_data(project, data, monitor, request.copy_limit)
     if start and start.is_general and not project.general_path.exists():
         load_general().save(project.general_path)
-    if request.check_labels:
-        _report_flaws(surveys, info.settings, monitor)
-    held_back = project.manifest.held_back if checkpoint else None
-    training_set = TrainingSet(surveys, info.settings, held_back, choices, monitor)
-    training_set.add_classes(classes, checkpoint.class_cells if checkpoint else None)
-    project.update(held_back=training_set.held_back)
+    with released():
+        dot_survey = DotSurvey(dot_labels, data.training)
+    dot_cells = checkpoint.dot_cells if checkpoint else None
+    training_set = None
+    if surveys:
+        if request.check_labels:
+            _report_flaws(surveys, info.settings, monitor)
+        held_back = project.manifest.held_back if checkpoint else None
+        training_set = TrainingSet(surveys, info.settings, held_back, choices, monitor)
+        training_set.add_classes(classes, checkpoint.class_cells if checkpoint else None)
+        dots = training_set.add_dots(dot_survey, dot_cells)
+        project.update(held_back=training_set.held_back)
+        info = training_set.with_data_statistics(info)
+        if start and training_set.classes:
+            info = info.model_copy(update={"classes": tuple(training_set.classes.active.values())})
+    else:
+        contrast, appearance = measure_pictures(
+            [each[:2] for each in dot_survey.pictures], info.settings.data.percentiles
+        )
+        dots = DotTrainingSet(dot_survey, info.settings, dot_cells, contrast)
+        info = dots.with_diameter(info.model_copy(update={"contrast": contrast, "appearance": appearance}))
+    if dots.is_active and not checkpoint:
+        info = info.model_copy(update={"dots": DotInfo(sigma=dot_survey.sigma)})
 
-    info = training_set.with_data_statistics(info)
-    if start and training_set.classes:
-        info = info.model_copy(update={"classes": tuple(training_set.classes.active.values())})
-    trainer = Trainer(info, training_set.sampler, device, monitor, process_group)
+    trainer = Trainer(info, (training_set or dots).sampler, device, monitor, process_group)
     if checkpoint:
         trainer.restore(checkpoint.tensors, checkpoint.info.step)
     elif start:
         transferred = transfer(start, info)
         trainer.start_from(transferred.weights)
         monitor.notice(_describe_transfer(start, transferred))
-    trainer.teach_classes(training_set.classes)
+    _teach(trainer, training_set, dots)
     if process_group.size > 1:
         tensors = {name: tensor.cpu() for name, tensor in trainer.state().items()}
-        state = InitialState(trainer.info, trainer.steps, tensors, training_set.held_back, training_set.class_cells)
-        process_group.broadcast(state)
+        cells = (training_set.held_back, training_set.class_cells) if training_set else (None, None)
+        process_group.broadcast(InitialState(trainer.info, trainer.steps, tensors, *cells, dots.held_back))
         monitor.notice(f"{process_group.size} processes train together, each on patches of its own.")
-    return SupervisedLoop(
-        project, trainer, checkpoint, request.budget, control, monitor, training_set, request.paintings, choices
-    )
+    run = (project, trainer, checkpoint, request.budget, control, monitor)
+    if training_set:
+        return SupervisedLoop(*run, training_set, request.paintings, choices)
+    return CountingLoop(*run, dots, request.paintings)
+
+
+def _survey(data: TrainingData, labels: DotLabels, monitor: Monitor) -> tuple[Image, Surveys | None, DataFacts]:
+    """The first image; the surveys of the labelled objects, if any; and their facts, or else those of the dots."""
+    raws = [each.raw for each in (*data.training, *data.new_dots)]
+    check_images_alike(raws)
+    has_dots = data.new_dots or any(dotted and dotted.pictures for dotted in map(labels.on, data.training))
+    if not has_dots or any(map(has_objects, data.training)):
+        surveys = Surveys(data.training, data.validation, monitor)
+        return raws[0], surveys, surveys.facts
+    if data.validation:
+        monitor.notice("The validation labels are not used: dots are scored on some of them that are held back.")
+    if dotted := [picture for new in data.new_dots for picture in new.dotted]:
+        return raws[0], None, dot_facts(dotted, object_diameters(dotted))
+    survey = DotSurvey(labels, data.training)
+    if not survey.can_teach:
+        raise NoObjectsError("There is nothing to learn from yet. Draw a box, and put a dot on every object in it.")
+    return raws[0], None, survey.facts()
+
+
+def _teach(trainer: Trainer, objects: TrainingSet | None, dots: DotTrainingSet) -> None:
+    trainer.teach_dots(dots, counts_only=objects is None)
+    if objects:
+        trainer.teach_classes(objects.classes)
 
 
 def _train_replica(project: Project, request: TrainingRequest, device: torch.device, group: ProcessGroup) -> Model:
     """Take the main process's steps in another rank, which neither validates nor writes. Returns the last model."""
     state: InitialState = group.broadcast()
-    surveys = Surveys(request.data.training, (), NO_MONITOR)
-    training_set = TrainingSet(surveys, state.info.settings, state.held_back, (), NO_MONITOR)
-    training_set.add_classes(ClassLabels(project), state.class_cells)
-    with contextlib.closing(Trainer(state.info, training_set.sampler, device, NO_MONITOR, group)) as trainer:
+    settings, pairs = state.info.settings, request.data.training
+    if request.data.new_dots:
+        project.reload()
+        pairs = [open_pair(project, record) for record in project.manifest.training]
+    training_set = None
+    if state.info.can_segment:
+        training_set = TrainingSet(Surveys(pairs, (), NO_MONITOR), settings, state.held_back, (), NO_MONITOR)
+        training_set.add_classes(ClassLabels(project), state.class_cells)
+    dots = DotTrainingSet(DotSurvey(DotLabels(project), pairs), settings, state.dot_cells, state.info.contrast)
+    with contextlib.closing(Trainer(state.info, (training_set or dots).sampler, device, NO_MONITOR, group)) as trainer:
         trainer.restore(state.tensors, state.steps)
-        trainer.teach_classes(training_set.classes)
+        _teach(trainer, training_set, dots)
         trainer.follow()
         return trainer.freeze()
 
@@ -152,10 +214,10 @@ def _check_same_start(project: Project, wanted: Path, trained: ModelInfo) -> Non
 
 
 def _find_start(
-    project: Project, request: TrainingRequest, facts: DataFacts, monitor: Monitor
+    project: Project, request: TrainingRequest, raw: Image, facts: DataFacts, monitor: Monitor
 ) -> InitialWeights | None:
     """The weights of the model that is asked for, or of the project's starting point, or of the general model."""
-    wanted, channels = request.start, request.data.training[0].raw.channels
+    wanted, channels = request.start, raw.channels
     if wanted and not model_word(wanted):
         return _read_start(wanted.expanduser(), str(wanted))
     point = starting_point(project, wanted)
@@ -248,7 +310,7 @@ def _resumed_network(trained: ModelInfo, raw: Image, facts: DataFacts, choices: 
             f"but {raw.name} is {raw.describe()}. Start training over, or use a new project."
         )
     info = ModelInfo.of(resume_settings(trained.settings, facts, choices), raw)
-    return info.model_copy(update=trained.model_dump(include={"classes", "started_from"}))
+    return info.model_copy(update={name: getattr(trained, name) for name in ("classes", "started_from", "dots")})
 
 
 def _report_flaws(surveys: Surveys, settings: Settings, monitor: Monitor) -> None:
@@ -260,7 +322,7 @@ def _report_flaws(surveys: Surveys, settings: Settings, monitor: Monitor) -> Non
 
 
 def _describe_transfer(start: InitialWeights, transferred: WeightTransfer) -> str:
-    if start.is_general and not transferred.fresh:
+    if start.is_general and {*map(layer_of, transferred.fresh)} <= {DENSITY_HEAD.layer}:
         return f"Starting from {start.name}."
 
     def layers(names: Iterable[str]) -> list[str]:

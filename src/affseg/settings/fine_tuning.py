@@ -42,6 +42,18 @@ def general_choices(facts: DataFacts, choices: Choices) -> Choices:
     return derived | with_shape_of(Settings(network=GENERAL_NETWORK), facts, choices)
 
 
+def counting_choices(choices: Choices, *, from_general: bool) -> Choices:
+    """The user's `choices`, and where they leave it open what suits a network that learns from dots alone."""
+    # These are faults of serial sections, and would move or erase a spot that its dot still stands for.
+    derived: Choices = {"augment.slipped_planes": False, "augment.missing_planes": False}
+    # A few dotted pictures seldom show all the sizes and brightnesses that there are.
+    derived |= {"augment.zoom_strength": 0.5, "augment.contrast_strength": 0.5, "augment.warped_share": 0.75}
+    if from_general:
+        # The density is new to it, and at the gentle rate its peaks take several times as long to rise.
+        derived["training.learning_rate"] = _GENERAL_RATE_MANY
+    return derived | choices
+
+
 def with_shape_of(source: Settings, facts: DataFacts, choices: Choices) -> Choices:
     """The user's `choices`, and where they leave it open the shape of the `source`'s network.
 

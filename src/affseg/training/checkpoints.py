@@ -54,6 +54,8 @@ class Checkpoint:
     tensors: dict[str, Tensor]
     #: The marks of classes that these weights have learned, and those that they have not.
     class_cells: HoldoutRecord | None = None
+    #: Likewise, of the dots.
+    dot_cells: HoldoutRecord | None = None
 
 
 class _Metadata(Record):
@@ -62,6 +64,7 @@ class _Metadata(Record):
     seconds: float
     standing: EarlyStopping
     class_cells: HoldoutRecord | None = None
+    dot_cells: HoldoutRecord | None = None
 
 
 def write_checkpoint(folder: Path, checkpoint: Checkpoint) -> None:
@@ -71,6 +74,8 @@ def write_checkpoint(folder: Path, checkpoint: Checkpoint) -> None:
         "standing": checkpoint.early_stopping.model_dump(),
         "class_cells": checkpoint.class_cells and checkpoint.class_cells.model_dump(),
     }
+    if checkpoint.dot_cells:
+        metadata["dot_cells"] = checkpoint.dot_cells.model_dump()
     write_tensors(folder / _file_name(checkpoint), checkpoint.tensors, metadata)
     for old in _newest_first(folder)[checkpoint.info.settings.training.keep_checkpoints :]:
         # Windows refuses while another program reads it, and then it goes with the next.
@@ -171,7 +176,7 @@ def _read(path: Path) -> Checkpoint:
     metadata = parse_record(facts, path, _Metadata)
     for part in ("network", "averaged"):
         check_weights(part_of(tensors, part), info, path)
-    return Checkpoint(info, metadata.seconds, metadata.standing, tensors, metadata.class_cells)
+    return Checkpoint(info, metadata.seconds, metadata.standing, tensors, metadata.class_cells, metadata.dot_cells)
 
 
 def _newest_first(folder: Path) -> list[Path]:

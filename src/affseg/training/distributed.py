@@ -27,8 +27,9 @@ class InitialState:
     info: ModelInfo
     steps: int
     tensors: dict[str, Tensor]
-    held_back: HoldoutRecord
+    held_back: HoldoutRecord | None
     class_cells: HoldoutRecord | None
+    dot_cells: HoldoutRecord | None
 
 
 @dataclass(frozen=True)

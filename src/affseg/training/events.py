@@ -7,6 +7,7 @@ from pathlib import Path
 
 from affseg.annotation.survey import BlockKey
 from affseg.errors import InputError
+from affseg.ops.dots import DotScores
 from affseg.ops.metrics import Confusion, Scores
 from affseg.progress import Event
 from affseg.settings.schema import Settings
@@ -81,6 +82,23 @@ class LabelsRead(Event):
     held_back: tuple[BlockKey, ...]
     #: Whether too little background is marked for the objects to lie on one.
     objects_fill: bool
+
+
+@dataclass(frozen=True)
+class DotsRead(Event):
+    """Training now learns from the dots as they are, except in the cells that are held back."""
+
+    dots: int
+    held_back: tuple[BlockKey, ...]
+
+
+@dataclass(frozen=True)
+class DotsScored(Event):
+    """The `scores` on the held-back dots, of which there may be none, at the tuned `threshold` of peaks."""
+
+    step: int
+    scores: DotScores
+    threshold: float
 
 
 @dataclass(frozen=True)

@@ -251,6 +251,11 @@ class TrainingLoop(ABC):
     def _checkpoint(self, model: Model) -> Checkpoint:
         return Checkpoint(model.info, self._total_seconds, self._early_stopping, self.trainer.state())
 
+    def _drop_loaded_model(self) -> None:
+        """A model from elsewhere stays until the project's own has been saved, so that a crash leaves one."""
+        if self.project.manifest.loaded and self.project.model_path.exists():
+            self.project.forget_loaded()
+
     def _describe_saved(self) -> str:
         return f"The checkpoint of step {self._saved_step} is kept." if self._saved_step else "Nothing was saved."
 
@@ -320,6 +325,8 @@ class SupervisedLoop(TrainingLoop):
     def _start(self) -> None:
         super()._start()
         self._report_labels()
+        if self.trainer.info.can_count:
+            self._report_dots()
         self._drop_loaded_model()
 
     def _step(self) -> None:
@@ -340,11 +347,6 @@ class SupervisedLoop(TrainingLoop):
         self._score_classes(model, is_final=True)
         return model
 
-    def _drop_loaded_model(self) -> None:
-        """A model from elsewhere stays until the project's own has been saved, so that a crash leaves one."""
-        if self.project.manifest.loaded and self.project.model_path.exists():
-            self.project.forget_loaded()
-
     def _update_data(self) -> None:
         if time.monotonic() >= self._edits_due:
             self._read_edits()
@@ -359,6 +361,11 @@ class SupervisedLoop(TrainingLoop):
         if classes and classes.apply_edits() and (classes.active or self.trainer.info.classes):
             self.trainer.teach_classes(classes)
             self._reset_scores()
+        dots = self.training_set.dots
+        if dots and dots.apply_edits(self.trainer.steps):
+            self.trainer.teach_dots(dots)
+            self._reset_scores()
+            self._report_dots()
         self._edits_due = time.monotonic() + _EDIT_SECONDS
 
     def _apply_edits(self, edits: Collection[BlockKey]) -> None:
@@ -380,6 +387,10 @@ class SupervisedLoop(TrainingLoop):
     def _report_labels(self) -> None:
         data = self.training_set
         self.monitor.report(events.LabelsRead(data.objects, data.held_boxes, data.facts.objects_fill))
+
+    def _report_dots(self) -> None:
+        if dots := self.training_set.dots:
+            self.monitor.report(events.DotsRead(dots.survey.dots, dots.held_boxes))
 
     def _reset_scores(self) -> None:
         """After an edit, earlier scores no longer say which model is best."""
@@ -423,7 +434,8 @@ class SupervisedLoop(TrainingLoop):
         return self._early_stopping.best is None or not self._can_compare
 
     def _checkpoint(self, model: Model) -> Checkpoint:
-        return replace(super()._checkpoint(model), class_cells=self.training_set.class_cells)
+        data = self.training_set
+        return replace(super()._checkpoint(model), class_cells=data.class_cells, dot_cells=data.dot_cells)
 
     def _take_snapshot(self, model: Model) -> Snapshot:
         sampler = self.training_set.sampler
@@ -449,6 +461,7 @@ class SupervisedLoop(TrainingLoop):
         metric = self._loss_metric()
         point, scores = self._point, None
         check = self._calibrate_certainty()
+        on_dots = self._score_dots()
         if self.training_set.validator.objects:
             result = self._score_and_save_best(is_final)
             scores = result.scores
@@ -458,7 +471,8 @@ class SupervisedLoop(TrainingLoop):
             self._recorder.add(point)
             self._metrics.append(result.metric)
         self._update_early_stopping(metric)
-        self.monitor.report(events.Validated(point, scores, self._verdict(scores, check), self.trainer.settings))
+        advice = f"{self._verdict(scores, check)} {on_dots}".strip()
+        self.monitor.report(events.Validated(point, scores, advice, self.trainer.settings))
         if self.trainer.info.classes and not is_final:
             self._score_classes(self.trainer.freeze(), is_final=False)
         self._save()
@@ -494,6 +508,16 @@ class SupervisedLoop(TrainingLoop):
         else:
             advice = training_set.why_unscored
         return f"{warning} {advice}".strip()
+
+    def _score_dots(self) -> str:
+        """Tune the threshold of peaks, and return the verdict on the dots. It is empty if there are none."""
+        dots, trainer = self.training_set.dots, self.trainer
+        if not (dots and dots.is_active):
+            return ""
+        result = dots.validate(trainer.freeze(), self.monitor)
+        trainer.set_peak_threshold(result.threshold)
+        self.monitor.report(events.DotsScored(trainer.steps, result.held_back, result.threshold))
+        return verdict.on_dots(result, verdict.Trend.UNCLEAR, trainer.steps - self._edited_step)
 
     def _score_classes(self, model: Model, *, is_final: bool) -> None:
         classes = self.training_set.classes

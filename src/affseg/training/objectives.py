@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from affseg.annotation.survey import BlockKey
 from affseg.network.devices import memory_format, to_device
-from affseg.network.losses import PRIOR_WEIGHT, Targets, class_loss, total_loss
+from affseg.network.losses import PRIOR_WEIGHT, Targets, class_loss, density_loss, total_loss
 from affseg.network.outputs import BOUNDARY_HEAD, declare_outputs
 from affseg.network.unet import OutputTensors, UNet
 from affseg.ops.affinities import affinities, balance, grow_boundaries, known_edges, neighbours
@@ -21,6 +21,7 @@ from affseg.ops.descriptors import known_descriptors, shape_descriptors
 from affseg.ops.sparse_labels import paste_objects, rim_edges
 from affseg.settings.schema import Settings
 from affseg.training.augment import Augmenter
+from affseg.training.dot_training_set import DENSITY_CODE
 from affseg.training.profile import Profile
 from affseg.training.resident import ResidentBlocks
 from affseg.training.sampler import Sampler
@@ -78,6 +79,15 @@ def make_targets(
             closed = codes.masked_fill(codes == UNPAINTED, HIDDEN)
         weights["descriptors"] = known_descriptors(closed, sigma, stride).float()
     return Targets(values, weights, descriptor_step, unlabelled)
+
+
+def make_density_targets(codes: Tensor, settings: Settings) -> Targets:
+    """The density and its loss weights, from the `codes` of a `DensityPair`, (batch, *space)."""
+    spec = declare_outputs(settings, counts=True)
+    values, weights = OutputTensors(spec), OutputTensors(spec)
+    values["density"] = codes[:, None].clamp(min=0) / DENSITY_CODE
+    weights["density"] = (codes[:, None] >= 0).float()
+    return Targets(values, weights)
 
 
 def _contacts(codes: Tensor, settings: Settings) -> Tensor:
@@ -176,9 +186,19 @@ class Batches:
             if self._pastes and self._sparse and self._settings.ndim == 2 and not self._settings.data.objects_fill:
                 patches, codes = self._paste_objects(patches, codes, rng)
         with self._profile.between_steps("targets"):
-            return patches, make_targets(
-                codes, self._settings, self._voxel_size, sparse=self._sparse, descriptor_step=DESCRIPTOR_STEP
-            )
+            return patches, self._targets(codes)
+
+    def _targets(self, codes: Tensor) -> Targets:
+        return make_targets(
+            codes, self._settings, self._voxel_size, sparse=self._sparse, descriptor_step=DESCRIPTOR_STEP
+        )
+
+
+class DensityBatches(Batches):
+    """Batches from a `DotTrainingSet`, whose codes are a density."""
+
+    def _targets(self, codes: Tensor) -> Targets:
+        return make_density_targets(codes, self._settings)
 
 
 class Objective(ABC):
@@ -186,10 +206,11 @@ class Objective(ABC):
 
     #: Whether sparsely labelled objects are pasted into other patches.
     pastes = True
+    batches_type = Batches
 
     def __init__(self, sampler: Sampler, settings: Settings, device: torch.device, profile: Profile) -> None:
         self.settings, self.device, self.profile = settings, device, profile
-        self.batches = Batches(sampler, settings, device, profile, pastes=self.pastes)
+        self.batches = self.batches_type(sampler, settings, device, profile, pastes=self.pastes)
 
     @abstractmethod
     def get(self, number: int) -> tuple[Tensor, Any]:
@@ -248,6 +269,20 @@ class ClassObjective(Objective):
 
     def loss(self, network: UNet, raw: Tensor, targets: Tensor) -> Tensor:
         return self.settings.targets.class_weight * class_loss(network(raw, ["classes"])["classes"], targets)
+
+
+class DensityObjective(Objective):
+    """The density of dots, on patches of their own around the dots and in the complete regions."""
+
+    pastes = False
+    batches_type = DensityBatches
+
+    def get(self, number: int) -> tuple[Tensor, Targets]:
+        return self.batches.get(number)
+
+    def loss(self, network: UNet, raw: Tensor, targets: Targets) -> Tensor:
+        logits = network(raw, ["density"])["density"]
+        return density_loss(logits, targets.values["density"], targets.weights["density"])
 
 
 class SummedLoss(nn.Module):

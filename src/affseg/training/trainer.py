@@ -13,9 +13,10 @@ from affseg.geometry import format_shape, round_up
 from affseg.network import unet
 from affseg.network.device_lock import exclusive
 from affseg.network.devices import fast_dtype, on_device
-from affseg.network.model import Model, ModelInfo
-from affseg.network.outputs import CLASS_HEAD
+from affseg.network.model import DotInfo, Model, ModelInfo
+from affseg.network.outputs import CLASS_HEAD, DENSITY_HEAD, Head
 from affseg.network.transfer import InitialWeights, layer_of, transfer
+from affseg.ops.dots import DEFAULT_THRESHOLD
 from affseg.progress import Monitor
 from affseg.settings import layout
 from affseg.settings.choices import Choices, apply
@@ -23,7 +24,15 @@ from affseg.settings.schema import MAX_BATCHES, Settings
 from affseg.training.checkpoints import join_parts, part_of
 from affseg.training.class_training_set import ClassTrainingSet
 from affseg.training.distributed import SINGLE_PROCESS, ProcessGroup
-from affseg.training.objectives import AffinityObjective, ClassObjective, GeneralStartObjective, Objective, SummedLoss
+from affseg.training.dot_training_set import DotTrainingSet
+from affseg.training.objectives import (
+    AffinityObjective,
+    ClassObjective,
+    DensityObjective,
+    GeneralStartObjective,
+    Objective,
+    SummedLoss,
+)
 from affseg.training.optimisers import learning_rate, make_optimiser, moments_of, restore_moments, update_ema
 from affseg.training.pretraining.tasks import PRETEXTS
 from affseg.training.profile import Profile
@@ -56,6 +65,7 @@ class Trainer:
         self._scaler = torch.amp.GradScaler(device.type, enabled=self._dtype == torch.float16)
         self.profile = Profile(device)
         self._classes: ClassTrainingSet | None = None
+        self._dots: DotTrainingSet | None = None
         #: Each step sums their losses.
         self.objectives: list[Objective] = []
         self._renew_objectives()
@@ -84,15 +94,27 @@ class Trainer:
         self._classes = classes
         names = tuple(classes.active.values()) if classes else ()
         if names != self.info.classes:
-            with self._ema_lock:
-                before = [InitialWeights("", network.state_dict(), self.info) for network in (self.network, self._ema)]
-                self.info = self.info.model_copy(update={"classes": names})
-                self._build_network()
-                for network, start in zip((self.network, self._ema), before, strict=True):
-                    # Whatever is not in use yet, such as the descriptors' head, also stays as it was.
-                    body = {name: t for name, t in start.weights.items() if layer_of(name) != CLASS_HEAD.layer}
-                    network.load_state_dict(transfer(start, self.info).weights | body)
+            self._change_head(CLASS_HEAD, self.info.model_copy(update={"classes": names}))
         self._renew_objectives()
+
+    def teach_dots(self, dots: DotTrainingSet, *, counts_only: bool = False) -> None:
+        """Train on these dots: alone, or beside the objects, in which case there is a density only while they last."""
+        self._dots = dots
+        wanted = None
+        if dots.is_active or counts_only:
+            threshold = self.info.dots.threshold if self.info.dots else DEFAULT_THRESHOLD
+            wanted = DotInfo(sigma=dots.survey.sigma, threshold=threshold, counts_only=counts_only)
+        info = self.info.model_copy(update={"dots": wanted})
+        if info.can_count != self.info.can_count:
+            self._change_head(DENSITY_HEAD, info)
+        self.info = info
+        if counts_only:
+            self.sampler = dots.sampler
+        self._renew_objectives()
+
+    def set_peak_threshold(self, threshold: float) -> None:
+        assert self.info.dots
+        self.info = self.info.model_copy(update={"dots": self.info.dots.model_copy(update={"threshold": threshold})})
 
     def freeze(self) -> Model:
         """A copy of the EMA weights. Any thread may ask for one."""
@@ -153,17 +175,31 @@ class Trainer:
         # Made at the first step, which all processes of the group reach together.
         self._loss: nn.Module | None = None
 
+    def _change_head(self, head: Head, info: ModelInfo) -> None:
+        """Continue with the network of `info`, which differs from this one only in `head`."""
+        with self._ema_lock:
+            before = [InitialWeights("", network.state_dict(), self.info) for network in (self.network, self._ema)]
+            self.info = info
+            self._build_network()
+            for network, start in zip((self.network, self._ema), before, strict=True):
+                # Whatever is not in use yet, such as the descriptors' head, also stays as it was.
+                body = {name: t for name, t in start.weights.items() if layer_of(name) != head.layer}
+                network.load_state_dict(transfer(start, info).weights | body)
+
     def _renew_objectives(self) -> None:
         self.close()
         settings = apply(self.settings, {"training.seed": self._process_group.own_seed(self.settings.training.seed)})
         supervised = GeneralStartObjective if self.info.started_from_general else AffinityObjective
         objective = PRETEXTS[self.info.pretraining] if self.info.pretraining else supervised
-        self.objectives = [objective(self.sampler, settings, self.device, self.profile)]
+        if self.info.can_segment or self.info.pretraining:
+            self.objectives.append(objective(self.sampler, settings, self.device, self.profile))
         classes = self._classes
         if classes and classes.active:
             self.objectives.append(
                 ClassObjective(classes.sampler, classes.channel_lut, settings, self.device, self.profile)
             )
+        if self._dots and self._dots.is_active:
+            self.objectives.append(DensityObjective(self._dots.sampler, settings, self.device, self.profile))
 
     def _update(self, rate: float) -> Tensor:
         self.profile.begin_step()
@@ -226,7 +262,7 @@ class Trainer:
     def _backward(self, number: int, count: int) -> Tensor:
         """Add the gradients of a batch, one of the `count` that make a step."""
         if self._loss is None:
-            is_head_idle = not all(output.is_trained for output in self.network.outputs)
+            is_head_idle = not all(output.is_trained for output in self.info.outputs)
             self._loss = self._process_group.averaging_gradients(
                 SummedLoss(self.network), has_idle_weights=is_head_idle
             )

@@ -22,6 +22,7 @@ from affseg.settings.schema import Settings
 from affseg.store.project import HoldoutRecord
 from affseg.training import verdict
 from affseg.training.class_training_set import ClassTrainingSet
+from affseg.training.dot_training_set import DotSurvey, DotTrainingSet
 from affseg.training.sampler import BlockCache, Sampler, Spots, find_spots, held_boxes
 from affseg.training.validation import Validator, held_back_pieces, pieces_of_survey
 
@@ -82,11 +83,17 @@ class TrainingSet:
         #: Whether edits have left no object to learn from.
         self.is_empty = False
         self.classes: ClassTrainingSet | None = None
+        self.dots: DotTrainingSet | None = None
 
     def add_classes(self, labels: ClassLabels, held_back: HoldoutRecord | None) -> None:
         """Also learn the classes that are marked, now or later, on the images that are painted in the project."""
         if marks := list(filter(None, map(labels.marks_on, self._survey.pairs))):
             self.classes = ClassTrainingSet(labels, marks, self._settings, held_back, self._contrast)
+
+    def add_dots(self, survey: DotSurvey, held_back: HoldoutRecord | None) -> DotTrainingSet:
+        """Also learn to count by the dots that are set, now or later, on the images that are painted in the project."""
+        self.dots = DotTrainingSet(survey, self._settings, held_back, self._contrast)
+        return self.dots
 
     def with_data_statistics(self, info: ModelInfo) -> ModelInfo:
         """`info` with the contrast and appearance of the images, and the size of the objects labelled so far."""
@@ -101,6 +108,10 @@ class TrainingSet:
         return self.classes.held_back if self.classes else None
 
     @property
+    def dot_cells(self) -> HoldoutRecord | None:
+        return self.dots.held_back if self.dots else None
+
+    @property
     def checksum(self) -> int:
         """Of the labels and the holdout. Scores can be compared for as long as it stays the same."""
         objects = (
@@ -108,7 +119,8 @@ class TrainingSet:
             self._validation_survey and self._validation_survey.checksum,
             self.held_back.held,
         )
-        return crc32(repr(objects).encode(), self.classes.checksum if self.classes else 0)
+        marks = (self.classes.checksum if self.classes else 0) ^ (self.dots.checksum if self.dots else 0)
+        return crc32(repr(objects).encode(), marks)
 
     @property
     def raw_checksum(self) -> int:

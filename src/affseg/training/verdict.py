@@ -13,11 +13,13 @@ from affseg.inference.segment import fragments_of, graph_of, lift_to_3d, object_
 from affseg.network.model import Model
 from affseg.ops.certainty import certainty_threshold
 from affseg.ops.codes import UNFINISHED, UNPAINTED
+from affseg.ops.dots import DotScores
 from affseg.ops.fragments import insideness, peaks_of, renumber
 from affseg.ops.metrics import Scores
 from affseg.progress import Monitor
 from affseg.settings.defaults import DataFacts
 from affseg.settings.schema import Settings
+from affseg.training.dot_training_set import MIN_DOTS, DotValidation
 from affseg.training.sampler import Sampler
 
 #: Boxes are looked at until they hold this many labelled objects or voxels.
@@ -31,6 +33,8 @@ _LEVEL_AFTER = 3
 _SETTLED_STEP = 200
 #: Found objects are unlike the labelled ones beyond these factors, either way.
 _MAX_SIZE_FACTOR, _MAX_COUNT_FACTOR = 2.5, 1.6
+#: A network that has a lower F1 than this on the dots that it learns from has not understood them.
+_MIN_LEARNED_F1 = 0.6
 
 NOTHING_HELD_BACK = "No score: nothing is held back, because the held-back share is 0."
 TOO_FEW = "No score yet. Paint about 20 objects, well spread: accepted ones are not scored."
@@ -103,6 +107,36 @@ def warning(comparison: ObjectComparison, step: int) -> str:
     if ratio and ratio > _MAX_SIZE_FACTOR:
         return "Do not trust the count: most objects found are far larger than yours. Paint some that touch."
     return ""
+
+
+def on_dots(result: DotValidation, trend: Trend, step: int) -> str:
+    """The verdict on the density: its score on the held-back dots, and what to do next."""
+    held, learned = result.held_back, result.learned
+    sentences = []
+    if held.dots >= _MIN_TO_ASSESS:
+        sentences.append(f"Held-back dots: {_describe_dots(held)}.")
+    elif held.dots + learned.dots < 2 * MIN_DOTS:
+        sentences.append(f"No score yet. Set about {2 * MIN_DOTS} dots, in a few boxes that lie well apart.")
+    else:
+        sentences.append("No score: too few of your dots are held back. Judge by eye, or dot further boxes.")
+    if step > _SETTLED_STEP and learned.dots >= _MIN_TO_ASSESS and learned.f1 < _MIN_LEARNED_F1:
+        sentences.append(
+            f"Do not trust the count: even of the dots that it learns from, it has {_describe_dots(learned)}. "
+            "Check that every object in a box has one dot, at its centre."
+        )
+    elif _MIN_TO_ASSESS <= held.dots < MIN_TO_COMPARE:
+        sentences.append("That is only a rough idea.")
+    elif trend is Trend.RISING:
+        sentences.append("Still improving.")
+    elif trend is Trend.FALLING:
+        sentences.append("The score has fallen, so an earlier model is kept.")
+    elif trend is Trend.LEVEL and (held.missed or held.extra):
+        sentences.append("It has levelled off: dot another box, where it is wrong.")
+    return " ".join(sentences)
+
+
+def _describe_dots(scores: DotScores) -> str:
+    return f"{scores.found} of {scores.dots} found, {scores.extra} extra"
 
 
 def _likely_reason(scores: Scores) -> str:

@@ -9,7 +9,7 @@ import torch
 from affseg import simulation
 from affseg.geometry import UNIT_SYMBOLS, format_shape, round_up
 from affseg.network.exchange.portable import Interface, Probabilities
-from affseg.network.model import Model, ModelInfo
+from affseg.network.model import DotInfo, Model, ModelInfo
 from affseg.settings import layout
 from affseg.settings.choices import format_value
 from affseg.text import counted
@@ -25,6 +25,8 @@ def worked_example(model: Model) -> tuple[np.ndarray, np.ndarray]:
     interface, settings = Interface.of(model.info), model.settings
     *planes, rows, columns = interface.smallest
     sides = [max(n, round_up(_MIN_SIDE, step)) for n, step in zip((rows, columns), interface.step[-2:], strict=True)]
+    if not model.info.can_segment:
+        return _run(model, simulation.spots((*planes, *sides)).raw)
     if settings.data.objects_fill:
         specimen = simulation.epithelium(tuple(sides))
         picture, labels = specimen.raw, specimen.labels
@@ -49,10 +51,11 @@ def _run(model: Model, picture: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 
 
 def cover(raw: np.ndarray, output: np.ndarray, ndim: int) -> bytes:
-    """A PNG of the example's middle plane, beside its first `ndim` affinities as colours."""
+    """A PNG of the example's middle plane, beside its first `ndim` affinities as colours, or its only output."""
     raw, output = (values[0] if values.ndim == 4 else values[0, :, values.shape[2] // 2] for values in (raw, output))
     grey = np.repeat((raw[:1] - raw[0].min()) / np.ptp(raw[0]), 3, 0)
-    pair = np.concatenate([grey, output[[ndim - 1, ndim - 2, 0]]], axis=2)
+    colours = [ndim - 1, ndim - 2, 0] if len(output) > 1 else [0, 0, 0]
+    pair = np.concatenate([grey, output[colours]], axis=2)
     picture = PIL.Image.fromarray((255 * np.moveaxis(pair, 0, -1)).astype(np.uint8))
     file = io.BytesIO()
     picture.resize((2 * _COVER_SIDE, _COVER_SIDE)).save(file, "PNG")
@@ -62,6 +65,8 @@ def cover(raw: np.ndarray, output: np.ndarray, ndim: int) -> bytes:
 def summary(info: ModelInfo) -> str:
     settings = info.settings
     kind = "volumes, plane by plane" if settings.data.by_plane else f"{settings.ndim}D images"
+    if not info.can_segment:
+        return f"A U-Net that predicts a density in {kind}, with a peak on each object to count."
     objects = "objects that fill the image" if settings.data.objects_fill else "objects on a background"
     return f"A U-Net that predicts affinities in {kind}, for the instance segmentation of {objects}."
 
@@ -77,7 +82,9 @@ def model_card(name: str, info: ModelInfo) -> str:
     diameter = f"\n- Diameter of the median object in training: {info.diameter:.0f} pixels." if info.diameter else ""
     channels = zip(interface.channel_names, interface.descriptions, strict=True)
     rows = "\n".join(f"| {number} | `{title}` | {meaning} |" for number, (title, meaning) in enumerate(channels))
-    watershed = ", ".join(f"{key} {format_value(value)}" for key, value in settings.segment)
+    uses = [_on_segmenting(info, axes)] if info.can_segment else []
+    uses += [_on_counting(info.dots)] if info.dots else []
+    sections = "\n\n".join(uses)
     return f"""# {name}
 
 {summary(info)}
@@ -95,17 +102,12 @@ It was trained with napari-affseg for {info.step:,} steps.
 
 ## Output
 
-An affinity is near 1 where a voxel and its neighbour at the offset ({axes}) lie in one object. It is near 0 across a
-boundary and in the background.
-
 | Channel | Name | Holds |
 |---|---|---|
 {rows}
 
-## From affinities to objects
+{sections}
 
-With napari-affseg, `affseg segment PACKAGE.zip IMAGE OBJECTS.zarr` uses these watershed settings:
-{watershed}.
 `affseg train PROJECT --from PACKAGE.zip` trains the network further.
 
 # Validation
@@ -114,3 +116,20 @@ This package holds no training data and no scores. Expect the model to work only
 trained on, and compare its objects with some of your own labels first: `affseg evaluate OBJECTS.zarr LABELS`.
 The test tensors and the cover are simulated. They show that the weights are run correctly, and not how good they are.
 """
+
+
+def _on_segmenting(info: ModelInfo, axes: str) -> str:
+    watershed = ", ".join(f"{key} {format_value(value)}" for key, value in info.settings.segment)
+    return f"""## From affinities to objects
+
+An affinity is near 1 where a voxel and its neighbour at the offset ({axes}) lie in one object. It is near 0 across a
+boundary and in the background.
+With napari-affseg, `affseg segment PACKAGE.zip IMAGE OBJECTS.zarr` uses these watershed settings:
+{watershed}."""
+
+
+def _on_counting(dots: DotInfo) -> str:
+    return f"""## From the density to dots
+
+Each object is a Gaussian bell of height 1, with a sigma of {format_shape(dots.sigma)} voxels. With napari-affseg,
+`affseg count PACKAGE.zip IMAGE DOTS.csv` writes the peaks that reach {dots.threshold:g}."""

@@ -56,7 +56,8 @@ def _description(name: str, info: ModelInfo, files: dict[str, bytes]) -> dict[st
         return {"source": file, "sha256": hashlib.sha256(files[file]).hexdigest()}
 
     interface = Interface.of(info)
-    offsets = [list(offset) for offset in interface.offsets]
+    offsets = [*map(list, interface.offsets), "foreground"] if info.can_segment else []
+    kinds = ["affinities", "instance-segmentation"] if info.can_segment else ["counting"]
     weights = {"onnx": {**described(_ONNX), "opset_version": ONNX_OPSET}}
     if _SCRIPT in files:
         weights["torchscript"] = {**described(_SCRIPT), "pytorch_version": str(torch.__version__).partition("+")[0]}
@@ -69,7 +70,7 @@ def _description(name: str, info: ModelInfo, files: dict[str, bytes]) -> dict[st
         "description": model_card.summary(info),
         "documentation": _CARD,
         "covers": [_COVER],
-        "tags": ["affinities", "instance-segmentation", "unet", "pytorch", f"{len(interface.axes)}d", "napari-affseg"],
+        "tags": [*kinds, "unet", "pytorch", f"{len(interface.axes)}d", "napari-affseg"],
         "inputs": [_input(info, interface) | {"test_tensor": described(_TEST_INPUT)}],
         "outputs": [_output(info, interface) | {"test_tensor": described(_TEST_OUTPUT)}],
         "weights": weights,
@@ -78,7 +79,7 @@ def _description(name: str, info: ModelInfo, files: dict[str, bytes]) -> dict[st
         "config": {
             OWN_CONFIG: {
                 "format_version": OWN_CONFIG_VERSION,
-                "offsets": [*offsets, "foreground"],
+                "offsets": offsets,
                 "polarity": "inside",
                 "model": _MODEL,
             }
@@ -108,9 +109,10 @@ def _output(info: ModelInfo, interface: Interface) -> dict[str, Any]:
         {"size": {"tensor_id": INPUT, "axis_id": axis}, **({"halo": halo} if halo else {})}
         for axis, halo in zip(interface.axes, interface.halo, strict=True)
     ]
+    affinities = "An affinity for each offset, high within objects; then the foreground, and any other outputs."
     return {
         "id": OUTPUT,
-        "description": "An affinity for each offset, high within objects; then the foreground, and any other outputs.",
+        "description": affinities if info.can_segment else "A density, with a peak on each object.",
         "axes": _axes(info, interface, list(interface.channel_names), sizes),
         "data": {"type": "float32", "range": [0.0, 1.0]},
     }
