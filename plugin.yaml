@@ -21,6 +21,12 @@ contributions:
     - id: napari-affseg.nuclei
       title: Simulated nuclei
       python_name: affseg.gui.samples:nuclei
+    - id: napari-affseg.spots
+      title: Simulated spots
+      python_name: affseg.gui.samples:spots
+    - id: napari-affseg.spots_3d
+      title: Simulated spots in 3D
+      python_name: affseg.gui.samples:spots_3d
   widgets:
     - command: napari-affseg.panel
       display_name: Train and segment
@@ -47,3 +53,9 @@ contributions:
     - command: napari-affseg.nuclei
       key: nuclei
       display_name: Nuclei (3D, simulated)
+    - command: napari-affseg.spots
+      key: spots
+      display_name: Spots to count (2D, simulated)
+    - command: napari-affseg.spots_3d
+      key: spots_3d
+      display_name: Spots to count (3D, simulated)

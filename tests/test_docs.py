@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import tifffile
+from skimage.measure import regionprops
 from skimage.segmentation import find_boundaries
 
 import affseg
@@ -58,6 +59,8 @@ def provide(name, trained):
         shutil.copytree(trained, path)
     elif path.suffix == ".toml":
         path.write_text(blocks(ROOT / "docs" / "settings.md", "toml")[0], encoding="utf-8")
+    elif name == "dots.csv":
+        path.write_text("y,x\n" + "".join(f"{y},{x}\n" for y, x in (r.centroid for r in regionprops(specimen.labels))))
     elif "affs" in name:
         labels = nuclei().labels
         write_zarr(path, np.float32([(labels > 0) & (labels == np.roll(labels, 1, axis)) for axis in range(3)]))
@@ -86,7 +89,7 @@ def write_plate(path, data):
 
 
 def inputs_of(options):
-    roles = ("model", "path", "raw", "labels", "mask", "segmentation", "truth", "start", "settings")
+    roles = ("model", "path", "raw", "labels", "dots", "mask", "segmentation", "truth", "start", "settings")
     values = [getattr(options, role, None) or [] for role in roles]
     if options.command == "train" and not options.raw:
         values.append(options.project)

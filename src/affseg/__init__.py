@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING
 from affseg.errors import InputError
 
 if TYPE_CHECKING:
-    from affseg.api import evaluate, measure, open_image, open_labels, predict, segment, train
+    from affseg.api import count, evaluate, measure, open_image, open_labels, predict, segment, train
 
-__all__ = ["InputError", "evaluate", "measure", "open_image", "open_labels", "predict", "segment", "train"]
+__all__ = ["InputError", "count", "evaluate", "measure", "open_image", "open_labels", "predict", "segment", "train"]
 
 
 def __dir__() -> list[str]:

@@ -8,6 +8,8 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
+import numpy as np
+
 from affseg.annotation.evaluation import Evaluation, compare
 from affseg.blockwise.events import Written
 from affseg.errors import InputError
@@ -94,6 +96,7 @@ def train(
     raw: Any = None,
     labels: Any = None,
     *,
+    dots: Any = None,
     mask: Any = None,
     sparse: bool = False,
     val_raw: Any = None,
@@ -117,6 +120,9 @@ def train(
         The folder for the model, checkpoints and curves. It is created if need be.
     raw, labels : image, glob, or list of them, optional
         Images and their objects, each with an id of its own. By default the project's.
+    dots : path, table or array, or list of them, optional
+        For each raw image, a dot on every object to count: a CSV file with the columns (z,) y, x in voxels, and
+        sample if needed; or an array (n, axes). Pictures without any dot are left out.
     mask : image, glob, or list of them, optional
         Only voxels inside it count. With `sparse`, it says where 0 in the labels is background.
     sparse : bool
@@ -159,6 +165,7 @@ def train(
         image_spec(axes, voxel_size, channels),
         _LOGGING,
         sparse=sparse,
+        dots=_listed_tables(dots),
     )
     request = TrainingRequest(data, choices, budget, device, check_labels=True, start=_optional_path(start, "start"))
     from affseg.pipelines.train import train as train_project
@@ -292,6 +299,51 @@ def segment(
     return _open_outputs(segment_images(opened, inputs, _LOGGING), inputs, as_labels)
 
 
+def count(
+    model: Model | PathLike,
+    image: Any,
+    out: PathLike | None = None,
+    *,
+    diameter: float | None = None,
+    overwrite: bool = False,
+    device: str | None = None,
+    axes: str | None = None,
+    voxel_size: Sequence[float] | None = None,
+    channels: Sequence[int] | None = None,
+) -> pd.DataFrame:
+    """Find a dot for each object in images of any size, block by block.
+
+    Parameters
+    ----------
+    model : Model or path
+        A project, a model file or one of our bioimage.io packages that has learned from dots.
+    image : image, glob or plate
+        In any form that `open_image` takes.
+    out : path, optional
+        A CSV file to write the table to.
+    diameter, device, axes, voxel_size, channels
+        As for `segment`.
+    overwrite : bool
+        Replace `out` if it exists.
+
+    Returns
+    -------
+    pandas.DataFrame
+        A row for each dot, with its voxel in the columns (z,) y and x. Before them comes ``sample`` if an image holds
+        several pictures, and ``file`` for a glob or a plate.
+
+    Raises
+    ------
+    InputError
+        If the model has not learned from dots, an image cannot be used, or `out` may not be written.
+    """
+    from affseg.pipelines.count import count_all
+
+    path, spec = _optional_path(out, "out"), image_spec(axes, voxel_size, channels)
+    opened = open_model(model, None, device, diameter=diameter, monitor=_LOGGING)
+    return count_all(opened, image, path, spec, _LOGGING, overwrite=overwrite).dots
+
+
 def evaluate(segmentation: Any, truth: Any) -> Evaluation:
     """Score a segmentation against the ground truth, over the part of it that the truth covers.
 
@@ -398,6 +450,12 @@ def _listed(images: Any) -> list[Any]:
     if images is None:
         return []
     return list(images) if isinstance(images, list | tuple) else [images]
+
+
+def _listed_tables(tables: Any) -> list[Any]:
+    """As `_listed`, except that a list of positions is one table."""
+    is_one = isinstance(tables, list | tuple) and (not tables or np.ndim(tables[0]) == 1)
+    return [tables] if is_one else _listed(tables)
 
 
 def _path(value: PathLike, parameter: str) -> Path:

@@ -105,6 +105,12 @@ def test_a_sample_is_labelled_on_its_right_half(viewer, name, ndim):
     np.testing.assert_allclose(labels.extent.world[1], raw.extent.world[1])
 
 
+@pytest.mark.parametrize(("name", "scale"), [("spots", (0.1, 0.1)), ("spots_3d", (0.3, 0.1, 0.1))])
+def test_a_sample_of_spots_is_one_calibrated_image(viewer, name, scale):
+    (raw,) = viewer.open_sample(PLUGIN, name)
+    assert tuple(raw.scale) == scale
+
+
 @pytest.mark.parametrize(
     ("axes", "shape", "step", "sample"),
     [("cyx", (2, 40, 50), (1,), 0), ("syx", (6, 40, 50), (4,), 4), ("scyx", (6, 2, 40, 50), (4, 1), 4)],

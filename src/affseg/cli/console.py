@@ -16,7 +16,7 @@ from affseg.pipelines.messages import describe_network, describe_profile, descri
 from affseg.progress import Event, Monitor, Notice, Progress
 from affseg.text import format_duration
 from affseg.training.control import TrainingControl
-from affseg.training.events import Finished, LabelsRead, Started, Stepped, Validated
+from affseg.training.events import DotsRead, Finished, LabelsRead, Started, Stepped, Validated
 
 
 class Console:
@@ -48,6 +48,9 @@ class Console:
             case LabelsRead(objects, held_back, _):
                 scoring = ", and those in a few areas are held back for scoring" if held_back else ""
                 self._print(f"Labelled objects: {objects}{scoring}.")
+            case DotsRead(dots, held_back):
+                scoring = ", and those in a few areas are held back for scoring" if held_back else ""
+                self._print(f"Dots: {dots}{scoring}.")
             case Validated(point, None, advice, _):
                 self._print(f"Step {point.step}: {advice}")
             case Validated(point, Scores() as scores, advice, _):

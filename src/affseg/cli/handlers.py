@@ -61,6 +61,7 @@ def run_train(args: Namespace, console: Console) -> None:
         _spec(args),
         console.monitor if is_main else NO_MONITOR,
         sparse=args.sparse,
+        dots=args.dots,
     )
     from affseg.pipelines.train import train
 
@@ -98,6 +99,17 @@ def run_segment(args: Namespace, console: Console) -> None:
     from affseg.pipelines.segment import segment_images
 
     segment_images(model, inputs, console.monitor).raise_for_failures()
+
+
+def run_count(args: Namespace, console: Console) -> None:
+    from affseg.pipelines.count import count_all
+
+    out = args.out.expanduser()
+    model = open_model(args.model, None, args.device, diameter=args.diameter, monitor=console.monitor)
+    counted = count_all(model, args.path, out, _spec(args), console.monitor, overwrite=args.overwrite)
+    console.result(f"Wrote {len(counted.dots)} dots to {out}")
+    if len(counted.counts) > 1:
+        console.result(counted.counts.to_string(index=False))
 
 
 def run_evaluate(args: Namespace, console: Console) -> None:

@@ -79,6 +79,7 @@ def build_parser() -> argparse.ArgumentParser:
     for flag, text in {
         "--raw": "an image; repeat with --labels for more",
         "--labels": "its objects, each with an id of its own",
+        "--dots": "a CSV file with a dot on each object to count: columns (z,) y, x, and sample if needed",
         "--mask": "only voxels inside it count; with --sparse, where 0 in the labels is background",
         "--val-raw": "an image to score on; without one, part of the labels is held back",
         "--val-labels": "its objects",
@@ -121,6 +122,15 @@ def build_parser() -> argparse.ArgumentParser:
             applying.add_argument(
                 "--keep-affinities", action="store_true", help="also write them, as 8 bits, beside OUT"
             )
+
+    count = command(
+        "count", "write a dot for each object, with a model that has learned from dots", _reading, _overwrite
+    )
+    count.add_argument("model", type=Path, metavar="MODEL", help="a project folder or a model file")
+    count.add_argument("path", metavar="PATH", help="the image, a quoted glob of several, or a plate")
+    count.add_argument("out", type=Path, metavar="OUT.csv", help="the table, with a row for each dot")
+    count.add_argument("--diameter", type=float, metavar="N", help="of a typical object in pixels, if not as trained")
+    count.add_argument("--device", help="cpu, mps, cuda or cuda:N (default: a working NVIDIA card, else the CPU)")
 
     evaluate = command("evaluate", "score a segmentation against the truth", _json)
     evaluate.add_argument("segmentation", metavar="SEGMENTATION")
