@@ -12,7 +12,7 @@ from affseg.annotation.pair import Pair
 from affseg.errors import InputError
 from affseg.inference.identity import identity_of
 from affseg.pipelines.datatypes import TrainingData
-from affseg.pipelines.project import MissingImage, open_data, record_data, relocate
+from affseg.pipelines.project import MissingImage, open_pair, record_data, relocate
 from affseg.progress import NO_MONITOR
 from affseg.store.experiment import find_experiment
 from affseg.store.image import ImageSpec
@@ -66,6 +66,11 @@ def found(folder, names):
         ("dose{w}/cell{f}_T0{t}_Z0{z}_C0{c}.tif", "dose2 dose3"),
         ("dose{w}/GFP-actin_{f}_{stain}.tif", "dose2 dose3"),
         ("dose{w}/cell{f}{stain}.tif", "dose2 dose3"),
+        ("dose{w}/mouse_c{f}_{stain}.tif", "dose2 dose3"),
+        ("dose{w}/mouse_w{f}_ch{c}.tif", "dose2 dose3"),
+        ("dose{w}/c{f}_image_c{c}.tif", "dose2 dose3"),
+        ("dose{w}/C{f}_C2C12_c{c}.tif", "dose2 dose3"),
+        ("dose{w}/C{f}_image_{laser}_ch{c}.tif", "dose2 dose3"),
         ("dose{w}/cell{f}_c{c}_{stain}.tif", "dose2 dose3"),
         ("dose{w}/cell{f}_{antibody}.tif", "dose2 dose3"),
         ("dose{w}/cell{f}_{laser}.tif", "dose2 dose3"),
@@ -76,7 +81,7 @@ def found(folder, names):
 )
 def test_each_file_lands_in_its_place(tmp_path, template, conditions):
     has_channels = any(f"{{{word}}}" in template for word in ("c", "stain", "antibody", "laser"))
-    times, planes, channels = ([9, 10] if "_t{t}" in template else [1, 2]), [1, 2], [1, 2][: 1 + has_channels]
+    times, planes, channels = ([9, 10] if "sk{t}" in template else [1, 2]), [1, 2], [1, 2][: 1 + has_channels]
     times, planes = times[: 1 + ("{t}" in template)], planes[: 1 + ("{z}" in template)]
     expected = []
     for w, f in itertools.product((2, 3), (1, 2)):
@@ -110,6 +115,7 @@ def test_each_file_lands_in_its_place(tmp_path, template, conditions):
         ("GFP/1.tif mCherry/1.tif GFP/2.tif mCherry/2.tif", False),
         ("t1/a.tif t2/a.tif", False),
         ("a_s1.tif a_s2.tif", False),
+        ("with_thumbs/a.tif other/a.tif", False),
         ("c1.tif c2.tif c3.tif", True),
         ("t1.tif t2.tif", True),
         ("a_T1.tif a_T2.tif", True),
@@ -118,6 +124,7 @@ def test_each_file_lands_in_its_place(tmp_path, template, conditions):
         ("wt_c1.tif wt_c2.tif ko_c1.tif ko_c2.tif ko_c3.tif", True),
         (" ".join(f"wt_c{n}.tif" for n in range(1, 13)), True),
         ("m_w4.tif m_w8.tif", True),
+        ("T24_a.tif T25_a.tif", True),
         ("GFP_1.tif mCherry_1.tif GFP_2.tif mCherry_2.tif", True),
         ("1_GFP.tif 1_WT.tif 2_GFP.tif 2_WT.tif", True),
         ("1_DAPI.tif 1_unstained.tif 2_DAPI.tif 2_unstained.tif", True),
@@ -164,10 +171,11 @@ def test_a_picture_that_lacks_a_file_is_not_put_together(tmp_path):
     names -= {"b_z1_ch1.tif", "b_z2_ch1.tif", "c_z2_ch1.tif"}
     experiment = found(tmp_path, names)
     assert [picture.name for picture in experiment.pictures] == ["a"]
-    assert "the channel 1" in experiment.incomplete["b"]
-    assert "plane 2, channel 1" in experiment.incomplete["c"]
+    reasons = {picture.name: picture.reason for picture in experiment.incomplete}
+    assert "the channel 1" in reasons["b"]
+    assert "plane 2, channel 1" in reasons["c"]
     assert "not evenly numbered" in found(tmp_path / "gap", "a_z1.tif a_z2.tif a_z4.tif").describe()[-1]
-    assert "same channel" in found(tmp_path / "twice", "a_z1.tif a_z01.tif a_z2.tif").incomplete["a"]
+    assert "same channel" in found(tmp_path / "twice", "a_z1.tif a_z01.tif a_z2.tif").incomplete[0].reason
 
 
 def test_the_grouping_is_described_and_can_be_changed(tmp_path):
@@ -221,11 +229,11 @@ def test_a_project_keeps_a_picture_of_several_files_and_finds_it_when_it_has_mov
     record_data(project, TrainingData([Pair(image, as_labels(tmp_path / "labels.tif"), None)]), NO_MONITOR)
     shutil.move(tmp_path / "here", tmp_path / "there")
     with pytest.raises(MissingImage) as missing:
-        open_data(project)
+        open_pair(project, project.manifest.training[0])
     with pytest.raises(InputError, match=r"a_DAPI\.tif"):
         relocate(project, missing.value.reference, tmp_path / "labels.tif")
     relocate(project, missing.value.reference, tmp_path / "there" / "a_DAPI.tif")
-    moved = open_data(Project(project.folder))[1].training[0].raw
+    moved = open_pair(project, Project(project.folder).manifest.training[0]).raw
     np.testing.assert_array_equal(moved.read(), values)
 
     before = identity_of(moved)

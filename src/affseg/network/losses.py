@@ -116,11 +116,12 @@ def class_loss(logits: Tensor, truth: Tensor) -> Tensor:
     return (sums / counts.clamp(min=1)).sum() / counts.count_nonzero().clamp(min=1)
 
 
-def density_loss(logits: Tensor, density: Tensor, known: Tensor) -> Tensor:
-    """The cross-entropy of the `known` voxels beyond the least that is possible, for each unit of true `density`.
+def density_loss(outputs: OutputTensors, targets: Targets) -> Tensor:
+    """The cross-entropy of the known voxels beyond the least that is possible, for each unit of true density.
 
-    All are (batch, 1, *space). Taken per voxel, it would be the smaller the sparser the objects are.
+    Taken per voxel, it would be the smaller the sparser the objects are.
     """
+    logits, density, known = outputs["density"], targets.values["density"], targets.weights["density"]
     errors = functional.binary_cross_entropy_with_logits(logits.float(), density, reduction="none")
     errors = errors - torch.special.entr(density) - torch.special.entr(1 - density)
     return (errors * known).sum() / ((density + _BACKGROUND_DENSITY) * known).sum().clamp(min=1)

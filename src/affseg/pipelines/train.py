@@ -28,7 +28,7 @@ from affseg.pipelines.project import GENERAL_START, has_objects, open_pair, reco
 from affseg.pipelines.project_dots import store_dots
 from affseg.pipelines.status import TrainingLog
 from affseg.progress import NO_MONITOR, Monitor
-from affseg.settings.choices import Choices, apply
+from affseg.settings.choices import Choices, apply, changed_choices
 from affseg.settings.defaults import DataFacts, choose_settings, resume_settings
 from affseg.settings.fine_tuning import (
     counting_choices,
@@ -106,6 +106,9 @@ def _build_loop(
             info = new_network(start, raw, facts, wanted, device, request.budget)
 
     _check_memory(info.settings, device)
+    if checkpoint and changed_choices(trained.settings, choices):
+        project.archive_copy_of_training()
+        monitor.notice("Training goes on with other settings. The run up to here is kept, to compare with.")
     project.update(choices=choices)
     data = store_dots(project, dot_labels, data, monitor)
     record_data(project, data, monitor, request.copy_limit)
@@ -118,7 +121,10 @@ def _build_loop(
     if surveys:
         if request.check_labels:
             _report_flaws(surveys, info.settings, monitor)
-        held_back = project.manifest.held_back if checkpoint else None
+        held_back = project.manifest.held_back
+        # A new run is scored on the objects that earlier ones were, so that they can be compared.
+        if not (checkpoint or (held_back and held_back.held and project.archived_trainings())):
+            held_back = None
         training_set = TrainingSet(surveys, info.settings, held_back, choices, monitor)
         training_set.add_classes(classes, checkpoint.class_cells if checkpoint else None)
         dots = training_set.add_dots(dot_survey, dot_cells)

@@ -4,18 +4,16 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-import torch
-
 from affseg.annotation.painting import Painting
-from affseg.inference.own_model import NetworkPredictor
+from affseg.annotation.survey import BlockKey
+from affseg.geometry import Frame
 from affseg.network.model import Model, load_model
 from affseg.store.snapshots import Snapshot
 from affseg.training import events, verdict
 from affseg.training.checkpoints import Checkpoint, EarlyStopping, read_best_model
 from affseg.training.dot_training_set import DotTrainingSet
 from affseg.training.loop import TrainingLoop
-from affseg.training.objectives import make_density_targets
-from affseg.training.snapshot import snapshot_place
+from affseg.training.places import DotPlaces
 
 #: The steps between scores: the least, and the most for each unit of their cost in steps.
 _MIN_INTERVAL, _INTERVAL_PER_COST = 50, 15
@@ -33,6 +31,7 @@ class CountingLoop(TrainingLoop):
 
     def __post_init__(self, checkpoint: Checkpoint | None) -> None:
         super().__post_init__(checkpoint)
+        self._places = DotPlaces(self.dots)
         self._edited_step = 0
         self._has_told_of_objects = False
         #: The F1 of each validation since the dots last changed.
@@ -122,16 +121,5 @@ class CountingLoop(TrainingLoop):
         self.monitor.report(events.Validated(self._point, None, advice, trainer.settings))
         self._save()
 
-    def _take_snapshot(self, model: Model) -> Snapshot:
-        cache = self.dots.sampler.cache
-        number, sample, box = snapshot_place(self.dots.sampler, model, self.control.focus)
-        predictor = NetworkPredictor(model, cache.raws[number])
-        raw, codes = cache.read(number, sample, box)
-        targets = make_density_targets(torch.from_numpy(codes)[None], model.settings)
-        arrays = {
-            "raw": raw,
-            "density": predictor.predict(box, sample, ["density"])["density"],
-            "target_density": targets.values["density"][0].numpy(),
-            "weights": targets.weights["density"][0].numpy(),
-        }
-        return Snapshot(model.info.step, number, sample, box, predictor.offsets, arrays)
+    def _take_snapshots(self, model: Model, view: BlockKey | None) -> list[tuple[Snapshot, Frame]]:
+        return self._places.snapshots(model, view) + super()._take_snapshots(model, view)

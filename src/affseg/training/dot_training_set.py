@@ -52,6 +52,7 @@ class DensityPair(Pair):
     def __init__(self, pair: Pair, dotted: DottedImage | None) -> None:
         # Sparse, so that augmentation never swaps z with another axis: a point-spread function is not round.
         super().__init__(pair.raw, pair.labels, sparse=True)
+        self.objects = pair
         self._dotted, self._complete_mask = dotted, dotted and dotted.mask
         self.pictures: Mapping[int, DottedPicture] = {}
         #: The dots of each sample that has any marks, as (n, axes).
@@ -264,6 +265,11 @@ class DotTrainingSet:
         # The sampler takes the corner of a square, and aims at its middle.
         rows[:, -2:] -= SPOT // 2
         self.sampler.spots = Spots(rows, np.cumsum(np.concatenate([on_dots, anywhere])))
+
+    def dot_rows(self, *, held: bool) -> np.ndarray:
+        """Rows of (pair, sample, *voxel) of the dots that are `held` back, or of those that are learned from."""
+        dots = self._rows()[0]
+        return dots[self._is_held(dots) == held]
 
     def _is_held(self, rows: np.ndarray) -> np.ndarray:
         assert self.held_back

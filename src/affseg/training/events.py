@@ -12,7 +12,6 @@ from affseg.ops.metrics import Confusion, Scores
 from affseg.progress import Event
 from affseg.settings.schema import Settings
 from affseg.store.curves import CurvePoint
-from affseg.store.snapshots import Snapshot
 
 
 @dataclass(frozen=True)
@@ -103,8 +102,10 @@ class DotsScored(Event):
 
 @dataclass(frozen=True)
 class SnapshotTaken(Event):
+    """`path` is the group that holds the snapshots of `step`."""
+
     path: Path
-    snapshot: Snapshot
+    step: int
 
 
 @dataclass(frozen=True)

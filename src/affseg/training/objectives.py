@@ -281,8 +281,7 @@ class DensityObjective(Objective):
         return self.batches.get(number)
 
     def loss(self, network: UNet, raw: Tensor, targets: Targets) -> Tensor:
-        logits = network(raw, ["density"])["density"]
-        return density_loss(logits, targets.values["density"], targets.weights["density"])
+        return density_loss(network(raw, ["density"]), targets)
 
 
 class SummedLoss(nn.Module):
