@@ -26,7 +26,7 @@ _COLUMNS = ("sample", "z", "y", "x", "slice", "frame", *_NAPARI_COLUMNS)
 #: With fewer dots than this, neither their places nor the image around them says anything.
 _MIN_TO_JUDGE = 8
 #: Dots that lie anywhere have a `likeness` below this, divided by the root of their number.
-_CHANCE_LIKENESS = 0.15
+_CHANCE_LIKENESS = 0.2
 #: Another reading of the table is believed if its likeness is so many times as large.
 _CLEARLY_BETTER = 2.5
 #: Dots that span less than this share of a picture, and are that unlikely to do so by chance, cover a part of it.

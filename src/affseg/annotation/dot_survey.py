@@ -93,9 +93,8 @@ def _correlations(dots: Sequence[_Voxel]) -> np.ndarray:
     for reach in _LIKENESS_REACHES:
         near = slice(widest - reach, widest + reach + 1)
         rows = _standardised(patches[..., near, near]).filled(0).reshape(len(dots), -1)
-        # Surroundings that overlap are alike whatever they show.
-        are_apart = distances > reach
-        means.append((rows @ rows.T)[are_apart].sum() / max(are_apart.sum(), 1) / rows.shape[1])
+        # Surroundings that overlap are alike whatever they show. They count as 0, lest a few others decide by chance.
+        means.append(np.mean(rows @ rows.T * (distances > reach)) / rows.shape[1])
     return np.array(means)
 
 

@@ -453,9 +453,10 @@ class SupervisedLoop(TrainingLoop):
         return replace(super()._checkpoint(model), class_cells=data.class_cells, dot_cells=data.dot_cells)
 
     def _take_snapshots(self, model: Model, view: BlockKey | None) -> list[tuple[Snapshot, Frame]]:
-        of_dots = self._dot_places.snapshots(model, view) if self._dot_places else []
+        snapshots = self._places.snapshots(model, view)
+        snapshots += self._dot_places.snapshots(model, view) if self._dot_places else []
         # Places are stored by their box, and the dots may lie just where the objects do.
-        by_place = {snapshot.place: (snapshot, frame) for snapshot, frame in self._places.snapshots(model, view) + of_dots}
+        by_place = {snapshot.place: (snapshot, frame) for snapshot, frame in snapshots}
         return [*by_place.values(), *super()._take_snapshots(model, view)]
 
     def _next_validation_step(self) -> int:
