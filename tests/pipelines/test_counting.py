@@ -186,7 +186,9 @@ def test_the_density_is_known_in_boxes_and_around_dots(painting, tmp_path):
     labels = DotLabels(Project(tmp_path))
     dot_box(labels.on(painting.pair), Box((0, 0), (64, 96)))
     labels.on(painting.pair).add_dot(0, (208, 208))
-    codes = DotSurvey(labels, [painting.pair]).pairs[0].read_codes(painting.pair.raw.box, 0)
+    (pair,) = DotSurvey(labels, [painting.pair]).pairs
+    codes = pair.read_codes(pair.raw.box, 0)
+    assert np.array_equal(pair.read_codes(pair.raw.box.grow(5), 0), np.pad(codes, 5, constant_values=HIDDEN))
     assert (codes[16, 48], codes[208, 208], codes[32, 32], codes[0, 0]) == (1000, 1000, 0, 0)
     assert 0 < codes[208, 212] < 1000
     assert codes[63, 32] == codes[100, 100] == codes[208, 224] == HIDDEN
@@ -218,7 +220,10 @@ def test_training_on_dots_alone_follows_edits_and_waits_while_there_are_none(pai
     assert [event.dots for event in training.events_of(DotsRead)] == [4, 4, 16]
     assert drawn == [{False}] * 3 + [{True}] * 5
     assert training.model.info.dots.threshold == training.events_of(DotsScored)[-1].threshold
-    assert list(read_snapshot(list_snapshots(training.project.snapshots)[-1]).outputs) == ["density"]
+    snapshot = read_snapshot(list_snapshots(training.project.snapshots)[-1])
+    assert list(snapshot.outputs) == ["density"]
+    tops = np.argwhere(snapshot.outputs["density"].target[0, 0] == 1) + snapshot.place.box.start
+    assert tops.tolist() == [dot for dot in dotted.points(0).tolist() if snapshot.place.box.contains(dot)] != []
 
 
 def test_one_network_learns_objects_and_the_dots_that_are_set_meanwhile(painting, tmp_path):

@@ -74,13 +74,13 @@ class DensityPair(Pair):
         return edits
 
     def read_codes(self, box: Box, sample: int) -> np.ndarray:
-        if sample not in self.points:
-            return np.full(box.shape, HIDDEN, np.int32)
-        points = self.points[sample]
-        own_reach = np.multiply(self.sigma, _OWN_REACH[-len(self.sigma) :]).tolist()
-        is_known = self.is_complete(box, sample) | (ops.density_of(points, own_reach, box) >= math.exp(-0.5))
-        codes = (DENSITY_CODE * ops.density_of(points, self.sigma, box)).round().astype(np.int32)
-        codes[~is_known] = HIDDEN
+        codes, part = np.full(box.shape, HIDDEN, np.int32), box & self.raw.box
+        if sample in self.points and part.size:
+            points = self.points[sample]
+            own_reach = np.multiply(self.sigma, _OWN_REACH[-len(self.sigma) :]).tolist()
+            is_known = self.is_complete(part, sample) | (ops.density_of(points, own_reach, part) >= math.exp(-0.5))
+            density = (DENSITY_CODE * ops.density_of(points, self.sigma, part)).round()
+            codes[part.within(box)] = np.where(is_known, density, HIDDEN)
         return codes
 
     def is_complete(self, box: Box, sample: int) -> np.ndarray:
