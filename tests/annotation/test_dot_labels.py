@@ -7,7 +7,7 @@ import affseg
 from affseg import simulation
 from affseg.annotation.dot_import import complete_boxes, import_dots
 from affseg.annotation.dot_survey import object_diameters
-from affseg.annotation.dots import DotLabels
+from affseg.annotation.dots import DotLabels, DottedPicture
 from affseg.annotation.painting import create_painting
 from affseg.annotation.placement import PlacedLabels
 from affseg.geometry import Box
@@ -29,32 +29,39 @@ def pair(project):
     return create_painting(project.annotations / "image.zarr", image_of(VOLUME.raw), None, NO_MONITOR).pair
 
 
-def test_each_edit_is_undone_by_its_inverse(project, pair):
-    dotted = DotLabels(project).on(pair)
-    dotted.add_dot(0, (1, 2, 3))
+def test_an_edit_is_undone_and_redone_exactly(project, pair):
+    dotted, box = DotLabels(project).on(pair), Box((2, -5, 10), (5, 40, 500))
+    dotted.edit(0, add_dots=[(1, 2, 3), (4, 5, 6)])
     before = dotted.pictures
-    dot, box = dotted.add_dot(0, np.float32([3, 20.123, 30])), dotted.add_box(0, Box((2, -5, 10), (5, 40, 500)))
-    assert (dot, box) == ((3, 20.12, 30), Box((2, 0, 10), (5, 40, 80)))
-    assert (len(before[0].dots), before[0].boxes) == (1, set())
-    assert dotted.remove_dot(0, dot)
-    assert dotted.remove_box(0, box)
-    assert dotted.pictures == before
+    edit = dotted.edit(0, add_dots=np.float32([(3, 20.123, 30), (4, 5, 6)]), remove_dots=[(1, 2, 3)], add_boxes=[box])
+    after = {0: DottedPicture({(3, 20.12, 30), (4, 5, 6)}, {Box((2, 0, 10), (5, 40, 80))})}
+    assert dotted.pictures == after
+    edit.undo()
+    assert dotted.pictures == before == {0: DottedPicture({(1, 2, 3), (4, 5, 6)})}
+    edit.redo()
+    assert dotted.pictures == after
 
 
 def test_an_edit_that_changes_nothing_says_so(project, pair):
     dotted = DotLabels(project).on(pair)
-    dotted.add_dot(0, (1, 2, 3))
+    dotted.edit(0, add_dots=[(1, 2, 3)])
     before = dotted.pictures
     for sample, position in ((0, (1, 2, 3)), (0, (1, 64, 3)), (0, (2, 3)), (1, (1, 2, 4)), (0, (1, np.nan, 3))):
-        assert dotted.add_dot(sample, position) is None
-    assert dotted.add_box(0, Box((20, 0, 0), (22, 9, 9))) is dotted.remove_dot(0, (5, 5, 5)) is None
+        assert dotted.edit(sample, add_dots=[position]) is None
+    assert dotted.edit(0, add_boxes=[Box((20, 0, 0), (22, 9, 9))], remove_dots=[(5, 5, 5)]) is None
     assert dotted.pictures is before
+
+
+def test_a_dot_stands_for_its_nearest_peak_and_a_complete_box_for_all_in_it(project, pair):
+    dotted = DotLabels(project).on(pair)
+    dotted.edit(0, add_dots=[(5, 10, 11), (5, 50, 50)], add_boxes=[Box((8, 0, 0), (9, 30, 30))])
+    peaks = np.array([(4, 10, 10), (5, 10, 13), (8, 20, 20), (9, 20, 25), (5, 50, 54)])
+    assert dotted.unsettled(0, peaks, (1.0, 1.0, 1.0)).tolist() == peaks[[1, 3, 4]].tolist()
 
 
 def test_dots_are_saved_by_a_flush_or_into_a_copy(project, pair, tmp_path):
     labels = DotLabels(project)
-    labels.on(pair).add_dot(0, (1, 2.5, 3))
-    labels.on(pair).add_box(0, Box((0, 0, 0), (3, 9, 9)))
+    labels.on(pair).edit(0, add_dots=[(1, 2.5, 3)], add_boxes=[Box((0, 0, 0), (3, 9, 9))])
     assert not labels.is_saved
     labels.write_unsaved(tmp_path / "copy")
     assert not DotLabels(project).on(pair).pictures

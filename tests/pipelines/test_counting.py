@@ -177,15 +177,13 @@ def painting(tmp_path, monkeypatch):
 
 
 def dot_box(dotted, box):
-    dotted.add_box(0, box)
-    for centre in filter(box.contains, CENTRES):
-        dotted.add_dot(0, centre)
+    dotted.edit(0, add_dots=filter(box.contains, CENTRES), add_boxes=[box])
 
 
 def test_the_density_is_known_in_boxes_and_around_dots(painting, tmp_path):
     labels = DotLabels(Project(tmp_path))
     dot_box(labels.on(painting.pair), Box((0, 0), (64, 96)))
-    labels.on(painting.pair).add_dot(0, (208, 208))
+    labels.on(painting.pair).edit(0, add_dots=[(208, 208)])
     (pair,) = DotSurvey(labels, [painting.pair]).pairs
     codes = pair.read_codes(pair.raw.box, 0)
     assert np.array_equal(pair.read_codes(pair.raw.box.grow(5), 0), np.pad(codes, 5, constant_values=HIDDEN))
@@ -197,10 +195,10 @@ def test_the_density_is_known_in_boxes_and_around_dots(painting, tmp_path):
 def test_training_on_dots_alone_follows_edits_and_waits_while_there_are_none(painting, tmp_path):
     labels, first, second = DotLabels(Project(tmp_path)), Box((0, 0), (64, 64)), Box((128, 128), (256, 256))
     dotted = labels.on(painting.pair)
-    dotted.add_dot(0, CENTRES[0])
+    dotted.edit(0, add_dots=CENTRES[:1])
     choices = {"snapshots.interval": 100}
     training = RecordedTraining(tmp_path, painting.pair, choices, steps=8, paintings=[painting], dots=labels)
-    with pytest.raises(affseg.InputError, match="Draw a box"):
+    with pytest.raises(affseg.InputError, match="nothing to learn"):
         training.run()
     dot_box(dotted, first)
     drawn = []
@@ -209,11 +207,10 @@ def test_training_on_dots_alone_follows_edits_and_waits_while_there_are_none(pai
         if isinstance(event, Stepped):
             drawn.append(set(training.control.live.sampler.spots.rows[:, 2] >= 100))
             if event.point.step == 3:
-                dotted.remove_box(0, first)
+                dotted.edit(0, remove_boxes=[first])
                 training.control.snapshot()
         elif isinstance(event, Notice) and "Nothing is left" in event.text:
-            for centre in dotted.points(0):
-                dotted.remove_dot(0, centre)
+            dotted.edit(0, remove_dots=dotted.points(0))
             dot_box(dotted, second)
 
     training.run(react)

@@ -10,12 +10,11 @@ from typing import Any
 import numpy as np
 
 from affseg.annotation.dot_survey import Dotted, likeness
-from affseg.annotation.dots import DottedPicture, as_dot, as_points
+from affseg.annotation.dots import DottedPicture, as_dot, as_points, in_mask
 from affseg.annotation.placement import PlacedLabels
-from affseg.annotation.survey import block_grid
 from affseg.errors import InputError
 from affseg.geometry import UNIT_SYMBOLS, Box
-from affseg.ops.dots import inside, nearest_voxels
+from affseg.ops.dots import nearest_voxels
 from affseg.progress import Monitor
 from affseg.store.image import Image
 from affseg.store.point_tables import PointTable, read_point_table
@@ -185,12 +184,7 @@ def _by_sample(table: PointTable, raw: Image) -> list[Dotted]:
 def _inside_mask(dotted: list[Dotted], mask: PlacedLabels, name: str, monitor: Monitor) -> list[Dotted]:
     kept, outside = [], 0
     for raw, sample, points in dotted:
-        is_inside = np.zeros(len(points), bool)
-        grid = block_grid(len(raw.shape))
-        for corner in np.unique(nearest_voxels(points) // grid * grid, axis=0):
-            block = Box.at(corner, grid) & raw.box
-            here = inside(points, block)
-            is_inside[here] = mask.covers(block, sample)[tuple((nearest_voxels(points[here]) - block.start).T)]
+        is_inside = in_mask(mask, sample, points, raw.box)
         outside += int(np.count_nonzero(~is_inside))
         if is_inside.any():
             kept.append((raw, sample, points[is_inside]))

@@ -3,19 +3,20 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass, field, replace
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from types import MappingProxyType
 
 import numpy as np
 from pydantic import Field, FiniteFloat, NonNegativeInt
+from scipy.spatial import KDTree
 
 from affseg.annotation.pair import Pair
 from affseg.annotation.placement import PlacedLabels
 from affseg.annotation.survey import block_grid
 from affseg.geometry import Box, Shape, with_z
-from affseg.ops.dots import nearest_voxels
+from affseg.ops.dots import MATCH_DISTANCE, inside, nearest_voxels
 from affseg.progress import Monitor
 from affseg.store.atomic import remove, replacing, write_bytes
 from affseg.store.image import Image, standard_axes, standard_index, standard_shape
@@ -55,6 +56,27 @@ class DottedPicture:
         return bool(self.dots or self.boxes)
 
 
+@dataclass(frozen=True)
+class DotEdit:
+    """What one gesture has changed in a sample."""
+
+    dotted: DottedImage
+    sample: int
+    added: DottedPicture
+    removed: DottedPicture
+
+    def undo(self) -> None:
+        self._exchange(self.added, self.removed)
+
+    def redo(self) -> None:
+        self._exchange(self.removed, self.added)
+
+    def _exchange(self, old: DottedPicture, new: DottedPicture) -> None:
+        self.dotted.edit(
+            self.sample, add_dots=new.dots, remove_dots=old.dots, add_boxes=new.boxes, remove_boxes=old.boxes
+        )
+
+
 class DotLabels:
     """The dots of a project. One thread changes them, and any may read or save them."""
 
@@ -84,10 +106,7 @@ class DotLabels:
 
 
 class DottedImage:
-    """The dots and the complete boxes of each sample of an image, which has the folder `painting`.
-
-    Each edit returns what it has changed, or None if nothing. Passing that to the opposite method undoes it.
-    """
+    """The dots and the complete boxes of each sample of an image, which has the folder `painting`."""
 
     def __init__(self, painting: Path, raw: Image) -> None:
         self._raw = raw
@@ -97,8 +116,16 @@ class DottedImage:
         self.pictures: Mapping[int, DottedPicture] = MappingProxyType(self._read() if self.path.exists() else {})
         #: Where the dots are complete beside the boxes, if they came from a file with a mask.
         self.mask = self._open_mask() if self._mask_path.exists() else None
-        self._saved = self.pictures
+        self._saved: Mapping[int, DottedPicture] = self.pictures
         self._flushing = threading.Lock()
+
+    @property
+    def dots(self) -> int:
+        return sum(len(picture.dots) for picture in self.pictures.values())
+
+    @property
+    def has_complete_region(self) -> bool:
+        return self.mask is not None or any(picture.boxes for picture in self.pictures.values())
 
     def picture(self, sample: int) -> DottedPicture:
         return self.pictures.get(sample, DottedPicture())
@@ -118,36 +145,39 @@ class DottedImage:
             boxes += masked_cells(self.mask, sample, whole) if self.mask else ()
             yield from ((sample, box) for box in boxes)
 
-    def add_dot(self, sample: int, position: Iterable[float]) -> Dot | None:
-        """Add a dot, unless it lies outside the image or is there already."""
-        dot, picture = as_dot(position), self.picture(sample)
-        if dot in picture.dots or not self._holds(sample, dot):
+    def edit(
+        self,
+        sample: int,
+        *,
+        add_dots: Iterable[Iterable[float]] = (),
+        remove_dots: Iterable[Iterable[float]] = (),
+        add_boxes: Iterable[Box] = (),
+        remove_boxes: Iterable[Box] = (),
+    ) -> DotEdit | None:
+        """Make one change, without what lies outside the image. Returns None if that changes nothing."""
+        if not 0 <= sample < self._raw.samples:
             return None
-        self._put(sample, replace(picture, dots=picture.dots | {dot}))
-        return dot
+        picture = self.picture(sample)
+        dots = frozenset(dot for dot in map(as_dot, add_dots) if self._holds(sample, dot))
+        boxes = frozenset(part for box in add_boxes if (part := box & self._raw.box).size)
+        added = DottedPicture(dots - picture.dots, boxes - picture.boxes)
+        removed = DottedPicture(picture.dots & {*map(as_dot, remove_dots)}, picture.boxes & {*remove_boxes})
+        if not (added or removed):
+            return None
+        changed = DottedPicture(picture.dots - removed.dots | added.dots, picture.boxes - removed.boxes | added.boxes)
+        self.pictures = MappingProxyType({n: each for n, each in {**self.pictures, sample: changed}.items() if each})
+        return DotEdit(self, sample, added, removed)
 
-    def remove_dot(self, sample: int, position: Iterable[float]) -> Dot | None:
-        dot, picture = as_dot(position), self.picture(sample)
-        if dot not in picture.dots:
-            return None
-        self._put(sample, replace(picture, dots=picture.dots - {dot}))
-        return dot
-
-    def add_box(self, sample: int, box: Box) -> Box | None:
-        """Call the part of `box` that lies in the image complete. In a volume it may have any number of planes."""
-        box, picture = box & self._raw.box, self.picture(sample)
-        if box in picture.boxes or not (box.size and self._holds(sample, box.start)):
-            return None
-        self._put(sample, replace(picture, boxes=picture.boxes | {box}))
-        return box
-
-    def remove_box(self, sample: int, box: Box) -> Box | None:
-        """Remove a box. Its dots stay."""
-        box, picture = box & self._raw.box, self.picture(sample)
-        if box not in picture.boxes:
-            return None
-        self._put(sample, replace(picture, boxes=picture.boxes - {box}))
-        return box
+    def unsettled(self, sample: int, peaks: np.ndarray, sigma: Sequence[float]) -> np.ndarray:
+        """Those of a density's `peaks`, (n, axes), that are neither the nearest to a dot nor in a complete region."""
+        if sample not in self.pictures or not len(peaks):
+            return peaks
+        is_settled = in_mask(self.mask, sample, peaks, self._raw.box) if self.mask else np.zeros(len(peaks), bool)
+        for box in self.picture(sample).boxes:
+            is_settled |= inside(peaks, box)
+        distances, nearest = KDTree(peaks / sigma).query(self.points(sample) / sigma)
+        is_settled[nearest[distances <= MATCH_DISTANCE]] = True
+        return peaks[~is_settled]
 
     def replace_all(self, pictures: Mapping[int, DottedPicture], mask: PlacedLabels | None, monitor: Monitor) -> None:
         """Save other dots and boxes, with a copy of any `mask`. It counts only in the samples of `pictures`."""
@@ -173,10 +203,6 @@ class DottedImage:
     def write_unsaved(self, annotations: Path) -> None:
         if not self.is_saved:
             write_bytes(annotations / self.path.parent.name / self.path.name, _encoded(self.pictures))
-
-    def _put(self, sample: int, picture: DottedPicture) -> None:
-        pictures = {**self.pictures, sample: picture}
-        self.pictures = MappingProxyType({n: each for n, each in pictures.items() if each})
 
     def _holds(self, sample: int, position: Dot) -> bool:
         shape = self._raw.shape
@@ -222,6 +248,16 @@ def masked_cells(mask: PlacedLabels, sample: int, image: Box) -> list[Box]:
     grid = block_grid(len(image.shape))
     boxes = [box & image for samples, box in mask.occupied() if sample in samples]
     return sorted({cell & image for box in boxes for cell in box.cells(grid)})
+
+
+def in_mask(mask: PlacedLabels, sample: int, points: np.ndarray, image: Box) -> np.ndarray:
+    """(n,), whether each of the `points` lies inside `mask`. Only the blocks that hold one are read."""
+    is_inside, voxels, grid = np.zeros(len(points), bool), nearest_voxels(points), block_grid(len(image.shape))
+    for corner in np.unique(voxels // grid * grid, axis=0):
+        block = Box.at(corner, grid) & image
+        here = inside(points, block)
+        is_inside[here] = mask.covers(block, sample)[tuple((voxels[here] - block.start).T)]
+    return is_inside
 
 
 def _encoded(pictures: Mapping[int, DottedPicture]) -> bytes:

@@ -34,6 +34,8 @@ class ObjectsBar(QWidget):
 
     def _describe(self) -> str:
         session, shown = self._context.session, self._objects.shown
+        if session.dots.is_alone:
+            return self._describe_count()
         if not shown:
             is_coming = self._objects.is_live and (session.first_guess.job.is_running or session.model.can_segment)
             return "Outlining..." if is_coming and self._context.view else ""
@@ -44,6 +46,17 @@ class ObjectsBar(QWidget):
             return text if session.model.is_ready else f"{text}: a first guess"
         return f"{text}, of an earlier model" if session.results.is_outdated else text
 
+    def _describe_count(self) -> str:
+        """The dots and the peaks that they leave standing: in the whole picture, or as far as they are in view."""
+        session, view = self._context.session, self._context.view
+        counting, picture = session.counting, session.data.current
+        if picture and not counting.is_live:
+            return f"Count: {counting.total(picture):,} in this picture"
+        if view and (count := counting.count_in(view)) is not None:
+            is_plane = view.box.shape[:-2] == (1,)
+            return f"Count: {count:,} in view{', on this plane' if is_plane else ''}"
+        return ""
+
     def _update(self) -> None:
         session, image = self._context.session, self._context.session.data.image
         has_result = image is not None and session.results.is_of(image)
@@ -51,6 +64,7 @@ class ObjectsBar(QWidget):
         if len(options) != self.showing.count():
             self.showing.offer(options)
         self.showing.set_silently(self._objects.showing)
+        self.showing.setVisible(not session.dots.is_alone)
         progress = self._objects.job.progress or session.questions.job.progress
         is_slow = progress is not None and progress.done > 0
         self.cancel.setVisible(is_slow)

@@ -16,6 +16,7 @@ from affseg.gui.server_menu import ServerMenu
 from affseg.gui.teach.page import TeachPage
 from affseg.gui.train.page import TrainPage
 from affseg.gui.training_bar import TrainingBar
+from affseg.gui.viewer.dot_layers import DotLayers
 from affseg.gui.viewer.object_layers import ObjectLayers
 from affseg.gui.viewer.outputs import OBJECTS
 from affseg.gui.viewer.pointer import Pointer
@@ -36,6 +37,7 @@ class ProjectPanel(QWidget):
         self.layers = layers = PictureLayers(context)
         self.pointer = pointer = Pointer(context)
         ObjectLayers(context, pointer.guides)
+        DotLayers(context, pointer.guides)
         self.pictures = PictureBar(context, layers)
         self.training = TrainingBar(context)
         self.objects = ObjectsBar(context)

@@ -12,22 +12,8 @@ from affseg.inference.own_model import NetworkPredictor, ResamplingPredictor
 from affseg.inference.predictor import Predictor
 from affseg.inference.region import Region
 from affseg.network.outputs import CANNOT_COUNT
-from affseg.ops.dots import find_peaks, inside, peak_halo
+from affseg.ops.dots import Density, find_peaks, inside, peak_halo
 from affseg.progress import Monitor
-
-
-@dataclass(frozen=True)
-class Density:
-    """The density in a `box` of a `sample`, float32 (*box.shape) in 0-1, and the peaks that lie in the box.
-
-    `peaks` is int64 (n, axes) in the image's voxels, and `heights` is (n,).
-    """
-
-    sample: int
-    box: Box
-    values: np.ndarray
-    peaks: np.ndarray
-    heights: np.ndarray
 
 
 @dataclass(frozen=True)
@@ -55,18 +41,24 @@ class PeakFinder:
         voxels, heights = find_peaks(values, self.sigma, self.threshold)
         peaks = voxels + around.start
         is_kept = inside(peaks, box) & prediction.valid[tuple(voxels.T)]
-        return Density(sample, box, values[box.within(around)], peaks[is_kept], heights[is_kept])
+        return Density(sample, box, values[box.within(around)], peaks[is_kept], heights[is_kept], self.sigma)
 
 
-def count_image(region: Region, runner: Runner, monitor: Monitor) -> np.ndarray:
-    """The peaks of a whole image, block by block: int64 (n, 1 + axes), as sorted rows of the sample and the voxel."""
+def count_image(region: Region, runner: Runner, monitor: Monitor, density: np.ndarray | None = None) -> np.ndarray:
+    """The peaks of a whole image, block by block: int64 (n, 1 + axes), as sorted rows of the sample and the voxel.
+
+    Any `density`, (samples, *space), is filled in.
+    """
     finder = PeakFinder.of(region.whole)
     confirm = region.confirmation()
 
     def peaks_in(block: Block) -> np.ndarray:
         if region.is_blank(block):
             return np.empty((0, 1 + len(block.box.shape)), np.int64)
-        return np.insert(finder.density(block.box, block.sample).peaks, 0, block.sample, axis=1)
+        found = finder.density(block.box, block.sample)
+        if density is not None:
+            density[block.sample][block.box.slices] = found.values
+        return np.insert(found.peaks, 0, block.sample, axis=1)
 
     rows = np.concatenate([peaks for _, peaks in runner.map(peaks_in, region.blocks, monitor, "Counting")])
     confirm()

@@ -31,6 +31,8 @@ _SEPARATION = 3.0
 MATCH_DISTANCE = 3.0
 
 _SMOOTHING_REACH = 3
+#: In a volume, a dot is shown and can be clicked so many planes from its own, where its object is still seen.
+NEAR_PLANES = 2
 
 
 def sigma_for(diameters: Sequence[float]) -> tuple[float, ...]:
@@ -68,7 +70,7 @@ def nearest_voxels(points: np.ndarray) -> np.ndarray:
 def inside(points: np.ndarray, box: Box) -> np.ndarray:
     """(n,), whether each point's voxel lies in `box`."""
     voxels = nearest_voxels(points)
-    return ((voxels >= box.start) & (voxels < box.stop)).all(1)
+    return np.asarray(((voxels >= box.start) & (voxels < box.stop)).all(1))
 
 
 def peak_halo(sigma: Sequence[float]) -> Shape:
@@ -106,6 +108,21 @@ def match_peaks(peaks: np.ndarray, heights: np.ndarray, dots: np.ndarray, sigma:
             matches[peak] = free[np.linalg.norm((dots[free] - peaks[peak]) / sigma, axis=1).argmin()]
             is_free[matches[peak]] = False
     return matches
+
+
+@dataclass(frozen=True, eq=False)
+class Density:
+    """The density in a `box` of a `sample`, float32 (*box.shape) in 0-1, and the peaks that lie in the box.
+
+    `peaks` is int64 (n, axes) and `sigma` the width of a bell, both in the image's voxels. `heights` is (n,).
+    """
+
+    sample: int
+    box: Box
+    values: np.ndarray
+    peaks: np.ndarray
+    heights: np.ndarray
+    sigma: tuple[float, ...]
 
 
 @dataclass(frozen=True)

@@ -10,17 +10,21 @@ import pandas as pd
 from affseg.analysis.measuring.spreadsheet import check_csv_path, write_csv
 from affseg.annotation.file_matching import match_images
 from affseg.errors import InputError
-from affseg.inference.counting import Density, PeakFinder, count_image
+from affseg.inference.counting import PeakFinder, count_image
 from affseg.inference.own_model import AnyModel, as_affinity_model
 from affseg.inference.predictor import InputCache
 from affseg.inference.region import Region
 from affseg.inference.whole_image import local_runner
 from affseg.network.outputs import CANNOT_COUNT
-from affseg.pipelines.datatypes import View
+from affseg.ops.dots import NEAR_PLANES, Density
+from affseg.pipelines.datatypes import PictureCount, View
 from affseg.pipelines.inputs import open_raw
 from affseg.progress import Monitor
 from affseg.store.image import Image, ImageSpec
 from affseg.store.paths import expand_glob, split_existing
+
+#: Of an image with more voxels, the density is not kept whole.
+_MAX_KEPT_VOXELS = 2**24
 
 
 @dataclass(frozen=True)
@@ -39,21 +43,30 @@ def can_count(model: AnyModel | None) -> bool:
 def count_view(model: AnyModel | None, view: View, monitor: Monitor, cache: InputCache | None = None) -> Density | None:
     """The density and the peaks in the view, or in its middle if it is large. None if the model cannot count.
 
-    They are those that the whole image has there. With a `cache`, intensities are measured once for many calls.
+    They are those that the whole image has there. A plane of a volume comes with the planes nearby.
+    With a `cache`, intensities are measured once for many calls.
     """
     if not (model and can_count(model)):
         return None
     predictor = (cache or InputCache()).get_predictor(as_affinity_model(model), view.image, view.sample, monitor)
     box = view.bounded(1024 if predictor.settings.ndim == 2 else 256, planes=32).box
+    box = box.grow([NEAR_PLANES if length == 1 else 0 for length in box.shape]) & view.image.box
     return PeakFinder.of(predictor).density(box, view.sample)
 
 
-def count_dots(model: AnyModel, image: Image, monitor: Monitor) -> pd.DataFrame:
-    """The peaks in all of `image`, with the columns sample, (z,) y and x."""
+def count_picture(model: AnyModel, image: Image, monitor: Monitor, *, keeps_density: bool = False) -> PictureCount:
+    """The peaks in all of `image`; and with `keeps_density`, its density too unless it is large."""
     region = Region(model, image, monitor=monitor)
     region.report_differences(monitor)
-    rows = count_image(region, local_runner(len(region.blocks)), monitor)
-    return pd.DataFrame(rows, columns=["sample", *image.space])
+    sigma = PeakFinder.of(region.whole).sigma
+    is_kept = keeps_density and image.samples * image.box.size <= _MAX_KEPT_VOXELS
+    values = np.zeros((image.samples, *image.shape), np.float32) if is_kept else None
+    rows = count_image(region, local_runner(len(region.blocks)), monitor, values)
+    densities = []
+    for sample, density in enumerate(() if values is None else values):
+        peaks = rows[rows[:, 0] == sample, 1:]
+        densities.append(Density(sample, image.box, density, peaks, density[tuple(peaks.T)], sigma))
+    return PictureCount(rows, image.samples, sigma, tuple(densities))
 
 
 def count_all(
@@ -71,7 +84,7 @@ def count_all(
     quieter = monitor.without_repeats()
     dots, counts = [], []
     for match, image in zip(matches, opened, strict=True):
-        table = count_dots(model, image, quieter)
+        table = pd.DataFrame(count_picture(model, image, quieter).rows, columns=["sample", *image.space])
         per_sample = np.bincount(table["sample"], minlength=image.samples)
         dots.append(table)
         counts.append(pd.DataFrame({"sample": range(image.samples), "dots": per_sample}))

@@ -17,6 +17,7 @@ from affseg.annotation.voxel_classes import ClassLabels
 from affseg.blockwise.events import Written
 from affseg.errors import InputError
 from affseg.geometry import Box, Shape
+from affseg.ops.dots import Density
 from affseg.ops.metrics import Scores
 from affseg.settings.choices import Choices
 from affseg.settings.defaults import DataFacts, StepTimes
@@ -175,6 +176,18 @@ class VoxelClasses:
     numbers: np.ndarray
     #: The name of the class that each number stands for.
     names: Mapping[int, str]
+
+
+@dataclass(frozen=True)
+class PictureCount:
+    """The peaks in all `samples` of an image, as int64 rows of the sample and the voxel."""
+
+    rows: np.ndarray
+    samples: int
+    #: The width of a bell, in the image's voxels.
+    sigma: tuple[float, ...]
+    #: One for each sample, if they were kept.
+    densities: tuple[Density, ...]
 
 
 @dataclass(frozen=True)

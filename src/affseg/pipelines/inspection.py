@@ -6,6 +6,7 @@ import numpy as np
 import torch
 from torch.nn import functional
 
+from affseg.annotation.dots import DotLabels
 from affseg.annotation.pair import Pair
 from affseg.annotation.survey import Survey
 from affseg.annotation.voxel_classes import ClassLabels
@@ -22,6 +23,7 @@ from affseg.progress import Monitor
 from affseg.settings.choices import apply
 from affseg.settings.schema import Settings
 from affseg.store.snapshots import Place
+from affseg.training.dot_training_set import DENSITY_CODE, DotSurvey
 from affseg.training.places import find_loss_peaks, place_shape
 from affseg.training.snapshot import LabelledImage, class_targets, snapshot_of_place, target_reach
 
@@ -83,6 +85,13 @@ def target_in_view(
             monitor.check()
             target[:, *tile.within(view.box)] = _target_in_tile(image, view.sample, tile, settings, output.name)
     return target
+
+
+def density_target(view: View, pair: Pair, pairs: Sequence[Pair], dots: DotLabels) -> np.ndarray:
+    """As `target_in_view`, for the density. The dots of all the training `pairs` decide the width of a bell."""
+    pairs = list(dict.fromkeys([pair, *pairs]))
+    codes = DotSurvey(dots, pairs).pairs[0].read_codes(view.box, view.sample)
+    return np.where(codes < 0, np.nan, codes / DENSITY_CODE).astype(np.float32)[None]
 
 
 def _target_in_tile(image: LabelledImage, sample: int, tile: Box, settings: Settings, name: str) -> np.ndarray:

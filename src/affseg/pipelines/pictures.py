@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import PurePosixPath
 
+from affseg.annotation.dots import DotLabels, DottedImage
 from affseg.annotation.painting import Painting
 from affseg.annotation.pair import Pair
 from affseg.pipelines.datatypes import TrainingData
@@ -40,6 +41,8 @@ class ProjectPicture:
     chosen_role: Role | None = None
     #: The number of objects in its result, when that was last open.
     count: int | None = None
+    #: Those that lie beside the `painting`.
+    dots: DottedImage | None = None
 
     @classmethod
     def of(cls, name: str, image: Image, pair: Pair | None = None) -> "ProjectPicture":
@@ -48,6 +51,11 @@ class ProjectPicture:
 
     @property
     def has_labels(self) -> bool:
+        """Of any kind."""
+        return self.has_voxel_labels or bool(self.dots and self.dots.pictures)
+
+    @property
+    def has_voxel_labels(self) -> bool:
         return not self.painting.is_blank if self.painting else self.pair is not None
 
     @property
@@ -59,12 +67,12 @@ class ProjectPicture:
         return self.image or as_image(self.source.path, self.source)
 
 
-def open_pictures(project: Project) -> tuple[list[ProjectPicture], list[ProjectPicture]]:
+def open_pictures(project: Project, dots: DotLabels | None = None) -> tuple[list[ProjectPicture], list[ProjectPicture]]:
     """All the project's pictures; and those that it learns from, in the order that its holdout refers to.
 
     The training and validation pairs count over the list, since the command line changes only those.
     """
-    manifest = project.manifest
+    manifest, dots = project.manifest, dots or DotLabels(project)
     listed = [(record, _unopened(project, record)) for record in manifest.pictures]
     pictures = [picture for _, picture in listed]
 
@@ -73,7 +81,7 @@ def open_pictures(project: Project) -> tuple[list[ProjectPicture], list[ProjectP
         if (picture := next(free, None)) is None:
             picture = _unopened(project, PictureRecord(raw=pair.raw))
             pictures.append(picture)
-        _open_labels(project, picture, pair)
+        _open_labels(project, picture, pair, dots)
         if picture.role is not role:
             picture.chosen_role = role
         return picture
@@ -83,7 +91,7 @@ def open_pictures(project: Project) -> tuple[list[ProjectPicture], list[ProjectP
         picture_for(pair, Role.SCORE)
     for record, picture in listed:
         if record.unused and not picture.pair:
-            _open_labels(project, picture, record.unused)
+            _open_labels(project, picture, record.unused, dots)
     return pictures, learned
 
 
@@ -156,7 +164,7 @@ def _located_source(project: Project, reference: Reference) -> ImageSpec:
     return reference.source.model_copy(update={"path": str(path)})
 
 
-def _open_labels(project: Project, picture: ProjectPicture, record: PairRecord) -> None:
+def _open_labels(project: Project, picture: ProjectPicture, record: PairRecord, dots: DotLabels) -> None:
     picture.pair, picture.painting = open_pair_or_painting(project, record)
-    picture.image = picture.pair.raw
+    picture.image, picture.dots = picture.pair.raw, dots.on(picture.pair)
     picture.source = picture.image.source

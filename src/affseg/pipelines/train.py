@@ -133,6 +133,8 @@ def _build_loop(
         if start and training_set.classes:
             info = info.model_copy(update={"classes": tuple(training_set.classes.active.values())})
     else:
+        # The user may have undone a gesture meanwhile.
+        _check_can_teach(dot_survey)
         contrast, appearance = measure_pictures(
             [each[:2] for each in dot_survey.pictures], info.settings.data.percentiles
         )
@@ -151,8 +153,8 @@ def _build_loop(
     _teach(trainer, training_set, dots)
     if process_group.size > 1:
         tensors = {name: tensor.cpu() for name, tensor in trainer.state().items()}
-        cells = (training_set.held_back, training_set.class_cells) if training_set else (None, None)
-        process_group.broadcast(InitialState(trainer.info, trainer.steps, tensors, *cells, dots.held_back))
+        held, class_cells = (training_set.held_back, training_set.class_cells) if training_set else (None, None)
+        process_group.broadcast(InitialState(trainer.info, trainer.steps, tensors, held, class_cells, dots.held_back))
         monitor.notice(f"{process_group.size} processes train together, each on patches of its own.")
     run = (project, trainer, checkpoint, request.budget, control, monitor)
     if training_set:
@@ -162,7 +164,7 @@ def _build_loop(
 
 def _survey(data: TrainingData, labels: DotLabels, monitor: Monitor) -> tuple[Image, Surveys | None, DataFacts]:
     """The first image; the surveys of the labelled objects, if any; and their facts, or else those of the dots."""
-    raws = [each.raw for each in (*data.training, *data.new_dots)]
+    raws = [pair.raw for pair in data.training] + [new.raw for new in data.new_dots]
     check_images_alike(raws)
     has_dots = data.new_dots or any(dotted and dotted.pictures for dotted in map(labels.on, data.training))
     if not has_dots or any(map(has_objects, data.training)):
@@ -173,9 +175,13 @@ def _survey(data: TrainingData, labels: DotLabels, monitor: Monitor) -> tuple[Im
     if dotted := [picture for new in data.new_dots for picture in new.dotted]:
         return raws[0], None, dot_facts(dotted, object_diameters(dotted))
     survey = DotSurvey(labels, data.training)
-    if not survey.can_teach:
-        raise NoObjectsError("There is nothing to learn from yet. Draw a box, and put a dot on every object in it.")
+    _check_can_teach(survey)
     return raws[0], None, survey.facts()
+
+
+def _check_can_teach(survey: DotSurvey) -> None:
+    if not survey.can_teach:
+        raise NoObjectsError("There is nothing to learn from yet. Dot every object in a box, and mark it as complete.")
 
 
 def _teach(trainer: Trainer, objects: TrainingSet | None, dots: DotTrainingSet) -> None:

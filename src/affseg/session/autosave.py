@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from affseg.annotation.dots import DotLabels
 from affseg.annotation.painting import Painting
 from affseg.annotation.voxel_classes import ClassLabels
 from affseg.errors import InputError, explain
@@ -58,8 +59,10 @@ class PictureList:
 class Autosave:
     """Any thread may call the methods."""
 
-    def __init__(self, project: Project, lock: ProjectLock, pictures: PictureList, classes: ClassLabels) -> None:
-        self._project, self._lock, self._classes = project, lock, classes
+    def __init__(
+        self, project: Project, lock: ProjectLock, pictures: PictureList, classes: ClassLabels, dots: DotLabels
+    ) -> None:
+        self._project, self._lock, self._classes, self._dots = project, lock, classes, dots
         self._pictures = self._saved_pictures = pictures
         self._choices: Choices | None = None
         self._saved_choices: Choices | None = None
@@ -128,8 +131,8 @@ class Autosave:
         if (fault := self._try_to_flush()) and not self._may_give_up:
             logging.getLogger("affseg").warning(fault)
 
-    def _unsaved(self) -> list[Painting | ClassLabels]:
-        parts: list[Painting | ClassLabels] = [*self._pictures.paintings, self._classes]
+    def _unsaved(self) -> list[Painting | ClassLabels | DotLabels]:
+        parts: list[Painting | ClassLabels | DotLabels] = [*self._pictures.paintings, self._classes, self._dots]
         return [part for part in parts if not part.is_saved]
 
     def _try_to_flush(self) -> str | None:

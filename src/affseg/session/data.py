@@ -2,13 +2,14 @@
 
 import contextlib
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
 from psygnal import Signal
 
+from affseg.annotation.dots import DotLabels, DottedImage
 from affseg.annotation.label_kinds import SplitMask
 from affseg.annotation.painting import Painting
 from affseg.annotation.pair import Pair
@@ -38,8 +39,9 @@ class DataController:
 
     def __init__(self, project: Project, lock: ProjectLock, jobs: JobQueue) -> None:
         self._project = project
+        self.dots = DotLabels(project)
         # The second list keeps its order, since the holdout knows pictures by their place in it.
-        self.pictures, self._in_training_order = open_pictures(project)
+        self.pictures, self._in_training_order = open_pictures(project, self.dots)
         #: The picture that the user looks at. Its image is open.
         self.current: ProjectPicture | None = None
         self.classes = ClassLabels(project)
@@ -50,7 +52,7 @@ class DataController:
         self.folders_job: Job[list[Pair]] = Job(jobs, "open-folders", self._add_pairs)
         self.mask_job: Job[SplitMask | None] = Job(jobs, "detect-mask")
         self.save_as_job: Job[Path] = Job(jobs, "save-as")
-        self.autosave = Autosave(project, lock, self._list(), self.classes)
+        self.autosave = Autosave(project, lock, self._list(), self.classes, self.dots)
         Job[None](jobs, "autosave").start(self.autosave.run)
 
     @property
@@ -69,6 +71,26 @@ class DataController:
     def paintings(self) -> list[Painting]:
         """Those of the training pairs, in their order."""
         return [p.painting for p in self._in_training_order if p.painting and p.pair in self.training]
+
+    @property
+    def has_objects(self) -> bool:
+        """Whether an object has been labelled on a training pair."""
+        paintings = self.paintings
+        return len(paintings) < len(self.training) or any(p.unused_id() > 1 and not p.is_blank for p in paintings)
+
+    @property
+    def dotted(self) -> list[DottedImage]:
+        """The training pairs' dots, where there are any, or any complete boxes."""
+        return [p.dots for p in self._in_training_order if p.dots and p.dots.pictures and self._learns_from(p)]
+
+    @property
+    def has_dots(self) -> bool:
+        return bool(self.dotted)
+
+    @property
+    def can_learn_dots(self) -> bool:
+        """Whether there is a dot, and a complete region to tell it from the background."""
+        return any(each.dots for each in self.dotted) and any(each.has_complete_region for each in self.dotted)
 
     @property
     def rasters(self) -> list[Image | Labels]:
@@ -134,19 +156,25 @@ class DataController:
             picture.count = count
             self._update()
 
+    def set_counts(self, counts: Mapping[ProjectPicture, int | None]) -> None:
+        for picture, count in counts.items():
+            picture.count = count
+        self._update()
+
     def set_labels(self, picture: ProjectPicture, labels: Labels | None, mask: Labels | None, *, sparse: bool) -> None:
         """Give a picture labels from a file or a layer, or take them away."""
         if picture.painting and picture.has_labels:
             raise InputError(f"{picture.name} has labels that you made in this project, which others cannot replace.")
         picture.image = picture.open()
         picture.pair = Pair(picture.image, labels, mask, sparse=sparse) if labels else None
-        picture.painting = None
+        picture.painting = picture.dots = None
         self._update()
 
     def set_painting(self, picture: ProjectPicture, painting: Painting) -> None:
         """Note that a painting has been made for `picture`, or has been edited and so may have become blank."""
         was_listed = painting is picture.painting and (painting.pair in self.training) == self._learns_from(picture)
         picture.painting, picture.pair, picture.image = painting, painting.pair, painting.pair.raw
+        picture.dots = self.dots.on(painting.pair)
         if not was_listed:
             self._update()
 
@@ -215,7 +243,7 @@ class DataController:
         ordered = dict.fromkeys([*self._in_training_order, *filter(self._learns_from, self.pictures)])
         self._in_training_order = [picture for picture in ordered if picture in listed]
         training = [picture.pair for picture in filter(self._learns_from, self._in_training_order)]
-        validation = [picture.pair for picture in self.pictures if picture.role is Role.SCORE and picture.has_labels]
+        validation = [p.pair for p in self.pictures if p.role is Role.SCORE and p.has_voxel_labels]
         return TrainingData(list(filter(None, training)), list(filter(None, validation)))
 
     def _list(self) -> PictureList:

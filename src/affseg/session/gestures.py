@@ -9,6 +9,7 @@ from affseg.analysis.correcting import edits
 from affseg.analysis.correcting.corrected import Corrected
 from affseg.analysis.correcting.gestures import Labeller, Stroke
 from affseg.analysis.correcting.journal import Edit
+from affseg.annotation.dots import DotEdit, DottedImage
 from affseg.annotation.label_edit import LabelEdit
 from affseg.annotation.painting import Painting
 from affseg.errors import InputError
@@ -23,6 +24,7 @@ from affseg.session.object_editor import ObjectEditor
 from affseg.session.objects import Change, ObjectController
 from affseg.session.outlining import OutlineController
 from affseg.session.training import TrainingController
+from affseg.store.image import Image
 from affseg.store.project import Project, Role
 from affseg.text import counted
 
@@ -38,13 +40,17 @@ class LabelledObject:
 
 @dataclass(frozen=True)
 class Step(Event):
-    """One step of the history: a change to a picture's labels, an edit that is stored with its result, or both."""
+    """One step of the history: a change to a picture's labels, an edit that is stored with its result, or both.
+
+    Or it is a change to the picture's dots.
+    """
 
     name: str
     picture: ProjectPicture
     labels: LabelEdit | None = None
     edit: Edit | None = None
     made: LabelledObject | None = None
+    dots: DotEdit | None = None
 
 
 @dataclass(frozen=True)
@@ -180,21 +186,17 @@ class GestureController:
 
     def do(self, name: str, labelling: Labelling | None = None, make_edit: ResultEdit | None = None) -> None:
         """Queue one step, which is made wholly or not at all."""
-        picture, shown = self._data.current, self._objects.shown
-        if not (picture and (image := picture.image)):
-            raise InputError("Open an image first.")
-        self._lock.take()
+        (picture, image), shown = self._begin(), self._objects.shown
 
         def prepare() -> Change:
-            project, pair, existing, previous = self._project, picture.pair, picture.painting, self.to_undo
+            open_painting, previous = self._painting_opener(picture, image), self.to_undo
             last = previous.made if previous and previous.picture is picture else None
 
             def change(editor: ObjectEditor, monitor: Monitor) -> None:
                 if not labelling:
                     monitor.report(Step(name, picture, edit=make_edit and editor.edit_result(make_edit, monitor)))
                     return
-                painting = existing or new_painting(project, image, pair, monitor)
-                monitor.report(_PaintingMade(picture, painting))
+                painting = open_painting(monitor)
 
                 def objects() -> Corrected | None:
                     return shown and editor.objects_of(shown.segmentation, painting, monitor)
@@ -217,16 +219,51 @@ class GestureController:
 
         self._objects.change(prepare)
 
+    def do_to_dots(self, name: str, make_edit: Callable[[DottedImage, Monitor], DotEdit | None]) -> None:
+        """Queue one step that changes the dots."""
+        picture, image = self._begin()
+
+        def prepare() -> Change:
+            open_painting, labels = self._painting_opener(picture, image), self._data.dots
+
+            def change(_: ObjectEditor, monitor: Monitor) -> None:
+                dotted = labels.on(open_painting(monitor).pair)
+                if dotted and (edit := make_edit(dotted, monitor)):
+                    monitor.report(Step(name, picture, dots=edit))
+
+            return change
+
+        self._objects.change(prepare)
+
     def undo(self) -> None:
         self._objects.change(lambda: self._prepare_move(self.to_undo, is_undo=True))
 
     def redo(self) -> None:
         self._objects.change(lambda: self._prepare_move(self.to_redo, is_undo=False))
 
+    def _begin(self) -> tuple[ProjectPicture, Image]:
+        picture = self._data.current
+        if not (picture and picture.image):
+            raise InputError("Open an image first.")
+        self._lock.take()
+        return picture, picture.image
+
+    def _painting_opener(self, picture: ProjectPicture, image: Image) -> Callable[[Monitor], Painting]:
+        """For a job: gives the painting that the picture has now, or makes one."""
+        project, pair, existing = self._project, picture.pair, picture.painting
+
+        def open_painting(monitor: Monitor) -> Painting:
+            painting = existing or new_painting(project, image, pair, monitor)
+            monitor.report(_PaintingMade(picture, painting))
+            return painting
+
+        return open_painting
+
     def _prepare_move(self, step: Step | None, *, is_undo: bool) -> Change | None:
         if step is None:
             return None
-        labels = step.labels if step.labels and step.labels.painting is step.picture.painting else None
+        voxels = step.labels if step.labels and step.labels.painting is step.picture.painting else None
+        labels = step.dots if step.dots and step.dots.dotted is step.picture.dots else voxels
 
         def change(editor: ObjectEditor, monitor: Monitor) -> None:
             is_edit_moved = step.edit is not None and (editor.undo_edit if is_undo else editor.redo_edit)(step.edit)
@@ -242,7 +279,7 @@ class GestureController:
         self._done.append(step)
         self._undone.clear()
         self._announce(step)
-        if step.labels and self.starts_training and step.picture.role is Role.LEARN:
+        if (step.labels or step.dots) and self.starts_training and step.picture.role is Role.LEARN:
             self._training.learn_from_gesture()
 
     def _move_in_history(self, event: _Stepped) -> None:
@@ -255,4 +292,5 @@ class GestureController:
     def _announce(self, step: Step) -> None:
         if step.picture.painting:
             self._data.set_painting(step.picture, step.picture.painting)
+        self._training.follow_kind_of_labels()
         self.stepped.emit(step)

@@ -95,6 +95,8 @@ class InspectionController:
         """Why the places of highest loss cannot be searched for now."""
         if not (self._model.is_ready and self._model.trained):
             return "Train first. The search compares this project's network with its labels."
+        if not self._model.can_segment:
+            return "The search is for labelled objects, and this network has learned from dots alone."
         return None if self._pairs else "There are no labels to search."
 
     def load(self, step: int, wanted: Place | PlaceKind | Literal["batch"]) -> None:
@@ -154,10 +156,13 @@ class InspectionController:
     def make_target(self, segmentation: Segmentation, output: Output, pair: Pair, view: View) -> None:
         """`view_job` gives the target that the labels of `pair` set for an output of the `segmentation`'s model."""
         view, classes = view.bounded(*_MAX_VIEW[segmentation.settings.ndim]), self._data.classes
+        training, dots = self._data.training, self._data.dots
 
         def work(monitor: Monitor) -> OutputInView:
-            from affseg.pipelines.inspection import target_in_view
+            from affseg.pipelines.inspection import density_target, target_in_view
 
+            if output.name == "density":
+                return OutputInView(view, density_target(view, pair, training, dots), ())
             if segmentation.outputs:
                 offsets = tuple(map(tuple, segmentation.outputs.attributes["offsets"]))
             else:

@@ -34,7 +34,7 @@ from affseg.store.project import LoadedRecord, Project
 from affseg.training.control import LiveWeights, TrainingControl
 
 if TYPE_CHECKING:
-    from affseg.network.model import Model
+    from affseg.network.model import Model, ModelInfo
 
 #: Until this step the network outlines only noise.
 _FIRST_USEFUL_STEP = 15
@@ -56,6 +56,14 @@ class ModelSource:
         """The model's own settings, without the user's choices. None while there is no model."""
         model = self._live or self.loaded
         return model.settings if model else None
+
+    @property
+    def can_segment(self) -> bool:
+        return self._info.can_segment if self._info else self.settings is not None
+
+    @property
+    def can_count(self) -> bool:
+        return bool(self._info and self._info.can_count)
 
     @property
     def is_live(self) -> bool:
@@ -90,6 +98,11 @@ class ModelSource:
         if model := self.get():
             return model
         raise InputError("There is no model yet. Train one, or load one from the Project menu.")
+
+    @property
+    def _info(self) -> ModelInfo | None:
+        model = self._live or (self.loaded.own_model if self.loaded else None)
+        return model.info if model else None
 
     @property
     def _live(self) -> LiveWeights | None:
@@ -167,7 +180,7 @@ class ModelController:
 
     @property
     def can_segment(self) -> bool:
-        return self.source.settings is not None
+        return self.source.can_segment
 
     @property
     def is_foreign(self) -> bool:

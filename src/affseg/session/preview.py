@@ -83,6 +83,11 @@ class PreviewController:
             self.job.start(self.worker.run)
         self._attempt = attempt
 
+    def withdraw(self) -> None:
+        """Drop the outlines, while they mean nothing. The next view brings them back."""
+        if self.segmentation or self.job.is_running:
+            self._clear()
+
     def sync(self) -> None:
         """Give the worker the model in use, and the event that holds up a training that is taking steps."""
         control = self._training.control

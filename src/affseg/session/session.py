@@ -8,7 +8,9 @@ from affseg.errors import InputError
 from affseg.pipelines.datatypes import View
 from affseg.pipelines.project import ProjectLock
 from affseg.session.checks import TrainingChecks
+from affseg.session.counting import CountController
 from affseg.session.data import DataController
+from affseg.session.dots import DotController
 from affseg.session.first_guess import FirstGuessController, Method
 from affseg.session.gestures import GestureController
 from affseg.session.inspection import InspectionController
@@ -69,6 +71,8 @@ class Session:
             self.outlining = OutlineController(jobs, settings, self.first_guess, model, self.checks)
             self.gestures = gestures = GestureController(project, lock, data, training, objects, self.outlining)
             self.questions = QuestionController(jobs, results, objects, gestures)
+            self.counting = CountController(jobs, data, model, training, gestures)
+            self.dots = DotController(data, gestures, self.counting)
             self.saver = ObjectSaver(jobs, data, results, objects)
             self.object_classes = classes = ObjectClassController(project, lock, jobs, settings, results, objects)
             self.measurements = MeasurementController(project, jobs, model, classes)
@@ -104,7 +108,7 @@ class Session:
         """Raise an InputError if closing now would cut a file short, or lose strokes."""
         measurements = self.measurements
         writing = (self.saver.job, self.model.export_job, measurements.csv_job, measurements.report_job)
-        if self.transfer.is_running or any(job.is_running for job in writing):
+        if self.transfer.is_running or any(job.is_running for job in (*writing, self.counting.save_job)):
             raise InputError("A file is still being written. Wait for that to end, or cancel it.")
         if self.objects.is_busy and self.objects.job.progress:
             raise InputError("Your last gesture is still being carried out. Wait for that to end, or cancel it.")
@@ -133,7 +137,11 @@ class Session:
     def look_at(self, view: View | None) -> None:
         """Say what the user sees: snapshots are taken near it, and unless a result is shown, it is segmented."""
         self.training.focus_on(view)
-        self.preview.look_at(view if self.objects.is_live and self.model.can_segment else None)
+        self.counting.look_at(view)
+        if self.dots.is_alone:
+            self.preview.withdraw()
+        can_outline = self.model.can_segment and not self.dots.is_alone
+        self.preview.look_at(view if self.objects.is_live and can_outline else None)
 
     def close(self, *, waits: bool = True) -> None:
         """Stop every job. Training saves a checkpoint first, and no stroke is lost that the disk will take.

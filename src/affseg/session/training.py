@@ -55,6 +55,7 @@ class TrainingController:
         self._settings = settings
         self._model = model
         self._pairs: Sequence[Pair] = ()
+        self._learns_objects = False
         self._resumes_at_end = False
         #: When a training that a gesture has started is to stop.
         self._rests_at: float | None = None
@@ -109,17 +110,18 @@ class TrainingController:
             paintings=tuple(data.paintings),
             start=self._model.start,
             classes=data.classes,
+            dots=data.dots,
         )
+        self._learns_objects = data.has_objects
         self._pairs = request.data.training
         self.control = TrainingControl()
         self._model.follow_training(self.control)
         self.job.start(partial(_train, self._project, request, self.control))
 
     def learn_from_gesture(self) -> None:
-        """Start training for a while, if there is an object to learn from, or let such a training go on for longer."""
-        paintings = self._data.paintings
-        has_objects = len(paintings) < len(self._data.training) or any(each.unused_id() > 1 for each in paintings)
-        if not has_objects or self.other_trainer or self._model.is_foreign or self._model.import_job.is_running:
+        """Start training for a while, if there is anything to learn from, or let such a training go on for longer."""
+        can_learn = self._data.has_objects or self._data.can_learn_dots
+        if not can_learn or self.other_trainer or self._model.is_foreign or self._model.import_job.is_running:
             return
         if self.is_running and self.control.stopping:
             self._resumes_at_end = True
@@ -127,6 +129,11 @@ class TrainingController:
             return
         self.start()
         self._rests_at = time.monotonic() + _IDLE_SECONDS
+
+    def follow_kind_of_labels(self) -> None:
+        """A run on dots alone is of another kind than one on objects, so the first or the last object ends it."""
+        if self._data.can_learn_dots and self._data.has_objects != self._learns_objects:
+            self._take_other_pairs()
 
     def rest_if_idle(self) -> None:
         if self.is_running and self._rests_at and time.monotonic() > self._rests_at and not self.control.paused:

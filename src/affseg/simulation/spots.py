@@ -33,7 +33,7 @@ def spots(shape: Shape = (256, 256), seed: int = 0) -> SpotSpecimen:
     """Spots of unequal brightness on the uneven glow of cells, with shot noise, in a picture or a volume."""
     rng, ndim = np.random.default_rng(seed), len(shape)
     cells = 1 / (1 + np.exp(-8 * (smooth_noise(rng, shape[-2:], 20) + 0.5)))
-    photons = _GLOW_PHOTONS * (0.2 + cells * np.exp(0.3 * smooth_noise(rng, shape, with_z((5, 5), ndim, 2))))
+    photons = _GLOW_PHOTONS * (0.2 + cells * np.exp(0.3 * smooth_noise(rng, shape, np.array(with_z((5, 5), ndim, 2)))))
     dots = _positions(rng, shape, cells)
     for dot, brightness in zip(dots, rng.lognormal(0, 0.35, len(dots)), strict=True):
         box = Box.of_voxel(dot.round().tolist()).grow(_PSF_REACH[-ndim:]) & Box.of_shape(shape)

@@ -9,7 +9,7 @@ from affseg.annotation.survey import BlockKey
 from affseg.settings.schema import Settings
 
 if TYPE_CHECKING:
-    from affseg.network.model import Model
+    from affseg.network.model import Model, ModelInfo
 
 
 class LiveWeights(Protocol):
@@ -20,6 +20,9 @@ class LiveWeights(Protocol):
 
     @property
     def settings(self) -> Settings: ...
+
+    @property
+    def info(self) -> ModelInfo: ...
 
     def freeze(self) -> Model:
         """A copy of the EMA weights, which training no longer changes."""

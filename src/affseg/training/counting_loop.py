@@ -33,7 +33,6 @@ class CountingLoop(TrainingLoop):
         super().__post_init__(checkpoint)
         self._places = DotPlaces(self.dots)
         self._edited_step = 0
-        self._has_told_of_objects = False
         #: The F1 of each validation since the dots last changed.
         self._metrics: list[float] = []
         self._early_stopping = EarlyStopping(checksum=self.dots.checksum)
@@ -70,9 +69,6 @@ class CountingLoop(TrainingLoop):
             self.monitor.report(events.DotsRead(dots.survey.dots, dots.held_boxes))
         if was_active and not dots.is_active:
             self.monitor.notice("Nothing is left to learn from. Training resumes as soon as a box has a dot.")
-        if not self._has_told_of_objects and any(painting.take_edits() for painting in self.paintings):
-            self._has_told_of_objects = True
-            self.monitor.notice("This training learns from dots alone. Stop it and train again to learn objects too.")
 
     def _has_data(self) -> bool:
         return self.dots.is_active

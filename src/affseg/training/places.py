@@ -181,7 +181,7 @@ class DotPlaces:
         """Keep the place of this kind while it has one of the dots `rows`, and else take that with the most."""
 
         def dots_in(key: BlockKey) -> int:
-            return np.count_nonzero((rows[:, :2] == key[:2]).all(1) & inside(rows[:, 2:], key[2]))
+            return int(np.sum((rows[:, :2] == key[:2]).all(1) & inside(rows[:, 2:], key[2])))
 
         if kind in self._places and not dots_in(self._places[kind]):
             del self._places[kind]

@@ -24,6 +24,7 @@ from affseg.gui.controls.widgets import (
 )
 from affseg.gui.images.picture_layers import PictureLayers
 from affseg.gui.measure.row import MeasureRow
+from affseg.gui.results.counts import CountsGroup
 from affseg.gui.results.filters import FiltersGroup
 from affseg.gui.results.folder_run import FolderRun
 from affseg.gui.results.object_classes import ObjectClassesGroup
@@ -85,7 +86,8 @@ class ResultsPage(QWidget):
         buttons = row(QLabel("Segment"), self.view, self.whole, self.folder)
         news = self._running, self.note, self.batch, self.outdated, self._stored_row
         folds = self.filters, self.object_classes, self.uncertainty, self.measure.truth, self.fold, self.large
-        fill_page(self, buttons, slider, self.measure, *news, *folds, self.affinities)
+        self.counts = CountsGroup(context)
+        fill_page(self, self.counts, buttons, slider, self.measure, *news, *folds, self.affinities)
         self.slider.valueChanged.connect(
             lambda value: context.choose(context.session.settings.choices | {THRESHOLD: value / 100})
         )
@@ -162,6 +164,8 @@ class ResultsPage(QWidget):
         context, session, results = self._context, self._context.session, self._results
         busy = session.segmenting_blocker
         untrained = None if session.model.can_segment else "Train a model first, or load one from the Project menu."
+        if untrained and session.model.source.can_count:
+            untrained = "This model has learned from dots alone, so it counts objects but cannot outline them."
         if session.first_guess.job.is_running:
             untrained = "The first guess is being made."
         self.slider.block(None if results.current else untrained)

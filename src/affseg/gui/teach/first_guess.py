@@ -93,8 +93,8 @@ class FirstGuessGroup(QWidget):
         self._pointer.take_up(None)
 
     def _update(self) -> None:
-        guess = self._guess
-        self.setVisible(self._context.raw is not None and not self._context.session.model.is_expected)
+        guess, session = self._guess, self._context.session
+        self.setVisible(self._context.raw is not None and not (session.model.is_expected or session.dots.is_alone))
         has_size = isinstance(guess.method, ModelWord)
         for control in (self.diameter, self.measure):
             control.block(None if has_size else "Only the general model and the threshold use the size of objects.")

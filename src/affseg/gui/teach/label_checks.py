@@ -65,7 +65,7 @@ class LabelChecks(QWidget):
 
     def _check(self) -> None:
         session = self._context.session
-        if not session.data.training:
+        if not session.data.training or session.dots.is_alone:
             self._show_counts("", asks=False)
             self._list_findings(())
         elif not session.training.is_running:
@@ -79,7 +79,7 @@ class LabelChecks(QWidget):
 
     def _show_check(self, event: Ended) -> None:
         session = self._context.session
-        if not session.data.training:
+        if not session.data.training or session.dots.is_alone:
             return
         if event.error:
             is_just_begun = isinstance(event.exception, NoObjectsError) and session.data.paintings

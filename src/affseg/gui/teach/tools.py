@@ -15,6 +15,7 @@ from affseg.gui.viewer.guides import YELLOW, circle_figure
 from affseg.gui.viewer.pointer import Drag, MouseTool, Pointer, Touch
 from affseg.session.gestures import Step
 from affseg.store.project import Role
+from affseg.text import counted
 
 #: Each tool's key, what a drag does with it, and how it is used.
 _TOOLS = {
@@ -31,12 +32,26 @@ _TOOLS = {
     ),
     "Eraser": ("E", Drag.STROKE, "Brush your labels away, or trim an outline."),
     "Background": ("G", Drag.STROKE, "Brush or circle where there is no object."),
+    "Dot": (
+        "D",
+        Drag.PAN,
+        "To count: click each object in a box, then mark it complete. Click a dot to remove it.",
+    ),
+}
+#: How the tools are used while they act on dots.
+_HINTS_ON_DOTS = {
+    "Right": "Click a ring that is right, or drag a box around several, to make them dots.",
+    "Not an object": "Click a ring that should not be counted.",
+    "Box is complete": "Drag a box in which every object has a dot. Click in a box to take it back.",
+    "Eraser": "Brush your dots away.",
 }
 _NO_TOOL = "Choose a tool, and click what is wrong. Hold Space to move the picture."
 _LEARNS = "Start training when I click"
 _CLICKS = "clicks"
 #: In screen pixels.
 _CLICK_RADIUS = 5
+#: In pixels of the image. However far it is zoomed in, a click so near a dot is on it.
+_MIN_DOT_RADIUS = 2
 
 
 class ToolBox(QWidget):
@@ -57,11 +72,24 @@ class ToolBox(QWidget):
             "Eraser": lambda touch: gestures.erase(self._stroke(touch)),
             "Background": lambda touch: gestures.mark_background(self._stroke(touch)),
         }
-        self._tools = {name: MouseTool(drag, actions[name]) for name, (_, drag, _) in _TOOLS.items()}
+        self._dots = dots = context.session.dots
+        on_dots: dict[str, Callable[[Touch], object]] = {
+            "Dot": lambda touch: dots.toggle(touch.place.sample, touch.path[0], self._click_radii(touch)),
+            "Right": lambda touch: dots.confirm(touch.place, self._click_radii(touch)),
+            "Not an object": lambda touch: dots.reject(touch.place, self._click_radii(touch)),
+            "Box is complete": self._complete_dots,
+            "Eraser": lambda touch: dots.erase(self._stroke(touch)),
+        }
+
+        def act(name: str, touch: Touch) -> None:
+            (on_dots if dots.is_on and name in on_dots else actions)[name](touch)
+
+        self._tools = {name: MouseTool(drag, partial(act, name)) for name, (_, drag, _) in _TOOLS.items()}
         self.buttons = {name: self._tool_button(name, key, hint) for name, (key, _, hint) in _TOOLS.items()}
         self.hint = Label(_NO_TOOL)
         # No button may move from under the mouse as the hint changes.
         self.hint.setFixedHeight(2 * self.hint.fontMetrics().lineSpacing() + 4)
+        self.dot_status = Label()
         self.brush_width = SpinBox("The width of the brush. Keys: [ and ]", minimum=1, maximum=200, suffix=" px")
         self.brush_width.setValue(pointer.brush_width)
         self.undo = Button("Undo", "", self._undo)
@@ -75,7 +103,12 @@ class ToolBox(QWidget):
             # One that had the focus would, on being disabled, pass it to a field that swallows the keys.
             button.setFocusPolicy(Qt.FocusPolicy.NoFocus)
         fill_column(
-            self, grid(3, *self.buttons.values()), self.hint, row(self.undo, self.redo, self.brush_width), self.learns
+            self,
+            grid(3, *self.buttons.values()),
+            self.hint,
+            row(self.undo, self.redo, self.brush_width),
+            self.learns,
+            self.dot_status,
         )
 
         keys = {
@@ -119,6 +152,19 @@ class ToolBox(QWidget):
             raise InputError("Drag a box, from one corner to the other.")
         self._gestures.complete(touch.place)
 
+    def _complete_dots(self, touch: Touch) -> None:
+        if touch.is_click:
+            self._dots.reopen(touch.place.sample, touch.path[0])
+        else:
+            self._dots.complete(touch.place)
+
+    def _click_radii(self, touch: Touch) -> tuple[float, ...]:
+        """How far a click reaches, in voxels along each axis. Across the plane in view, that is 0."""
+        context, sizes = self._context, np.array(touch.place.image.voxel_size)
+        is_in_plane = context.reference.displayed(context.viewer) if context.reference else True
+        reach = max(_CLICK_RADIUS / context.viewer.scene.camera.zoom, _MIN_DOT_RADIUS * sizes.min())
+        return tuple((is_in_plane * reach / sizes).tolist())
+
     def _stroke(self, touch: Touch) -> Stroke:
         return Stroke(touch.place.sample, touch.path, self._pointer.brush_radii(touch.place.image))
 
@@ -154,13 +200,28 @@ class ToolBox(QWidget):
         self._forget_clicks()
         for name, button in self.buttons.items():
             button.setChecked(name == self.tool)
+        was_on = self._dots.is_on
+        # A box belongs to what was marked before it.
+        if self.tool not in (None, "Box is complete"):
+            self._dots.choose(self.tool == "Dot")
         self._update()
+        if self._dots.is_on != was_on:
+            self._context.changed.emit()
+
+    def _describe_dots(self) -> str:
+        data = self._context.session.data
+        dots = counted(sum(dotted.dots for dotted in data.dotted), "dot")
+        if data.can_learn_dots:
+            return f"It learns from {dots}. Rings are what it finds."
+        return "To learn, it needs dots, and a box of them that is marked as complete." if data.has_dots else ""
 
     def _update(self) -> None:
         context, gestures = self._context, self._gestures
         for button in self.buttons.values():
             button.block(None if context.reference else "Open an image first.")
-        self.hint.set_text(_TOOLS[self.tool][2] if self.tool else _NO_TOOL)
+        hints = {name: hint for name, (*_, hint) in _TOOLS.items()} | (_HINTS_ON_DOTS if self._dots.is_on else {})
+        self.hint.set_text(hints[self.tool] if self.tool else _NO_TOOL)
+        self.dot_status.set_text(self._describe_dots())
         for button, step, key in ((self.undo, gestures.to_undo, "Z"), (self.redo, gestures.to_redo, "Y")):
             button.explanation = f"{button.text()}: {step and step.name}. Key: Ctrl-{key}"
             button.block(None if step else f"There is nothing to {button.text().lower()}.")

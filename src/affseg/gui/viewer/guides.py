@@ -13,6 +13,8 @@ from affseg.pipelines.datatypes import View
 
 YELLOW, WHITE, BLUE, CYAN = "#ffd23f", "#ffffff", "#4aa3ff", "#00e5ff"
 _CIRCLE_CORNERS = 32
+#: In voxels.
+_CROSS_ARM = 1.5
 #: In screen pixels.
 _LINE_WIDTH = 2
 
@@ -123,6 +125,21 @@ def circle_figure(centre: Sequence[float], radii: Sequence[float]) -> Figure:
         ring = np.zeros((len(angles), len(centre)))
         ring[:, _plane_axes(plane)] = np.column_stack([np.sin(angles), np.cos(angles)])
         return _polyline(ring * radii + centre, plane)
+
+    return segments
+
+
+def nearby_points_figure(sample: int, points: np.ndarray, planes: int) -> Figure:
+    """A small cross for each of the `points`, (n, axes), that lies up to so many `planes` beside the one in view."""
+
+    def segments(plane: View) -> np.ndarray:
+        if sample != plane.sample:
+            return _polyline([], plane)
+        is_in_plane = np.isin(np.arange(points.shape[1]), _plane_axes(plane))
+        apart = np.abs(points.round() - plane.box.start)[:, ~is_in_plane].sum(1)
+        centres = np.where(is_in_plane, points, plane.box.start)[(apart > 0) & (apart <= planes)]
+        arms = _CROSS_ARM * np.eye(points.shape[1])[is_in_plane]
+        return np.concatenate([np.stack([centres - arm, centres + arm], axis=1) for arm in arms])
 
     return segments
 
