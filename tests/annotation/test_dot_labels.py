@@ -55,8 +55,8 @@ def test_an_edit_that_changes_nothing_says_so(project, pair):
 def test_a_dot_stands_for_its_nearest_peak_and_a_complete_box_for_all_in_it(project, pair):
     dotted = DotLabels(project).on(pair)
     dotted.edit(0, add_dots=[(5, 10, 11), (5, 50, 50)], add_boxes=[Box((8, 0, 0), (9, 30, 30))])
-    peaks = np.array([(4, 10, 10), (5, 10, 13), (8, 20, 20), (9, 20, 25), (5, 50, 54)])
-    assert dotted.unsettled(0, peaks, (1.0, 1.0, 1.0)).tolist() == peaks[[1, 3, 4]].tolist()
+    peaks = np.array([(4, 10, 10), (5, 10, 13), (8, 20, 20), (9, 20, 25), (5, 50, 54), (8, 29, 5), (8, 0, 5)])
+    assert dotted.unsettled(0, peaks, (1.0, 1.0, 1.0)).tolist() == peaks[[1, 3, 4, 5]].tolist()
 
 
 def test_dots_are_saved_by_a_flush_or_into_a_copy(project, pair, tmp_path):

@@ -16,7 +16,7 @@ from affseg.annotation.pair import Pair
 from affseg.annotation.placement import PlacedLabels
 from affseg.annotation.survey import block_grid
 from affseg.geometry import Box, Shape, with_z
-from affseg.ops.dots import MATCH_DISTANCE, inside, nearest_voxels
+from affseg.ops.dots import MATCH_DISTANCE, inside, nearest_voxels, rim_of_regions
 from affseg.progress import Monitor
 from affseg.store.atomic import remove, replacing, write_bytes
 from affseg.store.image import Image, standard_axes, standard_index, standard_shape
@@ -173,8 +173,10 @@ class DottedImage:
         if sample not in self.pictures or not len(peaks):
             return peaks
         is_settled = in_mask(self.mask, sample, peaks, self._raw.box) if self.mask else np.zeros(len(peaks), bool)
+        rim = rim_of_regions(sigma)
+        firsts, lasts = np.maximum(peaks - rim, 0), np.minimum(peaks + rim, np.subtract(self._raw.shape, 1))
         for box in self.picture(sample).boxes:
-            is_settled |= inside(peaks, box)
+            is_settled |= inside(firsts, box) & inside(lasts, box)
         distances, nearest = KDTree(peaks / sigma).query(self.points(sample) / sigma)
         is_settled[nearest[distances <= MATCH_DISTANCE]] = True
         return peaks[~is_settled]

@@ -19,6 +19,8 @@ class ObjectsBar(QWidget):
         )
         self.showing.setFixedWidth(144)
         self.count = QElidingLabel()
+        # No button may move from under the mouse when the list is hidden.
+        self.count.setMinimumHeight(self.showing.sizeHint().height())
         self.cancel = Button("Cancel", "Stop, and change nothing.", self._cancel)
         fill_column(self, row(self.showing, self.count, self.cancel))
         self.showing.activated.connect(lambda _: self._choose())

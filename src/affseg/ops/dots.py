@@ -13,7 +13,7 @@ import numpy as np
 from scipy import ndimage
 from scipy.spatial import KDTree
 
-from affseg.geometry import Box, Shape
+from affseg.geometry import Box, Shape, with_z
 
 #: The height that a peak must reach, until it has been tuned.
 DEFAULT_THRESHOLD = 0.25
@@ -43,6 +43,11 @@ def sigma_for(diameters: Sequence[float]) -> tuple[float, ...]:
 def in_voxels(sigma: Sequence[float], sigmas: float) -> Shape:
     """So many `sigmas` along each axis, rounded up."""
     return tuple(math.ceil(sigmas * width) for width in sigma)
+
+
+def rim_of_regions(sigma: Sequence[float]) -> Shape:
+    """The voxels at the edge of a complete region in which an object may have been left out, as lying outside."""
+    return with_z(in_voxels(sigma[-2:], 1), len(sigma), 0)
 
 
 def density_of(points: np.ndarray, sigma: Sequence[float], box: Box) -> np.ndarray:

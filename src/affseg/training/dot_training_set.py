@@ -85,7 +85,7 @@ class DensityPair(Pair):
 
     def is_complete(self, box: Box, sample: int) -> np.ndarray:
         """(*box.shape), where every object has a dot. Not at a region's rim, where one may have been left out."""
-        rim = with_z(ops.in_voxels(self.sigma[-2:], 1), len(box.shape), 0)
+        rim = ops.rim_of_regions(self.sigma)
         around = box.grow(rim) & self.raw.box
         mask = self._complete_mask
         complete = mask.covers(around, sample) if mask else np.zeros(around.shape, bool)

@@ -18,6 +18,8 @@ DENSITY, DOTS = "density", "dots"
 _DENSITY_COLOURS = Colormap([(1, 0, 1, 0), (1, 0, 1, 1)], name="density")
 #: In pixels of the image, and at least and at most in pixels of the screen.
 _MARKER_SIZE, _MARKER_LIMITS = 6, (8, 16)
+#: In the 3D view, the image would hide them otherwise.
+_BLENDING = "translucent_no_depth"
 
 
 class DotLayers(QObject):
@@ -61,7 +63,8 @@ class DotLayers(QObject):
         data = reference.arranged(density.values, reference.image.space)
         transforms = reference.transforms(density.box.start, density.sample)
         style = {"colormap": _DENSITY_COLOURS, "contrast_limits": (0, 1), "opacity": 0.5, "rgb": False}
-        outputs.show(DENSITY, "image", data, transforms, **style).metadata["density"] = density
+        layer = outputs.show(DENSITY, "image", data, transforms, blending=_BLENDING, **style)
+        layer.metadata["density"] = density
         for upper in (DOTS, GUIDES, OBJECTS, LABELS):
             outputs.put_below(upper, DENSITY)
 
@@ -90,7 +93,7 @@ class DotLayers(QObject):
         if not len(points) and outputs.get(DOTS) is None:
             return
         style = {"size": _MARKER_SIZE, "canvas_size_limits": _MARKER_LIMITS, "border_width": 0.15}
-        layer = outputs.show(DOTS, "points", points, reference.transforms(), **style)
+        layer = outputs.show(DOTS, "points", points, reference.transforms(), blending=_BLENDING, **style)
         layer.editable = False
         if len(points):
             is_found = (np.arange(len(points)) >= sum(map(len, own.values()))).astype(int)
