@@ -56,8 +56,8 @@ def test_scores_count_the_peaks_that_reach_the_threshold():
 
 
 @pytest.mark.parametrize(
-    ("on_dots", "extra", "low", "high"), [(0.95, 0.35, 0.36, 0.6), (0.2, 0.04, 0.05, 0.14), (0.9, 0.04, 0.25, 0.25)]
+    ("on_dots", "extra", "low", "high"), [(0.95, 0.35, 0.36, 0.6), (0.2, 0.04, 0.05, 0.19), (0.9, 0.04, 0.25, 0.25)]
 )
 def test_the_threshold_parts_dots_from_clutter_and_otherwise_stays_at_its_default(on_dots, extra, low, high):
-    heights = dots.PeakHeights(np.full(100, on_dots), np.full(30, extra))
-    assert low <= dots.tune_threshold(heights, heights) <= high
+    heights = dots.PeakHeights(np.full(200, on_dots), np.full(60, extra))
+    assert low <= dots.tune_threshold(heights) <= high

@@ -18,9 +18,8 @@ from affseg.geometry import Box, Shape, with_z
 #: The height that a peak must reach, until it has been tuned.
 DEFAULT_THRESHOLD = 0.25
 THRESHOLDS = np.linspace(0.05, 0.6, 23).round(3)
-#: A peak on a new object reaches about this share of one on an object that the network has learned.
-_UNSEEN_SHARE = 0.7
-_CAUTION = 1.5
+#: The cost of moving the threshold from its default by 1, in errors for each root of the number of dots.
+_CAUTION = 2.0
 
 # All in sigmas.
 _BELL_REACH = 3.5
@@ -168,12 +167,11 @@ class PeakHeights:
         return DotScores(len(self.on_dots), found, extra)
 
 
-def tune_threshold(held_back: PeakHeights, learned: PeakHeights) -> float:
+def tune_threshold(heights: PeakHeights) -> float:
     """The threshold with the fewest missed dots or extra peaks, whichever are more. There the two cancel in the count.
 
     The fewer the dots, the more it must gain to lie far from the default.
     """
-    heights = PeakHeights.joined([held_back, PeakHeights(_UNSEEN_SHARE * learned.on_dots, learned.extra)])
     dots = max(len(heights.on_dots), 1)
     errors = [max(scores.missed, scores.extra) / dots for scores in map(heights.scores, THRESHOLDS)]
     penalties = _CAUTION / math.sqrt(dots) * np.abs(THRESHOLDS - DEFAULT_THRESHOLD)

@@ -225,7 +225,7 @@ class DotTrainingSet:
         """Tune the threshold on all dots in the scored tiles, and score the held-back ones apart."""
         matched = [self._match(model, tile, monitor) for tile in self._scored_tiles]
         held, learned = (ops.PeakHeights.joined(parts) for parts in zip(*matched, strict=True))
-        threshold = ops.tune_threshold(held, learned)
+        threshold = ops.tune_threshold(ops.PeakHeights.joined([held, learned]))
         return DotValidation(threshold, held.scores(threshold), learned.scores(threshold))
 
     def _new_sampler(self) -> Sampler:
