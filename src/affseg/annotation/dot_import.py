@@ -98,7 +98,8 @@ def complete_boxes(points: np.ndarray, picture: Box) -> list[Box]:
 def _open_table(source: Any, raw: Image) -> PointTable:
     """A table with the columns (sample,) (z,) y, x."""
     if isinstance(source, str | os.PathLike):
-        return _with_own_columns(read_point_table(Path(source), _COLUMNS), raw)
+        needed = ("sample", *raw.space) if raw.samples > 1 else tuple(raw.space)
+        return _with_own_columns(read_point_table(Path(source), needed, also=_COLUMNS), raw)
     wanted = f"Give the dots as a CSV file, or as an array with a row of ({', '.join(raw.space)}) for each."
     try:
         if hasattr(source, "columns"):

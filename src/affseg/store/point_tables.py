@@ -14,12 +14,16 @@ from charset_normalizer import from_bytes
 from affseg.errors import InputError
 from affseg.store.image import Raster
 
+_POSITION = ("sample", "z", "y", "x")
 _ENCODINGS = ["utf_8", "utf_16", "cp1252", "latin_1"]
 _DELIMITERS = ",;\t| "
+_MAX_TITLE_ROWS = 200
 #: A column's name, and the unit that may follow it in brackets.
 _HEADING = re.compile(r"#?\s*(.*?)\s*(?:[(\[](.*)[)\]])?", re.DOTALL)
 _VOXEL_UNITS = {"", "px", "pix", "pixel", "pixels", "vx", "voxel", "voxels", "index"}
 _EMPTY_CELLS = {"", "-", "na", "n/a", "#n/a", "nan", "none", "null"}
+#: The labels of the rows that spreadsheets, and ImageJ's Summarize, put under a table.
+_SUMMARIES = {"total", "sum", "average", "mean", "sd", "min", "max"}
 _NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)(e[+-]?\d+)?")
 #: Such as 1,234 or 1.234, which is a fraction in one country and over a thousand in the next.
 _AMBIGUOUS = re.compile(r"[+-]?[1-9]\d{0,2}[.,]\d{3}")
@@ -61,8 +65,8 @@ class PointTable:
 
     def points(self, image: Raster) -> np.ndarray:
         """The columns (z,) y, x as float64 (rows, axes), in voxels. All lie in `image`; a voxel's centre is whole."""
-        if "z" not in image.space and np.nan_to_num(self.columns.get("z", 0)).any():
-            raise InputError(f"{self.name} has a column z, but {image.name} is 2D. Delete the column, or set the axes.")
+        if "z" not in image.space:
+            self.refuse_planes(image)
         points = self.values(tuple(image.space))
         for row, axis in np.argwhere((points < -0.5) | (points >= image.shape))[:1]:
             raise InputError(
@@ -70,6 +74,14 @@ class PointTable:
                 f"0 to {image.shape[axis] - 1}. Give positions in pixels, with y downwards and x to the right."
             )
         return points
+
+    def refuse_planes(self, image: Raster) -> None:
+        """Raise InputError if any row names a plane other than the only one of a 2D `image`."""
+        if any(np.nan_to_num(self.columns.get(name, 0)).any() for name in ("z", "z0")):
+            raise InputError(
+                f"{self.name} has a column z, but {image.name} is 2D. For separate pictures, name the column sample; "
+                "otherwise delete it, or set the image's axes."
+            )
 
     def voxels(self, image: Raster) -> np.ndarray:
         """The voxel of `image` that is nearest to each of the `points`, int64 (rows, axes)."""
@@ -92,14 +104,17 @@ class PointTable:
         return samples.astype(np.int64)
 
 
-def read_point_table(path: Path, names: Collection[str] = ("sample", "z", "y", "x")) -> PointTable:
+def read_point_table(path: Path, names: Collection[str] = _POSITION, also: Collection[str] = ()) -> PointTable:
     """Read those of the lower-case columns `names` that a CSV file has, in any order and case, and ignore the others.
 
-    The header is the first line with two of the names. Empty lines and comments are skipped.
+    The header is the line with most of the names, and at least two. Titles, comments and closing totals are skipped.
+    `also` holds the names that other programs use, which are read in the same way but are not suggested to the user.
     """
-    delimiter, header, rows = _split(_read_text(path), names, path)
-    positions = _column_positions(header, names, path)
+    delimiter, header, rows = _split(path, names, also)
+    positions = _column_positions(header, {*names, *also}, path)
     for line, cells in rows:
+        if delimiter == " " and sum(map(bool, cells)) != sum(map(bool, header)):
+            raise InputError(f"Line {line} of {path} does not fit its header. Put commas between the cells.")
         if any(cells[len(header) :]):
             raise InputError(
                 f"Line {line} of {path} has more cells than its header. Write decimals with a point, such as 12.5."
@@ -119,7 +134,7 @@ def read_point_table(path: Path, names: Collection[str] = ("sample", "z", "y", "
 
 def read_text_column(path: Path, name: str) -> list[str] | None:
     """The text in the column `name`, for each row that `read_point_table` gives; None if there is no such column."""
-    _, header, rows = _split(_read_text(path), ("sample", "z", "y", "x"), path)
+    _, header, rows = _split(path, _POSITION)
     position = _column_positions(header, [name], path).get(name)
     return None if position is None else [[*cells[position:], ""][0] for _, cells in rows]
 
@@ -138,24 +153,43 @@ def _read_text(path: Path) -> str:
     return str(text.best())
 
 
-def _split(text: str, names: Collection[str], path: Path) -> tuple[str, list[str], list[tuple[int, list[str]]]]:
+def _split(
+    path: Path, names: Collection[str], also: Collection[str] = ()
+) -> tuple[str, list[str], list[tuple[int, list[str]]]]:
     """The delimiter, the header's cells, and the line and the cells of each row below it."""
-    for delimiter in _DELIMITERS:
-        reader = csv.reader(io.StringIO(text, newline=None), delimiter=delimiter, skipinitialspace=True)
-        try:
-            rows = [(reader.line_num, [cell.strip() for cell in cells]) for cells in reader]
-        except csv.Error:
-            continue
-        for number, (_, header) in enumerate(rows):
-            if len({_heading(cell)[0] for cell in header} & set(names)) >= 2:
-                below = rows[number + 1 :]
-                return delimiter, header, [(line, cells) for line, cells in below if _is_data(cells, header)]
-    raise InputError(f"{path} has no header that names its columns. Start it with a line of: {', '.join(names)}.")
+    text = _read_text(path)
+    rows = {delimiter: _rows(text, delimiter) for delimiter in _DELIMITERS}
+
+    def likeness(place: tuple[str, int]) -> tuple[bool, bool, int]:
+        # A title or a comment may mention the columns too, but is no header if another line can be.
+        cells = rows[place[0]][place[1]][1]
+        count = len({_heading(cell)[0] for cell in cells} & {*names, *also})
+        return count >= 2, place[0] != " " and not _is_comment(cells), count
+
+    places = [(delimiter, row) for delimiter in _DELIMITERS for row in range(len(rows[delimiter][:_MAX_TITLE_ROWS]))]
+    if not places or not likeness(best := max(places, key=likeness))[0]:
+        raise InputError(f"{path} has no header that names its columns. Start it with a line of: {', '.join(names)}.")
+    delimiter, row = best
+    (_, header), *below = rows[delimiter][row:]
+    # The header comes again where files were joined.
+    below = [(line, cells) for line, cells in below if any(cells) and not _is_comment(cells) and cells != header]
+    while below and any(cell.casefold() in _SUMMARIES for cell in below[-1][1][:2]):
+        below.pop()
+    # numpy starts a header with "# ".
+    return delimiter, header[1:] if (delimiter, header[0]) == (" ", "#") else header, below
 
 
-def _is_data(cells: list[str], header: list[str]) -> bool:
-    """False for an empty line, a comment, and the header again where files were joined."""
-    return any(cells) and not cells[0].startswith("# ") and cells != header
+def _rows(text: str, delimiter: str) -> list[tuple[int, list[str]]]:
+    reader = csv.reader(io.StringIO(text, newline=None), delimiter=delimiter, skipinitialspace=True)
+    try:
+        return [(reader.line_num, [cell.strip() for cell in cells]) for cells in reader]
+    except csv.Error:
+        return []
+
+
+def _is_comment(cells: list[str]) -> bool:
+    """Whether a row starts with a #, other than in a name such as #3, or in a spreadsheet's error such as #N/A."""
+    return bool(cells and re.match(r"#(?![\dA-Z/]+[!?]?$|\d)", cells[0]))
 
 
 def _heading(cell: str) -> tuple[str, str]:
