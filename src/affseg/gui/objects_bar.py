@@ -19,8 +19,6 @@ class ObjectsBar(QWidget):
         )
         self.showing.setFixedWidth(144)
         self.count = QElidingLabel()
-        # No button may move from under the mouse when the list is hidden.
-        self.count.setMinimumHeight(self.showing.sizeHint().height())
         self.cancel = Button("Cancel", "Stop, and change nothing.", self._cancel)
         fill_column(self, row(self.showing, self.count, self.cancel))
         self.showing.activated.connect(lambda _: self._choose())
@@ -56,7 +54,7 @@ class ObjectsBar(QWidget):
             return f"Count: {counting.total(picture):,} in this picture"
         if view and (count := counting.count_in(view)) is not None:
             is_plane = view.box.shape[:-2] == (1,)
-            return f"Count: {count:,} in view{', on this plane' if is_plane else ''}"
+            return f"Count: {count:,} in view{' on this plane' if is_plane else ''}"
         return ""
 
     def _update(self) -> None:
@@ -66,7 +64,7 @@ class ObjectsBar(QWidget):
         if len(options) != self.showing.count():
             self.showing.offer(options)
         self.showing.set_silently(self._objects.showing)
-        self.showing.setVisible(not session.dots.is_alone)
+        self.showing.block("Dots have no outlines." if session.dots.is_alone else None)
         progress = self._objects.job.progress or session.questions.job.progress
         is_slow = progress is not None and progress.done > 0
         self.cancel.setVisible(is_slow)
