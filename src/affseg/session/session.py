@@ -8,6 +8,7 @@ from affseg.errors import InputError
 from affseg.pipelines.datatypes import View
 from affseg.pipelines.project import ProjectLock
 from affseg.session.checks import TrainingChecks
+from affseg.session.count_check import CountCheckController
 from affseg.session.counting import CountController
 from affseg.session.data import DataController
 from affseg.session.dots import DotController
@@ -74,6 +75,9 @@ class Session:
             self.questions = QuestionController(jobs, results, objects, gestures)
             self.counting = CountController(jobs, data, model, training, gestures)
             self.dots = DotController(data, gestures, self.counting)
+            self.count_check = CountCheckController(
+                project, jobs, data, self.first_guess, model, training, self.preview, objects, gestures
+            )
             self.saver = ObjectSaver(jobs, data, results, objects)
             self.object_classes = classes = ObjectClassController(project, lock, jobs, settings, results, objects)
             self.measurements = MeasurementController(project, jobs, model, classes)
@@ -121,6 +125,7 @@ class Session:
         self._follow_picture()
         self.preview.sync()
         self.results.sync()
+        self.count_check.sync()
         self.training.rest_if_idle()
         return has_news
 

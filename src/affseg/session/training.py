@@ -56,7 +56,7 @@ class TrainingController:
         self._model = model
         self._pairs: Sequence[Pair] = ()
         self._learns_objects = False
-        self._resumes_at_end = False
+        self._resumes_at_end = self._is_held = False
         #: When a training that a gesture has started is to stop.
         self._rests_at: float | None = None
         #: Pauses, stops and takes snapshots.
@@ -120,8 +120,8 @@ class TrainingController:
 
     def learn_from_gesture(self) -> None:
         """Start training for a while, if there is anything to learn from, or let such a training go on for longer."""
-        can_learn = self._data.has_objects or self._data.can_learn_dots
-        if not can_learn or self.other_trainer or self._model.is_foreign or self._model.import_job.is_running:
+        is_barred = self._is_held or self.other_trainer or self._model.is_foreign or self._model.import_job.is_running
+        if is_barred or not (self._data.has_objects or self._data.can_learn_dots):
             return
         if self.is_running and self.control.stopping:
             self._resumes_at_end = True
@@ -143,6 +143,12 @@ class TrainingController:
         """Score the model once more, and keep the best."""
         self._resumes_at_end = False
         self.control.stop()
+
+    def hold(self, is_held: bool) -> None:
+        """Stop training, and let no gesture start it again, until the hold is lifted."""
+        self._is_held = is_held
+        if is_held:
+            self.stop()
 
     def start_over(self) -> None:
         """Set the project's network aside."""
