@@ -121,6 +121,8 @@ class CountCheckController:
             return self._training.blocker
         if not self._data.image:
             return "Open an image first."
+        if self._data.has_dots and not self._data.has_objects:
+            return "The check is of outlines, and this project has dots alone."
         has_model = self._model.can_segment or self._training.is_running
         return self._newer_format or (None if has_model else "There are no outlines to check yet.")
 

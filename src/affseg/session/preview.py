@@ -95,7 +95,7 @@ class PreviewController:
 
     def withdraw(self) -> None:
         """Drop the outlines, while they mean nothing. The next view brings them back."""
-        if self.segmentation or self.job.is_running:
+        if (self.segmentation or self.job.is_running) and not self._is_held:
             self._clear()
 
     def sync(self) -> None:
