@@ -319,7 +319,8 @@ class RandomUser:
 
     def _controls(self, kind: type) -> list[Any]:
         """Those that are enabled, and are in sight or only folded away."""
-        docks = self._robot.ui.results.measure.dock, self._robot.ui.train.inspector
+        measure = self._robot.ui.results.measure
+        docks = measure.dock, measure.experiment, self._robot.ui.train.inspector
         holders = [self._robot.panel, *(dock for dock in docks if dock and dock.isVisible())]
         return [control for holder in holders for control in holder.findChildren(kind) if _is_usable(control)]
 

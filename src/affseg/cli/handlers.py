@@ -72,6 +72,7 @@ def run_train(args: Namespace, console: Console) -> None:
         _spec(args),
         console.monitor if is_main else NO_MONITOR,
         sparse=args.sparse,
+        dots=args.dots,
     )
     from affseg.pipelines.train import train
 
@@ -135,6 +136,17 @@ def run_outline(args: Namespace, console: Console) -> None:
             console.monitor.notice(str(error))
     save(outline.outline_prompts(image, rows, args.device, console.monitor), out, console.monitor)
     console.result(f"Wrote the objects of {counted(len(rows), 'prompt')} to {out}")
+
+
+def run_count(args: Namespace, console: Console) -> None:
+    from affseg.pipelines.count import count_all
+
+    out = args.out.expanduser()
+    model = open_model(args.model, None, args.device, diameter=args.diameter, monitor=console.monitor)
+    counted = count_all(model, args.path, out, _spec(args), console.monitor, overwrite=args.overwrite)
+    console.result(f"Wrote {len(counted.dots)} dots to {out}")
+    if len(counted.counts) > 1:
+        console.result(counted.counts.to_string(index=False))
 
 
 def run_evaluate(args: Namespace, console: Console) -> None:

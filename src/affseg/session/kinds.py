@@ -1,6 +1,7 @@
 """The project's kinds of object, of which one is open, and what is measured inside and around its objects."""
 
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 
 from psygnal import Signal
@@ -10,6 +11,7 @@ from affseg.pipelines.kinds import DEFAULT_KIND, OtherKind, Relating
 from affseg.pipelines.pictures import share_pictures
 from affseg.pipelines.project import ProjectLock
 from affseg.session.data import DataController
+from affseg.session.settings import UserSettings
 from affseg.store.image import Image
 from affseg.store.project import Project, Relations
 
@@ -21,11 +23,12 @@ Channels = tuple[int, ...] | None
 class KindController:
     relations_changed = Signal()
 
-    def __init__(self, project: Project, lock: ProjectLock, data: DataController) -> None:
+    def __init__(self, project: Project, lock: ProjectLock, data: DataController, settings: UserSettings) -> None:
         self._project = project
         self._lock = lock
         self._data = data
-        self.others = [OtherKind(kind) for kind in project.other_kinds()]
+        self._other = partial(OtherKind, device=lambda: settings.device)
+        self.others = [self._other(kind) for kind in project.other_kinds()]
         stored = project.manifest.relations or Relations()
         inside = tuple(kind for kind in self.others if kind.project.kind_key in stored.inside)
         self.relating = Relating(inside, stored.ring)
@@ -61,7 +64,7 @@ class KindController:
         self._data.autosave.flush()
         kind = self._project.new_kind(name)
         share_pictures(self._project, kind, channels)
-        self.others.append(OtherKind(kind))
+        self.others.append(self._other(kind))
         return kind.folder
 
     def relate(self, inside: Sequence[OtherKind], ring: int | None) -> None:

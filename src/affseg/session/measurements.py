@@ -17,7 +17,7 @@ from affseg.pipelines.count_check import checked_count
 from affseg.progress import Monitor
 from affseg.session.count_check import identities_of
 from affseg.session.data import DataController
-from affseg.session.jobs import Job, JobQueue, Policy, Work
+from affseg.session.jobs import Job, JobQueue, Policy, Work, load_torch
 from affseg.session.kinds import KindController
 from affseg.session.model import ModelController
 from affseg.session.object_classes import ObjectClassController
@@ -140,6 +140,8 @@ class MeasurementController:
 
         def work(monitor: Monitor) -> MeasurementTable:
             table = _measure(objects, images, base, classified, monitor)
+            if relating.inside:
+                load_torch()
             try:
                 return relating.apply(table, picture, monitor) if picture else table
             except InputError as error:

@@ -93,6 +93,11 @@ class PreviewController:
         self.segmentation, self._is_held, self._attempt = segmentation, segmentation is not None, None
         self.cleared.emit()
 
+    def withdraw(self) -> None:
+        """Drop the outlines, while they mean nothing. The next view brings them back."""
+        if (self.segmentation or self.job.is_running) and not self._is_held:
+            self._clear()
+
     def sync(self) -> None:
         """Give the worker the model in use, and the event that holds up a training that is taking steps."""
         control = self._training.control

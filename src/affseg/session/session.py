@@ -10,7 +10,9 @@ from affseg.pipelines.project import ProjectLock
 from affseg.session.all_pictures import AllPicturesController
 from affseg.session.checks import TrainingChecks
 from affseg.session.count_check import CountCheckController
+from affseg.session.counting import CountController
 from affseg.session.data import DataController
+from affseg.session.dots import DotController
 from affseg.session.experiment import ExperimentController
 from affseg.session.first_guess import FirstGuessController, Method
 from affseg.session.gestures import GestureController
@@ -74,12 +76,14 @@ class Session:
             self.outlining = OutlineController(jobs, settings, self.first_guess, model, self.checks)
             self.gestures = gestures = GestureController(project, lock, data, training, objects, self.outlining)
             self.questions = QuestionController(jobs, results, objects, gestures)
+            self.counting = CountController(jobs, data, model, training, gestures)
+            self.dots = DotController(data, gestures, self.counting)
             self.count_check = CountCheckController(
                 project, jobs, data, self.first_guess, model, training, self.preview, objects, gestures
             )
             self.saver = ObjectSaver(jobs, data, results, objects)
             self.object_classes = classes = ObjectClassController(project, lock, jobs, settings, results, objects)
-            self.kinds = kinds = KindController(project, lock, data)
+            self.kinds = kinds = KindController(project, lock, data, settings)
             self.measurements = MeasurementController(project, jobs, data, model, classes, kinds)
             self.all_pictures = AllPicturesController(project, lock, jobs, data, settings, model, results, objects)
             self.experiment = ExperimentController(jobs, data, model, objects, classes, kinds, self.all_pictures)
@@ -114,7 +118,7 @@ class Session:
     def check_can_leave(self) -> None:
         """Raise an InputError if closing now would cut a file short, or lose strokes."""
         measurements = self.measurements
-        tables = (measurements.csv_job, measurements.report_job, self.experiment.save_job)
+        tables = (measurements.csv_job, measurements.report_job, self.experiment.save_job, self.counting.save_job)
         writing = (self.saver.job, self.model.export_job, *tables)
         if self.all_pictures.job.is_running:
             raise InputError("All pictures are being worked on. Wait for that to end, or cancel it under Results.")
@@ -148,7 +152,11 @@ class Session:
     def look_at(self, view: View | None) -> None:
         """Say what the user sees: snapshots are taken near it, and unless a result is shown, it is segmented."""
         self.training.focus_on(view)
-        self.preview.look_at(view if self.objects.is_live and self.model.can_segment else None)
+        self.counting.look_at(view)
+        if self.dots.is_alone:
+            self.preview.withdraw()
+        can_outline = self.model.can_segment and not self.dots.is_alone
+        self.preview.look_at(view if self.objects.is_live and can_outline else None)
 
     def close(self, *, waits: bool = True) -> None:
         """Stop every job. Training saves a checkpoint first, and no stroke is lost that the disk will take.

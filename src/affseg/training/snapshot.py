@@ -13,14 +13,20 @@ from affseg.annotation.voxel_classes import LAST_NUMBER, ClassMarks
 from affseg.geometry import Box, with_z
 from affseg.inference.normalise import NormalisedImage
 from affseg.inference.own_model import NetworkPredictor
-from affseg.network.losses import Targets, class_loss, total_loss
+from affseg.network.losses import Targets, class_loss, density_loss, total_loss
 from affseg.network.model import Model
 from affseg.network.outputs import Output
 from affseg.network.unet import OutputTensors, UNet
 from affseg.ops.codes import HIDDEN
 from affseg.settings.schema import Settings
 from affseg.store.snapshots import OutputMaps, Place, Snapshot
-from affseg.training.objectives import AffinityObjective, GeneralStartObjective, Objective, make_targets
+from affseg.training.objectives import (
+    AffinityObjective,
+    GeneralStartObjective,
+    Objective,
+    make_density_targets,
+    make_targets,
+)
 
 #: Of a larger batch, only the first patches are kept.
 _MAX_BATCH_VOXELS = 2**18
@@ -48,6 +54,8 @@ class LabelledImage:
     marks: ClassMarks | None = None
     #: The name of the class that each number of the `marks` stands for.
     class_names: Mapping[int, str] = field(default_factory=dict)
+    #: The same image, with the density of its dots as codes.
+    dots: Pair | None = None
 
     def targets(self, codes: np.ndarray, settings: Settings, device: torch.device) -> Targets:
         """The targets for the `codes` of a box, (*space). For a 2D network, each plane is a patch."""
@@ -77,19 +85,26 @@ def snapshot_of_place(model: Model, image: LabelledImage, place: Place, hidden: 
     raw, valid = predictor.network_input(context, sample)
     # Targets depend on far less around the box than the network does.
     near, keep = predictor.output_box(box.grow(target_reach(model.settings, len(box.shape))), context)
-    codes = image.pair.read_codes(near, sample)
-    inside = near & image.pair.raw.box
-    codes[inside.within(near)][~valid[inside.within(context)]] = HIDDEN
-    for cell in hidden:
-        codes[(cell & near).within(near)] = HIDDEN
-    maps = _output_maps(model, raw, keep, _terms_in_box(model, image, near, sample, codes))
+
+    def visible_codes(pair: Pair) -> np.ndarray:
+        codes, inside = pair.read_codes(near, sample), near & pair.raw.box
+        codes[inside.within(near)][~valid[inside.within(context)]] = HIDDEN
+        for cell in hidden:
+            codes[(cell & near).within(near)] = HIDDEN
+        return codes
+
+    codes = visible_codes(image.pair)
+    terms = list(_terms_in_box(model, image, near, sample, codes))
+    if model.info.can_count and image.dots:
+        terms.append(_density_term(model, visible_codes(image.dots)))
+    maps = _output_maps(model, raw, keep, terms)
 
     def cropped(tensor: Tensor) -> Tensor:
         channels_first = tensor.transpose(0, 1).reshape(-1, *near.shape)
         return channels_first[None, :, *box.within(near)]
 
     outputs = {output.name: _stored(output, list(map(cropped, parts))) for output, parts in maps.items()}
-    labels = codes[None, None, *box.within(near)]
+    labels = codes[None, None, *box.within(near)] if model.info.can_segment else None
     return Snapshot(model.info.step, place, predictor.offsets, _half(cropped(raw[:, :, *keep.slices])), labels, outputs)
 
 
@@ -129,6 +144,12 @@ def _terms_in_box(model: Model, image: LabelledImage, box: Box, sample: int, cod
         classes = torch.from_numpy(image.classes(box, sample, info.classes)).to(model.device)
         classes = classes.view(-1, *box.shape[-settings.ndim :])
         yield _Term(classes, lambda logits: settings.targets.class_weight * class_loss(logits["classes"], classes))
+
+
+def _density_term(model: Model, codes: np.ndarray) -> _Term:
+    batch = torch.from_numpy(codes).to(model.device).view(-1, *codes.shape[-model.settings.ndim :])
+    targets = make_density_targets(batch, model.settings)
+    return _Term(targets, lambda logits: density_loss(logits, targets))
 
 
 def _output_maps(model: Model, raw: Tensor, keep: Box | None, terms: Iterable[_Term]) -> dict[Output, _Maps]:

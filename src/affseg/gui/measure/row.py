@@ -20,6 +20,9 @@ if TYPE_CHECKING:
     from affseg.gui.measure.experiment_dock import ExperimentDock
 
 _REPORT = "Report..."
+_ONLY_DOTS = (
+    "Dots have no outline to measure. To count them in cells, open that kind, and tick this one under 'Inside'."
+)
 
 
 class MeasureRow(QWidget):
@@ -101,7 +104,8 @@ class MeasureRow(QWidget):
         reason = "Segment this picture first, or open its labels." if self._layer() is None else None
         self.measure.block(reason)
         is_counted = any(picture.count is not None for picture in self._context.session.data.pictures)
-        self.measure_all.block(None if is_counted else "Press 'All pictures' first.")
+        only_dots = _ONLY_DOTS if self._context.session.dots.is_alone else None
+        self.measure_all.block(only_dots or (None if is_counted else "Press 'All pictures' first."))
         is_reporting = self._job.is_running
         self.report.block(None if is_reporting else reason)
         if not is_reporting:

@@ -74,7 +74,9 @@ def refill(layers: Sequence[Any], wanted: Sequence[LayerData]) -> bool:
         layer.metadata = keywords["metadata"]
         layer.data = data
         for name, value in {"units": ("pixel",) * layer.ndim, **keywords}.items():
-            if name in ("name", "scale", "translate", "units", "axis_labels") and not np.array_equal(getattr(layer, name), value):
+            if name in ("name", "scale", "translate", "units", "axis_labels") and not np.array_equal(
+                getattr(layer, name), value
+            ):
                 setattr(layer, name, value)
         layer.reset_contrast_limits_range()
         layer.reset_contrast_limits()
