@@ -147,7 +147,7 @@ def test_kinds_share_the_pictures_and_are_related_as_on_the_command_line(user, t
         user.data.remove(user.data.pictures[3:])
         user.segment_all()
         user.kinds.relate(user.kinds.others, 3)
-        assert "'nuclei' has not been segmented" in user.warnings()
+        assert "'nuclei' has no objects" in user.warnings()
     with User(tmp_path / "project") as user:
         assert [(picture.condition, picture.source.channels) for picture in user.data.pictures] == [
             (condition, (0,)) for condition in ("control", "DMSO", "drug")

@@ -32,7 +32,7 @@ class FiltersGroup(Collapsible):
         )
         self.at_border.clicked.connect(self._filter)
         self.fill_all = Button(
-            "Fill all holes",
+            "Fill holes",
             "Give the background that one object encloses to that object.",
             lambda: self._edit("fill holes", holes.fill_holes),
         )
