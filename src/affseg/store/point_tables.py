@@ -14,8 +14,10 @@ from charset_normalizer import from_bytes
 from affseg.errors import InputError
 from affseg.store.image import Raster
 
+_POSITION = ("sample", "z", "y", "x")
 _ENCODINGS = ["utf_8", "utf_16", "cp1252", "latin_1"]
 _DELIMITERS = ",;\t| "
+_MAX_TITLE_ROWS = 200
 #: A column's name, and the unit that may follow it in brackets.
 _HEADING = re.compile(r"#?\s*(.*?)\s*(?:[(\[](.*)[)\]])?", re.DOTALL)
 _VOXEL_UNITS = {"", "px", "pix", "pixel", "pixels", "vx", "voxel", "voxels", "index"}
@@ -100,14 +102,17 @@ class PointTable:
         return samples.astype(np.int64)
 
 
-def read_point_table(path: Path, names: Collection[str] = ("sample", "z", "y", "x")) -> PointTable:
+def read_point_table(path: Path, names: Collection[str] = _POSITION, also: Collection[str] = ()) -> PointTable:
     """Read those of the lower-case columns `names` that a CSV file has, in any order and case, and ignore the others.
 
-    The header is the first line with two of the names. Empty lines and comments are skipped.
+    The header is the line with most of the names, and at least two. Titles, empty lines and comments are skipped.
+    `also` holds the names that other programs use, which are read in the same way but are not suggested to the user.
     """
-    delimiter, header, rows = _split(_read_text(path), names, path)
-    positions = _column_positions(header, names, path)
+    delimiter, header, rows = _split(path, names, also)
+    positions = _column_positions(header, {*names, *also}, path)
     for line, cells in rows:
+        if delimiter == " " and sum(map(bool, cells)) != sum(map(bool, header)):
+            raise InputError(f"Line {line} of {path} does not fit its header. Put commas between the cells.")
         if any(cells[len(header) :]):
             raise InputError(
                 f"Line {line} of {path} has more cells than its header. Write decimals with a point, such as 12.5."
@@ -127,7 +132,7 @@ def read_point_table(path: Path, names: Collection[str] = ("sample", "z", "y", "
 
 def read_text_column(path: Path, name: str) -> list[str] | None:
     """The text in the column `name`, for each row that `read_point_table` gives; None if there is no such column."""
-    _, header, rows = _split(_read_text(path), ("sample", "z", "y", "x"), path)
+    _, header, rows = _split(path, _POSITION)
     position = _column_positions(header, [name], path).get(name)
     return None if position is None else [[*cells[position:], ""][0] for _, cells in rows]
 
@@ -146,24 +151,41 @@ def _read_text(path: Path) -> str:
     return str(text.best())
 
 
-def _split(text: str, names: Collection[str], path: Path) -> tuple[str, list[str], list[tuple[int, list[str]]]]:
+def _split(
+    path: Path, names: Collection[str], also: Collection[str] = ()
+) -> tuple[str, list[str], list[tuple[int, list[str]]]]:
     """The delimiter, the header's cells, and the line and the cells of each row below it."""
-    for delimiter in _DELIMITERS:
-        reader = csv.reader(io.StringIO(text, newline=None), delimiter=delimiter, skipinitialspace=True)
-        try:
-            rows = [(reader.line_num, [cell.strip() for cell in cells]) for cells in reader]
-        except csv.Error:
-            continue
-        for number, (_, header) in enumerate(rows):
-            if len({_heading(cell)[0] for cell in header} & set(names)) >= 2:
-                below = rows[number + 1 :]
-                return delimiter, header, [(line, cells) for line, cells in below if _is_data(cells, header)]
-    raise InputError(f"{path} has no header that names its columns. Start it with a line of: {', '.join(names)}.")
+    text = _read_text(path)
+    rows = {delimiter: _rows(text, delimiter) for delimiter in _DELIMITERS}
+
+    def likeness(place: tuple[str, int]) -> tuple[bool, bool, int]:
+        # A title or a comment may mention the columns too, but is no header if another line can be.
+        cells = rows[place[0]][place[1]][1]
+        count = len({_heading(cell)[0] for cell in cells} & {*names, *also})
+        return count >= 2, place[0] != " " and not _is_comment(cells), count
+
+    places = [(delimiter, row) for delimiter in _DELIMITERS for row in range(len(rows[delimiter][:_MAX_TITLE_ROWS]))]
+    if not places or not likeness(best := max(places, key=likeness))[0]:
+        raise InputError(f"{path} has no header that names its columns. Start it with a line of: {', '.join(names)}.")
+    delimiter, row = best
+    (_, header), *below = rows[delimiter][row:]
+    # The header comes again where files were joined.
+    below = [(line, cells) for line, cells in below if any(cells) and not _is_comment(cells) and cells != header]
+    # numpy starts a header with "# ".
+    return delimiter, header[1:] if (delimiter, header[0]) == (" ", "#") else header, below
 
 
-def _is_data(cells: list[str], header: list[str]) -> bool:
-    """False for an empty line, a comment, and the header again where files were joined."""
-    return any(cells) and not cells[0].startswith("# ") and cells != header
+def _rows(text: str, delimiter: str) -> list[tuple[int, list[str]]]:
+    reader = csv.reader(io.StringIO(text, newline=None), delimiter=delimiter, skipinitialspace=True)
+    try:
+        return [(reader.line_num, [cell.strip() for cell in cells]) for cells in reader]
+    except csv.Error:
+        return []
+
+
+def _is_comment(cells: list[str]) -> bool:
+    """Whether a row starts with a #, other than in a name such as #3, or in a spreadsheet's error such as #N/A."""
+    return bool(cells and re.match(r"#(?![\dA-Z/]+[!?]?$|\d)", cells[0]))
 
 
 def _heading(cell: str) -> tuple[str, str]:
