@@ -98,7 +98,7 @@ def corrected(prompt: Prompt, found: Outline, truth: Outline) -> Prompt:
 def measure(outliner: Outliner, image: Image, case: Case, options: argparse.Namespace) -> tuple[list, list]:
     """The IoU and the seconds of a box, a click, and with `--corrections` the click and more after it."""
     diameter = case.diameter if options.known_size else None
-    outliner.prepare(image, case.sample, (case.box.box | Box.of_voxel(case.click.inside[0])), diameter)
+    outliner.prepare(image, case.sample, case.box.place, diameter)
     scores, seconds = [], []
 
     def timed(prompt: Prompt) -> Outline:
@@ -124,14 +124,14 @@ def main() -> None:
     parser.add_argument("--only", nargs="+", default=SETS, metavar="NAME")
     parser.add_argument("--sam", type=Path, metavar="FOLDER", help="of SAM's weights (default: without it)")
     parser.add_argument("--split", choices=("val", "test"), default="test")
-    parser.add_argument("--objects", type=int, default=48, help="at most, for each data set")
-    parser.add_argument("--pictures", type=int, default=3)
+    parser.add_argument("--objects", type=int, default=36, help="at most, for each data set")
+    parser.add_argument("--pictures", type=int, default=2)
     parser.add_argument("--known-size", action="store_true", help="give the diameter of the picture's median object")
     parser.add_argument("--corrections", action="store_true", help=f"also score a click and {CORRECTIONS} more")
     options = parser.parse_args()
     outliner = Outliner(options.sam, "cpu")
     columns = ["Box", "Click", *[f"{CORRECTIONS + 1} clicks"] * options.corrections]
-    print(f"{describe_machine()}. Mean IoU on {options.split}, {'with' if outliner.uses_sam() else 'without'} SAM.\n")
+    print(f"{describe_machine()}. Mean IoU on {options.split}, {'with' if outliner.load_sam() else 'without'} SAM.\n")
     print("| Data | Objects |", " | ".join(columns), "|")
     print("|---" * (len(columns) + 2) + "|")
     means, times = [], []
