@@ -75,3 +75,9 @@ def test_the_weight_of_contacts_follows_when_objects_turn_out_to_fill_the_image(
     trained, filled = choose_settings(FLAT, {}), replace(FLAT, objects_fill=True)
     assert resume_settings(trained, filled, {}).targets == choose_settings(filled, {}).targets != trained.targets
     assert resume_settings(trained, filled, {"targets.contact_weight": 7}).targets.contact_weight == 7
+
+
+def test_a_few_large_painted_objects_do_not_rule_out_small_ones():
+    facts = replace(FLAT, small_object=1500, median_object=1600)
+    assert choose_settings(facts, {}).segment.min_size == 375
+    assert choose_settings(replace(facts, sparse=True), {}).segment.min_size == 100

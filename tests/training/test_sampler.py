@@ -47,3 +47,10 @@ def test_crops_cross_blocks_mirror_the_raw_and_hide_padding_and_nan(monkeypatch,
     np.testing.assert_allclose(crop[0], np.pad(scaled, [(8, 0), (0, 10)], "symmetric")[:48, 480:], atol=1e-5)
     np.testing.assert_array_equal(codes, np.pad(hidden, [(8, 0), (0, 10)], constant_values=HIDDEN)[:48, 480:])
     assert blocks.overflows == (budget == 1)
+
+
+def test_a_small_edit_is_drawn_as_often_as_a_large_one():
+    spots = training_set_of(pair_of(*discs(), sparse=True), ALL)[0].sampler.spots
+    recent = spots.near([(0, 0, Box((10, 10), (20, 20))), (0, 0, Box((64, 64), (256, 256)))])
+    rng = np.random.default_rng(0)
+    assert np.mean([recent.draw(rng)[-1] < 32 for _ in range(400)]) == pytest.approx(0.5, abs=0.08)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from zlib import crc32
 
@@ -24,11 +24,15 @@ SPOT = 16
 MAX_BLOCKS = 1024
 #: Without known background, objects fill the image if the rest of it looks at least this much like them.
 _MIN_RESEMBLANCE = 0.68
+#: Fewer objects may be faint ones that were missed, and resemble a background. The image must then look this covered.
+_FAIR_SAMPLE, _MIN_COVER = 20, 0.5
 #: In pixels. Less background than this is no stroke.
 _MIN_STROKE = 100
 
 #: The number of a pair, a sample, and a cell of the block grid.
 BlockKey = tuple[int, int, Box]
+#: Without labels: the share of a sample of a pair that is covered by objects of a diameter in pixels.
+CoverGuess = Callable[[Pair, int, float], float]
 
 
 def block_grid(ndim: int) -> Shape:
@@ -77,8 +81,8 @@ class BlockSummary:
 class Survey:
     """The summaries of every block of some pairs in which anything is labelled."""
 
-    def __init__(self, pairs: Sequence[Pair], monitor: Monitor) -> None:
-        self.pairs = pairs
+    def __init__(self, pairs: Sequence[Pair], monitor: Monitor, guess_cover: CoverGuess | None = None) -> None:
+        self.pairs, self._guess_cover = pairs, guess_cover
         self.grid = block_grid(len(pairs[0].raw.shape))
         self.blocks: dict[BlockKey, BlockSummary] = {}
         keys = [(n, sample, cell) for n, pair in enumerate(pairs) for sample, cell in pair.labelled_cells(self.grid)]
@@ -186,12 +190,20 @@ class Survey:
         compared = [(block.resemblance, block.sizes.sum()) for block in blocks if block.resemblance is not None]
         if compared and not background:
             resemblances, voxels = zip(*compared, strict=True)
-            return bool(np.average(resemblances, weights=voxels) > _MIN_RESEMBLANCE)
+            return bool(np.average(resemblances, weights=voxels) > _MIN_RESEMBLANCE) and self._may_be_covered(diameter)
         # Membranes and narrow gaps lie close to an object; a true background does not.
         far = sum(by_distance[max(2, round(min(diameter / 8, 8))) + 1 :])
         # Strokes are small beside large objects, but keep clear of them.
         has_strokes = self._is_sparse and far > max(0.7 * background, _MIN_STROKE)
         return bool(far < 0.08 * known and not has_strokes)
+
+    def _may_be_covered(self, diameter: float) -> bool:
+        """False if few objects are labelled in a flat picture that shows much background."""
+        if not self._guess_cover or len(self.grid) == 3 or len(self.object_sizes()) >= _FAIR_SAMPLE:
+            return True
+        number, sample, _ = min(self.blocks)
+        # Whole octaves, so that the guess can be kept as painting goes on.
+        return self._guess_cover(self.pairs[number], sample, 2.0 ** round(np.log2(diameter))) > _MIN_COVER
 
 
 def _resemblance(raw: np.ndarray, codes: np.ndarray) -> float | None:

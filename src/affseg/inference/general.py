@@ -153,6 +153,15 @@ class GeneralModel(LoadedModel):
         return found
 
 
+def foreground_cover(general: Model, image: Image, sample: int, diameter: float) -> float:
+    """The share of the middle of a picture that the general model takes for objects of about `diameter` pixels."""
+    model = with_channels(general, image.channels)
+    raw = NormalisedImage(image, model.settings.data.percentiles, model.info.contrast)
+    shrink = float(np.clip(diameter / _CLEAREST_DIAMETER, min(_SHRINK_FACTORS), max(_SHRINK_FACTORS)))
+    found = _find_objects(model, raw, [sample], [shrink], NO_MONITOR)
+    return found.cover if found else 0.0
+
+
 @dataclass(frozen=True)
 class _Objects:
     """What the network finds in an image at one scale."""

@@ -13,6 +13,10 @@ _MAX_AFFINITY = 0.996
 _SIZE_WEIGHT = 0.4
 #: An object is dropped if it lies this many logits below the median labelled object.
 _MARGIN = 1.8
+#: The general model's own threshold, which also suits a model that stays close to it.
+GENERAL_CERTAINTY = 0.85
+#: In logits. Such a model has not learned its labelled objects by heart, so others lie less far below them.
+_ANCHORED_SHIFT = 0.8
 #: In logits below the median found object: no look-alike is dropped above this.
 _LOOK_ALIKE_MARGIN = 0.75
 
@@ -32,6 +36,11 @@ def object_evidence(
 def certainty_threshold(labelled_peaks: np.ndarray) -> float:
     """The `segment.certainty` that suits a network which has these peaks of insideness in its labelled objects."""
     return shifted_certainty(float(np.median(labelled_peaks)), -_MARGIN)
+
+
+def anchored_certainty(threshold: float) -> float:
+    """The `certainty_threshold` for a model that is anchored to the general one: at most `GENERAL_CERTAINTY`."""
+    return min(shifted_certainty(threshold, _ANCHORED_SHIFT), GENERAL_CERTAINTY)
 
 
 def shifted_certainty(certainty: float, logits: float) -> float:

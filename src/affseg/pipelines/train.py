@@ -8,6 +8,7 @@ import psutil
 import torch
 
 from affseg.annotation.checks import check_labels
+from affseg.annotation.pair import Pair
 from affseg.annotation.voxel_classes import ClassLabels
 from affseg.errors import InputError
 from affseg.geometry import NANOMETERS
@@ -16,6 +17,7 @@ from affseg.network.device_lock import exclusive, released
 from affseg.network.devices import CPU
 from affseg.network.model import Model, ModelInfo, load_model
 from affseg.network.transfer import InitialWeights, WeightTransfer, layer_of, transfer
+from affseg.ops.certainty import GENERAL_CERTAINTY
 from affseg.pipelines.datatypes import TrainingRequest
 from affseg.pipelines.devices import choose_device
 from affseg.pipelines.models import ModelWord, model_word
@@ -75,7 +77,7 @@ def _build_loop(
         painting.finish_object()
         painting.take_edits()
     with released():
-        surveys = Surveys(data.training, data.validation, monitor)
+        surveys = Surveys(data.training, data.validation, monitor, project.general_path)
     classes = request.classes or ClassLabels(project)
     checkpoint = checkpoint_to_resume(project, monitor)
     start = None if checkpoint else _find_start(project, request, surveys.facts, monitor)
@@ -110,12 +112,16 @@ def _build_loop(
     info = training_set.with_data_statistics(info)
     if start and training_set.classes:
         info = info.model_copy(update={"classes": tuple(training_set.classes.active.values())})
+    is_anchored = bool(start) and _is_anchored(info, data.training)
+    if is_anchored:
+        settings = apply(info.settings, {"segment.certainty": choices.get("segment.certainty", GENERAL_CERTAINTY)})
+        info = info.model_copy(update={"settings": settings})
     trainer = Trainer(info, training_set.sampler, device, monitor, process_group)
     if checkpoint:
         trainer.restore(checkpoint.tensors, checkpoint.info.step)
     elif start:
         transferred = transfer(start, info)
-        trainer.start_from(transferred.weights)
+        trainer.start_from(transferred.weights, is_anchored=is_anchored)
         monitor.notice(_describe_transfer(start, transferred))
     trainer.teach_classes(training_set.classes)
     if process_group.size > 1:
@@ -128,10 +134,16 @@ def _build_loop(
     )
 
 
+def _is_anchored(info: ModelInfo, pairs: Iterable[Pair]) -> bool:
+    """Whether a new network stays close to its start, since that outlines the image and painting corrects it."""
+    is_first_guess = info.started_from_general and info.settings.ndim == 2 and not info.classes
+    return is_first_guess and all(pair.sparse for pair in pairs)
+
+
 def _train_replica(project: Project, request: TrainingRequest, device: torch.device, group: ProcessGroup) -> Model:
     """Take the main process's steps in another rank, which neither validates nor writes. Returns the last model."""
     state: InitialState = group.broadcast()
-    surveys = Surveys(request.data.training, (), NO_MONITOR)
+    surveys = Surveys(request.data.training, (), NO_MONITOR, project.general_path)
     training_set = TrainingSet(surveys, state.info.settings, state.held_back, (), NO_MONITOR)
     training_set.add_classes(ClassLabels(project), state.class_cells)
     with contextlib.closing(Trainer(state.info, training_set.sampler, device, NO_MONITOR, group)) as trainer:

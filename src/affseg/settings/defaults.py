@@ -240,6 +240,9 @@ def default_min_size(facts: DataFacts, objects_fill: bool) -> int:
     """A quarter of the voxels of a small labelled object. Sections of an object's tip are no measure of that."""
     if facts.single_planes and not objects_fill:
         return round(facts.typical.size / 10)
+    if facts.sparse and not facts.single_planes:
+        # People paint and correct the large objects first.
+        return min(facts.small_object // 4, round(facts.median_object / 16))
     return facts.small_object // 4
 
 

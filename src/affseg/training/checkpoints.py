@@ -125,7 +125,7 @@ def read_best_model(project: Project) -> Model | None:
 
 
 def join_parts(parts: Mapping[str, Mapping[str, Tensor]]) -> dict[str, Tensor]:
-    """The tensors of a checkpoint: those of the `network`, of its EMA (`averaged`), and of the optimiser."""
+    """The tensors of a checkpoint: those of the `network`, of its EMA (`averaged`), any anchor and the optimiser."""
     return {f"{part}.{name}": tensor for part, tensors in parts.items() for name, tensor in tensors.items()}
 
 
@@ -171,6 +171,8 @@ def _read(path: Path) -> Checkpoint:
     metadata = parse_record(facts, path, _Metadata)
     for part in ("network", "averaged"):
         check_weights(part_of(tensors, part), info, path)
+    if anchor := part_of(tensors, "anchor"):
+        check_weights(part_of(anchor, "start"), info, path)
     return Checkpoint(info, metadata.seconds, metadata.standing, tensors, metadata.class_cells)
 
 

@@ -17,6 +17,7 @@ from affseg.network.device_lock import released
 from affseg.network.devices import describe_device, release_freed_memory, release_gpu_memory, short_name
 from affseg.network.model import Model, load_model
 from affseg.network.unet import count_parameters
+from affseg.ops.certainty import anchored_certainty
 from affseg.ops.metrics import Scores
 from affseg.progress import Monitor
 from affseg.settings.choices import Choices
@@ -40,6 +41,8 @@ _EDIT_SECONDS = 0.3
 _CHECKPOINT_SECONDS = 30.0
 _FIRST_SNAPSHOT_SECONDS = 2.0
 _FIRST_VALIDATION_STEP = 60
+#: The steps between two weighings of an anchor, each of which costs about one and a half.
+_ANCHOR_STEPS = 20
 #: Validation is skipped after this share of a budget, since it follows at the end anyway.
 _LAST_VALIDATION_AT = 0.8
 
@@ -151,6 +154,7 @@ class TrainingLoop(ABC):
             self.control.may_step.wait()
         clock.tick()
         self._unreported_losses.append(trainer.step(self._budget_used, is_timed=bool(self.budget.seconds)))
+        self._after_update()
         clock.tick()
         if self._total_seconds - self._point.seconds >= _REPORT_SECONDS:
             self._report_losses()
@@ -290,6 +294,9 @@ class TrainingLoop(ABC):
     def _update_data(self) -> None:  # noqa: B027
         """Before each step, and while idle: take in any changes to the training data."""
 
+    def _after_update(self) -> None:  # noqa: B027
+        """After each step, and before anything is scored or saved."""
+
     @abstractmethod
     def _next_validation_step(self) -> int:
         """Counted in steps and not by the clock, so that the same settings give the same model."""
@@ -339,6 +346,12 @@ class SupervisedLoop(TrainingLoop):
     def _step(self) -> None:
         self.training_set.expire_recent_edits(self.trainer.steps)
         super()._step()
+
+    def _after_update(self) -> None:
+        # Halfway through the interval, so that the first comes before the window shows the weights.
+        if self.trainer.steps % _ANCHOR_STEPS == _ANCHOR_STEPS // 2:
+            with self.trainer.profile.between_steps("validation"):
+                self.trainer.weigh_anchor(self.training_set.objects)
 
     def _save(self) -> None:
         super()._save()
@@ -489,6 +502,8 @@ class SupervisedLoop(TrainingLoop):
         check = verdict.SelfCheck(self.trainer.freeze(), training_set.sampler, training_set.facts, self.monitor)
         certainty = None if "segment.certainty" in self.choices else check.certainty_threshold()
         if certainty is not None:
+            if self.trainer.anchor:
+                certainty = anchored_certainty(certainty)
             self.trainer.change({"segment.certainty": certainty})
         return check
 

@@ -26,7 +26,7 @@ _STROKE_SHARE = 0.5
 #: Between sparse objects on a background, this share of patches lies up to so many pixels from any label.
 _ROAMING_SHARE, _ROAMING_REACH = 0.25, 160
 #: The share of patches that are drawn where the user has just painted.
-_FRESH_SHARE = 0.35
+_FRESH_SHARE = 0.6
 #: A patch of which less than this share is known is mostly drawn again.
 _MIN_KNOWN = 0.05
 _TRIES = 8
@@ -168,12 +168,13 @@ class Spots:
         return self.rows[np.searchsorted(self.cumulative, rng.random() * self.cumulative[-1], "right")].tolist()
 
     def near(self, places: Iterable[BlockKey]) -> "Spots | None":
-        """The spots that touch any of the `places`, all equally likely."""
-        chosen = np.zeros(len(self.rows), bool)
+        """The spots that touch any of the `places`, which are equally likely: a complete box must not drown a click."""
+        chances = np.zeros(len(self.rows))
         for number, sample, box in places:
             low = (number, sample, *box.snap(with_z((SPOT, SPOT), len(box.shape), 1)).start)
-            chosen |= ((self.rows >= low) & (self.rows < (number + 1, sample + 1, *box.stop))).all(1)
-        return Spots(self.rows[chosen], np.arange(1.0, chosen.sum() + 1)) if chosen.any() else None
+            touches = ((self.rows >= low) & (self.rows < (number + 1, sample + 1, *box.stop))).all(1)
+            chances += touches / max(touches.sum(), 1)
+        return Spots(self.rows[chances > 0], np.cumsum(chances[chances > 0])) if chances.any() else None
 
 
 def find_spots(survey: Survey, held_back: HoldoutRecord, *, roams: bool = False) -> Spots:

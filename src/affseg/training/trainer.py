@@ -21,6 +21,7 @@ from affseg.progress import Monitor
 from affseg.settings import layout
 from affseg.settings.choices import Choices, apply
 from affseg.settings.schema import MAX_BATCHES, Settings
+from affseg.training.anchor import Anchor, Weights
 from affseg.training.checkpoints import join_parts, part_of
 from affseg.training.class_training_set import ClassTrainingSet
 from affseg.training.distributed import SINGLE_PROCESS, ProcessGroup
@@ -37,7 +38,7 @@ _MAX_WEIGHT = 1e4
 
 
 class Trainer:
-    """A network in training, and the EMA of its weights, which is the model."""
+    """A network in training, and the EMA of its weights. That is the model, unless an `Anchor` holds it back."""
 
     def __init__(
         self,
@@ -53,6 +54,7 @@ class Trainer:
         self.learning_rate = 0.0
         self._ema_lock = threading.Lock()
         self._build_network()
+        self.anchor: Anchor | None = None
         self._dtype = fast_dtype(device) if info.settings.training.mixed_precision else None
         self._scaler = torch.amp.GradScaler(device.type, enabled=self._dtype == torch.float16)
         self.profile = Profile(device)
@@ -78,9 +80,22 @@ class Trainer:
         while (rate := self._process_group.broadcast_rate()) is not None:
             self._update(rate)
 
-    def start_from(self, weights: Mapping[str, Tensor]) -> None:
+    def start_from(self, weights: Mapping[str, Tensor], *, is_anchored: bool = False) -> None:
         for network in (self.network, self._ema):
             network.load_state_dict(weights)
+        self.anchor = Anchor(self._ema.state_dict()) if is_anchored else None
+
+    @torch.no_grad()
+    def weigh_anchor(self, objects: int) -> None:
+        """Judge on the last batch how far from its start the model should go, for so many labelled `objects`."""
+        if not (self.anchor and self.last_batches):
+            return
+        objective, raw, targets = self.last_batches[0]
+
+        def loss_of(weights: Weights) -> float:
+            return float(objective.loss(Model(self.info, weights, self.device).network, raw, targets))
+
+        self.anchor.weigh(self._ema.state_dict(), loss_of, objects)
 
     def teach_classes(self, classes: ClassTrainingSet | None) -> None:
         """Train on these classes too. A class that the network knows by name keeps its weights."""
@@ -88,6 +103,8 @@ class Trainer:
         names = tuple(classes.active.values()) if classes else ()
         if names != self.info.classes:
             with self._ema_lock:
+                # The start knows nothing of classes.
+                self.anchor = None
                 before = [InitialWeights("", network.state_dict(), self.info) for network in (self.network, self._ema)]
                 self.info = self.info.model_copy(update={"classes": names})
                 self._build_network()
@@ -98,9 +115,12 @@ class Trainer:
         self._renew_objectives()
 
     def freeze(self) -> Model:
-        """A copy of the EMA weights. Any thread may ask for one."""
+        """A copy of the model as it is now. Any thread may ask for one."""
         with exclusive(self.device), self._ema_lock:
-            weights = {name: tensor.clone() for name, tensor in self._ema.state_dict().items()}
+            if self.anchor:
+                weights = self.anchor.interpolate(self._ema.state_dict(), self.anchor.share)
+            else:
+                weights = {name: tensor.clone() for name, tensor in self._ema.state_dict().items()}
             info = self.info.model_copy(update={"step": self.steps})
         return Model(info, weights, self.device)
 
@@ -122,6 +142,8 @@ class Trainer:
     def state(self) -> dict[str, Tensor]:
         """All that a checkpoint needs, with flat names."""
         weights = {"network": self.network.state_dict(), "averaged": self._ema.state_dict()}
+        if self.anchor:
+            weights["anchor"] = self.anchor.state()
         return join_parts({**weights, self.settings.training.optimiser: moments_of(self._optimiser)})
 
     def restore(self, tensors: Mapping[str, Tensor], steps: int) -> None:
@@ -130,6 +152,8 @@ class Trainer:
             self.network.load_state_dict(part_of(tensors, "network"))
             self._ema.load_state_dict(part_of(tensors, "averaged"))
             restore_moments(self._optimiser, part_of(tensors, self.settings.training.optimiser))
+            if anchor := part_of(tensors, "anchor"):
+                self.anchor = Anchor.restored(anchor, self.device)
         except (RuntimeError, ValueError, LookupError) as error:
             if is_out_of_memory(error):
                 raise

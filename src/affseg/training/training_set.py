@@ -1,8 +1,10 @@
 """The training set of one run: its patch sampler, and the holdout that splits validation data from its labels."""
 
+import functools
 import math
 from collections import Counter
 from collections.abc import Collection, Sequence
+from pathlib import Path
 from typing import Literal
 from zlib import crc32
 
@@ -15,6 +17,7 @@ from affseg.annotation.voxel_classes import ClassLabels
 from affseg.errors import InputError
 from affseg.geometry import Box, Shape
 from affseg.inference.domain_shift import evenly_spaced, measure_pictures
+from affseg.inference.general import foreground_cover, load_general
 from affseg.network.model import ModelInfo
 from affseg.progress import Monitor
 from affseg.settings.defaults import DataFacts
@@ -40,9 +43,12 @@ _MAX_CHECKED_BOXES = 64
 class Surveys:
     """The surveys of the training pairs and of any validation pairs. Refuses labels that cannot be trained on."""
 
-    def __init__(self, training: Sequence[Pair], validation: Sequence[Pair], monitor: Monitor) -> None:
+    def __init__(
+        self, training: Sequence[Pair], validation: Sequence[Pair], monitor: Monitor, general: Path | None = None
+    ) -> None:
+        """`general` is where a project keeps its copy of the general model."""
         check_alike([*training, *validation])
-        self.training = Survey(training, monitor)
+        self.training = Survey(training, monitor, functools.cache(functools.partial(_guess_cover, general)))
         self.facts = self.training.facts()
         self.training.require_numbers()
         self.validation = Survey(validation, monitor) if validation else None
@@ -199,6 +205,15 @@ class TrainingSet:
     def _decide_held_back(self) -> None:
         self.held_back = extend_holdout(self.held_back, self._survey, self._share)
         self.cache.hold_back(self.held_boxes)
+
+
+def _guess_cover(general: Path | None, pair: Pair, sample: int, diameter: float) -> float:
+    try:
+        model = load_general(general)
+    except InputError:
+        # Training from scratch must work without it. The labels then decide alone.
+        return 1.0
+    return foreground_cover(model, pair.raw, sample, diameter)
 
 
 def plan_holdout(survey: Survey, facts: DataFacts) -> HoldoutRecord:
