@@ -51,8 +51,6 @@ STEPS_PER_GESTURE, STEPS_PER_CORNER = 20, 4
 VIEW = (640, 640)
 #: The user turns to another picture after so many fixes, or polygons.
 PER_VIEW = 5
-#: Longer than training waits between two looks at the labels.
-READING_SECONDS = 0.35
 
 
 class Turnstile(threading.Event):
@@ -103,9 +101,8 @@ class Sitting:
         self._raw, self._labels = affseg.open_image(store / "train/raw"), affseg.open_labels(store / "train/labels")
         self._has_objects = True
         self._looked_at: object = None
-        self._edits = 0
         # As it is installed, without the extra.
-        with mock.patch("affseg.pipelines.outline.find_sam", lambda: None):
+        with mock.patch("affseg.pipelines.outline.find_sam", return_value=None):
             self.session = session = Session(folder)
         session.jobs.delivered.connect(self._note)
         session.settings.set_device("cpu")
@@ -121,7 +118,11 @@ class Sitting:
     def run(self, user: Callable[["Sitting"], None]) -> None:
         training = self.session.training
         try:
-            with mock.patch("affseg.session.training.TrainingControl", CountedControl):
+            with (
+                mock.patch("affseg.session.training.TrainingControl", CountedControl),
+                # Labels are read after every step, and not by the clock.
+                mock.patch("affseg.training.loop._EDIT_SECONDS", 0),
+            ):
                 if 0 in self._scored_at:
                     self._score()
                 user(self)
@@ -179,9 +180,6 @@ class Sitting:
         """Count a gesture, and train for as long as it takes."""
         training = self.session.training
         if training.is_running:
-            edits = sum(painting.edit_count for painting in self.session.data.paintings)
-            time.sleep(READING_SECONDS * (edits != self._edits))
-            self._edits = edits
             self._wait(self._is_training_waiting)
             training.control.may_step.allow(steps)
             self._wait(self._is_training_waiting)
@@ -265,7 +263,9 @@ def fixing_user(sitting: Sitting, *, completes: bool) -> None:
                 break
             fix(sitting, error)
             is_passed_over |= error.mask
-        if completes and (box := hand.box_without_errors(hand.visible_errors(sitting.look(), sitting.truth), sitting.truth)):
+        if completes and (
+            box := hand.box_without_errors(hand.visible_errors(sitting.look(), sitting.truth), sitting.truth)
+        ):
             sitting.do(partial(sitting.session.gestures.complete, sitting.place(box)))
 
 

@@ -55,7 +55,9 @@ def visible_errors(found: np.ndarray, truth: np.ndarray) -> list[Error]:
         if len(guests) == 2:
             errors.append(Error(mask, label, "split", tuple((truth == guest) & (found == host) for guest in guests)))
         elif pieces.sum() == 2 and 2 * table.voxels[pieces].sum() > true_sizes[label]:
-            errors.append(Error(mask, label, "merge", tuple(mask & (found == piece) for piece in table.segment[pieces])))
+            errors.append(
+                Error(mask, label, "merge", tuple(mask & (found == piece) for piece in table.segment[pieces]))
+            )
         else:
             errors.append(Error(mask, label, "outline"))
     for segment in np.setdiff1d(np.flatnonzero(found_sizes >= MIN_VISIBLE), [0, *matched_found]).tolist():
@@ -82,7 +84,7 @@ def box_dragged_around(mask: np.ndarray, rng: np.random.Generator) -> Box:
     whole = Box.of_shape(mask.shape)
     tight = box_around(mask, whole)
     slips = rng.normal(0, BOX_SLIP * np.array(tight.shape) + BOX_SLIP_PIXELS, (2, 2))
-    start, stop = np.round([tight.start, tight.stop] + slips).astype(int)
+    start, stop = np.round(np.add([tight.start, tight.stop], slips)).astype(int)
     return (Box(tuple(start.tolist()), tuple(stop.tolist())) | Box.around(tight.centre, (3, 3))) & whole
 
 
