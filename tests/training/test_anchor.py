@@ -5,7 +5,7 @@ from training.builders import pair_of, same_tensors
 
 import affseg
 from affseg.annotation.survey import Survey
-from affseg.ops.certainty import GENERAL_CERTAINTY, anchored_certainty
+from affseg.ops.certainty import anchored_certainty
 from affseg.progress import NO_MONITOR
 from affseg.store.project import Project
 from affseg.training.anchor import SHARES, Anchor
@@ -65,8 +65,8 @@ def test_complete_labels_are_not_held_back(tmp_path):
     assert same_tensors(model.network.state_dict(), part_of(checkpoint_of(tmp_path), "averaged"))
 
 
-def test_labels_lower_the_certainty_that_is_asked_of_an_object_but_do_not_raise_it():
-    assert 0.3 < anchored_certainty(0.3) < anchored_certainty(0.99) == GENERAL_CERTAINTY
+def test_labels_that_are_known_by_heart_do_not_make_it_drop_all_else():
+    assert 0.3 < anchored_certainty(0.3) < anchored_certainty(0.98) == anchored_certainty(0.999) < 0.95
 
 
 def test_a_certainty_that_the_user_chose_is_kept(tmp_path):

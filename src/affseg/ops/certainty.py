@@ -13,8 +13,8 @@ _MAX_AFFINITY = 0.996
 _SIZE_WEIGHT = 0.4
 #: An object is dropped if it lies this many logits below the median labelled object.
 _MARGIN = 1.8
-#: The general model's own threshold, which also suits a model that stays close to it.
-GENERAL_CERTAINTY = 0.85
+#: The general model's own threshold, with which a model that is anchored to it begins, and the most that it gets.
+GENERAL_CERTAINTY, _MAX_ANCHORED_CERTAINTY = 0.85, 0.92
 #: In logits. Such a model has not learned its labelled objects by heart, so others lie less far below them.
 _ANCHORED_SHIFT = 0.8
 #: In logits below the median found object: no look-alike is dropped above this.
@@ -39,8 +39,8 @@ def certainty_threshold(labelled_peaks: np.ndarray) -> float:
 
 
 def anchored_certainty(threshold: float) -> float:
-    """The `certainty_threshold` for a model that is anchored to the general one: at most `GENERAL_CERTAINTY`."""
-    return min(shifted_certainty(threshold, _ANCHORED_SHIFT), GENERAL_CERTAINTY)
+    """The `certainty_threshold` for a model that is anchored to the general one."""
+    return min(shifted_certainty(threshold, _ANCHORED_SHIFT), _MAX_ANCHORED_CERTAINTY)
 
 
 def shifted_certainty(certainty: float, logits: float) -> float:
