@@ -8,6 +8,8 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
+import numpy as np
+
 from affseg.annotation.evaluation import Evaluation, compare
 from affseg.blockwise.events import Written
 from affseg.errors import InputError
@@ -15,7 +17,7 @@ from affseg.inference.affinity_format import AffinityHints
 from affseg.inference.predictor import AffinityModel
 from affseg.pipelines.datatypes import BatchResult, TrainingRequest
 from affseg.pipelines.inputs import ExperimentInputs, Inputs, RunOptions, gather_inputs, gather_to_segment, image_spec
-from affseg.pipelines.models import ModelWord, model_word, open_model
+from affseg.pipelines.models import ModelWord, model_word, open_model, project_of
 from affseg.pipelines.open_pairs import gather_data
 from affseg.progress import Event, Monitor, Notice
 from affseg.settings.choices import Choices, parse_choices, read_settings_file
@@ -96,6 +98,7 @@ def train(
     raw: Any = None,
     labels: Any = None,
     *,
+    dots: Any = None,
     mask: Any = None,
     sparse: bool = False,
     val_raw: Any = None,
@@ -119,6 +122,9 @@ def train(
         The folder for the model, checkpoints and curves. It is created if need be.
     raw, labels : image, glob, or list of them, optional
         Images and their objects, each with an id of its own. By default the project's.
+    dots : path, table or array, or list of them, optional
+        For each raw image, a dot on every object to count: a CSV file with the columns (z,) y, x in voxels, and
+        sample if needed; or an array (n, axes). Pictures without any dot are left out.
     mask : image, glob, or list of them, optional
         Only voxels inside it count. With `sparse`, it says where 0 in the labels is background.
     sparse : bool
@@ -161,6 +167,7 @@ def train(
         image_spec(axes, voxel_size, channels),
         _LOGGING,
         sparse=sparse,
+        dots=_listed_tables(dots),
     )
     request = TrainingRequest(data, choices, budget, device, check_labels=True, start=_optional_path(start, "start"))
     from affseg.pipelines.train import train as train_project
@@ -296,7 +303,7 @@ def segment(
     from affseg.pipelines.segment_folder import segment_experiment
 
     if isinstance(inputs, ExperimentInputs):
-        return _open_outputs(segment_experiment(opened, inputs, _LOGGING), inputs, as_labels)
+        return _open_outputs(segment_experiment(opened, inputs, _LOGGING, project_of(model)), inputs, as_labels)
     return _open_outputs(segment_images(opened, inputs, _LOGGING), inputs, as_labels)
 
 
@@ -333,6 +340,51 @@ def outline(image: Any, points: ArrayLike | None = None, boxes: ArrayLike | None
     opened = open_image(image)
     rows = prompts_of_arrays(opened, points, boxes, sample)
     return outline_prompts(opened, rows, None, _LOGGING).read(sample=sample)
+
+
+def count(
+    model: Model | PathLike,
+    image: Any,
+    out: PathLike | None = None,
+    *,
+    diameter: float | None = None,
+    overwrite: bool = False,
+    device: str | None = None,
+    axes: str | None = None,
+    voxel_size: Sequence[float] | None = None,
+    channels: Sequence[int] | None = None,
+) -> pd.DataFrame:
+    """Find a dot for each object in images of any size, block by block.
+
+    Parameters
+    ----------
+    model : Model or path
+        A project, a model file or one of our bioimage.io packages that has learned from dots.
+    image : image, glob or plate
+        In any form that `open_image` takes.
+    out : path, optional
+        A CSV file to write the table to.
+    diameter, device, axes, voxel_size, channels
+        As for `segment`.
+    overwrite : bool
+        Replace `out` if it exists.
+
+    Returns
+    -------
+    pandas.DataFrame
+        A row for each dot, with its voxel in the columns (z,) y and x. Before them comes ``sample`` if an image holds
+        several pictures, and ``file`` for a glob or a plate.
+
+    Raises
+    ------
+    InputError
+        If the model has not learned from dots, an image cannot be used, or `out` may not be written.
+    """
+    from affseg.pipelines.count import count_all
+
+    path, spec = _optional_path(out, "out"), image_spec(axes, voxel_size, channels)
+    opened = open_model(model, None, device, diameter=diameter, monitor=_LOGGING)
+    return count_all(opened, image, path, spec, _LOGGING, overwrite=overwrite).dots
 
 
 def evaluate(segmentation: Any, truth: Any) -> Evaluation:
@@ -453,6 +505,12 @@ def _listed(images: Any) -> list[Any]:
     if images is None:
         return []
     return list(images) if isinstance(images, list | tuple) else [images]
+
+
+def _listed_tables(tables: Any) -> list[Any]:
+    """As `_listed`, except that a list of positions is one table."""
+    is_one = isinstance(tables, list | tuple) and (not tables or np.ndim(tables[0]) == 1)
+    return [tables] if is_one else _listed(tables)
 
 
 def _path(value: PathLike, parameter: str) -> Path:

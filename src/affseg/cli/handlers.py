@@ -24,7 +24,7 @@ from affseg.pipelines.inputs import (
     image_spec,
     open_raw,
 )
-from affseg.pipelines.models import ModelWord, model_word, open_model
+from affseg.pipelines.models import ModelWord, model_word, open_model, project_of
 from affseg.pipelines.open_pairs import gather_data
 from affseg.progress import NO_MONITOR, Monitor
 from affseg.settings.choices import parse_choices, read_settings_file
@@ -72,6 +72,7 @@ def run_train(args: Namespace, console: Console) -> None:
         _spec(args),
         console.monitor if is_main else NO_MONITOR,
         sparse=args.sparse,
+        dots=args.dots,
     )
     from affseg.pipelines.train import train
 
@@ -112,7 +113,7 @@ def run_segment(args: Namespace, console: Console) -> None:
     if not isinstance(inputs, ExperimentInputs):
         segment_images(model, inputs, console.monitor).raise_for_failures()
         return
-    result = segment_experiment(model, inputs, console.monitor)
+    result = segment_experiment(model, inputs, console.monitor, project_of(args.model))
     for file in result.files:
         console.result(f"Wrote {file}")
     result.raise_for_failures()
@@ -135,6 +136,17 @@ def run_outline(args: Namespace, console: Console) -> None:
             console.monitor.notice(str(error))
     save(outline.outline_prompts(image, rows, args.device, console.monitor), out, console.monitor)
     console.result(f"Wrote the objects of {counted(len(rows), 'prompt')} to {out}")
+
+
+def run_count(args: Namespace, console: Console) -> None:
+    from affseg.pipelines.count import count_all
+
+    out = args.out.expanduser()
+    model = open_model(args.model, None, args.device, diameter=args.diameter, monitor=console.monitor)
+    counted = count_all(model, args.path, out, _spec(args), console.monitor, overwrite=args.overwrite)
+    console.result(f"Wrote {len(counted.dots)} dots to {out}")
+    if len(counted.counts) > 1:
+        console.result(counted.counts.to_string(index=False))
 
 
 def run_evaluate(args: Namespace, console: Console) -> None:

@@ -9,12 +9,15 @@ from pathlib import Path
 import numpy as np
 
 from affseg.annotation.checks import Finding
+from affseg.annotation.dot_import import ImportedDots
+from affseg.annotation.dots import DotLabels
 from affseg.annotation.painting import Painting
 from affseg.annotation.pair import Pair
 from affseg.annotation.voxel_classes import ClassLabels
 from affseg.blockwise.events import Written
 from affseg.errors import InputError
 from affseg.geometry import Box, Shape
+from affseg.ops.dots import Density
 from affseg.ops.metrics import Scores
 from affseg.settings.choices import Choices
 from affseg.settings.defaults import DataFacts, StepTimes
@@ -45,6 +48,8 @@ class Devices:
 class TrainingData:
     training: Sequence[Pair] = ()
     validation: Sequence[Pair] = ()
+    #: Dots from files, which training stores in the project once it has accepted them.
+    new_dots: Sequence[ImportedDots] = ()
 
 
 @dataclass(frozen=True)
@@ -64,6 +69,8 @@ class TrainingRequest:
     start: Path | None = None
     #: The class labels that a window has open and may change. Otherwise the project's are read.
     classes: ClassLabels | None = None
+    #: Likewise, the dots.
+    dots: DotLabels | None = None
 
 
 @dataclass(frozen=True)
@@ -140,7 +147,9 @@ class Run:
     #: Whether it is known not to have learned from the objects that it is scored on.
     is_fair: bool
     scores: Scores | None = None
-    #: About how far the scores of two equally good runs differ.
+    #: The one number by which runs are ranked. Higher is better.
+    metric: float = 0.0
+    #: About how far the metrics of two equally good runs differ.
     noise: float = 0.0
 
 
@@ -169,6 +178,18 @@ class VoxelClasses:
     numbers: np.ndarray
     #: The name of the class that each number stands for.
     names: Mapping[int, str]
+
+
+@dataclass(frozen=True)
+class PictureCount:
+    """The peaks in all `samples` of an image, as int64 rows of the sample and the voxel."""
+
+    rows: np.ndarray
+    samples: int
+    #: The width of a bell, in the image's voxels.
+    sigma: tuple[float, ...]
+    #: One for each sample, if they were kept.
+    densities: tuple[Density, ...]
 
 
 @dataclass(frozen=True)

@@ -140,7 +140,7 @@ def new_painting(project: Project, raw: Image, start: Pair | None, monitor: Moni
     # A folder that holds labels and no manifest would not open as a project.
     project.update()
     # A blank layer says nothing, and least of all that the whole image is background.
-    first = start if start and _has_objects(start) else None
+    first = start if start and has_objects(start) else None
     return create_painting(unused_path(project.annotations, "image", ".zarr"), raw, first, monitor)
 
 
@@ -244,7 +244,7 @@ def _copy_loaded(source: Project, target: Project) -> None:
     target.update(loaded=record)
 
 
-def _has_objects(pair: Pair) -> bool:
+def has_objects(pair: Pair) -> bool:
     cells = pair.labelled_cells(block_grid(len(pair.raw.shape)))
     return any(pair.read_codes(cell & pair.region, sample).max() > 0 for sample, cell in cells)
 

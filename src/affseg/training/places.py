@@ -18,10 +18,12 @@ from affseg.inference.own_model import NetworkPredictor
 from affseg.network.devices import CPU
 from affseg.network.model import Model
 from affseg.network.outputs import BOUNDARY_HEAD
+from affseg.ops.dots import inside
 from affseg.progress import Monitor
 from affseg.settings.choices import apply
 from affseg.settings.schema import Settings
 from affseg.store.snapshots import Place, PlaceKind, Snapshot, list_snapshots, read_contents
+from affseg.training.dot_training_set import DotTrainingSet
 from affseg.training.sampler import Sampler
 from affseg.training.snapshot import LabelledImage, snapshot_of_place, target_reach
 from affseg.training.training_set import TrainingSet
@@ -154,6 +156,56 @@ class FollowedPlaces:
             voxel = np.unravel_index(rng.choice(np.flatnonzero(piece.truth > 0)), piece.truth.shape)
             box = Box.around(np.add(voxel, piece.box.start), shape).moved_into(piece.scored) & piece.scored
             yield pairs.index(piece.pair), piece.sample, box
+
+
+class DotPlaces:
+    """The places among dots that every snapshot shows, one of each kind. One is replaced only when its dots go."""
+
+    def __init__(self, dots: DotTrainingSet) -> None:
+        self._dots = dots
+        self._places: dict[PlaceKind, BlockKey] = {}
+
+    def snapshots(self, model: Model, view: BlockKey | None) -> list[tuple[Snapshot, Frame]]:
+        """A snapshot of each place, with its frame. The dots nearest to any `view` are followed from now on."""
+        dots = self._dots
+        if not (dots.is_active and model.info.can_count):
+            return []
+        shape = place_shape(model.settings, dots.survey.diameters[-1], len(dots.survey.diameters))
+        if view:
+            self._places["view"] = nearest_labels(dots.sampler, shape, view)
+        self._follow("learned", dots.dot_rows(held=False), shape)
+        self._follow("held back", dots.dot_rows(held=True), shape)
+        return [self._snapshot(model, kind) for kind in get_args(PlaceKind) if kind in self._places]
+
+    def _follow(self, kind: PlaceKind, rows: np.ndarray, shape: Shape) -> None:
+        """Keep the place of this kind while it has one of the dots `rows`, and else take that with the most."""
+
+        def dots_in(key: BlockKey) -> int:
+            return int(np.sum((rows[:, :2] == key[:2]).all(1) & inside(rows[:, 2:], key[2])))
+
+        if kind in self._places and not dots_in(self._places[kind]):
+            del self._places[kind]
+        if kind not in self._places and len(rows):
+            drawn = np.random.default_rng(0).choice(rows, _DRAWS).tolist()
+            self._places[kind] = max((self._around(kind, row, shape) for row in drawn), key=dots_in)
+
+    def _around(self, kind: PlaceKind, row: Sequence[int], shape: Shape) -> BlockKey:
+        """A box around a dot. That of a held-back dot keeps to its cell, so that it shows none that is learned."""
+        number, sample, *voxel = row
+        bounds = self._dots.survey.pairs[number].raw.box
+        if kind == "held back":
+            held = (box for *picture, box in self._dots.held_boxes if picture == [number, sample])
+            bounds &= next(box for box in held if box.contains(voxel))
+        return number, sample, Box.around(voxel, shape).moved_into(bounds) & bounds
+
+    def _snapshot(self, model: Model, kind: PlaceKind) -> tuple[Snapshot, Frame]:
+        dots, (number, sample, box) = self._dots, self._places[kind]
+        pair = dots.survey.pairs[number]
+        image = LabelledImage(pair.objects, dots.sampler.cache.raws[number], sparse=True, dots=pair)
+        held = [cell for *picture, cell in dots.held_boxes if picture == [number, sample]]
+        place = Place.of(kind, number, pair.raw, sample, box)
+        snapshot = snapshot_of_place(model, image, place, () if kind == "held back" else held)
+        return snapshot, pair.raw.frame.starting_at(box.start)
 
 
 @dataclass(frozen=True)

@@ -40,7 +40,7 @@ class FirstGuessGroup(QWidget):
         )
         self.diameter.setButtonSymbols(SpinBox.ButtonSymbols.NoButtons)
         # napari's style sheet overrules a width that is set in any other way.
-        self.diameter.setStyleSheet("QSpinBox { padding: 1px; min-width: 104px; }")
+        self.diameter.setStyleSheet("QSpinBox { padding: 1px; min-width: 82px; }")
         self.measure = Button("Size", f"Show how large the objects are. {_HOW_TO_MEASURE}", self._toggle_tool)
         self.measure.setCheckable(True)
         fill_column(self, row(QLabel("First guess"), self.method, self.diameter, self.measure))
@@ -93,8 +93,8 @@ class FirstGuessGroup(QWidget):
         self._pointer.take_up(None)
 
     def _update(self) -> None:
-        guess = self._guess
-        self.setVisible(self._context.raw is not None and not self._context.session.model.is_expected)
+        guess, session = self._guess, self._context.session
+        self.setVisible(self._context.raw is not None and not (session.model.is_expected or session.dots.is_alone))
         has_size = isinstance(guess.method, ModelWord)
         for control in (self.diameter, self.measure):
             control.block(None if has_size else "Only the general model and the threshold use the size of objects.")
