@@ -10,7 +10,7 @@ import torch
 from affseg.annotation.checks import check_labels
 from affseg.annotation.dot_survey import dot_facts, object_diameters
 from affseg.annotation.dots import DotLabels
-from affseg.annotation.pair import check_images_alike
+from affseg.annotation.pair import Pair, check_images_alike
 from affseg.annotation.voxel_classes import ClassLabels
 from affseg.errors import InputError, NoObjectsError
 from affseg.geometry import NANOMETERS
@@ -21,6 +21,7 @@ from affseg.network.devices import CPU
 from affseg.network.model import DotInfo, Model, ModelInfo, load_model
 from affseg.network.outputs import DENSITY_HEAD
 from affseg.network.transfer import InitialWeights, WeightTransfer, layer_of, transfer
+from affseg.ops.certainty import GENERAL_CERTAINTY
 from affseg.pipelines.datatypes import TrainingData, TrainingRequest
 from affseg.pipelines.devices import choose_device
 from affseg.pipelines.models import ModelWord, model_word
@@ -90,7 +91,7 @@ def _build_loop(
         painting.take_edits()
     dot_labels = request.dots or DotLabels(project)
     with released():
-        raw, surveys, facts = _survey(data, dot_labels, monitor)
+        raw, surveys, facts = _survey(project, data, dot_labels, monitor)
     classes = request.classes or ClassLabels(project)
     checkpoint = checkpoint_to_resume(project, monitor)
     start = None if checkpoint else _find_start(project, request, raw, facts, monitor)
@@ -142,13 +143,17 @@ def _build_loop(
         info = dots.with_diameter(info.model_copy(update={"contrast": contrast, "appearance": appearance}))
     if dots.is_active and not checkpoint:
         info = info.model_copy(update={"dots": DotInfo(sigma=dot_survey.sigma)})
+    is_anchored = bool(start) and _is_anchored(info, data.training)
+    if is_anchored:
+        settings = apply(info.settings, {"segment.certainty": choices.get("segment.certainty", GENERAL_CERTAINTY)})
+        info = info.model_copy(update={"settings": settings})
 
     trainer = Trainer(info, (training_set or dots).sampler, device, monitor, process_group)
     if checkpoint:
         trainer.restore(checkpoint.tensors, checkpoint.info.step)
     elif start:
         transferred = transfer(start, info)
-        trainer.start_from(transferred.weights)
+        trainer.start_from(transferred.weights, is_anchored=is_anchored)
         monitor.notice(_describe_transfer(start, transferred))
     _teach(trainer, training_set, dots)
     if process_group.size > 1:
@@ -162,13 +167,15 @@ def _build_loop(
     return CountingLoop(*run, dots, request.paintings)
 
 
-def _survey(data: TrainingData, labels: DotLabels, monitor: Monitor) -> tuple[Image, Surveys | None, DataFacts]:
+def _survey(
+    project: Project, data: TrainingData, labels: DotLabels, monitor: Monitor
+) -> tuple[Image, Surveys | None, DataFacts]:
     """The first image; the surveys of the labelled objects, if any; and their facts, or else those of the dots."""
     raws = [pair.raw for pair in data.training] + [new.raw for new in data.new_dots]
     check_images_alike(raws)
     has_dots = data.new_dots or any(dotted and dotted.pictures for dotted in map(labels.on, data.training))
     if not has_dots or any(map(has_objects, data.training)):
-        surveys = Surveys(data.training, data.validation, monitor)
+        surveys = Surveys(data.training, data.validation, monitor, project.general_path)
         return raws[0], surveys, surveys.facts
     if data.validation:
         monitor.notice("The validation labels are not used: dots are scored on some of them that are held back.")
@@ -190,6 +197,12 @@ def _teach(trainer: Trainer, objects: TrainingSet | None, dots: DotTrainingSet) 
         trainer.teach_classes(objects.classes)
 
 
+def _is_anchored(info: ModelInfo, pairs: Iterable[Pair]) -> bool:
+    """Whether a new network stays close to its start, since that outlines the image and painting corrects it."""
+    is_first_guess = info.started_from_general and info.settings.ndim == 2 and not (info.classes or info.dots)
+    return is_first_guess and all(pair.sparse for pair in pairs)
+
+
 def _train_replica(project: Project, request: TrainingRequest, device: torch.device, group: ProcessGroup) -> Model:
     """Take the main process's steps in another rank, which neither validates nor writes. Returns the last model."""
     state: InitialState = group.broadcast()
@@ -199,7 +212,8 @@ def _train_replica(project: Project, request: TrainingRequest, device: torch.dev
         pairs = [open_pair(project, record) for record in project.manifest.training]
     training_set = None
     if state.info.can_segment:
-        training_set = TrainingSet(Surveys(pairs, (), NO_MONITOR), settings, state.held_back, (), NO_MONITOR)
+        surveys = Surveys(pairs, (), NO_MONITOR, project.general_path)
+        training_set = TrainingSet(surveys, settings, state.held_back, (), NO_MONITOR)
         training_set.add_classes(ClassLabels(project), state.class_cells)
     dots = DotTrainingSet(DotSurvey(DotLabels(project), pairs), settings, state.dot_cells, state.info.contrast)
     with contextlib.closing(Trainer(state.info, (training_set or dots).sampler, device, NO_MONITOR, group)) as trainer:
