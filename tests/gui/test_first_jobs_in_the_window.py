@@ -47,6 +47,7 @@ def test_the_picture_that_is_opened_is_the_one_that_is_seen_and_gets_no_labels_o
 def test_background_is_asked_for_until_enough_is_marked_also_while_training(open_robot, monkeypatch):
     # As where the objects look just like their background.
     monkeypatch.setattr("affseg.annotation.survey._MIN_RESEMBLANCE", 0)
+    monkeypatch.setattr("affseg.annotation.survey._MIN_COVER", 0)
     specimen, robot = flat_nuclei(), open_robot()
     robot.viewer.add_image(specimen.raw)
     checks = robot.ui.teach.checks
@@ -105,7 +106,7 @@ def test_a_typed_voxel_size_keeps_its_unit_and_the_plane_in_view(open_robot, tmp
     robot.type(robot.ui.images.fields.voxel_size, "30, 6, 6 miles")
     assert "cannot be 'miles'" in robot.panel.message.text()
     robot.type(robot.ui.images.fields.voxel_size, "1, 1, 1um")
-    assert robot.ui.context.reference.image.unit == "micrometer"
+    assert robot.ui.context.reference.image.unit == "micrometer", robot.panel.message.text()
     robot.type(robot.ui.images.fields.voxel_size, "30, 6, 6 nm")
     assert viewer.dims.point[0] == pytest.approx(7 * 30)
     assert viewer.scene.camera.center[-2:] == pytest.approx((6 * 39.5, 6 * 39.5))

@@ -99,7 +99,7 @@ def test_every_page_fits_a_laptop_screen_and_can_be_read_in_both_themes(open_rob
             robot.wait(0.1)
             area = ui.pages.currentWidget()
             assert (cut_off(robot), faint(area.widget()), unexplained(robot)) == ([], [], [])
-            assert area.horizontalScrollBar().maximum() == 0
+            assert area.horizontalScrollBar().maximum() == 0, ui.pages.tabText(index)
         assert (ui.width() < 420, robot.window.width(), robot.window.height()) == (True, 1366, 768)
 
 

@@ -185,6 +185,7 @@ def test_a_score_appears_as_painting_goes_on_and_its_cells_outlast_the_run(paint
 def test_marking_background_tells_the_model_that_objects_do_not_fill_the_image(painting, monkeypatch):
     # As where the objects look just like their background.
     monkeypatch.setattr("affseg.annotation.survey._MIN_RESEMBLANCE", 0)
+    monkeypatch.setattr("affseg.annotation.survey._MIN_COVER", 0)
     paint(painting, 1, 2)
     training = training_on(painting, {"validation.interval": 1}, steps=3)
     training.run(script(step1=lambda: painting.known.__setitem__(np.s_[:32, :64], 1)))

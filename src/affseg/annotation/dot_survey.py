@@ -3,9 +3,7 @@
 from collections.abc import Sequence
 
 import numpy as np
-from scipy import ndimage
-from scipy.spatial import KDTree
-from scipy.spatial.distance import cdist
+import scipy
 
 from affseg.geometry import Box, Shape, with_z
 from affseg.ops.dots import nearest_voxels
@@ -37,8 +35,8 @@ def object_diameters(pictures: Sequence[Dotted]) -> tuple[float, ...]:
     patch = _mean_of(_patches(dots, with_z((reach, reach), ndim, 0))).reshape(-1, *(2 * reach + 1,) * 2)
     rings = np.hypot(*np.ogrid[-reach : reach + 1, -reach : reach + 1]).round().astype(int)
     background = np.median(patch[:, rings >= reach / 2], axis=1)[:, None, None]
-    squares = ndimage.gaussian_filter(patch - background, (0, 0.7, 0.7)) ** 2
-    profile = np.sqrt(ndimage.mean(squares.sum(0), rings, range(reach + 1)))
+    squares = scipy.ndimage.gaussian_filter(patch - background, (0, 0.7, 0.7)) ** 2
+    profile = np.sqrt(scipy.ndimage.mean(squares.sum(0), rings, range(reach + 1)))
     diameter = max(min(2 * _half_width(profile), spacing or np.inf), 2.0)
     if ndim == 2:
         return diameter, diameter
@@ -88,7 +86,7 @@ def _correlations(dots: Sequence[_Voxel]) -> np.ndarray:
     widest = _LIKENESS_REACHES[-1]
     patches = _patches(dots, with_z((widest, widest), len(dots[0][2]), 0))
     positions = [voxel[-2:] for _, _, voxel in dots]
-    distances = cdist(positions, positions, "chebyshev")
+    distances = scipy.spatial.distance.cdist(positions, positions, "chebyshev")
     means = []
     for reach in _LIKENESS_REACHES:
         near = slice(widest - reach, widest + reach + 1)
@@ -109,7 +107,7 @@ def _spacing(pictures: Sequence[Dotted]) -> float | None:
         if len(points) > 1:
             plane_spacing = raw.voxel_size[0] / raw.voxel_size[-1] if _is_calibrated(raw) else _USUAL_PLANE_SPACING
             scaled = points * with_z((1, 1), len(raw.shape), plane_spacing)
-            distances.append(KDTree(scaled).query(scaled, 2)[0][:, 1])
+            distances.append(scipy.spatial.KDTree(scaled).query(scaled, 2)[0][:, 1])
     return float(np.median(np.concatenate(distances))) if distances else None
 
 

@@ -9,8 +9,8 @@ from pathlib import Path
 from types import MappingProxyType
 
 import numpy as np
+import scipy
 from pydantic import Field, FiniteFloat, NonNegativeInt
-from scipy.spatial import KDTree
 
 from affseg.annotation.pair import Pair
 from affseg.annotation.placement import PlacedLabels
@@ -177,7 +177,7 @@ class DottedImage:
         firsts, lasts = np.maximum(peaks - rim, 0), np.minimum(peaks + rim, np.subtract(self._raw.shape, 1))
         for box in self.picture(sample).boxes:
             is_settled |= inside(firsts, box) & inside(lasts, box)
-        distances, nearest = KDTree(peaks / sigma).query(self.points(sample) / sigma)
+        distances, nearest = scipy.spatial.KDTree(peaks / sigma).query(self.points(sample) / sigma)
         is_settled[nearest[distances <= MATCH_DISTANCE]] = True
         return peaks[~is_settled]
 

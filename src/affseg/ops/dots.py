@@ -10,8 +10,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
-from scipy import ndimage
-from scipy.spatial import KDTree
+import scipy
 
 from affseg.geometry import Box, Shape, with_z
 
@@ -86,14 +85,14 @@ def peak_halo(sigma: Sequence[float]) -> Shape:
 def find_peaks(density: np.ndarray, sigma: Sequence[float], threshold: float) -> tuple[np.ndarray, np.ndarray]:
     """The voxels, (n, axes) in raster order, and the heights, (n,), of the peaks that reach `threshold`."""
     radius = in_voxels(sigma, _SMOOTHING * _SMOOTHING_REACH)
-    smooth = ndimage.gaussian_filter(density, np.multiply(sigma, _SMOOTHING), mode="nearest", radius=radius)
+    smooth = scipy.ndimage.gaussian_filter(density, np.multiply(sigma, _SMOOTHING), mode="nearest", radius=radius)
     # Smoothing lowers a bell, which is made up for.
     smooth *= (1 + _SMOOTHING**2) ** (density.ndim / 2)
-    is_summit = (smooth >= threshold) & (smooth == ndimage.maximum_filter(smooth, 3, mode="nearest"))
+    is_summit = (smooth >= threshold) & (smooth == scipy.ndimage.maximum_filter(smooth, 3, mode="nearest"))
     voxels, heights = np.argwhere(is_summit), smooth[is_summit]
     # A summit falls to any higher one nearby, even to one that falls itself, so that the rule is local.
     # The allowance keeps rounding from deciding about summits that are just so far apart.
-    first, second = KDTree(voxels / sigma).query_pairs(_SEPARATION + 1e-6, output_type="ndarray").T
+    first, second = scipy.spatial.KDTree(voxels / sigma).query_pairs(_SEPARATION + 1e-6, output_type="ndarray").T
     is_peak = np.ones(len(voxels), bool)
     is_peak[np.where(heights[first] < heights[second], first, second)] = False
     return voxels[is_peak], heights[is_peak]
@@ -106,7 +105,7 @@ def match_peaks(peaks: np.ndarray, heights: np.ndarray, dots: np.ndarray, sigma:
     """
     matches = np.full(len(peaks), -1)
     is_free = np.ones(len(dots), bool)
-    nearby = KDTree(dots / sigma).query_ball_point(peaks / sigma, MATCH_DISTANCE)
+    nearby = scipy.spatial.KDTree(dots / sigma).query_ball_point(peaks / sigma, MATCH_DISTANCE)
     for peak in np.argsort(-heights, kind="stable"):
         if free := [dot for dot in nearby[peak] if is_free[dot]]:
             matches[peak] = free[np.linalg.norm((dots[free] - peaks[peak]) / sigma, axis=1).argmin()]
@@ -175,4 +174,4 @@ def tune_threshold(heights: PeakHeights) -> float:
     dots = max(len(heights.on_dots), 1)
     errors = [max(scores.missed, scores.extra) / dots for scores in map(heights.scores, THRESHOLDS)]
     penalties = _CAUTION / math.sqrt(dots) * np.abs(THRESHOLDS - DEFAULT_THRESHOLD)
-    return float(THRESHOLDS[np.argmin(ndimage.gaussian_filter1d(errors, 1.5, mode="nearest") + penalties)])
+    return float(THRESHOLDS[np.argmin(scipy.ndimage.gaussian_filter1d(errors, 1.5, mode="nearest") + penalties)])

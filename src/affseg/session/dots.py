@@ -1,7 +1,7 @@
 """Teaching by dots: whether the tools act on dots, and the gestures that they then make."""
 
 import numpy as np
-from scipy.spatial import KDTree
+import scipy
 
 from affseg.analysis.correcting.gestures import Stroke
 from affseg.annotation.dots import DotEdit, DottedImage
@@ -99,7 +99,7 @@ class DotController:
 
         def edit(dotted: DottedImage, _: Monitor) -> DotEdit | None:
             points = dotted.points(stroke.sample)
-            distances = KDTree(stroke.path / radii).query(points / radii)[0]
+            distances = scipy.spatial.KDTree(stroke.path / radii).query(points / radii)[0]
             return dotted.edit(stroke.sample, remove_dots=points[distances <= 1])
 
         self._gestures.do_to_dots("erase", edit)

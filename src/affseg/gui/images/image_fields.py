@@ -36,8 +36,10 @@ class ImageFields:
     def _apply(self, field: LineEdit, action: Callable[[str], None]) -> None:
         if field.isModified():
             field.setModified(False)
+            # Before pending changes to the layers are applied, which refills the fields.
+            text = field.text().strip()
             with self._context.user_action():
-                action(field.text().strip())
+                action(text)
 
     def _show(self) -> None:
         if image := self._context.raw:

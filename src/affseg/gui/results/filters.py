@@ -58,7 +58,7 @@ class FiltersGroup(Collapsible):
         body = column(
             form({"Smallest": self.smallest, "Largest": self.largest}),
             row(self.at_border, self.filter_all),
-            row(QLabel("One for each of"), self.seeds, self.seed, self.seed_all),
+            row(QLabel("One in each"), self.seeds, self.seed, self.seed_all),
             row(self.fill_all, self.discard, self.undo_all),
         )
         super().__init__(_TITLE, _TOOLTIP, body)

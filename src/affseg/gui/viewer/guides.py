@@ -87,9 +87,10 @@ class Guides:
         if not colours and context.outputs.get(GUIDES) is None:
             return
         # napari's 3D view fails on a flat layer without vectors, so that gets one of no length.
-        points = reference.to_data(
-            np.concatenate(ends) if colours else np.zeros((1, 2, ndim)), plane.sample if plane else 0
-        )
+        voxels = np.concatenate(ends) if colours else np.zeros((1, 2, ndim))
+        # A line beyond the middle of the outer voxels would shift napari's sliders off the planes.
+        voxels = voxels.clip(0, np.subtract(reference.image.shape, 1))
+        points = reference.to_data(voxels, plane.sample if plane else 0)
         vectors = np.stack([points[:, 0], points[:, 1] - points[:, 0]], axis=1)
         layer = context.outputs.show(GUIDES, "vectors", vectors, reference.transforms(), vector_style="line", opacity=1)
         if layer.edge_width != self._width:
