@@ -23,7 +23,6 @@ from robot import Robot, scratch_user
 import affseg
 from affseg import simulation
 from affseg.gui.launch import open_window
-from affseg.pipelines.datatypes import Devices
 from affseg.session.preview import Previewed
 from affseg.training.events import Stepped
 
@@ -62,7 +61,7 @@ def next_step(robot: Robot) -> tuple[int, float]:
 def loading_seconds(robot: Robot) -> float:
     """How long torch goes on loading in the background. A Train that is pressed meanwhile waits for it."""
     opened = time.perf_counter()
-    robot.wait_until(lambda: robot.heard(Devices) and not robot.ui.session.settings.warm_up_job.is_running)
+    robot.wait_until(lambda: (job := robot.ui.session.settings.warm_up_job).threads and not job.is_running)
     return time.perf_counter() - opened
 
 

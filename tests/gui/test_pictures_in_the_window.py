@@ -135,3 +135,13 @@ def test_only_the_latest_of_the_layers_that_controls_ask_for_stay(open_robot):
         context.outputs.reserve(role, "labels", context.reference)
     assert [layer.name for layer in robot.viewer.layers][1:] == ["your labels", "guides", "c", "d", "e"]
     assert context.outputs.is_dismissed("a")
+
+
+def test_every_labels_layer_without_a_calibration_lies_on_its_picture(open_robot, tmp_path):
+    specimen, robot = cells(0, (64, 64)), open_robot()
+    tifffile.imwrite(tmp_path / "a.tif", specimen.raw, imagej=True, resolution=(2, 2), metadata={"unit": "um"})
+    robot.ui.pictures.opener.open([tmp_path / "a.tif"])
+    for name in ("first", "second"):
+        layer = robot.viewer.add_labels(specimen.labels, name=name)
+        robot.ui.layers.settle()
+        assert tuple(layer.scale) == (0.5, 0.5), name

@@ -167,3 +167,14 @@ def test_the_general_model_finds_the_simulated_ratio(condition):
     inside, outside = (ndimage.mean(field.raw[1], cells * part, ids[ids > 0]) for part in (nuclei > 0, nuclei == 0))
     assert np.mean(inside / outside) == pytest.approx(field.ratios.mean(), rel=0.04)
     assert field.ratios.mean() == pytest.approx(translocation.RATIOS[condition], rel=0.1)
+
+
+def test_measuring_one_folder_of_results_inside_another_keeps_the_conditions(truth, tmp_path):
+    (tmp_path / "experiment" / "drug").rename(tmp_path / "experiment" / "+drug 0.5")
+    assert segment("nuclei") == 0
+    shutil.copytree("nuclei", "cells")
+    assert main(["measure", "cells", "table.csv", "--raw", "experiment/**/*.tif", "--inside", "nuclei=nuclei"]) == 0
+    for measured, segmented in zip(tables(".", "table"), tables("nuclei"), strict=True):
+        assert sorted(measured["condition"]) == sorted(segmented["condition"])
+        assert list(measured).index("condition") == list(segmented).index("condition")
+    assert set(tables(".", "table")[0]["nuclei_count"]) == {1}

@@ -1,17 +1,14 @@
 import shutil
 import subprocess
 import sys
-from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-import torch
 from headless import HeadlessUser
 from training.builders import dense
 
 from affseg.geometry import Box
 from affseg.pipelines.datatypes import View
-from affseg.pipelines.devices import leave_a_core
 from affseg.session.preview import Throttle
 from affseg.session.session import Session
 from affseg.store.opening import as_image
@@ -55,20 +52,6 @@ def test_a_session_that_is_not_used_writes_nothing(data_directory):
 def test_a_script_that_forgets_to_close_still_ends(tmp_path):
     script = "import sys, pathlib, affseg.session.session as w; w.Session(pathlib.Path(sys.argv[1]))"
     subprocess.run([sys.executable, "-c", script, tmp_path / "project"], check=True, timeout=120)
-
-
-def test_leaving_a_core_to_the_window_changes_no_other_thread():
-    def in_a_thread(*calls):
-        with ThreadPoolExecutor(1) as pool:
-            return [pool.submit(call).result() for call in calls][-1]
-
-    usual = torch.get_num_threads()
-    torch.set_num_threads(4)
-    try:
-        assert in_a_thread(leave_a_core, torch.get_num_threads) == 3
-        assert in_a_thread(torch.get_num_threads) == 4
-    finally:
-        torch.set_num_threads(usual)
 
 
 def test_choices_that_were_made_before_the_project_existed_are_stored_with_it():

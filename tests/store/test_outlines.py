@@ -305,3 +305,9 @@ def test_a_project_learns_from_outlines_and_opens_them_again(tmp_path):
     project = Project(tmp_path / "project")
     pair = open_pair(project, *project.manifest.training)
     assert np.array_equal(pair.labels.read(), cells().labels)
+
+
+@pytest.mark.parametrize(("right", "is_reported"), [(50, False), (52, False), (60, True)])
+def test_an_outline_that_the_image_cuts_off_is_reported(tmp_path, right, is_reported):
+    notes = opened(tmp_path, [rectangle(left=40, right=right)]).notes
+    assert any("1 outline is cut off" in note for note in notes) == is_reported

@@ -87,8 +87,8 @@ class KindDialog(QDialog):
         whole = with_all_channels(data.image)
         titles = whole.channel_names or [f"channel {number}" for number in range(whole.channels)]
         name = "" if self._kinds.name == DEFAULT_KIND else self._kinds.name
-        self.current = KindFields(name, "nuclei", titles, data.channels)
-        self.new = KindFields("", "cells", titles, None) if adds else None
+        self.current = KindFields(name, "cells", titles, data.channels)
+        self.new = KindFields("", "nuclei", titles, None) if adds else None
         self.fault = Label()
         set_tone(self.fault, "error")
         buttons = QDialogButtonBox(QDialogButtonBox.StandardButton.Ok | QDialogButtonBox.StandardButton.Cancel)

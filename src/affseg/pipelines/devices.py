@@ -3,7 +3,7 @@
 import torch
 
 from affseg.network.device_search import cpu_build_advice, device_name, device_problem, find_device, listed_devices
-from affseg.network.devices import describe_device, set_thread_cores
+from affseg.network.devices import describe_device
 from affseg.pipelines.datatypes import Devices
 from affseg.progress import NO_MONITOR, Monitor
 
@@ -27,12 +27,6 @@ def probe_devices(asked: str | None) -> Devices:
 def warm_up_optimiser() -> None:
     """Load what torch imports for its first optimiser, so that the user does not wait for it after pressing Train."""
     torch.optim.AdamW([torch.zeros(1, requires_grad=True)]).zero_grad()
-
-
-def leave_a_core() -> None:
-    """Use one core less in this thread. torch's threads wait for one another, so one that is held up stalls all."""
-    cores = torch.get_num_threads()
-    set_thread_cores(max(cores - 1, 1), cores)
 
 
 def _trial(device: torch.device) -> None:

@@ -32,9 +32,13 @@ from affseg.store.formats.outlines import lacks_grid
 from affseg.store.image import Image, ImageSpec, Labels
 from affseg.store.opening import as_image, as_labels
 from affseg.store.paths import expand_glob, split_existing, stem_of
+from affseg.store.point_tables import read_text_column
 from affseg.store.project import Project, is_project
 from affseg.store.unfinished import BATCH_PREFIX, batch_notes
 from affseg.store.zarr_read import is_zarr
+
+#: The table that `segment` writes into the folder of an experiment's results.
+EXPERIMENT_TABLE = "measurements.csv"
 
 Classify = Callable[[Labels, Image | None, pd.DataFrame, Monitor], dict[str, np.ndarray]]
 
@@ -58,6 +62,7 @@ class _OpenLabels:
     corrected: Corrected | None = None
     #: Its name among the matches of a glob.
     name: str | None = None
+    condition: str | None = None
     inside: Mapping[str, Kind] = field(default_factory=dict)
 
 
@@ -131,10 +136,7 @@ def _gather(labels: Any, raw: Any, spec: ImageSpec, monitor: Monitor) -> list[_O
     """Everything is opened now, so that a bad file is refused before the others are measured."""
     if _is_folder(labels) and is_segmentation(Path(labels).expanduser()):
         return [_open_result(Path(labels).expanduser(), raw, spec, monitor)]
-    if _is_folder(labels) and _holds_an_experiment(Path(labels).expanduser()):
-        labels = Path(labels) / "**" / "*.zarr"
-    elif _is_folder(labels) and any(Path(labels).expanduser().glob("*.zarr")):
-        labels = Path(labels) / "*.zarr"
+    labels = _pattern_for_results(labels)
     named = expand_glob(labels)
     if raw is None:
         for note in batch_notes(named.values() if named else ()):
@@ -143,7 +145,37 @@ def _gather(labels: Any, raw: Any, spec: ImageSpec, monitor: Monitor) -> list[_O
     else:
         matches = match_images(Path(raw) / "*" if named and _is_folder(raw) else raw, labels, None, monitor)
     root = split_existing(Path(labels).expanduser())[0] if named else None
-    return [replace(_open(match, root, spec, monitor), name=match.name) for match in matches]
+    sources = [replace(_open(match, root, spec, monitor), name=match.name) for match in matches]
+    return _with_conditions(sources, root) if root else sources
+
+
+def _pattern_for_results(path: Any) -> Any:
+    """The glob of the OME-Zarr images in a folder that `segment` has written. Anything else stays as it is."""
+    if not _is_folder(path):
+        return path
+    folder = Path(path).expanduser()
+    if any(folder.glob(f"{BATCH_PREFIX}*")) and any(folder.glob("*/**/*.zarr")):
+        return Path(path) / "**" / "*.zarr"
+    return Path(path) / "*.zarr" if any(folder.glob("*.zarr")) else path
+
+
+def _with_conditions(sources: list[_OpenLabels], folder: Path) -> list[_OpenLabels]:
+    """The results of an experiment keep the conditions that its summary in `folder` gives them."""
+    summary = counts_path(folder / EXPERIMENT_TABLE)
+    if not (_is_counts_table(summary) and (conditions := read_text_column(summary, "condition"))):
+        return sources
+    # An apostrophe keeps a cell from being run as a formula.
+    files = [file.removeprefix("'") for file in read_text_column(summary, "file") or ()]
+    # A picture of several files is named without a suffix.
+    by_stem = {
+        stem: condition for file, condition in zip(files, conditions, strict=True) for stem in (file, _stem(file))
+    }
+    return [replace(each, condition=by_stem.get(_stem(each.files[0]), "").removeprefix("'")) for each in sources]
+
+
+def _stem(file: str) -> str:
+    """A relative path without its suffixes."""
+    return (Path(file).parent / stem_of(Path(file).name)).as_posix()
 
 
 def _with_kinds(sources: list[_OpenLabels], inside: Mapping[str, Any], monitor: Monitor) -> list[_OpenLabels]:
@@ -151,7 +183,7 @@ def _with_kinds(sources: list[_OpenLabels], inside: Mapping[str, Any], monitor: 
     if not isinstance(inside, Mapping):
         raise InputError('What lies inside the objects needs a name, as in inside={"nucleus": nuclei}.')
     names = [source.name or stem_of(Path((source.raw or source.labels).name).name) for source in sources]
-    shares = {kind: shares_of(data, names) for kind, data in inside.items()}
+    shares = {kind: shares_of(_pattern_for_results(data), names) for kind, data in inside.items()}
     opened = []
     for number, source in enumerate(sources):
         labels, own = source.labels, {kind: each[number] for kind, each in shares.items()}
@@ -184,11 +216,6 @@ def _is_folder(path: Any) -> bool:
     """Whether `path` is an ordinary folder, such as `segment` makes for a glob."""
     folder = Path(path).expanduser() if isinstance(path, str | os.PathLike) and str(path).strip() else None
     return bool(folder and os.path.isdir(folder) and not is_zarr(folder))  # noqa: PTH112
-
-
-def _holds_an_experiment(folder: Path) -> bool:
-    """Whether `segment` has written OME-Zarr into the subfolders of `folder`."""
-    return any(folder.glob(f"{BATCH_PREFIX}*")) and any(folder.glob("*/**/*.zarr"))
 
 
 def _open(match: Match, root: Path | None, spec: ImageSpec, monitor: Monitor) -> _OpenLabels:
@@ -239,6 +266,9 @@ def _measure(source: _OpenLabels, classify: Classify | None, ring: float | None,
         table = table.assign(**classify(labels, source.raw, table, monitor))
         for name in sorted(set(table["class"]) - {""}):
             counts[f"class {name}"] = np.bincount(samples[table["class"] == name], minlength=labels.samples)
+    if source.condition is not None:
+        table.insert(0, "condition", source.condition)
+        counts.insert(2, "condition", source.condition)
     if source.files:
         table.insert(0, "file", np.array(source.files, object)[samples])
         counts.insert(0, "file", source.files)

@@ -18,7 +18,7 @@ from affseg.inference.predictor import AffinityModel
 from affseg.pipelines.count_check import checked_count
 from affseg.pipelines.datatypes import BatchResult, Failure
 from affseg.pipelines.inputs import ExperimentInputs, Roi
-from affseg.pipelines.measure import counts_path
+from affseg.pipelines.measure import EXPERIMENT_TABLE, counts_path
 from affseg.pipelines.pictures import with_all_channels
 from affseg.pipelines.segment import Reviewed, segment_and_review
 from affseg.progress import NO_MONITOR, Event, Monitor
@@ -27,7 +27,7 @@ from affseg.store.image import Image, Labels
 from affseg.store.opening import as_labels
 from affseg.store.project import Project, unused_path
 
-_TABLE, _UNFINISHED_TABLE, _REPORT = "measurements.csv", "measurements-unfinished.csv", "report.html"
+_UNFINISHED_TABLE, _REPORT = "measurements-unfinished.csv", "report.html"
 #: While a run goes on, writing its tables takes at most this share of its time, and is done at most this often.
 _WRITING_SHARE, _MIN_SECONDS = 0.05, 10
 
@@ -107,7 +107,7 @@ class _Tabulation:
         tables = self._write_tables()
         if tables is None:
             return ()
-        new, final = (_with_counts(self._place / name) for name in (_UNFINISHED_TABLE, _TABLE))
+        new, final = (_with_counts(self._place / name) for name in (_UNFINISHED_TABLE, EXPERIMENT_TABLE))
         if not all(old.is_file() and filecmp.cmp(old, file, False) for old, file in zip(final, new, strict=True)):
             self._set_earlier_aside()
         # The objects go last, so that they are never called finished without their summary.
@@ -154,7 +154,9 @@ class _Tabulation:
 
     def _set_earlier_aside(self) -> None:
         """The tables of an earlier run may have been worked on since, so they are moved and never replaced."""
-        if files := [file for file in (*_with_counts(self._place / _TABLE), self._place / _REPORT) if file.exists()]:
+        if files := [
+            file for file in (*_with_counts(self._place / EXPERIMENT_TABLE), self._place / _REPORT) if file.exists()
+        ]:
             folder = unused_path(self._place, "earlier-tables")
             folder.mkdir()
             for file in files:

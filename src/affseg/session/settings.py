@@ -32,6 +32,7 @@ class UserSettings:
         #: None stands for the best device that works.
         self.device: str | None = None
         self.budget = Budget()
+        self._is_warm_up_due = False
         self.device_job: Job[Devices] = Job(jobs, "devices", self._take_devices, needs_torch=True)
         # Loading torch makes a full collection due, which would otherwise freeze a stroke later on.
         self.warm_up_job: Job[None] = Job(jobs, "warm-up", lambda _: gc.collect())
@@ -70,7 +71,7 @@ class UserSettings:
         self.automatic_changed.emit()
 
     def probe_devices(self) -> None:
-        """`device_job` gives the devices that work. Then what the first step needs is loaded ahead of time."""
+        """`device_job` gives the devices that work."""
         asked = self.device
 
         def work(monitor: Monitor) -> Devices:
@@ -83,10 +84,16 @@ class UserSettings:
 
         self.device_job.start(work)
 
+    def warm_up_if_due(self) -> None:
+        """Once the devices are known, load ahead of time what the first step of training needs."""
+        if self._is_warm_up_due:
+            self._is_warm_up_due = False
+            self.warm_up_job.start(_warm_up)
+
     def _take_devices(self, devices: Devices) -> None:
         if self.device and self.device not in devices.working:
             self.set_device(devices.asked)
-        self.warm_up_job.start(_warm_up)
+        self._is_warm_up_due = True
 
 
 def _warm_up(monitor: Monitor) -> None:

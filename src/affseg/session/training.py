@@ -213,12 +213,8 @@ class TrainingController:
 
 def _train(project: Project, request: TrainingRequest, control: TrainingControl, monitor: Monitor) -> LoadedModel:
     from affseg.inference.own_model import OwnModel
-    from affseg.pipelines.devices import leave_a_core
     from affseg.pipelines.train import train
 
-    # A number of steps must give the weights that the command line gives, which takes the same threads.
-    if request.budget.steps is None:
-        leave_a_core()
     # A packed project has no backup yet, and the choice of a start may have changed since loading.
     back_up_loaded_model(project)
     return OwnModel(train(project, request, control, monitor))

@@ -14,7 +14,13 @@ from affseg.annotation.survey import BlockKey
 from affseg.errors import InputError, TrainingError, is_out_of_memory
 from affseg.geometry import Frame
 from affseg.network.device_lock import released
-from affseg.network.devices import describe_device, release_freed_memory, release_gpu_memory, short_name
+from affseg.network.devices import (
+    describe_device,
+    release_freed_memory,
+    release_gpu_memory,
+    set_thread_cores,
+    short_name,
+)
 from affseg.network.model import Model, load_model
 from affseg.network.unet import count_parameters
 from affseg.ops.certainty import anchored_certainty
@@ -32,6 +38,7 @@ from affseg.training.distributed import SINGLE_PROCESS, ProcessGroup
 from affseg.training.places import DotPlaces, FollowedPlaces
 from affseg.training.recorder import Recorder
 from affseg.training.snapshot import snapshot_of_batch
+from affseg.training.threads import ThreadTuner
 from affseg.training.trainer import Trainer
 from affseg.training.training_set import TrainingSet
 from affseg.training.validation import ValidationResult
@@ -85,6 +92,10 @@ class TrainingLoop(ABC):
         self._first_step = self._saved_step = self._validated_step = self._snapshot_step = self.trainer.steps
         self._earlier_seconds = checkpoint.seconds if checkpoint else 0.0
         self._clock = _Stopwatch()
+        self._cores = torch.get_num_threads()
+        # A number of steps gives the same weights every time, which takes the same threads.
+        follows_load = self.trainer.device.type == "cpu" and self.budget.steps is None
+        self._tuner = ThreadTuner(self._cores) if follows_load else None
         self._checkpoint_due = _CHECKPOINT_SECONDS
         self._snapshot_due = _FIRST_SNAPSHOT_SECONDS
         self._has_diverged = False
@@ -154,6 +165,7 @@ class TrainingLoop(ABC):
             self.control.may_step.wait()
         clock.tick()
         self._unreported_losses.append(trainer.step(self._budget_used, is_timed=bool(self.budget.seconds)))
+        self._follow_load(clock.tick())
         self._after_update()
         clock.tick()
         if self._total_seconds - self._point.seconds >= _REPORT_SECONDS:
@@ -169,6 +181,15 @@ class TrainingLoop(ABC):
                 # A slow snapshot must not make the next one due at once.
                 self._snapshot_due += clock.tick()
         clock.tick()
+
+    def _follow_load(self, step_seconds: float) -> None:
+        if self._tuner:
+            self._tuner.add_step(step_seconds)
+            self._use_threads(self._tuner.threads)
+
+    def _use_threads(self, threads: int) -> None:
+        if threads != torch.get_num_threads():
+            set_thread_cores(threads, self._cores)
 
     def _go_idle(self, is_paused: bool) -> None:
         self._save()
@@ -217,6 +238,7 @@ class TrainingLoop(ABC):
             raise
         finally:
             self.control.live = None
+            self._use_threads(self._cores)
             self._recorder.close()
             self.trainer.close()
             # A GPU that has failed fails here too.

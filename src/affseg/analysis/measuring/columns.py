@@ -117,6 +117,8 @@ def title_of(column: str, unit: str) -> str:
     parts = column.split("_")
     power = _POWERS_OF_LENGTH.get(parts[-1] if parts[-1] in ("area", "volume", "count") else parts[0])
     words = " ".join(parts)
+    if symbol and column.startswith("objects_per_"):
+        return f"objects per {symbol}{power}"
     return f"{words} ({symbol}{power})" if symbol and power is not None else words
 
 

@@ -112,7 +112,10 @@ class FileOpener(QPushButton):
         """Open the files as labels, whatever their name and type suggest."""
         with self._context.user_action():
             for path in paths:
-                self._add(layers_of(as_labels(path, like=self._context.raw), stem_of(Path(path).name)))
+                labels = as_labels(path, like=self._context.raw)
+                self._add(layers_of(labels, stem_of(Path(path).name)))
+                if labels.notes:
+                    self._context.message.emit(" ".join(labels.notes), False)
             self._layers.settle()
 
     def _add(self, layers: list[LayerData]) -> None:

@@ -58,6 +58,7 @@ class GroupingDialog(QDialog):
         ]
         self.pictures.clear()
         self.pictures.addTopLevelItems([QTreeWidgetItem(row) for row in (*left_out, *rows)])
+        self.pictures.resizeColumnToContents(1)
         self.add.setText(f"Add {counted(len(rows), 'picture')}")
         self.add.setEnabled(bool(rows))
 

@@ -1,5 +1,6 @@
 """The link between the project's pictures and the viewer: one picture is shown, and new layers become pictures."""
 
+import contextlib
 import weakref
 from collections.abc import Sequence
 from typing import Any, cast
@@ -230,6 +231,10 @@ class PictureLayers(QObject):
                 if role:
                     self._data.set_role([picture], role)
                 self.use_labels(layer, None, sparse=_is_blank(layer), picture=picture)
+            elif picture and (channels := self._channels(picture)):
+                # They are not learned from, so it is no fault if they do not fit.
+                with contextlib.suppress(InputError):
+                    lay_over(layer, labels_of(layer, picture.open()), channels[0], picture.open())
 
     def _picture_for(self, layer: Any) -> ProjectPicture | None:
         """The picture of a new layer: one that is listed already, or a new one. None if it seems to hold labels."""

@@ -50,7 +50,7 @@ class ExperimentDock(BottomDock):
         self.sheet, self.plot = ContactSheet(context), ConditionPlot()
         self.column = ComboBox("The measurement that is plotted by condition. A ratio is added to the saved table.")
         self.column.setMaxVisibleItems(20)
-        self.means = QElidingLabel()
+        self.means = QElidingLabel(wordWrap=True)
         self.means.setTextFormat(Qt.TextFormat.PlainText)
         self.tabs = QTabWidget()
         self._lay_out()

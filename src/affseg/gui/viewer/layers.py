@@ -22,6 +22,8 @@ LayerData = tuple[Any, dict[str, Any], str]
 _ORIGIN = "affseg"
 #: How files name a channel of transmitted light, which is shown in grey.
 _TRANSMITTED = re.compile(r"(?<![a-z])(dic|bf|tl|ph\d?|pc|phase|bright ?field|trans\w*|t-?pmt|esid|td)(?![a-z])", re.I)
+#: The colours that biologists expect of some stains.
+_STAINS = {"cyan": re.compile("dapi|hoechst", re.I), "green": re.compile("gfp|fitc|488", re.I)}
 _COLOURS = ("green", "magenta", "cyan", "yellow", "red", "blue")
 
 
@@ -48,10 +50,17 @@ def layers_of(raster: Raster, name: str) -> list[LayerData]:
     names = Image(raster.stored, ImageSpec(axes=raster.axes)).stored_channel_names
     if count == 3 and raster.dtype == np.uint8 and (not names or [n[0].lower() for n in names] == list("rgb")):
         return [_layer(raster, _levels(raster, None), "image", name, rgb=True)]
-    colours, layers = itertools.cycle(_COLOURS), []
+    stained = {
+        title: colour for colour, stain in _STAINS.items() for title in list(filter(stain.search, names or ()))[:1]
+    }
+    colours, layers = itertools.cycle(colour for colour in _COLOURS if colour not in stained.values()), []
     for channel, title in enumerate(names or map(str, range(count))):
         is_transmitted = _TRANSMITTED.search(title) or (not names and _has_bright_background(raster, channel))
-        style = {"colormap": "gray", "opacity": 0.6} if is_transmitted else {"colormap": next(colours)}
+        style = (
+            {"colormap": "gray", "opacity": 0.6}
+            if is_transmitted
+            else {"colormap": stained.get(title) or next(colours)}
+        )
         levels = _levels(raster, channel)
         layers.append(_layer(raster, levels, "image", f"{name} [{title}]", rgb=False, blending="additive", **style))
     return layers

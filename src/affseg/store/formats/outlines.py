@@ -33,6 +33,8 @@ EVERY = -1
 #: The names that we give. Planes and times are there only because ImageJ wants each name once.
 _OWN_NAME = re.compile(r"object[- ](\d{1,20})(-z\d+)?(-t\d+)?", re.IGNORECASE)
 _MAX_ID = 2**64 - 4
+#: In pixels. Outlines of objects at the edge of their own image may pass it by this much.
+_OVERHANG = 2
 _TRACED_AT_ONCE = {2: (2048, 2048), 3: (8, 1024, 1024)}
 
 
@@ -179,6 +181,12 @@ class OutlineSet:
             return
         if not like:
             yield f"{self.name} does not say how large its image is. Without that, it ends where the outlines do."
+        beyond = (array.starts[:, 2:] < -_OVERHANG) | (array.stops[:, 2:] > np.add(array.grid.shape[-2:], _OVERHANG))
+        if cut := np.count_nonzero(beyond.any(1)[array.meeting(array.grid.box)]):
+            yield (
+                f"In {self.name}, {counted(cut, 'outline is', 'outlines are')} cut off at the edge of the image. "
+                "Check that this is the image that they were drawn on."
+            )
         if unplaced := int(((array.places == EVERY) & np.greater(array.grid.box.shape[:2], 1)).any(1).sum()):
             yield f"In {self.name}, {counted(unplaced, 'outline is', 'outlines are')} on no one plane, and so on all."
         if len(set(array.places[:, 1])) > 1 and not any(_OWN_NAME.fullmatch(each.name) for each in self.outlines):
