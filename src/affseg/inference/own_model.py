@@ -15,7 +15,7 @@ from numpy.typing import DTypeLike
 from scipy import sparse
 
 from affseg.errors import InputError, is_out_of_memory
-from affseg.geometry import Box, Frame, Shape, format_shape, with_z
+from affseg.geometry import Box, Frame, Shape, format_shape, round_up, with_z
 from affseg.inference.domain_shift import differences
 from affseg.inference.normalise import NormalisedImage
 from affseg.inference.predictor import (
@@ -33,6 +33,7 @@ from affseg.network.device_search import worker_device
 from affseg.network.devices import memory_format
 from affseg.network.model import Model, ModelInfo
 from affseg.network.outputs import WATERSHED_INPUTS, OutputSpec
+from affseg.network.unet import pooled_box
 from affseg.progress import NO_MONITOR, Monitor
 from affseg.settings import layout
 from affseg.settings.choices import Choices, apply
@@ -42,6 +43,7 @@ from affseg.store.image import Image, ImageSpec, StoredArray, channels_are_reord
 AnyModel = Model | AffinityModel
 #: After the stem has pooled, by the network's spatial axes. Larger tiles waste less on halos, but miss the cache.
 _TILE = {2: (288, 576), 3: (40, 150, 150)}
+_SLAB_VOXELS = 2**16
 #: Training zooms by about this much, so smaller differences of scale need no resampling.
 _TOLERATED_RATIO = 1.2
 #: A larger difference is likelier to be wrong metadata than a real one.
@@ -213,17 +215,35 @@ class NetworkPredictor(Predictor):
     @torch.inference_mode()
     def _run(self, tile: Box, data: np.ndarray, outputs: OutputSpec, out: np.ndarray) -> None:
         """Fill `out`, (channels, *tile.shape), from the `data` in the tile's context."""
-        network = self.model.network
         computed, keep = self.output_box(tile, self.context(tile))
-        predicted = network(self._as_batch(data), outputs.names, keep).activate_()
+        features = self.model.network.features(self._as_batch(data), keep)
+        for slab in self._slabs(computed):
+            pooled = pooled_box(self.output_box(slab, computed)[1], self.settings.network.stem)
+            wanted = tile & slab
+            self._run_heads(features[:, :, *pooled.slices], slab, wanted, outputs, out[:, *wanted.within(tile)])
+
+    def _slabs(self, box: Box) -> list[Box]:
+        """The parts of a box on the stem's grid whose outputs are made at once. On a CPU, each fits the cache."""
+        if self.model.device.type != "cpu":
+            return [box]
+        axis = len(box.shape) - self.settings.ndim
+        step = self.settings.network.stem[0]
+        shape = list(box.shape)
+        shape[axis] = round_up(math.ceil(_SLAB_VOXELS * box.shape[axis] / box.size), step)
+        return [slab.shift(box.start) for slab in Box.of_shape(box.shape).tiles(tuple(shape))]
+
+    def _run_heads(self, features: torch.Tensor, slab: Box, wanted: Box, outputs: OutputSpec, out: np.ndarray) -> None:
+        """Fill `out`, (channels, *wanted.shape), from the `features` of a `slab` that holds `wanted`."""
+        network = self.model.network
+        predicted = network.logits(features, outputs.names).activate_()
         parts = torch.from_numpy(out).split([outputs.of_head(head).channels for head in outputs.heads])
         for head, part in zip(outputs.heads, parts, strict=True):
             values = predicted.heads[head]
             if out.dtype == np.uint8:
                 values = scale_for_bytes(values).to(torch.uint8)
             values = network.at_full_size(head, values)
-            values = values[0] if len(tile.shape) == self.settings.ndim else values.transpose(0, 1)
-            part.copy_(values[:, *tile.within(computed)])
+            values = values[0] if len(slab.shape) == self.settings.ndim else values.transpose(0, 1)
+            part.copy_(values[:, *wanted.within(slab)])
 
 
 class ResamplingPredictor(Predictor):

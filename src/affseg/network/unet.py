@@ -104,7 +104,10 @@ class UNet(nn.Module):
 
         With `keep`, a box of the input on the stem's grid, only that part is computed.
         """
-        features = self.features(raw, keep)
+        return self.logits(self.features(raw, keep), outputs)
+
+    def logits(self, features: Tensor, outputs: Collection[str]) -> OutputTensors:
+        """The logits of the named `outputs`, from any part of the last `features`."""
         logits = OutputTensors(self.outputs)
         for head in self.outputs.select(outputs).heads:
             values = self.get_submodule(head.layer)(features)
@@ -115,7 +118,7 @@ class UNet(nn.Module):
         """The last features, which all heads read: (batch, width, *space), pooled as the stem is."""
         *skips, features = self.encode(raw)
         if keep:
-            return self._decode(features, skips, 0, _pooled(keep, self._architecture.stem))
+            return self._decode(features, skips, 0, pooled_box(keep, self._architecture.stem))
         # Nothing here depends on the size of the input, so a trace of it holds for any size.
         for level in reversed(range(len(skips))):
             features = self.decoder[level](self.up[level](features).add_(skips[level]))
@@ -143,7 +146,7 @@ class UNet(nn.Module):
         skip = skips[level]
         factors = self._architecture.pooling[level]
         needed = wanted.grow(layout.block_reach(self._architecture, level)).snap(factors) & Box.of_shape(skip.shape[2:])
-        coarser = self._decode(deepest, skips, level + 1, _pooled(needed, factors))
+        coarser = self._decode(deepest, skips, level + 1, pooled_box(needed, factors))
         features = self.decoder[level](self.up[level](coarser).add_(skip[:, :, *needed.slices]))
         return features[:, :, *wanted.within(needed)]
 
@@ -259,7 +262,8 @@ class _Residual(nn.Module):
         return self.second(self.first(features).relu_()).add_(features).relu_()
 
 
-def _pooled(box: Box, factors: Shape) -> Box:
+def pooled_box(box: Box, factors: Shape) -> Box:
+    """A box on the grid of `factors`, in the voxels of a map that is pooled by them."""
     return Box(*(tuple(n // f for n, f in zip(corner, factors, strict=True)) for corner in (box.start, box.stop)))
 
 

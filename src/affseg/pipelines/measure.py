@@ -32,7 +32,6 @@ from affseg.store.formats.outlines import lacks_grid
 from affseg.store.image import Image, ImageSpec, Labels
 from affseg.store.opening import as_image, as_labels
 from affseg.store.paths import expand_glob, split_existing, stem_of
-from affseg.store.point_tables import read_text_column
 from affseg.store.project import Project, is_project
 from affseg.store.unfinished import BATCH_PREFIX, batch_notes
 from affseg.store.zarr_read import is_zarr
@@ -161,16 +160,17 @@ def _pattern_for_results(path: Any) -> Any:
 
 def _with_conditions(sources: list[_OpenLabels], folder: Path) -> list[_OpenLabels]:
     """The results of an experiment keep the conditions that its summary in `folder` gives them."""
-    summary = counts_path(folder / EXPERIMENT_TABLE)
-    if not (_is_counts_table(summary) and (conditions := read_text_column(summary, "condition"))):
+    path = counts_path(folder / EXPERIMENT_TABLE)
+    if not _is_counts_table(path):
+        return sources
+    summary = pd.read_csv(path, dtype=str, keep_default_na=False, encoding_errors="replace", on_bad_lines="skip")
+    if not {"file", "condition"} <= set(summary):
         return sources
     # An apostrophe keeps a cell from being run as a formula.
-    files = [file.removeprefix("'") for file in read_text_column(summary, "file") or ()]
+    rows = summary[["file", "condition"]].replace("^'", "", regex=True).to_numpy()
     # A picture of several files is named without a suffix.
-    by_stem = {
-        stem: condition for file, condition in zip(files, conditions, strict=True) for stem in (file, _stem(file))
-    }
-    return [replace(each, condition=by_stem.get(_stem(each.files[0]), "").removeprefix("'")) for each in sources]
+    conditions = {stem: condition for file, condition in rows for stem in (file, _stem(file))}
+    return [replace(each, condition=conditions.get(_stem(each.files[0]), "")) for each in sources]
 
 
 def _stem(file: str) -> str:
