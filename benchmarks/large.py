@@ -1,14 +1,17 @@
 """Blockwise segmentation: its seams, its memory and speed at two sizes, and its result after being killed.
 
     python benchmarks/large.py DATA [--models FOLDER] [--only seams sizes picture kills] [--shrink N]
+    python benchmarks/large.py DATA --only release --release CHECKOUT
 
 DATA holds snemi3d.zarr and dsb2018.zarr. FOLDER holds a project for each, by those names; one that is missing is
 trained for 60 s. Large images are mirrored copies of the `test` splits, and need some 3 GB of disk in OUT.
+CHECKOUT holds an earlier release. That then trains the models, and is timed beside this one.
 """
 
 import argparse
 import contextlib
 import math
+import os
 import random
 import shutil
 import subprocess
@@ -35,12 +38,14 @@ Row = tuple[str, str]
 
 VOLUMES = ((96, 1024, 1024), (240, 2048, 2048))
 PICTURE = (25_000, 40_000)
+COMPARED = {"dsb2018": (10_240, 10_240), "snemi3d": (96, 1024, 1024)}
 KILLED, KILLS = (96, 1024, 1024), 10
 
 
 class Bench:
     def __init__(self, options: argparse.Namespace, folder: Path) -> None:
         self._data, self._models, self._shrink, self._folder = options.data, options.models, options.shrink, folder
+        self._release = options.release and os.environ | {"PYTHONPATH": str(options.release / "src")}
 
     def seams(self) -> Iterator[Row]:
         for name, block, metric in (("snemi3d", (25, 150, 150), "voi"), ("dsb2018", (300, 300), "ap50")):
@@ -58,6 +63,14 @@ class Bench:
 
     def picture(self) -> Iterator[Row]:
         yield self._timed("dsb2018", PICTURE)
+
+    def release(self) -> Iterator[Row]:
+        for name, shape in COMPARED.items():
+            raw, before, now = self._mirrored(name, shape), self._folder / "before.zarr", self._folder / "now.zarr"
+            theirs = run([*self._command(name, raw, before), "--overwrite"], self._release)[0]
+            ours = run([*self._command(name, raw, now), "--overwrite"])[0]
+            figures = f"{ours:.0f} s against {theirs:.0f} s, {theirs / ours:.2f} times as fast"
+            yield f"`{name}`, {format_shape(shape)}", f"{figures}; ap50 {affseg.evaluate(now, before).ap50:.3f}"
 
     def kills(self) -> Iterator[Row]:
         raw, rng = self._mirrored("snemi3d", KILLED), random.Random(0)
@@ -100,7 +113,7 @@ class Bench:
         if not project.exists():
             training = ["--raw", store / "train/raw", "--labels", store / "train/labels", "--seconds", "60"]
             validation = ["--val-raw", store / "val/raw", "--val-labels", store / "val/labels"]
-            run([sys.executable, "-m", "affseg", "train", project, *training, *validation])
+            run([sys.executable, "-m", "affseg", "train", project, *training, *validation], self._release)
         return project
 
     def _test_split(self, name: str) -> tuple[np.ndarray, np.ndarray]:
@@ -133,11 +146,11 @@ class Bench:
         return path
 
 
-def run(command: list) -> tuple[float, int, str]:
+def run(command: list, environment: dict[str, str] | None = None) -> tuple[float, int, str]:
     """The seconds that it takes, its peak memory in bytes, and its standard output."""
     with tempfile.TemporaryFile("w+") as log:
         start, peak = time.perf_counter(), 0
-        process = psutil.Popen(command, stdout=subprocess.PIPE, stderr=log, text=True)
+        process = psutil.Popen(command, stdout=subprocess.PIPE, stderr=log, text=True, env=environment)
         while process.poll() is None:
             with contextlib.suppress(psutil.NoSuchProcess):
                 peak = max(peak, process.memory_info().rss)
@@ -158,10 +171,13 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("data", type=Path)
     parser.add_argument("--models", type=Path, default=Path("benchmark-output/models"))
-    parser.add_argument("--only", nargs="+", choices=parts, default=parts)
+    parser.add_argument("--only", nargs="+", choices=[*parts, "release"], default=parts)
+    parser.add_argument("--release", type=Path, metavar="CHECKOUT")
     parser.add_argument("--shrink", type=int, default=1, help="divide the sides of large images by this, for a trial")
     parser.add_argument("--out", type=Path, default=Path("benchmark-output"))
     options = parser.parse_args()
+    if "release" in options.only and not options.release:
+        parser.error("Name the checkout of the release to compare with (--release).")
     options.out.mkdir(parents=True, exist_ok=True)
     print(f"{describe_machine()}\n\n| Measurement | Result |\n|---|---|")
     with tempfile.TemporaryDirectory(dir=options.out) as folder:

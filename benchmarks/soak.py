@@ -1,14 +1,16 @@
-"""Whether memory and the project's size stay flat while the real window trains for a long time.
+"""Whether memory and the project's size stay flat over as much work as two hours in the real window would bring.
 
-    python benchmarks/soak.py [MINUTES]
+    python benchmarks/soak.py [--out FOLDER]
 
-A scripted user trains with default settings on the simulated 2D sample, with the live outlines on. Every few seconds
-the user moves and zooms the view, and now and then outlines another cell. The first fifth of the time is warm-up.
+A scripted user pages through simulated pictures, moves the view and outlines cells, while training never rests. To fit
+into ten minutes, the pictures and the network are small, and all that goes by the clock comes far more often. The first
+fifth of the work is warm-up. Each reading is added to OUT/soak.csv as it is taken.
 Without a screen, start it through `xvfb-run -a -s "-screen 0 1400x900x24"`.
 """
 
 import argparse
 import contextlib
+import csv
 import itertools
 import os
 import sys
@@ -17,11 +19,12 @@ import threading
 import time
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import psutil
+import tifffile
 from skimage.measure import regionprops
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
@@ -31,90 +34,95 @@ from robot import Robot, scratch_user
 from affseg import simulation
 from affseg.gui.launch import open_window
 from affseg.session.preview import Previewed
-from affseg.training.events import LabelsRead, SnapshotTaken, Stepped, Validated
+from affseg.training import loop
+from affseg.training.events import SnapshotTaken
 
-MOVE_SECONDS = 5
-MOVES_PER_EDIT = 4
-WARM_UP_SHARE = 0.2
-MAX_GROWTH = 0.1
-COUNTED = {Previewed: "previews", SnapshotTaken: "snapshots", Validated: "scores", LabelsRead: "readings of labels"}
-
-
-@dataclass(frozen=True)
-class Reading:
-    minutes: float
-    step: int
-    memory: int  #: resident, in bytes
-    threads: int
-    parts: Counter[str]  #: the bytes of each file and folder in the project
-
-    def row(self) -> str:
-        megabytes = f"{self.memory / 1e6:.0f} | {self.parts.total() / 1e6:.1f}"
-        return f"| {self.minutes:.1f} | {self.step} | {self.threads} | {megabytes} |"
+#: Two hours have a preview every 5 s, a snapshot every 10, a gesture every 15, a checkpoint every 30, and a change of
+#: picture every 60.
+TWO_HOURS = {"previews": 1440, "snapshots": 720, "gestures": 480, "checkpoints": 240, "changes of picture": 120}
+PICTURES, SHAPE = 6, (192, 192)
+CHOICES = {"network.width": 8, "network.depth": 2, "training.batch": 2, "snapshots.interval": 0.1}
+CHECKPOINT_SECONDS = 1.0
+WARM_UP_SHARE, MAX_GROWTH = 0.2, 0.1
 
 
-def sizes_of_parts(project: Path) -> Counter[str]:
-    sizes: Counter[str] = Counter()
+def size_of(project: Path) -> int:
+    total = 0
     # Training replaces files and folders meanwhile. os.walk goes on past a folder that has vanished.
     for folder, _, names in os.walk(project):
-        for file in (Path(folder, name) for name in names):
+        for name in names:
             with contextlib.suppress(FileNotFoundError):
-                sizes[file.relative_to(project).parts[0]] += file.stat().st_size
-    return sizes
+                total += Path(folder, name).stat().st_size
+    return total
 
 
-def moves(robot: Robot) -> Iterator[None]:
-    """Each moves the view. Some first outline a cell in the sample's unlabelled half."""
-    truth, rng = simulation.epithelium().labels, np.random.default_rng(0)
-    unlabelled = [cell for cell in regionprops(truth) if cell.bbox[3] < truth.shape[1] // 2 and cell.area > 300]
-    for number in itertools.count():
-        if number % MOVES_PER_EDIT == 0:
-            cell = unlabelled[rng.integers(len(unlabelled))]
-            robot.look_at(cell.centroid, 200)
+def work(robot: Robot, truths: list[np.ndarray], counts: Counter[str]) -> Iterator[None]:
+    """Each round turns to another picture, and outlines a few cells there, each in another view."""
+    rng, session = np.random.default_rng(0), robot.ui.session
+    for picture, truth in itertools.cycle(list(zip(session.data.pictures, truths, strict=True))):
+        robot.ui.layers.turn_to(picture)
+        counts["changes of picture"] += 1
+        for cell in rng.choice(np.array(regionprops(truth), object), 4):
+            robot.look_at(cell.centroid, rng.uniform(120, 400))
             robot.draw_around(truth == cell.label)
-        robot.look_at(rng.uniform(0, truth.shape), rng.uniform(100, 700))
+            counts["gestures"] += 1
+        counts.update(previews=len(robot.heard(Previewed)), snapshots=len(robot.heard(SnapshotTaken)))
+        robot.forget_heard()
+        if not session.training.is_running:
+            raise RuntimeError(f"Training has ended. The panel says: {robot.panel.message.text()!r}")
         yield
 
 
-def soak(robot: Robot, minutes: float, counts: Counter[str]) -> Iterator[Reading]:
-    """One reading after each move. `counts` gains what the panel hears of."""
-    robot.train_until(lambda: robot.heard(Stepped))
-    session, start, step = robot.ui.session, time.monotonic(), 0
-    for _ in moves(robot):
-        robot.wait(MOVE_SECONDS)
-        if not session.training.is_running:
-            raise RuntimeError(f"Training has ended. The panel says: {robot.panel.message.text()!r}")
-        step = max([step, *(event.point.step for event in robot.heard(Stepped))])
-        counts.update({name: len(robot.heard(kind)) for kind, name in COUNTED.items()})
-        robot.forget_heard()
-        passed, memory = (time.monotonic() - start) / 60, psutil.Process().memory_info().rss
-        yield Reading(passed, step, memory, threading.active_count(), sizes_of_parts(session.project.folder))
-        if passed >= minutes:
-            return
+def readings(folder: Path) -> Iterator[dict[str, float]]:
+    """One after each round, until all of `TWO_HOURS` is done."""
+    specimens = [simulation.epithelium(SHAPE, seed=seed) for seed in range(PICTURES)]
+    paths = [folder / f"{number}.tif" for number in range(PICTURES)]
+    for path, specimen in zip(paths, specimens, strict=True):
+        tifffile.imwrite(path, specimen.raw)
+    counts, write_checkpoint = Counter(dict.fromkeys(TWO_HOURS, 0)), loop.write_checkpoint
+
+    def counting(*arguments: object) -> None:
+        counts["checkpoints"] += 1
+        write_checkpoint(*arguments)
+
+    with (
+        mock.patch.multiple(loop, _CHECKPOINT_SECONDS=CHECKPOINT_SECONDS, write_checkpoint=counting),
+        mock.patch.multiple("affseg.session.preview", _SHARE=1, _MIN_REST_SECONDS=0.1, _HEAD_START_SECONDS=0),
+        Robot(*open_window(folder / "project", choices=CHOICES, device="cpu")) as robot,
+    ):
+        robot.ui.pictures.opener.open(paths)
+        start = time.monotonic()
+        for _ in work(robot, [specimen.labels for specimen in specimens], counts):
+            done = min(counts[name] / wanted for name, wanted in TWO_HOURS.items())
+            yield {
+                "done": round(done, 3),
+                "seconds": round(time.monotonic() - start),
+                "memory MB": psutil.Process().memory_info().rss // 10**6,
+                "project MB": round(size_of(folder / "project") / 1e6, 1),
+                "threads": threading.active_count(),
+                **counts,
+            }
+            if done >= 1:
+                return
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("minutes", type=float, nargs="?", default=30)
-    minutes, readings, counts = parser.parse_args().minutes, [], Counter()
-    print("| Minutes | Step | Threads | Memory, MB | Project, MB |\n|---|---|---|---|---|")
+    parser.add_argument("--out", type=Path, default=Path("benchmark-output"))
+    out, memory = parser.parse_args().out, []
+    out.mkdir(parents=True, exist_ok=True)
     with (
         tempfile.TemporaryDirectory() as name,
         scratch_user(Path(name)),
-        Robot(*open_window(sample="epithelium", device="cpu")) as robot,
+        (out / "soak.csv").open("w", newline="", buffering=1) as log,
     ):
-        for reading in soak(robot, minutes, counts):
-            if not readings or int(reading.minutes) > int(readings[-1].minutes):
-                print(reading.row(), flush=True)
-            readings.append(reading)
-    warm = [reading for reading in readings if reading.minutes >= WARM_UP_SHARE * minutes]
-    first, last = warm[0], warm[-1]
-    print(f"\n| Part | kB at {first.minutes:.0f} min | kB at {last.minutes:.0f} min |\n|---|---|---|")
-    for part, size in last.parts.most_common():
-        print(f"| {part} | {first.parts[part] / 1e3:,.0f} | {size / 1e3:,.0f} |")
-    low, high = (extreme(reading.memory for reading in warm) for extreme in (min, max))
-    print(f"\n{last.step} steps, with {', '.join(f'{count} {name}' for name, count in counts.items())}.")
-    print(f"After warm-up, memory lay between {low / 1e6:.0f} and {high / 1e6:.0f} MB, {high / low - 1:.1%} apart.")
+        for number, reading in enumerate(readings(Path(name))):
+            csv.writer(log).writerows([reading.values()] if number else [reading.keys(), reading.values()])
+            if reading["done"] >= WARM_UP_SHARE:
+                memory.append(reading["memory MB"])
+    low, high = min(memory), max(memory)
+    print(", ".join(f"{name} {value}" for name, value in reading.items()))
+    print(f"After warm-up, memory lay between {low} and {high} MB, {high / low - 1:.1%} apart.")
     sys.exit(high > (1 + MAX_GROWTH) * low)
 
 

@@ -29,7 +29,7 @@ from affseg.annotation.pair import Pair
 from affseg.geometry import Box
 from affseg.inference.own_model import predictor_for
 from affseg.inference.segment import fragments_of, graph_of, object_lut
-from affseg.network.devices import memory_format
+from affseg.network.devices import CPU, memory_format
 from affseg.network.model import Model
 from affseg.pipelines.datatypes import TrainingData, TrainingRequest
 from affseg.pipelines.devices import choose_device
@@ -38,6 +38,7 @@ from affseg.progress import NO_MONITOR, Monitor
 from affseg.settings import layout
 from affseg.settings.choices import apply
 from affseg.store.project import Project
+from affseg.text import counted
 from affseg.training.control import TrainingControl
 from affseg.training.events import Budget, Stepped
 from affseg.training.objectives import Batches
@@ -52,7 +53,7 @@ TILES = {
     2: [(256, 256), (512, 512), (512, 1024), (1024, 1024)],
     3: [(16, 128, 128), (32, 128, 128), (32, 256, 256), (64, 192, 192), (16, 512, 512)],
 }
-PREDICTED = {2: (6144, 6144), 3: (64, 1024, 1024)}
+PREDICTED = {2: (8192, 8192), 3: (64, 1024, 1024)}
 
 
 def rate(work: Callable[[], object], device: torch.device, seconds: float = 5) -> float:
@@ -71,13 +72,24 @@ def pair_of(raw: object, labels: object, voxel_size: tuple[float, ...] | None = 
     return Pair(affseg.open_image(raw, voxel_size=voxel_size), affseg.open_labels(labels, voxel_size=voxel_size))
 
 
-def time_training(pair: Pair, folder: Path, device: torch.device) -> tuple[Model, float]:
+def time_training(pair: Pair, folder: Path, device: torch.device, seconds: float) -> tuple[Model, float]:
     """The model, and the steps a second of the whole job, with its validations, checkpoints and snapshots."""
     events: list = []
-    request = TrainingRequest(TrainingData([pair]), {}, Budget(TRAINING_SECONDS), str(device), start=Path("none"))
+    request = TrainingRequest(TrainingData([pair]), {}, Budget(seconds), str(device))
     model = train(Project(folder), request, TrainingControl(), Monitor(events.append))
     last = [event.point for event in events if isinstance(event, Stepped)][-1]
     return model, last.step / last.seconds
+
+
+def beside_busy_processes(pair: Pair, folder: Path, count: int) -> float:
+    """Steps a second on the CPU."""
+    processes = [subprocess.Popen([sys.executable, "-c", "while True: pass"]) for _ in range(count)]
+    try:
+        return time_training(pair, folder / f"beside-{count}", CPU, TRAINING_SECONDS)[1]
+    finally:
+        for process in processes:
+            process.kill()
+            process.wait()
 
 
 def training_set_of(pair: Pair, model: Model) -> TrainingSet:
@@ -153,8 +165,16 @@ def watersheds(pair: Pair, model: Model) -> Iterator[Row]:
 def measure(pairs: tuple[Pair, Pair], options: argparse.Namespace, folder: Path) -> Iterator[Row]:
     pair, unseen = pairs
     name = f"{len(pair.raw.shape)}D"
-    model, steps = time_training(pair, folder / name, choose_device(options.device))
+    model, steps = time_training(pair, folder / name, choose_device(options.device), TRAINING_SECONDS)
     yield f"{name} training, against one fixed batch", steps, steps_on_a_fixed_batch(pair, model), "steps/s"
+    for count in (1, 4) if name == "2D" and model.device == CPU else ():
+        crowded = beside_busy_processes(pair, folder, count)
+        yield (
+            f"2D training beside {counted(count, 'busy process', 'busy processes')}, against alone",
+            crowded,
+            steps,
+            "steps/s",
+        )
     if options.peers:
         yield f"{name} batches, against gunpowder and lsd-lite", *batch_rates(pair, model, options.out), "batches/s"
     alone = network_alone(model)

@@ -30,25 +30,35 @@ TRAINING_SECONDS = 15
 HUGE = (1000, 4096, 4096)
 
 
-#: For a process of its own, in which nothing of ours has been imported. It prints seconds until the panel is drawn.
+#: For processes of their own, in which nothing of ours has been imported. Each prints seconds.
 OPEN_THE_PANEL = """
-import time, napari, napari.settings
+import sys, time, napari, napari.settings, tifffile
 from qtpy.QtWidgets import QApplication
 napari.settings._SETTINGS = napari.settings.NapariSettings(config_path=None)
 viewer = napari.Viewer()
+viewer.add_image(tifffile.imread(sys.argv[1]))
 QApplication.processEvents()
 start = time.perf_counter()
 panel = viewer.window.add_plugin_dock_widget("napari-affseg", "Train and segment")[1]
 QApplication.processEvents()
-print(time.perf_counter() - start)
+drawn = time.perf_counter()
+while not panel.ui.session.objects.shown:
+    QApplication.processEvents()
+    time.sleep(0.01)
+print(drawn - start, time.perf_counter() - start)
 viewer.close()
 """
+IMPORT_TORCH = "import time; start = time.perf_counter(); import torch; print(time.perf_counter() - start)"
 
 
-def opening_seconds() -> float:
-    """The median of three fresh processes."""
-    runs = [subprocess.check_output([sys.executable, "-c", OPEN_THE_PANEL]) for _ in range(3)]
-    return float(np.median([float(output.split()[-1]) for output in runs]))
+def opening_seconds(folder: Path) -> np.ndarray:
+    """Until the panel is drawn, until it outlines a picture, and for importing torch alone. Medians of three."""
+    tifffile.imwrite(path := folder / "first.tif", simulation.epithelium((512, 512)).raw)
+
+    def seconds_of(code: str) -> list[float]:
+        return list(map(float, subprocess.check_output([sys.executable, "-c", code, path]).split()))
+
+    return np.median([seconds_of(OPEN_THE_PANEL) + seconds_of(IMPORT_TORCH) for _ in range(3)], axis=0)
 
 
 def next_step(robot: Robot) -> tuple[int, float]:
@@ -169,8 +179,15 @@ def main() -> None:
         alone = steps_on_a_fixed_batch(pair, model)
         guesses = first_guess_delays(Path(name))
         strokes = stroke_delays(Path(name))
+        drawn, outlined, importing = opening_seconds(Path(name))
     rows = [
-        ("Opening the panel in an open viewer, in a fresh process", opening_seconds(), 1, "s"),
+        ("Opening the panel in an open viewer, in a fresh process", drawn, 1, "s"),
+        (
+            f"From opening it to outlines ({outlined:.1f} s), against importing torch",
+            outlined / importing,
+            1.5,
+            "times",
+        ),
         (f"First guess after opening 512 x 512, slowest of {len(guesses)}", max(guesses), 1.5, "s"),
         ("First outlines after pressing Train", first, 5, "s"),
         (f"Preview of a 512 x 512 view after a pan, slowest of {len(pans)}", max(pans), 1, "s"),
@@ -184,7 +201,7 @@ def main() -> None:
     for title, value, target, unit in rows:
         print(f"| {title} | {value:.3g} {unit} | at most {target} {unit} | {'yes' if value <= target else 'no'} |")
     title = f"Steps a second with the window and preview ({pace:.1f}) against a fixed batch ({alone:.1f})"
-    print(f"| {title} | {100 * pace / alone:.3g} % | at least 65 % | {'yes' if pace >= 0.65 * alone else 'no'} |")
+    print(f"| {title} | {100 * pace / alone:.3g} % | at least 70 % | {'yes' if pace >= 0.7 * alone else 'no'} |")
     print(f"\nTrain was pressed once torch had loaded, {loading:.1f} s after the window opened.")
 
 

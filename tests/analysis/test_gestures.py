@@ -18,6 +18,7 @@ from affseg.errors import InputError
 from affseg.geometry import Box
 from affseg.ops.codes import BACKGROUND, UNPAINTED
 from affseg.progress import NO_MONITOR
+from affseg.session.object_editor import ObjectEditor, Scene
 from affseg.settings.schema import TypicalObject
 from affseg.store.opening import as_labels
 
@@ -160,6 +161,9 @@ def test_look_alikes_go_with_a_rejected_object_but_none_that_is_as_convincing_as
     assert np.unique(screen.objects).tolist() == [0, 2, 3, 4, 5, 6]
     screen.do("reject", 0, CENTRES[3])
     assert (np.unique(screen.objects).tolist(), screen.overlay.look_alikes) == ([0, 2, 3, 6], 1)
+    for is_checked, expected in ((False, [0, 2, 3, 6]), (True, [0, 2, 3, 5, 6])):
+        scene = Scene(None, None, screen.base.segmentation, screen.painting, is_checked)
+        assert np.unique(read_all(ObjectEditor().render(scene, NO_MONITOR).live)).tolist() == expected
     screen.do("add_outline", DISCS == 5, screen.image.box, 0)
     assert np.unique(screen.objects).tolist() == [0, 2, 3, 5, 6]
 

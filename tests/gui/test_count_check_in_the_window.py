@@ -27,6 +27,11 @@ def test_a_volume_is_checked_through_its_planes_and_fixed_from_the_side(open_rob
     robot.click(group.confirm)
     assert "other planes first" in robot.panel.message.text()
 
+    plane = viewer.dims.current_step[0]
+    robot.ui.pages.currentWidget().setFocus()
+    robot.press("Right")
+    assert viewer.dims.current_step[0] == plane + 1
+
     robot.press("T")
     assert viewer.dims.displayed == (0, 2)
     for plane in (box.start[1], box.stop[1] - 1):

@@ -23,6 +23,8 @@ class Scene:
     result_painting: Painting | None
     preview: Segmentation | None
     preview_painting: Painting | None
+    #: Whether the count of the preview is being checked. Then the user alone says what is no object.
+    is_checked: bool = False
 
 
 @dataclass(frozen=True)
@@ -44,11 +46,13 @@ class ObjectEditor:
         self._fault: str | None = None
         self._is_edited = False
         self._preview: Corrected | None = None
+        self._checked: Segmentation | None = None
         self._overlays: dict[str, LabelOverlay] = {}
         #: How many objects were dropped as look-alikes from those that `objects_of` gave last.
         self.look_alikes = 0
 
     def render(self, scene: Scene, monitor: Monitor) -> Rendered:
+        self._checked = scene.preview if scene.is_checked else None
         if scene.result:
             self._follow(scene.result, monitor)
         result = self.objects_of(scene.result, scene.result_painting, monitor) if scene.result else None
@@ -62,11 +66,11 @@ class ObjectEditor:
         else:
             if not (self._preview and self._preview.segmentation is segmentation):
                 self._preview = Corrected(segmentation, segmentation.lut, ())
-            kind, base = "preview", self._preview
+            kind, base = "check" if segmentation is self._checked else "preview", self._preview
         if painting is None:
             return base
         if kind not in self._overlays or self._overlays[kind].painting is not painting:
-            self._overlays[kind] = LabelOverlay(painting)
+            self._overlays[kind] = LabelOverlay(painting, drops_look_alikes=kind != "check")
         objects = self._overlays[kind].apply(base, monitor)
         self.look_alikes = self._overlays[kind].look_alikes
         return objects

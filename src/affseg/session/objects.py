@@ -136,7 +136,7 @@ class ObjectController:
 
     def _rendering(self) -> Work[Rendered | None]:
         result, preview = self._results.current, self._preview.segmentation
-        scene = Scene(result, self._painting_of(result), preview, self._painting_of(preview))
+        scene = Scene(result, self._painting_of(result), preview, self._painting_of(preview), self._preview.is_held)
         editor = self._editor
         return lambda monitor: editor.render(scene, monitor)
 

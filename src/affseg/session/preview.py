@@ -62,7 +62,7 @@ class PreviewController:
         self._model = model
         self._training = training
         self._attempt: object = None
-        self._is_held = False
+        self.is_held = False
         self.worker = PreviewWorker()
         #: The latest preview.
         self.segmentation: Segmentation | None = None
@@ -79,7 +79,7 @@ class PreviewController:
         return self.job.is_running and self._model.can_segment and not self.segmentation
 
     def look_at(self, view: View | None) -> None:
-        if self._is_held:
+        if self.is_held:
             return
         # First, since a first guess fits only its own image.
         self.sync()
@@ -95,12 +95,12 @@ class PreviewController:
         """Keep to `segmentation` wherever the user looks; or with None, follow the view again."""
         self.job.discard()
         self.worker = PreviewWorker()
-        self.segmentation, self._is_held, self._attempt = segmentation, segmentation is not None, None
+        self.segmentation, self.is_held, self._attempt = segmentation, segmentation is not None, None
         self.cleared.emit()
 
     def withdraw(self) -> None:
         """Drop the outlines, while they mean nothing. The next view brings them back."""
-        if (self.segmentation or self.job.is_running) and not self._is_held:
+        if (self.segmentation or self.job.is_running) and not self.is_held:
             self._clear()
 
     def sync(self) -> None:

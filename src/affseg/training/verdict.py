@@ -37,7 +37,7 @@ _MAX_SIZE_FACTOR, _MAX_COUNT_FACTOR = 2.5, 1.6
 _MIN_LEARNED_F1 = 0.6
 
 NOTHING_HELD_BACK = "No score: nothing is held back, because the held-back share is 0."
-TOO_FEW = "No score yet. Paint about 20 objects, well spread: accepted ones are not scored."
+TOO_FEW = "No score yet: that takes about 20 objects that you have outlined yourself, well spread."
 ALL_LEARNED = "No score: all your objects are learned from. Judge by eye, or paint on further pictures or planes."
 
 

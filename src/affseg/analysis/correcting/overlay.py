@@ -45,8 +45,8 @@ class _Tile:
 class LabelOverlay:
     """Applies one painting to one segmentation after another, and reads only the tiles that have changed."""
 
-    def __init__(self, painting: Painting) -> None:
-        self.painting = painting
+    def __init__(self, painting: Painting, *, drops_look_alikes: bool = True) -> None:
+        self.painting, self._drops_look_alikes = painting, drops_look_alikes
         #: How many objects the last `apply` dropped for looking like ones that the user has removed.
         self.look_alikes = 0
         self._tiles: dict[tuple[int, Box], _Tile] = {}
@@ -117,7 +117,7 @@ class LabelOverlay:
         tile.whole = whole
 
     def _edit_for(self, base: Corrected, tiles: list[_Tile], monitor: Monitor) -> Edit:
-        matching = _Matching(base, tiles)
+        matching = _Matching(base, tiles, drops_look_alikes=self._drops_look_alikes)
         self.look_alikes = len(matching.look_alikes)
         for tile in tiles:
             monitor.check()
@@ -147,7 +147,7 @@ class LabelOverlay:
 class _Matching:
     """What becomes of each predicted fragment, and which object each painted id is. It reads no voxel."""
 
-    def __init__(self, base: Corrected, tiles: list[_Tile]) -> None:
+    def __init__(self, base: Corrected, tiles: list[_Tile], *, drops_look_alikes: bool) -> None:
         self._base = base
         rows = np.concatenate([tile.overlaps for tile in tiles])
         pairs, inverse = np.unique(rows[:, :2], axis=0, return_inverse=True)
@@ -177,7 +177,7 @@ class _Matching:
         self.verdicts = dict.fromkeys(self.objects.values(), Verdict.CORRECTED)
         is_sliver = self._slivers() & ~np.isin(base.owners, list(self.objects.values()))
         rejected = self._rejected()
-        self.look_alikes = self._look_alikes(rejected)
+        self.look_alikes = self._look_alikes(rejected) if drops_look_alikes else []
         self.verdicts |= dict.fromkeys([*rejected, *self.look_alikes], Verdict.DELETED) | {left_over: Verdict.LEFT_OVER}
         is_rejected = np.isin(base.owners, rejected)
         self.owners = np.where(is_sliver & ~is_rejected, left_over, base.owners)

@@ -246,6 +246,13 @@ class _VerticalScroll(QScrollArea):
             self.setMinimumWidth(content.minimumSizeHint().width() + self.verticalScrollBar().sizeHint().width())
         return super().event(event)
 
+    def keyPressEvent(self, event: Any) -> None:
+        # With these, napari steps through the planes.
+        if event.key() in (Qt.Key.Key_Left, Qt.Key.Key_Right):
+            event.ignore()
+        else:
+            super().keyPressEvent(event)
+
 
 def form(rows: Mapping[Any, QWidget | None]) -> QWidget:
     """Two columns. A key is a title or a widget; one whose value is None takes the whole row."""

@@ -21,7 +21,7 @@ from affseg.text import counted
 _TOOLS = {
     "Outline": ("O", Drag.BOX, "Drag a box around a missed or wrong object, or click it. Shift-click refines it."),
     "Right": ("R", Drag.BOX, "Click an outline that is right, or drag a box around several."),
-    "Not an object": ("X", Drag.PAN, "Click what should not be outlined. Look-alikes go too."),
+    "Not an object": ("X", Drag.PAN, "Click what should not be outlined. Look-alikes go too, except in a check."),
     "Merge": ("M", Drag.PAN, "Click two objects, to make them one."),
     "Split": ("S", Drag.PAN, "Click in each of the two parts. For more parts, hold Shift for all but the last."),
     "Box is complete": ("C", Drag.BOX, "Drag a box in which every outline is right. The rest of it is background."),

@@ -182,7 +182,7 @@ class OutlineSet:
         if not like:
             yield f"{self.name} does not say how large its image is. Without that, it ends where the outlines do."
         beyond = (array.starts[:, 2:] < -_OVERHANG) | (array.stops[:, 2:] > np.add(array.grid.shape[-2:], _OVERHANG))
-        if cut := np.count_nonzero(beyond.any(1)[array.meeting(array.grid.box)]):
+        if cut := int(beyond[array.meeting(array.grid.box)].any(1).sum()):
             yield (
                 f"In {self.name}, {counted(cut, 'outline is', 'outlines are')} cut off at the edge of the image. "
                 "Check that this is the image that they were drawn on."
