@@ -1,4 +1,4 @@
-"""Makes the pictures in assets/ from the real window: a scripted user works on the simulated epithelium.
+"""Makes the README's screenshot and the tutorial's animation: a scripted user works on a simulated H&E section.
 
     python scripts/make_pictures.py
 
@@ -10,19 +10,26 @@ import tempfile
 from pathlib import Path
 
 import numpy as np
+import tifffile
 from PIL import Image, ImageDraw, ImageFont
-from skimage.measure import regionprops
+from scipy import ndimage
 
 ROOT = Path(__file__).parents[1]
-sys.path.insert(0, str(ROOT / "tests"))
+sys.path[:0] = str(ROOT / "tests"), str(ROOT / "benchmarks")
 
 from robot import Robot, scratch_user  # noqa: E402
+from scripted_user import Error, box_dragged_around, click_in, visible_errors  # noqa: E402
 
-from affseg import simulation  # noqa: E402
+from affseg.geometry import Box  # noqa: E402
 from affseg.gui.launch import open_window  # noqa: E402
-from affseg.training.events import Validated  # noqa: E402
+from affseg.pipelines.outline import decline_sam  # noqa: E402
+from affseg.simulation import modalities, shapes  # noqa: E402
 
-CENTRE, HEIGHT = (256, 256), 340
+SHAPE, DIAMETER, SEED = (640, 640), 22, 7
+#: The user corrects this part, and the check draws its boxes from the rest.
+CORNER = Box((0, 0), (300, 300))
+GESTURES = 8
+TOOLS = {"outline": "Outline", "reject": "Not an object", "merge": "Merge", "split": "Split"}
 FILM_WIDTH, CAPTION_HEIGHT = 800, 36
 
 
@@ -53,92 +60,92 @@ class Film:
         first.save(path, save_all=True, append_images=rest, duration=self._milliseconds, loop=0, optimize=True)
 
 
-def paint_cell(robot: Robot, truth: np.ndarray, label: int) -> None:
-    robot.outline(truth == label)
-    robot.press("N")
+def section_with_blood() -> tuple[np.ndarray, np.ndarray]:
+    """Uint8 (y, x, RGB) and the labels of its nuclei. One blob in five is a red blood cell, and has no label."""
+    rng = np.random.default_rng(SEED)
+    blobs = shapes.ovals(rng, SHAPE, DIAMETER)
+    is_blood = (blobs > 0) & (blobs % 5 == 0)
+    nuclei = blobs * ~is_blood
+    light = np.moveaxis(modalities.histology(modalities.Slide(rng, nuclei)), 0, -1)
+    light[is_blood] = (0.55, 0.08, 0.15)
+    return np.uint8(255 * ndimage.gaussian_filter(light, (0.8, 0.8, 0))), nuclei
 
 
-def cells_in_view(truth: np.ndarray) -> list[int]:
-    """Their ids, in a fixed random order."""
-    near = [cell.label for cell in regionprops(truth) if np.abs(np.subtract(cell.centroid, CENTRE)).max() < HEIGHT / 3]
-    return np.random.default_rng(0).permutation(near).tolist()
+def errors_in(robot: Robot, truth: np.ndarray, box: Box) -> list[Error]:
+    """The errors in the outlines on screen that reach into `box`, except those that the view cuts off."""
+    shown = robot.ui.session.objects.shown
+    outlined = shown.segmentation.box
+    found, is_inside = np.zeros_like(truth), np.zeros(truth.shape, bool)
+    found[outlined.slices], is_inside[outlined.slices] = shown.objects.read(), True
+    is_inside = ndimage.binary_erosion(is_inside, border_value=1)
+    return [
+        error for error in visible_errors(found, truth) if error.mask[box.slices].any() and is_inside[error.mask].all()
+    ]
 
 
-def worst_cell(robot: Robot, truth: np.ndarray, candidates: list[int]) -> int:
-    """The one that the live outlines match least well."""
-    shown = robot.ui.session.preview.segmentation
-    objects, true = shown.objects.read(), truth[shown.box.slices]
-
-    def overlap(label: int) -> float:
-        found = objects == np.bincount(objects[true == label]).argmax()
-        return (found & (true == label)).sum() / (found | (true == label)).sum()
-
-    return min(candidates, key=overlap)
+def fix(robot: Robot, error: Error, rng: np.random.Generator) -> None:
+    if error.tool == "outline":
+        box = box_dragged_around(error.mask, rng)
+        robot.use("Outline", box.start, np.subtract(box.stop, 1))
+    for target in error.targets:
+        robot.use(TOOLS[error.tool], click_in(target, rng))
 
 
-def paint_and_learn(robot: Robot) -> Film:
-    ui, film, truth = robot.ui, Film(robot), simulation.epithelium().labels
-    robot.viewer.layers.remove("epithelium labels")
-    robot.look_at(CENTRE, HEIGHT)
-    robot.wait_until(lambda: ui.session.preview.segmentation)
+def teach(robot: Robot, truth: np.ndarray, film: Film) -> None:
+    rng = np.random.default_rng(0)
+    robot.look_at(CORNER.centre, CORNER.shape[0])
     robot.wait_for_outlines()
-    film.caption = "Open a picture, and see a first guess"
-    film.shoot(2)
-    robot.start_annotating()
-    robot.viewer.layers["annotation"].mode = "polygon"
-    unpainted = cells_in_view(truth)
-
-    film.caption = "1. To do better, outline a few cells"
-    film.shoot(0.8)
-    for _ in range(8):
-        paint_cell(robot, truth, unpainted.pop())
-        film.shoot(0.35)
-    robot.click(ui.annotate.question.no)
-
-    film.caption = "2. Press Train: the rest are outlined as it learns"
-    robot.click(ui.training.train)
-    film.shoot(1)
-    robot.wait_until(lambda: ui.session.model.is_ready)
-    for _ in range(4):
+    film.caption = "Open a picture. The first guess takes red blood cells for nuclei."
+    film.shoot(3)
+    film.caption = "Click a few outlines that are right"
+    errors = errors_in(robot, truth, CORNER)
+    middle = truth[CORNER.grow(-60).slices]
+    for label in np.setdiff1d(middle, [0, *(error.label for error in errors)])[::3][:4]:
+        robot.use("Right", click_in(truth == label, rng))
+        film.shoot(0.5)
+    film.caption = "Click what is wrong, and the rest follows"
+    for _ in range(GESTURES):
+        if errors := errors_in(robot, truth, CORNER):
+            fix(robot, errors[0], rng)
         film.shoot(0.8)
         robot.wait(2)
-
-    film.caption = "3. Paint where it is wrong, while it keeps learning"
-    for _ in range(4):
-        unpainted.remove(worst := worst_cell(robot, truth, unpainted))
-        paint_cell(robot, truth, worst)
-        film.shoot(0.9)
-        robot.wait(2.5)
-
-    film.caption = "4. Accept the outlines that are right"
-    robot.click(ui.annotate.accept)
-    robot.drag((270, 130), (330, 200), (390, 290))
+    robot.wait(6)
     film.shoot(2)
 
-    film.caption = "5. Segment the whole image"
-    robot.stop_training()
+
+def check_count(robot: Robot, truth: np.ndarray, film: Film) -> None:
+    rng = np.random.default_rng(0)
+    check, group = robot.ui.session.count_check, robot.ui.teach.count_check
+    film.caption = "Check a few random boxes"
+    robot.click(group.start)
+    while True:
+        robot.wait_until(lambda: check.can_confirm or not check.is_active)
+        if not check.is_active:
+            break
+        robot.wait(0.3)
+        for error in errors_in(robot, truth, check.view.box):
+            fix(robot, error, rng)
+        film.shoot(0.7)
+        robot.click(group.confirm)
+        robot.wait(0.3)
+    film.caption = "Read how far to trust the count"
     robot.viewer.fit_to_view()
     robot.wait_for_outlines()
-    robot.segment()
-    robot.wait(1)  # for the earlier steps to fold up
-    film.shoot(3)
-    return film
-
-
-def train_from_labels(robot: Robot) -> Image.Image:
-    robot.train_until(lambda: robot.heard(Validated))
-    robot.ui.context.outputs.set_visible("snapshot", False)
-    robot.wait(12)
-    return Image.fromarray(robot.screenshot())
+    film.shoot(4)
 
 
 def main() -> None:
-    (assets := ROOT / "assets").mkdir(exist_ok=True)
+    assets, (raw, truth) = ROOT / "assets", section_with_blood()
     with tempfile.TemporaryDirectory() as name, scratch_user(Path(name)):
-        with Robot(*open_window(Path(name) / "simulated epithelium", sample="epithelium")) as robot:
-            train_from_labels(robot).save(assets / "screenshot.png", optimize=True)
-        with Robot(*open_window(Path(name) / "painted epithelium", sample="epithelium")) as robot:
-            paint_and_learn(robot).save(assets / "paint-and-learn.gif")
+        decline_sam()
+        tifffile.imwrite(path := Path(name, "simulated H&E.tif"), raw)
+        with Robot(*open_window(Path(name, "nuclei"))) as robot:
+            robot.ui.pictures.opener.open([path])
+            film = Film(robot)
+            teach(robot, truth, film)
+            Image.fromarray(robot.screenshot()).save(assets / "screenshot.png", optimize=True)
+            check_count(robot, truth, film)
+            film.save(assets / "click-and-learn.gif")
 
 
 if __name__ == "__main__":

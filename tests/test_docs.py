@@ -71,7 +71,7 @@ def provide(name, trained):
         write_plate(path, data)
     elif name == "movie.tif":
         tifffile.imwrite(path, np.float32([data, data]), imagej=True, metadata={"axes": "TYX"})
-    elif name.startswith("experiment/"):
+    elif name.startswith("stained/"):
         tifffile.imwrite(path, np.float32([data, data]), imagej=True, metadata={"axes": "CYX"})
     elif path.suffix == ".tif":
         tifffile.imwrite(path, data)
