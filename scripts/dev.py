@@ -48,11 +48,13 @@ def main() -> int:
     try:
         if options.command == "record":
             return record_versions(rest)
-        install_python_packages(precompile=options.command in ("setup", "demo"))
+        with ThreadPoolExecutor(1) as pool:
+            packages = pool.submit(install_python_packages, precompile=options.command in ("setup", "demo"))
+            if not has_display() or options.command in ("test", "versions"):
+                install_window_libraries()
+            packages.result()
     except subprocess.CalledProcessError as error:
         sys.exit(f"Setting up failed at: {shlex.join(map(str, error.cmd))}")
-    if not has_display() or options.command in ("test", "versions"):
-        install_window_libraries()
     # Both bindings are installed, and qtpy and pytest-qt would then choose different ones.
     os.environ.update(QT_API=QT, PYTEST_QT_API=QT)
     if options.command in ("demo", "versions"):

@@ -134,9 +134,9 @@ class ObjectLayers(QObject):
         shown, view = self._objects.shown, self._context.view
         part = shown.segmentation if shown and view and shown.segmentation.box & view.box != view.box else None
         is_catching_up = part and view and self._objects.is_live and part.box.size >= view.box.size
-        self._guides.set(
-            "outlined", WHITE, [box_figure(part.sample or 0, part.box)] if part and not is_catching_up else []
-        )
+        # It would be taken for the box that is to be checked.
+        is_hidden = is_catching_up or self._context.session.count_check.is_active
+        self._guides.set("outlined", WHITE, [box_figure(part.sample or 0, part.box)] if part and not is_hidden else [])
 
     def _note_partial_result(self, event: PartialResult) -> None:
         self._partial = event
