@@ -46,6 +46,11 @@ def with_z(values: Iterable[_T], ndim: int, z: _T) -> tuple[_T, ...]:
     return (z, *values)[-ndim:]
 
 
+def nearest_offsets(ndim: int) -> tuple[Shape, ...]:
+    """The step back by one voxel along each axis, in axis order."""
+    return tuple(tuple(-(a == axis) for a in range(ndim)) for axis in range(ndim))
+
+
 def round_up(value: float, multiple: int) -> int:
     return math.ceil(value / multiple) * multiple
 

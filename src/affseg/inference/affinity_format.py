@@ -14,7 +14,7 @@ import numpy as np
 import scipy
 
 from affseg.errors import InputError
-from affseg.geometry import Box, Shape, with_z
+from affseg.geometry import Box, Shape, nearest_offsets, with_z
 from affseg.inference.predictor import Prediction, Predictor, jitter
 from affseg.inference.probability_maps import MAP_WORDS, affinities_of_maps, are_exclusive_classes, evident_maps
 from affseg.network.outputs import WATERSHED_INPUTS, watershed_inputs
@@ -208,7 +208,7 @@ def _resolve_maps(
         maps = evident_maps(scaled, count)
     else:
         return None
-    nearest = dict(enumerate(map(tuple, (-np.eye(ndim, dtype=int)).tolist())))
+    nearest = dict(enumerate(nearest_offsets(ndim)))
     return MapFormat(nearest, maps.get(FOREGROUND), False, full_scale, maps) if maps else None
 
 

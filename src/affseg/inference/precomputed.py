@@ -8,7 +8,7 @@ import numpy as np
 from affseg.annotation.pair import Pair
 from affseg.annotation.placement import PlacedLabels
 from affseg.errors import InputError
-from affseg.geometry import Box
+from affseg.geometry import Box, nearest_offsets
 from affseg.inference.affinity_format import (
     AffinityHints,
     ConvertingPredictor,
@@ -128,7 +128,7 @@ class _LabelPredictor(Predictor):
         self._pair = pair
         self.image = pair.raw
         self.settings = settings
-        self.offsets = tuple(map(tuple, (-np.eye(len(self.image.shape), dtype=int)).tolist()))
+        self.offsets = nearest_offsets(len(self.image.shape))
         self.outputs = watershed_inputs(self.offsets)
 
     def predict(self, box: Box, sample: int, outputs: Collection[str] = WATERSHED_INPUTS) -> Prediction:

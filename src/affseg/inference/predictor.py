@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import DTypeLike
 
-from affseg.geometry import Box, Shape
+from affseg.geometry import Box, Shape, nearest_offsets
 from affseg.network.outputs import WATERSHED_INPUTS, OutputSpec, stored_outputs
 from affseg.progress import Monitor
 from affseg.settings.choices import Choices
@@ -185,7 +185,7 @@ def is_prediction(image: Image) -> bool:
         return False
     ndim = len(image.shape)
     are_offsets = all(isinstance(o, list) and [type(n) for n in o] == [int] * ndim for o in offsets)
-    nearest = (-np.eye(ndim, dtype=int)).tolist()
+    nearest = list(map(list, nearest_offsets(ndim)))
     starts_with_nearest = nearest == offsets[:ndim] or nearest[1:] == offsets[:2]
     return are_offsets and starts_with_nearest and names[len(offsets)] == "foreground"
 

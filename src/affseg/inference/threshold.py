@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 import scipy
 
-from affseg.geometry import Box
+from affseg.geometry import Box, nearest_offsets
 from affseg.inference.domain_shift import evenly_spaced
 from affseg.inference.normalise import NormalisedImage
 from affseg.inference.predictor import InputCache, LoadedModel, Prediction, Predictor
@@ -177,7 +177,7 @@ class ThresholdPredictor(Predictor):
         self._raw = raw
         self.image = raw.image
         self.settings = settings
-        self.offsets = tuple(map(tuple, (-np.eye(len(self.image.shape), dtype=int)).tolist()))
+        self.offsets = nearest_offsets(len(self.image.shape))
         self.outputs = watershed_inputs(self.offsets)
 
     def predict(self, box: Box, sample: int, outputs: Collection[str] = WATERSHED_INPUTS) -> Prediction:

@@ -15,6 +15,7 @@ from affseg.settings.schema import Settings
 PRIOR_WEIGHT = 0.5
 #: Added to the true density in the divisor of its loss, so that a batch without a dot weighs little more than others.
 _BACKGROUND_DENSITY = 0.01
+_CONTRASTIVE_TEMPERATURE = 0.15
 
 
 @dataclass(frozen=True)
@@ -127,8 +128,8 @@ def density_loss(outputs: OutputTensors, targets: Targets) -> Tensor:
     return (errors * known).sum() / ((density + _BACKGROUND_DENSITY) * known).sum().clamp(min=1)
 
 
-def contrastive_loss(first: Tensor, second: Tensor, temperature: float = 0.15) -> Tensor:
+def contrastive_loss(first: Tensor, second: Tensor) -> Tensor:
     """InfoNCE: each of the points in `first`, (points, size), must pick out its own row of `second`, and vice versa."""
-    similarity = (functional.normalize(first) @ functional.normalize(second).T).float() / temperature
+    similarity = (functional.normalize(first) @ functional.normalize(second).T).float() / _CONTRASTIVE_TEMPERATURE
     own = torch.arange(len(first), device=first.device)
     return (functional.cross_entropy(similarity, own) + functional.cross_entropy(similarity.T, own)) / 2

@@ -13,7 +13,7 @@ from affseg.errors import InputError
 from affseg.network.device_lock import exclusive
 from affseg.ops.prompts import PlanePrompt
 from affseg.store.formats.read_errors import reason
-from affseg.store.sam_files import SAM_WEIGHTS, check_sam_folder, unusable_sam
+from affseg.store.sam_files import SAM_NOT_INSTALLED, SAM_WEIGHTS, check_sam_folder, unusable_sam
 
 #: The side of the pictures, in pixels. SAM learned on 1024, which takes five times as long for a small gain.
 SIDE = 512
@@ -79,7 +79,7 @@ def _load(folder: Path) -> Any:
     try:
         import transformers
     except ImportError as error:
-        raise InputError("SAM needs an extra package: run 'pip install napari-affseg[pretrained]'.") from error
+        raise InputError(SAM_NOT_INSTALLED) from error
     # It would print a progress bar, and a report that the weights for videos go unused.
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()

@@ -16,7 +16,7 @@ from bioimage_cpp import distance, filters, segmentation
 from bioimage_cpp import graph as graphs
 from numpy.typing import ArrayLike
 
-from affseg.geometry import Box, Shape
+from affseg.geometry import Box, Shape, nearest_offsets
 from affseg.ops.labels import run_starts
 from affseg.ops.metrics import Overlaps
 
@@ -42,7 +42,7 @@ def insideness(affinities: np.ndarray, offsets: Sequence[Shape], *, in_plane: bo
     total = np.zeros(affinities.shape[1:], np.float32)
     axes = range(ndim - 2 if in_plane else 0, ndim)
     for axis in axes:
-        edges = np.moveaxis(affinities[offsets.index(tuple(-(a == axis) for a in range(ndim)))], axis, 0)
+        edges = np.moveaxis(affinities[offsets.index(nearest_offsets(ndim)[axis])], axis, 0)
         sums = np.moveaxis(total, axis, 0)
         # A voxel on a face has an edge on one side only, which then counts twice.
         first = min(1, len(edges) - 1)

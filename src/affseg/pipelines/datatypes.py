@@ -15,10 +15,11 @@ from affseg.annotation.painting import Painting
 from affseg.annotation.pair import Pair
 from affseg.annotation.voxel_classes import ClassLabels
 from affseg.blockwise.events import Written
-from affseg.errors import InputError
+from affseg.errors import InputError, UserError
 from affseg.geometry import Box, Shape
 from affseg.ops.dots import Density
 from affseg.ops.metrics import Scores
+from affseg.progress import Cancelled
 from affseg.settings.choices import Choices
 from affseg.settings.defaults import DataFacts, StepTimes
 from affseg.settings.schema import Settings
@@ -197,6 +198,11 @@ class Failure:
     """Why one image of a batch has no output."""
 
     reason: str
+
+
+def ends_batch(error: Exception) -> bool:
+    """Whether `error` is not one image's own. A full disk or a lost cluster would fail every other image too."""
+    return isinstance(error, Cancelled | OSError | UserError) and not isinstance(error, InputError)
 
 
 @dataclass(frozen=True)

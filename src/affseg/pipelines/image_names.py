@@ -5,14 +5,14 @@ from pathlib import Path, PurePath
 
 from affseg.errors import InputError
 from affseg.store.image import Raster
-from affseg.store.paths import stem_of
+from affseg.store.paths import container_index, stem_of
 from affseg.store.project import Project, Reference
 
 
 def file_name(path: str) -> str:
     """A file's stem. An array within a container has its own name, unless that is only the number of a level."""
     parts = PurePath(path).parts
-    container = max((n for n, part in enumerate(parts) if stem_of(part) != part), default=len(parts) - 1)
+    container = container_index(parts)
     inner = parts[container + 1 :]
     return "/".join((stem_of(parts[container]), *inner) if all(map(str.isdecimal, inner)) else inner)
 

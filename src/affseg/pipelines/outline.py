@@ -17,6 +17,7 @@ from affseg.progress import NO_MONITOR, Monitor
 from affseg.store.image import Image, ImageSpec, Labels, standard_shape, stored_like
 from affseg.store.lazy import LazyArray
 from affseg.store.sam_files import (
+    SAM_NOT_INSTALLED,
     SAM_REPOSITORY,
     SamChoice,
     check_sam_folder,
@@ -73,7 +74,7 @@ def use_sam_folder(path: Path | str) -> Path:
 def download_sam(monitor: Monitor = NO_MONITOR) -> Path:
     """Download SAM's weights, and remember their folder. After an InputError or `Cancelled`, all is as before."""
     if not is_sam_installed():
-        raise InputError("SAM needs an extra package: run 'pip install napari-affseg[pretrained]'.")
+        raise InputError(SAM_NOT_INSTALLED)
     return use_sam_folder(download_from_hub(monitor))
 
 

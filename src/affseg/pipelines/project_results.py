@@ -15,12 +15,13 @@ from affseg.analysis.correcting.corrections import Corrections
 from affseg.analysis.correcting.journal import Edit
 from affseg.analysis.correcting.overlay import LabelOverlay
 from affseg.annotation.painting import Painting
-from affseg.errors import InputError, UserError, explain
+from affseg.errors import InputError, explain
 from affseg.inference.result import open_segmentation
+from affseg.pipelines.datatypes import ends_batch
 from affseg.pipelines.pictures import ProjectPicture
 from affseg.pipelines.project import open_pair_or_painting
 from affseg.pipelines.result_store import ResultNote, at_chosen_threshold, open_corrections, results_in, results_key
-from affseg.progress import Cancelled, Event, Monitor, Progress
+from affseg.progress import Event, Monitor, Progress
 from affseg.settings.choices import THRESHOLD, Choices
 from affseg.store.atomic import write_bytes
 from affseg.store.paths import stem_of
@@ -152,8 +153,7 @@ def for_each_picture(
             except NotSegmented:
                 continue
             except Exception as error:
-                # A full disk or a lost cluster would fail every other picture too.
-                if isinstance(error, Cancelled | OSError | UserError) and not isinstance(error, InputError):
+                if ends_batch(error):
                     raise
                 failures[picture.name] = explain(error)
             if time.monotonic() > reported + _SECONDS_PER_LISTED_PICTURE * len(pictures):

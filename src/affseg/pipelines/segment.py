@@ -20,7 +20,7 @@ from affseg.blockwise.events import Written
 from affseg.blockwise.forecast import check_disk_space, with_estimate
 from affseg.blockwise.ledger import LOCK, discard, locked_job
 from affseg.blockwise.runner import Runner, SerialRunner
-from affseg.errors import InputError, UserError, explain
+from affseg.errors import InputError, explain
 from affseg.inference import whole_image
 from affseg.inference.domain_shift import evenly_spaced
 from affseg.inference.identity import InputState
@@ -29,9 +29,9 @@ from affseg.inference.region import Region
 from affseg.inference.result import OUTPUTS, Segmentation
 from affseg.inference.whole_image import local_runner
 from affseg.network.outputs import CANNOT_SEGMENT
-from affseg.pipelines.datatypes import BatchResult, Failure
+from affseg.pipelines.datatypes import BatchResult, Failure, ends_batch
 from affseg.pipelines.inputs import Inputs, Roi, affinities_path
-from affseg.progress import NO_MONITOR, Cancelled, Monitor
+from affseg.progress import NO_MONITOR, Monitor
 from affseg.store import unfinished
 from affseg.store.atomic import flush, put_in_place, remove, write_part
 from affseg.store.image import Image, Labels
@@ -318,8 +318,7 @@ class _Run:
             with runner_for(self.inputs.options.scheduler, len(region.blocks)) as runner:
                 return self._process(region, out, runner, monitor)
         except Exception as error:
-            # A full disk or a lost cluster would fail every other image too.
-            if isinstance(error, Cancelled | OSError | UserError) and not isinstance(error, InputError):
+            if ends_batch(error):
                 raise
             return Failure(explain(error))
 

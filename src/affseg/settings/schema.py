@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, SerializerFunctionWrapHandler, model_serializer
 
-from affseg.geometry import Shape
+from affseg.geometry import Shape, nearest_offsets
 
 #: Raised whenever a stored setting changes its meaning.
 SETTINGS_VERSION = 1
@@ -445,5 +445,4 @@ class Settings(SettingsGroup):
     @property
     def offsets(self) -> tuple[Shape, ...]:
         """One offset for each affinity channel: the nearest neighbours first, in axis order."""
-        nearest = (tuple(-(a == axis) for a in range(self.ndim)) for axis in range(self.ndim))
-        return (*nearest, *self.targets.long_offsets)
+        return (*nearest_offsets(self.ndim), *self.targets.long_offsets)

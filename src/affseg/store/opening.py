@@ -10,7 +10,7 @@ from affseg.errors import InputError
 from affseg.store.formats.dispatch import open_files, open_stored
 from affseg.store.formats.outlines import OutlineArray
 from affseg.store.image import Image, ImageSpec, Labels, Raster, StoredArray, standard_axes
-from affseg.store.paths import is_named_as_labels, is_url, stem_of
+from affseg.store.paths import container_index, is_named_as_labels, is_url
 from affseg.store.zarr_read import path_of
 
 _AS_STORED = ImageSpec()
@@ -38,7 +38,7 @@ def looks_like_labels(image: Raster) -> bool:
         return False
     # Only the part within the container counts, since the folders above it are named for anything.
     parts = Path(image.name).parts
-    last_container = max((n for n, part in enumerate(parts) if stem_of(part) != part), default=len(parts) - 1)
+    last_container = container_index(parts)
     is_named = is_named_as_labels("/".join(parts[last_container + 1 :][-3:] or parts[-1:]))
     has_type = image.dtype in ("bool", "uint32", "uint64") and "raw" not in parts[-1].lower()
     if not ("image-label" in image.stored.attributes or is_named or has_type):

@@ -74,6 +74,11 @@ def stem_of(name: str) -> str:
     return _SUFFIXES.sub("", name)
 
 
+def container_index(parts: Sequence[str]) -> int:
+    """Which of a path's `parts` is the file: the last with the suffix of an image format, or else the last of all."""
+    return max((n for n, part in enumerate(parts) if stem_of(part) != part), default=len(parts) - 1)
+
+
 def natural_key(name: str) -> list[Any]:
     """A sort key that puts 2 before 10."""
     return [int(part) if place % 2 else part for place, part in enumerate(re.split(r"(\d+)", name.casefold()))]

@@ -18,6 +18,7 @@ from affseg.store.records import Record, parse_json, read_record
 
 SAM_REPOSITORY = "facebook/sam2.1-hiera-tiny"
 SAM_CONFIG, SAM_WEIGHTS = "config.json", "model.safetensors"
+SAM_NOT_INSTALLED = "SAM needs an extra package: run 'pip install napari-affseg[pretrained]'."
 _REMEDY = f"Choose a folder with {SAM_CONFIG} and {SAM_WEIGHTS} of {SAM_REPOSITORY}, or download them again."
 
 

@@ -10,6 +10,7 @@ import numpy as np
 from affseg.analysis.correcting.corrected import Corrected
 from affseg.analysis.correcting.edits import Draft
 from affseg.analysis.correcting.journal import REMEDY, Edit, Filters, Header, Journal, Verdict
+from affseg.analysis.correcting.overlay import MIN_REMAINING_SHARE
 from affseg.analysis.correcting.patches import TILE
 from affseg.errors import InputError
 from affseg.geometry import Box
@@ -19,8 +20,6 @@ from affseg.progress import NO_MONITOR, Monitor
 
 #: Arrays are indexed by id, so that an absurd one in a file would take all the memory.
 _SPARE_IDS = 2**24
-#: A new object of which less than this share lies outside the transferred ones is only another outline of them.
-_MIN_REMAINING_SHARE = 0.25
 
 
 class Corrections:
@@ -168,5 +167,5 @@ def transfer_edits(old: Corrected, new: Corrected, monitor: Monitor = NO_MONITOR
 def _slivers(new: Corrected, taken: np.ndarray) -> np.ndarray:
     """The fragments that would be left as slivers, given how many voxels are `taken` from each."""
     sizes, lost = (np.bincount(new.owners, voxels) for voxels in (new.fragment_sizes, taken))
-    is_sliver = (2 * taken > new.fragment_sizes) | (sizes - lost < _MIN_REMAINING_SHARE * sizes)[new.owners]
+    is_sliver = (2 * taken > new.fragment_sizes) | (sizes - lost < MIN_REMAINING_SHARE * sizes)[new.owners]
     return np.flatnonzero(is_sliver & (new.owners > 0))

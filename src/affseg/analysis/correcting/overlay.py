@@ -19,7 +19,7 @@ from affseg.ops.labels import bounding_boxes
 from affseg.progress import NO_MONITOR, Monitor
 
 #: A predicted object of which less than this share lies outside the labels is only another outline of them.
-_MIN_REMAINING_SHARE = 0.25
+MIN_REMAINING_SHARE = 0.25
 #: The share of a predicted object that background must cover to remove it. Less only trims it.
 _REJECTED_SHARE = 0.3
 #: The same in a volume, where background is marked on single planes: a share of the object's mean section.
@@ -215,7 +215,7 @@ class _Matching:
         base = self._base
         is_sliver = 2 * self.taken > base.fragment_sizes
         remaining = np.bincount(base.owners, (base.fragment_sizes - self.taken) * ~is_sliver, base.unused_id)
-        least = np.maximum(_MIN_REMAINING_SHARE * self._sizes, base.segmentation.settings.segment.min_size)
+        least = np.maximum(MIN_REMAINING_SHARE * self._sizes, base.segmentation.settings.segment.min_size)
         is_used_up = (remaining < least) & (remaining < self._sizes)
         return (is_sliver | is_used_up[base.owners]) & (base.owners > 0)
 

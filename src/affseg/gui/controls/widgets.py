@@ -143,18 +143,18 @@ class ComboBox(QComboBox, _Blockable):
     def value(self, value: Any) -> None:
         self.setCurrentIndex(self._values.index(value) if value in self._values else 0)
 
-    def offer(self, options: dict[str, Any], otherwise: Any = None) -> None:
-        """Replace the options without a signal. If the chosen one is gone, `otherwise` is chosen, or the first."""
-        self.offer_all(list(options.items()), otherwise)
+    def offer(self, options: dict[str, Any]) -> None:
+        """Replace the options without a signal. If the chosen one is gone, that of None is chosen, or the first."""
+        self.offer_all(list(options.items()))
 
-    def offer_all(self, options: Sequence[tuple[str, Any]], otherwise: Any = None) -> None:
+    def offer_all(self, options: Sequence[tuple[str, Any]]) -> None:
         """As `offer`, for options whose titles may repeat."""
         chosen = self.value
         with QSignalBlocker(self):
             self._values = [value for _, value in options]
             self.clear()
             self.addItems([title for title, _ in options])
-            self.value = chosen if chosen in self._values else otherwise
+            self.value = chosen if chosen in self._values else None
 
     def set_silently(self, value: Any) -> None:
         """Select `value` without emitting a signal."""

@@ -14,12 +14,12 @@ from affseg.geometry import Frame
 from affseg.gui.context import Context
 from affseg.gui.controls.dialogs import ask_where_to_save
 from affseg.gui.controls.widgets import Button, CheckBox, ComboBox, column, describe_progress, row
-from affseg.gui.measure.bottom_dock import BottomDock
 from affseg.gui.measure.histogram import Histogram
 from affseg.gui.measure.link import TableLink
 from affseg.gui.measure.relations import RelationChoice
 from affseg.gui.measure.sources import IntensityChoice, LabelsChoice, MeasuredLayer, labels_layers, measured_layer
 from affseg.gui.measure.table import ObjectTable
+from affseg.gui.viewer.bottom_dock import BottomDock
 from affseg.gui.viewer.outputs import OBJECTS
 from affseg.text import counted
 

@@ -18,10 +18,10 @@ from affseg.analysis.report.by_condition import by_condition
 from affseg.gui.context import Context
 from affseg.gui.controls.dialogs import OBJECT_FORMATS, ask_where_to_save
 from affseg.gui.controls.widgets import Button, ComboBox, Label, column, describe_progress, row, set_tone
-from affseg.gui.measure.bottom_dock import BottomDock
 from affseg.gui.measure.condition_plot import ConditionPlot
 from affseg.gui.measure.contact_sheet import ContactSheet
 from affseg.gui.measure.relations import RelationChoice
+from affseg.gui.viewer.bottom_dock import BottomDock
 from affseg.text import counted
 
 #: Whether a column repeats a channel is told from so many rows.

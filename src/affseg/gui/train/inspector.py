@@ -1,13 +1,12 @@
 """The inspector: a dock that shows the snapshots of training, and the places of highest loss."""
 
-import contextlib
 import enum
 from collections import Counter
 from typing import Any
 
 import numpy as np
-from qtpy.QtCore import QEvent, QSignalBlocker, QSize, Qt
-from qtpy.QtWidgets import QLabel, QWidget
+from qtpy.QtCore import QSignalBlocker, QSize
+from qtpy.QtWidgets import QLabel
 from superqt import QElidingLabel
 
 from affseg.geometry import Shape
@@ -16,6 +15,7 @@ from affseg.gui.controls.widgets import Button, CheckBox, ComboBox, Slider, desc
 from affseg.gui.train.channels import ChannelChoice, channels_of
 from affseg.gui.train.output_layers import SnapshotLayers
 from affseg.gui.train.panels import PanelGrid, panels_of
+from affseg.gui.viewer.bottom_dock import BottomDock
 from affseg.ops.codes import BACKGROUND, UNPAINTED
 from affseg.pipelines.datatypes import HighLoss
 from affseg.session.inspection import LoadedSnapshot
@@ -40,14 +40,13 @@ _HINTS = {
 }
 
 
-class Inspector(QWidget):
+class Inspector(BottomDock):
     """It shows each new snapshot, unless the user has moved the slider back to an earlier one."""
 
     def __init__(self, context: Context, layers: SnapshotLayers) -> None:
-        super().__init__()
-        self._context, self._layers = context, layers
+        super().__init__(context, "Inspector", _HEIGHT)
+        self._layers = layers
         self._inspection = inspection = context.session.inspection
-        self._dock: Any = None
         self.shown: Snapshot | None = None
         #: The step and the place that the user chose. Without a step, the newest is shown.
         self._step: int | None = None
@@ -91,7 +90,7 @@ class Inspector(QWidget):
         inspection.search_job.ended.connect(self._list_high_losses)
         context.session.runs.replaced.connect(self._forget_run)
         context.changed.connect(self._update)
-        context.on_close(self._undock)
+        self.closed.connect(lambda: inspection.search_job.discard())
 
     def _lay_out(self) -> None:
         choices = row(self.subject, self.places, self.channel)
@@ -113,17 +112,7 @@ class Inspector(QWidget):
 
     def open(self, near_step: float | None = None) -> None:
         """Dock the inspector; with `near_step`, at the snapshot that is closest to that."""
-        if self._dock is None:
-            self._dock = self._context.viewer.window.add_dock_widget(
-                self, name="Inspector", area="bottom", add_vertical_stretch=False
-            )
-            window = self._dock.parent()
-            # Otherwise it would run beneath the panel, which needs the full height of a small screen.
-            window.setCorner(Qt.Corner.BottomRightCorner, Qt.DockWidgetArea.RightDockWidgetArea)
-            window.setCorner(Qt.Corner.BottomLeftCorner, Qt.DockWidgetArea.LeftDockWidgetArea)
-            window.resizeDocks([self._dock], [_HEIGHT], Qt.Orientation.Vertical)
-        self._dock.show()
-        self._dock.raise_()
+        self.show_dock()
         if near_step is not None and (steps := self._inspection.steps):
             nearest = min(steps, key=lambda step: abs(step - near_step))
             self._step = None if nearest == steps[-1] else nearest
@@ -134,20 +123,8 @@ class Inspector(QWidget):
     def showEvent(self, event: Any) -> None:
         self._follow_steps()
 
-    def event(self, event: Any) -> bool:
-        # This is all that napari does to a widget whose dock is closed.
-        if event.type() == QEvent.Type.ParentChange and self.parent() is None and self._dock is not None:
-            self._dock = None
-            self._inspection.search_job.discard()
-        return super().event(event)
-
-    def _undock(self) -> None:
-        dock, self._dock = self._dock, None
-        # The window may be gone already.
-        with contextlib.suppress(RuntimeError, AttributeError):
-            self.deleteLater()
-            if dock is not None:
-                self._context.viewer.window.remove_dock_widget(dock)
+    def _enter_window(self) -> None:
+        self._add_dock(tabify=False)
 
     @property
     def _high_loss(self) -> HighLoss | None:

@@ -26,21 +26,28 @@ class BottomDock(QWidget):
 
     def show_dock(self) -> None:
         if self.parent() is None:
-            window = self._context.window.window()
-            size = window.size()
-            self._dock = self._context.viewer.window.add_dock_widget(
-                self, name=self._title, area="bottom", add_vertical_stretch=False, tabify=True
-            )
-            # Otherwise it would run beneath the panel, which needs the full height of a small screen.
-            self._dock.parent().setCorner(Qt.Corner.BottomRightCorner, Qt.DockWidgetArea.RightDockWidgetArea)
-            self._dock.parent().setCorner(Qt.Corner.BottomLeftCorner, Qt.DockWidgetArea.LeftDockWidgetArea)
-            self._dock.show()
-            # Until then it did, and has made the window grow.
-            window.layout().activate()
-            window.resize(size)
+            self._enter_window()
             self._dock.parent().resizeDocks([self._dock], [self._height], Qt.Orientation.Vertical)
         self._dock.show()
         self._dock.raise_()
+
+    def _enter_window(self) -> None:
+        """Dock it as a tab beside any other, in a window that keeps its size."""
+        window = self._context.window.window()
+        size = window.size()
+        self._add_dock(tabify=True)
+        self._dock.show()
+        # Until its corners were set, it ran beneath the panel, and has made the window grow.
+        window.layout().activate()
+        window.resize(size)
+
+    def _add_dock(self, *, tabify: bool) -> None:
+        self._dock = self._context.viewer.window.add_dock_widget(
+            self, name=self._title, area="bottom", add_vertical_stretch=False, tabify=tabify
+        )
+        # Otherwise it would run beneath the panel, which needs the full height of a small screen.
+        self._dock.parent().setCorner(Qt.Corner.BottomRightCorner, Qt.DockWidgetArea.RightDockWidgetArea)
+        self._dock.parent().setCorner(Qt.Corner.BottomLeftCorner, Qt.DockWidgetArea.LeftDockWidgetArea)
 
     def event(self, event: Any) -> bool:
         # This is all that napari does to a widget whose dock is closed.
