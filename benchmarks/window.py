@@ -56,7 +56,7 @@ def opening_seconds(folder: Path) -> np.ndarray:
     tifffile.imwrite(path := folder / "first.tif", simulation.epithelium((512, 512)).raw)
 
     def seconds_of(code: str) -> list[float]:
-        return list(map(float, subprocess.check_output([sys.executable, "-c", code, path]).split()))
+        return list(map(float, subprocess.check_output([sys.executable, "-c", code, path]).splitlines()[-1].split()))
 
     return np.median([seconds_of(OPEN_THE_PANEL) + seconds_of(IMPORT_TORCH) for _ in range(3)], axis=0)
 
