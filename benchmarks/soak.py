@@ -87,7 +87,7 @@ def readings(folder: Path) -> Iterator[dict[str, float]]:
 
     with (
         mock.patch.multiple(loop, _CHECKPOINT_SECONDS=CHECKPOINT_SECONDS, write_checkpoint=counting),
-        mock.patch.multiple("affseg.session.preview", _SHARE=1, _MIN_REST_SECONDS=0.1, _HEAD_START_SECONDS=0),
+        mock.patch.multiple("affseg.session.preview", _SHARE=1, _MAX_REST_SECONDS=0.3, _HEAD_START_SECONDS=0),
         Robot(*open_window(folder / "project", choices=CHOICES, device="cpu")) as robot,
     ):
         robot.ui.pictures.opener.open(paths)

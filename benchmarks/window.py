@@ -26,7 +26,7 @@ from affseg.gui.launch import open_window
 from affseg.session.preview import Previewed
 from affseg.training.events import Stepped
 
-TRAINING_SECONDS = 15
+TRAINING_SECONDS = 30
 HUGE = (1000, 4096, 4096)
 
 

@@ -22,11 +22,25 @@ from helpers import TINY
 def test_the_preview_takes_at_most_a_quarter_of_the_time(cost, is_panning):
     throttle, now = Throttle(), 0.0
     while now < 120:
+        throttle.hurry(now)
         if throttle.allows_refresh(now) or (is_panning and throttle.allows_move(now)):
             throttle.charge(now, now + cost)
             now += cost
         now += 0.02
     assert 0.05 < throttle.seconds_taken / now <= 0.25
+
+
+def test_refreshes_grow_rare_until_the_labels_change():
+    throttle, times = Throttle(), []
+    for now in np.arange(0, 70, 0.1).round(1):
+        if now == 60:
+            throttle.hurry(now)
+        if throttle.allows_refresh(now):
+            throttle.charge(now, now + 0.05)
+            times.append(now)
+    first, late, after_edit = (np.count_nonzero(np.digitize(times, [start, start + 5]) == 1) for start in (0, 50, 60))
+    assert min(first, after_edit) >= 5
+    assert late == 1
 
 
 @pytest.mark.parametrize(

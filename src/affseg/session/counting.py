@@ -27,6 +27,7 @@ from affseg.session.preview import Throttle
 from affseg.session.training import TrainingController
 from affseg.store.image import ImageSpec
 from affseg.text import counted
+from affseg.training.events import DotsRead
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -70,6 +71,7 @@ class CountController:
         self.live_job: Job[Density | None] = Job(jobs, "density", self._take_live, needs_torch=True)
         self.job: Job[Counts] = Job(jobs, "count", self._take_counts, needs_torch=True)
         self.save_job: Job[None] = Job(jobs, "save-dots")
+        training.job.on(DotsRead, lambda _: self._throttle.hurry(time.monotonic()))
         self.live_job.ended.connect(lambda: self._throttle.charge(self._asked_at, time.monotonic()))
         gestures.stepped.connect(self._note_step)
         training.job.started.connect(self._go_live)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import threading
 import time
 from dataclasses import dataclass
@@ -19,6 +20,7 @@ from affseg.session.jobs import Job, JobQueue
 from affseg.session.model import ModelController, ModelSource
 from affseg.session.training import TrainingController
 from affseg.store.image import Image
+from affseg.training.events import LabelsRead
 
 if TYPE_CHECKING:
     from affseg.inference.result import Segmentation
@@ -29,7 +31,9 @@ _SHARE = 0.2
 _CREDIT_SECONDS = 1.5
 #: The view counts as moved once it has stood still for this long, so that no credit is spent in the middle of a pan.
 _SETTLE_SECONDS = 0.06
-_MIN_REST_SECONDS = 0.7
+#: The model is an average over a growing number of steps. So between two refreshes lies this share of the time since
+#: the labels last changed, within these limits.
+_REST_SHARE, _MIN_REST_SECONDS, _MAX_REST_SECONDS = 0.25, 0.7, 5.0
 #: An untrained network outlines only noise, which is also slow to segment.
 _HEAD_START_SECONDS = 2.0
 #: While no training waits for it, a 2D network outlines all of a view with up to this many pixels: a camera's picture.
@@ -70,6 +74,7 @@ class PreviewController:
         self.job.on(Previewed, self._take)
         self.classes_job: Job[VoxelClasses | None] = Job(jobs, "voxel-classes", needs_torch=True)
         training.job.started.connect(self._give_head_start)
+        training.job.on(LabelsRead, lambda _: self.worker.throttle.hurry(time.monotonic()))
         training.started_over.connect(self._clear)
         first_guess.method_changed.connect(self._clear_guess)
 
@@ -139,21 +144,27 @@ class Throttle:
 
     def __init__(self) -> None:
         self.seconds_taken = 0.0
-        self._paid_off_at = self._rested_at = 0.0
+        self._paid_off_at = self._held_until = self._ended_at = 0.0
+        self._changed_at = math.inf
 
     def hold(self, now: float) -> None:
-        self._rested_at = now + _HEAD_START_SECONDS
+        self._held_until = now + _HEAD_START_SECONDS
+
+    def hurry(self, now: float) -> None:
+        """The labels have changed, so the outlines soon will."""
+        self._changed_at = now
 
     def allows_move(self, now: float) -> bool:
         return (self._paid_off_at - now) * _SHARE < _CREDIT_SECONDS
 
     def allows_refresh(self, now: float) -> bool:
-        return now >= max(self._paid_off_at, self._rested_at)
+        rest = min(max(_REST_SHARE * (self._ended_at - self._changed_at), _MIN_REST_SECONDS), _MAX_REST_SECONDS)
+        return now >= max(self._paid_off_at, self._held_until, self._ended_at + rest)
 
     def charge(self, start: float, end: float) -> None:
         self.seconds_taken += end - start
         self._paid_off_at = max(self._paid_off_at, start) + (end - start) / _SHARE
-        self._rested_at = end + _MIN_REST_SECONDS
+        self._ended_at, self._changed_at = end, min(self._changed_at, start)
 
 
 class PreviewWorker:
