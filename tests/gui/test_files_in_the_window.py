@@ -115,8 +115,7 @@ def test_a_mask_that_napari_opened_as_an_image_becomes_objects(open_robot, tmp_p
     tifffile.imwrite(tmp_path / "cells_mask.tif", mask)
     robot = open_robot()
     data = robot.ui.pictures
-    for name in ("cells.tif", "cells_mask.tif"):
-        robot.viewer.open(tmp_path / name)
+    robot.viewer.open([tmp_path / "cells.tif", tmp_path / "cells_mask.tif"])
     for offer in ("Use as labels", "Split into pieces"):
         robot.wait_until(lambda offer=offer: data.offers.isVisible() and data.offers.button.text() == offer, 20)
         robot.click(data.offers.button)

@@ -102,11 +102,13 @@ def test_a_typed_voxel_size_keeps_its_unit_and_the_plane_in_view(open_robot, tmp
     robot = open_robot()
     viewer = robot.viewer
     robot.ui.pictures.opener.open([tmp_path / "em.tif"])
+    # As when napari has connected the layer to a copy of its list.
+    viewer.layers[0].events.disconnect(viewer.layers._reemit_child_event)
     viewer.dims.set_point(0, 7)
     robot.type(robot.ui.images.fields.voxel_size, "30, 6, 6 miles")
     assert "cannot be 'miles'" in robot.panel.message.text()
     robot.type(robot.ui.images.fields.voxel_size, "1, 1, 1um")
-    assert robot.ui.context.reference.image.unit == "micrometer", robot.panel.message.text()
+    assert robot.ui.context.reference.image.unit == "micrometer"
     robot.type(robot.ui.images.fields.voxel_size, "30, 6, 6 nm")
     assert viewer.dims.point[0] == pytest.approx(7 * 30)
     assert viewer.scene.camera.center[-2:] == pytest.approx((6 * 39.5, 6 * 39.5))

@@ -143,6 +143,18 @@ class Context(QObject):
         for emitter in (events.inserted, events.removed, events.renamed):
             self.listen(emitter, callback)
 
+    def listen_to_each_layer(self, callback: Callable[..., object]) -> None:
+        """Connect to all events of the layers, also of later ones.
+
+        napari's list passes those on only at times: it takes a copy of itself, if one is still alive, for itself.
+        """
+        layers = self.viewer.layers
+        for layer in layers:
+            layer.events.connect(callback)
+        self.listen(layers.events.inserted, lambda event: event.value.events.connect(callback))
+        self.listen(layers.events.removed, lambda event: event.value.events.disconnect(callback))
+        self.on_close(lambda: [layer.events.disconnect(callback) for layer in layers])
+
     def bind_key(self, key: str, action: Callable[[], object]) -> None:
         """Bind `key` until the panel closes, whichever image or layer of ours is selected."""
         self._keys[key] = action

@@ -53,7 +53,9 @@ class PictureLayers(QObject):
         self._data.current_changed.connect(self._show_current)
         self._data.pictures_changed.connect(self._follow_list)
         context.before_action.connect(self.settle)
-        context.listen(self._viewer.layers.events, self._note_event)
+        context.listen_to_each_layer(self._note_edit)
+        for emitter in (self._viewer.layers.events.inserted, self._viewer.layers.events.removed):
+            context.listen(emitter, self._note_listing)
 
     @property
     def label_layers(self) -> tuple[Any, Any]:
@@ -161,14 +163,16 @@ class PictureLayers(QObject):
     def _channels(self, picture: ProjectPicture | None) -> list[Any]:
         return [layer for layer in self._layers_of(picture) if isinstance(layer, ImageLayer)]
 
-    def _note_event(self, event: Any) -> None:
-        # The list passes on the events of its layers.
+    def _note_listing(self, event: Any) -> None:
+        if not is_output(event.value):
+            self._settle.start()
+
+    def _note_edit(self, event: Any) -> None:
         layer = event.sources[0]
         if event.type in _EDITS and layer in self._owners:
             self._edited.add(layer)
         is_taken_back = event.type == "visible" and layer in _left_behind and layer.visible
-        is_listed = event.type in ("inserted", "removed") and not is_output(event.value)
-        if self._edited or is_taken_back or is_listed:
+        if self._edited or is_taken_back:
             self._settle.start()
 
     def _read_layers(self, role: Role | None = None) -> None:
@@ -211,7 +215,8 @@ class PictureLayers(QObject):
             layer.editable = layer.editable and not isinstance(layer.data, ReadOnly)
         pictures: dict[str, ProjectPicture] = {}
         for layer in (layer for layer in layers if isinstance(layer, ImageLayer)):
-            if self._owners[layer] is None and (picture := self._picture_for(layer)):
+            may_be_labels = bool(self._data.current or pictures)
+            if self._owners[layer] is None and (picture := self._picture_for(layer, may_be_labels=may_be_labels)):
                 pictures[picture.name] = picture
                 self._owners |= {other: picture for other in layers if same_image(other, layer)}
         if first := next((p for p in pictures.values() if not self._accompanies_current(p)), None):
@@ -236,11 +241,10 @@ class PictureLayers(QObject):
                 with contextlib.suppress(InputError):
                     lay_over(layer, labels_of(layer, picture.open()), channels[0], picture.open())
 
-    def _picture_for(self, layer: Any) -> ProjectPicture | None:
+    def _picture_for(self, layer: Any, *, may_be_labels: bool) -> ProjectPicture | None:
         """The picture of a new layer: one that is listed already, or a new one. None if it seems to hold labels."""
-        current = self._data.current
         image = image_of(layer)
-        if current and layer.source.path and looks_like_labels(image):
+        if may_be_labels and layer.source.path and looks_like_labels(image):
             return None
         if picture := self._data.picture_of(image):
             return picture

@@ -72,7 +72,7 @@ class Pointer(QObject):
         context.on_close(lambda: context.viewer.mouse_move_callbacks.remove(self._hover))
         context.on_close(lambda: context.viewer.bind_key("Space", None, overwrite=True))
         context.mouse_freed.connect(lambda: self.take_up(None))
-        context.listen(context.viewer.layers.events, self._yield_to_napari)
+        context.listen_to_each_layer(self._yield_to_napari)
 
     def take_up(self, tool: MouseTool | None) -> None:
         viewer = self._context.viewer
