@@ -2,7 +2,11 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+from faults.user import IS_LONG
 
+
+@pytest.mark.skipif(not IS_LONG, reason="It takes most of a minute. AFFSEG_LONG_TRIALS=1 runs it.")
 def test_the_device_check_passes_on_the_cpu():
     """It is seldom run, and must be ready when there is a card."""
     script = Path(__file__).parents[2] / "benchmarks" / "device.py"
