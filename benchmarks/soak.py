@@ -2,8 +2,8 @@
 
     python benchmarks/soak.py [--out FOLDER]
 
-A scripted user pages through simulated pictures, moves the view and outlines cells, while training never rests. To fit
-into ten minutes, the pictures and the network are small, and all that goes by the clock comes far more often. The first
+A scripted user pages through simulated pictures, moves the view and outlines cells, while training never rests. To save
+time, the pictures and the network are small, and all that goes by the clock comes far more often. The first
 fifth of the work is warm-up. Each reading is added to OUT/soak.csv as it is taken.
 Without a screen, start it through `xvfb-run -a -s "-screen 0 1400x900x24"`.
 """

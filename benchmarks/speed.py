@@ -31,6 +31,7 @@ from affseg.inference.own_model import predictor_for
 from affseg.inference.segment import fragments_of, graph_of, object_lut
 from affseg.network.devices import CPU, memory_format
 from affseg.network.model import Model
+from affseg.network.outputs import WATERSHED_INPUTS
 from affseg.pipelines.datatypes import TrainingData, TrainingRequest
 from affseg.pipelines.devices import choose_device
 from affseg.pipelines.train import train
@@ -53,7 +54,7 @@ TILES = {
     2: [(256, 256), (512, 512), (512, 1024), (1024, 1024)],
     3: [(16, 128, 128), (32, 128, 128), (32, 256, 256), (64, 192, 192), (16, 512, 512)],
 }
-PREDICTED = {2: (8192, 8192), 3: (64, 1024, 1024)}
+PREDICTED = {2: (6144, 6144), 3: (64, 1024, 1024)}
 
 
 def rate(work: Callable[[], object], device: torch.device, seconds: float = 5) -> float:
@@ -127,7 +128,9 @@ def network_alone(model: Model) -> float:
         context = Box.of_shape(tile).grow(layout.halo(network)).snap(layout.stride(network))
         padded, keep = context.shape, Box.at(np.negative(context.start), tile)
         raw = torch.rand(1, 1, *padded, device=model.device).contiguous(memory_format=memory_format(model.device, ndim))
-        rates.append(np.prod(tile) * rate(functools.partial(model.network, raw, keep), model.device, 2) / 1e6)
+        rates.append(
+            np.prod(tile) * rate(functools.partial(model.network, raw, WATERSHED_INPUTS, keep), model.device, 2) / 1e6
+        )
     return max(rates)
 
 

@@ -35,19 +35,31 @@ def share_of_best_pace(tuner, cores, free_cores, seconds):
 
 @pytest.mark.parametrize("cores", [1, 2, 3, 8, 16])
 def test_an_idle_machine_loses_little_to_trials(cores):
-    assert share_of_best_pace(ThreadTuner(cores), cores, cores, 60) > 0.96
+    assert share_of_best_pace(ThreadTuner(cores, lambda: False), cores, cores, 60) > 0.96
 
 
 @pytest.mark.parametrize(("cores", "free_cores"), [(2, 1), (4, 1), (6, 3), (16, 4)])
 def test_a_load_is_followed_as_it_comes_and_goes(cores, free_cores):
-    tuner = ThreadTuner(cores)
+    tuner = ThreadTuner(cores, lambda: False)
     share_of_best_pace(tuner, cores, cores, 10)
     assert share_of_best_pace(tuner, cores, free_cores, 60) > 0.85
     share_of_best_pace(tuner, cores, cores, 35)
     assert share_of_best_pace(tuner, cores, cores, 30) > 0.95
 
 
-@pytest.mark.parametrize(("budget", "expected"), [({"seconds": 1}, {1, 2}), ({"steps": 12}, {2})])
+def test_a_crowded_machine_is_never_given_a_second_thread_until_it_is_free():
+    crowded = [True]
+    tuner, used = ThreadTuner(4, lambda: crowded[0]), set()
+    for _ in range(200):
+        used.add(tuner.threads)
+        tuner.add_step(0.2)
+    assert used == {1}
+    crowded[0] = False
+    share_of_best_pace(tuner, 4, 4, 10)
+    assert share_of_best_pace(tuner, 4, 4, 30) > 0.95
+
+
+@pytest.mark.parametrize(("budget", "expected"), [({"seconds": 0.3}, {1}), ({"steps": 12}, {2})])
 def test_only_a_number_of_steps_keeps_its_threads_and_the_caller_gets_them_back(
     tmp_path, monkeypatch, budget, expected
 ):
@@ -58,7 +70,7 @@ def test_only_a_number_of_steps_keeps_its_threads_and_the_caller_gets_them_back(
         return step(*args, **options)
 
     monkeypatch.setattr(Trainer, "step", noting)
-    monkeypatch.setattr(ThreadTuner, "add_step", lambda tuner, _: setattr(tuner, "_running", 0))
+    monkeypatch.setattr(ThreadTuner, "threads", 1)
     specimen, before = cells(0, (64, 64)), torch.get_num_threads()
     small = {"network.width": 4, "network.depth": 2, "training.batch": 1}
     torch.set_num_threads(2)

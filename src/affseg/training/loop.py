@@ -161,11 +161,15 @@ class TrainingLoop(ABC):
     def _step(self) -> None:
         """One optimiser step, and whatever falls due after it."""
         trainer, clock = self.trainer, self._clock
+        if self._tuner:
+            self._use_threads(self._tuner.threads)
         with trainer.profile.between_steps("preview"), released():
             self.control.may_step.wait()
         clock.tick()
         self._unreported_losses.append(trainer.step(self._budget_used, is_timed=bool(self.budget.seconds)))
-        self._follow_load(clock.tick())
+        step_seconds = clock.tick()
+        if self._tuner:
+            self._tuner.add_step(step_seconds)
         self._after_update()
         clock.tick()
         if self._total_seconds - self._point.seconds >= _REPORT_SECONDS:
@@ -181,11 +185,6 @@ class TrainingLoop(ABC):
                 # A slow snapshot must not make the next one due at once.
                 self._snapshot_due += clock.tick()
         clock.tick()
-
-    def _follow_load(self, step_seconds: float) -> None:
-        if self._tuner:
-            self._tuner.add_step(step_seconds)
-            self._use_threads(self._tuner.threads)
 
     def _use_threads(self, threads: int) -> None:
         if threads != torch.get_num_threads():
