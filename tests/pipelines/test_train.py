@@ -1,7 +1,9 @@
 import math
+import time
 from dataclasses import replace
 from types import SimpleNamespace
 from typing import get_args
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -98,10 +100,20 @@ def test_an_unexpected_failure_keeps_what_was_learned(tmp_path):
     assert training.checkpoint.info.step == 3
 
 
-def test_a_budget_in_seconds_ends_training(tmp_path):
+def test_a_budget_in_seconds_ends_training(tmp_path, monkeypatch):
+    # Each step takes an eighth of a second, and nothing else takes any time.
+    clock, step = mock.Mock(wraps=time), loop.Trainer.step
+    clock.perf_counter.return_value = 1.0
+
+    def slow_step(*arguments, **options):
+        clock.perf_counter.return_value += 0.125
+        return step(*arguments, **options)
+
+    monkeypatch.setattr(loop, "time", clock)
+    monkeypatch.setattr(loop.Trainer, "step", slow_step)
     steps = RecordedTraining(tmp_path, choices=UNSCORED, seconds=0.3).run().events_of(Stepped)
-    assert (steps[-1].point.seconds >= 0.3, steps[-1].seconds_left) == (True, 0)
-    assert all(step.point.seconds < 0.3 for step in steps[:-1])
+    assert [each.point.seconds for each in steps] == [0.125, 0.25, 0.375]
+    assert steps[-1].seconds_left == 0
 
 
 def test_it_stops_when_patience_runs_out_and_keeps_the_best_model_beside_the_last_checkpoints(scripted):
