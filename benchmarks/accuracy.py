@@ -8,7 +8,6 @@ interrupted benchmark goes on where it stopped, and are printed as a table and d
 """
 
 import argparse
-import json
 import subprocess
 import sys
 import tempfile
@@ -21,6 +20,7 @@ import psutil
 from machine import describe_machine
 from matplotlib.figure import Figure
 from peers import peer_results
+from results_log import resumed
 
 import affseg
 
@@ -151,13 +151,7 @@ def main() -> None:
     parser.add_argument("--out", type=Path, default=Path("benchmark-output"))
     options = parser.parse_args()
     options.out.mkdir(parents=True, exist_ok=True)
-    log = options.out / "accuracy.jsonl"
-    rows = [json.loads(line) for line in log.read_text().splitlines()] if log.exists() else []
-    for row in measure(options, list(rows)):
-        rows.append(row)
-        print(row, file=sys.stderr, flush=True)
-        with log.open("a") as file:
-            print(json.dumps(row), file=file)
+    rows = resumed(options.out / "accuracy.jsonl", lambda done: measure(options, done))
     if not rows:
         parser.error(f"there is no such zarr store in {options.data}")
     print_table(rows)

@@ -9,7 +9,6 @@ runs are added to OUT/gestures.jsonl and are not made again. They are printed as
 
 import argparse
 import itertools
-import json
 import sys
 import tempfile
 import threading
@@ -26,6 +25,7 @@ import torch
 from machine import describe_machine
 from matplotlib.figure import Figure
 from matplotlib.image import imsave
+from results_log import resumed
 from skimage.segmentation import mark_boundaries
 
 import affseg
@@ -362,13 +362,7 @@ def main() -> None:
     options = parser.parse_args()
     torch.set_num_threads(1)
     options.out.mkdir(parents=True, exist_ok=True)
-    log = options.out / "gestures.jsonl"
-    rows = [json.loads(line) for line in log.read_text().splitlines()] if log.exists() else []
-    for row in measure(options, list(rows)):
-        rows.append(row)
-        print(row, file=sys.stderr, flush=True)
-        with log.open("a") as file:
-            print(json.dumps(row), file=file)
+    rows = resumed(options.out / "gestures.jsonl", lambda done: measure(options, done))
     rows = [row for row in rows if row["split"] == options.split]
     print_table(rows)
     draw(rows, options.out / "gestures.png")

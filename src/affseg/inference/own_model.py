@@ -43,6 +43,7 @@ from affseg.store.image import Image, ImageSpec, StoredArray, channels_are_reord
 AnyModel = Model | AffinityModel
 #: After the stem has pooled, by the network's spatial axes. Larger tiles waste less on halos, but miss the cache.
 _TILE = {2: (288, 576), 3: (40, 150, 150)}
+#: On a CPU, the outputs of about so many voxels are made at once.
 _SLAB_VOXELS = 2**16
 #: Training zooms by about this much, so smaller differences of scale need no resampling.
 _TOLERATED_RATIO = 1.2

@@ -66,7 +66,8 @@ class ObjectEditor:
         else:
             if not (self._preview and self._preview.segmentation is segmentation):
                 self._preview = Corrected(segmentation, segmentation.lut, ())
-            kind, base = "check" if segmentation is self._checked else "preview", self._preview
+            kind = "check" if segmentation is self._checked else "preview"
+            base = self._preview
         if painting is None:
             return base
         if kind not in self._overlays or self._overlays[kind].painting is not painting:

@@ -25,7 +25,7 @@ class LiveWeights(Protocol):
     def info(self) -> ModelInfo: ...
 
     def freeze(self) -> Model:
-        """A copy of the EMA weights, which training no longer changes."""
+        """A copy of the model as it is now, which training no longer changes."""
 
 
 class TrainingControl:

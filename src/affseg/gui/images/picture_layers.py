@@ -239,7 +239,8 @@ class PictureLayers(QObject):
             elif picture and (channels := self._channels(picture)):
                 # They are not learned from, so it is no fault if they do not fit.
                 with contextlib.suppress(InputError):
-                    lay_over(layer, labels_of(layer, picture.open()), channels[0], picture.open())
+                    image = picture.open()
+                    lay_over(layer, labels_of(layer, image), channels[0], image)
 
     def _picture_for(self, layer: Any, *, may_be_labels: bool) -> ProjectPicture | None:
         """The picture of a new layer: one that is listed already, or a new one. None if it seems to hold labels."""

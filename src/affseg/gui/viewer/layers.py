@@ -50,10 +50,9 @@ def layers_of(raster: Raster, name: str) -> list[LayerData]:
     names = Image(raster.stored, ImageSpec(axes=raster.axes)).stored_channel_names
     if count == 3 and raster.dtype == np.uint8 and (not names or [n[0].lower() for n in names] == list("rgb")):
         return [_layer(raster, _levels(raster, None), "image", name, rgb=True)]
-    stained = {
-        title: colour for colour, stain in _STAINS.items() for title in list(filter(stain.search, names or ()))[:1]
-    }
-    colours, layers = itertools.cycle(colour for colour in _COLOURS if colour not in stained.values()), []
+    stained = _stain_colours(names or ())
+    colours = itertools.cycle(colour for colour in _COLOURS if colour not in stained.values())
+    layers = []
     for channel, title in enumerate(names or map(str, range(count))):
         is_transmitted = _TRANSMITTED.search(title) or (not names and _has_bright_background(raster, channel))
         style = (
@@ -113,6 +112,15 @@ def lay_over(layer: Any, labels: Labels, raw_layer: Any, raw: Image) -> None:
             wanted = [theirs.get(axis, value) for axis, value in zip(axes, own, strict=True)]
             if list(own) != wanted:
                 setattr(layer, name, wanted)
+
+
+def _stain_colours(names: Sequence[str]) -> dict[str, str]:
+    """The colour of the first channel that is named for each of the `_STAINS`, by that name."""
+    colours = {}
+    for colour, stain in _STAINS.items():
+        if name := next(filter(stain.search, names), None):
+            colours[name] = colour
+    return colours
 
 
 def _prediction_layers(raster: Raster, name: str) -> list[LayerData]:
