@@ -47,7 +47,7 @@ def write_plate(folder: Path, pictures: int) -> None:
 
 def work(robot: Robot, folder: Path) -> None:
     user, ui, data = Biologist(robot), robot.ui, robot.ui.session.data
-    robot.wait_until(lambda: ui.session.settings.warm_up_job.threads and not ui.session.settings.warm_up_job.is_running)
+    robot.wait_until(lambda: (job := ui.session.settings.device_job).threads and not job.is_running)
     robot.pick(ui.teach.first_guess.method, "threshold")
     with timed("Find and group the files"):
         grouping = user.open_experiment(folder / "plate")

@@ -30,7 +30,7 @@ from affseg.geometry import Box
 from affseg.inference.own_model import predictor_for
 from affseg.inference.segment import fragments_of, graph_of, object_lut
 from affseg.network.devices import CPU, memory_format
-from affseg.network.model import Model
+from affseg.network.model import Model, ModelInfo
 from affseg.network.outputs import WATERSHED_INPUTS
 from affseg.pipelines.datatypes import TrainingData, TrainingRequest
 from affseg.pipelines.devices import choose_device
@@ -38,6 +38,7 @@ from affseg.pipelines.train import train
 from affseg.progress import NO_MONITOR, Monitor
 from affseg.settings import layout
 from affseg.settings.choices import apply
+from affseg.settings.schema import Settings
 from affseg.store.project import Project
 from affseg.text import counted
 from affseg.training.control import TrainingControl
@@ -50,6 +51,7 @@ from affseg.training.training_set import Surveys, TrainingSet
 Row = tuple[str, float, float, str]
 
 TRAINING_SECONDS = 30
+REPORTS_A_TURN, TURN_SECONDS = 5, 0.3
 TILES = {
     2: [(256, 256), (512, 512), (512, 1024), (1024, 1024)],
     3: [(16, 128, 128), (32, 128, 128), (32, 256, 256), (64, 192, 192), (16, 512, 512)],
@@ -93,21 +95,42 @@ def beside_busy_processes(pair: Pair, folder: Path, count: int) -> float:
             process.wait()
 
 
-def training_set_of(pair: Pair, model: Model) -> TrainingSet:
-    return TrainingSet(Surveys([pair], (), NO_MONITOR), model.settings, None, (), NO_MONITOR)
+def training_set_of(pair: Pair, settings: Settings) -> TrainingSet:
+    return TrainingSet(Surveys([pair], (), NO_MONITOR), settings, None, (), NO_MONITOR)
 
 
-def steps_on_a_fixed_batch(pair: Pair, model: Model) -> float:
-    trainer = Trainer(model.info, training_set_of(pair, model).sampler, model.device, NO_MONITOR)
+def on_a_fixed_batch(pair: Pair, info: ModelInfo, device: torch.device) -> Trainer:
+    """The bare network and its optimiser, which take every step on the same batch."""
+    trainer = Trainer(info, training_set_of(pair, info.settings).sampler, device, NO_MONITOR)
     batch = trainer.objectives[0].get(0)
     trainer.objectives[0].get = lambda number: batch
-    return rate(trainer.step, model.device, 10)
+    return trainer
+
+
+def against_a_fixed_batch(pair: Pair, model: Model, folder: Path) -> tuple[float, float]:
+    """Steps a second of the whole job, and of the bare network. They take turns, since a machine's speed drifts."""
+    bare, cores = on_a_fixed_batch(pair, model.info, model.device), torch.get_num_threads()
+    points, bare_rates, bare_seconds = [], [], []
+
+    def take_turn(event: object) -> None:
+        if isinstance(event, Stepped):
+            points.append((event.point.step, event.point.seconds - sum(bare_seconds)))
+            if len(points) % REPORTS_A_TURN == 0:
+                start, threads = time.perf_counter(), torch.get_num_threads()
+                torch.set_num_threads(cores)
+                bare_rates.append(rate(bare.step, model.device, TURN_SECONDS))
+                torch.set_num_threads(threads)
+                bare_seconds.append(time.perf_counter() - start)
+
+    request = TrainingRequest(TrainingData([pair]), {}, Budget(2 * TRAINING_SECONDS), str(model.device))
+    train(Project(folder), request, TrainingControl(), Monitor(take_turn))
+    return np.divide(*points[-1]), np.mean(bare_rates)
 
 
 def batch_rates(pair: Pair, model: Model, out: Path) -> tuple[float, float]:
     """Ours and gunpowder's, for the same patches, offsets and descriptors, with every augmentation on."""
     settings = apply(model.settings, {"augment.slipped_planes": True, "augment.missing_planes": True})
-    batches, numbers = Batches(training_set_of(pair, model).sampler, settings, model.device), iter(range(10**9))
+    batches, numbers = Batches(training_set_of(pair, settings).sampler, settings, model.device), iter(range(10**9))
     job = {
         "patch": settings.training.patch,
         "batch": settings.training.batch,
@@ -169,7 +192,11 @@ def measure(pairs: tuple[Pair, Pair], options: argparse.Namespace, folder: Path)
     pair, unseen = pairs
     name = f"{len(pair.raw.shape)}D"
     model, steps = time_training(pair, folder / name, choose_device(options.device), TRAINING_SECONDS)
-    yield f"{name} training, against one fixed batch", steps, steps_on_a_fixed_batch(pair, model), "steps/s"
+    yield (
+        f"{name} training, against one fixed batch",
+        *against_a_fixed_batch(pair, model, folder / f"{name}-in-turns"),
+        "steps/s",
+    )
     for count in (1, 4) if name == "2D" and model.device == CPU else ():
         crowded = beside_busy_processes(pair, folder, count)
         yield (

@@ -74,7 +74,7 @@ def run(robot: Robot, count: int, folder: Path) -> None:
     ids, ui, session = squares(count), robot.ui, robot.ui.session
     robot.viewer.add_image((ids % 200 + 50 * (ids > 0)).astype(np.uint8), name="raw")
     ui.layers.settle()
-    robot.wait_until(lambda: ui.context.reference and not session.settings.warm_up_job.is_running)
+    robot.wait_until(lambda: ui.context.reference and not session.settings.device_job.is_running)
     result = save_segmentation(result_of(ids, ui.context.reference.image), folder / "image" / "segmentation")
     session.results.segment_job.start(lambda _: result)
     objects, gestures, measurer = session.objects, session.gestures, session.measurements

@@ -2,7 +2,8 @@
 
     python benchmarks/window.py
 
-Without a screen, start it through `xvfb-run -a -s "-screen 0 1400x900x24"`.
+Without a screen, start it through `xvfb-run -a -s "-screen 0 1400x900x24"`. Mesa then draws on the processor; with
+`LP_NO_RAST=1` it leaves out the work that a graphics card would do.
 """
 
 import subprocess
@@ -27,6 +28,8 @@ from affseg.session.preview import Previewed
 from affseg.training.events import Stepped
 
 TRAINING_SECONDS = 30
+#: Of the mouse, in a stroke and between two.
+MOVES = 50
 HUGE = (1000, 4096, 4096)
 
 
@@ -71,7 +74,7 @@ def next_step(robot: Robot) -> tuple[int, float]:
 def loading_seconds(robot: Robot) -> float:
     """How long torch goes on loading in the background. A Train that is pressed meanwhile waits for it."""
     opened = time.perf_counter()
-    robot.wait_until(lambda: (job := robot.ui.session.settings.warm_up_job).threads and not job.is_running)
+    robot.wait_until(lambda: (job := robot.ui.session.settings.device_job).threads and not job.is_running)
     return time.perf_counter() - opened
 
 
@@ -118,6 +121,26 @@ def timer_gaps(robot: Robot) -> tuple[np.ndarray, float]:
     robot.wait(TRAINING_SECONDS)
     timer.stop()
     return np.diff(ticks), (preview.seconds_taken - taken) / TRAINING_SECONDS
+
+
+def pace_while_painting(robot: Robot) -> float:
+    """Steps a second while the mouse never rests: it moves to a cell, draws around that, and moves on."""
+    rng, angles = np.random.default_rng(0), np.linspace(0, 2 * np.pi, MOVES)
+    ring = 12 * np.column_stack([np.sin(angles), np.cos(angles)])
+
+    def paint() -> None:
+        centre = rng.uniform(60, 400, 2)
+        for pixel in np.linspace(centre - 40, centre, MOVES):
+            robot.move_to(pixel)
+        robot.use("Brush", *(centre + ring))
+
+    # The first stroke adds a painting to the data, with which training starts again.
+    paint()
+    robot.wait(5)
+    before = next_step(robot)
+    while time.perf_counter() < before[1] + TRAINING_SECONDS:
+        paint()
+    return np.divide(*np.subtract(next_step(robot), before))
 
 
 def pan_delays(robot: Robot) -> list[float]:
@@ -171,12 +194,13 @@ def main() -> None:
             gaps, share = timer_gaps(robot)
             pace = np.divide(*np.subtract(next_step(robot), before))
             pair, model = robot.ui.session.data.training[0], robot.ui.session.model.source.get().own_model
+            painting = pace_while_painting(robot)
             pans = pan_delays(robot)
             leaving = new_project_seconds(robot)
         # Only now, since importing it loads torch, whose loading is timed above.
-        from speed import steps_on_a_fixed_batch
+        from speed import on_a_fixed_batch, rate
 
-        alone = steps_on_a_fixed_batch(pair, model)
+        alone = rate(on_a_fixed_batch(pair, model.info, model.device).step, model.device, 10)
         guesses = first_guess_delays(Path(name))
         strokes = stroke_delays(Path(name))
         drawn, outlined, importing = opening_seconds(Path(name))
@@ -202,6 +226,7 @@ def main() -> None:
         print(f"| {title} | {value:.3g} {unit} | at most {target} {unit} | {'yes' if value <= target else 'no'} |")
     title = f"Steps a second with the window and preview ({pace:.1f}) against a fixed batch ({alone:.1f})"
     print(f"| {title} | {100 * pace / alone:.3g} % | at least 70 % | {'yes' if pace >= 0.7 * alone else 'no'} |")
+    print(f"| The same while the user paints ({painting:.1f}) | {100 * painting / alone:.3g} % | | |")
     print(f"\nTrain was pressed once torch had loaded, {loading:.1f} s after the window opened.")
 
 

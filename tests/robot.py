@@ -147,6 +147,10 @@ class Robot:
             self._mouse(QEvent.Type.MouseMove, point, _NO_BUTTON, _LEFT, held)
         self._mouse(QEvent.Type.MouseButtonRelease, path[-1], _LEFT, _NO_BUTTON, held)
 
+    def move_to(self, pixel: Pixel) -> None:
+        """Move the mouse, with no button held."""
+        self._mouse(QEvent.Type.MouseMove, self.on_canvas(pixel), _NO_BUTTON, _NO_BUTTON)
+
     def take_up(self, tool: str) -> None:
         """Press the button of a tool, unless it is in use."""
         if self.ui.teach.tools.tool != tool:

@@ -18,6 +18,16 @@ def test_importing_loads_neither_torch_nor_qt():
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"
 
 
+def test_training_does_not_wait_for_torchs_compiler_to_load(tmp_path):
+    code = """
+import sys, affseg, affseg.simulation
+sample = affseg.simulation.epithelium((128, 128))
+affseg.train(sys.argv[1], sample.raw, sample.labels, steps=1, device="cpu")
+print({"torch._dynamo", "sympy"} & set(sys.modules))
+"""
+    assert subprocess.check_output([sys.executable, "-c", code, tmp_path / "p"], text=True).strip() == "set()"
+
+
 @pytest.mark.parametrize("wrap", [dask.array.from_array, zarr.array, affseg.open_image])
 def test_any_kind_of_array_gives_the_result_of_numpy(trained, wrap):
     expected = affseg.segment(trained, cells().raw).read()

@@ -24,7 +24,7 @@ def processes():
     if not (IS_LONG and sys.platform == "linux"):
         return multiprocessing.get_context("spawn")
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["affseg.pipelines.train", "torch._dynamo", "torch.utils.tensorboard"])
+    context.set_forkserver_preload(["affseg.pipelines.train", "torch.utils.tensorboard"])
     return context
 
 

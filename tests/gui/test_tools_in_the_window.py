@@ -148,3 +148,28 @@ def test_a_finding_leads_to_its_place(open_robot):
         robot.click(show)
         visited.add(robot.viewer.scene.camera.center[-2:])
     assert (300, 60) in visited
+
+
+def test_the_brush_follows_the_mouse_at_its_true_size_without_changing_a_layer(open_robot):
+    robot = open_robot()
+    robot.viewer.add_image(np.zeros((100, 100), np.uint8), name="raw", scale=(0.5, 0.5))
+    robot.take_up("Brush")
+    robot.ui.teach.tools.brush_width.setValue(20)
+    changes = []
+    robot.ui.context.listen_to_each_layer(lambda event: event.type == "data" and changes.append(event))
+
+    def bright_extent():
+        robot.wait(0.1)
+        corner = robot.canvas.mapTo(robot.window, robot.canvas.rect().topLeft())
+        canvas = robot.screenshot()[corner.y() :, corner.x() :][: robot.canvas.height(), : robot.canvas.width()]
+        y, x = np.nonzero(canvas.min(2) > 128)
+        return [(y.min(), x.min()), (y.max(), x.max())] if len(y) else None
+
+    for pixel, height in (((30, 60), 100), ((50, 50), 50)):
+        robot.look_at((50, 50), height)
+        robot.move_to(pixel)
+        corners = [robot.on_canvas(np.add(pixel, reach)) for reach in (-10, 10)]
+        np.testing.assert_allclose(bright_extent(), [(point.y(), point.x()) for point in corners], atol=3)
+    assert not changes
+    robot.click(robot.ui.teach.tools.buttons["Brush"])
+    assert bright_extent() is None

@@ -11,11 +11,13 @@ from hypothesis import strategies as st
 from skimage.measure import block_reduce
 
 from affseg import InputError, open_image, open_labels
+from affseg.geometry import Frame
 from affseg.progress import Cancelled, CancelToken, Monitor
 from affseg.store.browsing import levels_of, list_images
 from affseg.store.image import ImageSpec
 from affseg.store.opening import as_image, as_labels
 from affseg.store.saving import check_output, save
+from affseg.store.zarr_write import create_image, write_small_image
 
 
 @given(
@@ -118,3 +120,14 @@ def test_planes_too_large_to_hold_are_written_as_tiles(tmp_path, monkeypatch, ax
     with tifffile.TiffFile(tmp_path / "out.tif") as file:
         assert file.pages[0].is_tiled
         np.testing.assert_array_equal(file.asarray(), data)
+
+
+@pytest.mark.parametrize("dtype", ["f2", "i4", "bool"])
+def test_a_small_image_is_stored_as_zarr_itself_would_store_it(tmp_path, dtype):
+    data = np.random.default_rng(0).integers(0, 3, (2, 3, 7, 5)).astype(dtype).transpose(0, 1, 3, 2)
+    frame = Frame((0.5, 0.25), (4.0, 2.0), "micrometer")
+    write_small_image(tmp_path / "ours", "scyx", data, frame)
+    create_image(tmp_path / "theirs", "scyx", data.shape, dtype, frame, data.shape)[...] = data
+    ours, theirs = (zarr.open_group(tmp_path / name, mode="r") for name in ("ours", "theirs"))
+    assert (ours.metadata, ours["0"].metadata) == (theirs.metadata, theirs["0"].metadata)
+    np.testing.assert_array_equal(ours["0"][...], data)

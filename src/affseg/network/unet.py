@@ -170,7 +170,9 @@ def initialised(settings: Settings, channels: int, outputs: OutputSpec | None = 
     """A network on the CPU, with initial weights that depend on the seed alone."""
     network = build(settings, channels, outputs)
     generator = torch.Generator().manual_seed(settings.training.seed)
-    for name, parameter in network.to_empty(device="cpu").named_parameters():
+    # Not `to_empty`, which takes a second to import sympy.
+    network.load_state_dict({name: torch.empty(t.shape) for name, t in network.state_dict().items()}, assign=True)
+    for name, parameter in network.named_parameters():
         if name.endswith("weight"):
             nn.init.kaiming_uniform_(parameter, a=math.sqrt(5), generator=generator)
         elif name.endswith("gain"):

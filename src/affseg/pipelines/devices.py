@@ -24,11 +24,6 @@ def probe_devices(asked: str | None) -> Devices:
     return Devices(working, str(choose_device(None)), name if name in working else None, tuple(reasons))
 
 
-def warm_up_optimiser() -> None:
-    """Load what torch imports for its first optimiser, so that the user does not wait for it after pressing Train."""
-    torch.optim.AdamW([torch.zeros(1, requires_grad=True)]).zero_grad()
-
-
 def _trial(device: torch.device) -> None:
     # Segmenting on the CPU need not wait for the trainer and the simulation to load.
     from affseg.training.device_trial import train_and_predict

@@ -78,11 +78,6 @@ class PreviewController:
         training.started_over.connect(self._clear)
         first_guess.method_changed.connect(self._clear_guess)
 
-    @property
-    def is_awaited(self) -> bool:
-        """Whether the first outlines of a model are on their way."""
-        return self.job.is_running and self._model.can_segment and not self.segmentation
-
     def look_at(self, view: View | None) -> None:
         if self.is_held:
             return

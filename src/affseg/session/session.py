@@ -136,9 +136,6 @@ class Session:
         self.results.sync()
         self.count_check.sync()
         self.training.rest_if_idle()
-        # Imports hold Python's lock, and would delay the first outlines.
-        if not (self.first_guess.job.is_running or self.preview.is_awaited or self.objects.job.is_running):
-            self.settings.warm_up_if_due()
         return has_news
 
     def warm_up(self, first_guess: Method) -> None:

@@ -1,7 +1,6 @@
 """The user's settings: their choices, the device and the time limit of training."""
 
 import contextlib
-import gc
 
 from psygnal import Signal
 
@@ -32,10 +31,7 @@ class UserSettings:
         #: None stands for the best device that works.
         self.device: str | None = None
         self.budget = Budget()
-        self._is_warm_up_due = False
         self.device_job: Job[Devices] = Job(jobs, "devices", self._take_devices, needs_torch=True)
-        # Loading torch makes a full collection due, which would otherwise freeze a stroke later on.
-        self.warm_up_job: Job[None] = Job(jobs, "warm-up", lambda _: gc.collect())
 
     def choose(self, choices: Choices) -> None:
         """Replace the user's choices. Those for the watershed act at once, the others when training next starts."""
@@ -84,19 +80,6 @@ class UserSettings:
 
         self.device_job.start(work)
 
-    def warm_up_if_due(self) -> None:
-        """Once the devices are known, load ahead of time what the first step of training needs."""
-        if self._is_warm_up_due:
-            self._is_warm_up_due = False
-            self.warm_up_job.start(_warm_up)
-
     def _take_devices(self, devices: Devices) -> None:
         if self.device and self.device not in devices.working:
             self.set_device(devices.asked)
-        self._is_warm_up_due = True
-
-
-def _warm_up(monitor: Monitor) -> None:
-    from affseg.pipelines.devices import warm_up_optimiser
-
-    warm_up_optimiser()

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
+import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import TYPE_CHECKING
 
@@ -30,6 +32,8 @@ if TYPE_CHECKING:
 
 #: Training that a gesture has started stops this long after the last one, so that the computer gets a rest.
 _IDLE_SECONDS = 60.0
+#: How long a thread waits for Python's lock before it asks for it. The default is 0.005.
+_SWITCH_SECONDS = 0.0002
 
 
 class TrainingController:
@@ -217,4 +221,16 @@ def _train(project: Project, request: TrainingRequest, control: TrainingControl,
 
     # A packed project has no backup yet, and the choice of a start may have changed since loading.
     back_up_loaded_model(project)
-    return OwnModel(train(project, request, control, monitor))
+    with _switching_threads_often():
+        return OwnModel(train(project, request, control, monitor))
+
+
+@contextlib.contextmanager
+def _switching_threads_often() -> Iterator[None]:
+    """Each of a step's thousand calls to torch gives up Python's lock, and must get it back from the busy window."""
+    usual = sys.getswitchinterval()
+    sys.setswitchinterval(min(_SWITCH_SECONDS, usual))
+    try:
+        yield
+    finally:
+        sys.setswitchinterval(usual)

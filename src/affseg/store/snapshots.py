@@ -20,7 +20,7 @@ from affseg.store.atomic import put_in_place, remove, scratch_beside
 from affseg.store.image import Image
 from affseg.store.records import Record, damaged, parse_record
 from affseg.store.zarr_read import open_own
-from affseg.store.zarr_write import create_group, create_image, read_attributes
+from affseg.store.zarr_write import create_group, read_attributes, write_small_image
 
 #: Labels that are learned from, labels that are only scored on, or the labels nearest to the user's view.
 PlaceKind = Literal["learned", "held back", "view"]
@@ -210,7 +210,7 @@ def _write_part(path: Path, snapshot: Snapshot, frame: Frame) -> None:
     create_group(path, offsets=snapshot.offsets, outputs=outputs, arrays=list(arrays))
     axes = "sc" + "zyx"[-len(frame.voxel_size) :]
     for name, data in arrays.items():
-        create_image(path / name, axes, data.shape, data.dtype, frame, data.shape)[...] = data
+        write_small_image(path / name, axes, data, frame)
 
 
 def _read_part(path: Path, step: int, place: Place | None) -> Snapshot:

@@ -1,10 +1,12 @@
 """Creating OME-Zarr 0.4 images that funlib.persistence and gunpowder also place correctly."""
 
 import asyncio
+import json
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
+import numcodecs
 import numpy as np
 import zarr
 from numpy.typing import DTypeLike
@@ -63,15 +65,35 @@ def create_image(
     """An empty image to write into. `axes` are in the order s, c, z, y, x, and `chunks` cover the last axes."""
     ndim = len(frame.voxel_size)
     leading = len(axes) - ndim
-    unit = {"unit": frame.unit} if frame.unit else {}
-    multiscale = {
-        "version": "0.4",
-        "axes": [_OME_AXES.get(axis, {"name": axis, "type": "space", **unit}) for axis in axes],
-        "datasets": [_dataset(0, (1.0,) * leading + frame.voxel_size, (0.0,) * leading + frame.offset)],
-    }
-    create_group(path, multiscales=[multiscale], **attributes)
+    create_group(path, multiscales=[_multiscale(axes, frame)], **attributes)
     all_chunks = ((1,) * leading + (chunks or default_chunks(ndim)))[-len(shape) :]
     return create_array(path / "0", shape, dtype, all_chunks, **_funlib_attributes(axes, frame), **attributes)
+
+
+def write_small_image(path: Path, axes: str, data: np.ndarray, frame: Frame) -> None:
+    """Store `data` as `create_image` would, in one chunk. zarr's event loop takes ten times as long over the files."""
+    array = {
+        "zarr_format": 2,
+        "shape": data.shape,
+        "chunks": data.shape,
+        "dtype": data.dtype.str,
+        "fill_value": 0,
+        "order": "C",
+        "filters": None,
+        "compressor": _COMPRESSOR,
+        "dimension_separator": "/",
+    }
+    documents = {
+        ".zgroup": {"zarr_format": 2},
+        ".zattrs": {"multiscales": [_multiscale(axes, frame)]},
+        "0/.zarray": array,
+        "0/.zattrs": _funlib_attributes(axes, frame),
+    }
+    chunk = path.joinpath("0", *"0" * data.ndim)
+    chunk.parent.mkdir(parents=True)
+    chunk.write_bytes(numcodecs.get_codec(_COMPRESSOR).encode(np.ascontiguousarray(data)))
+    for name, document in documents.items():
+        (path / name).write_text(json.dumps(document))
 
 
 def add_level(path: Path, factors: Shape, chunks: Shape = ()) -> zarr.Array:
@@ -92,6 +114,17 @@ def add_level(path: Path, factors: Shape, chunks: Shape = ()) -> zarr.Array:
     level = create_array(path / datasets[-1]["path"], shape, full.dtype, chunks, **attributes)
     group.attrs["multiscales"] = multiscales
     return level
+
+
+def _multiscale(axes: str, frame: Frame) -> dict[str, Any]:
+    """The OME metadata of an image with one level."""
+    leading = len(axes) - len(frame.voxel_size)
+    unit = {"unit": frame.unit} if frame.unit else {}
+    return {
+        "version": "0.4",
+        "axes": [_OME_AXES.get(axis, {"name": axis, "type": "space", **unit}) for axis in axes],
+        "datasets": [_dataset(0, (1.0,) * leading + frame.voxel_size, (0.0,) * leading + frame.offset)],
+    }
 
 
 def _dataset(level: int, scale: Iterable[float], translation: Iterable[float]) -> dict[str, Any]:

@@ -1,5 +1,7 @@
 """The optimisers, Muon among them: making one, its learning rate, its part of a checkpoint; and the weights' EMA."""
 
+from __future__ import annotations
+
 import math
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
@@ -7,7 +9,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.optim import Optimizer
 from torch.optim.adamw import adamw
 
 from affseg.network.unet import UNet
@@ -31,7 +32,7 @@ _FINAL_RATE = 0.01
 _COOL_DOWN = 0.5
 
 
-def make_optimiser(network: UNet, options: TrainingSettings, device: torch.device) -> Optimizer:
+def make_optimiser(network: UNet, options: TrainingSettings, device: torch.device) -> Optimiser:
     parameters, decay = network.parameters(), options.weight_decay
     fused = device.type in ("cpu", "cuda")
     if options.optimiser == "muon":
@@ -62,36 +63,51 @@ def learning_rate(options: TrainingSettings, step: int, budget_used: float | Non
     return options.learning_rate * factor * min((step + 1) / _WARM_UP_STEPS, 1.0)
 
 
-def moments_of(optimiser: Optimizer) -> dict[str, Tensor]:
+def moments_of(optimiser: Optimiser) -> dict[str, Tensor]:
     """The state of each parameter, under names such as `3.exp_avg`."""
-    state = optimiser.state_dict()["state"]
-    return {f"{index}.{key}": tensor for index, moments in state.items() for key, tensor in moments.items()}
+    states = (optimiser.state.get(parameter, {}) for _, parameter in _parameters_of(optimiser))
+    return {f"{index}.{key}": tensor for index, moments in enumerate(states) for key, tensor in moments.items()}
 
 
-def restore_moments(optimiser: Optimizer, moments: Mapping[str, Tensor]) -> None:
-    parameters = [parameter for group in optimiser.param_groups for parameter in group["params"]]
-    state = optimiser.state_dict()
+def restore_moments(optimiser: Optimiser, moments: Mapping[str, Tensor]) -> None:
+    parameters = _parameters_of(optimiser)
     for name, tensor in moments.items():
         index, _, key = name.partition(".")
+        group, parameter = parameters[int(index)]
         # Fused optimisers pair moments with weights by their place in memory, so the layouts must agree.
-        laid_out = tensor.view(()) if key == "step" else torch.empty_like(parameters[int(index)]).copy_(tensor)
-        state["state"].setdefault(int(index), {})[key] = laid_out
-    optimiser.load_state_dict(state)
+        restored = _first_step(group, parameter) if key == "step" else torch.empty_like(parameter)
+        optimiser.state[parameter][key] = restored.copy_(tensor.view(()) if key == "step" else tensor)
 
 
-class Muon(torch.optim.Optimizer):
+def _parameters_of(optimiser: Optimiser) -> list[tuple[dict[str, Any], Tensor]]:
+    """Each parameter with its group, in the order of their indices."""
+    return [(group, parameter) for group in optimiser.param_groups for parameter in group["params"]]
+
+
+def _first_step(group: Mapping[str, Any], parameter: Tensor) -> Tensor:
+    """A count of zero steps, on the device where torch's optimisers keep it."""
+    return torch.zeros((), device=parameter.device if group.get("fused") else "cpu")
+
+
+class Muon:
     """Muon (Jordan et al. 2024) for the `kernels` of the hidden layers, and AdamW for the `others`.
 
     Its momentum is orthogonalised, which learns about twice as much per step. torch's own Muon takes no convolution
-    kernels, and works in bfloat16, which most processors only emulate.
+    kernels, and works in bfloat16, which most processors only emulate. This is no subclass of torch's `Optimizer`,
+    which imports torch's compiler, and so would keep the first step waiting for seconds.
     """
 
     def __init__(self, kernels: Iterable[Tensor], others: Iterable[Tensor], weight_decay: float, fused: bool) -> None:
-        groups = [{"params": list(kernels)}, {"params": list(others)}]
-        super().__init__(groups, {"lr": 0.0, "weight_decay": weight_decay, "fused": fused})
+        options = {"lr": 0.0, "weight_decay": weight_decay, "fused": fused}
+        self.param_groups: list[dict[str, Any]] = [{"params": list(group), **options} for group in (kernels, others)]
+        self.state: defaultdict[Tensor, dict[str, Tensor]] = defaultdict(dict)
+
+    def zero_grad(self) -> None:
+        for _, parameter in _parameters_of(self):
+            parameter.grad = None
 
     @torch.no_grad()
-    def step(self, closure: None = None) -> None:  # type: ignore[override]
+    def step(self) -> None:
         kernels, others = self.param_groups
         by_shape = defaultdict(list)
         for kernel in kernels["params"]:
@@ -118,7 +134,7 @@ class Muon(torch.optim.Optimizer):
         weights = [weight for weight in group["params"] if weight.grad is not None]
         for weight in weights:
             if "step" not in self.state[weight]:
-                self.state[weight]["step"] = torch.zeros((), device=weight.device if group["fused"] else "cpu")
+                self.state[weight]["step"] = _first_step(group, weight)
         adamw(
             weights,
             [weight.grad for weight in weights],
@@ -142,6 +158,9 @@ class Muon(torch.optim.Optimizer):
             if name not in self.state[weight]:
                 self.state[weight][name] = torch.zeros_like(weight)
         return [self.state[weight][name] for weight in weights]
+
+
+Optimiser = Muon | torch.optim.Optimizer
 
 
 def orthogonalised(matrices: Tensor) -> Tensor:

@@ -101,9 +101,11 @@ class Trainer:
         if not (self.anchor and self.last_batches):
             return
         objective, raw, targets = self.last_batches[0]
+        network = self.freeze().network
 
         def loss_of(weights: Weights) -> float:
-            return float(objective.loss(Model(self.info, weights, self.device).network, raw, targets))
+            network.load_state_dict(weights)
+            return float(objective.loss(network, raw, targets))
 
         self.anchor.weigh(self._ema.state_dict(), loss_of, objects)
 
@@ -236,7 +238,7 @@ class Trainer:
             group["lr"] = rate
         loss = self._finite_gradients()
         with self.profile.part("update"), self._ema_lock:
-            self._scaler.step(self._optimiser)
+            self._scaler.step(self._optimiser)  # type: ignore[arg-type]
             self._scaler.update()
             update_ema(self._ema_weights, self._weights, self.steps - self._ema_start)
             self.steps += 1

@@ -9,6 +9,8 @@ import weakref
 from pathlib import Path
 from typing import Any
 
+from affseg.gui.viewer.sketch import canvas_of
+
 _guarded: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
@@ -18,19 +20,17 @@ def guard_removals(viewer: Any) -> None:
     napari 0.9 frees a removed layer's buffers in whichever OpenGL context is current, which after a button has been
     drawn is the window's. The canvas's context then keeps a freed buffer, and a later frame ends the process.
     """
-    # There is no public way to the canvas, so a later napari may have none by this name.
-    with contextlib.suppress(AttributeError):
-        canvas = viewer.window._qt_viewer.canvas.native
+    canvas = canvas_of(viewer)
 
-        def make_current() -> None:
-            with contextlib.suppress(RuntimeError):
-                canvas.makeCurrent()
+    def make_current() -> None:
+        with contextlib.suppress(RuntimeError):
+            canvas.makeCurrent()
 
-        if canvas not in _guarded:
-            _guarded.add(canvas)
-            # napari's own listeners are always called first, so these are the events before its work.
-            viewer.layers.events.removing.connect(make_current)
-            viewer.layers.events.begin_batch.connect(make_current)
+    if canvas is not None and canvas not in _guarded:
+        _guarded.add(canvas)
+        # napari's own listeners are always called first, so these are the events before its work.
+        viewer.layers.events.removing.connect(make_current)
+        viewer.layers.events.begin_batch.connect(make_current)
 
 
 def isolate_triton() -> None:

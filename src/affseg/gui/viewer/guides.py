@@ -1,4 +1,4 @@
-"""Lines drawn over the image, all in one layer: boxes, the brush, a stroke under way, and the objects in question."""
+"""Lines drawn over the image, all in one layer: boxes, clicks, and the objects in question."""
 
 from collections.abc import Callable, Sequence
 
@@ -6,7 +6,7 @@ import numpy as np
 from napari.utils.colormaps.standardize_color import transform_color
 from numpy.typing import ArrayLike
 
-from affseg.geometry import Box, Shape
+from affseg.geometry import Box
 from affseg.gui.context import Context
 from affseg.gui.viewer.outputs import GUIDES
 from affseg.pipelines.datatypes import View
@@ -111,11 +111,6 @@ def box_figure(sample: int, box: Box) -> Figure:
         return _polyline(corners, plane)
 
     return segments
-
-
-def path_figure(path: Sequence[Shape]) -> Figure:
-    """A line through voxels of the plane in view."""
-    return lambda plane: _polyline(path, plane)
 
 
 def circle_figure(centre: Sequence[float], radii: Sequence[float]) -> Figure:

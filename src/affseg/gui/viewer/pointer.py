@@ -6,14 +6,15 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from qtpy.QtCore import QObject, Signal
+from qtpy.QtCore import QObject, QPointF, Signal
 
 from affseg.analysis.correcting.corrected import Corrected
 from affseg.analysis.correcting.patches import box_of_points
 from affseg.geometry import Box, Shape
 from affseg.gui.context import Context
-from affseg.gui.viewer.guides import WHITE, Guides, box_figure, circle_figure, path_figure
+from affseg.gui.viewer.guides import Guides
 from affseg.gui.viewer.reference_layer import ReferenceLayer
+from affseg.gui.viewer.sketch import Sketch, box_lines, canvas_of, circle_lines, stroke_lines
 from affseg.pipelines.datatypes import View
 from affseg.store.image import Image
 
@@ -21,7 +22,6 @@ from affseg.store.image import Image
 _CLICK_RADIUS = 5
 #: A line of sight is followed through the volume in pieces of this many voxels, so that little is read.
 _PIECE = 64
-_DRAGGED, _BRUSH = "dragged", "brush"
 
 
 class Drag(enum.Enum):
@@ -63,10 +63,15 @@ class Pointer(QObject):
         super().__init__(context)
         self._context = context
         self.guides = Guides(context)
+        self.sketch = Sketch(canvas_of(context.viewer))
         self.tool: MouseTool | None = None
         #: The width of a stroke, in pixels of the finest axis.
         self.brush_width = 7
         self._is_space_held = False
+        #: Where the mouse was last seen on the canvas, unless it is dragging.
+        self._hovered: QPointF | None = None
+        context.on_close(self.sketch.dismiss)
+        context.view_changed.connect(self._draw_brush)
         context.listen_to_drags(self._drag)
         context.viewer.mouse_move_callbacks.append(self._hover)
         context.on_close(lambda: context.viewer.mouse_move_callbacks.remove(self._hover))
@@ -81,7 +86,8 @@ class Pointer(QObject):
         if tool is not self.tool:
             self.tool = tool
             viewer.bind_key("Space", self._hold_space if tool else None, overwrite=True)
-            self.guides.clear(_DRAGGED, _BRUSH)
+            self._hovered = None
+            self.sketch.clear()
             self.changed.emit()
 
     def toggle(self, tool: MouseTool) -> None:
@@ -89,6 +95,7 @@ class Pointer(QObject):
 
     def set_brush_width(self, pixels: int) -> None:
         self.brush_width = pixels
+        self._draw_brush()
 
     def brush_radii(self, image: Image) -> tuple[float, ...]:
         """In voxels along each axis, and 0 across the plane in view."""
@@ -106,9 +113,22 @@ class Pointer(QObject):
         self._is_space_held = False
 
     def _hover(self, viewer: Any, event: Any) -> None:
-        if self.tool and self.tool.drag is Drag.STROKE and (reference := self._context.reference):
-            centre = reference.to_voxel(event.position)[1].tolist()
-            self.guides.set(_BRUSH, WHITE, [circle_figure(centre, self.brush_radii(reference.image))])
+        self._hovered = None if event.is_dragging else _on_canvas(event)
+        self._draw_brush()
+
+    def _draw_brush(self) -> None:
+        if self._hovered is None:
+            return
+        reference, is_flat = self._context.reference, self._context.viewer.dims.ndisplay == 2
+        if self.tool and self.tool.drag is Drag.STROKE and reference and is_flat:
+            self.sketch.draw(stroke_lines([self._hovered], self._radius_on_screen(reference)))
+        else:
+            self.sketch.clear()
+
+    def _radius_on_screen(self, reference: ReferenceLayer) -> float:
+        sizes = reference.image.voxel_size
+        pixel = self._context.viewer.scene.camera.zoom * abs(reference.layer.scale[-1])
+        return float(self.brush_width / 2 * min(sizes) / sizes[-1] * pixel)
 
     def _drag(self, viewer: Any, event: Any) -> Iterator[None]:
         tool, reference = self.tool, self._context.reference
@@ -119,16 +139,18 @@ class Pointer(QObject):
         drag = tool.drag if is_flat else Drag.PAN
         has_shift, pressed, start = "Shift" in event.modifiers, np.array(event.pos), event.position
         path, moved = [_voxel(reference, start)], 0.0
+        trail, self._hovered = [_on_canvas(event)], None
         viewer.scene.camera.mouse_pan = drag is Drag.PAN
         try:
             while event.type != "mouse_release":
                 yield
                 moved = max(moved, np.abs(event.pos - pressed).max())
                 path += _line(path[-1], _voxel(reference, event.position))[1:]
-                self._draw_drag(drag, reference, reference.spanned([start, event.position]), path)
+                trail.append(_on_canvas(event))
+                self._draw_drag(drag, reference, trail)
         finally:
             viewer.scene.camera.mouse_pan = True
-            self.guides.clear(_DRAGGED)
+            self.sketch.clear()
         if not is_flat and moved < _CLICK_RADIUS:
             self._click_in_3d(tool, reference, event, has_shift)
         elif moved < _CLICK_RADIUS and (place := reference.spanned([start])):
@@ -138,17 +160,13 @@ class Pointer(QObject):
             if place and (drag is Drag.STROKE or place is not self._context.view):
                 self._act(tool, Touch(place, tuple(path), has_shift))
 
-    def _draw_drag(self, drag: Drag, reference: ReferenceLayer, spanned: View | None, path: list[Shape]) -> None:
+    def _draw_drag(self, drag: Drag, reference: ReferenceLayer, trail: list[QPointF]) -> None:
         if drag is Drag.STROKE:
-            self.guides.clear(_BRUSH)
-            brush = circle_figure(path[-1], self.brush_radii(reference.image))
-            self.guides.set(_DRAGGED, WHITE, [path_figure([*path[::3], path[-1]]), brush])
+            self.sketch.draw(stroke_lines(trail, self._radius_on_screen(reference)))
         elif drag is Drag.CIRCLE:
-            radius = float(np.linalg.norm(np.subtract(path[-1], path[0]))) / 2
-            circle = circle_figure(np.mean([path[0], path[-1]], axis=0), [radius] * len(path[0]))
-            self.guides.set(_DRAGGED, WHITE, [circle])
-        elif drag is Drag.BOX and spanned:
-            self.guides.set(_DRAGGED, WHITE, [box_figure(spanned.sample, spanned.box)])
+            self.sketch.draw(circle_lines(trail[0], trail[-1]))
+        elif drag is Drag.BOX:
+            self.sketch.draw(box_lines(trail[0], trail[-1]))
 
     def _click_in_3d(self, tool: MouseTool, reference: ReferenceLayer, event: Any, has_shift: bool) -> None:
         objects = self._context.session.objects.shown
@@ -161,6 +179,10 @@ class Pointer(QObject):
     def _act(self, tool: MouseTool, touch: Touch) -> None:
         with self._context.user_action():
             tool.action(touch)
+
+
+def _on_canvas(event: Any) -> QPointF:
+    return QPointF(*map(float, event.pos))
 
 
 def _voxel(reference: ReferenceLayer, position: Any) -> Shape:
