@@ -5,7 +5,8 @@
 A scripted user pages through simulated pictures, moves the view and outlines cells, while training never rests. To save
 time, the pictures and the network are small, and all that goes by the clock comes far more often. The first
 fifth of the work is warm-up. Each reading is added to OUT/soak.csv as it is taken.
-Without a screen, start it through `xvfb-run -a -s "-screen 0 1400x900x24"`.
+Without a screen, start it through `xvfb-run -a -s "-screen 0 1400x900x24"`, and set `LP_NO_RAST=1`, or Mesa
+spends much of the time drawing on the processor.
 """
 
 import argparse
@@ -18,7 +19,7 @@ import tempfile
 import threading
 import time
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from unittest import mock
 
@@ -42,7 +43,7 @@ from affseg.training.events import SnapshotTaken
 TWO_HOURS = {"previews": 1440, "snapshots": 720, "gestures": 480, "checkpoints": 240, "changes of picture": 120}
 PICTURES, SHAPE = 6, (192, 192)
 CHOICES = {"network.width": 8, "network.depth": 2, "training.batch": 2, "snapshots.interval": 0.1}
-CHECKPOINT_SECONDS = 1.0
+CHECKPOINT_SECONDS = 2.0
 WARM_UP_SHARE, MAX_GROWTH = 0.2, 0.1
 
 
@@ -56,20 +57,27 @@ def size_of(project: Path) -> int:
     return total
 
 
+def share_done(counts: Counter[str], names: Iterable[str] = TWO_HOURS) -> float:
+    return min(counts[name] / TWO_HOURS[name] for name in names)
+
+
 def work(robot: Robot, truths: list[np.ndarray], counts: Counter[str]) -> Iterator[None]:
-    """Each round turns to another picture, and outlines a few cells there, each in another view."""
+    """Each round turns to another picture, outlines a few cells, each in another view, and waits for the other counts."""
     rng, session = np.random.default_rng(0), robot.ui.session
     for picture, truth in itertools.cycle(list(zip(session.data.pictures, truths, strict=True))):
         robot.ui.layers.turn_to(picture)
         counts["changes of picture"] += 1
         for cell in rng.choice(np.array(regionprops(truth), object), 4):
             robot.look_at(cell.centroid, rng.uniform(120, 400))
+            robot.move_to(cell.centroid)
             robot.draw_around(truth == cell.label)
             counts["gestures"] += 1
-        counts.update(previews=len(robot.heard(Previewed)), snapshots=len(robot.heard(SnapshotTaken)))
-        robot.forget_heard()
-        if not session.training.is_running:
-            raise RuntimeError(f"Training has ended. The panel says: {robot.panel.message.text()!r}")
+        while share_done(counts) < share_done(counts, ["gestures"]):
+            robot.wait(0.05)
+            counts.update(previews=len(robot.heard(Previewed)), snapshots=len(robot.heard(SnapshotTaken)))
+            robot.forget_heard()
+            if not session.training.is_running:
+                raise RuntimeError(f"Training has ended. The panel says: {robot.panel.message.text()!r}")
         yield
 
 
@@ -87,13 +95,13 @@ def readings(folder: Path) -> Iterator[dict[str, float]]:
 
     with (
         mock.patch.multiple(loop, _CHECKPOINT_SECONDS=CHECKPOINT_SECONDS, write_checkpoint=counting),
-        mock.patch.multiple("affseg.session.preview", _SHARE=1, _MAX_REST_SECONDS=0.3, _HEAD_START_SECONDS=0),
+        mock.patch.multiple("affseg.session.preview", _SHARE=1, _MAX_REST_SECONDS=0.1, _HEAD_START_SECONDS=0),
         Robot(*open_window(folder / "project", choices=CHOICES, device="cpu")) as robot,
     ):
         robot.ui.pictures.opener.open(paths)
         start = time.monotonic()
         for _ in work(robot, [specimen.labels for specimen in specimens], counts):
-            done = min(counts[name] / wanted for name, wanted in TWO_HOURS.items())
+            done = share_done(counts)
             yield {
                 "done": round(done, 3),
                 "seconds": round(time.monotonic() - start),

@@ -122,7 +122,7 @@ def against_a_fixed_batch(pair: Pair, model: Model, folder: Path) -> tuple[float
                 torch.set_num_threads(threads)
                 bare_seconds.append(time.perf_counter() - start)
 
-    request = TrainingRequest(TrainingData([pair]), {}, Budget(2 * TRAINING_SECONDS), str(model.device))
+    request = TrainingRequest(TrainingData([pair]), {}, Budget(TRAINING_SECONDS), str(model.device))
     train(Project(folder), request, TrainingControl(), Monitor(take_turn))
     return np.divide(*points[-1]), np.mean(bare_rates)
 
