@@ -121,7 +121,7 @@ class Sitting:
             with (
                 mock.patch("affseg.session.training.TrainingControl", CountedControl),
                 # Labels are read after every step, and not by the clock.
-                mock.patch("affseg.training.loop._EDIT_SECONDS", 0),
+                mock.patch("affseg.training.supervised_loop._EDIT_SECONDS", 0),
             ):
                 if 0 in self._scored_at:
                     self._score()

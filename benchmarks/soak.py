@@ -62,7 +62,7 @@ def share_done(counts: Counter[str], names: Iterable[str] = TWO_HOURS) -> float:
 
 
 def work(robot: Robot, truths: list[np.ndarray], counts: Counter[str]) -> Iterator[None]:
-    """Each round turns to another picture, outlines a few cells, each in another view, and waits for the other counts."""
+    """Each round turns to another picture, outlines a few cells in several views, and waits for the other counts."""
     rng, session = np.random.default_rng(0), robot.ui.session
     for picture, truth in itertools.cycle(list(zip(session.data.pictures, truths, strict=True))):
         robot.ui.layers.turn_to(picture)

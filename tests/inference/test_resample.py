@@ -6,8 +6,8 @@ from torch.nn import functional
 
 import affseg
 from affseg.geometry import Box
-from affseg.inference.own_model import resampled
 from affseg.network.model import Model, load_model
+from affseg.ops.resampling import resampled
 from affseg.store.image import StoredArray
 
 from helpers import cells

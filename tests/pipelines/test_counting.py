@@ -29,7 +29,7 @@ from affseg.pipelines.project import open_pair
 from affseg.progress import NO_MONITOR, Notice
 from affseg.store.project import HoldoutRecord, Project
 from affseg.store.snapshots import list_snapshots, read_snapshot
-from affseg.training import loop, verdict
+from affseg.training import loop, supervised_loop, verdict
 from affseg.training.checkpoints import last_checkpoint
 from affseg.training.dot_training_set import DotSurvey, DotValidation, extend_dot_holdout
 from affseg.training.events import DotsRead, DotsScored, Stepped
@@ -171,7 +171,7 @@ def test_a_volume_is_counted_after_dots_in_a_box_of_a_few_planes(tmp_path):
 @pytest.fixture
 def painting(tmp_path, monkeypatch):
     monkeypatch.setattr(loop, "_REPORT_SECONDS", 0)
-    monkeypatch.setattr(loop, "_EDIT_SECONDS", 0)
+    monkeypatch.setattr(supervised_loop, "_EDIT_SECONDS", 0)
     (project := Project(tmp_path)).update()
     return create_painting(project.annotations / "image.zarr", image_of(discs()[0]), None, NO_MONITOR)
 

@@ -169,8 +169,9 @@ def test_the_general_model_finds_the_simulated_ratio(condition):
     assert field.ratios.mean() == pytest.approx(translocation.RATIOS[condition], rel=0.1)
 
 
-def test_measuring_one_folder_of_results_inside_another_keeps_the_conditions(truth, tmp_path):
-    (tmp_path / "experiment" / "drug").rename(tmp_path / "experiment" / "+drug 0.5")
+@pytest.mark.parametrize("condition", ["+drug 0.5", "'s drug;-serum"])
+def test_measuring_one_folder_of_results_inside_another_keeps_the_conditions(truth, tmp_path, condition):
+    (tmp_path / "experiment" / "drug").rename(tmp_path / "experiment" / condition)
     assert segment("nuclei") == 0
     shutil.copytree("nuclei", "cells")
     assert main(["measure", "cells", "table.csv", "--raw", "experiment/**/*.tif", "--inside", "nuclei=nuclei"]) == 0

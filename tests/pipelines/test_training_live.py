@@ -9,7 +9,7 @@ from affseg.geometry import Box
 from affseg.ops.codes import UNFINISHED, UNPAINTED
 from affseg.progress import NO_MONITOR, Notice
 from affseg.store.project import Project
-from affseg.training import loop, objectives
+from affseg.training import loop, objectives, supervised_loop
 from affseg.training.events import Finished, LabelsRead, Paused, Stepped, Validated
 
 RAW, LABELS = discs((384, 640))
@@ -20,7 +20,7 @@ FAR = (336, 592)
 @pytest.fixture
 def painting(tmp_path, monkeypatch):
     monkeypatch.setattr(loop, "_REPORT_SECONDS", 0)
-    monkeypatch.setattr(loop, "_EDIT_SECONDS", 0)
+    monkeypatch.setattr(supervised_loop, "_EDIT_SECONDS", 0)
     (project := Project(tmp_path)).update()
     return create_painting(project.annotations / "image.zarr", image_of(RAW), None, NO_MONITOR)
 

@@ -109,7 +109,7 @@ def test_a_held_back_cell_stays_so_unless_a_class_is_marked_only_there(tmp_path)
 
 def test_a_running_trainer_picks_up_new_and_removed_classes_and_keeps_what_it_has_learned(tmp_path, monkeypatch):
     monkeypatch.setattr(loop, "_REPORT_SECONDS", 0)
-    monkeypatch.setattr("affseg.training.loop._EDIT_SECONDS", 0)
+    monkeypatch.setattr("affseg.training.supervised_loop._EDIT_SECONDS", 0)
     painting, classes = marked_project(tmp_path)
     classes.remove(2)
     classes.remove(3)

@@ -14,7 +14,7 @@ from affseg.errors import InputError
 from affseg.geometry import Box, with_z
 from affseg.inference.domain_shift import appearance_boxes, evenly_spaced
 from affseg.inference.normalise import NormalisedImage
-from affseg.inference.own_model import MAX_RATIO, OwnModel, normalised_for, resampled
+from affseg.inference.own_model import MAX_RATIO, OwnModel, normalised_for
 from affseg.inference.predictor import InputCache, LoadedModel, Prediction, Predictor
 from affseg.inference.segment import fragments_of, graph_of, object_lut
 from affseg.network import unet
@@ -22,6 +22,7 @@ from affseg.network.device_lock import exclusive
 from affseg.network.devices import CPU, memory_format
 from affseg.network.model import Model, ModelInfo, load_model
 from affseg.network.outputs import WATERSHED_INPUTS
+from affseg.ops.resampling import resampled
 from affseg.progress import NO_MONITOR, Monitor
 from affseg.settings import layout
 from affseg.settings.choices import Choices, apply

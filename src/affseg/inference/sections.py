@@ -18,9 +18,9 @@ from torch.nn import functional
 
 from affseg.geometry import Box, Shape
 from affseg.inference.normalise import NormalisedImage
-from affseg.inference.own_model import resampled
 from affseg.ops.labels import box_around
 from affseg.ops.prompts import PlanePrompt
+from affseg.ops.resampling import resampled
 
 #: Where an object's extent is in doubt, a threshold a little below one half gives the best IoU.
 _THRESHOLD = 0.45

@@ -12,7 +12,7 @@ import pandas as pd
 
 from affseg.analysis.correcting.corrected import Corrected
 from affseg.analysis.correcting.overlay import LabelOverlay
-from affseg.analysis.measuring.spreadsheet import check_csv_path, write_csv
+from affseg.analysis.measuring.spreadsheet import check_csv_path, unescape_formula, write_csv
 from affseg.analysis.measuring.tables import tabulate
 from affseg.annotation.file_matching import Match, match_images
 from affseg.annotation.label_kinds import checked_objects
@@ -166,8 +166,7 @@ def _with_conditions(sources: list[_OpenLabels], folder: Path) -> list[_OpenLabe
     summary = pd.read_csv(path, dtype=str, keep_default_na=False, encoding_errors="replace", on_bad_lines="skip")
     if not {"file", "condition"} <= set(summary):
         return sources
-    # An apostrophe keeps a cell from being run as a formula.
-    rows = summary[["file", "condition"]].replace("^'", "", regex=True).to_numpy()
+    rows = summary[["file", "condition"]].map(unescape_formula).to_numpy()
     # A picture of several files is named without a suffix.
     conditions = {stem: condition for file, condition in rows for stem in (file, _stem(file))}
     return [replace(each, condition=conditions.get(_stem(each.files[0]), "")) for each in sources]

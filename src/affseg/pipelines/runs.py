@@ -36,7 +36,7 @@ def compare_runs(project: Project, device: str | None, monitor: Monitor) -> Iter
     if not (runs and manifest.training and (manifest.validation or (manifest.held_back and manifest.held_back.held))):
         return
     training, validation = ([open_pair(project, r) for r in part] for part in (manifest.training, manifest.validation))
-    surveys = Surveys(training, validation, monitor)
+    surveys = Surveys(training, validation, monitor, project.general_path)
     settings = max(runs, key=lambda run: bool(run.settings.validation.share)).settings
     pieces = TrainingSet(surveys, settings, manifest.held_back, (), monitor).validator.pieces
     for number, run in reversed(list(enumerate(runs))) if pieces else ():

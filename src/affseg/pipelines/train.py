@@ -51,7 +51,8 @@ from affseg.training.device_trial import step_times_for
 from affseg.training.distributed import InitialState, ProcessGroup, join_process_group, own_device
 from affseg.training.dot_training_set import DotSurvey, DotTrainingSet
 from affseg.training.events import Budget
-from affseg.training.loop import SupervisedLoop, TrainingLoop
+from affseg.training.loop import TrainingLoop
+from affseg.training.supervised_loop import SupervisedLoop
 from affseg.training.trainer import Trainer
 from affseg.training.training_set import Surveys, TrainingSet
 

@@ -27,6 +27,7 @@ from affseg.settings.defaults import DataFacts, StepTimes, choose_settings, resu
 from affseg.settings.fine_tuning import general_choices, suits_general
 from affseg.settings.schema import Settings
 from affseg.store.image import Image
+from affseg.store.project import Project
 from affseg.training.device_trial import step_times_for
 from affseg.training.objectives import Batches
 from affseg.training.pretraining.loop import assumed_facts, raw_sampler
@@ -43,10 +44,10 @@ _TIMED_STEPS, _TIMED_SECONDS = 16, 1.0
 _MAX_TIMED_BYTES = 2**29
 
 
-def check_labels(request: TrainingRequest, trained: Settings | None, monitor: Monitor) -> LabelCheck:
+def check_labels(project: Project, request: TrainingRequest, trained: Settings | None, monitor: Monitor) -> LabelCheck:
     """Raises an `InputError` for labels that cannot be trained on at all."""
     data = request.data
-    surveys = Surveys(data.training, data.validation, monitor.quiet())
+    surveys = Surveys(data.training, data.validation, monitor.quiet(), project.general_path)
     settings, times = _settings(surveys.facts, request, trained)
     findings = tuple(checks.check_labels(surveys.training, surveys.facts, settings, monitor))
     parameters = count_parameters(settings, data.training[0].raw.channels)
@@ -56,10 +57,11 @@ def check_labels(request: TrainingRequest, trained: Settings | None, monitor: Mo
 class Planner:
     """Tries settings on the training data, which it reads once. While no object is labelled, it takes `image`."""
 
-    def __init__(self, data: TrainingData, image: Image, monitor: Monitor) -> None:
+    def __init__(self, project: Project, data: TrainingData, image: Image, monitor: Monitor) -> None:
         self._surveys: Surveys | None = None
         with contextlib.suppress(NoObjectsError):
-            self._surveys = Surveys(data.training, (), monitor.quiet()) if data.training else None
+            if data.training:
+                self._surveys = Surveys(data.training, (), monitor.quiet(), project.general_path)
         self._image = data.training[0].raw if self._surveys else image
         self._facts = self._surveys.facts if self._surveys else assumed_facts([image], Settings())
         self._sampler = functools.lru_cache(maxsize=1)(self._make_sampler)

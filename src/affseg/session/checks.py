@@ -18,6 +18,7 @@ from affseg.settings.defaults import default_effort
 from affseg.settings.fine_tuning import suits_general
 from affseg.settings.schema import Settings
 from affseg.store.image import Image
+from affseg.store.project import Project
 
 if TYPE_CHECKING:
     from affseg.pipelines.training_preview import Planner
@@ -32,7 +33,10 @@ class _DataRead(Event):
 
 
 class TrainingChecks:
-    def __init__(self, jobs: JobQueue, data: DataController, settings: UserSettings, model: ModelController) -> None:
+    def __init__(
+        self, project: Project, jobs: JobQueue, data: DataController, settings: UserSettings, model: ModelController
+    ) -> None:
+        self._project = project
         self._data = data
         self._settings = settings
         self._model = model
@@ -77,7 +81,7 @@ class TrainingChecks:
         def work(monitor: Monitor) -> LabelCheck:
             from affseg.pipelines.training_preview import check_labels
 
-            return check_labels(request, trained, monitor)
+            return check_labels(self._project, request, trained, monitor)
 
         self.labels_job.start(work)
 
@@ -92,7 +96,7 @@ class TrainingChecks:
             def work(monitor: Monitor) -> TrainingPlan:
                 from affseg.pipelines.training_preview import Planner
 
-                planner = known or Planner(request.data, image, monitor)
+                planner = known or Planner(self._project, request.data, image, monitor)
                 monitor.report(_DataRead(data, planner))
                 return planner.plan(request, trained, seed)
 

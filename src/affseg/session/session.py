@@ -65,7 +65,7 @@ class Session:
             self.settings = settings = UserSettings(project, jobs, data.autosave)
             self.first_guess = FirstGuessController(jobs, settings)
             self.model = model = ModelController(project, lock, jobs, settings, self.first_guess)
-            self.checks = TrainingChecks(jobs, data, settings, model)
+            self.checks = TrainingChecks(project, jobs, data, settings, model)
             self.training = training = TrainingController(project, lock, jobs, data, settings, model)
             self.transfer = ProjectTransfer(project, lock, jobs, data, settings, model, training)
             self.runs = runs = RunController(project, lock, jobs, settings, model, training)

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     import pandas as pd
 
 #: Where a spreadsheet may see a formula begin. One that is set to split at semicolons starts a cell after each.
-_FORMULA = re.compile(r"(^|[;\t\r\n])(?=[\s\"]*[=+\-@])")
+_CELL_START, _FORMULA_AHEAD = r"(^|[;\t\r\n])", r"(?=[\s\"]*[=+\-@])"
 _ROWS_AT_ONCE = 5000
 
 
@@ -47,4 +47,9 @@ def write_csv(table: pd.DataFrame, path: Path, monitor: Monitor = NO_MONITOR) ->
 
 
 def _escape_formula(text: str) -> str:
-    return _FORMULA.sub(r"\1'", text)
+    return re.sub(_CELL_START + _FORMULA_AHEAD, r"\1'", text)
+
+
+def unescape_formula(text: str) -> str:
+    """The text of a cell that `write_csv` wrote, without the apostrophes that it added."""
+    return re.sub(f"{_CELL_START}'{_FORMULA_AHEAD}", r"\1", text)

@@ -23,7 +23,7 @@ _ORIGIN = "affseg"
 #: How files name a channel of transmitted light, which is shown in grey.
 _TRANSMITTED = re.compile(r"(?<![a-z])(dic|bf|tl|ph\d?|pc|phase|bright ?field|trans\w*|t-?pmt|esid|td)(?![a-z])", re.I)
 #: The colours that biologists expect of some stains.
-_STAINS = {"cyan": re.compile("dapi|hoechst", re.I), "green": re.compile("gfp|fitc|488", re.I)}
+_STAINS = {"blue": re.compile("dapi|hoechst", re.I), "green": re.compile("gfp|fitc|488", re.I)}
 _COLOURS = ("green", "magenta", "cyan", "yellow", "red", "blue")
 
 
