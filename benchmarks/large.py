@@ -1,6 +1,6 @@
-"""Blockwise segmentation: its seams, its memory and speed at two sizes, and its result after being killed.
+"""Large images: the memory of training; the seams, memory and speed of segmenting, and its result after being killed.
 
-    python benchmarks/large.py DATA [--models FOLDER] [--only seams sizes picture kills] [--shrink N]
+    python benchmarks/large.py DATA [--models FOLDER] [--only training seams sizes picture kills] [--shrink N]
     python benchmarks/large.py DATA --only release --release CHECKOUT
 
 DATA holds snemi3d.zarr and dsb2018.zarr. FOLDER holds a project for each, by those names; one that is missing is
@@ -28,6 +28,7 @@ import psutil
 import zarr
 from distributed import LocalCluster
 from machine import describe_machine
+from skimage.segmentation import relabel_sequential
 
 import affseg
 from affseg.blockwise import plan
@@ -39,6 +40,8 @@ Row = tuple[str, str]
 VOLUMES = ((96, 1024, 1024), (240, 2048, 2048))
 PICTURE = (25_000, 40_000)
 COMPARED = {"dsb2018": (10_240, 10_240), "snemi3d": (96, 1024, 1024)}
+#: At least ten times the `train` splits.
+LABELLED = {"dsb2018": (11_000, 11_000), "snemi3d": (160, 1024, 1024)}
 KILLED, KILLS = (96, 1024, 1024), 10
 
 
@@ -46,6 +49,13 @@ class Bench:
     def __init__(self, options: argparse.Namespace, folder: Path) -> None:
         self._data, self._models, self._shrink, self._folder = options.data, options.models, options.shrink, folder
         self._release = options.release and os.environ | {"PYTHONPATH": str(options.release / "src")}
+
+    def training(self) -> Iterator[Row]:
+        for name, shape in LABELLED.items():
+            data = ["--raw", self._mirrored(name, shape), "--labels", self._mirrored(name, shape, labels=True)]
+            project = self._folder / f"large-{name}"
+            seconds, peak, _ = run([sys.executable, "-m", "affseg", "train", project, *data, "--seconds", "30"])
+            yield f"`train` for 30 s on `{name}`, {format_shape(shape)}", f"{seconds:.0f} s, peak {peak / 1e9:.2f} GB"
 
     def seams(self) -> Iterator[Row]:
         for name, block, metric in (("snemi3d", (25, 150, 150), "voi"), ("dsb2018", (300, 300), "ap50")):
@@ -135,14 +145,22 @@ class Bench:
 
         return tuple(np.block([[part(sample) for sample in row] for row in rows]) for part in (scaled, distinct))
 
-    def _mirrored(self, name: str, shape: Shape) -> Path:
-        tile, path = self._test_split(name)[0], self._folder / "raw.zarr"
+    def _mirrored(self, name: str, shape: Shape, *, labels: bool = False) -> Path:
+        """Copies of the `test` split's raw, or of its `labels` with other ids in each copy."""
+        tile, path = self._test_split(name)[labels], self._folder / ("labels.zarr" if labels else "raw.zarr")
+        if labels:
+            tile = relabel_sequential(tile.astype(np.uint32))[0]
         shape = (*shape[:-2], *(n // self._shrink for n in shape[-2:]))
         chunks = (16, 256, 256) if tile.ndim == 3 else (1024, 1024)
         array = zarr.create_array(path, shape=shape, dtype=tile.dtype, chunks=chunks, overwrite=True)
         picks = [np.pad(np.arange(have), (0, n), "symmetric") for have, n in zip(tile.shape, shape, strict=True)]
+        grid = plan.BlockPlan(shape, block=tile.shape).grid[1:]
         for box in Box.of_shape(shape).tiles((*chunks[:-1], shape[-1])):
-            array[box.slices] = tile[np.ix_(*(pick[part] for pick, part in zip(picks, box.slices, strict=True)))]
+            values = tile[np.ix_(*(pick[part] for pick, part in zip(picks, box.slices, strict=True)))]
+            if labels:
+                places = [along // side for along, side in zip(np.ogrid[box.slices], tile.shape, strict=True)]
+                values = np.where(values > 0, values + tile.max() * np.ravel_multi_index(places, grid), 0)
+            array[box.slices] = values
         return path
 
 
@@ -167,7 +185,7 @@ def verdict(expected: Path, found: Path) -> str:
 
 
 def main() -> None:
-    parts = ["seams", "sizes", "picture", "kills"]
+    parts = ["training", "seams", "sizes", "picture", "kills"]
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("data", type=Path)
     parser.add_argument("--models", type=Path, default=Path("benchmark-output/models"))
