@@ -8,6 +8,7 @@ from affseg.ops.codes import HIDDEN
 from affseg.progress import NO_MONITOR
 from affseg.settings.defaults import choose_settings
 from affseg.store.project import HoldoutRecord
+from affseg.training import validation
 from affseg.training.sampler import held_boxes
 from affseg.training.training_set import MIN_OBJECTS, Surveys, TrainingSet, extend_holdout
 
@@ -94,3 +95,12 @@ def test_held_back_cells_enter_no_loss_and_nothing_else_is_scored():
     np.testing.assert_array_equal(codes == HIDDEN, is_held)
     assert training_set.validator.objects == len(held_ids(training_set.held_back)) > 0
     assert all(is_held[piece.box.slices][piece.truth != HIDDEN].all() for piece in training_set.validator.pieces)
+
+
+def test_only_a_part_of_a_very_large_cell_is_scored_on(monkeypatch):
+    monkeypatch.setattr(validation, "MAX_VOXELS", 20_000)
+    monkeypatch.setitem(validation._PIECE, 2, (96, 96))
+    training_set, _ = training_set_of(pair_of(RAW, LABELS))
+    cache, cell = training_set.cache, Box.of_shape(LABELS.shape)
+    pieces = validation.held_back_pieces(cache.pairs, cache.raws, [(0, 0, cell)], training_set.facts)
+    assert 10_000 < sum(piece.box.size for piece in pieces) < 30_000

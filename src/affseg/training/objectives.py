@@ -154,7 +154,8 @@ class Batches:
             return raw.view(len(raw), -1, *crop), codes.view(-1, *crop), rng
         self.resident = None
         ready = self._prefetched.pop((number, version), None)
-        raw_crops, code_crops, rng = ready.result() if ready else self.crops(number, count)
+        # One thread does all reading. glibc has a heap for each, and would hold a cache that changes thread twice.
+        raw_crops, code_crops, rng = (ready or self._reader.submit(self.crops, number, count)).result()
         if overflows:
             self._prefetched = {(number + count, version): self._reader.submit(self.crops, number + count, count)}
         return to_device(raw_crops, self._device), to_device(code_crops, self._device), rng

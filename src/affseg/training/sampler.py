@@ -18,7 +18,8 @@ from affseg.ops.codes import HIDDEN, UNFINISHED
 from affseg.store.image import Raster
 from affseg.store.project import HoldoutRecord
 
-MEMORY_BUDGET = 2**30
+#: In bytes. With this much, training stays within 2 GB.
+MEMORY_BUDGET = 768 * 2**20
 #: The share of patches that are centred on known background, so that empty places are learned too.
 _BACKGROUND_SHARE = 0.1
 #: The same for sparse labels, whose few strokes are all that is known of the background.

@@ -88,7 +88,13 @@ def held_back_pieces(
     margin = [min(round(size / 2), 32) for size in facts.object_size]
     if facts.single_planes:
         margin[0] = 0
-    return _read_pieces(pairs, raws, cells, margin, facts)
+    # The cells of a large volume may each exceed the limit by far.
+    keys = (
+        (number, sample, part)
+        for number, sample, cell in cells
+        for part in (cell.split(_PIECE[len(cell.shape)]) if cell.size > MAX_VOXELS else [cell])
+    )
+    return _read_pieces(pairs, raws, keys, margin, facts)
 
 
 class Validator:
