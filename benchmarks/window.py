@@ -10,6 +10,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -27,7 +28,7 @@ from affseg.gui.launch import open_window
 from affseg.session.preview import Previewed
 from affseg.training.events import Stepped
 
-TRAINING_SECONDS = 30
+TRAINING_SECONDS, TURNS = 30, 5
 #: Of the mouse, in a stroke and between two.
 MOVES = 50
 HUGE = (1000, 4096, 4096)
@@ -123,6 +124,27 @@ def timer_gaps(robot: Robot) -> tuple[np.ndarray, float]:
     return np.diff(ticks), (preview.seconds_taken - taken) / TRAINING_SECONDS
 
 
+def pace_in_turns(robot: Robot) -> tuple[float, float]:
+    """Steps a second of the window's training, and of the bare network while that pauses."""
+    # Only now, since importing it loads torch, whose loading is timed.
+    from speed import on_a_fixed_batch, rate
+
+    session, paces = robot.ui.session, []
+    trainer = session.training.control.live
+    bare = on_a_fixed_batch(session.data.training[0], trainer.info, trainer.device)
+    for _ in range(TURNS):
+        before = next_step(robot)
+        robot.wait(TRAINING_SECONDS / TURNS)
+        pace = np.divide(*np.subtract(next_step(robot), before))
+        robot.click(robot.ui.training.pause)
+        robot.wait(1.5)
+        # A thread that has used torch slows the others for as long as it lives.
+        with ThreadPoolExecutor(1) as thread:
+            paces.append((pace, thread.submit(rate, bare.step, trainer.device, 2).result()))
+        robot.click(robot.ui.training.pause)
+    return tuple(np.mean(paces, axis=0))
+
+
 def pace_while_painting(robot: Robot) -> float:
     """Steps a second while the mouse never rests: it moves to a cell, draws around that, and moves on."""
     rng, angles = np.random.default_rng(0), np.linspace(0, 2 * np.pi, MOVES)
@@ -190,17 +212,11 @@ def main() -> None:
         with Robot(*open_window(sample="epithelium", device="cpu")) as robot:
             loading = loading_seconds(robot)
             first = first_outlines(robot)
-            before = next_step(robot)
             gaps, share = timer_gaps(robot)
-            pace = np.divide(*np.subtract(next_step(robot), before))
-            pair, model = robot.ui.session.data.training[0], robot.ui.session.model.source.get().own_model
+            pace, alone = pace_in_turns(robot)
             painting = pace_while_painting(robot)
             pans = pan_delays(robot)
             leaving = new_project_seconds(robot)
-        # Only now, since importing it loads torch, whose loading is timed above.
-        from speed import on_a_fixed_batch, rate
-
-        alone = rate(on_a_fixed_batch(pair, model.info, model.device).step, model.device, 10)
         guesses = first_guess_delays(Path(name))
         strokes = stroke_delays(Path(name))
         drawn, outlined, importing = opening_seconds(Path(name))

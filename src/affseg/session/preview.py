@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -195,14 +196,14 @@ class PreviewWorker:
             is_due = self._is_due(has_moved=view != seen_view, is_outdated=is_outdated)
             if shown and threshold is not None and threshold != shown.settings.segment.threshold:
                 fresh = shown.with_threshold(threshold)
-            elif view and is_due and (model := source.get()):
-                fresh = self._segment(view, model, may_step, monitor)
+            elif view and is_due and (previewed := self._preview(view, source, may_step, monitor)):
+                fresh = previewed.segmentation
                 was_cut_short = may_step is not None and fresh.box != view.box
                 if view == seen_view != self.view:
                     # Drawing a refresh of the place that the user has just left would only delay the new one.
                     continue
                 seen_view, seen_version = view, version
-                step = model.steps or 0
+                step = previewed.step
             else:
                 time.sleep(0.02)
                 continue
@@ -216,6 +217,20 @@ class PreviewWorker:
         if not self.may_step or self.throttle.allows_refresh(now):
             return True
         return has_moved and self._shown is not None and self.throttle.allows_move(now)
+
+    def _preview(
+        self, view: View, source: ModelSource, may_step: threading.Event | None, monitor: Monitor
+    ) -> Previewed | None:
+        """None while there is no model."""
+
+        def work() -> Previewed | None:
+            model = source.get()
+            return model and Previewed(self._segment(view, model, may_step, monitor), model.steps or 0)
+
+        # OpenMP's workers live as long as the thread that used them. While there are more of them than cores, those
+        # of training sleep between operations, which makes a step up to a tenth slower.
+        with ThreadPoolExecutor(1, "affseg-preview") as passing_thread:
+            return passing_thread.submit(work).result()
 
     def _segment(
         self, view: View, model: LoadedModel, may_step: threading.Event | None, monitor: Monitor
