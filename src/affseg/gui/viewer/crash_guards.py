@@ -36,8 +36,8 @@ def guard_removals(viewer: Any) -> None:
 def isolate_triton() -> None:
     """Load triton's library so that it prefers its own symbols. An import later finds it loaded.
 
-    torch's CUDA builds for Linux import triton for any optimiser. Mesa's drivers may load their LLVM for the whole
-    process, and triton 3.7 and later then call into that one in the place of their own, and crash on import.
+    torch's CUDA builds for Linux import triton for their own optimisers. Mesa's drivers may load their LLVM for the
+    whole process, and triton 3.7 and later then call into that one in the place of theirs, and crash on import.
     """
     if sys.platform != "linux" or "triton" in sys.modules or not hasattr(ctypes.CDLL(None), "LLVMContextCreate"):
         return
