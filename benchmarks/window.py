@@ -81,7 +81,7 @@ def loading_seconds(robot: Robot) -> float:
 
 def first_outlines(robot: Robot) -> float:
     """Seconds from pressing Train until the outlines are those of the network that is being trained."""
-    robot.wait_until(lambda: "objects" in robot.ui.teach.checks.counts.text())
+    robot.wait_until(lambda: "objects" in robot.ui.teach.checks.counts.text() and robot.ui.session.objects.shown)
     pressed = time.perf_counter()
     robot.click(robot.ui.training.train)
     robot.wait_until(lambda: robot.heard(Stepped) and is_trained(robot) and robot.ui.session.objects.shown)
@@ -243,7 +243,7 @@ def main() -> None:
     title = f"Steps a second with the window and preview ({pace:.1f}) against a fixed batch ({alone:.1f})"
     print(f"| {title} | {100 * pace / alone:.3g} % | at least 70 % | {'yes' if pace >= 0.7 * alone else 'no'} |")
     print(f"| The same while the user paints ({painting:.1f}) | {100 * painting / alone:.3g} % | | |")
-    print(f"\nTrain was pressed once torch had loaded, {loading:.1f} s after the window opened.")
+    print(f"\nTorch had loaded {loading:.1f} s after the window opened. Train was pressed after the first guess.")
 
 
 if __name__ == "__main__":
