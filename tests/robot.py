@@ -151,6 +151,16 @@ class Robot:
         """Move the mouse, with no button held."""
         self._mouse(QEvent.Type.MouseMove, self.on_canvas(pixel), _NO_BUTTON, _NO_BUTTON)
 
+    @contextlib.contextmanager
+    def holding_mouse(self, *path: Pixel) -> Iterator[None]:
+        """Drag along `path`, and let go at its end only on leaving. The keyboard's focus stays where it is."""
+        points = list(map(self.on_canvas, path))
+        self._mouse(QEvent.Type.MouseButtonPress, points[0], _LEFT, _LEFT)
+        for point in points[1:]:
+            self._mouse(QEvent.Type.MouseMove, point, _NO_BUTTON, _LEFT)
+        yield
+        self._mouse(QEvent.Type.MouseButtonRelease, points[-1], _LEFT, _NO_BUTTON)
+
     def take_up(self, tool: str) -> None:
         """Press the button of a tool, unless it is in use."""
         if self.ui.teach.tools.tool != tool:

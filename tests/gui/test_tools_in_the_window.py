@@ -4,6 +4,9 @@ import numpy as np
 import pytest
 import zarr
 from fake_results import same_objects
+from qtpy.QtCore import QEvent, Qt
+from qtpy.QtTest import QTest
+from qtpy.QtWidgets import QApplication
 from skimage.measure import regionprops
 
 import affseg
@@ -171,5 +174,37 @@ def test_the_brush_follows_the_mouse_at_its_true_size_without_changing_a_layer(o
         corners = [robot.on_canvas(np.add(pixel, reach)) for reach in (-10, 10)]
         np.testing.assert_allclose(bright_extent(), [(point.y(), point.x()) for point in corners], atol=3)
     assert not changes
+    QApplication.sendEvent(robot.canvas, QEvent(QEvent.Type.Leave))
+    assert bright_extent() is None
+    robot.move_to((50, 50))
     robot.click(robot.ui.teach.tools.buttons["Brush"])
     assert bright_extent() is None
+
+
+def test_space_moves_the_picture_and_escape_gives_a_stroke_up(open_robot):
+    robot = open_robot()
+    robot.viewer.add_image(cells().raw, name="raw")
+    robot.take_up("Brush")
+    robot.ui.teach.tools.buttons["Brush"].setFocus()
+    robot.move_to((50, 50))
+    before = robot.viewer.scene.camera.center
+    QTest.keyPress(QApplication.focusWidget(), Qt.Key.Key_Space)
+    with robot.holding_mouse((50, 50), (60, 70), (80, 90)):
+        pass
+    QTest.keyRelease(QApplication.focusWidget(), Qt.Key.Key_Space)
+    assert robot.viewer.scene.camera.center != before
+
+    with robot.holding_mouse((50, 50), (60, 70), (80, 90)):
+        drawn, start = robot.ui.pointer.sketch.lines.elementAt(0), robot.on_canvas((50, 50))
+        assert (drawn.x, drawn.y) == pytest.approx((start.x(), start.y()), abs=1)
+        robot.press("Escape")
+    robot.settle()
+    assert robot.ui.pointer.sketch.lines.isEmpty()
+    assert robot.ui.session.data.current.painting is None
+
+
+def test_no_outlines_are_promised_for_a_picture_that_the_model_cannot_read(open_robot, project):
+    robot = open_robot(project)
+    robot.viewer.add_image(nuclei().raw, name="volume")
+    robot.wait_until(lambda: "The model is for 2D" in robot.panel.message.text())
+    assert robot.ui.objects.count.text() == ""

@@ -37,7 +37,8 @@ class ObjectsBar(QWidget):
         if session.dots.is_alone:
             return self._describe_count()
         if not shown:
-            is_coming = self._objects.is_live and (session.first_guess.job.is_running or session.model.can_segment)
+            can_outline = session.model.can_segment and not session.preview.has_failed
+            is_coming = self._objects.is_live and (session.first_guess.job.is_running or can_outline)
             return "Outlining..." if is_coming and self._context.view else ""
         text = counted(shown.count, "object") if shown.segmentation.sample is None else f"{shown.count:,} in view"
         if self._objects.is_live:

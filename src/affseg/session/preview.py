@@ -17,7 +17,7 @@ from affseg.pipelines.datatypes import View, VoxelClasses
 from affseg.progress import Event, Monitor
 from affseg.session.data import DataController
 from affseg.session.first_guess import FirstGuessController
-from affseg.session.jobs import Job, JobQueue
+from affseg.session.jobs import Ended, Job, JobQueue
 from affseg.session.model import ModelController, ModelSource
 from affseg.session.training import TrainingController
 from affseg.store.image import Image
@@ -68,11 +68,14 @@ class PreviewController:
         self._training = training
         self._attempt: object = None
         self.is_held = False
+        #: Whether the latest attempt has ended in an error, so that no outlines are to be waited for.
+        self.has_failed = False
         self.worker = PreviewWorker()
         #: The latest preview.
         self.segmentation: Segmentation | None = None
         self.job: Job[None] = Job(jobs, "preview", needs_torch=True)
         self.job.on(Previewed, self._take)
+        self.job.ended.connect(self._note_end)
         self.classes_job: Job[VoxelClasses | None] = Job(jobs, "voxel-classes", needs_torch=True)
         training.job.started.connect(self._give_head_start)
         training.job.on(LabelsRead, lambda _: self.worker.throttle.hurry(time.monotonic()))
@@ -89,6 +92,7 @@ class PreviewController:
         # A preview that failed, as on an image that the model cannot read, is tried again when either changes.
         attempt = (view, self.worker.source.loaded, self.worker.source.control)
         if view and attempt != self._attempt and not self.job.is_running:
+            self.has_failed = False
             self.job.start(self.worker.run)
         self._attempt = attempt
 
@@ -123,6 +127,9 @@ class PreviewController:
 
     def _take(self, event: Previewed) -> None:
         self.segmentation = event.segmentation
+
+    def _note_end(self, event: Ended) -> None:
+        self.has_failed = bool(event.error)
 
     def _give_head_start(self) -> None:
         self.worker.throttle.hold(time.monotonic())
@@ -225,7 +232,7 @@ class PreviewWorker:
 
         def work() -> Previewed | None:
             model = source.get()
-            return model and Previewed(self._segment(view, model, may_step, monitor), model.steps or 0)
+            return Previewed(self._segment(view, model, may_step, monitor), model.steps or 0) if model else None
 
         # OpenMP's workers live as long as the thread that used them. While there are more of them than cores, those
         # of training sleep between operations, which makes a step up to a tenth slower.

@@ -1,12 +1,13 @@
 """The mouse over the image. One tool at a time gets its clicks, boxes and strokes, whichever layer is selected."""
 
 import enum
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 from qtpy.QtCore import QObject, QPointF, Signal
+from qtpy.QtWidgets import QAbstractButton, QApplication
 
 from affseg.analysis.correcting.corrected import Corrected
 from affseg.analysis.correcting.patches import box_of_points
@@ -68,9 +69,10 @@ class Pointer(QObject):
         #: The width of a stroke, in pixels of the finest axis.
         self.brush_width = 7
         self._is_space_held = False
-        #: Where the mouse was last seen on the canvas, unless it is dragging.
+        #: Where the mouse was last seen on the canvas, unless it has left or is dragging.
         self._hovered: QPointF | None = None
         context.on_close(self.sketch.dismiss)
+        self.sketch.mouse_left.connect(self._hide_brush)
         context.view_changed.connect(self._draw_brush)
         context.listen_to_drags(self._drag)
         context.viewer.mouse_move_callbacks.append(self._hover)
@@ -86,8 +88,8 @@ class Pointer(QObject):
         if tool is not self.tool:
             self.tool = tool
             viewer.bind_key("Space", self._hold_space if tool else None, overwrite=True)
-            self._hovered = None
             self.sketch.clear()
+            self._draw_brush()
             self.changed.emit()
 
     def toggle(self, tool: MouseTool) -> None:
@@ -113,8 +115,16 @@ class Pointer(QObject):
         self._is_space_held = False
 
     def _hover(self, viewer: Any, event: Any) -> None:
-        self._hovered = None if event.is_dragging else _on_canvas(event)
+        # A button that was clicked would take the space bar for another click.
+        if self.tool and isinstance(QApplication.focusWidget(), QAbstractButton):
+            self.sketch.focus_canvas()
+        self._hovered = QPointF(*map(float, event.pos))
         self._draw_brush()
+
+    def _hide_brush(self) -> None:
+        if self._hovered is not None:
+            self._hovered = None
+            self.sketch.clear()
 
     def _draw_brush(self) -> None:
         if self._hovered is None:
@@ -131,6 +141,7 @@ class Pointer(QObject):
         return float(self.brush_width / 2 * min(sizes) / sizes[-1] * pixel)
 
     def _drag(self, viewer: Any, event: Any) -> Iterator[None]:
+        self._hide_brush()
         tool, reference = self.tool, self._context.reference
         if not (tool and reference) or event.button != 1 or self._is_space_held:
             return
@@ -139,18 +150,23 @@ class Pointer(QObject):
         drag = tool.drag if is_flat else Drag.PAN
         has_shift, pressed, start = "Shift" in event.modifiers, np.array(event.pos), event.position
         path, moved = [_voxel(reference, start)], 0.0
-        trail, self._hovered = [_on_canvas(event)], None
+        trail = [start]
         viewer.scene.camera.mouse_pan = drag is Drag.PAN
         try:
             while event.type != "mouse_release":
                 yield
+                # Escape has put the tool down.
+                if self.tool is not tool:
+                    return
                 moved = max(moved, np.abs(event.pos - pressed).max())
                 path += _line(path[-1], _voxel(reference, event.position))[1:]
-                trail.append(_on_canvas(event))
-                self._draw_drag(drag, reference, trail)
+                trail.append(event.position)
+                if drag is not Drag.PAN:
+                    self._draw_drag(drag, reference, _on_canvas(trail, viewer, event))
         finally:
             viewer.scene.camera.mouse_pan = True
             self.sketch.clear()
+        self._hover(viewer, event)
         if not is_flat and moved < _CLICK_RADIUS:
             self._click_in_3d(tool, reference, event, has_shift)
         elif moved < _CLICK_RADIUS and (place := reference.spanned([start])):
@@ -165,7 +181,7 @@ class Pointer(QObject):
             self.sketch.draw(stroke_lines(trail, self._radius_on_screen(reference)))
         elif drag is Drag.CIRCLE:
             self.sketch.draw(circle_lines(trail[0], trail[-1]))
-        elif drag is Drag.BOX:
+        else:
             self.sketch.draw(box_lines(trail[0], trail[-1]))
 
     def _click_in_3d(self, tool: MouseTool, reference: ReferenceLayer, event: Any, has_shift: bool) -> None:
@@ -181,8 +197,12 @@ class Pointer(QObject):
             tool.action(touch)
 
 
-def _on_canvas(event: Any) -> QPointF:
-    return QPointF(*map(float, event.pos))
+def _on_canvas(positions: Sequence[Sequence[float]], viewer: Any, event: Any) -> list[QPointF]:
+    """Where positions of the 2D view lie on the canvas now, measured from the mouse. The user may have zoomed since."""
+    camera = viewer.scene.camera
+    signs = [1 if str(direction) in ("down", "right") else -1 for direction in camera.orientation2d]
+    offsets = np.subtract(positions, event.position)[:, list(viewer.dims.displayed)] * signs * camera.zoom
+    return [QPointF(x, y) for x, y in (offsets[:, ::-1] + event.pos).tolist()]
 
 
 def _voxel(reference: ReferenceLayer, position: Any) -> Shape:

@@ -8,7 +8,7 @@ import contextlib
 from collections.abc import Sequence
 from typing import Any
 
-from qtpy.QtCore import QLineF, QPointF, QRect, QRectF, Qt
+from qtpy.QtCore import QEvent, QLineF, QPointF, QRect, QRectF, Qt, Signal
 from qtpy.QtGui import QColor, QPainter, QPainterPath, QPen, QPolygonF
 from qtpy.QtWidgets import QWidget
 
@@ -28,10 +28,14 @@ def canvas_of(viewer: Any) -> Any:
 class Sketch(QWidget):
     """A clear sheet on the `canvas`, through which the mouse passes. Points are in the canvas's screen pixels."""
 
+    mouse_left = Signal()
+
     def __init__(self, canvas: QWidget | None) -> None:
         super().__init__(canvas)
         self.setAttribute(Qt.WidgetAttribute.WA_TransparentForMouseEvents)
         self.lines = QPainterPath()
+        if canvas is not None:
+            canvas.installEventFilter(self)
 
     def draw(self, lines: QPainterPath) -> None:
         """Show `lines` in the place of the earlier ones."""
@@ -45,12 +49,21 @@ class Sketch(QWidget):
         if not self.lines.isEmpty():
             self.draw(QPainterPath())
 
+    def focus_canvas(self) -> None:
+        if canvas := self.parentWidget():
+            canvas.setFocus()
+
     def dismiss(self) -> None:
         """Leave the canvas, which outlives the panel."""
         # A window that has closed has deleted both.
         with contextlib.suppress(RuntimeError):
             self.hide()
             self.deleteLater()
+
+    def eventFilter(self, canvas: Any, event: Any) -> bool:
+        if event.type() == QEvent.Type.Leave:
+            self.mouse_left.emit()
+        return False
 
     def paintEvent(self, event: Any) -> None:
         with QPainter(self) as painter:
