@@ -133,7 +133,7 @@ def test_only_the_latest_of_the_layers_that_controls_ask_for_stay(open_robot):
     robot.dab((50, 50))
     for role in "abcde":
         context.outputs.reserve(role, "labels", context.reference)
-    assert [layer.name for layer in robot.viewer.layers][1:] == ["your labels", "guides", "c", "d", "e"]
+    assert [layer.name for layer in robot.viewer.layers][1:] == ["your labels", "c", "d", "e"]
     assert context.outputs.is_dismissed("a")
 
 
