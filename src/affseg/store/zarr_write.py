@@ -71,7 +71,7 @@ def create_image(
 
 
 def write_small_image(path: Path, axes: str, data: np.ndarray, frame: Frame) -> None:
-    """Store `data` as `create_image` would, in one chunk. zarr's event loop takes ten times as long over the files."""
+    """Store `data` as `create_image` would, in one chunk. Through zarr's event loop, that holds up training."""
     array = {
         "zarr_format": 2,
         "shape": data.shape,
