@@ -161,6 +161,10 @@ class Robot:
         yield
         self._mouse(QEvent.Type.MouseButtonRelease, points[-1], _LEFT, _NO_BUTTON)
 
+    def drag_on_to(self, pixel: Pixel) -> None:
+        """Move the mouse further while it is held."""
+        self._mouse(QEvent.Type.MouseMove, self.on_canvas(pixel), _NO_BUTTON, _LEFT)
+
     def take_up(self, tool: str) -> None:
         """Press the button of a tool, unless it is in use."""
         if self.ui.teach.tools.tool != tool:

@@ -203,6 +203,19 @@ def test_space_moves_the_picture_and_escape_gives_a_stroke_up(open_robot):
     assert robot.ui.session.data.current.painting is None
 
 
+def test_a_stroke_stays_on_its_pixels_when_the_view_is_zoomed_midway(open_robot):
+    robot = open_robot()
+    robot.viewer.add_image(cells().raw, name="raw")
+    robot.take_up("Brush")
+    with robot.holding_mouse((80, 70), (90, 80)):
+        before = robot.on_canvas((80, 70))
+        robot.look_at((96, 96), 100)
+        robot.drag_on_to((100, 110))
+        drawn, start = robot.ui.pointer.sketch.lines.elementAt(0), robot.on_canvas((80, 70))
+        assert (start - before).manhattanLength() > 20
+        assert (drawn.x, drawn.y) == pytest.approx((start.x(), start.y()), abs=2)
+
+
 def test_no_outlines_are_promised_for_a_picture_that_the_model_cannot_read(open_robot, project):
     robot = open_robot(project)
     robot.viewer.add_image(nuclei().raw, name="volume")

@@ -5,6 +5,7 @@ from training.builders import pair_of, same_tensors
 
 import affseg
 from affseg.annotation.survey import Survey
+from affseg.inference import general
 from affseg.ops.certainty import anchored_certainty
 from affseg.progress import NO_MONITOR
 from affseg.store.project import Project
@@ -85,3 +86,11 @@ def test_an_object_that_looks_like_the_rest_means_tissue_only_if_the_picture_is_
     assert len(np.unique(labels)) < 20
     assert Survey([pair], NO_MONITOR).facts().objects_fill
     assert Surveys([pair], (), NO_MONITOR).facts.objects_fill is is_tissue
+
+
+def test_tissue_is_told_from_faint_objects_by_the_projects_own_general_model(tmp_path, monkeypatch):
+    pair, copy = pair_of(photo(DISCS * (DISCS > 9)), ONE_DISC, sparse=True), tmp_path / "general.safetensors"
+    general.load_general().save(copy)
+    monkeypatch.setattr(general, "GENERAL_PATH", tmp_path / "missing.safetensors")
+    assert Surveys([pair], (), NO_MONITOR).facts.objects_fill
+    assert not Surveys([pair], (), NO_MONITOR, copy).facts.objects_fill
