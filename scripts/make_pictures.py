@@ -123,8 +123,10 @@ def check_count(robot: Robot, truth: np.ndarray, film: Film) -> None:
         if not check.is_active:
             break
         robot.wait(0.3)
-        for error in errors_in(robot, truth, check.view.box):
-            fix(robot, error, rng)
+        # One fix may mend another error too.
+        for _ in errors_in(robot, truth, check.view.box):
+            if errors := errors_in(robot, truth, check.view.box):
+                fix(robot, errors[0], rng)
         film.shoot(0.7)
         robot.click(group.confirm)
         robot.wait(0.3)
