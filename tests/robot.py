@@ -142,9 +142,7 @@ class Robot:
     def drag_on_canvas(self, *path: QPointF, shift: bool = False) -> None:
         held = Qt.KeyboardModifier.ShiftModifier if shift else _PLAIN
         self.canvas.setFocus()
-        self._mouse(QEvent.Type.MouseButtonPress, path[0], _LEFT, _LEFT, held)
-        for point in path[1:]:
-            self._mouse(QEvent.Type.MouseMove, point, _NO_BUTTON, _LEFT, held)
+        self._press_and_move(path, held)
         self._mouse(QEvent.Type.MouseButtonRelease, path[-1], _LEFT, _NO_BUTTON, held)
 
     def move_to(self, pixel: Pixel) -> None:
@@ -155,9 +153,7 @@ class Robot:
     def holding_mouse(self, *path: Pixel) -> Iterator[None]:
         """Drag along `path`, and let go at its end only on leaving. The keyboard's focus stays where it is."""
         points = list(map(self.on_canvas, path))
-        self._mouse(QEvent.Type.MouseButtonPress, points[0], _LEFT, _LEFT)
-        for point in points[1:]:
-            self._mouse(QEvent.Type.MouseMove, point, _NO_BUTTON, _LEFT)
+        self._press_and_move(points)
         yield
         self._mouse(QEvent.Type.MouseButtonRelease, points[-1], _LEFT, _NO_BUTTON)
 
@@ -271,6 +267,11 @@ class Robot:
             raise LookupError("There is no raw image to point at.")
         world = reference.layer.data_to_world(reference.to_data((0, *pixel)[-len(reference.image.shape) :], 0))
         return np.array([world[reference.axes.index(axis)] for axis in "yx"])
+
+    def _press_and_move(self, path: Sequence[QPointF], keys: Any = _PLAIN) -> None:
+        self._mouse(QEvent.Type.MouseButtonPress, path[0], _LEFT, _LEFT, keys)
+        for point in path[1:]:
+            self._mouse(QEvent.Type.MouseMove, point, _NO_BUTTON, _LEFT, keys)
 
     def _mouse(self, kind: QEvent.Type, point: QPointF, changed: Any, held: Any, keys: Any = _PLAIN) -> None:
         on_screen = QPointF(self.canvas.mapToGlobal(point.toPoint()))
